@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import nn
 from torch.optim import Optimizer
 
@@ -121,7 +120,7 @@ class Checkpoints:
         try:
             if self.sharded or self._processes.is_first:
                 self._write(target, state, model, optimizers)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise LooptrainError(
                 f"Could not write {target}: {error}. Earlier checkpoints are untouched. Make room, or set "
                 "checkpoint.dir, and run the same command again."
@@ -141,9 +140,8 @@ class Checkpoints:
             if self.sharded:
                 processes.wait()
             shard = draft / _shard_name(processes.rank)
-            numbers = write_shard(shard, model, optimizers)
-            rundir.flush(shard)
-            own = shard.name, rundir.sha256(shard)
+            digest, numbers = write_shard(shard, model, optimizers)
+            own = shard.name, digest
             hashes = dict(processes.gather(own) if self.sharded else [own])
             if processes.is_first:
                 stored = {

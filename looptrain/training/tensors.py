@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looptrain.errors import InputError
 from looptrain.model.shards import local, own_rows, sharded_like
+from looptrain.training.tensor_file import write_tensors
 
 Numbers = dict[str, int | float]  # optimizer state that is not a tensor
 
@@ -21,23 +21,18 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> Numbers:
-    """This rank's rows of each weight under its name, and of its state under `name/key`."""
+def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> tuple[str, Numbers]:
+    """This rank's rows of each weight under its name, and of its state under `name/key`.
+
+    Returns the file's hash, and what it could not hold.
+    """
     values: dict[str, Any] = {}
     for name, weight in trained_weights(model).items():
         values[name] = weight
         for optimizer in optimizers:
             values |= {f"{name}/{key}": value for key, value in optimizer.state.get(weight, {}).items()}
-    tensors, addresses = {}, set()
-    for key, value in values.items():
-        if isinstance(value, Tensor):
-            tensor = local(value.detach()).cpu().contiguous()
-            # safetensors refuses shared memory, and 8-bit states share their code books.
-            address = tensor.untyped_storage().data_ptr()
-            tensors[key] = tensor.clone() if address in addresses else tensor
-            addresses.add(address)
-    save_file(tensors, file)
-    return {key: value for key, value in values.items() if key not in tensors}
+    tensors = {key: local(value.detach()) for key, value in values.items() if isinstance(value, Tensor)}
+    return write_tensors(file, tensors), {key: value for key, value in values.items() if key not in tensors}
 
 
 @torch.no_grad()

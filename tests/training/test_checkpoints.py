@@ -158,8 +158,8 @@ def test_a_run_continues_from_the_one_before_a_damaged_checkpoint(tiny_run, made
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, monkeypatch):
-    def fill(tensors, file):
-        file.write_bytes(b"half")
+    def fill(tensors):
+        yield b"half"
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(stopped / "checkpoints")
@@ -167,7 +167,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
         monkeypatch.context() as patch,
         pytest.raises(looptrain.LooptrainError, match="No space left.*Make room"),
     ):
-        patch.setattr("looptrain.training.tensors.save_file", fill)
+        patch.setattr("looptrain.training.tensor_file._pieces", fill)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1}))
     assert contents(stopped / "checkpoints") == before
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
