@@ -15,11 +15,11 @@ set -euo pipefail
 : "${1:?name the TOML file, as in: sbatch launch/slurm.sbatch x.toml}"
 
 run=$(python - "$@" <<'PYTHON'
-import sys
+import os, sys
 from looptrain.config.load import load_config, parse_overrides
 from looptrain.errors import InputError
 try:
-    print(load_config(sys.argv[1], parse_overrides(sys.argv[2:])).train.output_dir)
+    print(os.path.expanduser(load_config(sys.argv[1], parse_overrides(sys.argv[2:])).train.output_dir))
 except InputError as error:
     sys.exit(f"error: {error}")
 PYTHON
@@ -36,7 +36,7 @@ if ((processes > 1)); then launch+=(--multi_gpu); fi
 
 # The launcher gives a process seconds to obey a signal. A STOP file leaves it all five minutes.
 out_of_time=false
-trap 'out_of_time=true; wait_again=true; touch -- "$run/STOP" || true' USR1
+trap 'out_of_time=true; wait_again=true; mkdir -p -- "$run" && touch -- "$run/STOP" || true' USR1
 
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \

@@ -19,7 +19,7 @@ from looptrain.config.schema import Config
 from looptrain.errors import InputError
 
 FORMAT_VERSION = 1
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 _REPLACED = ".replaced"
 
 
@@ -105,8 +105,12 @@ class RunFolder:
         """Only a run of ours, or a folder with nothing in it that we would write over, may be trained in."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"train.output_dir: {self.path} is a file. Choose another folder.")
-        entries = [entry.name for entry in self.path.glob("*") if not entry.name.startswith(".")]
-        ours = self.read_summary() or any(self.path.glob("checkpoints/step-*/manifest.json"))
+        entries = [entry.name for entry in self.path.glob("[!.]*") if _holds_anything(entry)]
+        ours = (
+            self.read_summary()
+            or any(self.path.glob("checkpoints/step-*/manifest.json"))
+            or all(file.exists() for file in (self.preflight, self.prompts, self.budget))
+        )
         if set(entries) - {self.stop_file.name} and not ours:
             raise InputError(
                 f"train.output_dir: {self.path} holds files that are not a looptrain run's, such as "
@@ -115,6 +119,10 @@ class RunFolder:
 
     def update_summary(self, **fields: Any) -> None:
         write_json(self.summary, self.read_summary() | {"looptrain_format": FORMAT_VERSION} | fields)
+
+
+def _holds_anything(path: Path) -> bool:
+    return not path.is_dir() or any(map(_holds_anything, path.glob("[!.]*")))
 
 
 def refuse_newer(version: int, path: Path) -> None:
@@ -164,7 +172,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}{_PARTIAL}")
+    return path.with_name(f".{path.name}{PARTIAL}")
 
 
 def flush(path: Path) -> None:
@@ -203,7 +211,7 @@ def publishing(target: Path) -> Iterator[Path]:
 
 def tidy(folder: Path) -> None:
     """Undo what a kill left: drop drafts, and put back a folder whose successor never arrived."""
-    for draft in folder.glob(f".*{_PARTIAL}"):
+    for draft in folder.glob(f".*{PARTIAL}"):
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
     for previous in folder.glob(f".*{_REPLACED}"):
         target = previous.with_name(previous.name[1 : -len(_REPLACED)])

@@ -62,6 +62,37 @@ def out_of_memory(step, rank=0, above=0, in_backward=False):
 
 
 @contextmanager
+def out_of_memory_in_evaluation(above):
+    """No pass, and no batch of answers, may have more examples than this."""
+    evaluate, forward, generate = loop.evaluate, Objective.forward, Objective.generate
+
+    def fitting(count):
+        if count > above:
+            raise torch.OutOfMemoryError("injected")
+
+    def tight_forward(self, batch):
+        fitting(len(batch.examples))
+        return forward(self, batch)
+
+    def tight_generate(self, prompts, **options):
+        fitting(len(prompts))
+        return generate(self, prompts, **options)
+
+    tight = patch.multiple(Objective, forward=tight_forward, generate=tight_generate)
+    with patch.object(loop, "evaluate", tight(evaluate)):
+        yield
+
+
+@contextmanager
+def refused(file):
+    """Writes the message that this rank got."""
+    try:
+        yield
+    except looptrain.InputError as error:
+        Path(file).write_text(str(error))
+
+
+@contextmanager
 def counting_syncs(file):
     """Writes how often DDP reduced its last bucket on rank 0."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook

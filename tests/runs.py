@@ -1,9 +1,11 @@
 """Tiny runs: in this process, or several to one launch, since starting processes is what takes time."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tomli_w
@@ -96,17 +98,30 @@ def launcher(processes):
     ]
 
 
-def launch_jobs(processes, jobs, folder):
+def _torchrun(jobs, file, *options):
     """Each job is a config, or a config and a fault from tests/faults.py with its arguments."""
     jobs = [job if isinstance(job, tuple) else (job,) for job in jobs]
-    file = folder / f"jobs-{processes}.json"
     file.write_text(json.dumps([[as_tables(config), *fault] for config, *fault in jobs]))
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    command = [*torchrun, f"--nproc-per-node={processes}", "-m", "tests.faults", file]
+    program = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    return [*program, *options, "-m", "tests.faults", file]
+
+
+def launch_jobs(processes, jobs, folder):
+    options = f"--master-port={free_port()}", f"--nproc-per-node={processes}"
+    command = _torchrun(jobs, folder / f"jobs-{processes}.json", *options)
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+
+
+def launch_on_machines(folders, jobs):
+    """A launcher in each folder, so that relative paths are not shared. Returns what each printed."""
+    common = f"--master-port={free_port()}", f"--nnodes={len(folders)}"
+
+    def machine(rank, folder):
+        command = _torchrun(jobs, folder / "jobs.json", *common, f"--node-rank={rank}")
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        return subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400
+        ).stderr
+
+    with ThreadPoolExecutor(len(folders)) as pool:
+        return list(pool.map(machine, range(len(folders)), folders))

@@ -10,6 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
+from looptrain.reporting.lines import read_lines
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, history, planned, same_weights, summary, write_config
@@ -190,3 +191,19 @@ def test_an_example_that_cannot_fit_names_what_would_help(tiny_run, capsys):
     ):
         looptrain.train(tiny_run())
     assert "with 2 layers recomputed" in capsys.readouterr().err
+
+
+def test_out_of_memory_in_an_evaluation_gives_the_same_figures(tiny_run, capsys):
+    answering = {"eval.samples": 5, "eval.max_new_tokens": 3, "train.max_steps": 1}
+    free = looptrain.train(tiny_run(answering, name="free")).output_dir
+    with faults.out_of_memory_in_evaluation(above=2):
+        tight = looptrain.train(tiny_run(answering)).output_dir
+    assert capsys.readouterr().err.count("batch of 5 is repeated in halves") == 4
+    assert curve(tight, "eval/loss") == pytest.approx(curve(free, "eval/loss"), rel=1e-5)
+    first, second = ([line["samples"] for line in read_lines(run / "samples.jsonl")] for run in (free, tight))
+    assert first == second and len(first[0]) == 5
+    with (
+        faults.out_of_memory_in_evaluation(above=0),
+        pytest.raises(looptrain.LooptrainError, match=r"evaluation ran out of memory.*data\.max_length"),
+    ):
+        looptrain.train(tiny_run(answering, name="too tight"))

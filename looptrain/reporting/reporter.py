@@ -9,7 +9,7 @@ from looptrain.reporting.console import Progress, show_evaluation
 from looptrain.reporting.lines import Line, append_line, beside_first, cut_back, finite, is_evaluation
 from looptrain.reporting.relay import Message, Relay
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun
-from looptrain.rundir import RunFolder
+from looptrain.rundir import RunFolder, flush
 from looptrain.terminal import is_first_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
@@ -74,6 +74,11 @@ class Reporter:
             self._track(lambda tracker: tracker.generations(history))
         if line["step"] == 0:
             self._progress.restart_clock()  # or the first steps would seem to take an evaluation each
+
+    def flush(self) -> None:
+        for file in (self._folder.metrics, self._folder.samples) if self._open else ():
+            if file.exists():
+                flush(file)
 
     def close(self, status: str) -> None:
         if not self._open:

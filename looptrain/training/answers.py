@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch.distributed.fsdp import FSDPModule
@@ -10,10 +11,12 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.split import Split
 from looptrain.data.types import Example
 from looptrain.model.objective import Objective
+from looptrain.training.halves import in_halves
 from looptrain.training.processes import Processes
 from looptrain.training.scores import Answer
 
 _MOST_PROMPTS, _MOST_PROMPT_TOKENS = 32, 8192  # in one batch
+_TO_FIT = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run the command again."
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,13 @@ def answer(
     if not isinstance(max_new_tokens, int):
         max_new_tokens = min(512, max([32, *(2 * len(question.reference) for question in asked)]))
     batches, workers = _batches(asked), 1 if isinstance(objective, FSDPModule) else processes.world_size
+    generate = partial(objective.generate, stop_token_ids=stop_token_ids, max_new_tokens=max_new_tokens)
     own: dict[int, list[int]] = {}
     for start in range(0, len(batches), workers):
         vote()
         for batch in batches[start + processes.rank % workers :][:1]:
             prompts = [asked[index].prompt for index in batch]
-            own |= zip(batch, objective.generate(prompts, stop_token_ids, max_new_tokens), strict=True)
+            own |= zip(batch, in_halves(objective, generate, prompts, _TO_FIT), strict=True)
     generated = {index: tokens for of_rank in processes.gather(own) for index, tokens in of_rank.items()}
 
     def text(tokens: list[int]) -> str:

@@ -32,6 +32,7 @@ class Checkpoint:
     learning: dict[str, Any]  # the settings and fingerprints that decide what is learnt
     shards: int
     numbers: Numbers
+    hashes: dict[str, str]
 
     def load(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         read_shards(
@@ -57,7 +58,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise ValueError(f"{Path(error.filename).name} is missing") from None
     except (KeyError, TypeError, UnicodeDecodeError, json.JSONDecodeError):
         raise ValueError(f"{_MANIFEST} was altered or cut short") from None
-    return Checkpoint(path, State(**stored["state"]), stored["learning"], stored["shards"], stored["numbers"])
+    state = State(**stored["state"])
+    return Checkpoint(path, state, stored["learning"], stored["shards"], stored["numbers"], manifest["files"])
 
 
 def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
@@ -69,11 +71,17 @@ def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
 
 def newest_whole(folder: Path) -> Checkpoint | None:
     """Damaged ones that are newer are reported and set aside."""
+    _refuse_foreign(folder)
     rundir.tidy(folder)
     for step in reversed(_steps_in(folder)):
         path = folder / f"step-{step}"
         try:
             return open_checkpoint(path)
+        except OSError as error:  # perhaps only for now, so it is not given up
+            raise InputError(
+                f"Cannot read {error.filename or path}: {error.strerror}. Mend that, or move {path} away to "
+                "continue from the checkpoint before it."
+            ) from None
         except ValueError as fault:
             aside = rundir.set_aside(path)
             then = (
@@ -83,6 +91,17 @@ def newest_whole(folder: Path) -> Checkpoint | None:
             )
             warn(f"checkpoint {path} is damaged: {fault}. It is set aside as {aside.name}. {then}.")
     return None
+
+
+def _refuse_foreign(folder: Path) -> None:
+    """Another program's `step-N` would be taken for a damaged checkpoint, or deleted as an old one."""
+    for path in (folder / f"step-{step}" for step in _steps_in(folder)):
+        names = {entry.name for entry in path.glob("[!.]*")}
+        ours = names & {_MANIFEST, _STATE, _shard_name(0)}
+        if not path.is_dir() or (
+            len(ours) < 2 and any(not name.startswith("shard-") for name in names - ours)
+        ):
+            raise InputError(f"{path} is not a looptrain checkpoint. Move it, or set another checkpoint.dir.")
 
 
 class Checkpoints:

@@ -10,11 +10,14 @@ import torch
 from looptrain.data.collators import Batch, collate
 from looptrain.data.layout import Layout
 from looptrain.data.split import Split
+from looptrain.data.types import Example
 from looptrain.model.objective import Objective, PassResult
+from looptrain.training.halves import in_halves
 from looptrain.training.processes import Processes
 
 _ROWS_AT_ONCE = 512  # sorted together, so that their prefixes are shared
 _WORST_ROWS = 5
+_TO_FIT = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,18 @@ def measure(
     objective: Objective, split: Split, layout: Layout, processes: Processes, vote: Callable[[], None]
 ) -> list[Tally]:
     """A collective. Every rank gets every example's tally."""
+
+    def one_pass(examples: Sequence[Example]) -> list[Tally]:
+        batch = collate(list(examples), layout.packing)
+        return tally(batch, objective(batch.to(objective.device)))
+
     own = []
     for start in range(0, len(split), _ROWS_AT_ONCE):
         rows = range(start, min(start + _ROWS_AT_ONCE, len(split)))
         examples = [example for row in rows for example in split.examples(row)]
         for micro_batch in layout.split(examples)[processes.rank]:
             vote()
-            batch = collate(micro_batch, layout.packing)
-            own += tally(batch, objective(batch.to(objective.device)))
+            own += in_halves(objective, one_pass, micro_batch, _TO_FIT)
     return [each for of_rank in processes.gather(own) for each in of_rank]
 
 

@@ -71,8 +71,7 @@ def _save_before_stopping(run: Run, reason: Stopped) -> None:
     if not run.updating:
         run.save()
     run.summarize("stopped")
-    if run.processes.is_first:
-        run.folder.stop_file.unlink(missing_ok=True)
+    run.folder.stop_file.unlink(missing_ok=True)  # by every rank, since each machine may have its own
     say(
         f"Stopped by {reason} at step {run.state.step} of {run.plan.total_steps}, and saved in "
         f"{run.checkpoints.path(run.state.step)}. Run the same command again to continue."

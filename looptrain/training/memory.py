@@ -34,6 +34,10 @@ class Budget:
     recomputed_layers: int
 
 
+def _leanest(budgets: list[Budget]) -> Budget:
+    return Budget(min(each.tokens for each in budgets), max(each.recomputed_layers for each in budgets))
+
+
 class Memory:
     def __init__(
         self,
@@ -63,7 +67,9 @@ class Memory:
             raise InputError(
                 'train.gradient_checkpointing: this model does not support it. Set it to "auto".'
             )
-        recorded = self._processes.on_first(lambda: self._recorded(resuming))
+        # Where machines share no folder, only the one that ran out of memory has the smaller figure.
+        records = [each for each in self._processes.gather(self._recorded(resuming)) if each]
+        recorded = _leanest(records) if records else None
         fastest = self._fastest(first_step)
         self._agree_on(recorded or self._estimated(fastest))
         while not self._survives_worst_pass(most_step_tokens):
@@ -101,6 +107,7 @@ class Memory:
         warn(f"out of memory: the step is repeated in {now}.")
 
     def write_record(self, after_failure: bool = False) -> None:
+        self._record.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # another rank, failing at the same moment, was first
             write_json(
                 self._record,
@@ -242,10 +249,7 @@ class Memory:
         )
 
     def _agree_on(self, budget: Budget) -> None:
-        budgets = self._processes.gather(budget)
-        self._use(
-            Budget(min(each.tokens for each in budgets), max(each.recomputed_layers for each in budgets))
-        )
+        self._use(_leanest(self._processes.gather(budget)))
 
     def _use(self, budget: Budget) -> None:
         self.budget = budget

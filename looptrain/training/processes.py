@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psutil
 import torch
@@ -75,18 +75,22 @@ class Processes:
     def wait(self) -> None:
         self.any(False)
 
+    def on_each(self, action: Callable[[], Value]) -> list[Value]:
+        """Every rank acts, and every rank gets all the results, or the first message."""
+        outcome: Any
+        try:
+            outcome = action()
+        except LooptrainError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, LooptrainError):
+                raise outcome
+        return outcomes
+
     def on_first(self, action: Callable[[], Value]) -> Value:
         """Rank 0 acts, and every rank gets its result or its message."""
-        outcome: Any = None
-        if self.is_first:
-            try:
-                outcome = action()
-            except LooptrainError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, LooptrainError):
-            raise outcome
-        return outcome
+        return cast(Value, self.on_each(lambda: action() if self.is_first else None)[0])
 
 
 def launched() -> int:

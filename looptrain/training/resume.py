@@ -12,6 +12,7 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
 from looptrain.model.base import Base
+from looptrain.reporting.console import quoted
 
 _TRAIN_KEYS = (
     "epochs max_steps global_batch_size learning_rate schedule warmup min_lr_ratio cycles decay_share "
@@ -40,22 +41,29 @@ def describe_learning(config: Config, base: Base, data: PreparedData) -> dict[st
     }
 
 
-def refuse_changes(then: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
-    def changed(prefixes: tuple[str, ...]) -> list[str]:
-        old, new = then["settings"], now["settings"]
-        keys = [key for key in old | new if key.startswith(prefixes) and old.get(key) != new.get(key)]
-        return [f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}" for key in keys]
+def differences(first: dict[str, Any], second: dict[str, Any], of_values: str, of_content: str) -> list[str]:
+    """A phrase for each, worded by `of_values`, which takes the two values, or else by `of_content`."""
 
-    changes = changed(_SETTINGS)
+    def differing(prefixes: tuple[str, ...]) -> list[str]:
+        old, new = first["settings"], second["settings"]
+        keys = [key for key in old | new if key.startswith(prefixes) and old.get(key) != new.get(key)]
+        return [f"{key} {of_values.format(old.get(key, 'unset'), new.get(key, 'unset'))}" for key in keys]
+
+    found = differing(_SETTINGS)
     for content, keys in _CONTENT.items():
-        old, new = then["content"][content], now["content"][content]
+        old, new = first["content"][content], second["content"][content]
         if old and new and old != new:
-            changes += changed(keys) or [f"{content} under {keys[0]} have changed"]
-    if changes:
+            found += differing(keys) or [f"{content} under {keys[0]} {of_content}"]
+    return found
+
+
+def refuse_changes(then: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
+    if changes := differences(then, now, "was {} and is {}", "have changed"):
+        folders = "train.output_dir" + " and checkpoint.dir" * bool(now["settings"].get("checkpoint.dir"))
         raise InputError(
             f"This run cannot continue, since what it learns would change: {'; '.join(changes)}. Nothing was "
-            "deleted. Put that back, or choose another train.output_dir; to start anew from these weights, "
-            f"also add --train.init_from {checkpoint}"
+            f"deleted. Put that back, or choose another {folders}; to start anew from these weights, "
+            f"also add --train.init_from {quoted(checkpoint)}"
         )
 
 

@@ -33,6 +33,7 @@ from looptrain.training.checkpoint import Checkpoint, Checkpoints, require_check
 from looptrain.training.estimate import estimate_memory
 from looptrain.training.feed import Feed
 from looptrain.training.memory import Memory
+from looptrain.training.nodes import own_copy, refuse_disagreement, refuse_unshared
 from looptrain.training.optimizers import build_optimizers
 from looptrain.training.processes import Processes
 from looptrain.training.resume import describe_learning, refuse_changes
@@ -61,6 +62,7 @@ class Run:
     updating: bool = False  # while set, the weights belong to no step and must not be saved
 
     def save(self) -> None:
+        self.reporter.flush()  # or a power cut could leave a checkpoint without the history up to it
         self.checkpoints.save(self.state, self.objective.model, self.optimizers)
 
     def release_model(self) -> None:
@@ -100,11 +102,17 @@ def build_run(
     sharded = train.sharding == "fsdp" and processes.world_size > 1
     report = preflight(config, data, plan, None if sharded else estimate_memory(config, base, len(longest)))
     print_short(report)
+    saved_in = checkpoint_folder(config, folder)
+    if sharded:
+        refuse_unshared(saved_in, processes)
+    elif resumed:
+        resumed = own_copy(resumed, saved_in, processes)
 
     if processes.device.type == "cpu":
         tune_cpu()
     objective, attention = assemble(config, base, data, processes.placement, processes.device, sharded)
     learning = describe_learning(config, base, data)
+    refuse_disagreement(learning, processes)
     if resumed:
         refuse_changes(resumed.learning, learning, resumed.path)
     probed = choose_paths(objective, longest, train.packing, data.max_length, processes.any)
@@ -130,9 +138,7 @@ def build_run(
     )
 
     optimizers = build_optimizers(objective.model, train)
-    checkpoints = Checkpoints(
-        checkpoint_folder(config, folder), config.checkpoint, processes, sharded, learning
-    )
+    checkpoints = Checkpoints(saved_in, config.checkpoint, processes, sharded, learning)
     if resumed:
         resumed.load(objective.model, optimizers)
         state, checkpoints.saved = resumed.state, replace(resumed.state)

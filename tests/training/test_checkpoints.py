@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -264,11 +265,60 @@ def test_a_folder_that_is_not_ours_is_left_alone(tiny_run, tmp_path, name):
     assert [path.name for path in (tmp_path / "run").iterdir()] == [name]
 
 
+def test_another_programs_checkpoints_are_left_alone(tiny_run, tmp_path):
+    theirs = tmp_path / "shared/step-100"
+    theirs.mkdir(parents=True)
+    for name in "model.pt", "state.json":
+        (theirs / name).write_text("{}")
+    before = contents(theirs.parent)
+    with pytest.raises(looptrain.InputError, match="step-100 is not a looptrain checkpoint.*checkpoint.dir"):
+        looptrain.train(tiny_run({"checkpoint.dir": str(theirs.parent)}))
+    assert contents(theirs.parent) == before
+
+
+def test_a_start_that_was_cut_short_leaves_the_folder_usable(tiny_run, tmp_path):
+    inside = LORA | {"checkpoint.dir": str(tmp_path / "run/saved/here"), "train.max_steps": 1}
+    with pytest.raises(looptrain.InputError, match="nowhere"):
+        looptrain.train(tiny_run(inside, {"lora.targets": ["nowhere"]}))
+    assert looptrain.train(tiny_run(inside)).status == "finished"
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut"])
+def test_a_run_outlives_its_summary(tiny_run, made, stopped, tmp_path, damage):
+    elsewhere = {"checkpoint.dir": str((stopped / "checkpoints").rename(tmp_path / "spot"))}
+    DAMAGE[damage](stopped / "summary.json")
+    assert_ends_as_unbroken(tiny_run(DROPOUT, elsewhere), made)
+
+
+def test_a_checkpoint_that_cannot_be_read_now_is_not_given_up(stopped, monkeypatch):
+    def fail(file):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(rundir, "sha256", fail)
+    with pytest.raises(looptrain.InputError, match="Input/output error.*move .*step-4 away"):
+        checkpoint.newest_whole(stopped / "checkpoints")
+    assert steps_kept(stopped / "checkpoints") == [2, 4]
+
+
+def test_the_history_is_on_the_disk_before_its_checkpoint(tiny_run, tmp_path, monkeypatch):
+    fsync, flushed = os.fsync, []
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file)) or fsync(file))
+    looptrain.train(tiny_run(LORA, {"train.max_steps": 2}))
+    order = [(each.st_ino, each.st_size) for each in flushed]
+    metrics, shard = (
+        (tmp_path / "run" / name).stat()
+        for name in ("metrics.jsonl", "checkpoints/step-2/shard-0.safetensors")
+    )
+    assert order.index((metrics.st_ino, metrics.st_size)) < order.index((shard.st_ino, shard.st_size))
+
+
 def test_checkpoints_elsewhere_are_enough_to_continue(tiny_run, made, stopped, tmp_path):
     elsewhere = {"checkpoint.dir": str((stopped / "checkpoints").rename(tmp_path / "spot"))}
     result = looptrain.train(tiny_run(DROPOUT, elsewhere, name="new machine"))
     assert curve(result.output_dir) == curve(made / "unbroken")[4:]
     assert result.summary["run_id"] == summary(stopped)["run_id"]
+    with pytest.raises(looptrain.InputError, match=r"choose another train\.output_dir and checkpoint\.dir"):
+        looptrain.train(tiny_run(DROPOUT, elsewhere, {"train.seed": 1}, name="another run"))
 
 
 def test_another_checkpoint_folder_does_not_start_the_run_again(tiny_run, stopped, tmp_path):
