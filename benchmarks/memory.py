@@ -9,15 +9,18 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 import torch
 
 import looptrain
 from looptrain.config.schema import CheckpointConfig, seconds
+from looptrain.model.device import choose, detect
 from looptrain.model.loss import LogitTransform, chunked_loss
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAVES = 5
 
 
 class Peak(threading.Thread):
@@ -43,27 +46,65 @@ class Peak(threading.Thread):
 
 def loss(trained_head):
     targets, vocabulary, width = 8192, 150_000, 896
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = torch.float32 if trained_head else torch.bfloat16
+    placement = choose(detect())  # where a CPU lacks bf16, emulating it would take hours
+    device, dtype = placement.device.value, torch.float32 if trained_head else placement.dtype
     head = torch.nn.Linear(width, vocabulary, bias=False, dtype=dtype, device=device).requires_grad_(
         trained_head
     )
     hidden = torch.randn(targets, width, dtype=dtype, device=device, requires_grad=True)
     ids, weights = torch.randint(vocabulary, (targets,), device=device), torch.ones(targets, device=device)
     peak = Peak()
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(device, placement.dtype, enabled=placement.dtype != torch.float32):
         total, *_ = chunked_loss(hidden, head, LogitTransform(vocabulary), ids, weights)
     total.backward()
     beyond = peak.most - peak.first - (head.weight.grad.nbytes if trained_head else 0)
     whole = 4 * targets * vocabulary
     print(
-        f"loss, {'trained' if trained_head else 'frozen'} head: {beyond / 1e9:.2f} GB; "
-        f"all logits in fp32 are {whole / 1e9:.1f} GB"
+        f"loss in {placement.precision.value}, {'trained' if trained_head else 'frozen'} head: "
+        f"{beyond / 1e9:.2f} GB; all logits in fp32 are {whole / 1e9:.1f} GB"
     )
 
 
+def plain_write_seconds(folder, size):
+    """What the disk alone takes: to write as many bytes, flush them, and delete them as a save does."""
+    block, started = os.urandom(2**22), time.perf_counter()
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for start in range(0, size, len(block)):
+            file.write(block[: size - start])
+        file.flush()
+        os.fsync(file.fileno())
+    return time.perf_counter() - started
+
+
+def time_saves(run):
+    """Saves as they are in a long run, where each deletes an old one, in turns with plain writes."""
+    waited, durable, plain = [], [], []
+    for _ in range(run.config.checkpoint.keep + SAVES):
+        run.state.step += 1
+        run.processes.wait()
+        started = time.perf_counter()
+        run.begin_save()
+        run.processes.wait()
+        waited.append(time.perf_counter() - started)
+        run.checkpoints.settle()
+        durable.append(time.perf_counter() - started)
+        if run.processes.is_first:
+            size = sum(file.stat().st_size for file in run.checkpoints.path(run.state.step).iterdir())
+            plain.append(plain_write_seconds(run.folder.path, size))
+    if not run.processes.is_first:
+        return {}
+    waited, durable, plain = (times[-SAVES:] for times in (waited, durable, plain))
+    return {
+        "checkpoint GB": round(size / 1e9, 2),
+        "training waits": f"{median(waited):.2f} s ({min(waited):.2f} to {max(waited):.2f})",
+        "of training time": f"{median(waited) / seconds(CheckpointConfig().every):.2%}",
+        "durable after": f"{median(durable):.2f} s",
+        "against a plain write": round(median(durable) / median(plain), 2),
+    }
+
+
 def train(overrides):
-    """One rank of a short run: its memory after loading and at its peak, and the time of its save."""
+    """One rank of a short run: its memory after loading and at its peak, and the time of a save."""
     from looptrain import api, loop
     from looptrain.training import run as building
 
@@ -77,19 +118,14 @@ def train(overrides):
 
     def trained(run):
         run_loop(run)
-        interval = seconds(CheckpointConfig().every)
         figures["training GB"] = round(peak.most / 1e9, 2)
-        figures["save"] = (
-            f"{run.checkpoints.save_seconds:.2f} s, "
-            f"{run.checkpoints.save_seconds / interval:.3%} of the default interval"
-        )
         if run.processes.world_size == 1:
             figures["estimated GB"] = round(
                 json.loads(run.folder.preflight.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
                 2,
             )
             figures["logged peak GB"] = round(api.read_lines(run.folder.metrics)[-1]["memory/peak_gb"], 2)
-        print(json.dumps(figures), flush=True)
+        print(json.dumps(figures | time_saves(run)), flush=True)
 
     building.assemble, loop.train = assembled, trained
     looptrain.train(looptrain.build_config({}, overrides))
@@ -124,11 +160,10 @@ def main():
         ] * (processes > 1)
         with tempfile.TemporaryDirectory() as folder:
             overrides = json.dumps(common | changes | {"train.output_dir": folder})
-            subprocess.run(
-                [sys.executable, *launcher, __file__, "train", overrides],
-                check=True,
-                stderr=subprocess.DEVNULL,
-            )
+            command = [sys.executable, *launcher, __file__, "train", overrides]
+            outcome = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+            if outcome.returncode:
+                sys.exit(outcome.stderr)
 
 
 if __name__ == "__main__":

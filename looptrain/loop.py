@@ -43,7 +43,7 @@ def train(run: Run) -> None:
         if evaluation_due(run):
             evaluate(run)
         if run.checkpoints.due(step.number, step.ends_epoch):
-            run.save()
+            run.begin_save()
     run.save()
 
 
@@ -155,4 +155,4 @@ def evaluate(run: Run) -> None:
     run.reporter.evaluation(line, samples, worst_rows(tallies, data.eval, data.sources, data.tokenizer))
     state.record_evaluation(line)
     if state.best_step == state.step and (state.step > 0 or settings.patience):
-        run.save()  # the best is kept besides the newest
+        run.begin_save()  # the best is kept besides the newest

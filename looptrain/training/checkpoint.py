@@ -3,8 +3,9 @@
 import json
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -117,13 +118,17 @@ class Checkpoints:
         self.folder, self.sharded, self.learning = folder, sharded, learning
         self._settings, self._processes, self._clock = settings, processes, clock
         self._saved_at = clock()
+        self._publisher = ThreadPoolExecutor(1, "looptrain-checkpoint")
+        self._publishing: Future[None] | None = None
         self.saved: State | None = None  # the state in the newest checkpoint
-        self.save_seconds = 0.0
+        self.save_seconds = 0.0  # until it was durable; known to rank 0 alone
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def due(self, step: int, ends_epoch: bool) -> bool:
+        if self._publishing and self._publishing.done():
+            self.settle()  # so that a failure shows now, and not at the next save
         every = self._settings.every
         if isinstance(every, int):
             return step % every == 0
@@ -131,49 +136,80 @@ class Checkpoints:
             return ends_epoch
         return self._processes.any(self._clock() - self._saved_at >= seconds(every))
 
-    def save(self, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """A collective only where the weights are sharded."""
+    def begin(self, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Returns once the tensors may change again. A collective only where the weights are sharded."""
         if state == self.saved:
             return
-        started, target = self._clock(), self.path(state.step)
-        try:
-            if self.sharded or self._processes.is_first:
-                self._write(target, state, model, optimizers)
-        except OSError as error:
-            raise LooptrainError(
-                f"Could not write {target}: {error}. Earlier checkpoints are untouched. Make room, or set "
-                "checkpoint.dir, and run the same command again."
-            ) from None
-        if self._processes.is_first:
-            for step in _steps_in(self.folder)[: -self._settings.keep]:
-                if step != state.best_step:
-                    rundir.discard(self.path(step))
-        self.saved, self._saved_at = replace(state), self._clock()
-        self.save_seconds = self._saved_at - started
-
-    def _write(self, target: Path, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        processes, draft = self._processes, rundir.draft_of(target)
-        with ExitStack() as stack:
+        self.settle()
+        started, processes, target = self._clock(), self._processes, self.path(state.step)
+        with _explained(target), ExitStack() as draft:
             if processes.is_first:
-                stack.enter_context(rundir.publishing(target))
-            if self.sharded:
-                processes.wait()
-            shard = draft / _shard_name(processes.rank)
-            digest, numbers = write_shard(shard, model, optimizers)
-            own = shard.name, digest
-            hashes = dict(processes.gather(own) if self.sharded else [own])
+                draft.enter_context(rundir.publishing(target))
+            if processes.is_first or self.sharded:
+                hashes, numbers = self._write_shards(rundir.draft_of(target), model, optimizers)
             if processes.is_first:
-                stored = {
-                    "state": asdict(state),
-                    "learning": self.learning,
-                    "shards": len(hashes),
-                    "numbers": numbers,
-                }
-                rundir.write_json(draft / _STATE, stored)
-                hashes[_STATE] = rundir.sha256(draft / _STATE)
-                rundir.write_json(
-                    draft / _MANIFEST, {"format_version": rundir.FORMAT_VERSION, "files": hashes}
+                self._publishing = self._publisher.submit(
+                    self._publish, draft.pop_all(), replace(state), hashes, numbers, started
                 )
+        self.saved, self._saved_at = replace(state), self._clock()
+
+    def settle(self) -> None:
+        """Wait until the checkpoint that was begun is durable, and raise where it is not."""
+        publishing, self._publishing = self._publishing, None
+        if publishing and (error := publishing.exception()):
+            self.saved = None
+            raise error
+
+    def _write_shards(
+        self, draft: Path, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> tuple[dict[str, str], Numbers]:
+        processes = self._processes
+        if self.sharded:
+            processes.wait()  # for the folder
+        shard = draft / _shard_name(processes.rank)
+        digest, numbers = write_shard(shard, model, optimizers)
+        if not processes.is_first:
+            rundir.flush(shard)  # rank 0 cannot flush another machine's cache
+        own = shard.name, digest
+        return dict(processes.gather(own) if self.sharded else [own]), numbers
+
+    def _publish(
+        self, draft: ExitStack, state: State, hashes: dict[str, str], numbers: Numbers, started: float
+    ) -> None:
+        """On a thread of rank 0's, since it is mostly a wait for the disk."""
+        target = self.path(state.step)
+        folder = rundir.draft_of(target)
+        with _explained(target), draft:
+            stored = {
+                "state": asdict(state),
+                "learning": self.learning,
+                "shards": len(hashes),
+                "numbers": numbers,
+            }
+            rundir.write_json(folder / _STATE, stored)
+            files = hashes | {_STATE: rundir.sha256(folder / _STATE)}
+            rundir.write_json(folder / _MANIFEST, {"format_version": rundir.FORMAT_VERSION, "files": files})
+        self._prune(state.best_step)
+        self.save_seconds = self._clock() - started
+
+    def _prune(self, best_step: int | None) -> None:
+        for step in _steps_in(self.folder)[: -self._settings.keep]:
+            try:
+                if step != best_step:
+                    rundir.discard(self.path(step))
+            except OSError as error:  # as on Windows and NFS, while another program has it open
+                warn(f"the old checkpoint {self.path(step)} could not be deleted: {error.strerror}.")
+
+
+@contextmanager
+def _explained(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LooptrainError(
+            f"Could not write {target}: {error}. Earlier checkpoints are untouched. Make room, or set "
+            "checkpoint.dir, and run the same command again."
+        ) from None
 
 
 def _steps_in(folder: Path) -> list[int]:

@@ -49,13 +49,14 @@ def recorded(run: Run) -> Iterator[None]:
     """Whatever happens inside, the folder and the trackers say so afterwards."""
     status = "failed"
     try:
-        run.summarize("running")
-        yield
-        status = "finished"
-        run.summarize(status)
-    except Stopped as reason:
-        _save_before_stopping(run, reason)
-        status = "stopped"
+        try:
+            run.summarize("running")
+            yield
+            run.summarize("finished")
+            status = "finished"
+        except Stopped as reason:
+            _save_before_stopping(run, reason)
+            status = "stopped"
     except Exception as error:
         _save_after_failure(run, error)
         raise
@@ -82,6 +83,7 @@ def _save_after_failure(run: Run, error: Exception) -> None:
     """No collective is safe now, and no second failure may hide the first."""
     try:
         run.objective.zero_grad()
+        run.checkpoints.settle()
         if run.state.step and not run.updating and not run.checkpoints.sharded:
             run.save()
             say(f"Step {run.state.step} is saved. The same command continues from there.")

@@ -61,9 +61,14 @@ class Run:
     state: State
     updating: bool = False  # while set, the weights belong to no step and must not be saved
 
-    def save(self) -> None:
+    def begin_save(self) -> None:
+        """Training may go on while the disk catches up."""
         self.reporter.flush()  # or a power cut could leave a checkpoint without the history up to it
-        self.checkpoints.save(self.state, self.objective.model, self.optimizers)
+        self.checkpoints.begin(self.state, self.objective.model, self.optimizers)
+
+    def save(self) -> None:
+        self.begin_save()
+        self.checkpoints.settle()
 
     def release_model(self) -> None:
         """Make room for an export, which loads the result as any user would."""

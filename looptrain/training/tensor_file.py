@@ -28,18 +28,28 @@ _PIECE_BYTES = 2**25
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Returns the file's SHA-256, once the file is on the disk."""
+    """Returns the file's SHA-256. The file is not flushed yet."""
     digest = hashlib.sha256()
     with file.open("wb") as stream, ThreadPoolExecutor(1, "looptrain-hash") as hasher:
-        for piece in _pieces(tensors):
-            hashed = hasher.submit(digest.update, piece)
-            stream.write(piece)
-            if hasattr(os, "posix_fadvise"):  # the disk then starts now, and not at the final flush
+        for pieces in _in_loads(_pieces(tensors)):
+            hashed = hasher.submit(list, map(digest.update, pieces))
+            stream.writelines(pieces)
+            if hasattr(os, "posix_fadvise"):  # the disk then starts now, and not at the flush
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             hashed.result()
-        stream.flush()
-        os.fsync(stream.fileno())
     return digest.hexdigest()
+
+
+def _in_loads(pieces: Iterator[memoryview]) -> Iterator[list[memoryview]]:
+    """An adapter has thousands of small tensors, and a turn to the disk for each would be slow."""
+    load, size = [], 0
+    for piece in pieces:
+        load.append(piece)
+        size += len(piece)
+        if size >= _PIECE_BYTES:
+            yield load
+            load, size = [], 0
+    yield load
 
 
 def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:

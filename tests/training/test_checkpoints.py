@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -158,7 +159,8 @@ def test_a_run_continues_from_the_one_before_a_damaged_checkpoint(tiny_run, made
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, monkeypatch):
+@pytest.mark.parametrize("stop_in_step", [6, 99], ids=["at a stop", "on schedule"])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, monkeypatch, stop_in_step):
     def fill(tensors):
         yield b"half"
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -166,12 +168,52 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
     before = contents(stopped / "checkpoints")
     with (
         monkeypatch.context() as patch,
+        faults.signalled(stop_in_step),
         pytest.raises(looptrain.LooptrainError, match="No space left.*Make room"),
     ):
         patch.setattr("looptrain.training.tensor_file._pieces", fill)
-        looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1}))
-    assert contents(stopped / "checkpoints") == before
+        looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1, "eval.every": 100}))
+    assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+
+
+def test_a_disk_that_fails_only_at_the_flush_fails_the_run(tiny_run, made, stopped, monkeypatch):
+    flush = rundir.flush
+
+    def fail(path):
+        if path.suffix == ".safetensors":
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        flush(path)
+
+    before = contents(stopped / "checkpoints")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(looptrain.LooptrainError, match="step-5.*quota exceeded"),
+    ):
+        patch.setattr(rundir, "flush", fail)
+        looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1}))
+    assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
+    assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+
+
+def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):
+    kept = checkpoint.Checkpoints(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
+    state, model, disk = State("id"), make_model(), threading.Event()
+    kept.begin(state, model, [])
+    kept.settle()
+    monkeypatch.setattr(rundir, "flush", lambda _: disk.wait(60))
+    state.record_step(applied=True)
+    kept.begin(state, model, [])
+    then = model.lm_head.weight.detach().clone()
+    model.lm_head.weight.data += 1
+    state.record_step(applied=True)
+    assert steps_kept(tmp_path) == [0]
+    disk.set()
+    kept.settle()
+    saved = checkpoint.newest_whole(tmp_path)
+    saved.load(model)
+    assert (steps_kept(tmp_path), saved.state.step) == ([1], 1)
+    assert torch.equal(model.lm_head.weight, then)
 
 
 def test_what_a_kill_leaves_in_the_middle_of_a_save(stopped):
@@ -333,8 +375,18 @@ def test_the_best_and_the_latest_remain(tiny_run, tmp_path):
     for loss in 3, 1, 2, 4:
         state.record_step(applied=True)
         state.record_evaluation({"step": state.step, "eval/loss": loss})
-        kept.save(state, model, [])
+        kept.begin(state, model, [])
+    kept.settle()
     assert steps_kept(tmp_path) == [2, 4]
+
+
+def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, stopped, monkeypatch, capsys):
+    def refuse(folder):
+        raise PermissionError(errno.EACCES, "It is in use")
+
+    monkeypatch.setattr(rundir, "discard", refuse)
+    assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+    assert "step-2 could not be deleted: It is in use" in capsys.readouterr().err
 
 
 def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
@@ -348,7 +400,8 @@ def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
         return kept.due(1, ends_epoch=True)
 
     assert [due_at(599), due_at(650)] == [False, True]
-    kept.save(State("id"), make_model(), [])
+    kept.begin(State("id"), make_model(), [])
+    kept.settle()
     assert [due_at(1249), due_at(1250)] == [False, True]
 
 
