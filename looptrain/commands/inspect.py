@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from looptrain.config.schema import DataConfig
+from looptrain.data.files import named_files
 from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
@@ -22,8 +24,7 @@ def run(args: Namespace) -> int:
     memory = estimate_memory(config, base, len(data.train.longest()))
     report = preflight(config, data, Plan(data, config), memory)
     if args.dump:
-        inputs = [*(source.path for source in config.data.all_sources()), config.data.eval_path]
-        if Path(args.dump).resolve() in [Path(path).expanduser().resolve() for path in inputs if path]:
+        if Path(args.dump).exists() and any(map(Path(args.dump).samefile, _data_files(config.data))):
             raise InputError(f"--dump {args.dump} would overwrite the data. Name another file.")
         write_dump(data, Path(args.dump))
     if args.json:
@@ -31,6 +32,11 @@ def run(args: Namespace) -> int:
     else:
         Console(markup=False, emoji=False, highlight=False).print(page(report))
     return 0
+
+
+def _data_files(data: DataConfig) -> list[Path]:
+    patterns = [*(source.path for source in data.all_sources()), data.eval_path]
+    return [file for pattern in patterns if pattern for file in named_files(pattern)]
 
 
 def write_dump(data: PreparedData, path: Path) -> None:

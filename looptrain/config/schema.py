@@ -102,7 +102,7 @@ class SourceSettings(Section):
     columns: dict[str, str] = {}
     """Which column plays which part, as in `{ prompt = "Q", completion = "A" }`."""
     subset: Name | None = None
-    """The subset of a Hub data set, or the sheet of a workbook."""
+    """The subset of a Hub data set or of a folder, or the sheet of a workbook."""
     split: Name = "train"
     """The split of a Hub data set or a `save_to_disk` folder."""
     limit: Count | None = None

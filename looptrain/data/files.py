@@ -24,6 +24,8 @@ KINDS = {
 }
 CHUNK = 1 << 20
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_ABOUT_THE_DATA = ("readme", "license", "licence")
+_LONG_SPLIT_NAMES = {"training": "train", "testing": "test", "evaluation": "eval"}
 _MARKS = {  # UTF-32 first, since its mark begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -42,18 +44,26 @@ def kind_of(path: Path) -> str | None:
     return next((kind for kind, suffixes in KINDS.items() if suffix in suffixes), None)
 
 
-def find_files(pattern: str, split: str, notices: list[str]) -> list[Path]:
+def named_files(pattern: str) -> list[Path]:
     """The files that a path, a folder or a glob names, in an order that no machine changes."""
     path = Path(pattern).expanduser()
     if path.is_file():
         return [path]
+    matches = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    return sorted((match for match in matches if match.is_file()), key=Path.as_posix)
+
+
+def find_files(pattern: str, split: str, subset: str | None, notices: list[str]) -> list[Path]:
+    """Those to read. Of a folder, that is only the data of this split and subset."""
+    path, files = Path(pattern).expanduser(), named_files(pattern)
     if not path.is_dir():
-        matches = map(Path, glob.glob(str(path), recursive=True))
-        return sorted((match for match in matches if match.is_file()), key=Path.as_posix)
-    names = sorted((file.relative_to(path) for file in path.rglob("*") if file.is_file()), key=Path.as_posix)
+        return files
+    linked = [entry for entry in path.rglob("*") if entry.is_symlink() and entry.is_dir()]
+    names = [entry.relative_to(path) for entry in [*files, *linked]]
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
-    chosen = [name for name in names if kind_of(name)]
-    chosen = [name for name in chosen if name.stem.lower() != "readme"] or chosen
+    chosen = [name for name in names if kind_of(name) and (path / name).is_file()]
+    chosen = [name for name in chosen if name.stem.lower() not in _ABOUT_THE_DATA] or chosen
+    chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
     # A folder that holds train.jsonl and test.jsonl must not be trained on whole.
     if any(_words(name) & {split.lower(), "train"} for name in chosen):
         others = {"train", "test", "val", "valid", "validation", "dev", "eval"} - {split.lower()}
@@ -64,7 +74,10 @@ def find_files(pattern: str, split: str, notices: list[str]) -> list[Path]:
 
 
 def _words(name: Path) -> set[str]:
-    return set(re.split(r"[\W_]+", name.as_posix().lower()))
+    """`testing.csv` and `test1.csv` have the word test, but `testing_guide.md` has not."""
+    words = set(re.split(r"[\W_]+", name.as_posix().lower()))
+    stems = (part.partition(".")[0].rstrip("0123456789_-").lower() for part in name.parts)
+    return words | {_LONG_SPLIT_NAMES.get(stem, stem) for stem in stems}
 
 
 def open_bytes(path: Path) -> Any:

@@ -44,7 +44,7 @@ def find_origin(source: SourceConfig, notices: list[str]) -> Origin:
         folder /= source.split
     if (folder / "state.json").is_file() and (files := sorted(folder.glob("*.arrow"))):
         return Origin([*map(_content, files)], [partial(_explained, folder, _saved_rows(folder))])
-    if files := find_files(source.path, source.split, notices):
+    if files := find_files(source.path, source.split, source.subset, notices):
         readers = [partial(_explained, file, _file_rows(file, source, notices)) for file in files]
         return Origin([*map(_content, files), *notices], [*readers])
     if not folder.exists() and not kind_of(folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.path):

@@ -28,7 +28,7 @@ def refuse_unexportable(config: Config, base: Base) -> None:
     """Say before training what could not be exported after it."""
     run = Path(config.train.output_dir)
     for format in config.export.formats:
-        _refuse_foreign(run / format)
+        _refuse_foreign(run / format, config)
     if {"gguf", "ollama"} & set(config.export.formats):
         _refuse_gguf(config, base, config.export.gguf_type, "export.formats")
     if "ollama" in config.export.formats:
@@ -46,7 +46,7 @@ def export_run(
     out = out or folder.path / format
     config = folder.read_config()
     gguf_type = gguf_type or config.export.gguf_type
-    _refuse_foreign(out)
+    _refuse_foreign(out, config)
     if format != "merged":
         whole = (
             {} if config.lora or not folder.final.is_dir() else {"name": str(folder.final), "revision": None}
@@ -107,7 +107,7 @@ def _refuse_gguf(config: Config, base: Base, gguf_type: GgufType, key: str) -> N
     refuse_unwritable(base.config, tokenizer, gguf_type, key)
 
 
-def _refuse_foreign(out: Path) -> None:
+def _refuse_foreign(out: Path, config: Config) -> None:
     """An export replaces its whole folder, so that may hold nothing but an earlier export."""
     remedy = "Name a new or empty folder with --out"
     existing = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
@@ -115,6 +115,9 @@ def _refuse_foreign(out: Path) -> None:
         raise InputError(f"Cannot write to {out}: {existing} is not a writable folder. {remedy}.")
     if not out.exists():
         return
+    base = Path(config.model.name).expanduser()
+    if base.exists() and base.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{out} holds this run's base model, which the run still needs. {remedy}.")
     try:
         ours = {RECORD, *read_json(out / RECORD)["files"]}
     except (OSError, ValueError, KeyError, TypeError):

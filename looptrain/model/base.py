@@ -1,5 +1,6 @@
 """Find the base model, and refuse one that cannot be fine-tuned before its weights download."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
+from transformers.utils import cached_file
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.gguf_base import converted_folder, is_gguf
+
+WEIGHTS = "the base model's weights"  # what a run folder calls their digest
+_SAMPLED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,20 @@ def find_base(settings: ModelConfig) -> Base:
             "choose a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     return Base(location, options, config)
+
+
+def weights_digest(base: Base) -> str | None:
+    """From samples of the weight files, which is quick at any size."""
+    config = cached_file(base.location, "config.json", revision=base.options["revision"])
+    folder, digest = Path(config).parent, hashlib.sha256()
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for part in range(16):
+                stream.seek(size * part // 16)
+                digest.update(stream.read(_SAMPLED_BYTES))
+    return digest.hexdigest() if files else None
 
 
 def _is_causal(config: PreTrainedConfig) -> bool:

@@ -10,11 +10,12 @@ from transformers import AutoTokenizer, GenerationConfig
 from looptrain.config.schema import Config
 from looptrain.data.types import Prompting
 from looptrain.errors import InputError
-from looptrain.model.base import Base, find_base
+from looptrain.model.base import WEIGHTS, Base, find_base, weights_digest
 from looptrain.model.device import choose, detect
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
 from looptrain.rundir import RunFolder, read_json
+from looptrain.terminal import warn
 
 PROMPTING_FILE = "prompting.json"
 
@@ -49,6 +50,12 @@ def load_result(
     placement = choose(detect(), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
     model = load_model(base, settings, attention, placement.dtype, torch.device(placement.device.value))
+    trained_on = folder.read_summary().get("learning", {}).get("content", {}).get(WEIGHTS)
+    if trained_on and not whole and weights_digest(base) not in (trained_on, None):
+        warn(
+            f"{settings.name} no longer has the weights that {folder.path} was trained on, so what follows "
+            f"may be wrong. Set model.name or model.revision in {folder.config} to the original."
+        )
     tokenizer = AutoTokenizer.from_pretrained(folder.final, trust_remote_code=settings.trust_remote_code)
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))

@@ -5,13 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.base import Base
+from looptrain.model.base import WEIGHTS, Base, weights_digest
 from looptrain.reporting.console import quoted
 
 _TRAIN_KEYS = (
@@ -26,10 +24,9 @@ _SETTINGS = (
 )
 # Paths may change with the machine. These keys count only where the content behind them changed too.
 _CONTENT = {
-    "the base model's weights": ("model.name", "model.revision"),
+    WEIGHTS: ("model.name", "model.revision"),
     "the data's tokens": ("data.path", "data.", "model.chat_template", "model.added_tokens"),
 }
-_SAMPLED_BYTES = 2**16
 
 
 def describe_learning(config: Config, base: Base, data: PreparedData) -> dict[str, Any]:
@@ -37,7 +34,7 @@ def describe_learning(config: Config, base: Base, data: PreparedData) -> dict[st
     tokens = hashlib.sha256(json.dumps([data.fingerprint, weights]).encode()).hexdigest()
     return {
         "settings": dotted(config),
-        "content": dict(zip(_CONTENT, (_weights_digest(base), tokens), strict=True)),
+        "content": dict(zip(_CONTENT, (weights_digest(base), tokens), strict=True)),
     }
 
 
@@ -65,17 +62,3 @@ def refuse_changes(then: dict[str, Any], now: dict[str, Any], checkpoint: Path) 
             f"deleted. Put that back, or choose another {folders}; to start anew from these weights, "
             f"also add --train.init_from {quoted(checkpoint)}"
         )
-
-
-def _weights_digest(base: Base) -> str | None:
-    """From samples of the weight files, which is quick at any size."""
-    config = cached_file(base.location, "config.json", revision=base.options["revision"])
-    folder, digest = Path(config).parent, hashlib.sha256()
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    for file in files:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for part in range(16):
-                stream.seek(size * part // 16)
-                digest.update(stream.read(_SAMPLED_BYTES))
-    return digest.hexdigest() if files else None

@@ -81,3 +81,11 @@ def test_text_from_the_data_stands_only_under_examples(inspect):
 def test_bad_input_exits_2_with_one_message(inspect, tmp_path):
     assert "columns = {" in inspect([{"x": "a", "y": "b"}], code=2)
     assert "overwrite" in inspect(sums(3), "--dump", tmp_path / "rows.jsonl", code=2)
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/*.jsonl"])
+def test_a_dump_never_replaces_a_file_of_a_folder_or_a_glob(inspect, tmp_path, pattern):
+    (tmp_path / "set").mkdir()
+    before = (file := write_jsonl(tmp_path / "set/a.jsonl", sums(3))).read_bytes()
+    assert "overwrite" in inspect(tmp_path / pattern, "--dump", file, code=2)
+    assert file.read_bytes() == before

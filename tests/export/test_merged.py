@@ -6,13 +6,17 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export import formats
 from looptrain.export.check import divergence
 from looptrain.export.formats import export_run
+from looptrain.model.result import load_result
+from looptrain.rundir import RunFolder
 from tests.export.runs import checks_of, finished_run, logits
-from tests.tiny import sums, write_jsonl
+from tests.runs import LORA
+from tests.tiny import save_model, sums, write_jsonl
 
 ROUNDING = 0.01  # of logits that spread over about 1, with float16 weights
 
@@ -114,6 +118,23 @@ def test_only_an_earlier_export_is_replaced(tmp_path, tiny_model):
         with pytest.raises(InputError, match="--out"):
             export_run(folder, "merged", target)
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_an_export_never_replaces_the_runs_own_base(tmp_path, tiny_model):
+    base = export_run(finished_run(tmp_path / "first", tiny_model())[0], "merged")
+    second, _ = finished_run(tmp_path / "second", base)
+    with pytest.raises(InputError, match="holds this run's base model.*--out"):
+        export_run(second, "merged", base)
+
+
+def test_a_base_that_changed_since_training_is_warned_of(tiny_run, tmp_path, capsys):
+    base = save_model(tmp_path / "base")
+    run = looptrain.train(tiny_run(LORA, {"model.name": str(base), "train.max_steps": 1})).output_dir
+    load_result(RunFolder(run))
+    assert "no longer has the weights" not in capsys.readouterr().err
+    save_model(base, initializer_range=0.2)
+    load_result(RunFolder(run))
+    assert f"{base} no longer has the weights" in capsys.readouterr().err
 
 
 def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, capsys):
