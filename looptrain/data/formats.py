@@ -1,17 +1,24 @@
 """The table of formats. A new one is a line in FORMATS, and a function that fills in a Record."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from looptrain.data.messages import is_message, read_messages, read_tools
+from looptrain.data.messages import is_lone_message, is_message, read_messages, read_tools
 from looptrain.data.records import Message, Record, RowError, as_structure, as_text, excerpt, is_blank
 from looptrain.data.threads import flat_node, nested_nodes, threads
 from looptrain.data.types import IGNORED
 
 Parts = dict[str, Any]  # a row's values, by the part that each plays
 Names = dict[str, tuple[str, ...]]  # the column names that may play each part
+# Indented JSON, or Python's spelling as pandas writes it: that is then refused, and not trained as text.
+_SPELLED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*(?=["'](role|from|content)["'])"""
+    r"""(?=.*["'](role|from)["']:\s*["'](system|user|human|assistant|gpt)["']).*\}\s*\]\s*""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -50,16 +57,28 @@ def _pair(parts: Parts, record: Record) -> None:
         answered = [{"role": "assistant", "content": as_text(completion)}]
     if not is_blank(parts.get("reasoning")):
         answered[0]["reasoning"] = as_text(parts["reasoning"])
-    if answered[0]["role"] in ("system", "user"):  # the completion repeats the prompt
-        asked, answered = [message | {"train": False} for message in answered[:-1]], answered[-1:]
+    if _repeats(asked, answered):
+        system = asked[:1] if asked[0]["role"] == "system" != answered[0]["role"] else []
+        asked, answered = [*system, *(message | {"train": False} for message in answered[:-1])], answered[-1:]
     record.messages = [*_history(parts.get("history"), record), *asked, *answered]
     record.tools = read_tools(parts.get("tools"))
     record.is_pair = len(record.messages) == 2 and not (record.tools or _holds_messages(prompt))
 
 
+def _repeats(asked: list[Message], answered: list[Message]) -> bool:
+    """Whether a completion holds its prompt again, and does not carry a conversation on."""
+    if answered[0]["role"] != "user":
+        return answered[0]["role"] == "system"
+    opening = next((message["content"] for message in asked if message["role"] != "system"), None)
+    return asked[-1]["role"] == "user" or opening == answered[0]["content"]
+
+
 def _holds_messages(value: Any) -> bool:
     if isinstance(value, str):  # a table's cell
-        return value.startswith(('[{"role":', '[{"from":', '[{"content":')) and value.endswith("}]")
+        compact = value.startswith(('[{"role":', '[{"from":', '[{"content":')) and value.endswith("}]")
+        return compact or bool(_SPELLED_MESSAGES.fullmatch(value))
+    if isinstance(value, dict) and not is_lone_message(value):
+        return False
     first = value[0] if isinstance(value, list) and value else value
     return is_message(first) or (isinstance(first, dict) and first.keys() >= {"role", "tool_calls"})
 
@@ -147,6 +166,11 @@ def _join_turns(records: Iterator[Record]) -> Iterator[Record]:
     yield from [row] if row else []
 
 
+def besides_text(names: Iterable[str]) -> list[str]:
+    """A column named `text` makes a format all by itself, and so is weak evidence of one."""
+    return [name for name in names if name.strip().lower() not in _TEXTS]
+
+
 def _same(*parts: str) -> Names:
     return {part: (part,) for part in parts}
 
@@ -175,6 +199,7 @@ ANSWERS: tuple[str, ...] = (
     "target",
 )
 ANSWERS += ("outputs", "targets", "bot", "gpt", "output_text", "target_text")
+_TEXTS = ("text", "content")
 _CHATS = ("messages", "conversation", "chat", "dialog")
 _MEDIA: Names = {"images": ("images", "image"), "audio": ("audios", "audio"), "video": ("videos", "video")}
 _CHAT = _MEDIA | {"system": ("system", "system_prompt", "system_message"), "tools": ("tools", "functions")}
@@ -203,7 +228,7 @@ FORMATS = (
     Format("source_target", 4, _pair, {"prompt": ("source", "src"), "completion": ("target", "tgt")}, _CHAT),
     Format("summary", 4, _pair, {"prompt": ("article", "document", "dialogue"), "completion": ("summary",)}),
     Format("segments", 4, _segments, _same("segments")),
-    Format("text", 5, _text, {"text": ("text", "content")}, _MEDIA),
+    Format("text", 5, _text, {"text": _TEXTS}, _MEDIA),
 )
 ALIASES = {
     "dolly": "alpaca",

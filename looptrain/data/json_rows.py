@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from looptrain.data.files import CHUNK, bounded_lines, open_text
+from looptrain.data.formats import besides_text
 from looptrain.data.messages import is_message
 from looptrain.data.records import (
     DECODER,
@@ -134,6 +135,11 @@ def _array(scanner: _Scanner) -> Iterator[Row]:
         yield Row(place, conversation)
 
 
+def _is_turn(item: Any) -> bool:
+    """A message with an id of its own, and no parent as a thread's node has."""
+    return isinstance(item, dict) and is_message({key: item[key] for key in item.keys() - {"message_id"}})
+
+
 def _unwrap(row: Row, split: str, known: Callable[[Iterable[str]], bool]) -> Iterator[Row]:
     """The rows inside an object such as {"version": 1, "data": [...]}, or else the object itself."""
     arrays = {
@@ -142,9 +148,12 @@ def _unwrap(row: Row, split: str, known: Callable[[Iterable[str]], bool]) -> Ite
         if isinstance(items, list)
         and items
         and isinstance(items[0], dict | list)
-        and not (is_message(items[0]) or key == "segments")
+        and not (is_message(items[0]) or key == "segments" or (known([key]) and _is_turn(items[0])))
     }
-    fitting = [key for key, items in arrays.items() if isinstance(items[0], dict) and known(items[0])]
+    # An object that is a row by itself may list texts too, such as its sources.
+    listed = {key: items[0] for key, items in arrays.items() if isinstance(items[0], dict)}
+    is_row = bool(listed) and known(besides_text(row.value.keys() - {key for key in arrays if known([key])}))
+    fitting = [key for key, first in listed.items() if known(besides_text(first) if is_row else first)]
     keys = [split] if split in arrays else fitting or ([] if not arrays or known(row.value) else list(arrays))
     if len(keys) > 1:
         raise InputError(

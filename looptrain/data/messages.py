@@ -48,6 +48,18 @@ def is_message(value: Any) -> bool:
     return not keys.isdisjoint(_ROLE_KEYS[:3]) and not keys.isdisjoint(_CONTENT_KEYS)
 
 
+def is_lone_message(value: dict[str, Any]) -> bool:
+    """Outside a list it takes more, since an answer such as {"from": "USD", "value": 10} looks much alike."""
+    item = {str(key).strip().lower(): part for key, part in value.items() if not is_missing(part)}
+    return bool(_role(as_text(_first(item, _ROLE_KEYS if len(item) == 2 else _ROLE_KEYS[:2]))))
+
+
+def _role(spelling: str) -> str | None:
+    return _ROLE_OF.get(spelling) or _ROLE_OF.get(
+        normalize("NFKC", spelling).strip(" .:").lower().replace("-", "_")
+    )
+
+
 def refuse_media(kind: str) -> RowError:
     return RowError(f"it holds media ({excerpt(kind)}), and only text can be trained. Remove the row")
 
@@ -127,10 +139,7 @@ def _message(item: Any, changes: set[str]) -> tuple[Message, bool]:
         raise RowError(f'{excerpt(item)} is no message. Write it as {{"role": ..., "content": ...}}')
     item = {key.strip().lower(): value for key, value in item.items() if not is_missing(value)}
     spelling = as_text(_first(item, _ROLE_KEYS))
-    role = _ROLE_OF.get(spelling) or _ROLE_OF.get(
-        normalize("NFKC", spelling).strip(" .:").lower().replace("-", "_")
-    )
-    if role is None:
+    if (role := _role(spelling)) is None:
         raise RowError(f"its role is {excerpt(spelling)}. Write system, user, assistant or tool")
     content = _first(item, _CONTENT_KEYS)
     if role == "call":
@@ -138,6 +147,9 @@ def _message(item: Any, changes: set[str]) -> tuple[Message, bool]:
     for key in _MEDIA_KEYS & item.keys():
         if not is_blank(item[key]):
             raise refuse_media(key)
+    if role == "assistant" and "parts" not in item and _is_structured(content):
+        changes.add("an answer that is a list or an object was written as JSON")
+        content = as_text(content)
     texts, reasoning, calls = _parts(content, role, changes)
     message: Message = {"role": role, "content": "".join(texts)}
     message.update((key, as_text(item[key])) for key in ("name", "tool_call_id") if item.get(key))
@@ -161,7 +173,7 @@ def _parts(content: Any, role: str, changes: set[str]) -> tuple[list[str], str, 
         return [content], "", []
     parts = content if isinstance(content, list) else [content]
     typed = all(isinstance(p, str) or (isinstance(p, dict) and ("type" in p or "text" in p)) for p in parts)
-    is_result = role == "tool" and not all(_is_content_part(part) for part in parts)
+    is_result = role == "tool" and not (parts and all(map(_is_content_part, parts)))
     if is_result or not (typed or isinstance(content, list)):
         return [as_text(content)], "", []  # a number, or an object such as a tool's result
     texts, reasoning, calls = [], "", []
@@ -182,6 +194,18 @@ def _parts(content: Any, role: str, changes: set[str]) -> tuple[list[str], str, 
     if len(texts) > 1:
         changes.add("text parts were joined")
     return texts, reasoning, calls
+
+
+def _is_structured(content: Any) -> bool:
+    """As {"text": "Paris", "label": "LOC"} is, which would lose its label as a text part."""
+    parts = content if isinstance(content, list) else [content]
+    return any(
+        isinstance(part, dict)
+        and "text" in part
+        and not part.get("type")
+        and any(value is not None for key, value in part.items() if key != "text")
+        for part in parts
+    )
 
 
 def _is_content_part(part: Any) -> bool:

@@ -115,6 +115,64 @@ def test_a_folder_leaves_out_its_test_file_and_a_glob_takes_what_it_names(prepar
     assert texts(prepare(prepare.folder / "set/*.jsonl", limit=2)) == EXPECTED[:1] * 2
 
 
+@pytest.mark.parametrize(
+    ("read", "left", "settings"),
+    [
+        ("train1.jsonl", "test1.jsonl", {}),
+        ("training.jsonl", "validation.jsonl", {}),
+        ("train.jsonl", "testing/rows.jsonl", {}),
+        ("testing_guide_for_train.jsonl", "LICENSE.txt", {}),
+        ("main/train.jsonl", "socratic/train.jsonl", {"subset": "main"}),
+    ],
+)
+def test_a_folder_leaves_out_what_is_not_its_training_data(prepare, read, left, settings):
+    prepare.file(f"set/{read}", ROWS)
+    prepare.file(f"set/{left}", ROWS[:1])
+    (prepare.folder / "set/linked").symlink_to(prepare.file("other/a.jsonl", ROWS).parent)
+    data = prepare(prepare.folder / "set", **settings)
+    assert texts(data) == EXPECTED
+    assert left in data.report.warnings[0] and "linked" in data.report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("q", "a", sources=[{"url": "u", "text": "retrieved"}]),
+        {"question": "q", "answer": "a", "contexts": [{"content": "retrieved"}]},
+        {"messages": [message | {"message_id": 1} for message in chat("q", "a")["messages"]]},
+    ],
+)
+def test_a_file_of_one_row_is_not_taken_for_a_list_in_it(prepare, row):
+    assert targets(prepare(prepare.file("one.json", json.dumps(row, indent=1)))) == [f"a{END}"]
+
+
+def test_quotes_in_a_table_that_does_not_quote_are_text(prepare):
+    answers = ['"Hi"', '"It was late', "plain", "He is 6'2\""]
+    file = prepare.file("plain.tsv", "q\ta\n" + "".join(f"x\t{answer}\n" for answer in answers))
+    assert targets(prepare(file)) == [f"{answer}{END}" for answer in answers]
+
+
+def test_lines_that_an_open_quote_swallows_are_counted(prepare):
+    data = prepare(prepare.file("open.csv", table() + 'a,"b\n' + "c,d\n" * 50), bad_rows="skip")
+    assert any("line 7: an open quote made one broken row of 51 lines" in w for w in data.report.warnings)
+
+
+@pytest.mark.parametrize("rows", ["Wo?,Da.,text\n", "a,b,faq\nc,d,Content\n"])
+def test_a_value_is_not_taken_for_the_header(prepare, rows):
+    with pytest.raises(InputError, match='(?s)Say which is which.*prompt = "Frage"'):
+        prepare(prepare.file("faq.csv", f"Frage,Antwort,Typ\n{rows}Wann?,Bald.,faq\n"))
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [(2.5, "0", "3"), (1.005, "0.00", "1.01"), (0.125, "0%", "13%"), (-7, "000", "-007")],
+)
+def test_a_workbook_rounds_halves_away_from_zero(prepare, value, number_format, shown):
+    book = workbook(["q", "a"], ["a", value], ["no answer"], number_format=number_format)
+    data = prepare(prepare.file("n.xlsx", book))
+    assert (targets(data), sum(data.report.dropped.values())) == ([f"{shown}{END}"], 1)
+
+
 def test_a_table_of_one_column(prepare):
     assert texts(prepare(prepare.file("one.csv", 'text\n"a, b"\nc; d\n'))) == [f"a, b{END}", f"c; d{END}"]
 

@@ -25,6 +25,7 @@ SAME = [
     {"src": "Hi?", "tgt": "Yes."},
     {"article": "Hi?", "summary": "Yes."},
     {"prompt": [ASK], "completion": [ANSWER]},
+    {"prompt": json.dumps([ASK], indent=1), "completion": json.dumps([ANSWER], indent=1)},
     {"messages": [ASK, ANSWER], "prompt": "Hi?", "images": []},
     {"messages": json.dumps([ASK, ANSWER])},
     [ASK, ANSWER],
@@ -59,6 +60,35 @@ def test_answers_inside_a_prompt_are_not_trained(prepare):
     assert targets(prepare([{"prompt": chat("a", "b", "c")["messages"], "completion": [ANSWER]}])) == [
         f"Yes.{END}"
     ]
+
+
+def test_a_completion_that_begins_with_the_user_loses_nothing_of_the_prompt(prepare):
+    system, turns = say("system", "S"), chat("q1", "a1", "q2", "a2", "q3", "a3")["messages"]
+    repeated = prepare([{"prompt": [system, ASK], "chosen": [ASK, ANSWER], "rejected": []}])
+    assert texts(repeated) == texts(prepare([{"messages": [system, ASK, ANSWER]}]))
+    carried_on = prepare([{"prompt": [system, *turns[:2]], "completion": turns[2:]}])
+    assert texts(carried_on) == texts(prepare([{"messages": [system, *turns]}]))
+    assert targets(carried_on) == [f"a2{END}", f"a3{END}"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"text": "Paris", "label": "LOC"},
+        [{"text": "Paris", "label": "LOC"}],
+        {"speaker": "agent", "text": "Hello", "mood": "glad"},
+        {"from": "USD", "to": "EUR", "value": 10},
+    ],
+)
+def test_a_structured_answer_is_trained_whole(prepare, answer):
+    for row in chat("q", answer), {"prompt": "q", "completion": answer}:
+        assert targets(prepare([row])) == [f"{json.dumps(answer)}{END}"]
+
+
+def test_an_empty_list_is_a_tool_s_result(prepare):
+    row = openai_row()
+    row["messages"][2]["content"] = []
+    assert "<tool_response>\n[]\n" in texts(prepare([row], template=trl_template("qwen2_5")))[0]
 
 
 @pytest.mark.parametrize("switch", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": "false"}])
@@ -159,6 +189,7 @@ def test_reasoning_as_a_field_a_part_or_inline(prepare, answer, template):
         (chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b"), 'media ."image_url"'),
         (chat([{"type": "input_audio"}], "b"), 'media ."input_audio"'),
         (chat("<image>a", "b", images=["a.png"]), 'media ."images"'),
+        ({"prompt": "Hi?", "completion": repr([ANSWER])}, "list of messages is not valid JSON"),
         ({"messages": [say("narrator", "a")]}, 'message 1: its role is "narrator"'),
         (openai_row(arguments="{oops"), "message 2: a call's arguments is not valid JSON"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift"),
