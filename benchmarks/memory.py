@@ -131,39 +131,48 @@ def train(overrides):
     looptrain.train(looptrain.build_config({}, overrides))
 
 
+# Processes, settings and environment. FSDP on a CPU gives freed memory back, so DDP is shown doing that too.
+RUNS = {
+    "lora": (1, {"lora.rank": 16}, {}),
+    "full": (1, {}, {}),
+    "ddp": (2, {}, {}),
+    "ddp-lean": (2, {}, {"MALLOC_MMAP_THRESHOLD_": str(2**20)}),
+    "fsdp": (2, {"train.sharding": "fsdp"}, {}),
+}
+
+
+def launch(name, data):
+    processes, changes, environment = RUNS[name]
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = changes | {
+            "model.name": SMOL,
+            "data.path": str(data / "gsm8k_train.jsonl"),
+            "data.limit": 64,
+            "data.eval_size": 0,
+            "train.output_dir": folder,
+            "train.max_steps": 2,
+            "train.global_batch_size": 4,
+            "log.trackers": [],
+        }
+        command = [sys.executable, *torchrun * (processes > 1), __file__, "train", json.dumps(overrides)]
+        outcome = subprocess.run(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True)
+    if outcome.returncode:
+        sys.exit(outcome.stderr)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data files")
-    data = parser.parse_args().data
-    for head in "frozen", "trained":
-        subprocess.run([sys.executable, __file__, "loss", head], check=True)
-    common = {
-        "model.name": SMOL,
-        "data.path": str(data / "gsm8k_train.jsonl"),
-        "data.limit": 64,
-        "data.eval_size": 0,
-    }
-    common |= {"train.max_steps": 2, "train.global_batch_size": 4, "log.trackers": []}
-    runs = {
-        "LoRA": (1, {"lora.rank": 16}),
-        "full": (1, {}),
-        "full, DDP": (2, {}),
-        "full, FSDP": (2, {"train.sharding": "fsdp"}),
-    }
-    for name, (processes, changes) in runs.items():
+    parser.add_argument("--only", nargs="+", choices=["loss", *RUNS], default=["loss", *RUNS])
+    arguments = parser.parse_args()
+    for name in arguments.only:
         print(name, flush=True)
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--master-addr=127.0.0.1",
-            f"--nproc-per-node={processes}",
-        ] * (processes > 1)
-        with tempfile.TemporaryDirectory() as folder:
-            overrides = json.dumps(common | changes | {"train.output_dir": folder})
-            command = [sys.executable, *launcher, __file__, "train", overrides]
-            outcome = subprocess.run(command, stderr=subprocess.PIPE, text=True)
-            if outcome.returncode:
-                sys.exit(outcome.stderr)
+        if name in RUNS:
+            launch(name, arguments.data)
+        else:
+            for head in "frozen", "trained":
+                subprocess.run([sys.executable, __file__, "loss", head], check=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def kill(process):
     process.wait()
 
 
-def soak(root, processes, kills, seed):
+def soak(root, processes, kills, seed, sharding="none"):
     """Returns how many kills landed in the middle of a save. Raises where the two runs differ."""
     draw = random.Random(seed)
     model = save_model(root / "model", attention_dropout=0.1)
@@ -40,6 +40,7 @@ def soak(root, processes, kills, seed):
         "lora.rank": 4,
         "lora.dropout": 0.1,
         "train.max_steps": STEPS_FOR_EACH_KILL * (kills + 1),
+        "train.sharding": sharding,
         "checkpoint.every": 1,
         "eval.every": 7,
     }
@@ -76,11 +77,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--sharding", choices=["none", "fsdp"], default="none")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for count in arguments.processes:
         with tempfile.TemporaryDirectory() as temporary:
-            in_a_save = soak(Path(temporary), count, arguments.kills, arguments.seed)
+            in_a_save = soak(Path(temporary), count, arguments.kills, arguments.seed, arguments.sharding)
         print(
             f"{count} process(es): {arguments.kills} kills, {in_a_save} inside a save; "
             "weights and history are bit-identical",

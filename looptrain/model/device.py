@@ -179,14 +179,17 @@ def release_cache_if_short(device: torch.device) -> None:
         release_cache(device)
 
 
-def tune_cpu() -> None:
+def tune_cpu(sharded: bool = False) -> None:
     """Call this before the first matrix product. The user's own settings are kept."""
     # Passes differ in length, so oneDNN's kernels for old shapes would only hold hundreds of megabytes.
     for variable in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(variable, "128")
-    # glibc gives large blocks back at once, and each pass would then fault all their pages in again.
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, most_mappings = -1, -4
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    trim_threshold, mapping_threshold, most_mappings = -1, -3, -4
+    if sharded:  # gathered layers come and go, and the holes that they left would undo the saving
+        ctypes.CDLL(None).mallopt(mapping_threshold, 2**20)
+    else:  # glibc gives large blocks back at once, and each pass would then fault all their pages in again
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(most_mappings, 0)
 

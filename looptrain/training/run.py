@@ -114,7 +114,7 @@ def build_run(
         resumed = own_copy(resumed, saved_in, processes)
 
     if processes.device.type == "cpu":
-        tune_cpu()
+        tune_cpu(sharded)
     objective, attention = assemble(config, base, data, processes.placement, processes.device, sharded)
     learning = describe_learning(config, base, data)
     refuse_disagreement(learning, processes)
