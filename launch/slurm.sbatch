@@ -36,7 +36,12 @@ if ((processes > 1)); then launch+=(--multi_gpu); fi
 
 # The launcher gives a process seconds to obey a signal. A STOP file leaves it all five minutes.
 out_of_time=false
-trap 'out_of_time=true; wait_again=true; mkdir -p -- "$run" && touch -- "$run/STOP" || true' USR1
+ask_to_stop() {
+    out_of_time=true wait_again=true
+    trap wait_again=true TERM  # an export stops only at the limit's own SIGTERM, and must be requeued too
+    mkdir -p -- "$run" && touch -- "$run/STOP" || true
+}
+trap ask_to_stop USR1
 
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \

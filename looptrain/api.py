@@ -16,7 +16,7 @@ from looptrain.reporting.lines import read_lines
 from looptrain.rundir import RunFolder
 from looptrain.terminal import say
 from looptrain.training.final import final_is_whole, write_final
-from looptrain.training.lifecycle import claimed, recorded
+from looptrain.training.lifecycle import claimed, recorded, try_to_report
 from looptrain.training.processes import Processes
 from looptrain.training.resume import describe_learning, refuse_changes
 from looptrain.training.run import build_run, checkpoint_folder, sweep_trial
@@ -70,27 +70,40 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: Stop) 
         base = find_base(config.model)
         refuse_unexportable(config, base)
         data = prepare_data(config, base.location, base.max_positions)
-        summary = processes.on_first(folder.read_summary)
-        if summary.get("status") == "finished" and processes.on_first(lambda: final_is_whole(folder)):
+        summary = processes.on_first(lambda: folder.read_summary() if folder.final.exists() else {})
+        if summary.get("final_files"):
             last = checkpoint_folder(config, folder) / f"step-{summary['final_step']}"
             refuse_changes(summary["learning"], describe_learning(config, base, data), last)
+        if summary.get("status") == "finished" and processes.on_first(lambda: final_is_whole(folder)):
             say(f"This run has already finished, and nothing was changed. Its result is in {folder.final}.")
             return True
     with claimed(config, folder, processes) as resumed:
+        if resumed is None and summary:  # an export was cut short, and the checkpoints went to make room
+            if processes.is_first:
+                _finish(config, folder, stop)
+                folder.update_summary(status="finished", error=None)
+                try_to_report(folder)
+            return True
         with stop.abandonable(alone=True):
             run = build_run(config, folder, processes, stop, base, data, resumed)
         with recorded(run):
             loop.train(run)
             write_final(run)
             run.release_model()
-            for format in config.export.formats if processes.is_first else ():
-                with stop.abandonable(alone=True):
-                    export_run(folder, format)
-            skipped = f", of which {run.state.skipped_steps} were skipped" if run.state.skipped_steps else ""
-            say(f"Finished after {run.state.step} steps{skipped}. The result is in {folder.final}.")
-            say(f"Next: open {folder.report}, or run: looptrain chat {quoted(folder.path)}")
+            if processes.is_first:
+                _finish(config, folder, stop)
             return True
     return False
+
+
+def _finish(config: Config, folder: RunFolder, stop: Stop) -> None:
+    for format in config.export.formats:
+        with stop.abandonable(alone=True):
+            export_run(folder, format)
+    summary = folder.read_summary()
+    skipped = f", of which {summary['skipped_steps']} were skipped" if summary["skipped_steps"] else ""
+    say(f"Finished after {summary['step']} steps{skipped}. The result is in {folder.final}.")
+    say(f"Next: open {folder.report}, or run: looptrain chat {quoted(folder.path)}")
 
 
 def _for_this_trial(config: Config) -> Config:

@@ -7,6 +7,7 @@ its target tokens. Ranks and passes only lay that set out, so they never change 
 import math
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,7 +56,7 @@ def take_step(run: Run) -> Step:
         with run.stop.abandonable():
             passes = accumulate(run, step, batches, loss_scale)
         if passes is None:
-            run.memory.shrink()
+            run.memory.shrink(max(batch.inputs["input_ids"].numel() for batch in batches))
             continue
         grad_norm = clip(run, loss_scale)  # the first wait for the device in this step
         totals = add_up(run, step, passes, grad_norm, started)
@@ -139,10 +140,11 @@ def evaluation_due(run: Run) -> bool:
 def evaluate(run: Run) -> None:
     data, settings, state = run.data, run.config.eval, run.state
     asked = questions(data.eval, max(settings.samples, settings.score_rows if settings.scores else 0))
+    vote = partial(run.stop.vote, run.checkpoints.save_seconds)
     run.objective.eval()
     with run.stop.abandonable():
-        tallies = measure(run.objective, data.eval, run.memory.layout, run.processes, run.stop.vote)
-        answers = answer(run.objective, asked, data, settings.max_new_tokens, run.processes, run.stop.vote)
+        tallies = measure(run.objective, data.eval, run.memory.layout, run.processes, vote)
+        answers = answer(run.objective, asked, data, settings.max_new_tokens, run.processes, vote)
     run.objective.train()
 
     line = {"step": state.step, **loss_metrics("eval", tallies, data.sources)}
@@ -155,4 +157,4 @@ def evaluate(run: Run) -> None:
     run.reporter.evaluation(line, samples, worst_rows(tallies, data.eval, data.sources, data.tokenizer))
     state.record_evaluation(line)
     if state.best_step == state.step and (state.step > 0 or settings.patience):
-        run.begin_save()  # the best is kept besides the newest
+        run.save()  # and wait for it: a later checkpoint would name it, and delete the former best

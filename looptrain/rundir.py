@@ -1,22 +1,26 @@
 """The run folder: its paths, its lock, and writes that are whole or absent."""
 
+import errno
 import glob
 import hashlib
 import itertools
 import json
 import os
+import secrets
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from looptrain.config.load import as_tables, build_config, load_config
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
+from looptrain.locks import holding
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
@@ -135,19 +139,18 @@ def refuse_newer(version: int, path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The system drops the lock when its holder dies."""
-    lock = FileLock(folder / ".lock", blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    try:
+    """Keep other runs out."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(holding(folder / ".lock", wait=False))
+        except Timeout:
+            raise InputError(
+                f"Another run is using {folder}. Wait for it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
         yield
-    finally:
-        lock.release()
 
 
 def read_json(path: Path) -> Any:
@@ -165,10 +168,27 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one move, once its new content is on the disk."""
-    draft = draft_of(path)
-    draft.write_text(text, encoding="utf-8", newline="\n")
-    flush(draft)
-    draft.replace(path)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # failing ranks may write at once
+    try:
+        draft.write_text(text, encoding="utf-8", newline="\n")
+        flush(draft)
+        move(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> Path:
+    """Windows refuses for as long as a reader or a virus scanner has either of them open."""
+    for pause in 0.05, 0.2, 0.5, 1.0:
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(pause)
+    return source.replace(target)
+
+
+def remedy_for(error: Exception) -> str:
+    full = not isinstance(error, OSError) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return "Make room" if full else "Mend that"
 
 
 def draft_of(path: Path) -> Path:
@@ -181,6 +201,9 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some CIFS and FUSE mounts cannot flush a folder
+        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)
 
@@ -203,8 +226,8 @@ def publishing(target: Path) -> Iterator[Path]:
         raise
     if target.exists():
         shutil.rmtree(previous, ignore_errors=True)
-        target.rename(previous)
-    draft.rename(target)
+        move(target, previous)
+    move(draft, target)
     flush(target.parent)
     shutil.rmtree(previous, ignore_errors=True)
 
@@ -215,17 +238,17 @@ def tidy(folder: Path) -> None:
         shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
     for previous in folder.glob(f".*{_REPLACED}"):
         target = previous.with_name(previous.name[1 : -len(_REPLACED)])
-        shutil.rmtree(previous) if target.exists() else previous.rename(target)
+        shutil.rmtree(previous) if target.exists() else move(previous, target)
 
 
 def set_aside(folder: Path) -> Path:
     names = (folder.with_name(f"damaged-{folder.name}-{number}") for number in itertools.count(1))
-    return folder.rename(next(name for name in names if not name.exists()))
+    return move(folder, next(name for name in names if not name.exists()))
 
 
 def discard(folder: Path) -> None:
     """Rename first, so that a kill never leaves half a folder under its own name."""
-    shutil.rmtree(folder.rename(draft_of(folder)))
+    shutil.rmtree(move(folder, draft_of(folder)))
 
 
 def cache_folder() -> Path:

@@ -7,12 +7,17 @@ import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 
 import looptrain
 from looptrain import loop
+from looptrain.model import assemble
 from looptrain.model.objective import Objective
+from looptrain.model.shards import local
+from looptrain.training import lifecycle
+from looptrain.training.run import Run
 
 
 @contextmanager
@@ -59,6 +64,14 @@ def out_of_memory(step, rank=0, above=0, in_backward=False):
         return result
 
     return during(step, rank, change)
+
+
+@contextmanager
+def out_of_memory_unheard(step, rank):
+    """As under NCCL, rank 0 gets no chance to act on another rank's end."""
+    killed = patch.object(lifecycle, "_save_after_failure", lambda *_: os._exit(9))
+    with out_of_memory(step, rank), killed if os.environ["RANK"] == "0" else nullcontext():
+        yield
 
 
 @contextmanager
@@ -111,6 +124,33 @@ def counting_syncs(file):
         yield
     if os.environ["RANK"] == "0":
         Path(file).write_text(str(sum(syncs)))
+
+
+@contextmanager
+def weighing(file):
+    """Writes the share of the weights that rank 0 has in its own memory, at three moments."""
+    shard, release, shares = assemble.shard, Run.release_model, {}
+
+    def weighed_shard(objective):
+        lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        spans = [line[0].split("-") for line in lines if line[-1].endswith(".safetensors")]
+        mapped = [range(int(start, 16), int(end, 16)) for start, end in spans]
+        weights = list(objective.parameters())
+        own = [weight for weight in weights if not any(weight.data_ptr() in span for span in mapped)]
+        shares["loaded"] = sum(map(torch.numel, own)) / sum(map(torch.numel, weights))
+        shard(objective)
+
+    def weighed_release(run):
+        total = sum(weight.numel() * weight.element_size() for weight in run.objective.parameters())
+        held = WeakSet(local(weight.detach()).untyped_storage() for weight in run.objective.parameters())
+        shares["training"] = sum(storage.nbytes() for storage in held) / total
+        release(run)
+        shares["released"] = sum(storage.nbytes() for storage in held) / total
+
+    with patch.object(assemble, "shard", weighed_shard), patch.object(Run, "release_model", weighed_release):
+        yield
+    if os.environ["RANK"] == "0":
+        Path(file).write_text(json.dumps(shares))
 
 
 if __name__ == "__main__":

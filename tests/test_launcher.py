@@ -15,6 +15,7 @@ import looptrain
 from benchmarks.soak import kill, soak
 from looptrain.training.processes import Processes
 from looptrain.training.stop import Stop
+from tests.launch.jobs import wait_until
 from tests.runs import LORA, curve, free_port, launcher, summary, write_config
 from tests.tiny import write_jsonl
 
@@ -85,6 +86,29 @@ def test_a_second_ctrl_c_exits_at_once(monkeypatch, tiny_run, tmp_path):
         time.sleep(0.6)
         signal.raise_signal(signal.SIGINT)
     assert exits == [130]
+
+
+SLOW_TO_SAVE = """
+import sys, time
+from pathlib import Path
+from looptrain import cli
+from looptrain.training.run import Run
+Run.save = lambda run: (Path(run.folder.path, "saving").touch(), time.sleep(100))
+sys.exit(cli.main())
+"""
+
+
+def test_a_second_ctrl_c_ends_several_processes_in_the_middle_of_a_save(tiny_run, tmp_path):
+    config, log = write_config(tiny_run(ENDLESS), tmp_path / "x.toml"), tmp_path / "log"
+    (tmp_path / "slow.py").write_text(SLOW_TO_SAVE)
+    with started([*launcher(2), tmp_path / "slow.py", "--config", config], log) as process:
+        family = wait_for_steps(tmp_path / "run", 2, process)
+        os.killpg(process.pid, signal.SIGINT)
+        wait_until((tmp_path / "run/saving").exists, process)
+        time.sleep(1)
+        os.killpg(process.pid, signal.SIGINT)
+        process.wait(20)  # the launcher itself would kill them after 30 s
+        assert_gone(family)
 
 
 def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_path):

@@ -177,7 +177,7 @@ def test_out_of_memory_repeats_the_step_with_the_same_update(tiny_run, in_backwa
     unbroken = looptrain.train(tiny_run(name="unbroken"))
     with faults.out_of_memory(step=2, above=70, in_backward=in_backward):
         result = looptrain.train(tiny_run())
-    assert "out of memory: the step is repeated" in capsys.readouterr().err
+    assert 1 <= capsys.readouterr().err.count("out of memory: the step is repeated") <= 2
     first, second, *_ = curve(result.output_dir, "train/passes")
     assert first == 1 < second
     for key in "train/loss", "train/grad_norm":

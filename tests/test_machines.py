@@ -45,7 +45,7 @@ def job(tiny_model, sums_file, tmp_path_factory):
     jobs = [(config(name, changes), "refused", f"{name}.txt") for name, changes in refusals.items()]
     jobs += [config("copied"), config("asked"), (config("tight", SHORT_PASSES), "out_of_memory", 1, 1)]
     printed = launch_on_machines(machines, jobs)
-    assert "it will use passes of 100 tokens" in printed[1], printed
+    assert "it will use passes of 57 tokens" in printed[1], printed
     launch_on_machines(machines, [config("tight", SHORT_PASSES)])
     return SimpleNamespace(root=root, first=first, second=second)
 
@@ -77,4 +77,4 @@ def test_a_stop_file_on_the_second_machine_stops_the_run_once(job):
 
 def test_the_next_start_knows_that_the_second_machine_ran_out_of_memory(job):
     state = summary(job.first / "tight")
-    assert (state["status"], state["choices"]["micro_batch_tokens"]["value"]) == ("finished", 100)
+    assert (state["status"], state["choices"]["micro_batch_tokens"]["value"]) == ("finished", 57)

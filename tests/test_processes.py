@@ -1,5 +1,6 @@
 """Real processes over gloo: DDP and FSDP give the update of one process, and resume one another."""
 
+import json
 import math
 
 import pytest
@@ -27,6 +28,7 @@ CONSTANT = {"train.schedule": "constant", "train.warmup": 0}
 FSDP = {"train.sharding": "fsdp"}
 DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2}
 ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 2}
+WEIGHED = "cosine", "fsdp", "lora fsdp"
 MOVED = {"train.epochs": 2, "train.weight_decay": 0.1}
 
 
@@ -99,18 +101,16 @@ def runs(tiny_model, sums_file, tmp_path_factory):
         looptrain.train(config(1, "moved"))
     on_two = [
         "1 pass",
-        "fsdp",
         "fsdp 4 passes",
-        "cosine",
         "lopsided",
         "one held out",
         "lora recomputed",
-        "lora fsdp",
     ]
     config.output = launch(
         2,
         [*on_two, "tied fsdp bf16", "bloom fsdp", "qlora", "unbroken fsdp"],
         (config(2, "4 passes"), "counting_syncs", str(root / "syncs")),
+        *((config(2, name), "weighing", str(root / f"{name}.json")) for name in WEIGHED),
         (config(2, "nan"), "nan", 3, 1),
         (config(2, "broken fsdp"), "signalled", 3, 1),
         config(2, "broken fsdp"),
@@ -245,14 +245,27 @@ def test_a_run_moves_between_one_process_ddp_and_fsdp(runs):
     assert_same_curves(runs(1, "moved"), runs(1, "unmoved"))
 
 
+@pytest.mark.parametrize("name", ["fsdp", "lora fsdp"])
+def test_no_rank_holds_the_whole_model_under_fsdp(runs, name):
+    shares = json.loads((runs.root / f"{name}.json").read_text())
+    assert shares["loaded"] < (0.15 if "lora" in name else 1e-9)  # an adapter is in no file
+    assert shares["training"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("name", WEIGHED)
+def test_the_weights_make_room_for_an_export(runs, name):
+    shares = json.loads((runs.root / f"{name}.json").read_text())
+    assert shares["training"] > shares["released"] == 0
+
+
 def test_out_of_memory_on_one_rank_ends_all_and_the_next_start_is_smaller(tiny_run, tmp_path):
     config = tiny_run(CONSTANT, {"train.micro_batch_tokens": 150, "train.global_batch_size": 9})
-    failed = launch_jobs(2, [(config, "out_of_memory", 2, 1)], tmp_path)
-    assert failed.returncode != 0 and "it will use passes of 100 tokens" in failed.stderr
-    assert summary(tmp_path / "run")["status"] == "failed"
+    failed = launch_jobs(2, [(config, "out_of_memory_unheard", 2, 1)], tmp_path)
+    assert failed.returncode != 0 and "it will use passes of 57 tokens" in failed.stderr
+    assert summary(tmp_path / "run")["status"] == "failed"  # by rank 1, as is the checkpoint
     again = launch_jobs(2, [config], tmp_path)
     assert "at step 1 of 2" in again.stderr
-    assert summary(tmp_path / "run")["choices"]["micro_batch_tokens"]["value"] == 100
+    assert summary(tmp_path / "run")["choices"]["micro_batch_tokens"]["value"] == 57
     model = AutoModelForCausalLM.from_pretrained(config.model.name)
     assert of(config) == pytest.approx(
         [loss for loss, _ in naive_training(model, planned(config)[0], 1e-3)], rel=1e-4

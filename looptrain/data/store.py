@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from looptrain.data.types import Example
 from looptrain.errors import InputError
+from looptrain.locks import holding
 from looptrain.rundir import cache_folder, publishing, read_json, write_json
 
 ROWS_LISTED = 10
@@ -91,10 +91,9 @@ class Store:
 def open_store(key: str, build: Callable[[Path], None]) -> Store:
     """The store for this key. Of the processes that ask at once, one builds it and the others wait."""
     folder = cache_folder() / "data" / key
-    lock = FileLock(folder.with_suffix(".lock"))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with lock:
+        with holding(folder.with_suffix(".lock")):
             try:
                 return Store(folder)
             except (OSError, ValueError, KeyError, TypeError):

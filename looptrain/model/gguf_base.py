@@ -6,7 +6,6 @@ import struct
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -26,6 +25,7 @@ from transformers.integrations.gguf.reader import read_gguf_metadata
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from looptrain.errors import InputError
+from looptrain.locks import holding
 from looptrain.model import ollama_store
 from looptrain.rundir import cache_folder, publishing, write_text
 from looptrain.terminal import say, warn
@@ -59,7 +59,7 @@ def converted_folder(name: str) -> Path:
         raise InputError(f"model.name: there is no file {name} (.gguf files in that folder: {present}).")
     cache = cache_folder().resolve() / "models"
     cache.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / ".lock"):
+    with holding(cache / ".lock"):
         folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION}"
         if not folder.exists():
             require_gguf_package("model.name")

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -74,23 +74,28 @@ def newest_whole(folder: Path) -> Checkpoint | None:
     """Damaged ones that are newer are reported and set aside."""
     _refuse_foreign(folder)
     rundir.tidy(folder)
-    for step in reversed(_steps_in(folder)):
-        path = folder / f"step-{step}"
-        try:
-            return open_checkpoint(path)
-        except OSError as error:  # perhaps only for now, so it is not given up
-            raise InputError(
-                f"Cannot read {error.filename or path}: {error.strerror}. Mend that, or move {path} away to "
-                "continue from the checkpoint before it."
-            ) from None
-        except ValueError as fault:
+    steps = _steps_in(folder)
+    for step in reversed(steps):
+        then = "The one before it is used" if step > steps[0] else "No other is left"
+        if found := whole_or_set_aside(folder / f"step-{step}", then):
+            return found
+    return None
+
+
+def whole_or_set_aside(path: Path, then: str) -> Checkpoint | None:
+    try:
+        return open_checkpoint(path)
+    except OSError as error:  # perhaps only for now, so it is not given up
+        raise InputError(
+            f"Cannot read {error.filename or path}: {error.strerror}. Mend that, or move {path} away to "
+            "continue without it."
+        ) from None
+    except ValueError as fault:
+        if path.exists():
             aside = rundir.set_aside(path)
-            then = (
-                "The one before it is used"
-                if _steps_in(folder)
-                else "No other is left, so the run starts again"
-            )
             warn(f"checkpoint {path} is damaged: {fault}. It is set aside as {aside.name}. {then}.")
+        else:
+            warn(f"checkpoint {path} is missing. {then}.")
     return None
 
 
@@ -160,6 +165,21 @@ class Checkpoints:
             self.saved = None
             raise error
 
+    def stand_in(self, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Save from another rank that has failed. Under NCCL, rank 0 would wait for it until it is killed."""
+        target, own = self.path(state.step), self.folder / f".stand-in{rundir.PARTIAL}"
+        if target.exists():
+            return
+        with suppress(FileExistsError):  # another failing rank was first
+            own.mkdir(parents=True)
+            with rundir.publishing(own / target.name) as draft:
+                digest, numbers = write_shard(draft / _shard_name(0), model, optimizers)
+                self._describe(draft, state, {_shard_name(0): digest}, numbers)
+            if not target.exists():  # rank 0 may have failed too, and saved
+                rundir.move(own / target.name, target)
+                rundir.flush(self.folder)
+            rundir.discard(own)
+
     def _write_shards(
         self, draft: Path, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> tuple[dict[str, str], Numbers]:
@@ -178,19 +198,21 @@ class Checkpoints:
     ) -> None:
         """On a thread of rank 0's, since it is mostly a wait for the disk."""
         target = self.path(state.step)
-        folder = rundir.draft_of(target)
         with _explained(target), draft:
-            stored = {
-                "state": asdict(state),
-                "learning": self.learning,
-                "shards": len(hashes),
-                "numbers": numbers,
-            }
-            rundir.write_json(folder / _STATE, stored)
-            files = hashes | {_STATE: rundir.sha256(folder / _STATE)}
-            rundir.write_json(folder / _MANIFEST, {"format_version": rundir.FORMAT_VERSION, "files": files})
+            self._describe(rundir.draft_of(target), state, hashes, numbers)
         self._prune(state.best_step)
         self.save_seconds = self._clock() - started
+
+    def _describe(self, draft: Path, state: State, hashes: dict[str, str], numbers: Numbers) -> None:
+        stored = {
+            "state": asdict(state),
+            "learning": self.learning,
+            "shards": len(hashes),
+            "numbers": numbers,
+        }
+        rundir.write_json(draft / _STATE, stored)
+        files = hashes | {_STATE: rundir.sha256(draft / _STATE)}
+        rundir.write_json(draft / _MANIFEST, {"format_version": rundir.FORMAT_VERSION, "files": files})
 
     def _prune(self, best_step: int | None) -> None:
         for step in _steps_in(self.folder)[: -self._settings.keep]:
@@ -207,8 +229,8 @@ def _explained(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LooptrainError(
-            f"Could not write {target}: {error}. Earlier checkpoints are untouched. Make room, or set "
-            "checkpoint.dir, and run the same command again."
+            f"Could not write {target}: {error}. Earlier checkpoints are untouched. "
+            f"{rundir.remedy_for(error)}, or set checkpoint.dir, and run the same command again."
         ) from None
 
 

@@ -6,27 +6,21 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from looptrain.errors import LooptrainError
+from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import write_card
 from looptrain.model.result import PROMPTING_FILE
 from looptrain.model.shards import whole
-from looptrain.rundir import RunFolder, publishing, read_json, set_aside, sha256, write_json
+from looptrain.rundir import RunFolder, publishing, read_json, remedy_for, set_aside, sha256, write_json
 from looptrain.terminal import say, warn
-from looptrain.training.checkpoint import require_checkpoint
+from looptrain.training.checkpoint import whole_or_set_aside
 from looptrain.training.run import Run
 
 
 def write_final(run: Run) -> None:
     """A collective. The last step's weights, or the best step's where `patience` is set."""
     state, model, folder = run.state, run.objective.model, run.folder
-    step = state.best_step if run.config.eval.patience and state.best_step is not None else state.step
     run.processes.wait()  # for rank 0's last checkpoint
-    if step != state.step:
-        say(f"Step {step} had the best held-out loss, so its weights are the result.")
-        run.updating = True
-        if run.checkpoints.sharded or run.processes.is_first:
-            remedy = "Remove eval.patience to end with the last step's weights."
-            require_checkpoint(run.checkpoints.path(step), remedy).load(model)
+    step = _load_best(run, state.best_step) if run.config.eval.patience else state.step
     # Rows for new tokens exist in no base model, so an adapter has to bring its embeddings along.
     with_embeddings = bool(run.config.model.added_tokens)
     options: dict[str, Any] = {"save_embedding_layers": with_embeddings} if run.config.lora else {}
@@ -52,21 +46,44 @@ def write_final(run: Run) -> None:
         folder.update_summary(final_files=hashes)
     except (OSError, SafetensorError) as error:
         raise LooptrainError(
-            f"Could not write {folder.final}: {error}. Make room, and run the same command again."
+            f"Could not write {folder.final}: {error}. {remedy_for(error)}, and run the same command again."
         ) from None
 
 
+def _load_best(run: Run, step: int | None) -> int:
+    """Returns the step whose weights the model then has."""
+    if step is None or step == run.state.step:
+        return run.state.step
+    otherwise = f"It had the best held-out loss. The weights of step {run.state.step} are the result instead"
+    best = run.processes.on_first(lambda: whole_or_set_aside(run.checkpoints.path(step), otherwise))
+    if best is None:
+        return run.state.step
+    say(f"Step {step} had the best held-out loss, so its weights are the result.")
+    run.updating = True
+    if run.checkpoints.sharded or run.processes.is_first:
+        best.load(run.objective.model)
+    return step
+
+
 def final_is_whole(folder: RunFolder) -> bool:
-    return all(
-        (folder.final / name).is_file() and sha256(folder.final / name) == digest
-        for name, digest in folder.read_summary()["final_files"].items()
-    )
+    hashes = folder.read_summary().get("final_files") or {}
+    files = {folder.final / name: digest for name, digest in hashes.items()}
+    return bool(files) and all(file.is_file() and sha256(file) == digest for file, digest in files.items())
 
 
-def set_damaged_final_aside(folder: RunFolder) -> None:
-    if folder.read_summary().get("status") == "finished" and not final_is_whole(folder):
+def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> None:
+    if final_is_whole(folder):
+        return
+    if folder.final.exists() and not has_checkpoint:
+        raise InputError(
+            f"{folder.final} is not known to be as it was written, and no checkpoint is left to make it "
+            "again. It is untouched. To train from the beginning, move it away or choose another "
+            "train.output_dir."
+        )
+    if folder.read_summary().get("final_files"):
         kept = f" It is set aside as {set_aside(folder.final).name}." if folder.final.exists() else ""
-        warn(f"{folder.final} is missing or damaged, and is made again from the last checkpoint.{kept}")
+        warn(f"{folder.final} is missing or damaged, and is made again.{kept}")
+        folder.update_summary(final_files=None)
 
 
 def _gathered(run: Run, with_embeddings: bool) -> dict[str, Tensor]:

@@ -25,16 +25,29 @@ def claimed(config: Config, folder: RunFolder, processes: Processes) -> Iterator
         def claim() -> Checkpoint | None:
             locks.enter_context(locked(folder.path))
             if config.checkpoint.dir and checkpoints.resolve() != folder.path.resolve():
+                _refuse_absent(checkpoints, config, folder)
                 locks.enter_context(locked(checkpoints))
             tidy(folder.path)
-            set_damaged_final_aside(folder)
             newest = newest_whole(checkpoints)
             if newest is None and folder.config.exists():
                 _refuse_to_leave_behind(checkpoint_folder(folder.read_config(), folder), checkpoints)
+            set_damaged_final_aside(folder, has_checkpoint=newest is not None)
+            if newest is None and folder.config.exists() and not folder.final.exists():
                 say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
             return newest
 
         yield processes.on_first(claim)
+
+
+def _refuse_absent(checkpoints: Path, config: Config, folder: RunFolder) -> None:
+    """The first start made this folder, so its volume may only be late."""
+    if checkpoints.exists() or folder.final.exists() or not folder.config.exists():
+        return
+    if folder.read_config().checkpoint.dir == config.checkpoint.dir:
+        raise InputError(
+            f"checkpoint.dir: {checkpoints} is gone. Mount it or put it back. To start this run from its "
+            "beginning, make it an empty folder."
+        )
 
 
 def _refuse_to_leave_behind(earlier: Path, now: Path) -> None:
@@ -63,7 +76,7 @@ def recorded(run: Run) -> Iterator[None]:
     finally:
         run.reporter.close(status)
         if run.processes.is_first:
-            _write_report(run.folder)
+            try_to_report(run.folder)
     if status == "stopped" and not run.updating:
         run.processes.wait()  # or the first rank to exit would make the launcher end the others
 
@@ -81,22 +94,28 @@ def _save_before_stopping(run: Run, reason: Stopped) -> None:
 
 def _save_after_failure(run: Run, error: Exception) -> None:
     """No collective is safe now, and no second failure may hide the first."""
+    # Where machines share no folder, the next start reads only what rank 0 wrote.
+    if not run.processes.is_first and not run.folder.summary.exists():
+        return
     try:
-        run.objective.zero_grad()
         run.checkpoints.settle()
         if run.state.step and not run.updating and not run.checkpoints.sharded:
-            run.save()
+            run.objective.zero_grad()
+            if run.processes.is_first:
+                run.save()
+            else:
+                run.checkpoints.stand_in(run.state, run.objective.model, run.optimizers)
             say(f"Step {run.state.step} is saved. The same command continues from there.")
     except Exception as second:
         if str(second) != str(error):
             warn(f"step {run.state.step} could not be saved: {second}")
     try:
-        run.summarize("failed", error=type(error).__name__)
+        run.folder.update_summary(status="failed", **run.state.outline(), error=type(error).__name__)
     except OSError as second:
         warn(f"{run.folder.summary} could not be written: {second.strerror}")
 
 
-def _write_report(folder: RunFolder) -> None:
+def try_to_report(folder: RunFolder) -> None:
     try:
         write_report([folder], folder.report)
     except OSError as error:

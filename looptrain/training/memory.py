@@ -92,11 +92,14 @@ class Memory:
             else asked(layers),
         }
 
-    def shrink(self) -> None:
+    def shrink(self, largest_pass: int) -> None:
         """After running out of memory. Alone, the step can be repeated; other ranks cannot be called back."""
         self._objective.zero_grad()
         gc.collect()
         release_cache(self._objective.device)
+        # A budget far above the pass that failed could shrink many times, and leave that pass as it was.
+        tokens = min(self.budget.tokens, max(largest_pass, self._longest_tokens))
+        self.budget = replace(self.budget, tokens=tokens)
         self._use(self._smaller(at_start=False))
         self.write_record(after_failure=True)
         now = f"passes of {self.budget.tokens} tokens, with {self.budget.recomputed_layers} layers recomputed"
@@ -108,11 +111,10 @@ class Memory:
 
     def write_record(self, after_failure: bool = False) -> None:
         self._record.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):  # another rank, failing at the same moment, was first
-            write_json(
-                self._record,
-                {"for": self._situation(), "budget": asdict(self.budget), "after_failure": after_failure},
-            )
+        write_json(
+            self._record,
+            {"for": self._situation(), "budget": asdict(self.budget), "after_failure": after_failure},
+        )
 
     def _situation(self) -> list[Any]:
         device, train = self._objective.device, self._settings
@@ -185,14 +187,14 @@ class Memory:
         )
 
     def _survives_worst_pass(self, most_step_tokens: int) -> bool:
-        objective = self._objective
+        objective, examples = self._objective, self._worst_pass(most_step_tokens)
         try:
             ballast = torch.empty(
                 self._later_bytes(with_gradients=False), dtype=torch.uint8, device=objective.device
             )
             for weight in objective.parameters():
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-            batch = collate(self._worst_pass(most_step_tokens), self._packing)
+            batch = collate(examples, self._packing)
             objective(batch.to(objective.device)).objective.backward()
             del ballast
             return True
@@ -202,7 +204,7 @@ class Memory:
         finally:
             objective.zero_grad()
         if self._settings.sharding == "fsdp" and self._processes.world_size > 1:
-            self.shrink()  # the other ranks are inside a collective
+            self.shrink(sum(len(context(example)) for example in examples))  # others are in a collective
         gc.collect()
         release_cache(objective.device)
         return False

@@ -74,16 +74,14 @@ class Run:
         """Make room for an export, which loads the result as any user would."""
         self.updating = True
         self.optimizers.clear()
-        del self.objective.model
+        self.processes.accelerator.free_memory()  # it holds DDP's wrapper too
+        del self.objective, self.wrapped, self.memory
         gc.collect()
-        release_cache(self.objective.device)
+        release_cache(self.processes.device)
 
     def summarize(self, status: str, **more: Any) -> None:
         if self.processes.is_first:
-            kept = ("run_id", "step", "skipped_steps", "first_eval", "best_eval", "last_eval")
-            self.folder.update_summary(
-                status=status, **{key: getattr(self.state, key) for key in kept}, **more
-            )
+            self.folder.update_summary(status=status, **self.state.outline(), **more)
 
 
 def checkpoint_folder(config: Config, folder: RunFolder) -> Path:

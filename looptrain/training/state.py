@@ -28,6 +28,11 @@ class State:
     def best_step(self) -> int | None:
         return self.best_eval["step"] if self.best_eval else None
 
+    def outline(self) -> dict[str, Any]:
+        """Its part of summary.json."""
+        keys = "run_id", "step", "skipped_steps", "first_eval", "best_eval", "last_eval"
+        return {key: getattr(self, key) for key in keys}
+
     def record_step(self, applied: bool) -> None:
         self.step += 1
         self.skipped_steps += not applied

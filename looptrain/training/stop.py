@@ -94,7 +94,9 @@ class Stop:
         )
 
     def _hear(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT:
+        # The launcher of several processes passes the first Ctrl-C on as it is, and the second as SIGTERM.
+        passed_on = number == signal.SIGTERM and self._first_interrupt and self._processes.world_size > 1
+        if number == signal.SIGINT or passed_on:
             self._first_interrupt = self._first_interrupt or time.monotonic()
             if time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
                 os._exit(130)

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> str:
         for pieces in _in_loads(_pieces(tensors)):
             hashed = hasher.submit(list, map(digest.update, pieces))
             stream.writelines(pieces)
-            if hasattr(os, "posix_fadvise"):  # the disk then starts now, and not at the flush
+            with suppress(AttributeError, OSError):  # a hint: the disk then starts now, and not at the flush
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             hashed.result()
     return digest.hexdigest()

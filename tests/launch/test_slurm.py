@@ -85,6 +85,22 @@ def test_nothing_else_is_requeued(tmp_path, cluster, status, code, warned):
     assert "--multi_gpu" not in (tmp_path / "words").read_text()
 
 
+def test_a_run_that_stops_only_at_the_limit_is_requeued(tmp_path, cluster):
+    cluster(
+        "accelerate",
+        """touch begun; until [[ -e ended ]]; do sleep 0.02; done
+        echo '{"status": "stopped"}' > out/summary.json; exit 1""",
+    )
+    with running(["sbatch", "--nodes=1", SCRIPT, "my job.toml", "--train.output_dir=out"]) as job:
+        wait_until((tmp_path / "begun").exists, job)
+        warn_of_time_limit(job)
+        wait_until((tmp_path / "out/STOP").exists, job)
+        job.terminate()
+        (tmp_path / "ended").touch()
+        assert job.wait(timeout=60) == 0
+    assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
+
+
 def test_a_bad_setting_ends_the_job_with_its_message(cluster):
     job = subprocess.run(
         ["sbatch", "--nodes=1", SCRIPT, "my job.toml", "--train.epoch=2"], capture_output=True

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
+from stat import S_ISDIR
 
 import pytest
 import torch
@@ -25,6 +27,15 @@ from tests.runs import LORA, curve, history, planned, same_weights, settings, su
 from tests.tiny import make_model, save_model, sums, write_jsonl
 
 DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2, "checkpoint.every": 2}
+PATIENT = LORA | {
+    "train.epochs": 40,
+    "train.learning_rate": 0.05,
+    "train.schedule": "constant",
+    "train.warmup": 0,
+    "eval.every": 1,
+    "eval.patience": 2,
+    "checkpoint.keep": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -291,6 +302,95 @@ def test_a_damaged_final_is_made_again(tiny_run, made, tmp_path, capsys):
     flip_a_bit(shutil.copytree(made / "unbroken", tmp_path / "run") / "final/adapter_model.safetensors")
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
     assert "set aside as damaged-final-1" in capsys.readouterr().err
+
+
+def test_an_edited_final_is_not_moved_by_a_start_that_is_refused(tiny_run, made, tmp_path):
+    run = shutil.copytree(made / "unbroken", tmp_path / "run")
+    (run / "final/generation_config.json").write_text("{}")
+    before = contents(run / "final")
+    with pytest.raises(looptrain.InputError, match=r"train\.epochs was 2 and is 3"):
+        looptrain.train(tiny_run(DROPOUT, {"train.epochs": 3}))
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(looptrain.InputError, match="no checkpoint is left.*move it away"):
+        looptrain.train(tiny_run(DROPOUT))
+    assert (contents(run / "final"), history(run)) == (before, history(made / "unbroken"))
+    shutil.rmtree(run / "final")
+    assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+
+
+def test_a_failed_export_needs_no_checkpoint_and_no_training(tiny_run, tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    exported, run = LORA | {"export.formats": ["merged"], "train.max_steps": 2}, tmp_path / "run"
+    with monkeypatch.context() as patch, pytest.raises(looptrain.LooptrainError, match="No space left"):
+        patch.setattr("looptrain.export.formats.save_merged", fill)
+        looptrain.train(tiny_run(exported))
+    shutil.rmtree(run / "checkpoints")
+    before = contents(run / "final"), (run / "metrics.jsonl").read_bytes()
+    with pytest.raises(looptrain.InputError, match=r"train\.learning_rate was"):
+        looptrain.train(tiny_run(exported, {"train.learning_rate": 0.1}))
+    assert looptrain.train(tiny_run(exported)).summary["status"] == "finished"
+    assert (contents(run / "final"), (run / "metrics.jsonl").read_bytes()) == before
+    assert (run / "merged/model.safetensors").exists()
+
+
+def test_a_checkpoint_folder_that_is_not_mounted_yet_costs_nothing(tiny_run, made, tmp_path):
+    config = tiny_run(DROPOUT, {"checkpoint.dir": str(tmp_path / "volume/saved")})
+    with faults.signalled(3):
+        looptrain.train(config)
+    (tmp_path / "volume").rename(tmp_path / "away")
+    with pytest.raises(looptrain.InputError, match="saved is gone. Mount it"):
+        looptrain.train(config)
+    (tmp_path / "away").rename(tmp_path / "volume")
+    assert_ends_as_unbroken(config, made)
+
+
+def test_a_best_that_fails_to_reach_the_disk_once_is_not_lost(tiny_run, monkeypatch):
+    unbroken = looptrain.train(tiny_run(PATIENT, name="unbroken"))
+    best, flush, failures = unbroken.summary["final_step"], rundir.flush, []
+
+    def fail_once(path):
+        if path.name == f".step-{best}.partial" and not failures:
+            failures.append(path)
+            time.sleep(0.3)  # long enough for the next step, were it taken
+            raise OSError(errno.EIO, "Input/output error")
+        flush(path)
+
+    monkeypatch.setattr(rundir, "flush", fail_once)
+    with pytest.raises(looptrain.LooptrainError, match="Input/output error.*Mend that"):
+        looptrain.train(tiny_run(PATIENT))
+    assert same_weights(looptrain.train(tiny_run(PATIENT)).output_dir, unbroken.output_dir)
+
+
+def test_a_damaged_best_is_reported_and_the_run_still_ends(tiny_run, capsys):
+    first = looptrain.train(tiny_run(PATIENT))
+    best, last = first.summary["final_step"], first.summary["step"]
+    flip_a_bit(first.output_dir / f"checkpoints/step-{best}/shard-0.safetensors")
+    shutil.rmtree(first.final)
+    assert looptrain.train(tiny_run(PATIENT)).summary["final_step"] == last != best
+    assert f"The weights of step {last} are the result instead" in capsys.readouterr().err
+
+
+def test_a_mount_that_refuses_hints_flushed_folders_and_a_first_rename(tiny_run, made, stopped, monkeypatch):
+    fsync, replace, refused = os.fsync, Path.replace, set()
+
+    def invalid(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    def busy_at_first(source, target):
+        if target not in refused:
+            refused.add(target)
+            raise PermissionError(errno.EACCES, "It is in use")
+        return replace(source, target)
+
+    monkeypatch.setattr(
+        os, "fsync", lambda file: (invalid if S_ISDIR(os.fstat(file).st_mode) else fsync)(file)
+    )
+    monkeypatch.setattr(os, "posix_fadvise", invalid, raising=False)
+    monkeypatch.setattr(Path, "replace", busy_at_first)
+    assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+    assert {stopped / "summary.json", stopped / "checkpoints/step-6", stopped / "final"} <= refused
 
 
 def test_two_runs_cannot_share_a_folder(tiny_run, stopped):
