@@ -4,10 +4,15 @@ import psutil
 
 from looptrain.api import train_since
 from looptrain.errors import EXIT_STOPPED
-from looptrain.training.processes import leave
+from looptrain.terminal import say
+from looptrain.training.processes import launcher, leave
 
 
 def run(args: Namespace) -> int:
     result = train_since(args.config, psutil.Process().create_time())
     leave()
-    return 0 if result.status == "finished" else EXIT_STOPPED
+    if result.status == "finished":
+        return 0
+    if launcher():
+        say(f"The launcher may now report a failure: exit code {EXIT_STOPPED} only means this stop.")
+    return EXIT_STOPPED
