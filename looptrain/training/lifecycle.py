@@ -94,8 +94,7 @@ def _save_before_stopping(run: Run, reason: Stopped) -> None:
 
 def _save_after_failure(run: Run, error: Exception) -> None:
     """No collective is safe now, and no second failure may hide the first."""
-    # Where machines share no folder, the next start reads only what rank 0 wrote.
-    if not run.processes.is_first and not run.folder.summary.exists():
+    if not run.processes.is_first and not _may_stand_in(run):
         return
     try:
         run.checkpoints.settle()
@@ -113,6 +112,12 @@ def _save_after_failure(run: Run, error: Exception) -> None:
         run.folder.update_summary(status="failed", **run.state.outline(), error=type(error).__name__)
     except OSError as second:
         warn(f"{run.folder.summary} could not be written: {second.strerror}")
+
+
+def _may_stand_in(run: Run) -> bool:
+    """Only rank 0 holds the lock, so by now the folder may be closed or another run's, or not be shared."""
+    summary = run.folder.read_summary()
+    return summary.get("run_id") == run.state.run_id and summary.get("status") == "running"
 
 
 def try_to_report(folder: RunFolder) -> None:
