@@ -1,6 +1,7 @@
 """What the machine has, and the device, precision and attention that follow from it."""
 
 import ctypes
+import gc
 import importlib.util
 import os
 import platform
@@ -148,6 +149,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
     in_words = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in words)
     return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def reclaim_memory(device: torch.device) -> None:
+    """Tensors in reference cycles must go first, or the device's cache would not have them to give back."""
+    gc.collect()
+    release_cache(device)
 
 
 def release_cache(device: torch.device) -> None:

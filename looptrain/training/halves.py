@@ -1,13 +1,12 @@
 """Evaluation under short memory: a batch that does not fit is done in two halves."""
 
-import gc
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from torch.distributed.fsdp import FSDPModule
 
 from looptrain.errors import LooptrainError
-from looptrain.model.device import is_out_of_memory, release_cache
+from looptrain.model.device import is_out_of_memory, reclaim_memory
 from looptrain.model.objective import Objective
 from looptrain.terminal import warn
 
@@ -26,8 +25,7 @@ def in_halves(
     # Sharded ranks take each pass together, so none can repeat one alone.
     if len(items) < 2 or isinstance(objective, FSDPModule):
         raise LooptrainError(f"An evaluation ran out of memory on {objective.device}. {remedy}")
-    gc.collect()
-    release_cache(objective.device)
+    reclaim_memory(objective.device)
     warn(f"out of memory: an evaluation's batch of {len(items)} is repeated in halves.")
     halves = items[: len(items) // 2], items[len(items) // 2 :]
     return [result for half in halves for result in in_halves(objective, work, half, remedy)]

@@ -1,6 +1,5 @@
 """How large a pass may be and how many layers are recomputed: the fastest setting that fits."""
 
-import gc
 import statistics
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +15,7 @@ from looptrain.data.layout import Layout, Packing
 from looptrain.data.tree import context, sort_by_prefix
 from looptrain.data.types import Example, Step
 from looptrain.errors import InputError, LooptrainError
-from looptrain.model.device import Choice, asked, free_bytes, is_out_of_memory, release_cache
+from looptrain.model.device import Choice, asked, free_bytes, is_out_of_memory, reclaim_memory
 from looptrain.model.objective import Objective
 from looptrain.model.shards import local
 from looptrain.rundir import read_json, write_json
@@ -95,8 +94,7 @@ class Memory:
     def shrink(self, largest_pass: int) -> None:
         """After running out of memory. Alone, the step can be repeated; other ranks cannot be called back."""
         self._objective.zero_grad()
-        gc.collect()
-        release_cache(self._objective.device)
+        reclaim_memory(self._objective.device)
         # A budget far above the pass that failed could shrink many times, and leave that pass as it was.
         tokens = min(self.budget.tokens, max(largest_pass, self._longest_tokens))
         self.budget = replace(self.budget, tokens=tokens)
@@ -205,8 +203,7 @@ class Memory:
             objective.zero_grad()
         if self._settings.sharding == "fsdp" and self._processes.world_size > 1:
             self.shrink(sum(len(context(example)) for example in examples))  # others are in a collective
-        gc.collect()
-        release_cache(objective.device)
+        reclaim_memory(objective.device)
         return False
 
     def _worst_pass(self, most_step_tokens: int) -> list[Example]:

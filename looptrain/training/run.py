@@ -1,6 +1,5 @@
 """The one place that builds everything that the loop needs."""
 
-import gc
 import os
 import uuid
 import warnings
@@ -21,7 +20,7 @@ from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData
 from looptrain.model.assemble import assemble
 from looptrain.model.base import Base
-from looptrain.model.device import Choice, allow_tf32, asked, release_cache, tune_cpu
+from looptrain.model.device import Choice, allow_tf32, asked, reclaim_memory, tune_cpu
 from looptrain.model.objective import Objective
 from looptrain.model.probes import choose_paths
 from looptrain.reporting.preflight import preflight, print_short
@@ -76,8 +75,7 @@ class Run:
         self.optimizers.clear()
         self.processes.accelerator.free_memory()  # it holds DDP's wrapper too
         del self.objective, self.wrapped, self.memory
-        gc.collect()
-        release_cache(self.processes.device)
+        reclaim_memory(self.processes.device)
 
     def summarize(self, status: str, **more: Any) -> None:
         if self.processes.is_first:
