@@ -1,7 +1,6 @@
 """The command line. Nothing heavy is imported until the arguments and the config have been checked."""
 
 import argparse
-import errno
 import importlib
 import io
 import sys
@@ -11,7 +10,7 @@ from typing import get_args
 
 from looptrain.config.load import load_config, parse_overrides
 from looptrain.config.schema import ExportFormat, GgufType, Score
-from looptrain.errors import EXIT_FAILED, InputError, LooptrainError
+from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
 from looptrain.terminal import is_first_process, printable
 
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
@@ -95,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"error: {error}"), file=sys.stderr)
         return error.exit_code
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         print(printable(f"error: {error}. Make room, and run the same command again."), file=sys.stderr)
         return EXIT_FAILED

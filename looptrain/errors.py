@@ -1,5 +1,8 @@
 """The failures that end in a message and not in a traceback."""
 
+import errno
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75

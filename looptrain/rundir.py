@@ -19,7 +19,7 @@ from filelock import Timeout
 
 from looptrain.config.load import as_tables, build_config, load_config
 from looptrain.config.schema import Config
-from looptrain.errors import InputError
+from looptrain.errors import NO_ROOM, InputError
 from looptrain.locks import holding
 
 FORMAT_VERSION = 1
@@ -187,7 +187,7 @@ def move(source: Path, target: Path) -> Path:
 
 
 def remedy_for(error: Exception) -> str:
-    full = not isinstance(error, OSError) or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    full = not isinstance(error, OSError) or error.errno in NO_ROOM
     return "Make room" if full else "Mend that"
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import looptrain
-from looptrain import rundir
+from looptrain import cli, rundir
 from looptrain.config.schema import CheckpointConfig
 from looptrain.training import checkpoint
 from looptrain.training.processes import Processes
@@ -216,6 +216,16 @@ def test_a_disk_that_fails_only_at_the_flush_fails_the_run(tiny_run, made, stopp
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1}))
     assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG])
+def test_no_room_outside_a_save_is_a_message_too(stopped, monkeypatch, capsys, code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("looptrain.reporting.reporter.append_line", fail)
+    assert cli.main(["--config", str(stopped / "config.toml"), "--train.output_dir", str(stopped)]) == 1
+    assert f"{os.strerror(code)}. Make room" in capsys.readouterr().err
 
 
 def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):
