@@ -24,8 +24,10 @@ def ask(url, model, messages):
     return built["rendered_template"], request(f"{url}/api/chat", body)["prompt_eval_count"]
 
 
-def names(url):
-    return [model["name"] for model in request(f"{url}/api/tags")["models"]]
+def stored(url):
+    """By name, since Ollama lists the models of one second in any order."""
+    models = request(f"{url}/api/tags")["models"]
+    return {model["name"]: (model["digest"], model["modified_at"]) for model in models}
 
 
 @pytest.mark.parametrize("family", ["llama3", "tinyllama", "mistral", "qwen3"])
@@ -41,7 +43,7 @@ def test_ollama_builds_the_trained_prompt(tmp_path, ollama, family):
     shown = request(f"{ollama}/api/show", {"model": family})
     assert shown["system"] == "Add."
     assert f'"{tokenizer.eos_token}"' in shown["parameters"]
-    assert not [name for name in names(ollama) if "check" in name]
+    assert not [name for name in stored(ollama) if "check" in name]
 
 
 @pytest.mark.parametrize("name", ["llama3_2", "mistral_v3", "qwen2_5", "qwen3"])
@@ -71,11 +73,11 @@ def test_a_model_without_a_template_gets_its_separator(tmp_path, tiny_model, oll
 def test_a_wrong_template_fails_and_leaves_the_earlier_model(tmp_path, tiny_model, ollama, monkeypatch):
     folder, _ = finished_run(tmp_path / "kept", tiny_model())
     export_run(folder, "ollama")
-    before = names(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]
+    before = stored(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]
     monkeypatch.setattr(modelfile, "go_template", lambda prompter: "{{ .Prompt }}")
     with pytest.raises(LooptrainError, match="Ollama builds the prompt 'Which one\\?'"):
         export_run(folder, "ollama")
-    assert (names(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]) == before
+    assert (stored(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]) == before
 
 
 def test_the_users_own_model_is_not_replaced(tmp_path, tiny_model, ollama):
