@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from looptrain.compat import reset_fsdp
 from looptrain.data.collators import Batch
 from looptrain.model import attention
 from looptrain.model.fused import FUSIONS
@@ -76,7 +77,7 @@ class Objective(nn.Module):
     def abandon_pass(self) -> None:
         """After an exception in the middle of a pass."""
         if isinstance(self, FSDPModule):
-            self.reset_iter_state()
+            reset_fsdp(self)
         self.zero_grad()
 
     def autocast(self) -> AbstractContextManager[Any]:
