@@ -11,7 +11,6 @@ from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from looptrain.data.messages import split_thinking
 from looptrain.data.records import Message, RowError
@@ -197,6 +196,8 @@ class Template:
 @lru_cache(maxsize=8)
 def _compile(source: str) -> Any:
     """Transformers' own sandbox, with its verdict on each attribute remembered for speed."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
     sandbox = _compile_jinja_template("").environment
     verdicts: dict[tuple[type, str], bool] = {}
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import httpx
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
@@ -15,6 +14,8 @@ from looptrain.terminal import warn
 
 def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
     """Returns the repository's address."""
+    from huggingface_hub.utils import httpx  # whichever client this version of the library uses
+
     if not folder.final.is_dir():
         raise InputError(f"{folder.path} has no final/ yet. Run its training command to the end first.")
     if not get_token():

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
@@ -42,6 +41,8 @@ def merge(model: PreTrainedModel | PeftModel, final: Path) -> PreTrainedModel:
 
 def _dequantize(model: PreTrainedModel) -> None:
     """The adapter learned beside the rounded weights, so it is those that it must be added to."""
+    from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
+
     for name in [name for name, _ in model.named_modules()]:
         layer = model.get_submodule(name)
         if not get_bnb_param_type(getattr(layer, "weight", None)):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers.integrations.gguf.reader import read_gguf_metadata
-
 from looptrain.model.gguf_base import word_splitters
 
 if TYPE_CHECKING:
@@ -50,6 +48,8 @@ class Spelling:
 
     @classmethod
     def of_file(cls, file: Path, tokenizer: Any) -> "Spelling":
+        from transformers.integrations.gguf.reader import read_gguf_metadata
+
         metadata, _ = read_gguf_metadata(str(file))
         default = metadata["tokenizer.ggml.model"] == "llama"
         flags = (

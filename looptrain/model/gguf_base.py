@@ -16,13 +16,6 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers import PreTrainedTokenizerFast as Tokenizer
-from transformers.integrations.gguf.gguf_tokenizer_mapping import (
-    GGUF_PRE_TOKENIZER_SPLITS,
-    convert_gguf_tokenizer,
-    get_gguf_tokenizer,
-)
-from transformers.integrations.gguf.reader import read_gguf_metadata
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from looptrain.errors import InputError
 from looptrain.locks import holding
@@ -93,6 +86,7 @@ def _content_hash(file: Path, cache: Path) -> str:
 def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Transformers' own reading of the file, with the settings that it leaves out put back."""
     import gguf
+    from transformers.integrations.gguf.reader import read_gguf_metadata
 
     metadata, names = read_gguf_metadata(str(file))
     if metadata.get("split.count", 1) > 1:
@@ -154,12 +148,19 @@ def _restore_llama3_scaling(config: PreTrainedConfig, divisors: torch.Tensor) ->
 
 def rope_divisors(config: PreTrainedConfig) -> torch.Tensor:
     """By how much the scaling slows each rotary frequency, which is how GGUF states Llama 3's."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     scaled, _ = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu")
     return config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
 
 
 def read_tokenizer(file: Path) -> Tokenizer:
     """A tokenizer that splits text as llama.cpp does with this file."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import (
+        convert_gguf_tokenizer,
+        get_gguf_tokenizer,
+    )
+
     architecture, vocabulary, settings = get_gguf_tokenizer(str(file))
     backend, _ = convert_gguf_tokenizer(architecture, vocabulary)
     if splitter := word_splitters().get(vocabulary.get("pre_tokenizer_type", "")):
@@ -178,6 +179,8 @@ def read_tokenizer(file: Path) -> Tokenizer:
 
 def word_splitters() -> dict[str, pre_tokenizers.PreTokenizer]:
     """The ways of splitting text before byte-level BPE, by llama.cpp's names for them."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     gpt2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
     splitters = {"gpt-2": gpt2, "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), gpt2])}
