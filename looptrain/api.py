@@ -17,7 +17,8 @@ from looptrain.rundir import RunFolder
 from looptrain.terminal import say
 from looptrain.training.final import final_is_whole, write_final
 from looptrain.training.lifecycle import claimed, recorded, try_to_report
-from looptrain.training.processes import Processes
+from looptrain.training.memory import explaining_lack_of_memory
+from looptrain.training.processes import Processes, joined
 from looptrain.training.resume import describe_learning, refuse_changes
 from looptrain.training.run import build_run, checkpoint_folder, sweep_trial
 from looptrain.training.stop import Stop, Stopped
@@ -37,23 +38,21 @@ class TrainResult:
 
 def train(config: Config) -> TrainResult:
     """Train, or continue, the run that `config` describes. Raises InputError where the input is at fault."""
-    return train_since(config, time.time())
+    return train_since(config, time.time(), owns_process=False)
 
 
-def train_since(config: Config, started: float) -> TrainResult:
-    """Internal. `started` is the moment from which `train.time_limit` counts."""
+def train_since(config: Config, started: float, owns_process: bool) -> TrainResult:
+    """Internal. `train.time_limit` counts from `started`. A second Ctrl-C ends an owned process."""
     config = _for_this_trial(config)
     folder = RunFolder(Path(config.train.output_dir).expanduser())
-    processes = Processes(config)
-    stop = Stop(processes, folder.stop_file, config.train.time_limit, started)
-    try:
-        with stop.listening():
-            finished = _train(config, folder, processes, stop)
-    except Stopped as reason:
-        say(f"Stopped by {reason} while starting. Run the same command again to continue.")
-        finished = False
-    finally:
-        processes.accelerator.free_memory()
+    with joined(config) as processes:
+        stop = Stop(processes, folder.stop_file, config.train.time_limit, started, owns_process)
+        try:
+            with stop.listening():
+                finished = _train(config, folder, processes, stop)
+        except Stopped as reason:
+            say(f"Stopped by {reason} while starting. Run the same command again to continue.")
+            finished = False
     return TrainResult(
         status="finished" if finished else "stopped",
         output_dir=folder.path,
@@ -84,7 +83,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: Stop) 
                 folder.update_summary(status="finished", error=None)
                 try_to_report(folder)
             return True
-        with stop.abandonable(alone=True):
+        with stop.abandonable(alone=True), explaining_lack_of_memory(config, processes.device):
             run = build_run(config, folder, processes, stop, base, data, resumed)
         with recorded(run):
             loop.train(run)

@@ -18,3 +18,8 @@ class InputError(LooptrainError):
     """The user's input is at fault. The message names the file, row or key, and the remedy."""
 
     exit_code = EXIT_BAD_INPUT
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception's type and the start of its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

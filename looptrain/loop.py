@@ -50,20 +50,22 @@ def train(run: Run) -> None:
 
 def take_step(run: Run) -> Step:
     state, plan, started = run.state, run.plan, time.perf_counter()
+    loss_scale = state.loss_scale if run.objective.dtype == torch.float16 else 1.0
     while True:  # once, unless memory runs out or fp16 overflows: neither may cost the step its update
         step, batches = run.feed.get(state.step + 1, run.memory.layout)
-        loss_scale = state.loss_scale if run.objective.dtype == torch.float16 else 1.0
         with run.stop.abandonable():
             passes = accumulate(run, step, batches, loss_scale)
         if passes is None:
-            run.memory.shrink(max(batch.inputs["input_ids"].numel() for batch in batches))
+            run.memory.shrink(max(batch.size for batch in batches))
             continue
         grad_norm = clip(run, loss_scale)  # the first wait for the device in this step
         totals = add_up(run, step, passes, grad_norm, started)
         overflowed = loss_scale > 1 and totals.loss_is_finite and not totals.is_finite
         if not overflowed:
             break
-        state.loss_scale /= 2
+        loss_scale /= 2
+    if run.objective.dtype == torch.float16 and totals.is_finite:  # or else the scale was not the cause
+        state.loss_scale = loss_scale
 
     factor = rate_factor(step.number, plan.total_steps, plan.warmup_steps, run.config.train)
     rate = factor * run.config.learning_rate

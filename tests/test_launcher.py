@@ -138,7 +138,6 @@ def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_pat
 def test_copies_that_did_not_join_are_an_error(tiny_run, monkeypatch):
     accelerator = Processes(tiny_run()).accelerator
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr("looptrain.training.processes.AcceleratorState._reset_state", lambda **_: None)
     monkeypatch.setattr("looptrain.training.processes.Accelerator", lambda **_: accelerator)
     with pytest.raises(looptrain.InputError, match="2 processes were launched, but 1 joined"):
         looptrain.train(tiny_run())

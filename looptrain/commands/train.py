@@ -9,7 +9,7 @@ from looptrain.training.processes import launcher, leave
 
 
 def run(args: Namespace) -> int:
-    result = train_since(args.config, psutil.Process().create_time())
+    result = train_since(args.config, psutil.Process().create_time(), owns_process=True)
     leave()
     if result.status == "finished":
         return 0

@@ -25,6 +25,11 @@ class Batch:
     weights: Tensor  # and how many examples make it
     predictions: list[Indices]  # for each example, the prediction of each of its targets
 
+    @property
+    def size(self) -> int:
+        """The tokens that go through the model, padding included."""
+        return self.inputs["input_ids"].numel()
+
     def to(self, device: torch.device) -> "Batch":
         return replace(
             self,

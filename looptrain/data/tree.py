@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,29 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Tree:
-    """Nodes in depth-first order. Each example adds one run of nodes, unless it is all there already."""
+class Shape:
+    """How a tree's nodes, in depth-first order, hang together."""
 
-    tokens: Indices
     positions: Indices
     subtree_ends: Indices  # node i attends to node j where j <= i < subtree_ends[j]
+
+    def runs(self) -> list[slice]:
+        """The stretches of nodes in which each is the child of the one before it."""
+        starts = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
+        return [slice(start, stop) for start, stop in pairwise(starts)]
+
+    def keys(self, queries: slice, window: int) -> Indices:
+        """The ancestors of the first query that a window may reach, then the queries themselves."""
+        ancestors = np.flatnonzero(self.subtree_ends[: queries.start] > queries.start)
+        if window:
+            ancestors = ancestors[self.positions[ancestors] > self.positions[queries].min() - window]
+        return np.concatenate([ancestors, np.arange(queries.start, queries.stop)])
+
+
+@dataclass(frozen=True)
+class Tree(Shape):
+    tokens: Indices
     paths: list[Indices]  # for each example as it was given, the node of each token that predicts
-    runs: list[tuple[int, Indices]]  # each run's length, and its keys: its ancestors, then itself
 
 
 def context(example: Example) -> NDArray[np.int32]:
@@ -46,7 +62,7 @@ def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     size = sum(len(context(example)) for example in examples) - sum(shared)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path = np.empty(0, np.int64)
-    paths, runs, count = [path] * len(examples), [], 0
+    paths, count = [path] * len(examples), 0
     for index, common in zip(order, shared, strict=True):
         ids = context(examples[index])
         own = np.arange(count, count + len(ids) - common)
@@ -54,9 +70,7 @@ def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
         count += len(own)
         paths[index] = path = np.concatenate([path[:common], own])
         ends[path] = count
-        if len(own):
-            runs.append((len(own), path))
-    return Tree(tokens, positions, ends, paths, runs)
+    return Tree(positions, ends, tokens, paths)
 
 
 def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

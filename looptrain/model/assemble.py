@@ -6,7 +6,7 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
 from looptrain.model.base import Base
-from looptrain.model.device import Choice, Placement, is_out_of_memory
+from looptrain.model.device import Choice, Placement
 from looptrain.model.load import (
     grow_vocabulary,
     known_stop_ids,
@@ -16,6 +16,7 @@ from looptrain.model.load import (
 )
 from looptrain.model.lora import add_adapter
 from looptrain.model.objective import Objective
+from looptrain.model.quantization import refuse_untrainable
 from looptrain.model.shards import set_dtypes, shard
 from looptrain.terminal import say, warn
 
@@ -27,17 +28,8 @@ def assemble(
     # Mapped weights keep their file's dtype until they are sharded, and DoRA would measure them in it.
     mapped = sharded and not (config.lora and config.lora.dora)
     dtype = None if mapped else placement.dtype if config.lora else torch.float32
-    try:
-        model = load_model(
-            base, config.model, attention.value, dtype, torch.device("cpu") if sharded else device
-        )
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            f'{config.model.name} does not fit on {device}. Use [lora] with model.quantization = "nf4", '
-            'train.sharding = "fsdp" over several devices, or a smaller model.'
-        ) from None
+    model = load_model(base, config.model, attention.value, dtype, torch.device("cpu") if sharded else device)
+    refuse_untrainable(model, config.model.name)
     tokenizer, added = data.tokenizer, config.model.added_tokens
     if added:
         grow_vocabulary(model, len(tokenizer))

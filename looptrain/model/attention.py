@@ -1,47 +1,48 @@
-"""Attention that follows a prefix tree, plugged into the model's own layers through AttentionInterface."""
+"""Attention that follows a prefix tree, plugged into the model's own layers through AttentionInterface.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+It is a custom operator that takes the tree as a tensor, so a compiled block serves trees of every shape.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from looptrain.data.collators import send
-from looptrain.data.tree import Tree
-from looptrain.model.blocks import Block, attend_by_matmul, attend_by_sdpa, cut_blocks
+from looptrain.data.tree import Shape, Tree
+from looptrain.model.block_kernels import Settings
+from looptrain.model.blocks import Blocks
+from looptrain.model.flash import MOST_WIDTH, Flash
 
 NAME = "looptrain_tree"
-_BLOCK_QUERIES = {"cpu": 128, "mps": 256, "cuda": 1024}
 
 
-@dataclass(frozen=True)
-class Runs:
-    """The tree as a variable-length kernel takes it: each run is one sequence, with its keys gathered."""
+class Kind(NamedTuple):
+    """What a layer asks of attention, apart from the sizes that the pass decides."""
 
-    keys: Tensor
-    query_starts: Tensor
-    key_starts: Tensor
-    most_queries: int
-    most_keys: int
+    kernel: str  # "flash", or one of block_kernels.KERNELS
+    group: int  # query heads for each key head
+    width: int
+    value_width: int
+    window: int  # 0 for none; it counts the query itself
+    softcap: float
 
 
 class TreeAttention:
-    """The attention function for one micro-batch. What it derives from the tree serves every layer."""
+    """A model's attention function."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.tree, self.device = tree, device
-        self.windows: set[int | None] = set()  # those that the layers have asked for
-        self._blocks: dict[int | None, list[Block]] = {}
+    def __init__(self) -> None:
+        self.use_flash = False
+        self.kinds: set[Kind] = set()  # those that the layers have asked for
+        self.tree = torch.empty(0)
 
-    def register(self) -> None:
+    def follow(self, tree: Tree) -> None:
+        """Use this tree until the next call."""
+        self.tree = as_tensor(tree)
         # Some models drop extra keywords on the way to their layers, so the tree cannot travel as one.
-        AttentionInterface.register(NAME, torch.compiler.disable(self.attend))
+        AttentionInterface.register(NAME, self.attend)
 
     def attend(
         self,
@@ -62,66 +63,107 @@ class TreeAttention:
         ]
         if unknown or attention_mask is not None:
             raise NotImplementedError(f"the model's attention takes {unknown or 'a mask of its own'}")
-        self.windows.add(sliding_window)
         # Under autocast the rotation leaves queries and keys in fp32.
-        query, key, value = (states[0].to(value.dtype) for states in (query, key, value))
-        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        if not dropout and not softcap and has_flash_kernel(query, value):
-            return attend_by_flash(query, key, value, self.runs, scale, sliding_window)[None], None
-        if sliding_window not in self._blocks:
-            size = _BLOCK_QUERIES[self.device.type]
-            self._blocks[sliding_window] = cut_blocks(self.tree, size, sliding_window, query)
-        blocks = self._blocks[sliding_window]
-        if softcap or self.device.type == "cpu":
-            return attend_by_matmul(query, key, value, blocks, scale, dropout, softcap)[None], None
-        return attend_by_sdpa(query, key, value, blocks, scale, dropout)[None], None
-
-    @cached_property
-    def runs(self) -> Runs:
-        queries = [length for length, _ in self.tree.runs]
-        keys = [len(path) for _, path in self.tree.runs]
-        return Runs(
-            send(torch.from_numpy(np.concatenate([path for _, path in self.tree.runs])), self.device),
-            send(torch.tensor(np.cumsum([0, *queries]), dtype=torch.int32), self.device),
-            send(torch.tensor(np.cumsum([0, *keys]), dtype=torch.int32), self.device),
-            max(queries),
-            max(keys),
+        query, key, value = (
+            states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)
         )
-
-
-def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and width == value.shape[-1] <= 256
-        and width % 8 == 0
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    )
-
-
-def attend_by_flash(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None
-) -> Tensor:
-    """One call. The kernel aligns a run's last query with its last key, so ancestors are all visible."""
-
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
-        return varlen_attn(
-            query.transpose(0, 1).contiguous(),
-            key.transpose(0, 1).index_select(0, runs.keys),
-            value.transpose(0, 1).index_select(0, runs.keys),
-            runs.query_starts,
-            runs.key_starts,
-            runs.most_queries,
-            runs.most_keys,
-            scale=scale,
-            window_size=(window - 1 if window else -1, 0),  # a model's window counts the query itself
-            enable_gqa=query.shape[0] != key.shape[0],
+        heads, width, value_width = query.shape[1], query.shape[2], value.shape[2]
+        if dropout or softcap:
+            kernel = "matmul"
+        elif self.use_flash and width == value_width <= MOST_WIDTH and width % 8 == 0:
+            kernel = "flash"
+        elif query.device.type == "cpu":
+            kernel = "fused_cpu" if width == value_width else "matmul"
+        else:
+            kernel = "sdpa"
+        window, softcap = sliding_window or 0, softcap or 0.0
+        if not torch.compiler.is_compiling():
+            self.kinds.add(Kind(kernel, heads // key.shape[1], width, value_width, window, softcap))
+        scale = width**-0.5 if scaling is None else scaling
+        seed = torch.randint(2**62, ()) if dropout else None
+        output, _ = tree_attention(
+            query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap
         )
+        return output[None], None
 
-    # Each run has its own copy of its ancestors' keys. Where those would outweigh the tree, none is kept.
-    call: Callable[..., Tensor] = attend
-    if len(runs.keys) > 2 * query.shape[1]:
-        call = partial(checkpoint, attend, use_reentrant=False)
-    return call(query, key, value)
+
+def as_tensor(tree: Tree) -> Tensor:
+    """The tree's shape as [1, tokens, 2]. It stays on the host, where the kernels' work is planned."""
+    return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
+
+
+def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks:
+    return _cached_plan(tree.numpy().tobytes(), kernel, window, like.device, like.dtype)
+
+
+@lru_cache(maxsize=2)  # the layers of a pass have the same tree, with and without a window
+def _cached_plan(
+    tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
+) -> Flash | Blocks:
+    shape = Shape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
+    return Flash(shape, window, device) if kernel == "flash" else Blocks(shape, window, device, dtype, kernel)
+
+
+@torch.library.custom_op("looptrain::tree_attention", mutates_args=())
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tensor,
+    seed: Tensor | None,
+    kernel: str,
+    window: int,
+    scale: float,
+    dropout: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    """States are [tokens, heads, width]. Also returns the scores' log-sum-exp, where backward needs it."""
+    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    with torch.autocast(query.device.type, enabled=False):
+        return plan(tree, kernel, window, query).forward(query, key, value, settings)
+
+
+@torch.library.custom_op("looptrain::tree_attention_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tensor,
+    seed: Tensor | None,
+    kernel: str,
+    window: int,
+    scale: float,
+    dropout: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    with torch.autocast(query.device.type, enabled=False):
+        saved = output, log_sum_exp, query, key, value
+        return plan(tree, kernel, window, query).backward(grad.contiguous(), *saved, settings)
+
+
+@tree_attention.register_fake
+def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, heads, _width = query.shape
+    return query.new_empty(tokens, heads, value.shape[2]), query.new_empty(heads, tokens, dtype=torch.float32)
+
+
+@_backward.register_fake
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(states.new_empty(states.shape) for states in arguments[3:6])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+
+
+tree_attention.register_autograd(_differentiate, setup_context=_save)

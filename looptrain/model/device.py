@@ -5,7 +5,9 @@ import gc
 import importlib.util
 import os
 import platform
+import re
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,7 +15,8 @@ from typing import Generic, TypeVar
 import psutil
 import torch
 
-from looptrain.errors import InputError
+from looptrain.errors import InputError, cause_of
+from looptrain.model.driver import gpu_fault
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 Value = TypeVar("Value")
@@ -30,7 +33,10 @@ class Hardware:
     cuda_capability: tuple[int, int] | None = None  # of the oldest GPU
     mps: bool = False
     cpu_bf16: bool = False
-    flash_attention: bool = False  # the package is installed
+    flash_attention: bool = False  # the flash-attn package is installed, and loads
+    mps_bf16: bool = False
+    gpu_fault: str | None = None  # why a GPU that is there cannot be used
+    flash_attention_fault: str | None = None  # why the package does not load, where it is installed
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,30 @@ class Placement:
 
 
 def detect() -> Hardware:
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    fault, mps = gpu_fault(), torch.backends.mps.is_available()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() and not fault else 0)
     features = torch.cpu.get_capabilities()
+    has_flash_attn = bool(gpus) and importlib.util.find_spec("flash_attn") is not None
+    flash_attn_fault = _import_fault("flash_attn") if has_flash_attn else None
     return Hardware(
         cuda_capability=min((torch.cuda.get_device_capability(index) for index in gpus), default=None),
-        mps=torch.backends.mps.is_available(),
+        mps=mps,
         cpu_bf16=torch.backends.mkldnn.is_available()
         and any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")),
-        flash_attention=importlib.util.find_spec("flash_attn") is not None,
+        flash_attention=has_flash_attn and not flash_attn_fault,
+        mps_bf16=mps and torch.backends.mps.is_macos_or_newer(14, 0),
+        gpu_fault=fault,
+        flash_attention_fault=flash_attn_fault,
     )
+
+
+def _import_fault(package: str) -> str | None:
+    """An extension that was built for another PyTorch fails only when it is loaded."""
+    try:
+        importlib.import_module(package)
+    except Exception as error:
+        return cause_of(error)
+    return None
 
 
 def choose(
@@ -77,7 +98,9 @@ def _choose_device(hardware: Hardware, wanted: str) -> Choice[str]:
     present = {"cuda": hardware.cuda_capability is not None, "mps": hardware.mps, "cpu": True}
     if wanted == "auto":
         best = next(name for name, there in present.items() if there)
-        return Choice(best, "no GPU was found" if best == "cpu" else "a GPU was found")
+        return Choice(best, hardware.gpu_fault or "no GPU was found" if best == "cpu" else "a GPU was found")
+    if wanted == "cuda" and hardware.gpu_fault:
+        raise InputError(f'train.device = "cuda", and {hardware.gpu_fault}')
     if not present[wanted]:
         raise InputError(f'train.device = "{wanted}", but PyTorch finds no such device. Set it to "auto".')
     return asked(wanted)
@@ -93,7 +116,7 @@ def _choose_precision(hardware: Hardware, device: str, wanted: str) -> Choice[st
         return asked(wanted)
     if old_gpu:
         return Choice("fp16", "this GPU has no native bf16; the loss is scaled")
-    if device == "cuda" or (device == "cpu" and hardware.cpu_bf16):
+    if {"cuda": True, "mps": hardware.mps_bf16, "cpu": hardware.cpu_bf16}[device]:
         return Choice("bf16", "native on this device")
     return Choice("fp32", "this device has no native bf16")
 
@@ -102,6 +125,9 @@ def _choose_attention(hardware: Hardware, device: str, precision: str, wanted: s
     obstacles = {
         "needs a GPU of compute capability 8 or more": device != "cuda" or not _is_ampere(hardware),
         "needs bf16 or fp16": precision == "fp32",
+        f"needs flash-attn built for this PyTorch ({hardware.flash_attention_fault})": bool(
+            hardware.flash_attention_fault
+        ),
         "needs the flash-attn package": not hardware.flash_attention,
     }
     obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
@@ -139,15 +165,17 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a type for it. The CPU's allocator, oneDNN and MPS say it in words."""
+    """Only CUDA's allocator has a type for it. The CPU's, oneDNN, cuBLAS and MPS say it in words."""
     words = (
         "out of memory",
         "can't allocate memory",
         "not enough memory",
         "bad_alloc",
-        "could not create a primitive",
+        "Invalid buffer size",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "could not create a primitive$",  # followed by "descriptor", it means that oneDNN has no such kernel
     )
-    in_words = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in words)
+    in_words = isinstance(error, RuntimeError) and bool(re.search("|".join(words), str(error), re.MULTILINE))
     return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
@@ -201,6 +229,8 @@ def tune_cpu(sharded: bool = False) -> None:
         ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
-def allow_tf32(device: torch.device, tf32: bool) -> None:
-    if device.type == "cuda":
-        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+def now(device: torch.device) -> float:
+    """The time once the device has finished all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()

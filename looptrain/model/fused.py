@@ -1,8 +1,8 @@
 """Leaner forms of layers that models repeat. Each computes the same function as the one that it replaces."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +13,48 @@ from transformers.pytorch_utils import Conv1D
 from looptrain.model.loss import compute_dtype
 from looptrain.model.quantization import dequantized, is_four_bit
 
-Forward = Callable[..., Tensor]
+
+class Fusion(NamedTuple):
+    applies: Callable[[Any], bool]
+    forward: Callable[[Any, Tensor], Tensor]
 
 
-def fused_lora(module: Any) -> Forward | None:
-    """PEFT casts each input to fp32 and back, and makes three copies of each output. This makes none."""
+def possible_fusions(model: nn.Module) -> list[str]:
+    return [name for name, fusion in FUSIONS.items() if any(map(fusion.applies, model.modules()))]
+
+
+def use_fusions(model: nn.Module, names: Sequence[str]) -> None:
+    """Turn these on, and the others off. Where two apply to a module, the later in FUSIONS wins."""
+    for module in model.modules():
+        forwards = [each.forward for name, each in FUSIONS.items() if name in names and each.applies(module)]
+        own = _own_class(module)
+        if forwards or own is not type(module):
+            module.__class__ = _with_forward(own, forwards[-1]) if forwards else own
+
+
+@cache
+def _with_forward(own: type, forward: Callable[..., Tensor]) -> type:
+    """A subclass, since a `forward` set on each module would make every layer a new case for the compiler."""
+    return type(own.__name__, (own,), {"forward": forward, "_unfused_class": own})
+
+
+def _own_class(module: nn.Module) -> Any:
+    return getattr(type(module), "_unfused_class", type(module))
+
+
+def _is_plain_lora(module: Any) -> bool:
     if not isinstance(module, LoraLayer) or module.lora_variant:
-        return None
+        return False
     base = module.base_layer
     if not (type(base) in (nn.Linear, Conv1D) or is_four_bit(base)):
-        return None
+        return False
     (name,) = module.active_adapters
-    if module.lora_B[name].bias is not None or any(weight.requires_grad for weight in base.parameters()):
-        return None
-    return partial(_lora_forward, module, name)
+    return module.lora_B[name].bias is None and not any(weight.requires_grad for weight in base.parameters())
 
 
-def _lora_forward(module: Any, name: str, inputs: Tensor) -> Tensor:
+def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
+    """PEFT casts each input to fp32 and back, and makes three copies of each output. This makes none."""
+    (name,) = module.active_adapters
     rows = inputs.flatten(0, -2).to(compute_dtype(inputs))
     dropped = module.lora_dropout[name](rows)
     down, up = module.lora_A[name].weight, module.lora_B[name].weight
@@ -74,12 +99,15 @@ def _weight(base: Any, dtype: torch.dtype) -> Tensor:
     return (weight.T if isinstance(base, Conv1D) else weight).to(dtype)
 
 
-def fused_norm(module: Any) -> Forward | None:
+def _is_usual_norm(module: Any) -> bool:
+    named = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    return named and getattr(module, "weight", None) is not None and module.weight.ndim == 1
+
+
+def _norm_forward(module: Any, inputs: Tensor) -> Tensor:
     """The usual RMSNorm keeps its input in fp32 for backward. This keeps it as it came."""
-    usual = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
-    if not usual or getattr(module, "weight", None) is None or module.weight.ndim != 1:
-        return None
-    return lambda inputs: module.weight * _Normalize.apply(inputs, module.variance_epsilon)
+    output: Tensor = module.weight * _Normalize.apply(inputs, module.variance_epsilon)
+    return output
 
 
 class _Normalize(torch.autograd.Function):
@@ -98,13 +126,16 @@ class _Normalize(torch.autograd.Function):
         return grad.addcmul_(exact, along, value=-1).mul_(factor).to(inputs.dtype), None
 
 
-def fused_gate(module: Any) -> Forward | None:
-    """A gated MLP keeps four wide tensors for backward. The cheapest is computed again instead."""
+def _is_gated_mlp(module: Any) -> bool:
     # A forward pass that names anything else may clamp, which the probe's few tokens might not show.
-    parts = set(getattr(getattr(type(module).forward, "__code__", None), "co_names", ()))
-    if parts != {"gate_proj", "up_proj", "down_proj", "act_fn"} or "SiLU" not in type(module.act_fn).__name__:
-        return None
-    return lambda inputs: module.down_proj(_Gate.apply(module.gate_proj(inputs), module.up_proj(inputs)))
+    parts = set(getattr(getattr(_own_class(module).forward, "__code__", None), "co_names", ()))
+    return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and "SiLU" in type(module.act_fn).__name__
+
+
+def _gate_forward(module: Any, inputs: Tensor) -> Tensor:
+    """A gated MLP keeps four wide tensors for backward. The cheapest is computed again instead."""
+    output: Tensor = module.down_proj(_Gate.apply(module.gate_proj(inputs), module.up_proj(inputs)))
+    return output
 
 
 class _Gate(torch.autograd.Function):
@@ -119,14 +150,14 @@ class _Gate(torch.autograd.Function):
         return torch.ops.aten.silu_backward(grads[0] * up, gate), F.silu(gate).mul_(grads[0])
 
 
-def fused_gelu(module: Any) -> Forward | None:
+def _gelu_forward(module: Any, inputs: Tensor) -> Tensor:
     """GPT-2 and Phi spell GELU's tanh form out in eight operations, and keep most of their results."""
-    return partial(F.gelu, approximate="tanh") if type(module).__name__ == "NewGELUActivation" else None
+    return F.gelu(inputs, approximate="tanh")
 
 
-FUSIONS: dict[str, Callable[[Any], Forward | None]] = {
-    "fused LoRA": fused_lora,
-    "fused norm": fused_norm,
-    "fused gate": fused_gate,
-    "fused GELU": fused_gelu,
+FUSIONS = {
+    "fused LoRA": Fusion(_is_plain_lora, _lora_forward),
+    "fused norm": Fusion(_is_usual_norm, _norm_forward),
+    "fused gate": Fusion(_is_gated_mlp, _gate_forward),
+    "fused GELU": Fusion(lambda module: type(module).__name__ == "NewGELUActivation", _gelu_forward),
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from looptrain.errors import InputError
+from looptrain.model.backends import without_cudnn_attention
 
 
 @torch.no_grad()
@@ -23,17 +24,18 @@ def generate(
         raise InputError(f"The prompt has {width} tokens, and the model takes {limit}. Shorten it.")
     padded = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     present = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    output = model.generate(
-        input_ids=torch.tensor(padded, device=model.device),
-        attention_mask=torch.tensor(present, device=model.device),
-        max_new_tokens=min(max_new_tokens, limit - width) if limit else max_new_tokens,
-        do_sample=False,
-        repetition_penalty=1.0,
-        eos_token_id=stop_token_ids or None,
-        pad_token_id=stop_token_ids[0] if stop_token_ids else 0,
-        use_cache=True,
-        streamer=streamer,
-    )
+    with without_cudnn_attention():
+        output = model.generate(
+            input_ids=torch.tensor(padded, device=model.device),
+            attention_mask=torch.tensor(present, device=model.device),
+            max_new_tokens=min(max_new_tokens, limit - width) if limit else max_new_tokens,
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=stop_token_ids or None,
+            pad_token_id=stop_token_ids[0] if stop_token_ids else 0,
+            use_cache=True,
+            streamer=streamer,
+        )
     return [_until_stop(answer, stop_token_ids) for answer in output[:, width:].tolist()]
 
 

@@ -10,7 +10,7 @@ from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.base import Base
 from looptrain.model.device import Choice, Placement
-from looptrain.model.quantization import keep_trainable_layout, loading_options
+from looptrain.model.quantization import dequantizing_options, keep_trainable_layout, loading_options
 
 
 def load_model(
@@ -26,6 +26,7 @@ def load_model(
             attn_implementation=attention,
             output_loading_info=True,
             **options,
+            **dequantizing_options(base.config, settings),
         )
     except OSError as error:
         raise InputError(f"model.name: the weights of {settings.name} did not load: {error}") from None

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from looptrain.model.compilation import compiled
+
 # In logits. A chunk is one call of the head; a slice of it is held in fp32, within a CPU's cache.
 _CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 _SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}
@@ -22,13 +24,18 @@ class LogitTransform:
 
 
 def chunked_loss(
-    hidden: Tensor, head: nn.Module, transform: LogitTransform, target_ids: Tensor, weights: Tensor
+    hidden: Tensor,
+    head: nn.Module,
+    transform: LogitTransform,
+    target_ids: Tensor,
+    weights: Tensor,
+    compile: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted fp32 sum; each target's loss; and, without gradients, whether it was the best guess."""
     trainable = [parameter for parameter in head.parameters() if parameter.requires_grad]
     learn = torch.is_grad_enabled()
     results: tuple[Tensor, Tensor, Tensor]
-    results = _ChunkedLoss.apply(hidden, head, transform, target_ids, weights, learn, *trainable)
+    results = _ChunkedLoss.apply(hidden, head, transform, target_ids, weights, learn, compile, *trainable)
     return results
 
 
@@ -44,6 +51,7 @@ class _ChunkedLoss(torch.autograd.Function):
         target_ids: Tensor,
         weights: Tensor,
         learn: bool,
+        compile: bool,
         *trainable: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         losses, correct = torch.empty_like(weights), torch.zeros_like(weights)
@@ -54,9 +62,12 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = projection.logits(hidden[rows], learn)
             if not learn:
                 correct[rows] = logits.max(-1).indices == target_ids[rows]
-            losses[rows] = _cross_entropy(
-                logits, transform, target_ids[rows], weights[rows] if learn else None
-            )
+            arguments = logits, transform, target_ids[rows], weights[rows] if learn else None
+            if compile and learn and len(logits) > 1:  # fused, it holds nothing in fp32 and needs no slices
+                losses[rows] = compiled(_cross_entropy, arguments, varying=1)(*arguments)
+            else:
+                losses[rows] = _in_slices(*arguments)
+            del arguments
             if learn:
                 grad_hidden[rows] = projection.backward(logits)
             del logits
@@ -68,28 +79,41 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, *grad_trainable = (gradient.mul_(grads[0]) for gradient in ctx.gradients)
         del ctx.gradients
-        return grad_hidden, None, None, None, None, None, *grad_trainable
+        return grad_hidden, None, None, None, None, None, None, *grad_trainable
+
+
+def _in_slices(
+    logits: Tensor, transform: LogitTransform, target_ids: Tensor, weights: Tensor | None
+) -> Tensor:
+    losses = [
+        _cross_entropy(logits[rows], transform, target_ids[rows], None if weights is None else weights[rows])
+        for rows in _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1]))
+    ]
+    return torch.cat(losses)
 
 
 def _cross_entropy(
     logits: Tensor, transform: LogitTransform, target_ids: Tensor, weights: Tensor | None
 ) -> Tensor:
     """Each row's loss. Given weights, it overwrites the logits with the gradient of the weighted sum."""
-    losses = []
-    for rows in _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1])):
-        scores, targets = logits[rows].float(), target_ids[rows, None]
-        if transform.scale != 1:
-            scores = scores * transform.scale
+    scores, targets = logits.float(), target_ids[:, None]
+    if transform.scale != 1:
+        scores = scores * transform.scale
+    if transform.cap:
+        scores = (scores / transform.cap).tanh_().mul_(transform.cap)
+    log_probabilities = scores.log_softmax(-1)
+    losses = -log_probabilities.gather(1, targets)
+    if weights is not None:
+        gradient = log_probabilities.exp_()
+        if torch.compiler.is_compiling():  # a scatter would not fuse with the rest
+            is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+            gradient = torch.where(is_target, (-losses).expm1(), gradient)
+        else:
+            gradient.scatter_(1, targets, (-losses).expm1())
         if transform.cap:
-            scores = (scores / transform.cap).tanh_().mul_(transform.cap)
-        log_probabilities = scores.log_softmax(-1)
-        losses.append(-log_probabilities.gather(1, targets)[:, 0])
-        if weights is not None:
-            gradient = log_probabilities.exp_().scatter_(1, targets, (-losses[-1]).expm1()[:, None])
-            if transform.cap:
-                gradient *= 1 - (scores / transform.cap).square_()
-            logits[rows] = gradient.mul_(weights[rows, None] * transform.scale)
-    return torch.cat(losses)
+            gradient *= 1 - (scores / transform.cap).square_()
+        logits.copy_(gradient.mul_(weights[:, None] * transform.scale))
+    return losses[:, 0]
 
 
 class _AnyHead:
@@ -97,7 +121,8 @@ class _AnyHead:
 
     def __init__(self, head: Any, trainable: tuple[Tensor, ...]) -> None:
         self.head, self.trainable = head, trainable
-        self.gradients = [torch.zeros_like(parameter) for parameter in trainable]
+        # In fp32 even under FSDP, where the weights come in 16 bits, or each chunk's sum would be rounded.
+        self.gradients = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in trainable]
 
     def logits(self, hidden: Tensor, learn: bool) -> Tensor:
         self.hidden = hidden.detach().requires_grad_(learn)

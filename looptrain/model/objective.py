@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from looptrain.compat import reset_fsdp
 from looptrain.data.collators import Batch
-from looptrain.model import attention
-from looptrain.model.fused import FUSIONS
+from looptrain.model import attention, flash
+from looptrain.model.fused import possible_fusions, use_fusions
 from looptrain.model.generate import generate
+from looptrain.model.layers import Layers
 from looptrain.model.loss import LogitTransform, chunked_loss
 
-CHUNKED_LOSS = "chunked loss"
+CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"
 
 
 class PassResult(NamedTuple):
@@ -34,7 +34,9 @@ class Objective(nn.Module):
         self.model, self.dtype, self.device = model, dtype, device
         self.own_attention = model.config._attn_implementation
         self.transform: LogitTransform | None = None  # set while the chunked loss is in use
-        self.tree_attention: attention.TreeAttention | None = None  # of the latest tree batch
+        self.tree_attention = attention.TreeAttention()
+        self.layers = Layers(model, self.tree_attention, device)
+        self.paths: list[str] = []  # the fast paths that are on
         text = model.config.get_text_config()
         balances = getattr(text, "output_router_logits", False)
         self.balancing_weight = getattr(text, "router_aux_loss_coef", 0.0) if balances else 0.0
@@ -43,8 +45,7 @@ class Objective(nn.Module):
         # These stay as they are until the next batch, since backward may run layers again.
         self.model.config._attn_implementation = attention.NAME if batch.tree else self.own_attention
         if batch.tree:
-            self.tree_attention = attention.TreeAttention(batch.tree, self.device)
-            self.tree_attention.register()
+            self.tree_attention.follow(batch.tree)
         with self.autocast():
             if self.transform:
                 with self._head_replaced(torch.zeros(1, 1, 1, device=self.device)) as hidden:
@@ -52,7 +53,7 @@ class Objective(nn.Module):
                 predicting = hidden[0].flatten(0, 1).index_select(0, batch.predictors)
                 head = self.model.get_output_embeddings()
                 total, losses, correct = chunked_loss(
-                    predicting, head, self.transform, batch.target_ids, batch.weights
+                    predicting, head, self.transform, batch.target_ids, batch.weights, self.layers.compile
                 )
             else:
                 output = self.model(**batch.inputs, use_cache=False)
@@ -84,30 +85,16 @@ class Objective(nn.Module):
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def possible_paths(self) -> list[str]:
-        modules = list(self.model.modules())
-        return [CHUNKED_LOSS, *(name for name, fuse in FUSIONS.items() if any(map(fuse, modules)))]
+        """Compilation is not among them, since it is turned on only where it pays or is asked for."""
+        has_flash = flash.has_flash_kernel(self.device, self.dtype)
+        return [CHUNKED_LOSS, *possible_fusions(self.model), *[FLASH] * has_flash]
 
     def use_paths(self, paths: Sequence[str]) -> None:
         """Turn these fast paths on, and all the others off."""
-        for module in self.model.modules():
-            for name, fuse in FUSIONS.items():
-                if forward := fuse(module):
-                    vars(module).pop("forward", None)
-                    if name in paths:
-                        module.forward = forward
-        self.transform = None
-        if CHUNKED_LOSS in paths:
-            self.transform = self.measure_transform()
-
-    def layers(self) -> list[GradientCheckpointingLayer]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-    def recompute_layers(self, count: int) -> None:
-        """Keep only the inputs of the first `count` layers, and compute the rest again in backward."""
-        if count:
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
-        for index, layer in enumerate(self.layers()):
-            layer.gradient_checkpointing = index < count
+        self.paths = list(paths)
+        use_fusions(self.model, paths)
+        self.tree_attention.use_flash, self.layers.compile = FLASH in paths, COMPILED in paths
+        self.transform = self.measure_transform() if CHUNKED_LOSS in paths else None
 
     @torch.no_grad()
     def measure_transform(self) -> LogitTransform:
@@ -131,11 +118,8 @@ class Objective(nn.Module):
             inputs.append(hidden)
             return logits
 
-        fused = vars(head).get("forward")
         head.forward = collect
         try:
             yield inputs
         finally:
             del head.forward
-            if fused:
-                head.forward = fused

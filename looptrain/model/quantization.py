@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
@@ -32,6 +32,31 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
         bnb_4bit_compute_dtype=dtype,
     )
     return options | {"quantization_config": four_bit}
+
+
+def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
+    """Keywords for a base that is stored in a format whose kernels have no backward pass."""
+    stored = getattr(config, "quantization_config", None) or {}
+    kind = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(stored.get("quant_method"))
+    if kind is None:
+        return {}
+    if settings.quantization != "none":
+        raise InputError(
+            f"{settings.name} is stored in {stored['quant_method']}, and cannot be quantized again. Remove "
+            "model.quantization: its weights are then unpacked to 16 bits."
+        )
+    return {"quantization_config": kind(dequantize=True)}
+
+
+def refuse_untrainable(model: Any, name: str) -> None:
+    """No probe would notice gradients that stop at a kernel, since the model's own forward pass shares it."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not quantizer.is_trainable:
+        method = quantizer.quantization_config.quant_method
+        raise InputError(
+            f"model.name: {name} is stored in {getattr(method, 'value', method)}, whose kernels pass no "
+            'gradient back. Name the unquantized model, and set model.quantization = "nf4" to save memory.'
+        )
 
 
 def keep_trainable_layout(model: nn.Module) -> None:

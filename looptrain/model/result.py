@@ -1,6 +1,6 @@
 """Load what a run made, as it was trained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,8 @@ def load_result(
     )
     # The run may have been trained on another machine, so only fp32 is taken over from it.
     precision = precision or ("fp32" if config.train.precision == "fp32" else "auto")
-    placement = choose(detect(), device or "auto", precision)
+    # flash-attn runs on a GPU alone, and an export moves the model to the CPU.
+    placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
     model = load_model(base, settings, attention, placement.dtype, torch.device(placement.device.value))
     trained_on = folder.read_summary().get("learning", {}).get("content", {}).get(WEIGHTS)

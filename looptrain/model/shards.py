@@ -1,13 +1,16 @@
 """FSDP2: each rank holds some rows of every weight. These functions treat plain tensors as one shard."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
+from looptrain.model.device import free_bytes
 from looptrain.model.objective import Objective
 
 
@@ -15,11 +18,28 @@ def shard(objective: Objective) -> None:
     """One layer at a time goes from its mapped file to the device, where only this rank's rows stay."""
     mesh = init_device_mesh(objective.device.type, (torch.distributed.get_world_size(),))
     policy = MixedPrecisionPolicy(objective.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*objective.layers(), objective]:
+    for module in [*objective.layers.modules, objective]:
         set_dtypes(module, objective.dtype)
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     for method in "generate", "measure_transform":
         register_fsdp_forward_method(objective, method)
+
+
+@contextmanager
+def staying_gathered(objective: Objective, any_rank: Callable[[bool], bool]) -> Iterator[None]:
+    """A collective. Where the whole model fits, its layers are gathered once and not for each new token."""
+    whole_bytes = sum(weight.numel() for weight in objective.parameters()) * objective.dtype.itemsize
+    layers = [layer for layer in objective.layers.modules if isinstance(layer, FSDPModule)]
+    if layers and any_rank(2 * whole_bytes > free_bytes(objective.device)):  # the rest is for keys and values
+        layers = []
+    for layer in layers:
+        layer.set_reshard_after_forward(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_reshard_after_forward(True)
+            layer.reshard()
 
 
 def set_dtypes(module: nn.Module, frozen: torch.dtype | None = None) -> None:

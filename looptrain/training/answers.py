@@ -1,6 +1,7 @@
 """Answers to held-out prompts: shown at each evaluation, and scored."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.split import Split
 from looptrain.data.types import Example
 from looptrain.model.objective import Objective
+from looptrain.model.shards import staying_gathered
 from looptrain.training.halves import in_halves
 from looptrain.training.processes import Processes
 from looptrain.training.scores import Answer
@@ -54,11 +56,12 @@ def answer(
     batches, workers = _batches(asked), 1 if isinstance(objective, FSDPModule) else processes.world_size
     generate = partial(objective.generate, stop_token_ids=stop_token_ids, max_new_tokens=max_new_tokens)
     own: dict[int, list[int]] = {}
-    for start in range(0, len(batches), workers):
-        vote()
-        for batch in batches[start + processes.rank % workers :][:1]:
-            prompts = [asked[index].prompt for index in batch]
-            own |= zip(batch, in_halves(objective, generate, prompts, _TO_FIT), strict=True)
+    with staying_gathered(objective, processes.any) if batches else nullcontext():
+        for start in range(0, len(batches), workers):
+            vote()
+            for batch in batches[start + processes.rank % workers :][:1]:
+                prompts = [asked[index].prompt for index in batch]
+                own |= zip(batch, in_halves(objective, generate, prompts, _TO_FIT), strict=True)
     generated = {index: tokens for of_rank in processes.gather(own) for index, tokens in of_rank.items()}
 
     def text(tokens: list[int]) -> str:

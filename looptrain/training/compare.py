@@ -9,24 +9,35 @@ from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Score
 from looptrain.data.layout import Layout
 from looptrain.data.prepare import PreparedData
+from looptrain.model.device import detect
 from looptrain.model.objective import Objective
 from looptrain.model.probes import choose_paths
-from looptrain.model.result import load_result
+from looptrain.model.result import Result, load_result
 from looptrain.rundir import RunFolder
 from looptrain.training.answers import answer, questions
 from looptrain.training.estimate import FASTEST_PASS_TOKENS
 from looptrain.training.evaluate import Tally, measure, perplexity
-from looptrain.training.processes import Processes
+from looptrain.training.processes import Processes, joined
 from looptrain.training.scores import score
 
 
 def measure_result(
     folder: RunFolder, data: PreparedData, scores: Sequence[Score], base_only: bool
 ) -> dict[str, Any]:
-    result = load_result(folder, base_only=base_only)
+    here = {
+        "train.device": "cpu" if detect().gpu_fault else "auto",
+        "train.precision": "auto",
+        "train.optimizer": "adamw",
+        "model.attention": "auto",
+    }
+    with joined(build_config(as_tables(folder.read_config()), here)) as processes:
+        return _measure(load_result(folder, base_only=base_only), data, scores, processes)
+
+
+def _measure(
+    result: Result, data: PreparedData, scores: Sequence[Score], processes: Processes
+) -> dict[str, Any]:
     model, settings = result.model, result.config.eval
-    here = {"train.device": "auto", "train.precision": "auto", "model.attention": "auto"}
-    processes = Processes(build_config(as_tables(result.config), here))
     objective = Objective(model, model.dtype, model.device)
     # The probes compare gradients, so one small weight near the input has to have one.
     model.requires_grad_(False)

@@ -12,7 +12,7 @@ from looptrain.model.base import Base
 from looptrain.model.device import choose, detect, free_bytes
 
 _BYTES_PER_QUANTIZED_WEIGHT = {"nf4": 0.53, "fp4": 0.53, "int8": 1.0}
-OPTIMIZER_BYTES_PER_WEIGHT = {
+_OPTIMIZER_BYTES_PER_WEIGHT = {
     "adamw": 8,
     "paged_adamw": 8,
     "adamw_8bit": 2,
@@ -23,6 +23,11 @@ OPTIMIZER_BYTES_PER_WEIGHT = {
 FASTEST_PASS_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 _LIBRARIES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
 _LOGITS = 0.2e9
+
+
+def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
+    """On the device. A paged optimizer's state moves to the host whenever a pass needs the room."""
+    return 0 if optimizer.startswith("paged") and device == "cuda" else _OPTIMIZER_BYTES_PER_WEIGHT[optimizer]
 
 
 def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str, Any]:
@@ -40,7 +45,7 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         if isinstance(layer, nn.Linear | Conv1D) and layer is not head
     }
     weights = sum(parameter.numel() for parameter in model.parameters())
-    per_trained_weight = 8 + OPTIMIZER_BYTES_PER_WEIGHT[config.train.optimizer]
+    per_trained_weight = 8 + optimizer_bytes_per_weight(config.train.optimizer, device)
     if config.lora is None:
         fixed = weights * (per_trained_weight + (width if width < 4 else 0))
     else:

@@ -1,19 +1,20 @@
 """Join the processes that were launched together, and let them agree."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState, GradientState
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, gather_object
 
 from looptrain.config.schema import Config, seconds
 from looptrain.errors import InputError, LooptrainError
+from looptrain.model.backends import training_settings
 from looptrain.model.device import Choice, Placement, choose, detect
 from looptrain.terminal import warn
 
@@ -25,6 +26,28 @@ _LAUNCHER_SETTINGS = {
 }
 
 
+@contextmanager
+def joined(config: Config) -> Iterator["Processes"]:
+    """The job's processes, with PyTorch set up for the device. Afterwards the caller has its own settings."""
+    # Accelerate keeps one state for the whole process, and would refuse settings that differ from it.
+    states = [each._shared_state for each in (PartialState, AcceleratorState, GradientState)]
+    callers, threads = [dict(state) for state in states], torch.get_num_threads()
+    for state in states:
+        state.clear()
+    try:
+        processes = Processes(config)
+        with training_settings(processes.device):
+            try:
+                yield processes
+            finally:
+                processes.accelerator.free_memory()
+    finally:
+        torch.set_num_threads(threads)
+        for state, saved in zip(states, callers, strict=True):
+            state.clear()
+            state.update(saved)
+
+
 class Processes:
     def __init__(self, config: Config) -> None:
         _check_launcher()
@@ -33,9 +56,6 @@ class Processes:
         on_cpu = kind == "cpu"
         self.ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
         timeout = timedelta(seconds=seconds(config.train.peer_timeout))
-        # Accelerate remembers its first settings, and a notebook may train again with others.
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
         self.accelerator = Accelerator(
             cpu=on_cpu,
             mixed_precision="no",  # the objective autocasts, and the loop scales the loss
@@ -119,14 +139,23 @@ def _sets_threads(parent: psutil.Process) -> bool:
 
 
 def _place(config: Config) -> Placement:
-    train = config.train
+    train, hardware = config.train, detect()
     if train.device == "auto" and _is_set("ACCELERATE_USE_CPU"):
-        on_cpu = choose(detect(), "cpu", train.precision, config.model.attention)
+        on_cpu = choose(hardware, "cpu", train.precision, config.model.attention)
         return Placement(Choice("cpu", "the launcher asks for it"), on_cpu.precision, on_cpu.attention)
-    placement = choose(detect(), train.device, train.precision, config.model.attention)
+    placement = choose(hardware, train.device, train.precision, config.model.attention)
+    if train.device == "auto" and hardware.gpu_fault:
+        if torch.version.cuda:
+            raise InputError(f'Nothing was trained: {hardware.gpu_fault}\nOr set train.device = "cpu".')
+        warn(f"training on the CPU: {hardware.gpu_fault}")  # this build may have been chosen on purpose
     if placement.device.value != "cpu" and _is_set("ACCELERATE_USE_CPU"):
         raise InputError(
             f'train.device = "{train.device}", but the launcher asks for the CPU. Change one of them.'
+        )
+    if placement.device.value == "mps" and train.optimizer.endswith("8bit"):
+        raise InputError(
+            f'train.optimizer = "{train.optimizer}" has no kernel for MPS. Use "adamw", or "adafactor" for '
+            "less memory."
         )
     if placement.device.value == "mps" and launched() > 1:
         raise InputError('Processes cannot share an MPS device. Launch one, or set train.device = "cpu".')

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -20,13 +19,12 @@ from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData
 from looptrain.model.assemble import assemble
 from looptrain.model.base import Base
-from looptrain.model.device import Choice, allow_tf32, asked, reclaim_memory, tune_cpu
+from looptrain.model.device import Choice, reclaim_memory, tune_cpu
 from looptrain.model.objective import Objective
-from looptrain.model.probes import choose_paths
 from looptrain.reporting.preflight import preflight, print_short
 from looptrain.reporting.reporter import Reporter
 from looptrain.rundir import RunFolder, write_json, write_text
-from looptrain.terminal import say
+from looptrain.terminal import say, warn
 from looptrain.training.answers import questions
 from looptrain.training.checkpoint import Checkpoint, Checkpoints, require_checkpoint
 from looptrain.training.estimate import estimate_memory
@@ -36,6 +34,7 @@ from looptrain.training.nodes import own_copy, refuse_disagreement, refuse_unsha
 from looptrain.training.optimizers import build_optimizers
 from looptrain.training.processes import Processes
 from looptrain.training.resume import describe_learning, refuse_changes
+from looptrain.training.setup import set_up
 from looptrain.training.state import State
 from looptrain.training.stop import Stop
 
@@ -116,26 +115,22 @@ def build_run(
     refuse_disagreement(learning, processes)
     if resumed:
         refuse_changes(resumed.learning, learning, resumed.path)
-    probed = choose_paths(objective, longest, train.packing, data.max_length, processes.any)
-    allow_tf32(processes.device, train.tf32)  # only now, since the probes want fp32 to be exact
-    compiled = _compile(objective, train.compile)
-    objective.train()
-
     if processes.is_first and not folder.read_summary():  # from here on, the folder is known as ours
         folder.update_summary(status="starting", step=0)
-    memory = Memory(objective, train, processes, probed.packing.value, longest, folder.budget)
-    most_step_tokens = _most_step_tokens(data, train.global_batch_size)
-    budget = memory.choose(plan.step(1), most_step_tokens, resumed is not None)
+    steps_left = plan.total_steps - (resumed.state.step if resumed else 0)
+    setup = set_up(
+        objective, train, data, plan.step(1), steps_left, processes, folder.budget, resumed is not None
+    )
+    for path, cause in setup.fallbacks.items():
+        warn(f"{path} is off, so training may be slower: {cause}.")
+    memory = setup.memory
     together = "FSDP" if sharded else "DDP" if processes.world_size > 1 else "alone"
     choices = _announced(
         device=processes.placement.device,
         processes=Choice(processes.world_size, f"{together}; CPU threads: {torch.get_num_threads()}"),
         precision=processes.placement.precision,
         attention=attention,
-        packing=probed.packing,
-        fast_paths=probed.fast_paths,
-        **budget,
-        compile=compiled,
+        **setup.choices,
     )
 
     optimizers = build_optimizers(objective.model, train)
@@ -149,10 +144,16 @@ def build_run(
     if train.init_from and not resumed:
         start = require_checkpoint(Path(train.init_from), "Name a step-N folder as train.init_from.")
         start.load(objective.model)
-    wrapped = objective if sharded else _replicate(objective, processes, probed.has_unused_weights)
+    wrapped = objective if sharded else _replicate(objective, processes, setup.has_unused_weights)
 
     if processes.is_first:
-        folder.update_summary(total_steps=plan.total_steps, choices=choices, learning=learning, error=None)
+        folder.update_summary(
+            total_steps=plan.total_steps,
+            choices=choices,
+            fallbacks=setup.fallbacks,
+            learning=learning,
+            error=None,
+        )
         _describe(folder, config, data, report)
         memory.write_record()
     reporter = Reporter(
@@ -197,20 +198,6 @@ def _describe(folder: RunFolder, config: Config, data: PreparedData, report: dic
     write_json(folder.preflight, report)
     checked = questions(data.eval if len(data.eval) else data.train, _PROMPTS_FOR_EXPORT_CHECKS)
     write_json(folder.prompts, [asdict(question) for question in checked])
-
-
-def _most_step_tokens(data: PreparedData, rows: int) -> int:
-    examples = rows * int(data.train.row_field("examples").max())
-    return int(np.resize(np.sort(data.train.example_lengths)[::-1], examples).sum())
-
-
-def _compile(objective: Objective, wanted: bool | str) -> Choice[bool]:
-    if wanted == "auto":
-        return Choice(False, "it has not been measured to pay")
-    if wanted:
-        for layer in objective.layers():
-            layer.compile(dynamic=True)
-    return asked(bool(wanted))
 
 
 def _replicate(objective: Objective, processes: Processes, has_unused_weights: bool) -> nn.Module:

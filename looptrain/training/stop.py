@@ -28,8 +28,15 @@ class Stopped(BaseException):
 
 
 class Stop:
-    def __init__(self, processes: Processes, stop_file: Path, time_limit: str | None, started: float) -> None:
-        self._processes, self._file = processes, stop_file
+    def __init__(
+        self,
+        processes: Processes,
+        stop_file: Path,
+        time_limit: str | None,
+        started: float,
+        owns_process: bool = True,
+    ) -> None:
+        self._processes, self._file, self._owns_process = processes, stop_file, owns_process
         self._deadline = started + seconds(time_limit) if time_limit else None
         self._signal: str | None = None
         self._first_interrupt: float | None = None
@@ -99,6 +106,8 @@ class Stop:
         if number == signal.SIGINT or passed_on:
             self._first_interrupt = self._first_interrupt or time.monotonic()
             if time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
+                if not self._owns_process:  # it may be a notebook's kernel, with the user's other work in it
+                    raise KeyboardInterrupt
                 os._exit(130)
         self._signal = self._signal or ("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name)
         if self._may_raise:

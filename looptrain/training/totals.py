@@ -58,7 +58,7 @@ def add_up(
 ) -> Totals:
     """A collective."""
     own = [each for batch, result in passes for each in tally(batch, result)]
-    computed = sum(batch.inputs["input_ids"].numel() for batch, _ in passes if batch.examples)
+    computed = sum(batch.size for batch, _ in passes if batch.examples)
     gathered = run.processes.gather((own, computed, time.perf_counter() - started))
     tallies, tokens, seconds = zip(*gathered, strict=True)
     losses = loss_metrics("train", [each for of_rank in tallies for each in of_rank], run.data.sources)

@@ -1,6 +1,8 @@
 """Random trees: the layout, the collator and each attention kernel against one example at a time."""
 
+from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,9 +14,12 @@ from hypothesis import strategies as st
 from looptrain.data.collators import collate
 from looptrain.data.layout import Layout
 from looptrain.data.tree import build_tree, context, count_nodes
-from looptrain.model import attention
-from looptrain.model.blocks import attend_by_matmul, attend_by_sdpa, cut_blocks
+from looptrain.model import attention, blocks
+from looptrain.model.attention import as_tensor, tree_attention
+from looptrain.model.block_kernels import Settings
 from looptrain.model.dropout import keep_mask
+from looptrain.model.flash import Flash
+from tests.flash import flash_on_cpu, plain_attention
 from tests.reference import example
 
 CPU = torch.device("cpu")
@@ -39,104 +44,86 @@ def with_known_shapes(**others):
     return decorate
 
 
-def plain_attention(query, key, value, scale, left=None, softcap=None):
-    """[heads, tokens, width]. The last query lines up with the last key, and sees `left` keys before it."""
-    key, value = (states.repeat_interleave(len(query) // len(key), 0) for states in (key, value))
-    scores = query @ key.mT * scale
-    if softcap:
-        scores = softcap * torch.tanh(scores / softcap)
-    distance = torch.arange(key.shape[1] - query.shape[1], key.shape[1])[:, None] - torch.arange(key.shape[1])
-    hidden = (distance < 0) | (distance > (key.shape[1] if left is None else left))
-    return scores.masked_fill(hidden.to(scores.device), -torch.inf).softmax(-1) @ value
-
-
-def varlen_by_its_contract(
-    query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa
-):
-    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
-    assert (cu_seq_q[0], cu_seq_q[-1], cu_seq_k[0], cu_seq_k[-1]) == (0, len(query), 0, len(key))
-    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
-    assert cu_seq_q.diff().min() > 0 and window_size[1] == 0
-    assert enable_gqa or query.shape[1] == key.shape[1]
-    assert all(states.is_contiguous() for states in (query, key, value))
-    parts = [
-        states.split(starts.diff().tolist())
-        for states, starts in ((query, cu_seq_q), (key, cu_seq_k), (value, cu_seq_k))
-    ]
-    left = None if window_size[0] == -1 else window_size[0]
-    outputs = [
-        plain_attention(*(each.transpose(0, 1) for each in run), scale, left)
-        for run in zip(*parts, strict=True)
-    ]
-    return torch.cat(outputs, dim=1).transpose(0, 1)
-
-
-def assert_follows_tree(attend, tree, window, softcap=None, device=CPU, dtype=torch.float32, tolerance=1e-5):
+def assert_follows_tree(kernel, tree, window, softcap=0.0, device=CPU, dtype=torch.float32, tolerance=1e-5):
     torch.manual_seed(0)
     states = [
-        torch.randn(heads, len(tree.tokens), 8, device=device).to(dtype).requires_grad_()
+        torch.randn(len(tree.tokens), heads, 8, device=device).to(dtype).requires_grad_()
         for heads in (4, 2, 2)
     ]
     expected = torch.zeros(4, len(tree.tokens), 8, device=device)
     for path in tree.paths:
-        alone = [each[:, path].float() for each in states]
-        expected[:, path] = plain_attention(*alone, 0.4, window and window - 1, softcap)
-    found = attend(*states).transpose(0, 1).float()
+        alone = [each[path].float().transpose(0, 1) for each in states]
+        expected[:, path] = plain_attention(*alone, 0.4, window - 1 if window else None, softcap)
+    found = attend(*states, tree, kernel, window, softcap=softcap).transpose(0, 1).float()
     direction = torch.randn_like(expected)
     close = partial(torch.testing.assert_close, atol=tolerance, rtol=tolerance)
     close(found, expected)
     close(torch.autograd.grad(found, states, direction), torch.autograd.grad(expected, states, direction))
 
 
+def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0):
+    seed = torch.tensor(7) if dropout else None
+    return tree_attention(query, key, value, as_tensor(tree), seed, kernel, window, 0.4, dropout, softcap)[0]
+
+
+@contextmanager
+def blocks_of(size, kept_mask_bytes=2**20):
+    attention._cached_plan.cache_clear()
+    sizes = {"BLOCK_QUERIES": {"cpu": size}, "_FUSED_CPU_QUERIES": size, "_KEPT_MASK_BYTES": kept_mask_bytes}
+    with patch.multiple(blocks, **sizes):
+        yield
+    attention._cached_plan.cache_clear()
+
+
 @seeded(max_examples=60)
-@given(rows=ROWS, window=st.sampled_from([None, 1, 3]), size=st.integers(1, 12))
-@with_known_shapes(window=None, size=4)
-def test_every_kernel_follows_the_tree(rows, window, size):
+@given(
+    rows=ROWS, window=st.sampled_from([0, 1, 3]), size=st.integers(1, 12), kept=st.sampled_from([0, 2**20])
+)
+@with_known_shapes(window=0, size=4, kept=100)
+def test_every_kernel_follows_the_tree(rows, window, size, kept):
     tree = build_tree([example(row) for row in rows])
-    blocks = cut_blocks(tree, size, window, torch.empty(0))
-    assert_follows_tree(partial(attend_by_sdpa, blocks=blocks, scale=0.4, dropout=0), tree, window)
-    for softcap in None, 1.5:
-        by_matmul = partial(attend_by_matmul, blocks=blocks, scale=0.4, dropout=0, softcap=softcap)
-        assert_follows_tree(by_matmul, tree, window, softcap)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "varlen_attn", varlen_by_its_contract)
-        runs = attention.TreeAttention(tree, CPU).runs
-        assert_follows_tree(
-            partial(attention.attend_by_flash, runs=runs, scale=0.4, window=window), tree, window
-        )
+    with blocks_of(size, kept), flash_on_cpu():
+        for kernel in "sdpa", "fused_cpu", "matmul", "flash":
+            assert_follows_tree(kernel, tree, window)
+        assert_follows_tree("matmul", tree, window, softcap=1.5)
 
 
-def test_the_flash_call_fits_the_real_kernels_signature():
-    tree = build_tree([example(row) for row in SHAPES[2]])
-    states = [torch.empty(heads, len(tree.tokens), 8, device="meta") for heads in (4, 2, 2)]
-    runs = attention.TreeAttention(tree, torch.device("meta")).runs
-    assert attention.attend_by_flash(*states, runs, 0.4, 3).shape == (len(tree.tokens), 4, 8)
+@pytest.mark.parametrize("kernel", ["sdpa", "fused_cpu", "matmul", "flash"])
+def test_the_operator_is_what_it_tells_the_compiler(kernel):
+    tree = build_tree([example(row) for row in SHAPES[4]])
+    by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
+    arguments = *(each.transpose(0, 1) for each in by_head), as_tensor(tree), None, kernel, 3, 0.4, 0.0, 0.0
+    with flash_on_cpu():
+        assert set(torch.library.opcheck(tree_attention, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("rows", SHAPES)
-def test_the_real_flash_kernel_follows_the_tree(rows, window):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs compute capability 8")
-    gpu, tree = torch.device("cuda"), build_tree([example(row) for row in rows])
-    attend = partial(
-        attention.attend_by_flash, runs=attention.TreeAttention(tree, gpu).runs, scale=0.4, window=window
-    )
-    assert_follows_tree(attend, tree, window, device=gpu, dtype=torch.float16, tolerance=2e-2)
+def test_the_flash_calls_have_the_shapes_that_pytorch_expects():
+    tree, settings = build_tree([example(row) for row in SHAPES[4]]), Settings(0.4, 0, 0, 0)
+    states = [torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (4, 2, 2)]
+    flash = Flash(tree, 0, torch.device("meta"))
+    output, sums = flash.forward(*states, settings)
+    assert len(flash.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
+    gradients = flash.backward(output, output, sums, *states, settings)
+    assert [each.shape for each in gradients] == [each.shape for each in states]
+
+
+def test_a_long_prefix_is_not_copied_for_every_row_at_once():
+    tree = build_tree([example([3] * 4000 + [row] * 20) for row in range(4, 132)])
+    calls = Flash(tree, 0, CPU).calls
+    assert sum(len(call.keys) for call in calls) == 128 * 4019
+    assert max(len(call.keys) for call in calls) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
+    assert [
+        call.keys for call in Flash(build_tree([example(row) for row in SHAPES[3]], False), 0, CPU).calls
+    ] == [None]
 
 
 def test_attention_dropout_has_the_gradient_of_its_own_mask():
     tree = build_tree([example(row) for row in SHAPES[2]])
-    blocks = cut_blocks(tree, 2, None, torch.empty(0))
-
-    def attend(*states):
-        torch.manual_seed(0)
-        return attend_by_matmul(*states, blocks, 0.4, 0.3, None)
-
-    states = [torch.randn(2, len(tree.tokens), 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
-    assert not torch.allclose(attend(*states), attend_by_matmul(*states, blocks, 0.4, 0, None))
-    assert torch.autograd.gradcheck(attend, states, atol=1e-5)
+    dropping = partial(attend, tree=tree, kernel="matmul", dropout=0.3)
+    states = [torch.randn(len(tree.tokens), 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    with blocks_of(2):
+        assert not torch.allclose(dropping(*states), dropping(*states, dropout=0.0))
+        assert torch.autograd.gradcheck(dropping, states, atol=1e-5)
 
 
 def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
@@ -146,12 +133,13 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
     assert not torch.equal(mask, keep_mask(mask, 0.1, seed=8))
 
 
-def test_masks_grow_linearly_with_the_pass():
-    def mask_size(length):
-        tree = build_tree([example([3] * length + [tail] * length) for tail in (4, 5)])
-        return sum(block.mask.numel() for block in cut_blocks(tree, 96, None, torch.empty(0)))
-
-    assert mask_size(8000) < 4.5 * mask_size(2000)
+@pytest.mark.parametrize("kernel", ["fused_cpu", "matmul"])
+def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
+    """All of them would take 140 MB."""
+    tree = build_tree([example([3] * 16001)])
+    plan = blocks.Blocks(tree, 2048, CPU, torch.float32, kernel)
+    plan.forward(*[torch.zeros(16000, 1, 1)] * 3, Settings(1, 0, 0, 0))
+    assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
 
 
 @seeded(max_examples=150)

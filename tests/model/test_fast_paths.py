@@ -113,7 +113,7 @@ def test_a_pass_may_be_longer_than_the_models_positions():
 def test_a_sliding_window_of_4_over_12_tokens():
     objective = build("mistral")
     assert_equals_stock(objective, [example(range(10, 22))], "tree")
-    assert objective.tree_attention.windows == {4}
+    assert {kind.window for kind in objective.tree_attention.kinds} == {4}
 
 
 def test_a_recurrent_model_falls_back():
@@ -156,7 +156,7 @@ def test_recomputing_keeps_the_gradient_with_dropout_on(architecture, layers):
     objective.use_paths(objective.possible_paths())
     gradients = []
     for count in 0, layers:
-        objective.recompute_layers(count)
+        objective.layers.recomputed = count
         torch.manual_seed(0)
         gradients.append(fast(objective, branching_examples(), "tree")[1])
     assert relative_error(*gradients) < 1e-6

@@ -1,0 +1,90 @@
+"""PyTorch's settings for the whole process: those that a run needs, and putting the caller's back."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@contextmanager
+def training_settings(device: torch.device) -> Iterator[None]:
+    """Exact fp32 products until `allow_tf32`, no cuDNN attention, and an error when memory runs out."""
+    with ExitStack() as stack:
+        stack.enter_context(_exact_products())
+        stack.enter_context(without_cudnn_attention())
+        # Both would otherwise spill to the host's memory without a word, and training would crawl.
+        if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+            stack.callback(torch.mps.set_per_process_memory_fraction, 1.7)  # the default; it cannot be read
+            torch.mps.set_per_process_memory_fraction(1.0)
+        elif device.type == "cuda" and _has_windows_driver():
+            before, (free, total) = (
+                torch.cuda.get_per_process_memory_fraction(device),
+                torch.cuda.mem_get_info(device),
+            )
+            stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
+            usable = 0.97 * (free + torch.cuda.memory_reserved(device))  # libraries allocate beside PyTorch
+            torch.cuda.set_per_process_memory_fraction(min(before, usable / total), device)
+        yield
+
+
+def _has_windows_driver() -> bool:
+    return platform.system() == "Windows" or "microsoft" in platform.release().lower()  # WSL
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    by_backend, overall = [each.fp32_precision for each in backends], "highest"
+    with suppress(RuntimeError):  # PyTorch refuses to answer where the backends were set one by one
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = precision
+
+
+def allow_tf32(model: nn.Module) -> None:
+    """For all but rotary angles, which some models multiply out: TF32 would round positions past 2,048."""
+    torch.set_float32_matmul_precision("high")
+    for module in model.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            module.register_forward_pre_hook(lambda *_: torch.set_float32_matmul_precision("highest"))
+            module.register_forward_hook(
+                lambda *_: torch.set_float32_matmul_precision("high"), always_call=True
+            )
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """On recent GPUs SDPA prefers cuDNN, which builds a plan for each new shape: each pass, or each token."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def random_state(device: torch.device) -> list[Tensor]:
+    """Of the CPU's generator, and of the device's."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+@contextmanager
+def using_random_state(device: torch.device, state: list[Tensor] | None = None) -> Iterator[None]:
+    """Draw from `state`, or from the present one, and leave the generators as they were found."""
+
+    def restore(saved: list[Tensor]) -> None:
+        torch.set_rng_state(saved[0])
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(saved[1], device)
+
+    found = random_state(device)
+    restore(state or found)
+    try:
+        yield
+    finally:
+        restore(found)
