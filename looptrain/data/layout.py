@@ -1,5 +1,6 @@
 """Lay a step's examples out over ranks and passes. No layout changes the update."""
 
+import heapq
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -33,9 +34,12 @@ class Layout:
         )
         parts = sorted(_cut(len(ordered), cost, cap), key=lambda part: -cost(*part))
         ranks: list[list[tuple[int, int]]] = [[] for _ in range(self.world_size)]
+        loads = [(0, number) for number in range(self.world_size)]  # a heap of the ranks that have room
         for part in parts:
-            open_ranks = [rank for rank in ranks if len(rank) < passes]
-            min(open_ranks, key=lambda rank: sum(cost(*taken) for taken in rank)).append(part)
+            load, number = heapq.heappop(loads)
+            ranks[number].append(part)
+            if len(ranks[number]) < passes:
+                heapq.heappush(loads, (load + cost(*part), number))
         longest = max(len(rank) for rank in ranks)
         return [[ordered[a:b] for a, b in rank] + [[]] * (longest - len(rank)) for rank in ranks]
 
