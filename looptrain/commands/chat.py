@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from transformers import TextStreamer
-from transformers.utils.logging import disable_progress_bar
 
 from looptrain.errors import InputError
 from looptrain.model.generate import generate
@@ -26,7 +25,6 @@ def run(args: Namespace) -> int:
         raise InputError("--max-new-tokens must be 1 or more.")
     if args.prompt == "":
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
-    disable_progress_bar()
     on_base = args.base
     result = load_result(folder, base_only=on_base)
     if args.system is not None and result.prompting.style == "text":

@@ -4,10 +4,13 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import HfApi
 
 from looptrain.config.schema import SourceConfig
 from looptrain.data.detect import is_known
@@ -24,7 +27,8 @@ from looptrain.data.records import (
 )
 from looptrain.data.table_rows import csv_rows, excel_rows
 from looptrain.errors import InputError
-from looptrain.rundir import cache_folder
+from looptrain.hub import busy_answer, fetch_ahead, fetched, still_busy
+from looptrain.rundir import cache_folder, write_text
 
 _LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)  # tokenizers split there, so a text can be cut there
 
@@ -67,6 +71,14 @@ def _explained(name: object, rows: Iterator[Row]) -> Iterator[Row]:
     except InputError:
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
+        if isinstance(error, ImportError) and error.name:
+            package = error.name.partition(".")[0]
+            raise InputError(
+                f"Reading {name} needs the {package} package, which is missing or broken. "
+                f"Run `pip install --upgrade {package}`."
+            ) from None
+        if (answer := busy_answer(error)) is not None:
+            raise still_busy(name, answer) from None
         why = re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]*)\S*", r"\1\2", str(error).strip())[:400]
         raise InputError(
             f"Cannot read {name}: {why or type(error).__name__}\nCheck that it is whole, and is what its "
@@ -155,35 +167,43 @@ def _without_nulls(value: Any, depth: int) -> Any:
 
 
 def _saved_rows(folder: Path) -> Iterator[Row]:
-    import datasets
+    from datasets import load_from_disk
 
-    yield from _arrow_rows(folder, datasets.load_from_disk(str(folder)).with_format(None))
+    yield from _arrow_rows(folder, load_from_disk(str(folder)).with_format(None))
 
 
 def _hub_rows(source: SourceConfig, commit: str) -> Iterator[Row]:
-    import datasets
+    from datasets import load_dataset
 
-    streaming = source.limit is not None
-    rows = datasets.load_dataset(
-        source.path, source.subset, split=source.split, revision=commit, streaming=streaming
-    )
+    # `load_dataset` asks for this file first, and would drop the Hub's reason for withholding it.
+    fetch_ahead(source.path, commit, lambda get: get("README.md"), "dataset")
+    options = {"split": source.split, "revision": commit, "streaming": source.limit is not None}
+    rows = fetched(source.path, partial(load_dataset, source.path, source.subset, **options))
     yield from _arrow_rows(source.path, rows)
 
 
 def _hub_commit(name: str) -> str:
     """The data set's newest commit. It is remembered, so that a machine with no network finds its cache."""
-    from huggingface_hub import HfApi
-
     remembered = cache_folder() / "data" / f"{name.replace('/', '--')}.commit"
+
+    def newest() -> str:
+        try:
+            return str(HfApi().dataset_info(name, timeout=20).sha)
+        except Exception:  # the Hub's own errors, and its HTTP client's
+            if remembered.is_file() and (commit := remembered.read_text(encoding="utf-8")):
+                return commit
+            raise
+
     try:
-        commit = str(HfApi().dataset_info(name, timeout=20).sha)
-    except Exception:  # the Hub's own errors, and its HTTP client's
-        if remembered.is_file() and (commit := remembered.read_text(encoding="utf-8")):
-            return commit
+        commit = fetched(name, newest)
+    except InputError:
+        raise
+    except Exception:
         raise InputError(
             f"{name} is not a file or folder here, and the Hub did not supply it: check the spelling and the "
             "network, and run `hf auth login` if it is private or gated."
         ) from None
-    remembered.parent.mkdir(parents=True, exist_ok=True)
-    remembered.write_text(commit, encoding="utf-8")
+    with suppress(OSError):  # a cache that is read-only may still hold the rows
+        remembered.parent.mkdir(parents=True, exist_ok=True)
+        write_text(remembered, commit)
     return commit

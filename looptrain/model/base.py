@@ -1,24 +1,43 @@
 """Find the base model, and refuse one that cannot be fine-tuned before its weights download."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 from transformers.utils import cached_file
+from transformers.utils.logging import set_tqdm_hook
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
+from looptrain.hub import Download, causes, fetch_ahead, fetched
 from looptrain.model.gguf_base import converted_folder, is_gguf
+from looptrain.rundir import read_json
 
 WEIGHTS = "the base model's weights"  # what a run folder calls their digest
 _SAMPLED_BYTES = 2**16
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_WEIGHT_FILES = (  # in Transformers' order of preference
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,8 @@ class Base:
 
 
 def find_base(settings: ModelConfig) -> Base:
+    """A model on the Hub gets its config and tokenizer downloaded, and is held to their commit."""
+    _hide_loading_bars()
     location = str(converted_folder(settings.name)) if is_gguf(settings.name) else settings.name
     folder = Path(location).expanduser()
     if folder.is_dir():
@@ -44,9 +65,9 @@ def find_base(settings: ModelConfig) -> Base:
                 "Name its base here and this folder as lora.adapter" if adapter else "Name a model's folder"
             )
             raise InputError(f"model.name: {settings.name} has no config.json. {remedy}.")
-    options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+    options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     try:
-        config = AutoConfig.from_pretrained(location, **options)
+        config = fetched(location, partial(AutoConfig.from_pretrained, location, **options))
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: {_why_not_found(settings, error)}") from None
     if not _is_causal(config):
@@ -54,7 +75,32 @@ def find_base(settings: ModelConfig) -> Base:
             f"model.name: {settings.name} is a {config.model_type} model and not a causal language model; "
             "choose a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
+    if not folder.is_dir():
+        cached = try_to_load_from_cache(location, "config.json", revision=settings.revision)
+        # With a commit in place of a branch, later loads need not ask the Hub what the branch points to.
+        options["revision"] = Path(cached).parent.name if isinstance(cached, str) else settings.revision
+    fetch_ahead(location, options["revision"], lambda get: [get(file) for file in _TOKENIZER_FILES])
     return Base(location, options, config)
+
+
+def fetch_weights(base: Base) -> None:
+    """Download the weights that the cache lacks, with a bar. Loading them then prints nothing."""
+
+    def fetch(get: Download) -> None:
+        get("generation_config.json")
+        get("adapter_config.json")  # Transformers looks for one beside any model
+        found = next(filter(None, map(get, _WEIGHT_FILES)), None)
+        if found and found.suffix == ".json":
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(get, sorted(set(read_json(found)["weight_map"].values()))))
+
+    _hide_loading_bars()
+    fetch_ahead(base.location, base.options.get("revision"), fetch)
+
+
+def _hide_loading_bars() -> None:
+    """Transformers' own switch would hide the bars of downloads too."""
+    set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
 def weights_digest(base: Base) -> str | None:
@@ -82,13 +128,11 @@ def _is_causal(config: PreTrainedConfig) -> bool:
 
 def _why_not_found(settings: ModelConfig, error: BaseException) -> str:
     name = settings.name
-    cause: BaseException | None = error
-    while cause is not None:
+    for cause in causes(error):
         if isinstance(cause, hub_errors.GatedRepoError):
             return f"{name} is gated: accept its terms at huggingface.co/{name}, then run `hf auth login`."
         if isinstance(cause, hub_errors.RevisionNotFoundError):
             return f"{name} has no revision {settings.revision}: correct model.revision."
-        cause = cause.__cause__
     if "trust_remote_code" in str(error):
         return f"{name} comes with code of its own: read it, then set model.trust_remote_code = true."
     if isinstance(error, ValueError) and "model type" in str(error).replace("_", " "):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
-from looptrain.model.base import Base
+from looptrain.model.base import Base, fetch_weights
 from looptrain.model.device import Choice, Placement
 from looptrain.model.quantization import dequantizing_options, keep_trainable_layout, loading_options
 
@@ -17,7 +17,7 @@ def load_model(
     base: Base, settings: ModelConfig, attention: str, dtype: torch.dtype | None, device: torch.device
 ) -> PreTrainedModel:
     """Without a `dtype`, weights on the CPU stay mapped from their files and take no memory until used."""
-    transformers.logging.disable_progress_bar()
+    fetch_weights(base)
     options = base.options | loading_options(settings, dtype or torch.float32, device)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(

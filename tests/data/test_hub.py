@@ -1,19 +1,18 @@
 """Hub data sets, against a stand-in on loopback."""
 
-import hashlib
 import json
-import os
-import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from functools import partial
+from types import ModuleType
 
 import pytest
 
+from looptrain.config.schema import SourceConfig
+from looptrain.data import sources
+from looptrain.errors import InputError
+from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_tokenizer
 
-COMMIT = "c" * 40
 CARD = """---
 configs:
 - {config_name: small, data_files: [{split: train, path: "small-*"}, {split: test, path: "held.jsonl"}]}
@@ -24,7 +23,6 @@ FILES = {"README.md": CARD} | {
     f"{name}.jsonl": "".join(json.dumps({"q": "?", "a": f"{name} {n}"}) + "\n" for n in range(3))
     for name in ("small-1", "small-2", "held", "other")
 }
-# The Hub's client reads its address when it is imported, so it gets a process of its own.
 CLIENT = """
 import json, sys, datasets
 from looptrain.config.load import build_config
@@ -44,81 +42,27 @@ for line in sys.stdin:
 """
 
 
-def oid(name):
-    content = FILES.get(name, "").encode()
-    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = unquote(urlparse(self.path).path)
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
-        listing = [{"type": "file", "path": n, "size": len(text), "oid": oid(n)} for n, text in FILES.items()]
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if name in FILES:
-            body = FILES[name]
-            self.server.downloads += [name] * (self.command == "GET")
-        elif path.endswith((f"/tree/{COMMIT}", f"/paths-info/{COMMIT}")):
-            body = json.dumps(listing if "/tree/" in path else [])
-        elif path in ("/api/datasets/team/set", f"/api/datasets/team/set/revision/{COMMIT}"):
-            body = json.dumps(
-                {"id": "team/set", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}
-            )
-        else:
-            body = None
-        body = None if self.server.is_down else body
-        self.send_response(404 if body is None else 200)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{oid(name)}"', "Content-Length": len(body or "")}
-        for key, value in (headers | ({"X-Error-Code": "EntryNotFound"} if body is None else {})).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if body and self.command != "HEAD":
-            self.wfile.write(body.encode())
-
-    do_HEAD = do_POST = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, pytestconfig):
+def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     make_tokenizer().save_pretrained(folder / "tokenizer")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloads, server.is_down = [], False
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    environment = {
-        key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))
-    } | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-        "HF_HOME": str(folder),
-        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_DISABLE_XET": "1",
-    }
-    command, pipe = [sys.executable, "-c", CLIENT, str(folder / "tokenizer")], subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=pytestconfig.rootpath
-    ) as client:
+    files = {name: text.encode() for name, text in FILES.items()}
+    with serving({"team/set": files}, folder, CLIENT, folder / "tokenizer") as hub:
+        hub.ask = partial(hub.ask, path="team/set")
+        yield hub
 
-        def ask(**data):
-            server.downloads.clear()
-            print(json.dumps({"path": "team/set"} | data), file=client.stdin, flush=True)
-            return json.loads(client.stdout.readline())
 
-        server.ask = ask
-        yield server
-    server.shutdown()
-    server.server_close()
+def uncached(hub):
+    name = f"team/set-{len(hub.repositories)}"
+    hub.repositories[name] = hub.repositories["team/set"]
+    return name
 
 
 def test_a_limit_streams_only_the_files_that_it_needs_and_the_cache_needs_no_hub(hub):
     assert hub.ask(subset="small", limit=2) == ["small-1 0", "small-1 1", 0]
     assert "small-1.jsonl" in hub.downloads and "small-2.jsonl" not in hub.downloads
-    hub.is_down = True
+    hub.fail()
     again = hub.ask(subset="small", limit=2)
-    hub.is_down = False
     assert (again, hub.downloads) == (["small-1 0", "small-1 1", 0], [])
 
 
@@ -130,3 +74,41 @@ def test_subset_and_split(hub):
 def test_what_the_hub_lacks_is_named(hub):
     assert "['small', 'other']" in hub.ask(subset="large")
     assert "team/absent is not a file or folder here" in hub.ask(path="team/absent")
+
+
+@pytest.mark.parametrize(
+    ("failing", "status", "limit"),
+    [
+        (r"GET /api/datasets/team/[\w-]+$", 429, None),
+        (r"GET /api/datasets/team/[\w-]+$", 503, None),
+        ("HEAD .*README.md", 429, None),
+        ("/tree/", 502, None),
+        ("HEAD .*other.jsonl", 429, None),
+        ("GET .*other.jsonl", 500, None),
+        ("GET .*other.jsonl", 503, 3),
+    ],
+)
+def test_a_busy_hub_is_asked_again_and_then_named(hub, failing, status, limit):
+    source = {"path": uncached(hub), "subset": "other", "limit": limit}
+    hub.fail(failing, status)
+    assert f"(HTTP {status}), and did not supply {source['path']}" in hub.ask(**source)
+    hub.fail(failing, status, times=2)
+    assert hub.ask(**source) == ["other 0", "other 1", "other 2", 0]
+
+
+def test_the_pause_lasts_until_the_rate_limit_ends(hub):
+    hub.fail("/api/datasets", 429, times=1, headers={"RateLimit": '"api";r=0;t=55'})
+    assert hub.ask(path=uncached(hub), subset="other", limit=1) == ["other 0", 0]
+    assert "It is asked again in 56 s" in hub.printed
+
+
+@pytest.mark.parametrize("stand_in", [None, ModuleType("datasets")], ids=["absent", "a folder of that name"])
+@pytest.mark.parametrize("on_hub", [True, False])
+def test_without_datasets_the_remedy_is_named(tmp_path, monkeypatch, stand_in, on_hub):
+    for name in "state.json", "data-0.arrow":
+        (tmp_path / name).touch()
+    monkeypatch.setitem(sys.modules, "datasets", stand_in)
+    monkeypatch.setattr(sources, "_hub_commit", lambda _: COMMIT)
+    [read] = sources.find_origin(SourceConfig(path="team/set" if on_hub else str(tmp_path)), []).readers
+    with pytest.raises(InputError, match="needs the datasets package.*`pip install --upgrade datasets`"):
+        next(read())

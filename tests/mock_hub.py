@@ -1,0 +1,115 @@
+"""A stand-in for the Hugging Face Hub on loopback, and a process that uses it."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+COMMIT = "c" * 40
+_REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/\w+/?(.*))?")
+_QUICK_PAUSES = "import time; pause = time.sleep; time.sleep = lambda seconds: pause(seconds / 500)\n"
+
+
+def _oid(content):
+    return hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path = unquote(urlparse(self.path).path)
+        status, headers, body = self.server.answer(self.command, path)
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, repositories):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repositories = repositories  # each is a dict of names and bytes
+        self.requests, self.downloads = [], []
+        self.delay = 0
+        self.fail(times=0)
+
+    def fail(self, pattern="", status=503, times=10**6, headers=None):
+        """So many of the requests that match, as in "GET /path", get this status."""
+        self._pattern, self._failure, self._failures_left = pattern, (status, headers or {}, b""), times
+
+    def answer(self, method, path):
+        self.requests.append(f"{method} {path}")
+        time.sleep(self.delay)
+        if self._failures_left and re.search(self._pattern, f"{method} {path}"):
+            self._failures_left -= 1
+            return self._failure
+        match = _REQUEST.fullmatch(path)
+        if not match or match[1] not in self.repositories:
+            return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        (repository, kind, name), files = match.groups(), self.repositories[match[1]]
+        headers = {"X-Repo-Commit": COMMIT}
+        if kind == "resolve" and name in files:
+            self.downloads += [name] * (method == "GET")
+            return 200, headers | {"ETag": f'"{_oid(files[name])}"'}, files[name]
+        if name:
+            return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
+        listing = [{"type": "file", "path": n, "size": len(b), "oid": _oid(b)} for n, b in files.items()]
+        about = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        return 200, headers, json.dumps({"tree": listing, "paths-info": []}.get(kind, about)).encode()
+
+
+@contextmanager
+def serving(repositories, folder, script, *arguments):
+    """Yields a Hub whose `ask(**question)` has `script` answer a line of JSON with another.
+
+    The Hub's client reads its address when it is imported, so the script gets a process of its own.
+    """
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+    with Hub(repositories) as hub, (folder / "stderr").open("w") as stderr:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(folder),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "TQDM_POSITION": "-1",  # the client then draws its bars as it would on a terminal
+        }
+        with subprocess.Popen(
+            [sys.executable, "-c", _QUICK_PAUSES + script, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            env=environment,
+            cwd=Path(__file__).parent.parent,
+        ) as client:
+
+            def ask(**question):
+                hub.requests, hub.downloads = [], []
+                start = (folder / "stderr").stat().st_size
+                print(json.dumps(question), file=client.stdin, flush=True)
+                answer = client.stdout.readline()
+                hub.printed = (folder / "stderr").read_bytes()[start:].decode()
+                hub.fail(times=0)
+                assert answer, hub.printed
+                return json.loads(answer)
+
+            hub.ask = ask
+            yield hub
+        hub.shutdown()
