@@ -25,6 +25,8 @@ from looptrain.locks import holding
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
 _REPLACED = ".replaced"
+# SageMaker puts such an empty file beside each one that it copies to S3, and removes it at any moment.
+_UPLOAD_MARKERS = ".sagemaker-uploading", ".sagemaker-uploaded"
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class RunFolder:
         """Only a run of ours, or a folder with nothing in it that we would write over, may be trained in."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"train.output_dir: {self.path} is a file. Choose another folder.")
-        entries = [entry.name for entry in self.path.glob("[!.]*") if _holds_anything(entry)]
+        entries = [entry.name for entry in entries_of(self.path, "[!.]*") if _holds_anything(entry)]
         ours = (
             self.read_summary()
             or any(self.path.glob("checkpoints/step-*/manifest.json"))
@@ -125,8 +127,17 @@ class RunFolder:
         write_json(self.summary, self.read_summary() | {"looptrain_format": FORMAT_VERSION} | fields)
 
 
+def is_upload_marker(name: str) -> bool:
+    return name.endswith(_UPLOAD_MARKERS)
+
+
+def entries_of(folder: Path, pattern: str = "*") -> list[Path]:
+    """What matches in the folder, in order, without the markers of a service that uploads it."""
+    return sorted(path for path in folder.glob(pattern) if not is_upload_marker(path.name))
+
+
 def _holds_anything(path: Path) -> bool:
-    return not path.is_dir() or any(map(_holds_anything, path.glob("[!.]*")))
+    return not path.is_dir() or any(map(_holds_anything, entries_of(path, "[!.]*")))
 
 
 def refuse_newer(version: int, path: Path) -> None:
@@ -212,11 +223,11 @@ def flush(path: Path) -> None:
 def publishing(target: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` once it is whole and durable."""
     draft, previous = draft_of(target), target.with_name(f".{target.name}{_REPLACED}")
-    shutil.rmtree(draft, ignore_errors=True)
+    _delete(draft)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in [*draft.rglob("*"), draft]:
+        for path in [*entries_of(draft, "**/*"), draft]:
             if path.is_file():  # safetensors writes files that only their owner can read
                 with suppress(OSError):
                     path.chmod(draft.stat().st_mode & 0o666)
@@ -225,7 +236,7 @@ def publishing(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
         raise
     if target.exists():
-        shutil.rmtree(previous, ignore_errors=True)
+        _delete(previous)
         move(target, previous)
     move(draft, target)
     flush(target.parent)
@@ -235,10 +246,10 @@ def publishing(target: Path) -> Iterator[Path]:
 def tidy(folder: Path) -> None:
     """Undo what a kill left: drop drafts, and put back a folder whose successor never arrived."""
     for draft in folder.glob(f".*{PARTIAL}"):
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        _delete(draft) if draft.is_dir() else draft.unlink()
     for previous in folder.glob(f".*{_REPLACED}"):
         target = previous.with_name(previous.name[1 : -len(_REPLACED)])
-        shutil.rmtree(previous) if target.exists() else move(previous, target)
+        _delete(previous) if target.exists() else move(previous, target)
 
 
 def set_aside(folder: Path) -> Path:
@@ -248,7 +259,14 @@ def set_aside(folder: Path) -> Path:
 
 def discard(folder: Path) -> None:
     """Rename first, so that a kill never leaves half a folder under its own name."""
-    shutil.rmtree(move(folder, draft_of(folder)))
+    _delete(move(folder, draft_of(folder)))
+
+
+def _delete(folder: Path) -> None:
+    """An upload marker that comes or goes meanwhile spoils a try, so only the last one may fail."""
+    for tries_left in reversed(range(4)):
+        if folder.exists():
+            shutil.rmtree(folder, ignore_errors=tries_left > 0)
 
 
 def cache_folder() -> Path:

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -41,14 +41,18 @@ class Checkpoint:
         )
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Raises ValueError with what is wrong where it is damaged."""
+def open_checkpoint(path: Path, hashed: Collection[tuple[str, str]] = ()) -> Checkpoint:
+    """Raises ValueError with what is wrong where it is damaged.
+
+    `hashed` has the names and hashes of files that were just read. Those that match are not read again.
+    """
     try:
         manifest = rundir.read_json(path / _MANIFEST)
         rundir.refuse_newer(manifest["format_version"], path)
 
         def verify(name: str) -> None:
-            if rundir.sha256(path / name) != manifest["files"][name]:
+            expected = manifest["files"][name]
+            if (name, expected) not in hashed and rundir.sha256(path / name) != expected:
                 raise ValueError(f"{name} was altered or cut short")
 
         verify(_STATE)
@@ -70,21 +74,40 @@ def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
         raise InputError(f"{path} is not a whole checkpoint: {fault}. {remedy}") from None
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
-    """Damaged ones that are newer are reported and set aside."""
-    _refuse_foreign(folder)
-    rundir.tidy(folder)
-    steps = _steps_in(folder)
+def newest_whole(folder: Path, processes: Processes, sharded: bool = False) -> Checkpoint | None:
+    """A collective. Damaged ones that are newer are reported and set aside."""
+
+    def tidied() -> list[int]:
+        _refuse_foreign(folder)
+        rundir.tidy(folder)
+        return _steps_in(folder)
+
+    steps = processes.on_first(tidied)
     for step in reversed(steps):
         then = "The one before it is used" if step > steps[0] else "No other is left"
-        if found := whole_or_set_aside(folder / f"step-{step}", then):
+        if found := whole_or_set_aside(folder / f"step-{step}", then, processes, sharded):
             return found
     return None
 
 
-def whole_or_set_aside(path: Path, then: str) -> Checkpoint | None:
+def whole_or_set_aside(path: Path, then: str, processes: Processes, sharded: bool) -> Checkpoint | None:
+    """A collective. Only a sharded run shares the hashing out: in others, a rank may see another copy."""
+    hashed = _hash_together(path, processes) if sharded else set()
+    return processes.on_first(lambda: _open_or_set_aside(path, then, hashed))
+
+
+def _hash_together(path: Path, processes: Processes) -> set[tuple[str, str]]:
+    names = processes.on_first(lambda: sorted(file.name for file in path.glob("shard-*.safetensors")))
+    own = []
+    for name in names[processes.rank :: processes.world_size]:
+        with suppress(OSError):  # rank 0 then reads it, and says what is wrong
+            own.append((name, rundir.sha256(path / name)))
+    return {pair for pairs in processes.gather(own) for pair in pairs}
+
+
+def _open_or_set_aside(path: Path, then: str, hashed: Collection[tuple[str, str]]) -> Checkpoint | None:
     try:
-        return open_checkpoint(path)
+        return open_checkpoint(path, hashed)
     except OSError as error:  # perhaps only for now, so it is not given up
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror}. Mend that, or move {path} away to "
@@ -102,7 +125,7 @@ def whole_or_set_aside(path: Path, then: str) -> Checkpoint | None:
 def _refuse_foreign(folder: Path) -> None:
     """Another program's `step-N` would be taken for a damaged checkpoint, or deleted as an old one."""
     for path in (folder / f"step-{step}" for step in _steps_in(folder)):
-        names = {entry.name for entry in path.glob("[!.]*")}
+        names = {entry.name for entry in rundir.entries_of(path, "[!.]*")}
         ours = names & {_MANIFEST, _STATE, _shard_name(0)}
         if not path.is_dir() or (
             len(ours) < 2 and any(not name.startswith("shard-") for name in names - ours)

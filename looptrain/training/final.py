@@ -10,7 +10,17 @@ from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import write_card
 from looptrain.model.result import PROMPTING_FILE
 from looptrain.model.shards import whole
-from looptrain.rundir import RunFolder, publishing, read_json, remedy_for, set_aside, sha256, write_json
+from looptrain.rundir import (
+    RunFolder,
+    entries_of,
+    is_upload_marker,
+    publishing,
+    read_json,
+    remedy_for,
+    set_aside,
+    sha256,
+    write_json,
+)
 from looptrain.terminal import say, warn
 from looptrain.training.checkpoint import whole_or_set_aside
 from looptrain.training.run import Run
@@ -40,7 +50,7 @@ def write_final(run: Run) -> None:
             # The card is left out, since people edit it.
             hashes = {
                 file.name: sha256(file)
-                for file in draft.iterdir()
+                for file in entries_of(draft)
                 if file.is_file() and file.name != "README.md"
             }
         folder.update_summary(final_files=hashes)
@@ -55,7 +65,7 @@ def _load_best(run: Run, step: int | None) -> int:
     if step is None or step == run.state.step:
         return run.state.step
     otherwise = f"It had the best held-out loss. The weights of step {run.state.step} are the result instead"
-    best = run.processes.on_first(lambda: whole_or_set_aside(run.checkpoints.path(step), otherwise))
+    best = whole_or_set_aside(run.checkpoints.path(step), otherwise, run.processes, run.checkpoints.sharded)
     if best is None:
         return run.state.step
     say(f"Step {step} had the best held-out loss, so its weights are the result.")
@@ -67,7 +77,8 @@ def _load_best(run: Run, step: int | None) -> int:
 
 def final_is_whole(folder: RunFolder) -> bool:
     hashes = folder.read_summary().get("final_files") or {}
-    files = {folder.final / name: digest for name, digest in hashes.items()}
+    # Older runs' summaries can list upload markers.
+    files = {folder.final / name: digest for name, digest in hashes.items() if not is_upload_marker(name)}
     return bool(files) and all(file.is_file() and sha256(file) == digest for file, digest in files.items())
 
 

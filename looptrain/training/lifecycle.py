@@ -7,7 +7,7 @@ from pathlib import Path
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
-from looptrain.rundir import RunFolder, locked, tidy
+from looptrain.rundir import RunFolder, entries_of, locked, tidy
 from looptrain.terminal import say, warn
 from looptrain.training.checkpoint import Checkpoint, newest_whole
 from looptrain.training.final import set_damaged_final_aside
@@ -22,21 +22,24 @@ def claimed(config: Config, folder: RunFolder, processes: Processes) -> Iterator
     checkpoints = checkpoint_folder(config, folder)
     with ExitStack() as locks:
 
-        def claim() -> Checkpoint | None:
+        def claim() -> None:
             locks.enter_context(locked(folder.path))
             if config.checkpoint.dir and checkpoints.resolve() != folder.path.resolve():
                 _refuse_absent(checkpoints, config, folder)
                 locks.enter_context(locked(checkpoints))
             tidy(folder.path)
-            newest = newest_whole(checkpoints)
+
+        def prepare(newest: Checkpoint | None) -> None:
             if newest is None and folder.config.exists():
                 _refuse_to_leave_behind(checkpoint_folder(folder.read_config(), folder), checkpoints)
             set_damaged_final_aside(folder, has_checkpoint=newest is not None)
             if newest is None and folder.config.exists() and not folder.final.exists():
                 say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
-            return newest
 
-        yield processes.on_first(claim)
+        processes.on_first(claim)
+        resumed = newest_whole(checkpoints, processes, sharded=config.train.sharding == "fsdp")
+        processes.on_first(lambda: prepare(resumed))
+        yield resumed
 
 
 def _refuse_absent(checkpoints: Path, config: Config, folder: RunFolder) -> None:
@@ -51,7 +54,7 @@ def _refuse_absent(checkpoints: Path, config: Config, folder: RunFolder) -> None
 
 
 def _refuse_to_leave_behind(earlier: Path, now: Path) -> None:
-    if any(earlier.glob("step-*")):
+    if entries_of(earlier, "step-*"):
         raise InputError(
             f"checkpoint.dir has changed: move the checkpoints from {earlier} to {now}, or set it back."
         )

@@ -53,6 +53,10 @@ def stopped(made, tmp_path):
     return shutil.copytree(made / "stopped", tmp_path / "run")
 
 
+def newest_whole(folder):
+    return checkpoint.newest_whole(folder, Processes(settings("model", "data", folder)))
+
+
 def assert_ends_as_unbroken(config, made):
     result = looptrain.train(config)
     assert history(result.output_dir) == history(made / "unbroken")
@@ -171,7 +175,7 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["shard-0.safetensors", "state.json", "manifest.json"])
 def test_a_damaged_checkpoint_is_reported_and_set_aside(stopped, name, damage, capsys):
     DAMAGE[damage](stopped / "checkpoints/step-4" / name)
-    assert checkpoint.newest_whole(stopped / "checkpoints").state.step == 2
+    assert newest_whole(stopped / "checkpoints").state.step == 2
     assert "step-4 is damaged" in capsys.readouterr().err
     assert (stopped / "checkpoints/damaged-step-4-1").is_dir()
 
@@ -242,7 +246,7 @@ def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monk
     assert steps_kept(tmp_path) == [0]
     disk.set()
     kept.settle()
-    saved = checkpoint.newest_whole(tmp_path)
+    saved = newest_whole(tmp_path)
     saved.load(model)
     assert (steps_kept(tmp_path), saved.state.step) == ([1], 1)
     assert torch.equal(model.lm_head.weight, then)
@@ -252,7 +256,7 @@ def test_what_a_kill_leaves_in_the_middle_of_a_save(stopped):
     folder = stopped / "checkpoints"
     shutil.copytree(folder / "step-2", folder / ".step-6.partial")
     (folder / "step-4").rename(folder / ".step-4.replaced")
-    assert checkpoint.newest_whole(folder).state.step == 4
+    assert newest_whole(folder).state.step == 4
     assert sorted(path.name for path in folder.iterdir()) == ["step-2", "step-4"]
 
 
@@ -459,7 +463,7 @@ def test_a_checkpoint_that_cannot_be_read_now_is_not_given_up(stopped, monkeypat
 
     monkeypatch.setattr(rundir, "sha256", fail)
     with pytest.raises(looptrain.InputError, match="Input/output error.*move .*step-4 away"):
-        checkpoint.newest_whole(stopped / "checkpoints")
+        newest_whole(stopped / "checkpoints")
     assert steps_kept(stopped / "checkpoints") == [2, 4]
 
 
