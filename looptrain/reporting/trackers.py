@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from looptrain.config.schema import LogConfig
 from looptrain.reporting.console import excerpt, quoted
-from looptrain.reporting.lines import Line, beside_first
-from looptrain.rundir import RunFolder
+from looptrain.reporting.lines import Line, beside_first, read_lines
+from looptrain.rundir import RunFolder, entries_of
 from looptrain.terminal import printable, say, warn
 
 FINISH_SECONDS = 120
@@ -82,7 +82,7 @@ class Wandb:
             name=run.name,
             config=run.settings,
             mode=mode,
-            resume=None if mode == "offline" else "allow",
+            resume="allow",  # offline too, or syncing a later start would replace the earlier ones
             reinit="create_new",
             dir=os.environ.get("WANDB_DIR") or run.folder.path,
             settings=wandb.Settings(**settings, **({} if run.log.data_text else private)),
@@ -98,7 +98,8 @@ class Wandb:
         import wandb
 
         latest = history[-1]
-        tables = {"eval/generations": wandb.Table(columns=_COLUMNS, data=_rows(history))}
+        # W&B keeps every table that it is given, so the earlier evaluations' rows wait for the end.
+        tables = {"eval/generations": wandb.Table(columns=_COLUMNS, data=_rows(history, [latest]))}
         if worst := latest["worst"]:
             data = [list(row.values()) for row in worst]
             tables["eval/worst_rows"] = wandb.Table(columns=list(worst[0]), data=data)
@@ -110,6 +111,9 @@ class Wandb:
         client = self._tracker.tracker
         try:
             client.summary["status"] = status
+            if status != "stopped" and self._run.log.data_text:
+                with suppress(Exception):  # each row has been sent once, and the run must still be closed
+                    self._log_all_generations()
             if status == "finished" and self._run.log.artifact:
                 self._upload()
             client.finish(exit_code=int(status == "failed"))
@@ -119,11 +123,19 @@ class Wandb:
             if status != "stopped":  # the launcher's SIGTERM also ends W&B's process, which saves what it has
                 raise
 
+    def _log_all_generations(self) -> None:
+        import wandb
+
+        history = read_lines(self._run.folder.samples)
+        if rows := _rows(history, history):
+            table = wandb.Table(columns=_COLUMNS, data=rows)
+            self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
+
     def _upload(self) -> None:
         import wandb
 
         artifact = wandb.Artifact(f"model-{self._run.run_id}", type="model")
-        for path in sorted(self._run.folder.final.iterdir()):
+        for path in entries_of(self._run.folder.final):
             # The model card and the prompt settings quote the system prompt.
             weights = ".safetensors" in path.name or path.name in ("config.json", "adapter_config.json")
             if path.is_file() and (weights or self._run.log.data_text):
@@ -183,7 +195,7 @@ class Mlflow:
     def generations(self, history: list[Line]) -> None:
         import mlflow
 
-        mlflow.log_dict({"columns": _COLUMNS, "data": _rows(history)}, "generations.json")
+        mlflow.log_dict({"columns": _COLUMNS, "data": _rows(history, history)}, "generations.json")
 
     def finish(self, status: str) -> None:
         import mlflow
@@ -198,10 +210,10 @@ class Mlflow:
 TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": Mlflow}
 
 
-def _rows(history: list[Line]) -> list[list[Any]]:
+def _rows(history: list[Line], shown: list[Line]) -> list[list[Any]]:
     return [
         [line["step"], *(sample[key] for key in _COLUMNS[1:])]
-        for line in history
+        for line in shown
         for sample in beside_first(history, line)
     ]
 

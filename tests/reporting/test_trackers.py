@@ -58,6 +58,11 @@ def leet(*words):
     return json.loads(subprocess.run(["wandb", "leet", *words], capture_output=True, check=True).stdout)
 
 
+def run_record(folder):
+    printed = subprocess.run(["wandb", "leet", "inspect", "--json", folder], capture_output=True, check=True)
+    return next(record["run"] for record in map(json.loads, printed.stdout.splitlines()) if "run" in record)
+
+
 def offline_runs(path):
     return sorted((path / "wandb").glob("offline-run-*"))
 
@@ -81,10 +86,27 @@ def test_wandb_keeps_one_id_and_logs_the_lost_steps_again(tmp_path):
     # Step 3 was evaluated before the crash, and step 5's lower loss was lost with it.
     assert finished["summary"]["eval/best_loss"] == 1.0
     assert (finished["summary"]["data/rows"], finished["summary"]["data/dropped"]) == (40, 1)
-    [table] = second.rglob("generations*.table.json")
+    table = second / "files" / finished["summary"]["eval/generations"]["path"]
     assert [(row[0], row[3][-1], row[4][-1]) for row in json.loads(table.read_text())["data"]] == [
         (step, "0", str(step)) for step in (0, 3, 6)
     ]
+    # `wandb sync` reads this record to learn whether it continues a run or replaces it.
+    for folder in first, second:
+        assert run_record(folder)["resume"]
+
+
+def test_wandbs_files_grow_as_the_evaluations_do(tmp_path):
+    def size(evaluations):
+        reporter = open_reporter(tmp_path / str(evaluations), **WANDB)
+        for step in range(evaluations):
+            evaluate(reporter, step, 1.0, text="long " * 1000)
+        reporter.close("finished")
+        [folder] = offline_runs(tmp_path / str(evaluations))
+        steps = [{row[0] for row in json.loads(f.read_text())["data"]} for f in folder.rglob("generations*")]
+        assert all({step} in steps for step in range(evaluations))
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+    assert size(20) < 4.2 * size(5)
 
 
 def test_tensorboard_and_mlflow_each_continue_one_run(tmp_path):
@@ -115,11 +137,13 @@ def test_one_setting_keeps_all_data_text_out(tmp_path, monkeypatch, data_text):
     evaluate(reporter, 1, 1.0)
     (tmp_path / "final").mkdir()
     (tmp_path / "final/adapter_model.safetensors").write_text("weights")
+    (tmp_path / "final/adapter_model.safetensors.sagemaker-uploaded").touch()
     (tmp_path / "final/prompting.json").write_text("CONFIDENTIAL system")
     reporter.close("finished")
     for name in ALL["log.trackers"]:
         assert bool(files_holding("CONFIDENTIAL", tmp_path / name)) == data_text
     assert files_holding("adapter_model.safetensors", tmp_path / "wandb")
+    assert not files_holding("sagemaker-uploaded", tmp_path / "wandb")
     assert bool(files_holding("prompting.json", tmp_path / "wandb")) == data_text
     assert "CONFIDENTIAL" in (tmp_path / "samples.jsonl").read_text()
 
