@@ -62,8 +62,11 @@ def train() -> None:
     launch = ["--num_machines", len(hosts), "--machine_rank", rank, "--num_processes", processes]
     launch += ["--main_process_ip", hosts[0], "--main_process_port", os.environ.get("MASTER_PORT", 29500)]
     launch += ["--mixed_precision", "no", "--dynamo_backend", "no", "--multi_gpu"]
-    launcher = ["-m", "accelerate.commands.launch", *launch] if processes > 1 else []
     with TemporaryDirectory() as scratch:
+        # Without a config file, the launcher would read a default one that the image may have.
+        write_text(Path(scratch, "blank.yaml"), 'distributed_type: "NO"\n')
+        launch += ["--config_file", Path(scratch, "blank.yaml")]
+        launcher = ["-m", "accelerate.commands.launch", *launch] if processes > 1 else []
         write_text(Path(scratch, "run.toml"), as_toml(config))
         try:
             python(

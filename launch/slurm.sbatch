@@ -7,6 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=8
+#SBATCH --mem=64G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -43,8 +44,16 @@ ask_to_stop() {
 }
 trap ask_to_stop USR1
 
-srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-    bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' launch \
+# Without a config file, the launcher would read the user's default one, which may be for another machine.
+# Each node writes a blank one, and deletes it at once: it stays readable as the open descriptor 3.
+on_each_node='
+    set -e
+    blank=$(mktemp)
+    echo "distributed_type: \"NO\"" > "$blank"
+    exec 3< "$blank"
+    rm -- "$blank"
+    exec accelerate launch --config_file /dev/fd/3 --machine_rank "$SLURM_NODEID" "$@"'
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c "$on_each_node" launch \
     "${launch[@]}" -m looptrain --config "$@" &
 job=$!
 # A trapped signal ends `wait` early.

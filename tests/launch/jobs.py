@@ -19,6 +19,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def home_with_a_default_config(folder):
+    """An HF_HOME whose Accelerate config was made for another machine, and fails any launch that reads it."""
+    (folder / "accelerate").mkdir(parents=True, exist_ok=True)
+    (folder / "accelerate/default_config.yaml").write_text("distributed_type: DEEPSPEED\nunknown_key: 1\n")
+    return folder
+
+
 @contextmanager
 def running(command, **options):
     """A process that is gone, with its descendants, when the block ends."""

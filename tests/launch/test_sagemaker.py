@@ -11,7 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from looptrain.errors import InputError
 from looptrain.rundir import RunFolder
-from tests.launch.jobs import LAUNCH, free_port, running, trained_steps, wait_until
+from tests.launch.jobs import (
+    LAUNCH,
+    free_port,
+    home_with_a_default_config,
+    running,
+    trained_steps,
+    wait_until,
+)
 from tests.tiny import sums, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="SageMaker runs Linux containers")
@@ -30,6 +37,7 @@ def container(root, hyperparameters, channels=("train",), hosts=("algo-1",), hos
 
 def started(root, port=0):
     environment = os.environ | {"SAGEMAKER_BASE_DIR": str(root), "SM_NUM_GPUS": "0", "MASTER_PORT": str(port)}
+    environment["HF_HOME"] = str(home_with_a_default_config(root / "home"))
     return running([sys.executable, ENTRY, "train"], env=environment)
 
 

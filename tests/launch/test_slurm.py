@@ -9,7 +9,14 @@ import sys
 import pytest
 
 from looptrain.rundir import RunFolder
-from tests.launch.jobs import LAUNCH, free_port, running, trained_steps, wait_until
+from tests.launch.jobs import (
+    LAUNCH,
+    free_port,
+    home_with_a_default_config,
+    running,
+    trained_steps,
+    wait_until,
+)
 from tests.tiny import sums, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")
@@ -40,6 +47,7 @@ def cluster(tmp_path, monkeypatch):
         install(name, body)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setenv("HF_HOME", str(home_with_a_default_config(tmp_path / "home")))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my job.toml").write_text(
         '[model]\nname = "none"\n[data]\npath = "rows.jsonl"\n[train]\ndevice = "cpu"\nmax_steps = 100000\n'
@@ -99,6 +107,10 @@ def test_a_run_that_stops_only_at_the_limit_is_requeued(tmp_path, cluster):
         (tmp_path / "ended").touch()
         assert job.wait(timeout=60) == 0
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
+
+
+def test_the_job_asks_for_its_memory():
+    assert re.search(r"^#SBATCH --mem=\d+G$", SCRIPT.read_text().partition("\nset ")[0], re.MULTILINE)
 
 
 def test_a_bad_setting_ends_the_job_with_its_message(cluster):
