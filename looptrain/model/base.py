@@ -25,7 +25,8 @@ from looptrain.rundir import read_json
 
 WEIGHTS = "the base model's weights"  # what a run folder calls their digest
 _SAMPLED_BYTES = 2**16
-_TOKENIZER_FILES = (
+_OPTIONAL_FILES = (  # Transformers looks for each of these, and goes on without it
+    "adapter_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
     "chat_template.jinja",
@@ -76,10 +77,8 @@ def find_base(settings: ModelConfig) -> Base:
             "choose a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     if not folder.is_dir():
-        cached = try_to_load_from_cache(location, "config.json", revision=settings.revision)
-        # With a commit in place of a branch, later loads need not ask the Hub what the branch points to.
-        options["revision"] = Path(cached).parent.name if isinstance(cached, str) else settings.revision
-    fetch_ahead(location, options["revision"], lambda get: [get(file) for file in _TOKENIZER_FILES])
+        fetch_ahead(location, settings.revision, lambda get: [get(file) for file in _OPTIONAL_FILES])
+        options["revision"] = _cached_commit(location, settings.revision) or settings.revision
     return Base(location, options, config)
 
 
@@ -88,7 +87,6 @@ def fetch_weights(base: Base) -> None:
 
     def fetch(get: Download) -> None:
         get("generation_config.json")
-        get("adapter_config.json")  # Transformers looks for one beside any model
         found = next(filter(None, map(get, _WEIGHT_FILES)), None)
         if found and found.suffix == ".json":
             with ThreadPoolExecutor(8) as pool:
@@ -96,6 +94,16 @@ def fetch_weights(base: Base) -> None:
 
     _hide_loading_bars()
     fetch_ahead(base.location, base.options.get("revision"), fetch)
+
+
+def _cached_commit(name: str, revision: str | None) -> str | None:
+    """With a commit in place of a branch, later loads need not ask the Hub what the branch points to."""
+    config, adapter = (
+        try_to_load_from_cache(name, file, revision=revision)
+        for file in ("config.json", "adapter_config.json")
+    )
+    # For an adapter, Transformers would look for the same commit in its base's repository.
+    return Path(config).parent.name if isinstance(config, str) and not isinstance(adapter, str) else None
 
 
 def _hide_loading_bars() -> None:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.mock_hub import serving
+from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_model, make_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
@@ -34,6 +34,8 @@ for line in sys.stdin:
     if "ranks" in asked:
         with multiprocessing.get_context("fork").Pool(asked["ranks"]) as pool:
             print(json.dumps(pool.map(load, [asked["name"]] * asked["ranks"], 1)), flush=True)
+    elif "revision_of" in asked:
+        print(json.dumps(find_base(ModelConfig(name=asked["revision_of"])).options["revision"]), flush=True)
     else:
         print(json.dumps(load(asked["name"])), flush=True)
 """
@@ -86,6 +88,12 @@ def test_a_busy_hub_is_asked_again_and_then_named(hub, status, method, file):
     assert f"(HTTP {status}), and did not supply {name}" in message and "spelling" not in message
     hub.fail(f"{method} .*{file}", status, times=3)
     assert hub.ask(name=name) == "loaded"
+
+
+def test_only_a_whole_model_is_held_to_its_commit(hub):
+    whole, adapter = uncached(hub), uncached(hub)
+    hub.repositories[adapter] = hub.repositories[whole] | {"adapter_config.json": b"{}"}
+    assert [hub.ask(revision_of=name) for name in (whole, adapter)] == [COMMIT, None]
 
 
 def test_a_model_in_the_cache_needs_no_hub(hub):
