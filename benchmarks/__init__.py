@@ -1,0 +1,1 @@
+"""Programs that measure looptrain. They are no part of the installed package."""

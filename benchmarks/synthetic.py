@@ -1,0 +1,99 @@
+"""Models with random weights and rows of random tokens, in the shapes of real ones."""
+
+import gc
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from tests.tiny import make_tokenizer
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    tied: bool = False
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """A row is a prefix that all rows share, a prompt of its own and an answer, whose tokens are targets."""
+
+    shared: int
+    prompt: tuple[float, float]  # the length's mean and standard deviation
+    answer: tuple[float, float]
+
+    def shrunk(self, factor):
+        prompt, answer = ([each / factor for each in pair] for pair in (self.prompt, self.answer))
+        return replace(self, shared=self.shared // factor, prompt=tuple(prompt), answer=tuple(answer))
+
+
+# Llama 3 8B and Llama 3.2 1B.
+MODELS = {
+    "8b": ModelShape(4096, 14336, 32, 32, 8, 128256),
+    "1b": ModelShape(2048, 8192, 16, 32, 8, 128256, tied=True),
+}
+SMALL_MODELS = {
+    "8b": ModelShape(64, 224, 3, 4, 1, 1024),
+    "1b": ModelShape(32, 128, 2, 4, 1, 1024, tied=True),
+}
+# The last three are statistics of the workloads in speed.py, under SmolLM2's tokenizer.
+ROWS = {
+    "long": RowShape(0, (0, 0), (4096, 0)),
+    "gsm8k": RowShape(24, (66, 22), (124, 55)),
+    "alpaca": RowShape(24, (19, 5.4), (13.5, 6.9)),
+    "tools": RowShape(341, (19, 2.1), (38, 10)),
+}
+
+
+def save_model(shape, folder, device):
+    """Draw the weights on the device, which for billions is far quicker, and save them in bf16."""
+    tokenizer = make_tokenizer()
+    config = LlamaConfig(
+        hidden_size=shape.width,
+        intermediate_size=shape.inner,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        vocab_size=shape.vocabulary,
+        tie_word_embeddings=shape.tied,
+        max_position_embeddings=8192,
+        rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="4GB")
+    tokenizer.save_pretrained(folder)
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def make_rows(shape, count, vocabulary):
+    """Some tokens are far more common than others, as in text, so that training lowers the loss."""
+    draw, first = np.random.default_rng(0), len(make_tokenizer())
+
+    def tokens(number):
+        return (first + draw.zipf(1.3, number) % (vocabulary - first)).tolist()
+
+    def some(mean, deviation):
+        """Real lengths have a long tail to the right, as a gamma distribution does."""
+        return round(draw.gamma((mean / deviation) ** 2, deviation**2 / mean) if deviation else mean)
+
+    prefix, rows = tokens(shape.shared), []
+    for index in range(count):
+        prompt, answer = some(*shape.prompt), max(1, some(*shape.answer))
+        own = tokens(prompt + answer)
+        own[0] = first + index % (vocabulary - first)  # so that rows share the prefix and no more
+        ids, context = prefix + own, max(1, shape.shared + prompt)
+        rows.append({"input_ids": ids, "labels": [-100] * context + ids[context:]})
+    return rows
