@@ -19,7 +19,6 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, whatever is installed
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 from benchmarks import machine, synthetic
 from benchmarks.jobs import ALPHA, RANK, make_job
@@ -199,7 +198,7 @@ def named_dump(text):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--small", action="store_true", help="tiny shapes on a CPU, to check this program and not for speed")
+    add("--small", action="store_true", help="one race of tiny shapes on a CPU, to check this program")
     add("--models", nargs="+", choices=synthetic.MODELS, default=list(synthetic.MODELS))
     add("--only", nargs="+", metavar="WORKLOAD", help=f"of {', '.join(synthetic.ROWS)} and those of --dump")
     add(
@@ -215,6 +214,8 @@ def parse():
     add("--micro-batch-tokens", type=count, help="looptrain's train.micro_batch_tokens (default: auto)")
     add("--steps", type=count, help="timed steps, after as many untimed (default: 3 for long, else 6)")
     add("--minutes", type=float, default=7.5, help="stop this long after the start (default: 7.5)")
+    if parser.parse_known_args()[0].small:  # one race runs every part, and each further one takes long
+        parser.set_defaults(models=["1b"], only=["gsm8k"], steps=2)
     options = parser.parse_args()
     known = list(dict.fromkeys([*synthetic.ROWS, *dict(options.dump)]))
     if unknown := [name for name in options.only or [] if name not in known]:
@@ -234,7 +235,7 @@ def main():
     device = placement.device.value
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as running:
         folder = Path(temporary)
-        os.environ["LOOPTRAIN_CACHE"] = str(folder / "cache")
+        os.environ.update(HF_HUB_OFFLINE="1", LOOPTRAIN_CACHE=str(folder / "cache"))  # for the contenders
         contenders = [
             running.enter_context(Contender(name, device, folder, deadline=deadline))
             for name in ["looptrain", *choose_peers(options.peers, device)]
