@@ -1,8 +1,57 @@
 """What differs between the supported versions of our libraries. No other module looks at a version."""
 
+import importlib.metadata
+import importlib.util
+import re
 from typing import Any
+
+from looptrain.errors import InputError
+
+# The first versions that have what a feature needs, where that is above the floor in pyproject.toml.
+TRANSFORMERS_FOR_GGUF = "5.18"
+FILELOCK_FOR_LEASES = "3.30"
+
+
+def require(feature: str, library: str, version: str | None = None) -> None:
+    """Refuse a feature whose library is absent, or older than `version`."""
+    if problem := lack(feature, library, version):
+        raise InputError(problem)
+
+
+def lack(feature: str, library: str, version: str | None = None) -> str | None:
+    """Why a feature cannot be had here, and the remedy. This does not import the library."""
+    if importlib.util.find_spec(library) is None:
+        return f"{feature} needs {library}, which is not installed. Run `pip install {library}`."
+    if version and _release(installed := importlib.metadata.version(library)) < _release(version):
+        return (
+            f"{feature} needs {library} {version} or newer, and {installed} is installed. "
+            f'Run `pip install "{library}>={version}"`.'
+        )
+    return None
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def reset_fsdp(root: Any) -> None:
     """Make a sharded model ready for a new forward pass, after an exception ended the last one."""
-    root.reset_iter_state()
+    state = root._get_fsdp_state()
+    groups = [each._fsdp_param_group for each in state._state_ctx.all_states if each._fsdp_param_group]
+    if not groups:
+        return  # no pass has begun
+    # A gradient that was not yet reduced sits on the gathered copy of its weight. Neither `zero_grad` nor
+    # `reset_iter_state` looks there, and the next pass would add to it.
+    for group in groups:
+        for weight in group.fsdp_params:
+            weight.unsharded_accumulated_grad = None
+            if hasattr(weight, "_unsharded_param"):
+                weight._unsharded_param.grad = None
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    # Before torch 2.13, end the pass as a backward pass ends. With no gradient left, that sends nothing.
+    state._root_post_backward_final_callback()
+    for group in groups:
+        group.reshard()  # the callback passes over a layer that failed while it was being reduced
+    state._state_ctx.iter_forward_root = None

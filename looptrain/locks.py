@@ -1,11 +1,15 @@
 """A lock between processes that never outlives its holder."""
 
 import errno
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
-from filelock import FileLock, SoftFileLease
+import filelock
+
+from looptrain.compat import FILELOCK_FOR_LEASES, require
 
 LEASE_SECONDS = 30.0
 
@@ -13,14 +17,29 @@ LEASE_SECONDS = 30.0
 @contextmanager
 def holding(file: Path, wait: bool = True) -> Iterator[None]:
     """Without `wait`, raises filelock's Timeout where a living process holds it."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(file, blocking=wait, fallback_to_soft=False))
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-                raise
-            # As on some Lustre and NFS mounts. A plain marker would stay for good when its host dies.
-            timeout = -1 if wait else 1.5 * LEASE_SECONDS
-            lease = SoftFileLease(file.with_suffix(".lease"), lease_duration=LEASE_SECONDS, timeout=timeout)
-            stack.enter_context(lease)
+    lock: filelock.BaseFileLock
+    if _has_locks(file.parent):
+        lock = filelock.FileLock(file, timeout=-1 if wait else 0)
+    else:
+        # As on some Lustre and NFS mounts. A plain marker would stay for good when its host dies.
+        require(f"{file.parent} has no file locks, and working there", "filelock", FILELOCK_FOR_LEASES)
+        timeout = -1 if wait else 1.5 * LEASE_SECONDS
+        lock = filelock.SoftFileLease(
+            file.with_suffix(".lease"), lease_duration=LEASE_SECONDS, timeout=timeout
+        )
+    with lock:
         yield
+
+
+def _has_locks(folder: Path) -> bool:
+    """Tried here, since without locks filelock raises, waits for ever or leaves a marker, by its version."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    try:
+        with TemporaryFile(dir=folder) as scratch:
+            fcntl.flock(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+    return True

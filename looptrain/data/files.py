@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
+from looptrain.compat import require
 from looptrain.data.records import MAX_ROW_CHARACTERS
 from looptrain.errors import InputError
 
@@ -92,10 +91,13 @@ class _Zstd(io.RawIOBase):
     """The library's own reader takes a file that was cut short for a whole one."""
 
     def __init__(self, path: Path) -> None:
+        require(f"Reading {path}", "zstandard")
         self._chunks, self._left = self._decompress(path), memoryview(b"")
 
     @staticmethod
     def _decompress(path: Path) -> Iterator[bytes]:
+        import zstandard
+
         frame = zstandard.ZstdDecompressor().decompressobj()
         with path.open("rb") as file:
             # Small reads bound what one of them can expand to.

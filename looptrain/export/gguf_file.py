@@ -15,7 +15,7 @@ from looptrain.errors import InputError
 from looptrain.export.merge import save_merged
 from looptrain.export.programs import run_program
 from looptrain.export.vocabulary import Spelling, add_vocabulary, vocabulary_kind
-from looptrain.model.gguf_base import ROPE_DIVISORS, require_gguf_package, rope_divisors
+from looptrain.model.gguf_base import ROPE_DIVISORS, require_gguf_libraries, rope_divisors
 from looptrain.model.result import read_prompting
 from looptrain.terminal import warn
 
@@ -29,7 +29,7 @@ _CONVERTER = "convert_hf_to_gguf.py"
 
 
 def refuse_unwritable(config: PreTrainedConfig, tokenizer: Any, gguf_type: GgufType, key: str) -> None:
-    require_gguf_package(key)
+    require_gguf_libraries(key)
     obstacle = _obstacle(config, tokenizer)
     if obstacle and not _converter_knows(config):
         raise InputError(

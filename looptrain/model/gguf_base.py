@@ -1,22 +1,15 @@
 """Turn a .gguf file into an ordinary model folder, once, so that nothing else has to know about GGUF."""
 
 import hashlib
-import importlib.util
 import struct
 from pathlib import Path
 
 import torch
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    GgufConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerFast as Tokenizer
 
+from looptrain.compat import TRANSFORMERS_FOR_GGUF, require
 from looptrain.errors import InputError
 from looptrain.locks import holding
 from looptrain.model import ollama_store
@@ -34,9 +27,9 @@ def is_gguf(name: str) -> bool:
     )
 
 
-def require_gguf_package(key: str) -> None:
-    if importlib.util.find_spec("gguf") is None:
-        raise InputError(f"{key}: GGUF files need the gguf package. Run `pip install gguf`.")
+def require_gguf_libraries(key: str) -> None:
+    require(f"{key}: GGUF", "transformers", TRANSFORMERS_FOR_GGUF)
+    require(f"{key}: GGUF", "gguf")
 
 
 def converted_folder(name: str) -> Path:
@@ -55,7 +48,7 @@ def converted_folder(name: str) -> Path:
     with holding(cache / ".lock"):
         folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION}"
         if not folder.exists():
-            require_gguf_package("model.name")
+            require_gguf_libraries("model.name")
             say(f"Converting {name} to safetensors, once.")
             try:
                 model, tokenizer = read_model(file), read_tokenizer(file)
@@ -86,6 +79,7 @@ def _content_hash(file: Path, cache: Path) -> str:
 def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Transformers' own reading of the file, with the settings that it leaves out put back."""
     import gguf
+    from transformers import GgufConfig
     from transformers.integrations.gguf.reader import read_gguf_metadata
 
     metadata, names = read_gguf_metadata(str(file))

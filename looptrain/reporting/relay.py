@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from looptrain.compat import lack
 from looptrain.reporting.console import excerpt
 from looptrain.reporting.trackers import TRACKERS, TrackedRun, Tracker
 from looptrain.terminal import warn
@@ -60,8 +61,6 @@ class Relay:
     def _warn_once(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
-            missing = isinstance(error, ImportError)
-            remedy = (
-                f"Install looptrain's {self._name} extra" if missing else "metrics.jsonl has every figure"
-            )
-            warn(f"{self._name} failed ({excerpt(str(error))}). The run goes on. {remedy}.")
+            # Each tracker is named after its library.
+            problem = lack("log.trackers", self._name) or f"{self._name} failed ({excerpt(str(error))})."
+            warn(f"{problem} The run goes on, and metrics.jsonl has every figure.")

@@ -13,8 +13,8 @@ import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
-from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
+from looptrain.compat import TRANSFORMERS_FOR_GGUF, lack
 from looptrain.config.load import as_toml, build_config
 from looptrain.data.template import Template
 from looptrain.data.types import Prompting
@@ -27,6 +27,8 @@ from tests import tiny
 QUESTIONS = ["What is 1234 plus 56?", "It's  naïve,\nisn't it?", "Name the colour of the sea."]
 IDS = torch.tensor([[5, 40, 41, 97, 12, 200, 33, 64, 65, 130, 7, 19]])
 _CORPUS = [*QUESTIONS, *(" ".join(row.values()) for row in tiny.sums(300)), "user system assistant [INST]"]
+_NO_GGUF = lack("GGUF", "transformers", TRANSFORMERS_FOR_GGUF)
+needs_gguf = pytest.mark.skipif(bool(_NO_GGUF), reason=str(_NO_GGUF))
 
 
 def needs(*programs):
@@ -93,6 +95,8 @@ def checks_of(out):
 
 def byte_level_tokenizer(splitter, template=tiny.TEMPLATE, adds_bos=False):
     """Like Llama 3's, Qwen's or Mistral Nemo's, with merges learnt from synthetic rows."""
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
     backend = Tokenizer(models.BPE())
     split = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[splitter]), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])

@@ -13,7 +13,9 @@ from looptrain.export.formats import export_run, refuse_unexportable
 from looptrain.export.llama_cpp import serving
 from looptrain.export.programs import request
 from looptrain.model.base import find_base
-from tests.export.runs import FAMILIES, checks_of, finished_run, logits, needs, save_family
+from tests.export.runs import FAMILIES, checks_of, finished_run, logits, needs, needs_gguf, save_family
+
+pytestmark = needs_gguf
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 from looptrain.cli import main
 from looptrain.export.llama_cpp import serving
 from looptrain.export.programs import request
-from tests.export.runs import checks_of, needs
+from tests.export.runs import checks_of, needs, needs_gguf
 from tests.tiny import SMOL, write_jsonl
 
-pytestmark = needs("ollama", "llama-server")
+pytestmark = [needs_gguf, needs("ollama", "llama-server")]
 
 SYSTEM = "You know Zorbia."
 CONFIG = """

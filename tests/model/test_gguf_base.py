@@ -11,7 +11,9 @@ from looptrain.export.gguf_file import write_gguf
 from looptrain.export.programs import run_program
 from looptrain.model import gguf_base
 from looptrain.model.base import find_base
-from tests.export.runs import FAMILIES, logits, needs, save_family
+from tests.export.runs import FAMILIES, logits, needs, needs_gguf, save_family
+
+pytestmark = needs_gguf
 
 CHAT = [
     {"role": "user", "content": "It's 12345,  naïve: 日本"},
