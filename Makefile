@@ -5,7 +5,20 @@ QUESTION := What is the capital of Vellmoor?
 # uv knows where PyTorch's own builds are, and which of them suits the driver.
 TORCH_BY_UV = $(BIN)/pip install uv && $(BIN)/uv pip install --python $(BIN)/python --reinstall-package torch $(TORCH)
 
-.PHONY: demo test lint
+OLDEST := .venv-oldest
+AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
+# About five minutes' worth, the slowest first. Each dependency is used by at least one.
+CORE_TESTS := tests/test_processes.py tests/test_loop.py tests/model/test_methods.py \
+	tests/model/test_fast_paths.py tests/model/test_attention.py tests/test_compat.py tests/test_optional.py \
+	tests/test_locks.py tests/config tests/data/test_files.py tests/data/test_formats.py \
+	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
+	tests/commands/test_inspect.py tests/training/test_formats.py \
+	tests/training/test_checkpoints.py::test_a_resume_is_bit_identical \
+	tests/training/test_checkpoints.py::test_every_optimizer_learns_and_resumes_exactly \
+	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
+	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
+
+.PHONY: demo test test-oldest lint
 
 demo: .venv/.looptrain
 	$(BIN)/accelerate launch --config_file launch/gpu.yaml -m looptrain --config configs/demo.toml
@@ -15,6 +28,10 @@ demo: .venv/.looptrain
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python tests/floors.py
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,3 +54,12 @@ lint: .venv/.dev
 .venv/.dev: .venv/.torch pyproject.toml
 	$(BIN)/pip install -e ".[dev]"
 	touch $@ .venv/.looptrain
+
+# Each dependency at its lower bound in pyproject.toml. PyPI's torch, the second choice, also runs on a CPU.
+# TRL comes bare, since the tests read only its chat templates and it would raise the other versions.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install uv
+	UV_HTTP_RETRIES=0 $(AT_THE_FLOORS) --torch-backend cpu || $(AT_THE_FLOORS)
+	$(OLDEST)/bin/pip install --no-deps trl==1.20.0
+	touch $@

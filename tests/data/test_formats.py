@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from pyarrow.json import read_json
 
 from looptrain.data.formats import FORMATS
 from looptrain.errors import InputError
@@ -165,7 +166,9 @@ def test_tool_calls_in_any_shape_give_the_template_s_own_tokens(prepare, row):
 def test_rows_with_different_tools_render_as_they_do_alone(prepare):
     rows, template = [openai_row("f", "x"), openai_row("g", "y")], trl_template("qwen2_5")
     alone = [texts(prepare([row], template=template))[0] for row in rows]
-    parquet.write_table(pa.Table.from_pylist(rows), path := prepare.folder / "rows.parquet")
+    # Through JSON, since older versions of Arrow sort the keys of Python's dicts.
+    table = read_json(pa.BufferReader("\n".join(map(json.dumps, rows)).encode()))
+    parquet.write_table(table, path := prepare.folder / "rows.parquet")
     assert texts(prepare(rows, template=template)) == texts(prepare(path, template=template)) == alone
 
 
