@@ -29,9 +29,10 @@ demo: .venv/.looptrain
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# uv compiles no bytecode. Unless Python may keep its own, each new process compiles torch again.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python tests/floors.py
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from typing import Any
 from looptrain.errors import InputError
 
 # The first versions that have what a feature needs, where that is above the floor in pyproject.toml.
-TRANSFORMERS_FOR_GGUF = "5.18"
+TRANSFORMERS_FOR_GGUF = "5.23"  # 5.18 has the names, but loses the BOS token of a file that it reads
 FILELOCK_FOR_LEASES = "3.30"
 
 

@@ -45,13 +45,26 @@ def test_a_missing_tracker_warns_once_and_the_run_goes_on(tiny_run, tmp_path, mo
 
 @pytest.mark.parametrize(
     ("library", "name", "content"),
-    [("zstandard", "rows.jsonl.zst", b"\x28\xb5\x2f\xfd"), ("openpyxl", "rows.xlsx", b"PK")],
+    [
+        ("zstandard", "rows.jsonl.zst", b"\x28\xb5\x2f\xfd"),
+        ("openpyxl", "rows.xlsx", b"PK"),
+        ("pyarrow", "rows.parquet", b"PAR1"),
+    ],
 )
 def test_a_file_names_the_library_that_reads_it(tiny_run, tmp_path, monkeypatch, library, name, content):
     monkeypatch.setitem(sys.modules, library, None)
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=f"{name} needs {library}.*`pip install {library}`"):
+    with pytest.raises(InputError, match=f"{name} needs .*{library}.*`pip install .*{library}`"):
         looptrain.train(tiny_run({"data.path": str(tmp_path / name)}))
+
+
+def test_a_saved_data_set_names_datasets(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    (tmp_path / "saved").mkdir()
+    for name in "state.json", "data.arrow":
+        (tmp_path / "saved" / name).write_text("{}")
+    with pytest.raises(InputError, match="saved needs the datasets package.*`pip install .*datasets`"):
+        looptrain.train(tiny_run({"data.path": str(tmp_path / "saved")}))
 
 
 @pytest.mark.parametrize("setting", [{"model.quantization": "nf4"}, {"train.optimizer": "adamw_8bit"}])
@@ -65,8 +78,8 @@ def test_a_setting_that_needs_bitsandbytes_says_so(tiny_run, monkeypatch, settin
 @pytest.mark.parametrize(
     ("transformers", "message"),
     [
-        ("5.17.0", 'transformers 5.18 or newer, and 5.17.0 is installed.*`pip install "transformers>=5.18"`'),
-        ("5.18.0", "gguf, which is not installed.*`pip install gguf`"),
+        ("5.17.0", 'transformers 5.23 or newer, and 5.17.0 is installed.*`pip install "transformers>=5.23"`'),
+        ("5.23.0", "gguf, which is not installed.*`pip install gguf`"),
     ],
 )
 def test_gguf_is_refused_before_training(tiny_run, tmp_path, monkeypatch, key, transformers, message):

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from looptrain.compat import require
 from looptrain.data.records import MAX_ROW_CHARACTERS
 from looptrain.errors import InputError
 
@@ -91,7 +90,6 @@ class _Zstd(io.RawIOBase):
     """The library's own reader takes a file that was cut short for a whole one."""
 
     def __init__(self, path: Path) -> None:
-        require(f"Reading {path}", "zstandard")
         self._chunks, self._left = self._decompress(path), memoryview(b"")
 
     @staticmethod

@@ -11,7 +11,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from looptrain.compat import require
 from looptrain.data.files import bounded_lines, open_bytes, open_text
 from looptrain.data.formats import besides_text
 from looptrain.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError
@@ -95,7 +94,6 @@ def _is_unquoted(path: Path) -> bool:
 
 
 def excel_rows(path: Path, sheet_name: str | None, known: Known, notices: list[str]) -> Iterator[Row]:
-    require(f"Reading {path}", "openpyxl")
     import openpyxl
 
     with open_bytes(path) as file:
