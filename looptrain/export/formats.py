@@ -17,7 +17,7 @@ from looptrain.export.modelfile import SpelledPrompter, modelfile
 from looptrain.export.vocabulary import Spelling
 from looptrain.model.base import Base, find_base
 from looptrain.model.result import Result, load_result
-from looptrain.rundir import RunFolder, publishing, read_json, write_json, write_text
+from looptrain.rundir import RunFolder, entries_of, publishing, read_json, write_json, write_text
 from looptrain.terminal import say
 
 RECORD = "looptrain-export.json"  # marks a folder as an export, and says what was checked
@@ -71,7 +71,7 @@ def export_run(
                 prompter = SpelledPrompter(result, spelling, [probe.prompt for probe in checks.probes])
                 write_text(draft / "Modelfile", modelfile(prompter, WEIGHTS))
                 installed = ollama.install(draft / "Modelfile", name, prompter, gguf_type, checks)
-            files = sorted(path.name for path in draft.iterdir())
+            files = [path.name for path in entries_of(draft)]
             write_json(draft / RECORD, {"format": format, "files": files, "checks": checks.record})
     except OSError as error:
         raise LooptrainError(f"The export to {out} stopped, and nothing of it was kept: {error}") from None
@@ -122,5 +122,5 @@ def _refuse_foreign(out: Path, config: Config) -> None:
         ours = {RECORD, *read_json(out / RECORD)["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         ours = set()
-    if others := sorted({path.name for path in out.iterdir()} - ours):
+    if others := sorted({path.name for path in entries_of(out)} - ours):
         raise InputError(f"{out} holds {others[0]}, which no export wrote. {remedy}, or move that away.")

@@ -8,7 +8,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
-from looptrain.rundir import RunFolder, read_json
+from looptrain.rundir import RunFolder, entries_of, read_json
 from looptrain.terminal import warn
 
 
@@ -20,7 +20,7 @@ def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
         raise InputError(f"{folder.path} has no final/ yet. Run its training command to the end first.")
     if not get_token():
         raise InputError("Pushing needs a Hugging Face token that may write. Run `hf auth login`.")
-    files = sorted(path for path in folder.final.rglob("*") if path.is_file())
+    files = [path for path in entries_of(folder.final, "**/*") if path.is_file()]
     uploads = [
         CommitOperationAdd(path.relative_to(folder.final).as_posix(), _content(path, folder))
         for path in files

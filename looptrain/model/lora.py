@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
+from looptrain.hub import fetch_ahead
 
 
 def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[int]) -> peft.PeftModel:
@@ -63,6 +64,7 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
 
 
 def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False) -> peft.PeftModel:
+    fetch_ahead(location, None, lambda get: [get("adapter_config.json"), get("adapter_model.safetensors")])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")
         # PEFT would carry on with untrained weights in their place.
