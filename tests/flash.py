@@ -1,4 +1,4 @@
-"""The flash kernel's two operators on a CPU, by their contract. PyTorch itself checks the calls' signatures."""
+"""The flash kernel's two operators on a CPU, by their contract. PyTorch checks the calls' signatures."""
 
 from contextlib import contextmanager
 from unittest.mock import patch

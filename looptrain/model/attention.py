@@ -73,7 +73,8 @@ class TreeAttention:
         elif self.use_flash and width == value_width <= MOST_WIDTH and width % 8 == 0:
             kernel = "flash"
         elif query.device.type == "cpu":
-            kernel = "fused_cpu" if width == value_width else "matmul"
+            # In bf16 the fused kernel is less than half as fast as matrix products.
+            kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
         else:
             kernel = "sdpa"
         window, softcap = sliding_window or 0, softcap or 0.0
@@ -159,11 +160,13 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:5])
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.settings = inputs[5:]
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor) -> tuple[Tensor | None, ...]:
+    of_states = [None] * 3 if grad is None else _backward(grad, *ctx.saved_tensors, *ctx.settings)
+    return *of_states, *[None] * 7
 
 
 tree_attention.register_autograd(_differentiate, setup_context=_save)

@@ -38,7 +38,7 @@ def _has_windows_driver() -> bool:
 
 @contextmanager
 def _exact_products() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
     by_backend, overall = [each.fp32_precision for each in backends], "highest"
     with suppress(RuntimeError):  # PyTorch refuses to answer where the backends were set one by one
         overall = torch.get_float32_matmul_precision()

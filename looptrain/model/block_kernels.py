@@ -60,7 +60,7 @@ class FusedCpu(Kernel):
     """The kernel behind SDPA on a CPU. Called directly, it needs no second forward pass in backward."""
 
     def dtype(self, given: torch.dtype) -> torch.dtype:
-        return torch.float32  # in 16 bits it is less than half as fast
+        return torch.float32
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings

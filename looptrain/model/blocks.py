@@ -11,10 +11,7 @@ from looptrain.data.collators import send
 from looptrain.data.tree import Shape
 from looptrain.model.block_kernels import KERNELS, Settings
 
-BLOCK_QUERIES = {"cpu": 128, "mps": 256, "cuda": 1024}
-_FUSED_CPU_QUERIES = 64
-# With more keys than this for the average query, products in bf16 beat the fused kernel, which takes fp32.
-_MANY_KEYS = 300
+BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
 _KEPT_MASK_BYTES = 2**26  # masks beyond these are made again for each layer
 
 
@@ -27,8 +24,7 @@ class Block:
 
     def gather(self, states: Tensor) -> Tensor:
         """From [heads, tokens, width]."""
-        parts = [states[:, span] for span in self.keys]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return torch.cat([states[:, span] for span in self.keys], dim=1)
 
     def scatter_add(self, totals: Tensor, gathered: Tensor) -> None:
         sizes = [span.stop - span.start for span in self.keys]
@@ -42,14 +38,11 @@ class Blocks:
     def __init__(
         self, shape: Shape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
     ) -> None:
-        if kernel == "fused_cpu" and dtype == torch.bfloat16:
-            kernel = "matmul" if np.minimum(shape.positions, window or np.inf).mean() > _MANY_KEYS else kernel
         self.kernel, self._window = KERNELS[kernel], window
         self._dtype = self.kernel.dtype(dtype)
         nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends])
         self._nodes = send(torch.from_numpy(nodes), device)
-        size = _FUSED_CPU_QUERIES if kernel == "fused_cpu" else BLOCK_QUERIES[device.type]
-        self.blocks = [self._block(shape, queries) for queries in _cut(shape, size)]
+        self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
         self._room = _KEPT_MASK_BYTES
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -76,9 +69,8 @@ class Blocks:
         settings: Settings,
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad_query = query.new_empty(query.shape)
-        totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value)]
-        grad_key, grad_value = (total.transpose(0, 1) for total in totals)
         grad, output, query, key, value = self._by_head(grad, output, query, key, value)
+        grad_key, grad_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
         for index, block in enumerate(self.blocks):
             own = (each[:, block.queries] for each in (grad, output, log_sum_exp, query))
             of_queries, of_keys, of_values = self.kernel.backward(
@@ -87,7 +79,8 @@ class Blocks:
             grad_query[block.queries] = of_queries.transpose(0, 1)
             block.scatter_add(grad_key, of_keys)
             block.scatter_add(grad_value, of_values)
-        return grad_query, totals[0].to(grad_query.dtype), totals[1].to(grad_query.dtype)
+        grad_key, grad_value = (each.to(grad_query.dtype).transpose(0, 1) for each in (grad_key, grad_value))
+        return grad_query, grad_key.contiguous(), grad_value.contiguous()
 
     def _by_head(self, *states: Tensor) -> list[Tensor]:
         return [each.to(self._dtype).contiguous().transpose(0, 1) for each in states]

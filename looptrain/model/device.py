@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib.util
+import mmap
 import os
 import platform
 import re
@@ -227,6 +228,19 @@ def tune_cpu(sharded: bool = False) -> None:
     else:  # glibc gives large blocks back at once, and each pass would then fault all their pages in again
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
         ctypes.CDLL(None).mallopt(most_mappings, 0)
+        _grow_heap_in_huge_pages()
+
+
+def _grow_heap_in_huge_pages() -> None:
+    """Mark the heap's next 2 GB for huge pages, which fault 512 times less often. None of it is touched."""
+    if psutil.Process().rlimit(psutil.RLIMIT_AS)[0] > 0:  # untouched memory would count against that limit
+        return
+    libc, size = ctypes.CDLL(None), 2**31 - 2**26
+    libc.malloc.restype = ctypes.c_void_p
+    if address := libc.malloc(ctypes.c_size_t(size)):
+        start = address // mmap.PAGESIZE * mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(address))
 
 
 def now(device: torch.device) -> float:

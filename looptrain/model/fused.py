@@ -1,4 +1,8 @@
-"""Leaner forms of layers that models repeat. Each computes the same function as the one that it replaces."""
+"""Leaner forms of layers that models repeat. Each computes the same function as the one that it replaces.
+
+The compiler is given plain operations. It fuses them itself, and torch 2.11 loses the gradient of a compiled
+autograd function that works in place.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -6,12 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from looptrain.model.loss import compute_dtype
-from looptrain.model.quantization import dequantized, is_four_bit
+from looptrain.model.fused_lora import has_dropout, is_plain_lora, lora_forward, mlp_forward
 
 
 class Fusion(NamedTuple):
@@ -42,63 +43,6 @@ def _own_class(module: nn.Module) -> Any:
     return getattr(type(module), "_unfused_class", type(module))
 
 
-def _is_plain_lora(module: Any) -> bool:
-    if not isinstance(module, LoraLayer) or module.lora_variant:
-        return False
-    base = module.base_layer
-    if not (type(base) in (nn.Linear, Conv1D) or is_four_bit(base)):
-        return False
-    (name,) = module.active_adapters
-    return module.lora_B[name].bias is None and not any(weight.requires_grad for weight in base.parameters())
-
-
-def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
-    """PEFT casts each input to fp32 and back, and makes three copies of each output. This makes none."""
-    (name,) = module.active_adapters
-    rows = inputs.flatten(0, -2).to(compute_dtype(inputs))
-    dropped = module.lora_dropout[name](rows)
-    down, up = module.lora_A[name].weight, module.lora_B[name].weight
-    output: Tensor = _Lora.apply(
-        rows, None if dropped is rows else dropped, down, up, module.scaling[name], module.base_layer
-    )
-    return output.unflatten(0, inputs.shape[:-1])
-
-
-class _Lora(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, dropped: Tensor | None, down: Tensor, up: Tensor, scale: float, base: Any
-    ) -> Tensor:
-        down, up = down.to(rows.dtype), up.to(rows.dtype)
-        adapter_input = rows if dropped is None else dropped
-        low_rank = F.linear(adapter_input, down)
-        ctx.save_for_backward(adapter_input, low_rank, down, up)
-        ctx.scale, ctx.base, ctx.has_dropout = scale, base, dropped is not None
-        output: Tensor = base(rows)
-        return output.addmm_(low_rank, up.T, alpha=scale)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        adapter_input, low_rank, down, up = ctx.saved_tensors
-        grad = grads[0].contiguous()
-        grad_low_rank = (grad @ up).mul_(ctx.scale)
-        grad_down, grad_up = grad_low_rank.T @ adapter_input, (grad.T @ low_rank).mul_(ctx.scale)
-        grad_rows = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_rows = grad @ _weight(ctx.base, grad.dtype)
-            if ctx.has_dropout:
-                grad_dropped = grad_low_rank @ down
-            else:
-                grad_rows.addmm_(grad_low_rank, down)
-        return grad_rows, grad_dropped, grad_down, grad_up, None, None
-
-
-def _weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """As [outputs, inputs]. A 4-bit weight is unpacked each time, and never kept."""
-    weight: Tensor = dequantized(base) if is_four_bit(base) else base.weight
-    return (weight.T if isinstance(base, Conv1D) else weight).to(dtype)
-
-
 def _is_usual_norm(module: Any) -> bool:
     named = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
     return named and getattr(module, "weight", None) is not None and module.weight.ndim == 1
@@ -106,6 +50,8 @@ def _is_usual_norm(module: Any) -> bool:
 
 def _norm_forward(module: Any, inputs: Tensor) -> Tensor:
     """The usual RMSNorm keeps its input in fp32 for backward. This keeps it as it came."""
+    if torch.compiler.is_compiling():
+        return _own_class(module).forward(module, inputs)
     output: Tensor = module.weight * _Normalize.apply(inputs, module.variance_epsilon)
     return output
 
@@ -132,8 +78,15 @@ def _is_gated_mlp(module: Any) -> bool:
     return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and "SiLU" in type(module.act_fn).__name__
 
 
+def _is_adapted_mlp(module: Any) -> bool:
+    layers = (module.gate_proj, module.up_proj, module.down_proj) if _is_gated_mlp(module) else ()
+    return bool(layers) and all(is_plain_lora(layer) and not has_dropout(layer) for layer in layers)
+
+
 def _gate_forward(module: Any, inputs: Tensor) -> Tensor:
     """A gated MLP keeps four wide tensors for backward. The cheapest is computed again instead."""
+    if torch.compiler.is_compiling():
+        return _own_class(module).forward(module, inputs)
     output: Tensor = module.down_proj(_Gate.apply(module.gate_proj(inputs), module.up_proj(inputs)))
     return output
 
@@ -156,8 +109,9 @@ def _gelu_forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 FUSIONS = {
-    "fused LoRA": Fusion(_is_plain_lora, _lora_forward),
+    "fused LoRA": Fusion(is_plain_lora, lora_forward),
     "fused norm": Fusion(_is_usual_norm, _norm_forward),
     "fused gate": Fusion(_is_gated_mlp, _gate_forward),
+    "fused MLP": Fusion(_is_adapted_mlp, mlp_forward),
     "fused GELU": Fusion(lambda module: type(module).__name__ == "NewGELUActivation", _gelu_forward),
 }

@@ -29,7 +29,7 @@ def kernel_fault(kind: Kind, longest: int, device: torch.device, dtype: torch.dt
     states = [drawn(heads, kind.width), drawn(_KEY_HEADS, kind.width), drawn(_KEY_HEADS, kind.value_width)]
     states = [each.requires_grad_() for each in states]
     exact = [each.detach().float().cpu().requires_grad_() for each in states]
-    expected = torch.cat([_by_formula(*(each[path] for each in exact), kind) for path in tree.paths])
+    expected = torch.cat([_by_formula(kind, *(each[path] for each in exact)) for path in tree.paths])
     settings = kind.kernel, kind.window, kind.width**-0.5, 0.0, kind.softcap
     output, _ = tree_attention(*states, as_tensor(tree), None, *settings)
     found = output[torch.from_numpy(np.concatenate([path[-_CHECKED:] for path in tree.paths]))].float().cpu()
@@ -58,7 +58,7 @@ def _forked_tree(trunk: int) -> Tree:
     return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
 
 
-def _by_formula(query: Tensor, key: Tensor, value: Tensor, kind: Kind) -> Tensor:
+def _by_formula(kind: Kind, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The last outputs of one row. States are [tokens, heads, width]."""
     key, value = (each.repeat_interleave(query.shape[1] // _KEY_HEADS, 1) for each in (key, value))
     scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED:], key) * kind.width**-0.5

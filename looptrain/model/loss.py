@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from looptrain.model.compilation import compiled
+from looptrain.model.products import compute_dtype, linear
 
 # In logits. A chunk is one call of the head; a slice of it is held in fp32, within a CPU's cache.
-_CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
+CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 _SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}
+_UNDERFLOW = 80  # a loss whose probability is near the least that fp32 holds
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _ChunkedLoss(torch.autograd.Function):
         losses, correct = torch.empty_like(weights), torch.zeros_like(weights)
         grad_hidden = torch.empty_like(hidden)
         projection = (_PlainHead if type(head) is nn.Linear else _AnyHead)(head, trainable if learn else ())
-        chunk_rows = max(1, _CHUNK[hidden.device.type] // transform.vocabulary)
+        chunk_rows = max(1, CHUNK[hidden.device.type] // transform.vocabulary)
         for rows in _even_slices(len(hidden), chunk_rows):
             logits = projection.logits(hidden[rows], learn)
             if not learn:
@@ -101,19 +102,29 @@ def _cross_entropy(
         scores = scores * transform.scale
     if transform.cap:
         scores = (scores / transform.cap).tanh_().mul_(transform.cap)
-    log_probabilities = scores.log_softmax(-1)
-    losses = -log_probabilities.gather(1, targets)
+    if torch.compiler.is_compiling():  # a gather and a scatter would not fuse with the rest
+        log_sum = scores.logsumexp(-1, keepdim=True)
+        losses = log_sum - scores.gather(1, targets)
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+        gradient = torch.where(is_target, (-losses).expm1(), (scores - log_sum).exp())
+    else:
+        losses, gradient = _losses_and_probabilities(scores, targets)
+        gradient.scatter_(1, targets, (-losses).expm1())
     if weights is not None:
-        gradient = log_probabilities.exp_()
-        if torch.compiler.is_compiling():  # a scatter would not fuse with the rest
-            is_target = torch.arange(logits.shape[1], device=logits.device) == targets
-            gradient = torch.where(is_target, (-losses).expm1(), gradient)
-        else:
-            gradient.scatter_(1, targets, (-losses).expm1())
         if transform.cap:
             gradient *= 1 - (scores / transform.cap).square_()
         logits.copy_(gradient.mul_(weights[:, None] * transform.scale))
     return losses[:, 0]
+
+
+def _losses_and_probabilities(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if scores.is_cpu:  # this takes each exponential once, not twice; a GPU would have to wait for the test
+        probabilities = scores.softmax(-1)
+        losses = -probabilities.gather(1, targets).log_()
+        if losses.max() < _UNDERFLOW:
+            return losses, probabilities
+    log_probabilities = scores.log_softmax(-1)
+    return -log_probabilities.gather(1, targets), log_probabilities.exp_()
 
 
 class _AnyHead:
@@ -145,7 +156,7 @@ class _PlainHead(_AnyHead):
         if not hasattr(self, "weight"):
             self.weight = self.head.weight.to(compute_dtype(hidden))
         self.hidden = hidden.to(self.weight.dtype)
-        return F.linear(self.hidden, self.weight, self.head.bias)
+        return linear(self.hidden, self.weight, self.head.bias)
 
     def backward(self, grad_logits: Tensor) -> Tensor:
         for parameter, total in zip(self.trainable, self.gradients, strict=True):
@@ -154,12 +165,7 @@ class _PlainHead(_AnyHead):
                 continue
             for words in _even_slices(len(total), _SLICE[total.device.type] * 4 // total.shape[1]):
                 total[words].add_(grad_logits[:, words].T @ self.hidden)
-        return grad_logits @ self.weight
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+        return linear(grad_logits, self.weight.T)
 
 
 def _even_slices(count: int, most: int) -> list[slice]:

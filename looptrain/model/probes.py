@@ -87,6 +87,14 @@ def choose_paths(
     return Probed(chosen, faults, refused, probe.has_unused_weights)
 
 
+def path_fault(
+    objective: Objective, sample: Example, packing: Packing, paths: Sequence[str], longest: int
+) -> str | None:
+    """What is wrong with one packing and these paths, by the same probe."""
+    with _trial_weights(objective):
+        return _Probe(objective, sample, longest, bool).fault(packing, paths)
+
+
 def compilation_fault(
     objective: Objective, sample: Example, packing: Packing, longest: int, any_rank: AnyRank = bool
 ) -> str | None:
@@ -138,8 +146,10 @@ class _Probe:
                 return None
             return f"the losses differed by {errors[0]:.1%} and the gradient by {errors[1]:.1%}"
 
-        others = self._leak, self._hidden_limit, self._long_rows
-        for check in differs, *(partial(each, packing) for each in others if COMPILED not in paths):
+        checks: list[Callable[[], str | None]] = [differs]
+        if COMPILED not in paths:  # the rest is about attention, which compiling leaves as it is
+            checks += [partial(each, packing) for each in (self._leak, self._hidden_limit, self._long_rows)]
+        for check in checks:
             try:
                 found = check()
             except Exception as error:

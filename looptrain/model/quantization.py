@@ -37,7 +37,7 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
 def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
     """Keywords for a base that is stored in a format whose kernels have no backward pass."""
     stored = getattr(config, "quantization_config", None) or {}
-    kind = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(stored.get("quant_method"))
+    kind = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(stored.get("quant_method", ""))
     if kind is None:
         return {}
     if settings.quantization != "none":

@@ -51,8 +51,13 @@ def set_up(
     budget = memory.choose(first_step, resuming)
     check = partial(compilation_fault, objective, longest, packing, data.max_length, processes.any)
     tuned = Tuner(objective, memory, processes, settings, first_step, steps_left, check).tune()
-    choices = {"packing": probed.packing, "fast_paths": probed.fast_paths, **budget, **tuned.choices}
-    return Setup(memory, choices, probed.fallbacks | tuned.fallbacks, probed.has_unused_weights)
+    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
+    return Setup(
+        memory,
+        choices | budget | tuned.choices,
+        probed.fallbacks | tuned.fallbacks,
+        probed.has_unused_weights,
+    )
 
 
 def _most_step_tokens(data: PreparedData, rows: int) -> int:

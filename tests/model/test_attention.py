@@ -69,7 +69,7 @@ def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0):
 @contextmanager
 def blocks_of(size, kept_mask_bytes=2**20):
     attention._cached_plan.cache_clear()
-    sizes = {"BLOCK_QUERIES": {"cpu": size}, "_FUSED_CPU_QUERIES": size, "_KEPT_MASK_BYTES": kept_mask_bytes}
+    sizes = {"BLOCK_QUERIES": {"cpu": size}, "_KEPT_MASK_BYTES": kept_mask_bytes}
     with patch.multiple(blocks, **sizes):
         yield
     attention._cached_plan.cache_clear()

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from transformers.models.falcon import modeling_falcon
 
 from looptrain.config.schema import LoraConfig
 from looptrain.data.collators import collate
@@ -21,7 +22,8 @@ from tests.reference import (
 from tests.tiny import ARCHITECTURES, make_model
 
 CPU = torch.device("cpu")
-PADDED = {"bloom", "lfm2"}
+# In older Transformers, Falcon's attention cannot be replaced.
+PADDED = {"bloom", "lfm2"} | (set() if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS") else {"falcon"})
 
 
 def build(architecture, lora=None, dtype=torch.float32, **changes):
@@ -31,6 +33,10 @@ def build(architecture, lora=None, dtype=torch.float32, **changes):
     if lora is not None:
         model = wake_adapter(add_adapter(model.to(dtype), LoraConfig(rank=4, **lora), []))
     return Objective(model, dtype, CPU)
+
+
+def best_packing(architecture):
+    return "padded" if architecture in PADDED else "tree"
 
 
 def fast(objective, examples, packing):
@@ -53,8 +59,7 @@ def assert_equals_stock(objective, examples, packing, wanted="auto"):
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architecture_equals_its_own_forward(architecture, lora):
-    packing = "padded" if architecture in PADDED else "tree"
-    assert_equals_stock(build(architecture, lora), branching_examples(), packing)
+    assert_equals_stock(build(architecture, lora), branching_examples(), best_packing(architecture))
 
 
 @pytest.mark.parametrize("packing", ["flat", "padded"])
@@ -74,7 +79,7 @@ def test_fallbacks_equal_it_too(architecture, packing):
     ids=["lora", "dora", "whole"],
 )
 def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeypatch):
-    monkeypatch.setattr("looptrain.model.loss._CHUNK", {"cpu": 272 * 7})
+    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 272 * 7})
     monkeypatch.setattr("looptrain.model.loss._SLICE", {"cpu": 272 * 3})
     objective = build(architecture, lora)
     for name, weight in objective.named_parameters():
@@ -85,7 +90,7 @@ def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeyp
 
 @pytest.mark.parametrize("architecture", ["llama", "phi"])
 def test_a_plain_head_in_many_chunks(architecture, monkeypatch):
-    monkeypatch.setattr("looptrain.model.loss._CHUNK", {"cpu": 272 * 7})
+    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 272 * 7})
     monkeypatch.setattr("looptrain.model.loss._SLICE", {"cpu": 272 * 3})
     assert_equals_stock(build(architecture, tie_word_embeddings=True), branching_examples(), "tree")
 
@@ -158,7 +163,7 @@ def test_recomputing_keeps_the_gradient_with_dropout_on(architecture, layers):
     for count in 0, layers:
         objective.layers.recomputed = count
         torch.manual_seed(0)
-        gradients.append(fast(objective, branching_examples(), "tree")[1])
+        gradients.append(fast(objective, branching_examples(), best_packing(architecture))[1])
     assert relative_error(*gradients) < 1e-6
 
 
@@ -176,5 +181,5 @@ def test_fused_lora_with_dropout_equals_pefts():
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "phi", "falcon"])
 def test_16_bits_pass_the_probes(architecture, dtype):
     probed = choose_paths(build(architecture, {}, dtype), branching_examples()[0], "auto", 512)
-    assert probed.packing.value == "tree", probed.packing.reason
+    assert probed.packing.value == best_packing(architecture), probed.packing.reason
     assert not any(probed.faults.values()), probed.faults

@@ -9,7 +9,7 @@ import torch
 from looptrain.config.schema import LoraConfig
 from looptrain.data import collators
 from looptrain.errors import InputError
-from looptrain.model import fused, loss
+from looptrain.model import fused, fused_lora, loss
 from looptrain.model.lora import add_adapter
 from looptrain.model.objective import Objective
 from looptrain.model.probes import choose_paths
@@ -66,13 +66,13 @@ def test_a_loss_that_forgets_the_scale_is_turned_off(dtype, monkeypatch):
 
 
 def test_a_wrong_lora_gradient_is_caught_though_b_starts_at_zero(dtype, monkeypatch):
-    backward = fused._Lora.backward
+    backward = fused_lora._Lora.backward
 
     def broken(ctx, grad):
         rows, dropped, down, *rest = backward(ctx, grad)
         return rows, dropped, -down, *rest
 
-    monkeypatch.setattr(fused._Lora, "backward", staticmethod(broken))
+    monkeypatch.setattr(fused_lora._Lora, "backward", staticmethod(broken))
     packing, off = probe(fresh(dtype))
     assert (packing.value, off) == ("tree", {"fused LoRA"})
 
