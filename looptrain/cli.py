@@ -44,6 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("train", "train, or continue a run (the default command)", takes="config")
 
+    doctor = command("doctor", "test this machine on tiny models, with no network")
+    doctor.add_argument("--config", metavar="FILE", help="also try this run's own model and settings")
+    doctor.add_argument("--json", action="store_true", help="print one JSON object")
+
     evaluate = command("eval", "measure a run's result beside its base model", takes="run")
     evaluate.add_argument("--data", metavar="FILE", help="rows to use in place of the held-out ones")
     evaluate.add_argument(
@@ -82,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, extra = parser.parse_known_args(words or ["--help"])
     try:
-        if "config" in args:
+        if getattr(args, "config", None) is not None:
             args.config = load_config(args.config, parse_overrides(extra))
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -1,0 +1,30 @@
+"""`looptrain doctor`: test this machine, and print a line for each check as it ends."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+
+from looptrain.doctor.examine import examine
+from looptrain.errors import EXIT_FAILED
+from looptrain.terminal import is_first_process, printable
+from looptrain.training.processes import leave
+
+
+def run(args: Namespace) -> int:
+    checks = []
+    for check in examine(args.config):
+        checks.append(check)
+        if is_first_process() and not args.json:
+            status = "FAILED" if check.status == "failed" else check.status
+            print(printable(f"{status:8}{check.name}: {check.detail}"), flush=True)
+    counts = Counter(check.status for check in checks)
+    if is_first_process() and args.json:
+        print(json.dumps({"checks": [asdict(check) for check in checks]}, indent=2), flush=True)
+    elif is_first_process():
+        print(
+            f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped", flush=True
+        )
+    leave()
+    # Only rank 0 fails, or the launcher could end it before it has printed.
+    return EXIT_FAILED if counts["failed"] and is_first_process() else 0

@@ -1,0 +1,55 @@
+"""A check's outcome, and how a function becomes one."""
+
+import io
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from looptrain.errors import LooptrainError, cause_of
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+
+
+class Skipped(Exception):
+    """This machine cannot do what the check is about. The text is the reason."""
+
+
+class Failed(Exception):
+    """The text is the cause."""
+
+
+def run_check(name: str, check: Callable[[], str], remedy: str) -> Check:
+    """`remedy` follows the cause of a failure, unless that is a message of ours, which has its own."""
+    try:
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return Check(name, "passed", _for_a_report(check()))
+    except Skipped as reason:
+        return Check(name, "skipped", _for_a_report(str(reason)))
+    except LooptrainError as error:
+        return Check(name, "failed", _for_a_report(str(error)))
+    except Exception as error:
+        cause = str(error) if isinstance(error, Failed) else f"it raised {cause_of(error)}"
+        return Check(name, "failed", _for_a_report(f"{cause.rstrip('.')}. {remedy}"))
+
+
+def require(fault: str | None) -> None:
+    if fault:
+        raise Failed(fault)
+
+
+def _for_a_report(text: str) -> str:
+    """One line, without the user's name in it."""
+    home = str(Path.home())
+    return " ".join((text.replace(home, "~") if len(home) > 1 else text).split())

@@ -1,0 +1,84 @@
+"""Checks of one run's own model, data and settings. Nothing is written to its folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from looptrain.config.schema import Config
+from looptrain.data.collators import collate
+from looptrain.data.plan import Plan
+from looptrain.data.prepare import prepare_data
+from looptrain.doctor.check import Failed, Skipped
+from looptrain.export.formats import refuse_unexportable
+from looptrain.model.assemble import assemble
+from looptrain.model.base import find_base
+from looptrain.model.compilation import missing_compiler
+from looptrain.model.objective import COMPILED
+from looptrain.training.memory import explaining_lack_of_memory
+from looptrain.training.optimizers import build_optimizers
+from looptrain.training.processes import Processes, joined
+from looptrain.training.setup import Setup, set_up
+
+
+@dataclass
+class OwnRun:
+    config: Config
+    folder: Path
+    _setup: Setup | None = None
+    _missing_compiler: str | None = None
+
+    def starts(self) -> str:
+        with joined(self.config) as processes, explaining_lack_of_memory(self.config, processes.device):
+            return self._start(processes)
+
+    def packing(self) -> str:
+        choice = self._started().choices["packing"]
+        if (
+            "tree packing" in self._started().fallbacks
+        ):  # the tiny models show whether the machine is at fault
+            raise Skipped(f"this model trains {choice.value}: {choice.reason}")
+        return f"{choice.value} ({choice.reason})"
+
+    def fast_paths(self) -> str:
+        setup = self._started()
+        off = [path for path in setup.fallbacks if path != COMPILED and not path.endswith(" packing")]
+        if off:
+            raise Failed("; ".join(f"{path} is off, as {setup.fallbacks[path]}" for path in off))
+        return f"{setup.choices['fast_paths'].value} ({setup.choices['fast_paths'].reason})"
+
+    def compilation(self) -> str:
+        fault = self._started().fallbacks.get(COMPILED)
+        if self.config.train.compile is not True:
+            raise Skipped("add --train.compile true to try it on this model")
+        if fault:
+            raise Skipped(fault) if self._missing_compiler else Failed(fault)
+        return "the compiled layers match the model's own"
+
+    def _start(self, processes: Processes) -> str:
+        config, train, device = self.config, self.config.train, processes.device
+        base = find_base(config.model)
+        refuse_unexportable(config, base)
+        data = prepare_data(config, base.location, base.max_positions)
+        sharded = train.sharding == "fsdp" and processes.world_size > 1
+        objective, _ = assemble(config, base, data, processes.placement, device, sharded)
+        step = Plan(data, config).step(1)
+        setup = set_up(
+            objective, train, data, step, 0, processes, self.folder / "memory.json", resuming=False
+        )
+        layout = setup.memory.layout
+        result = objective(collate(layout.split(step.examples)[processes.rank][0], layout.packing).to(device))
+        result.objective.backward()
+        for optimizer in build_optimizers(objective.model, train):
+            optimizer.step()
+        if not bool(result.losses.isfinite().all()):
+            raise Failed("the loss of its first rows is not finite")
+        self._setup, self._missing_compiler = setup, missing_compiler(device)
+        return (
+            f"{base.config.model_type} loads in {processes.placement.precision.value} and takes a step of "
+            f"{train.optimizer}; passes of {layout.max_tokens} tokens fit, with "
+            f"{setup.memory.budget.recomputed_layers} layers recomputed"
+        )
+
+    def _started(self) -> Setup:
+        if self._setup is None:
+            raise Skipped("the run did not start")
+        return self._setup

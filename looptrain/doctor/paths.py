@@ -1,0 +1,194 @@
+"""Checks of each precision and fast path on tiny models, by the probes that training itself runs."""
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from looptrain.config.schema import TrainConfig
+from looptrain.data.collators import collate
+from looptrain.data.layout import Packing
+from looptrain.doctor import tiny
+from looptrain.doctor.check import Failed, Skipped, require
+from looptrain.errors import InputError
+from looptrain.model import flash, loss
+from looptrain.model.compilation import missing_compiler
+from looptrain.model.device import DTYPES, Hardware, choose
+from looptrain.model.fused import possible_fusions
+from looptrain.model.kernel_probe import kernel_fault
+from looptrain.model.objective import CHUNKED_LOSS, COMPILED, FLASH, Objective
+from looptrain.model.probes import compilation_fault, path_fault
+from looptrain.training.optimizers import build_optimizers
+
+_CPU = torch.device("cpu")
+# Relative errors of the losses and the gradient, against fp32 on the CPU. A broken kernel is off by about 1.
+_ALLOWED = {
+    "fp32": (1e-4, 1e-3),
+    "fp16": (2e-3, 0.02),
+    "bf16": (0.01, 0.1),
+    "int8": (0.02, 0.2),
+    "nf4": (0.1, 0.7),
+}
+_LONG_WINDOW = 1100
+Outcome = tuple[Tensor, Tensor]  # each target's loss, and the gradient
+
+
+@dataclass
+class Paths:
+    folder: Path
+    hardware: Hardware
+    device: torch.device
+    dtype: torch.dtype  # the one that training would take
+
+    def precision(self, name: str) -> str:
+        try:
+            choose(self.hardware, self.device.type, name)
+        except InputError:
+            raise Skipped("it needs a GPU of compute capability 8 or more") from None
+        if name == "bf16" and self.device.type == "mps" and not self.hardware.mps_bf16:
+            raise Skipped("it needs macOS 14 or later")
+        return self._against_the_cpu(self._objective("llama", DTYPES[name]), name)
+
+    def tree_attention(self) -> str:
+        return self._attention(["llama", "mistral", "gemma2"], [])
+
+    def flash_attention(self) -> str:
+        if not flash.has_flash_kernel(self.device, self.dtype):
+            raise Skipped(
+                "it needs an NVIDIA GPU of compute capability 8 or more, 16 bits, and a build with it"
+            )
+        return self._attention(["llama", "mistral"], [FLASH])
+
+    def chunked_loss(self) -> str:
+        for architecture in "llama", "gemma2":
+            self._probe(self._objective(architecture), "padded", [CHUNKED_LOSS])
+        vocabulary, generator = 2**15, torch.Generator().manual_seed(0)
+        count = loss.CHUNK[self.device.type] // vocabulary + 7
+        hidden = torch.randn(count, 16, generator=generator).to(self.device).requires_grad_()
+        targets = torch.randint(vocabulary, (count,), generator=generator).to(self.device)
+        head = nn.Linear(16, vocabulary, device=self.device)
+        weights = torch.ones(count, device=self.device)
+        total = loss.chunked_loss(hidden, head, loss.LogitTransform(vocabulary), targets, weights)[0]
+        found = torch.autograd.grad(total, [hidden, head.weight])
+        for rows in torch.arange(count, device=self.device).split(256):
+            F.cross_entropy(head(hidden[rows]), targets[rows], reduction="sum").backward()
+        if not (error := max(map(_error, found, [hidden.grad, head.weight.grad]))) < 1e-3:
+            raise Failed(f"over several chunks, the gradient differed by {error:.1%}")
+        return f"matches the model's own loss, with a soft cap too, and on {count:,} x {vocabulary:,} logits"
+
+    def fused_layers(self) -> str:
+        checked: dict[str, None] = {}
+        for architecture in "llama", "gpt2":
+            objective = self._objective(architecture)
+            for name in possible_fusions(objective.model):
+                self._probe(objective, "padded", [name], f"{name}: ")
+                checked[name] = None
+        return f"{', '.join(checked)} match the layers that they replace"
+
+    def recomputation(self) -> str:
+        objective = self._objective("gpt2", dropout=0.2).train()
+        objective.use_paths(objective.possible_paths())
+        gradients = []
+        for count, seed in (0, 0), (2, 0), (0, 1):
+            objective.layers.recomputed = count
+            torch.manual_seed(seed)
+            gradients.append(_outcome(objective, "tree")[1])
+        error, by_other_masks = _error(gradients[1], gradients[0]), _error(gradients[2], gradients[0])
+        if not error < by_other_masks / 20:
+            raise Failed(f"with dropout, recomputed layers changed the gradient by {error:.1%}")
+        return "the gradient is the same with dropout on"
+
+    def quantized(self, kind: str) -> str:
+        _require_bitsandbytes()
+        objective = self._objective("llama", quantization=kind)
+        with torch.no_grad():  # training evaluates first, which has spoilt later gradients on some CPUs
+            objective(collate(tiny.examples(), "padded").to(self.device))
+        self._probe(objective, "tree", possible_fusions(objective.model))
+        return self._against_the_cpu(objective, kind)
+
+    def optimizer_8bit(self) -> str:
+        _require_bitsandbytes()
+        if self.device.type == "mps":
+            raise Skipped("bitsandbytes has no kernel for it on MPS")
+        gradients = torch.randn(3, 128, 128, generator=torch.Generator().manual_seed(0)).to(self.device)
+        weights = []
+        for settings in TrainConfig(optimizer="adamw_8bit"), TrainConfig(optimizer="adamw"):
+            layer = nn.Linear(128, 128, bias=False, device=self.device)
+            weights.append(nn.init.zeros_(layer.weight))
+            (optimizer,) = build_optimizers(layer, settings)
+            for gradient in gradients:
+                layer.weight.grad = gradient.clone()
+                optimizer.step()
+        if not (error := _error(*weights)) < 0.1:
+            raise Failed(f"three steps differed from AdamW's by {error:.1%}")
+        return "three steps follow AdamW's"
+
+    def compilation(self) -> str:
+        if missing := missing_compiler(self.device):
+            raise Skipped(missing)
+        objective, (sample, *_) = self._objective("llama"), tiny.examples()
+        torch.compiler.reset()
+        objective.use_paths(objective.possible_paths())
+        require(compilation_fault(objective, sample, "tree", tiny.LONGEST))
+        objective.train().use_paths([*objective.paths, COMPILED])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            _outcome(objective, "tree")
+        return "a compiled layer matches the model's own, and serves another length as it is"
+
+    def _attention(self, architectures: list[str], paths: list[str]) -> str:
+        kernels = set()
+        for architecture in architectures:
+            objective = self._objective(architecture)
+            self._probe(objective, "tree", paths, f"on {architecture}, ")
+            for kind in objective.tree_attention.kinds:
+                kernels.add(kind.kernel)
+                if kind.window:
+                    longer = kind._replace(window=_LONG_WINDOW)
+                    require(kernel_fault(longer, tiny.LONGEST, self.device, self.dtype))
+        used = ", ".join(sorted(kernels))
+        return f"matches the model's own, across tiles and sliding windows; kernels: {used}"
+
+    def _objective(
+        self,
+        architecture: str,
+        dtype: torch.dtype | None = None,
+        quantization: str = "none",
+        dropout: float = 0.0,
+    ) -> Objective:
+        folder = tiny.saved_model(self.folder, architecture)
+        return tiny.objective(folder, self.device, dtype or self.dtype, quantization, dropout)
+
+    def _probe(self, objective: Objective, packing: Packing, paths: Sequence[str], where: str = "") -> None:
+        if fault := path_fault(objective, tiny.examples()[3], packing, paths, tiny.LONGEST):
+            raise Failed(where + fault)
+
+    def _against_the_cpu(self, objective: Objective, name: str) -> str:
+        objective.use_paths([])
+        reference = tiny.objective(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
+        errors = list(map(_error, _outcome(objective, "padded"), _outcome(reference, "padded")))
+        seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
+        if not all(error <= allowed for error, allowed in zip(errors, _ALLOWED[name], strict=True)):
+            raise Failed(seen)
+        return seen
+
+
+def _outcome(objective: Objective, packing: Packing) -> Outcome:
+    objective.zero_grad()
+    result = objective(collate(tiny.examples(), packing).to(objective.device))
+    result.objective.backward()
+    gradients = [weight.grad.flatten() for weight in objective.parameters() if weight.grad is not None]
+    return result.losses.cpu(), torch.cat(gradients).cpu()
+
+
+def _error(found: Tensor, right: Tensor | None) -> float:
+    assert right is not None
+    return float(((found - right).norm() / right.norm()).detach())
+
+
+def _require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise Skipped("bitsandbytes is not installed")

@@ -1,0 +1,86 @@
+"""Tiny random models and synthetic rows, so that no check needs the network or the user's data."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from looptrain.config.schema import LoraConfig, ModelConfig
+from looptrain.data.types import Example
+from looptrain.model.base import find_base
+from looptrain.model.load import load_model
+from looptrain.model.lora import add_adapter
+from looptrain.model.objective import Objective
+from looptrain.model.shards import set_dtypes
+
+LONGEST = 4096
+_VOCABULARY = 256
+_COMMON: dict[str, Any] = {
+    "vocab_size": _VOCABULARY,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": LONGEST,
+    "initializer_range": 0.06,  # larger than usual, so that attention is sharp enough to show a wrong mask
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_GROUPED = _COMMON | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
+_ARCHITECTURES = {
+    "llama": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 70},
+    "gemma2": _GROUPED
+    | {"sliding_window": 70, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gpt2": _COMMON,  # with dropout in its attention and its residuals
+}
+
+
+def examples(count: int = 4) -> list[Example]:
+    """Of differing lengths, behind a common prefix."""
+    draw = np.random.default_rng(0)
+    prefix = draw.integers(1, _VOCABULARY, 20)
+    rows = [np.r_[prefix, draw.integers(1, _VOCABULARY, 10 + 37 * index % 61)] for index in range(count)]
+    return [Example(row.astype(np.int32), np.arange(len(row)) >= 24) for row in rows]
+
+
+def write_rows(file: Path, count: int) -> Path:
+    rows = (
+        {"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in examples(count)
+    )
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return file
+
+
+def saved_model(parent: Path, architecture: str) -> Path:
+    folder = parent / architecture
+    if not folder.exists():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(architecture, **_ARCHITECTURES[architecture])
+        )
+        model.save_pretrained(folder)
+        words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(_VOCABULARY)}, "<1>"))
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>").save_pretrained(folder)
+    return folder
+
+
+def objective(
+    folder: Path, device: torch.device, dtype: torch.dtype, quantization: Any = "none", dropout: float = 0.0
+) -> Objective:
+    """Loaded as training loads it, with an adapter that already changes the model."""
+    settings = ModelConfig(name=str(folder), quantization=quantization)
+    attention = "eager" if folder.name == "gemma2" else "sdpa"  # which has no soft cap
+    model = load_model(find_base(settings), settings, attention, dtype, device)
+    model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout), [])
+    built = Objective(model, dtype, device).eval()
+    set_dtypes(built)
+    generator = torch.Generator().manual_seed(0)
+    for weight in built.parameters():
+        if weight.requires_grad:
+            weight.detach().copy_(0.05 * torch.randn(weight.shape, generator=generator))
+    return built
