@@ -127,6 +127,44 @@ def counting_syncs(file):
 
 
 @contextmanager
+def counting_compilations(file):
+    """Writes, for each step, how often rank 0 had compiled each function by the end of it."""
+    take_step, counts = loop.take_step, []
+
+    def counted(run):
+        step = take_step(run)
+        counts.append(list(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()))
+        return step
+
+    with patch.object(loop, "take_step", counted):
+        yield
+    if os.environ.get("RANK", "0") == "0":
+        Path(file).write_text(json.dumps(counts))
+
+
+@contextmanager
+def counting_gathers(file):
+    """Writes how often rank 0 gathered weights while it generated, and how many tokens it generated."""
+    answer, generate, counts = loop.answer, Objective.generate, {"gathers": 0, "tokens": 0}
+
+    def counted_generate(self, *arguments, **options):
+        answers = generate(self, *arguments, **options)
+        counts["tokens"] += max(map(len, answers))
+        return answers
+
+    def counted_answer(*arguments):
+        with torch.profiler.profile() as profile:
+            answers = answer(*arguments)
+        counts["gathers"] += sum("_allgather_base" in event.name for event in profile.events())
+        return answers
+
+    with patch.object(loop, "answer", counted_answer), patch.object(Objective, "generate", counted_generate):
+        yield
+    if os.environ["RANK"] == "0":
+        Path(file).write_text(json.dumps(counts))
+
+
+@contextmanager
 def weighing(file):
     """Writes the share of the weights that rank 0 has in its own memory, at three moments."""
     shard, release, shares = assemble.shard, Run.release_model, {}

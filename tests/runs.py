@@ -78,6 +78,13 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
+def assert_compiled_once(file):
+    """The file is from `faults.counting_compilations`. At most 4 recompilations, and none after step 2."""
+    counts = json.loads(Path(file).read_text())
+    assert counts[0], "nothing was compiled"
+    assert sum(count - 1 for count in counts[-1]) <= 4 and counts[-1] == counts[1], counts
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

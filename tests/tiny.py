@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "cohere": _GROUPED,
     "granite": _GROUPED | {"logits_scaling": 4.0, "attention_multiplier": 0.5},
     "mixtral": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": _GROUPED | _LOCAL | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
 }

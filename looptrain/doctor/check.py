@@ -1,9 +1,10 @@
 """A check's outcome, and how a function becomes one."""
 
 import io
+import logging
 import warnings
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,11 +30,7 @@ class Failed(Exception):
 def run_check(name: str, check: Callable[[], str], remedy: str) -> Check:
     """`remedy` follows the cause of a failure, unless that is a message of ours, which has its own."""
     try:
-        with (
-            redirect_stdout(io.StringIO()),
-            redirect_stderr(io.StringIO()),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with _silenced():
             return Check(name, "passed", _for_a_report(check()))
     except Skipped as reason:
         return Check(name, "skipped", _for_a_report(str(reason)))
@@ -47,6 +44,22 @@ def run_check(name: str, check: Callable[[], str], remedy: str) -> Check:
 def require(fault: str | None) -> None:
     if fault:
         raise Failed(fault)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Hide what the tiny runs and the libraries print, so that the report has one line for each check."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _for_a_report(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -63,7 +64,9 @@ def saved_model(parent: Path, architecture: str) -> Path:
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(architecture, **_ARCHITECTURES[architecture])
         )
-        model.save_pretrained(folder)
+        # Under a launcher, the model's own `save_pretrained` writes on rank 0 alone.
+        model.config.save_pretrained(folder)
+        save_file(dict(model.named_parameters()), folder / "model.safetensors")
         words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(_VOCABULARY)}, "<1>"))
         PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>").save_pretrained(folder)
     return folder

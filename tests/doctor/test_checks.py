@@ -1,0 +1,251 @@
+"""Each check of `doctor` fails when the thing that it checks is broken on purpose."""
+
+import dataclasses
+import re
+from importlib import metadata
+
+import numpy as np
+import pytest
+import torch
+
+from looptrain.data import collators
+from looptrain.doctor import examine, machine
+from looptrain.doctor.check import Check, Failed, run_check
+from looptrain.model import attention, block_kernels, blocks, compilation, flash, fused, fused_lora, layers
+from looptrain.model import loss as chunked
+from looptrain.model.device import Hardware
+from looptrain.training.checkpoint import Checkpoint
+from looptrain.training.memory import Memory
+from tests.flash import flash_on_cpu
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """`check(name)` makes that one check, as `doctor` would on this CPU."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(examine, "detect", Hardware)
+
+    def only(wanted):
+        def run(name, *rest):
+            return run_check(name, *rest) if name in (wanted, "device") else Check(name, "skipped", "")
+
+        monkeypatch.setattr(examine, "run_check", run)
+        attention._cached_plan.cache_clear()
+        (found,) = [each for each in examine.examine(None) if each.name == wanted]
+        attention._cached_plan.cache_clear()
+        return found
+
+    return only
+
+
+def assert_failed(found, words):
+    assert found.status == "failed", found
+    assert re.search(words, found.detail), found
+
+
+def changing(monkeypatch, owner, name, change):
+    """Pass each result of `owner.name` through `change`."""
+    function = getattr(owner, name)
+    is_static = isinstance(vars(owner).get(name), staticmethod)
+
+    def changed(*arguments, **options):
+        return change(function(*arguments, **options))
+
+    monkeypatch.setattr(owner, name, staticmethod(changed) if is_static else changed)
+
+
+def first_negated(gradients):
+    return None if gradients[0] is None else -gradients[0], *gradients[1:]
+
+
+def test_a_library_below_its_floor(check, monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(
+        metadata, "version", lambda name: "4.57.0" if name == "transformers" else version(name)
+    )
+    assert_failed(check("versions"), r'transformers 4\.57\.0.*pip install "transformers>=5\.17\.0"')
+
+
+def test_a_gpu_that_cannot_be_used(check, monkeypatch):
+    monkeypatch.setattr(examine, "detect", lambda: Hardware(gpu_fault="the driver is too old. Install X"))
+    assert_failed(check("driver"), "too old. Install X")
+    assert check("fp32").status == "passed"  # the rest is still checked, on the CPU
+
+
+def test_a_flash_attn_for_another_torch(check, monkeypatch):
+    monkeypatch.setattr(examine, "detect", lambda: Hardware(flash_attention_fault="undefined symbol"))
+    assert_failed(check("flash-attn package"), "undefined symbol.*build for this PyTorch")
+
+
+def test_a_device_that_does_not_work_ends_the_examination(monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", lambda _: 1 / 0)
+    *_, last = examine.examine(None)
+    assert last.name == "device"
+    assert_failed(last, "ZeroDivisionError")
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp16"])
+def test_a_precision_with_wrong_products(check, monkeypatch, name):
+    changing(monkeypatch, torch.nn.functional, "linear", lambda y: y * 1.3 if y.dtype.itemsize == 2 else y)
+    assert_failed(check(name), "from fp32 on the CPU.*another train.precision")
+
+
+def test_fp32_that_is_not_repeatable(check, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+
+    def noisy(output):
+        return output * (1 + 0.01 * torch.randn(output.shape, generator=generator))
+
+    changing(monkeypatch, torch.nn.functional, "linear", noisy)
+    assert_failed(check("fp32"), "from fp32 on the CPU")
+
+
+def test_a_tree_that_leaks(check, monkeypatch):
+    def leaking(tree):
+        return dataclasses.replace(tree, subtree_ends=np.full_like(tree.tokens, len(tree.tokens)))
+
+    changing(monkeypatch, collators, "build_tree", leaking)
+    assert_failed(check("tree attention"), "on llama, the losses differed")
+
+
+def test_a_tree_that_is_wrong_only_past_its_first_block(check, monkeypatch):
+    gather = blocks.Block.gather
+
+    def wrong_later(block, states):
+        is_late = block.queries.start > 400 and states.is_floating_point()
+        return gather(block, states.roll(1, 1) if is_late else states)
+
+    monkeypatch.setattr(blocks.Block, "gather", wrong_later)
+    assert_failed(check("tree attention"), r"on rows of \d+ tokens")
+
+
+def test_a_long_window_that_is_one_token_too_wide(check, monkeypatch):
+    plan = attention.plan
+    monkeypatch.setattr(
+        attention,
+        "plan",
+        lambda tree, kernel, window, like: plan(tree, kernel, window + (window > 500), like),
+    )
+    assert_failed(check("tree attention"), r"on rows of 1\d\d\d tokens")
+
+
+def test_a_soft_cap_that_is_left_out(check, monkeypatch):
+    probabilities = block_kernels._probabilities
+    monkeypatch.setattr(block_kernels, "_probabilities", lambda *given: probabilities(*given[:3], 0.0))
+    assert_failed(check("tree attention"), "on gemma2")
+
+
+def test_a_flash_kernel_that_raises(check, monkeypatch):
+    def refuse(*_):
+        raise TypeError("unexpected keyword argument 'enable_gqa'")
+
+    assert check("flash attention").status == "skipped"
+    with flash_on_cpu():
+        assert check("flash attention").detail.endswith("kernels: flash")
+        monkeypatch.setattr(flash.Flash, "forward", refuse)
+        assert_failed(check("flash attention"), "TypeError.*enable_gqa.*slower path")
+
+
+def test_a_loss_with_a_wrong_gradient(check, monkeypatch):
+    changing(monkeypatch, chunked._ChunkedLoss, "backward", first_negated)
+    assert_failed(check("chunked loss"), "the gradient by")
+
+
+def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
+    backward = chunked._PlainHead.backward
+
+    def forgetting(head, grad_logits):
+        for total in head.gradients:
+            total.zero_()
+        return backward(head, grad_logits)
+
+    monkeypatch.setattr(chunked._PlainHead, "backward", forgetting)
+    assert_failed(check("chunked loss"), "over several chunks")
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (fused._Normalize, "fused norm"),
+        (fused._Gate, "fused gate"),
+        (fused_lora._Lora, "fused LoRA"),
+        (fused_lora._LoraMlp, "fused MLP"),
+    ],
+)
+def test_a_fused_layer_with_a_wrong_gradient(check, monkeypatch, function, name):
+    changing(monkeypatch, function, "backward", first_negated)
+    assert_failed(check("fused layers"), f"^{name}: ")
+
+
+def test_recomputation_that_draws_another_mask(check, monkeypatch):
+    checkpoint = layers.checkpoint
+    monkeypatch.setattr(
+        layers,
+        "checkpoint",
+        lambda *given, **options: checkpoint(*given, **options, preserve_rng_state=False),
+    )
+    assert_failed(check("recomputation"), "with dropout, recomputed layers changed the gradient")
+
+
+def test_4_bit_weights_that_unpack_wrongly_in_backward(check, monkeypatch):
+    changing(monkeypatch, fused_lora, "dequantized", lambda weight: weight.flip(0))
+    assert_failed(check("4-bit"), "the gradient by.*bitsandbytes")
+
+
+@pytest.mark.parametrize(("name", "layer"), [("4-bit", "Linear4bit"), ("8-bit", "Linear8bitLt")])
+def test_quantized_layers_that_compute_something_else(check, monkeypatch, name, layer):
+    changing(monkeypatch, getattr(pytest.importorskip("bitsandbytes").nn, layer), "forward", torch.neg)
+    assert_failed(check(name), "bitsandbytes")
+
+
+def test_an_8_bit_optimizer_that_does_nothing(check, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes").optim.AdamW, "step", lambda _: None)
+    monkeypatch.setattr(pytest.importorskip("bitsandbytes").optim.AdamW8bit, "step", lambda _: None)
+    assert_failed(check("8-bit optimizer"), "differed from AdamW's by 100")
+
+
+def test_a_compiler_that_gives_wrong_results(check, monkeypatch):
+    def wrong(function):
+        return lambda *given, **options: 0.5 * function(*given, **options)
+
+    monkeypatch.setattr(compilation, "_compile", wrong)
+    assert_failed(check("compilation"), "differed.*train.compile = false")
+
+
+def test_a_compiled_layer_that_serves_one_length_only(check, monkeypatch):
+    def fixed(function, *_, **__):
+        return torch.compile(function, backend="eager", dynamic=False)
+
+    monkeypatch.setattr(layers, "compiled", fixed)
+    monkeypatch.setattr(chunked, "compiled", lambda function, *_, **__: function)
+    assert_failed(check("compilation"), "recompile")
+
+
+def test_no_compiler_is_a_skip_with_its_reason(check, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    found = check("compilation")
+    assert found.status == "skipped" and "no-such-compiler was not found" in found.detail
+
+
+def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
+    load = Checkpoint.load
+    monkeypatch.setattr(Checkpoint, "load", lambda self, model, _: load(self, model))
+    assert_failed(check("save and resume"), "differs from an unbroken run")
+
+
+def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
+    monkeypatch.setattr("looptrain.loop.is_out_of_memory", lambda _: False)
+    assert_failed(check("out of memory"), "allocate.*micro_batch_tokens")
+
+
+def test_a_retry_that_keeps_the_size_of_its_passes(check, monkeypatch):
+    monkeypatch.setattr(Memory, "shrink", lambda *_: None)
+    assert_failed(check("out of memory"), "not repeated in smaller passes")
+
+
+def test_a_failure_is_one_line_without_the_users_name(monkeypatch):
+    def fail():
+        raise Failed("cannot open\n  /home/ada/lib/x.so")
+
+    monkeypatch.setenv("HOME", "/home/ada")
+    assert run_check("x", fail, "Install it.").detail == "cannot open ~/lib/x.so. Install it."

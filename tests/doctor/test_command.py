@@ -1,0 +1,122 @@
+"""`looptrain doctor` as people run it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from looptrain import cli
+from looptrain.doctor import examine
+from looptrain.model import loss
+from looptrain.model.objective import Objective
+from tests.runs import LORA, ROOT, launcher, write_config
+
+NOT_ON_ONE_CPU = {"driver", "flash-attn package", "flash attention", "collectives", "FSDP"}
+ONLY_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+WITHOUT_NETWORK = """
+import os, sys
+from looptrain import cli
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(9))
+sys.exit(cli.main())
+"""
+# Rank 1 alone breaks the all-reduce's sum and the loading of shards.
+BROKEN_ON_RANK_1 = """
+import os, sys
+from accelerate import Accelerator
+from looptrain import cli
+from looptrain.doctor import examine
+from looptrain.training.checkpoint import Checkpoint
+listed, reduce, load = examine._of_the_machine, Accelerator.reduce, Checkpoint.load
+examine._of_the_machine = lambda *given: listed(*given)[-2:]
+if os.environ["RANK"] == "1":
+    Accelerator.reduce = lambda self, tensor, how: reduce(self, tensor + tensor.ndim, how)
+    Checkpoint.load = lambda self, model, optimizers: load(self, model)
+sys.exit(cli.main(["doctor", "--json"]))
+"""
+
+
+def by_name(output):
+    checks = json.loads(output)["checks"]
+    assert all(list(check) == ["name", "status", "detail"] and check["detail"] for check in checks)
+    return {check["name"]: check for check in checks}
+
+
+def with_status(checks, status):
+    return {name for name, check in checks.items() if check["status"] == status}
+
+
+def run(command, folder, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | ONLY_A_CPU | environment
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
+
+
+def test_this_machine_passes_without_a_network_and_nothing_is_left_behind(tmp_path):
+    cache = {"HF_HOME": str(tmp_path / "hub"), "LOOPTRAIN_CACHE": str(tmp_path / "cache")}
+    outcome = run([sys.executable, "-c", WITHOUT_NETWORK, "doctor", "--json"], tmp_path, **cache)
+    assert (outcome.returncode, outcome.stderr) == (0, ""), outcome.stdout
+    checks = by_name(outcome.stdout)
+    assert with_status(checks, "skipped") == NOT_ON_ONE_CPU and len(with_status(checks, "passed")) == 15
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_under_a_launcher_it_checks_the_collectives_and_fsdp(tmp_path):
+    outcome = run([*launcher(2), "-m", "looptrain", "doctor"], tmp_path, CXX="no-such-compiler")
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    lines = outcome.stdout.splitlines()
+    assert "passed  collectives: all-reduce and all-gather over gloo, on 2 processes" in lines
+    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "15 passed, 0 failed, 5 skipped"
+    assert len(lines) == 21
+
+
+def test_a_fault_on_one_rank_fails_the_collectives_and_fsdp(tmp_path):
+    (tmp_path / "broken.py").write_text(BROKEN_ON_RANK_1)
+    outcome = run([*launcher(2), "broken.py"], tmp_path)
+    checks = by_name(outcome.stdout)
+    assert outcome.returncode == 1 and with_status(checks, "failed") == {"collectives", "FSDP"}
+    assert "wrong sum" in checks["collectives"]["detail"] and "differs" in checks["FSDP"]["detail"]
+
+
+@pytest.fixture
+def own_run(tiny_run, tmp_path, monkeypatch, capsys):
+    """`own_run(changes)` is the exit code, and the checks that `--config` adds."""
+    monkeypatch.setattr(examine, "_of_the_machine", lambda *_: [])
+
+    def doctor(*changes):
+        file = write_config(tiny_run(LORA, *changes), tmp_path / "x.toml")
+        code = cli.main(["doctor", "--config", str(file), "--json"])
+        checks = by_name(capsys.readouterr().out)
+        assert not (tmp_path / "run").exists()
+        return code, {name.removeprefix("this run: "): check for name, check in checks.items() if ":" in name}
+
+    return doctor
+
+
+def test_a_runs_own_model_and_settings(own_run):
+    code, checks = own_run({"model.quantization": "nf4", "train.optimizer": "adafactor"})
+    assert code == 0 and with_status(checks, "passed") == {"start", "packing", "fast paths"}
+    assert "llama loads in fp32 and takes a step of adafactor" in checks["start"]["detail"]
+
+
+def test_a_run_that_cannot_start(own_run):
+    code, checks = own_run({"lora.targets": ["nothing"]})
+    assert code == 1 and with_status(checks, "failed") == {"start"}
+    assert "lora.targets" in checks["start"]["detail"]
+
+
+def test_a_model_that_cannot_take_the_tree_is_no_fault_of_the_machine(own_run, tiny_model):
+    code, checks = own_run({"model.name": str(tiny_model("lfm2"))})
+    assert code == 0 and checks["packing"]["detail"].startswith("this model trains padded")
+
+
+def test_a_fast_path_that_is_wrong_on_this_model_alone(own_run, tiny_model, monkeypatch):
+    monkeypatch.setattr(Objective, "measure_transform", lambda self: loss.LogitTransform(272))
+    code, checks = own_run({"model.name": str(tiny_model("granite"))})
+    assert code == 1 and checks["fast paths"]["detail"].startswith("chunked loss is off")
+
+
+def test_compilation_that_fails_on_this_model(own_run, monkeypatch):
+    monkeypatch.setattr("looptrain.model.compilation._compile", lambda _: 1 / 0)
+    code, checks = own_run({"train.compile": True})
+    assert code == 1 and with_status(checks, "failed") == {"compilation"}
