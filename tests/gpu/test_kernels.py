@@ -1,0 +1,47 @@
+"""The tree's kernels against plain attention, one row at a time."""
+
+import pytest
+import torch
+
+from looptrain.data.tree import build_tree
+from looptrain.model.attention import as_tensor, tree_attention
+from tests.flash import plain_attention
+from tests.reference import example, relative_error
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}
+
+
+def assert_follows_tree(kernel, device, dtype, width, window):
+    """Forks within a tile and past a block, a fork within a fork, a row of one token, and a stranger."""
+    trunk = [3] * (1100 if device == "cuda" else 200)
+    rows = [trunk + [4] * 130, trunk + [4] * 64 + [5] * 7, trunk + [6, 6], trunk[:77] + [7] * 200, [8, 8]]
+    tree = build_tree([example(row) for row in rows])
+    torch.manual_seed(0)
+    states = [
+        torch.randn(len(tree.tokens), heads, width, device=device, dtype=dtype, requires_grad=True)
+        for heads in (4, 2, 2)
+    ]
+    expected = torch.zeros(4, len(tree.tokens), width, device=device)
+    for path in tree.paths:
+        alone = [each[path].float().transpose(0, 1) for each in states]
+        expected[:, path] = plain_attention(*alone, width**-0.5, window - 1 if window else None)
+    output, _ = tree_attention(*states, as_tensor(tree), None, kernel, window, width**-0.5, 0.0, 0.0)
+    found, direction = output.transpose(0, 1).float(), torch.randn_like(expected)
+    ours, right = ([each, *torch.autograd.grad(each, states, direction)] for each in (found, expected))
+    errors = [
+        relative_error(first.float(), second.float()) for first, second in zip(ours, right, strict=True)
+    ]
+    assert all(error < TOLERANCE[dtype] for error in errors), errors
+
+
+@pytest.mark.parametrize(("width", "window"), [(64, 0), (80, 3), (128, 0), (128, 150), (256, 150)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_the_flash_kernel(device, flash_kernel, dtype, width, window):
+    assert_follows_tree("flash", device, dtype, width, window)
+
+
+@pytest.mark.parametrize("window", [0, 150])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("kernel", ["sdpa", "matmul"])
+def test_the_kernels_for_older_gpus_and_soft_caps(device, kernel, dtype, window):
+    assert_follows_tree(kernel, device, dtype, 64, window)

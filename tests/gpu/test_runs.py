@@ -1,0 +1,186 @@
+"""Whole runs against a naive loop in fp32, each with the path that its steps took."""
+
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache, partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import looptrain
+from looptrain import loop
+from looptrain.model import attention, compilation
+from looptrain.training import tuning
+from tests import faults
+from tests.launch.jobs import wait_until
+from tests.reference import mean_loss, naive_training
+from tests.runs import ROOT, assert_compiled_once, curve, planned, write_config
+
+TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}  # of the gradient's norm; a tenth of it for the loss
+BF16 = {"train.precision": "bf16"}
+
+
+def train_watched(config):
+    """The result, and the kernel, device and dtype of each attention call after start-up."""
+    train, plan, calls = loop.train, attention.plan, set()
+
+    def noted(tree, kernel, window, like):
+        calls.add((kernel, like.device.type, like.dtype))
+        return plan(tree, kernel, window, like)
+
+    with patch.object(loop, "train", patch.object(attention, "plan", noted)(train)):
+        result = looptrain.train(config)
+    assert result.summary["fallbacks"] == {} and result.summary["skipped_steps"] == 0
+    return result, calls
+
+
+def stock(config, **options):
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, device_map=config.train.device, **options)
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False  # or bitsandbytes may repack its weights
+    return PeftModel.from_pretrained(model, config.lora.adapter, is_trainable=True) if config.lora else model
+
+
+def assert_follows(result, config, model, steps=None):
+    losses, norms = zip(*naive_training(model, planned(config)[0][:steps], 1e-3), strict=True)
+    tolerance = TOLERANCE[result.summary["choices"]["precision"]["value"]]
+    assert curve(result.output_dir)[:steps] == pytest.approx(losses, rel=tolerance / 10)
+    assert curve(result.output_dir, "train/grad_norm")[:steps] == pytest.approx(norms, rel=tolerance)
+
+
+@pytest.mark.parametrize("method", ["lora", "full", "lora recomputed"])
+def test_bf16_on_the_flash_tree(gpu_run, device, flash_kernel, method):
+    config = gpu_run(BF16, {"train.gradient_checkpointing": "recomputed" in method}, lora="lora" in method)
+    result, calls = train_watched(config)
+    assert calls == {("flash", device, torch.bfloat16)}
+    assert_follows(result, config, stock(config))
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)])
+def test_the_other_precisions(gpu_run, device, precision, dtype):
+    config = gpu_run({"train.precision": precision})
+    result, calls = train_watched(config)
+    if device == "cpu":
+        kernel = "fused_cpu"
+    else:
+        kernel = "flash" if precision == "fp16" and torch.cuda.get_device_capability() >= (8, 0) else "sdpa"
+    assert calls == {(kernel, device, dtype)}
+    assert_follows(result, config, stock(config))
+
+
+def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, device):
+    config = gpu_run({"model.quantization": "nf4", "train.optimizer": "paged_adamw_8bit"})
+    result, calls = train_watched(config)
+    assert [call[1] for call in calls] == [device]
+    assert "fused MLP" in result.summary["choices"]["fast_paths"]["value"]
+    four_bit = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    assert_follows(result, config, stock(config, quantization_config=four_bit), steps=2)
+
+
+@pytest.mark.parametrize(
+    "method", [{}, {"model.quantization": "nf4", "train.gradient_checkpointing": True}], ids=["lora", "nf4"]
+)
+def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, method):
+    if device == "cpu":  # tests/test_compilation.py waits for the CPU's real compiler
+        monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="aot_eager")))
+    steps = BF16 | method | {"train.max_steps": 12}
+    eager = looptrain.train(gpu_run(steps, name="eager"))
+    with faults.counting_compilations(tmp_path / "counts"):
+        result, calls = train_watched(gpu_run(steps, {"train.compile": True}))
+    assert calls == {("flash", device, torch.bfloat16)}
+    assert_compiled_once(tmp_path / "counts")
+    assert curve(result.output_dir) == pytest.approx(curve(eager.output_dir), rel=TOLERANCE["bf16"] / 10)
+
+
+def test_sizes_of_pass_are_timed(gpu_run, device, monkeypatch):
+    monkeypatch.setattr(tuning, "_LIKELY_GAIN", 1000)  # so that four steps count as a long run
+    monkeypatch.setitem(tuning.SIZE_FACTORS, device, (0.125, 0.25, 2))
+    config = gpu_run()
+    result, _ = train_watched(config)
+    assert result.summary["choices"]["micro_batch_tokens"]["reason"].startswith("timed for a step at")
+    assert_follows(result, config, stock(config))
+
+
+@contextmanager
+def short_of_memory_from_step_2(device):
+    """On a GPU the allocator is capped below what step 1 took. On a CPU it is asked for the impossible."""
+    take_step = loop.take_step
+
+    def capping(run):
+        torch.cuda.reset_peak_memory_stats()
+        step = take_step(run)
+        if step.number == 1:
+            held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+            torch.cuda.empty_cache()
+            cap = torch.cuda.memory_reserved() + 0.6 * (peak - held)
+            torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+        return step
+
+    def exhausting(batch, result):
+        torch.empty(2**56 * (batch.size > 150), dtype=torch.uint8)
+        return result
+
+    try:
+        with (
+            patch.object(loop, "take_step", capping) if device == "cuda" else faults.during(2, 0, exhausting)
+        ):
+            yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_step_that_really_runs_out_of_memory_is_repeated(gpu_run, device, capsys):
+    config = gpu_run({"train.global_batch_size": 16, "train.max_steps": 2, "data.eval_size": 0})
+    with short_of_memory_from_step_2(device):
+        result, _ = train_watched(config)
+    assert "out of memory: the step is repeated" in capsys.readouterr().err
+    first, second = curve(result.output_dir, "train/passes")
+    assert first < second
+    assert_follows(result, config, stock(config))
+
+
+def test_a_kill_and_a_resume(gpu_run, tmp_path, capsys):
+    saving = {"train.max_steps": 40, "checkpoint.every": 2}
+    command = [
+        sys.executable,
+        "-m",
+        "looptrain",
+        "--config",
+        write_config(gpu_run(saving), tmp_path / "x.toml"),
+    ]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            wait_until(lambda: len(curve(tmp_path / "run")) >= 5, process)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGKILL and not (tmp_path / "run/final").exists()
+    resumed, _ = train_watched(gpu_run(saving))
+    assert "Resuming from" in capsys.readouterr().err
+    unbroken = looptrain.train(gpu_run(saving, name="unbroken"))
+    assert curve(resumed.output_dir) == pytest.approx(curve(unbroken.output_dir), rel=3e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "paged_adamw", "adafactor"])
+def test_a_run_moves_between_the_cpu_and_the_gpu(tiny_run, device, optimizer):
+    changes = {"train.optimizer": optimizer, "train.epochs": 2, "train.tf32": False}
+    for step, where in (3, device), (5, "cpu"), (7, device):
+        with faults.signalled(step):
+            looptrain.train(tiny_run(changes, {"train.device": where}))
+    moved, unmoved = (looptrain.train(tiny_run(changes, name=name)) for name in ("run", "unmoved"))
+    assert curve(moved.output_dir) == pytest.approx(curve(unmoved.output_dir), rel=1e-3)
+
+
+def test_answers_and_a_merged_export(gpu_run, device):
+    config = gpu_run({"export.formats": ["merged"], "eval.samples": 2, "eval.max_new_tokens": 4})
+    result, _ = train_watched(config)
+    merged = AutoModelForCausalLM.from_pretrained(result.output_dir / "merged", device_map=device)
+    before, *_, after = curve(result.output_dir, "eval/loss")
+    assert abs(mean_loss(merged, planned(config)[1]) - after) < (before - after) / 5
