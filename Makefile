@@ -9,6 +9,8 @@ OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
 # About five minutes' worth, the slowest first. Each dependency is used by at least one.
 CORE_TESTS := tests/test_processes.py tests/test_loop.py tests/model/test_methods.py \
+	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
+	tests/test_compilation.py tests/model/test_stored_quantized.py tests/model/test_backends.py \
 	tests/model/test_fast_paths.py tests/model/test_attention.py tests/test_compat.py tests/test_optional.py \
 	tests/test_locks.py tests/config tests/data/test_files.py tests/data/test_formats.py \
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \

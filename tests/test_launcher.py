@@ -15,6 +15,7 @@ import looptrain
 from benchmarks.soak import kill, soak
 from looptrain.training.processes import Processes
 from looptrain.training.stop import Stop
+from tests import faults
 from tests.launch.jobs import wait_until
 from tests.runs import LORA, curve, free_port, launcher, summary, write_config
 from tests.tiny import write_jsonl
@@ -87,6 +88,18 @@ def test_a_second_ctrl_c_exits_at_once(monkeypatch, tiny_run, tmp_path):
         time.sleep(0.6)
         signal.raise_signal(signal.SIGINT)
     assert exits == [130]
+
+
+def test_a_second_interrupt_spares_a_notebooks_kernel(tiny_run, monkeypatch):
+    def interrupted_save(_):
+        time.sleep(0.6)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "_exit", lambda _: pytest.fail("the process was ended"))
+    with monkeypatch.context() as patch, faults.signalled(2, name="SIGINT"), pytest.raises(KeyboardInterrupt):
+        patch.setattr("looptrain.training.run.Run.save", interrupted_save)
+        looptrain.train(tiny_run())
+    assert looptrain.train(tiny_run()).status == "finished"
 
 
 SLOW_TO_SAVE = """

@@ -24,9 +24,10 @@ def stock(config):
 
 
 @pytest.mark.parametrize("packing", ["tree", "flat", "padded"])
-@pytest.mark.parametrize("passes", [1, 4])
-def test_losses_and_norms_equal_a_naive_loop(tiny_run, passes, packing):
-    config = tiny_run(CONSTANT, {"train.gradient_accumulation_steps": passes, "train.packing": packing})
+@pytest.mark.parametrize(("passes", "recompute"), [(1, False), (4, True)])
+def test_losses_and_norms_equal_a_naive_loop(tiny_run, passes, recompute, packing):
+    layout = {"train.gradient_accumulation_steps": passes, "train.gradient_checkpointing": recompute}
+    config = tiny_run(CONSTANT, layout, {"train.packing": packing})
     result = looptrain.train(config)
     steps, held_out = planned(config)
     model = stock(config)
@@ -104,6 +105,19 @@ def test_fp16_trains_fp32_weights_and_repeats_a_step_that_overflows(tiny_run, mo
     assert {weight.dtype for weight in final_weights(half.output_dir).values()} == {torch.float32}
     norms = curve(half.output_dir, "train/grad_norm")
     assert norms == pytest.approx(curve(exact.output_dir, "train/grad_norm"), rel=0.01)
+
+
+def test_fp16_keeps_its_loss_scale_where_halving_it_did_not_help(tiny_run, monkeypatch):
+    clip, scales = looptrain.loop.clip, []
+
+    def nan_in_step_2(run, scale):
+        scales.append((run.state.step + 1, scale))
+        return math.nan if run.state.step == 1 else clip(run, scale)
+
+    monkeypatch.setattr(looptrain.loop, "clip", nan_in_step_2)
+    result = looptrain.train(tiny_run(LORA, {"train.precision": "fp16", "train.max_steps": 3}))
+    assert result.summary["skipped_steps"] == 1
+    assert scales[0] == (1, 2**14) and scales[-2:] == [(2, 1), (3, 2**14)]
 
 
 def test_a_run_that_stays_non_finite_fails(tiny_run, monkeypatch):

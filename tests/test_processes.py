@@ -119,7 +119,8 @@ def runs(tiny_model, sums_file, tmp_path_factory):
     )
     launch(
         3,
-        ["1 pass", "4 passes", "fsdp", "unbroken"],
+        ["1 pass", "4 passes", "unbroken"],
+        (config(3, "fsdp"), "counting_gathers", str(root / "gathers.json")),
         (config(3, "broken"), "signalled", 3, 2),
         config(3, "broken"),
         (config(3, "moved", FSDP), "signalled", 7),
@@ -221,6 +222,12 @@ def test_ddp_and_fsdp_generate_the_same_answers(runs):
         return [line["samples"] for line in lines]
 
     assert answers(2) == answers(3) and len(answers(2)[0]) == 3
+
+
+def test_fsdp_gathers_once_for_an_evaluations_answers_and_not_for_each_token(runs):
+    evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
+    counts = json.loads((runs.root / "gathers.json").read_text())
+    assert counts == {"tokens": 4 * evaluations, "gathers": 3 * evaluations}  # two layers, and the rest
 
 
 def test_a_nan_on_one_rank_is_applied_by_none(runs):

@@ -18,6 +18,7 @@ H100 = Hardware(cuda_capability=(9, 0), flash_attention=True, cpu_bf16=True)
         (Hardware(cpu_bf16=True), {}, "cpu bf16 sdpa"),
         (Hardware(mps=True, cpu_bf16=True), {}, "mps fp32 sdpa"),
         (Hardware(mps=True), {"precision": "bf16"}, "mps bf16 sdpa"),
+        (Hardware(mps=True, mps_bf16=True), {}, "mps bf16 sdpa"),
         (A100, {}, "cuda bf16 sdpa"),
         (T4, {}, "cuda fp16 sdpa"),
         (H100, {}, "cuda bf16 flash_attention_2"),
@@ -69,3 +70,27 @@ def test_a_real_failure_to_allocate_is_recognized():
         torch.empty(2**60, dtype=torch.uint8)
     assert device.is_out_of_memory(caught.value)
     assert not device.is_out_of_memory(RuntimeError("shapes do not match"))
+
+
+@pytest.mark.parametrize(
+    ("message", "is_memory"),
+    [
+        ("Invalid buffer size: 18.00 GB", True),
+        ("MPS backend out of memory (MPS allocated: 9.00 GB)", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("could not create a primitive", True),
+        ("could not create a primitive descriptor for the matmul primitive", False),
+    ],
+)
+def test_the_words_that_mean_out_of_memory(message, is_memory):
+    assert device.is_out_of_memory(RuntimeError(message)) is is_memory
+
+
+def test_a_flash_attn_that_was_built_for_another_torch_is_not_used(monkeypatch, tmp_path):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(device, "gpu_fault", lambda: None)
+    for name, value in {"is_available": True, "device_count": 1, "get_device_capability": (9, 0)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    attention = choose(device.detect()).attention
+    assert attention.value == "sdpa" and "undefined symbol" in attention.reason

@@ -9,6 +9,7 @@ from transformers.models.falcon import modeling_falcon
 from looptrain.config.schema import LoraConfig
 from looptrain.data.collators import collate
 from looptrain.model.lora import add_adapter
+from looptrain.model.loss import LogitTransform, chunked_loss
 from looptrain.model.objective import CHUNKED_LOSS, Objective
 from looptrain.model.probes import choose_paths
 from tests.reference import (
@@ -36,6 +37,8 @@ def build(architecture, lora=None, dtype=torch.float32, **changes):
 
 
 def best_packing(architecture):
+    if architecture == "gpt_oss":  # the tree has no attention sinks
+        return "flat"
     return "padded" if architecture in PADDED else "tree"
 
 
@@ -45,9 +48,10 @@ def fast(objective, examples, packing):
     return result.objective.item(), take_gradient(objective)
 
 
-def assert_equals_stock(objective, examples, packing, wanted="auto"):
+def assert_equals_stock(objective, examples, packing, wanted="auto", recomputed=0):
     loss = summed_loss(objective.model, examples)
     gradient = take_gradient(objective)
+    objective.layers.recomputed = recomputed
     probed = choose_paths(objective, branching_examples()[0], wanted, 512)
     assert probed.packing.value == packing, probed.packing.reason
     assert not any(probed.faults.values()), probed.faults
@@ -60,6 +64,12 @@ def assert_equals_stock(objective, examples, packing, wanted="auto"):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architecture_equals_its_own_forward(architecture, lora):
     assert_equals_stock(build(architecture, lora), branching_examples(), best_packing(architecture))
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_the_tree_with_recomputation_equals_it_too(architecture, lora):
+    assert_equals_stock(build(architecture, lora), branching_examples(), "tree", recomputed=2)
 
 
 @pytest.mark.parametrize("packing", ["flat", "padded"])
@@ -135,6 +145,25 @@ def test_a_zero_head_gives_the_loss_of_a_uniform_guess():
     batch = collate([example([5, 6, 7]), example([8, 9, 10])], "tree")
     assert batch.weights.sum() == 4
     assert objective(batch).objective.item() / 4 == pytest.approx(math.log(32))
+
+
+def test_a_target_whose_probability_underflows_keeps_its_loss():
+    head = torch.nn.Linear(1, 3, bias=False)
+    head.weight.data = torch.tensor([[0.0], [-200.0], [-200.0]])
+    hidden = torch.ones(2, 1, requires_grad=True)
+    total, losses, _ = chunked_loss(hidden, head, LogitTransform(3), torch.tensor([1, 0]), torch.ones(2))
+    total.backward()
+    assert losses.tolist() == [200, 0] and hidden.grad.tolist() == [[200], [0]]
+
+
+def test_a_16_bit_heads_gradient_is_summed_in_fp32(monkeypatch):
+    """As under FSDP. In bf16, a sum of ones would stop growing at 256."""
+    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 2})
+    head, count = torch.nn.Linear(1, 2, bias=False, dtype=torch.bfloat16), 1024
+    torch.nn.init.zeros_(head.weight)
+    hidden, targets = torch.full((count, 1), 2, dtype=torch.bfloat16), torch.zeros(count, dtype=torch.long)
+    chunked_loss(hidden, head, LogitTransform(2), targets, torch.ones(count))[0].backward()
+    assert head.weight.grad.tolist() == [[-count], [count]]
 
 
 @pytest.mark.parametrize("passes", [1, 4])

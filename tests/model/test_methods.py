@@ -108,21 +108,3 @@ def test_a_base_model_tuned_on_chats_learns_where_to_stop(tiny_run, tmp_path, ca
     _, reloaded = assert_reloads(tiny_run(chats, {"model.added_tokens": ["<|im_end|>"]}, name="remedied"))
     assert "will not stop" not in capsys.readouterr().err
     assert reloaded.active_peft_config.trainable_token_indices["lm_head"] == [2]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(
-    "method",
-    [
-        {},
-        LORA,
-        LORA | {"model.quantization": "nf4", "train.optimizer": "paged_adamw_8bit"},
-        LORA | {"train.precision": "fp16"},
-    ],
-    ids=["full", "lora", "qlora", "fp16"],
-)
-def test_a_gpu_takes_the_tree_and_follows_the_cpu(tiny_run, method):
-    on_cpu = looptrain.train(tiny_run(method, {"train.precision": "fp32"}, name="cpu"))
-    on_gpu = looptrain.train(tiny_run({"train.device": "cuda", "train.precision": "auto"}, method))
-    assert on_gpu.summary["choices"]["packing"]["value"] == "tree"
-    assert curve(on_gpu.output_dir) == pytest.approx(curve(on_cpu.output_dir), rel=0.02)

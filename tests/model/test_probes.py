@@ -9,7 +9,7 @@ import torch
 from looptrain.config.schema import LoraConfig
 from looptrain.data import collators
 from looptrain.errors import InputError
-from looptrain.model import fused, fused_lora, loss
+from looptrain.model import attention, fused, fused_lora, loss
 from looptrain.model.lora import add_adapter
 from looptrain.model.objective import Objective
 from looptrain.model.probes import choose_paths
@@ -117,3 +117,26 @@ def test_a_fused_layer_with_a_wrong_gradient_is_turned_off(dtype, function, path
     monkeypatch.setattr(function, "backward", staticmethod(broken))
     packing, off = probe(fresh(dtype))
     assert (packing.value, off) == ("tree", {path})
+
+
+def test_a_window_that_is_one_token_off_is_caught_however_long(dtype, monkeypatch):
+    plan = attention.plan
+    monkeypatch.setattr(
+        attention, "plan", lambda tree, kernel, window, like: plan(tree, kernel, window + 1, like)
+    )
+    packing, _ = probe(fresh(dtype, "mistral", sliding_window=300))
+    assert packing.value == "flat"
+    assert "on rows of 670 tokens" in packing.reason
+
+
+def test_a_model_that_overflows_in_fp16_alone_is_told_so(dtype):
+    def loud(dtype):
+        objective = fresh(dtype)
+        for name, weight in objective.named_parameters():
+            if name.endswith("post_attention_layernorm.weight"):
+                weight.data.fill_(2000)
+        return objective
+
+    assert probe(loud(dtype))[0].value == "tree"
+    with pytest.raises(InputError, match=r'overflows in fp16.*train\.precision = "bf16"'):
+        probe(loud(torch.float16))

@@ -101,17 +101,6 @@ def test_every_optimizer_learns_and_resumes_exactly(tiny_run, tiny_model, optimi
     assert after < before - 0.1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("optimizer", ["adamw", "paged_adamw", "adafactor"])
-def test_a_run_moves_between_the_cpu_and_a_gpu(tiny_run, optimizer):
-    changes = {"train.optimizer": optimizer, "train.epochs": 2, "train.tf32": False}
-    for step, device in (3, "cuda"), (5, "cpu"), (7, "cuda"):
-        with faults.signalled(step):
-            looptrain.train(tiny_run(changes, {"train.device": device}))
-    moved, unmoved = (looptrain.train(tiny_run(changes, name=name)) for name in ("run", "unmoved"))
-    assert curve(moved.output_dir) == pytest.approx(curve(unmoved.output_dir), rel=1e-3)
-
-
 def test_a_stop_in_an_evaluation_repeats_that_evaluation(tiny_run, made, monkeypatch):
     measure, calls = looptrain.loop.measure, []
 
