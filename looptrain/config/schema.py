@@ -169,7 +169,7 @@ class TrainConfig(Section):
     gradient_accumulation_steps: Count | Auto = "auto"
     """Passes for a step on each process, as far as its rows can be split. Never changes the update."""
     micro_batch_tokens: Count | Auto = "auto"
-    """The most tokens in one pass. An example is never split, so a longer one runs alone."""
+    """The most tokens in one pass; a longer example runs alone. On a GPU, `auto` times several sizes."""
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     """The peak rate. Unset: 2e-4 with LoRA, 2e-5 without."""
     schedule: Literal["cosine", "cosine_with_restarts", "linear", "wsd", "constant"] = "cosine"
@@ -205,7 +205,7 @@ class TrainConfig(Section):
     packing: Literal["auto", "tree", "flat", "padded"] = "auto"
     """How a pass is laid out. `auto` takes the first that matches the model's own forward pass."""
     compile: bool | Auto = "auto"
-    """Use `torch.compile`. `auto` does so only where it was measured to pay."""
+    """Compile the layers. `auto` times both forms where the run is long enough to repay it."""
     sharding: Literal["none", "fsdp"] = "none"
     """`fsdp` shards weights, gradients and optimizer state over the processes."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
