@@ -12,13 +12,15 @@ from looptrain.data.tree import Shape
 from looptrain.model.block_kernels import KERNELS, Settings
 
 BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
+_KEY_MULTIPLE = 32  # a CPU's softmax in bf16 takes twice as long on rows that end within a vector
 _KEPT_MASK_BYTES = 2**26  # masks beyond these are made again for each layer
 
 
 @dataclass
 class Block:
     queries: slice
-    keys: list[slice]  # the first query's ancestors, then the block itself
+    keys: list[slice]  # the first query's ancestors, then the block itself, then any padding
+    padding: int  # this many last keys only round the count up, and no query sees them
     unmasked: int  # the mask leaves out this many first keys, which every query sees
     mask: Tensor | None = None
 
@@ -92,7 +94,9 @@ class Blocks:
             seen_by_all &= shape.positions[keys] > shape.positions[queries].max() - self._window
         spans = np.split(keys, np.flatnonzero(np.diff(keys) > 1) + 1)
         slices = [slice(int(span[0]), int(span[-1]) + 1) for span in spans]
-        return Block(queries, slices, 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin()))
+        padding = min(-len(keys) % _KEY_MULTIPLE, len(shape.positions))
+        unmasked = 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin())
+        return Block(queries, slices + [slice(0, padding)] * bool(padding), padding, unmasked)
 
     def _mask(self, block: Block) -> Tensor:
         """Additive, as [queries, the last keys]."""
@@ -103,6 +107,7 @@ class Blocks:
         hidden = (key > query) | (query >= subtree_end)
         if self._window:
             hidden |= key_position <= query_position - self._window
+        hidden[:, hidden.shape[1] - block.padding :] = True
         mask = hidden.new_zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
         if mask.nbytes <= self._room:
             block.mask, self._room = mask, self._room - mask.nbytes

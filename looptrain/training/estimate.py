@@ -20,7 +20,7 @@ _OPTIMIZER_BYTES_PER_WEIGHT = {
     "adafactor": 0,
     "muon": 4,
 }
-FASTEST_PASS_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 16384}
+FASTEST_PASS_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 _LIBRARIES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
 _LOGITS = 0.2e9
 
