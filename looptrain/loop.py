@@ -85,7 +85,7 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
     torch.manual_seed(int(seed.generate_state(1)[0]))
     # Ranks average their gradients, so the world size turns that back into a sum.
     weight = loss_scale * processes.world_size / step.targets
-    run.objective.zero_grad()
+    clear_gradients(run)
     passes = []
     try:
         for batch in batches:
@@ -106,7 +106,7 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
 
 def clip(run: Run, loss_scale: float) -> float:
     """Returns the norm before clipping. It comes from synced gradients, so it is the same on every rank."""
-    weights = [weight for weight in run.objective.parameters() if weight.grad is not None]
+    weights = [weight for weight in run.weights if weight.grad is not None]
     if loss_scale != 1:
         torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], loss_scale)
     norm = run.processes.accelerator.clip_grad_norm_(weights, run.config.train.max_grad_norm or math.inf)
@@ -127,9 +127,14 @@ def update(run: Run, rate: float, finite: bool) -> None:
         optimizer.step()
     state.record_step(applied=finite)
     run.updating = False
-    run.objective.zero_grad()
+    clear_gradients(run)
     if not finite:
         warn(f"step {state.step} is skipped on every rank: its loss or gradient is not finite (NaN or inf).")
+
+
+def clear_gradients(run: Run) -> None:
+    for optimizer in run.optimizers:
+        optimizer.zero_grad()
 
 
 def evaluation_due(run: Run) -> bool:

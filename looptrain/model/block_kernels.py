@@ -93,13 +93,13 @@ class Matmul(Kernel):
         weights, _ = _probabilities(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
         if settings.dropout:
             weights *= keep_mask(weights, settings.dropout, settings.seed)
-        return (weights @ value).view(len(query), -1, value.shape[2]), None
+        return weights.bmm(value).view(len(query), -1, value.shape[2]), None
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
         query, key, value, mask, settings = arguments
         queries, grad = _grouped(query, len(key)) * settings.scale, _grouped(grad, len(key))
         weights, capped = _probabilities(queries, key, mask, settings.softcap)
-        kept, grad_weights = weights, grad @ value.mT
+        kept, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
             keep = keep_mask(weights, settings.dropout, settings.seed)
             kept, grad_weights = weights * keep, grad_weights.mul_(keep)
@@ -107,9 +107,9 @@ class Matmul(Kernel):
         if capped is not None:
             grad_scores *= 1 - capped.square()
         return (
-            (grad_scores @ key).mul_(settings.scale).view(query.shape),
-            grad_scores.mT @ queries,
-            kept.mT @ grad,
+            grad_scores.bmm(key).mul_(settings.scale).view(query.shape),
+            grad_scores.mT.bmm(queries),
+            kept.mT.bmm(grad),
         )
 
 
@@ -122,7 +122,7 @@ def _probabilities(
     queries: Tensor, keys: Tensor, mask: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor | None]:
     """Also the tanh of the soft cap, which its derivative needs."""
-    scores, capped = queries @ keys.mT, None
+    scores, capped = queries.bmm(keys.mT), None
     if softcap:
         capped = scores.div_(softcap).tanh_()
         scores = capped * softcap

@@ -19,19 +19,14 @@ _KEPT_MASK_BYTES = 2**26  # masks beyond these are made again for each layer
 @dataclass
 class Block:
     queries: slice
-    keys: list[slice]  # the first query's ancestors, then the block itself, then any padding
+    keys: Tensor  # the first query's ancestors, then the block itself, then any padding
     padding: int  # this many last keys only round the count up, and no query sees them
     unmasked: int  # the mask leaves out this many first keys, which every query sees
     mask: Tensor | None = None
 
     def gather(self, states: Tensor) -> Tensor:
         """From [heads, tokens, width]."""
-        return torch.cat([states[:, span] for span in self.keys], dim=1)
-
-    def scatter_add(self, totals: Tensor, gathered: Tensor) -> None:
-        sizes = [span.stop - span.start for span in self.keys]
-        for span, part in zip(self.keys, gathered.split(sizes, dim=1), strict=True):
-            totals[:, span].add_(part)
+        return states.index_select(1, self.keys)
 
 
 class Blocks:
@@ -52,6 +47,7 @@ class Blocks:
         output = query.new_empty(tokens, heads, value.shape[2])
         log_sum_exp = query.new_zeros(heads, tokens, dtype=torch.float32)
         query, key, value = self._by_head(query, key, value)
+        key, value = key.contiguous(), value.contiguous()
         for index, block in enumerate(self.blocks):
             states = query[:, block.queries], block.gather(key), block.gather(value)
             attended, sums = self.kernel.forward(*states, self._mask(block), settings.for_block(index))
@@ -73,14 +69,15 @@ class Blocks:
         grad_query = query.new_empty(query.shape)
         grad, output, query, key, value = self._by_head(grad, output, query, key, value)
         grad_key, grad_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        key, value = key.contiguous(), value.contiguous()
         for index, block in enumerate(self.blocks):
             own = (each[:, block.queries] for each in (grad, output, log_sum_exp, query))
             of_queries, of_keys, of_values = self.kernel.backward(
                 *own, block.gather(key), block.gather(value), self._mask(block), settings.for_block(index)
             )
             grad_query[block.queries] = of_queries.transpose(0, 1)
-            block.scatter_add(grad_key, of_keys)
-            block.scatter_add(grad_value, of_values)
+            grad_key.index_add_(1, block.keys, of_keys.float())
+            grad_value.index_add_(1, block.keys, of_values.float())
         grad_key, grad_value = (each.to(grad_query.dtype).transpose(0, 1) for each in (grad_key, grad_value))
         return grad_query, grad_key.contiguous(), grad_value.contiguous()
 
@@ -92,11 +89,11 @@ class Blocks:
         seen_by_all = (keys < queries.start) & (shape.subtree_ends[keys] >= queries.stop)
         if self._window:
             seen_by_all &= shape.positions[keys] > shape.positions[queries].max() - self._window
-        spans = np.split(keys, np.flatnonzero(np.diff(keys) > 1) + 1)
-        slices = [slice(int(span[0]), int(span[-1]) + 1) for span in spans]
-        padding = min(-len(keys) % _KEY_MULTIPLE, len(shape.positions))
+        padding = -len(keys) % _KEY_MULTIPLE
         unmasked = 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin())
-        return Block(queries, slices + [slice(0, padding)] * bool(padding), padding, unmasked)
+        return Block(
+            queries, send(torch.from_numpy(np.pad(keys, (0, padding))), self._nodes.device), padding, unmasked
+        )
 
     def _mask(self, block: Block) -> Tensor:
         """Additive, as [queries, the last keys]."""

@@ -52,6 +52,7 @@ class Run:
     feed: Feed
     objective: Objective
     wrapped: nn.Module  # the objective under DDP, where there are several unsharded processes
+    weights: list[nn.Parameter]  # the trained ones, listed once since a walk over the model is slow
     optimizers: list[Optimizer]
     memory: Memory
     checkpoints: Checkpoints
@@ -73,7 +74,7 @@ class Run:
         self.updating = True
         self.optimizers.clear()
         self.processes.accelerator.free_memory()  # it holds DDP's wrapper too
-        del self.objective, self.wrapped, self.memory
+        del self.objective, self.wrapped, self.weights, self.memory
         reclaim_memory(self.processes.device)
 
     def summarize(self, status: str, **more: Any) -> None:
@@ -176,6 +177,7 @@ def build_run(
         feed=Feed(plan, processes.rank),
         objective=objective,
         wrapped=wrapped,
+        weights=[weight for weight in objective.parameters() if weight.requires_grad],
         optimizers=optimizers,
         memory=memory,
         checkpoints=checkpoints,
