@@ -7,7 +7,7 @@ TORCH_BY_UV = $(BIN)/pip install uv && $(BIN)/uv pip install --python $(BIN)/pyt
 
 OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
-# About five minutes' worth, the slowest first. Each dependency is used by at least one.
+# The slowest come first. Each dependency is used by at least one.
 CORE_TESTS := tests/test_processes.py tests/test_loop.py tests/model/test_methods.py \
 	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
 	tests/test_compilation.py tests/model/test_stored_quantized.py tests/model/test_backends.py \

@@ -203,8 +203,6 @@ class Memory:
         if self._settings.micro_batch_tokens != "auto":
             return Budget(self._settings.micro_batch_tokens, layers)
         tokens = FASTEST_PASS_TOKENS[self._objective.device.type]
-        if self._objective.device.type == "cpu" and "fused MLP" in self._objective.paths:
-            tokens += tokens // 6  # it keeps about a fifth less for each token, and longer passes are faster
         if self._packing == "tree":
             # Each pass computes the common prefix again, so a long one calls for longer passes.
             tokens = max(tokens, 4 * int(statistics.median(sort_by_prefix(step.examples)[1])))
