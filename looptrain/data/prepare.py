@@ -160,7 +160,7 @@ def _cache_key(rendering: Rendering, source: SourceConfig, content: list[str]) -
             transformers.__version__,
             jinja2.__version__,
         ],
-        [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))],
+        [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))],
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
