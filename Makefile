@@ -8,15 +8,15 @@ TORCH_BY_UV = $(BIN)/pip install uv && $(BIN)/uv pip install --python $(BIN)/pyt
 OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
 # The slowest come first. Each dependency is used by at least one.
-CORE_TESTS := tests/test_processes.py tests/test_loop.py tests/model/test_methods.py \
+CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/test_lora.py \
 	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
-	tests/test_compilation.py tests/model/test_stored_quantized.py tests/model/test_backends.py \
-	tests/model/test_fast_paths.py tests/model/test_attention.py tests/test_compat.py tests/test_optional.py \
-	tests/test_locks.py tests/config tests/data/test_files.py tests/data/test_formats.py \
+	tests/kernels/test_compilation.py tests/model/test_stored_quantized.py tests/runtime/test_torch_settings.py \
+	tests/model/test_fast_paths.py tests/kernels/test_attention.py tests/test_compat.py tests/test_optional.py \
+	tests/storage/test_locks.py tests/config tests/data/read/test_files.py tests/data/formats/test_formats.py \
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
-	tests/commands/test_inspect.py tests/training/test_formats.py \
-	tests/training/test_checkpoints.py::test_a_resume_is_bit_identical \
-	tests/training/test_checkpoints.py::test_every_optimizer_learns_and_resumes_exactly \
+	tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
+	tests/checkpoint/test_resume.py::test_a_resume_is_bit_identical \
+	tests/checkpoint/test_resume.py::test_every_optimizer_learns_and_resumes_exactly \
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 

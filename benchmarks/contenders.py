@@ -21,7 +21,7 @@ from torch._dynamo.utils import counters
 import looptrain
 from benchmarks.jobs import Job
 from benchmarks.settings import Setting
-from looptrain.model.device import is_out_of_memory, memory_in_use, tune_cpu
+from looptrain.runtime.device import is_out_of_memory, memory_in_use, tune_cpu
 
 PROFILE_ROWS = 15
 

@@ -26,7 +26,7 @@ from benchmarks.race import OUT_OF_MEMORY, OUT_OF_TIME, PEERS, Contender, choose
 from benchmarks.results import Table, header, lead, line, setting_of, show, show_profile
 from benchmarks.settings import Setting, count, pass_sizes
 from looptrain import InputError
-from looptrain.model.device import choose, detect
+from looptrain.runtime.device import choose, detect
 
 # What looptrain must reach on an H100, as a multiple of the fastest peer. The first is for 8B alone.
 FLOORS = {"long": 1.1, "gsm8k": 1.2, "alpaca": 2, "tools": 4}

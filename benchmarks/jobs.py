@@ -76,7 +76,7 @@ def make_job(folder, settings, placement, rows, held_out, *, batch, warm_up, tim
 
     The sample fills `distinct` steps, or as many as the rows can. Later steps repeat its rows.
     """
-    from looptrain.data.plan import Plan
+    from looptrain.batching.plan import Plan
 
     if len(rows) < batch:
         raise SystemExit(f"A step takes {batch} rows, and the data has {len(rows)} to train on.")

@@ -16,8 +16,8 @@ import torch
 
 import looptrain
 from looptrain.config.schema import CheckpointConfig, seconds
-from looptrain.model.device import choose, detect
-from looptrain.model.loss import LogitTransform, chunked_loss
+from looptrain.kernels.loss import LogitTransform, chunked_loss
+from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAVES = 5

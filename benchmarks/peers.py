@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.jobs import ALPHA, RANK, SEED, targets_in, tokens_in
-from looptrain.model.device import DTYPES
+from looptrain.runtime.device import DTYPES
 
 
 def load_base(name, dtype, device, attention, nf4=False):

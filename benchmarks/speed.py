@@ -23,7 +23,7 @@ from benchmarks.race import PEERS, ROOT, Contender, choose_peers, fastest, take_
 from benchmarks.results import Table, header, lead, line, show
 from benchmarks.settings import Setting, count, pass_sizes
 from looptrain import InputError
-from looptrain.model.device import choose, detect
+from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT = 16, 8

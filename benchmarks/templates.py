@@ -19,11 +19,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from looptrain.config.load import build_config
-from looptrain.data.detect import read_records
+from looptrain.data.formats.detect import read_records
 from looptrain.data.records import Row
-from looptrain.data.render import Renderer, Rendering
-from looptrain.data.store import Facts
-from looptrain.data.template import DATE, THINKING, Template
+from looptrain.data.render.renderer import Renderer, Rendering
+from looptrain.data.render.template import DATE, THINKING, Template
+from looptrain.data.store.cache import Facts
 from looptrain.errors import InputError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from looptrain import loop
+from looptrain.autotune.memory_budget import explaining_lack_of_memory
+from looptrain.checkpoint.final import final_is_whole, write_final
+from looptrain.checkpoint.signature import describe_learning, refuse_changes
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
 from looptrain.data.prepare import prepare_data
 from looptrain.export.formats import export_run, refuse_unexportable
 from looptrain.model.base import find_base
 from looptrain.reporting.console import quoted
-from looptrain.reporting.lines import read_lines
-from looptrain.rundir import RunFolder
+from looptrain.reporting.history import read_lines
+from looptrain.runtime.processes import Processes, joined
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.stopping import Stop, Stopped
 from looptrain.terminal import say
-from looptrain.training.final import final_is_whole, write_final
 from looptrain.training.lifecycle import claimed, recorded, try_to_report
-from looptrain.training.memory import explaining_lack_of_memory
-from looptrain.training.processes import Processes, joined
-from looptrain.training.resume import describe_learning, refuse_changes
 from looptrain.training.run import build_run, checkpoint_folder, sweep_trial
-from looptrain.training.stop import Stop, Stopped
 
 
 @dataclass(frozen=True)

@@ -12,19 +12,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from looptrain.data.collators import Batch
-from looptrain.data.types import Step
+from looptrain.batching.collators import Batch
+from looptrain.data.example import Step
 from looptrain.errors import LooptrainError
-from looptrain.model.device import is_out_of_memory, release_cache_if_short
-from looptrain.model.objective import PassResult
-from looptrain.model.shards import whole
+from looptrain.evaluation.answers import answer, questions
+from looptrain.evaluation.held_out_loss import loss_metrics, measure, token_accuracy, worst_rows
+from looptrain.evaluation.scores import score
+from looptrain.model.policy import PassResult
+from looptrain.runtime.device import is_out_of_memory, release_cache_if_short
+from looptrain.runtime.sharding import whole
 from looptrain.terminal import say, warn
-from looptrain.training.answers import answer, questions
-from looptrain.training.evaluate import loss_metrics, measure, token_accuracy, worst_rows
 from looptrain.training.run import Run
 from looptrain.training.schedules import rate_factor
-from looptrain.training.scores import score
-from looptrain.training.totals import add_up
+from looptrain.training.step_metrics import add_up
 
 MOST_SKIPPED_IN_A_ROW = 10
 Passes = list[tuple[Batch, PassResult]]

@@ -14,8 +14,8 @@ import torch
 import looptrain
 from looptrain import loop
 from looptrain.model import assemble
-from looptrain.model.objective import Objective
-from looptrain.model.shards import local
+from looptrain.model.policy import Objective
+from looptrain.runtime.sharding import local
 from looptrain.training import lifecycle
 from looptrain.training.run import Run
 

@@ -61,7 +61,7 @@ def flash_on_cpu():
     library.impl("_flash_attention_forward", forward, "CPU")
     library.impl("_flash_attention_backward", backward, "CPU")
     try:
-        with patch("looptrain.model.flash.has_flash_kernel", lambda *_: True):
+        with patch("looptrain.kernels.attention.flash.has_flash_kernel", lambda *_: True):
             yield calls
     finally:
         library._destroy()

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from looptrain.data.types import Example
+from looptrain.data.example import Example
 
 
 def example(ids, first_target=1):

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 import looptrain
+from looptrain.batching.plan import Plan
 from looptrain.config.load import as_tables
-from looptrain.data.plan import Plan
 from looptrain.data.prepare import prepare_data
-from looptrain.reporting.lines import read_lines
+from looptrain.reporting.history import read_lines
 
 ROOT = Path(__file__).parent.parent
 QUIET = {

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
-from looptrain.reporting.lines import read_lines
+from looptrain.reporting.history import read_lines
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, history, planned, same_weights, summary, write_config
@@ -158,7 +158,7 @@ def test_an_evaluation_leaves_the_nf4_gradient_alone(tiny_run, tmp_path):
 
 def test_evaluation_rows_that_are_trained_on_are_warned_of(tiny_run, sums_file, capsys):
     result = looptrain.train(tiny_run({"data.eval_path": str(sums_file), "train.max_steps": 1}))
-    assert looptrain.rundir.read_json(result.output_dir / "preflight.json")["eval_overlap"] == 23
+    assert looptrain.runtime.run_folder.read_json(result.output_dir / "preflight.json")["eval_overlap"] == 23
     assert any("warning" in line and "23" in line for line in capsys.readouterr().err.splitlines())
 
 

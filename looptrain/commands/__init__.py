@@ -1,1 +1,4 @@
-"""Internal: one module for each sub-command, each with a `run(args)` that returns the exit code."""
+"""The sub-commands of `looptrain`, one file each.
+
+Each takes the parsed arguments, and gives an exit code.
+"""

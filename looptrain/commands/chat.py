@@ -8,10 +8,10 @@ from typing import Any
 from transformers import TextStreamer
 
 from looptrain.errors import InputError
-from looptrain.model.generate import generate
-from looptrain.model.prompter import Prompter
-from looptrain.model.result import Result, load_result
-from looptrain.rundir import RunFolder, read_json
+from looptrain.inference.generate import generate
+from looptrain.inference.prompter import Prompter
+from looptrain.inference.result import Result, load_result
+from looptrain.runtime.run_folder import RunFolder, read_json
 from looptrain.terminal import printable, say, warn
 
 _HELP = (

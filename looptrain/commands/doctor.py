@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 from looptrain.doctor.examine import examine
 from looptrain.errors import EXIT_FAILED
+from looptrain.runtime.processes import leave
 from looptrain.terminal import is_first_process, printable
-from looptrain.training.processes import leave
 
 
 def run(args: Namespace) -> int:

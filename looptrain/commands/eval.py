@@ -11,10 +11,10 @@ from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config, Score
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
+from looptrain.evaluation.compare import measure_result
 from looptrain.model.base import find_base
-from looptrain.rundir import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder, read_json
 from looptrain.terminal import say, warn
-from looptrain.training.compare import measure_result
 
 
 def run(args: Namespace) -> int:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from looptrain.errors import InputError
-from looptrain.rundir import RunFolder, locked
+from looptrain.runtime.run_folder import RunFolder, locked
 
 
 def run(args: Namespace) -> int:

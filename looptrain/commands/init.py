@@ -10,18 +10,18 @@ from typing import Any
 import tomli_w
 import torch
 
+from looptrain.autotune.memory_estimate import estimate_memory
+from looptrain.batching.plan import Plan
 from looptrain.config.load import build_config
 from looptrain.config.schema import Config, Score, SourceSettings
-from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
+from looptrain.evaluation.scores import Answer, score
 from looptrain.model.base import Base, find_base
-from looptrain.model.device import choose, detect, free_bytes
 from looptrain.reporting.console import quoted
 from looptrain.reporting.preflight import gigabytes
+from looptrain.runtime.device import choose, detect, free_bytes
 from looptrain.terminal import printable, say, warn
-from looptrain.training.estimate import estimate_memory
-from looptrain.training.scores import Answer, score
 
 _LENGTH_UNIT = 256
 _ENOUGH_STEPS = 100  # with fewer, an adapter has barely moved

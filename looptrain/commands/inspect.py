@@ -6,15 +6,15 @@ from pathlib import Path
 
 from rich.console import Console
 
+from looptrain.autotune.memory_estimate import estimate_memory
+from looptrain.batching.plan import Plan
 from looptrain.config.schema import DataConfig
-from looptrain.data.files import named_files
-from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData, prepare_data
+from looptrain.data.read.files import named_files
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
-from looptrain.training.estimate import estimate_memory
 
 
 def run(args: Namespace) -> int:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from looptrain.export.hub import push
-from looptrain.rundir import RunFolder
+from looptrain.runtime.run_folder import RunFolder
 
 
 def run(args: Namespace) -> int:

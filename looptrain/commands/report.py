@@ -5,7 +5,7 @@ from pathlib import Path
 
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
-from looptrain.rundir import RunFolder
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.terminal import printable
 
 

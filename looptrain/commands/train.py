@@ -4,8 +4,8 @@ import psutil
 
 from looptrain.api import train_since
 from looptrain.errors import EXIT_STOPPED
+from looptrain.runtime.processes import launcher, leave
 from looptrain.terminal import say
-from looptrain.training.processes import launcher, leave
 
 
 def run(args: Namespace) -> int:

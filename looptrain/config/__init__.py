@@ -1,1 +1,4 @@
-"""Internal: the settings of a run, and how they are read."""
+"""Every setting, with its type, default and meaning.
+
+Takes a TOML file and overrides. Gives a checked `Config`.
+"""

@@ -1,1 +1,4 @@
-"""Internal: from files to the tensors of one pass."""
+"""From files to examples: read/ -> formats/ -> render/ -> store/.
+
+Takes the `[data]` settings. Gives tokenized training and held-out rows, and a report on them.
+"""

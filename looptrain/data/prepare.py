@@ -16,17 +16,17 @@ import transformers
 from tqdm import tqdm
 
 from looptrain.config.schema import Config, SourceConfig, SourceSettings
-from looptrain.data.detect import read_records
-from looptrain.data.files import kind_of, plain_name
+from looptrain.data.example import Prompting
+from looptrain.data.formats.detect import read_records
+from looptrain.data.read.files import kind_of, plain_name
+from looptrain.data.read.sources import find_origin
 from looptrain.data.records import Row
-from looptrain.data.render import Renderer, Rendering
+from looptrain.data.render.renderer import Renderer, Rendering
+from looptrain.data.render.template import DATE, Template
+from looptrain.data.render.tokenizer import load_tokenizer, plain_template
 from looptrain.data.report import DataReport, counted, describe, listed
-from looptrain.data.sources import find_origin
-from looptrain.data.split import Part, Split, hold_out
-from looptrain.data.store import Facts, Store, open_store, write_store
-from looptrain.data.template import DATE, Template
-from looptrain.data.tokenizer import load_tokenizer, plain_template
-from looptrain.data.types import Prompting
+from looptrain.data.store.cache import Facts, Store, open_store, write_store
+from looptrain.data.store.split import Part, Split, hold_out
 from looptrain.errors import InputError
 
 DEFAULT_MAX_LENGTH = 2048

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import Config
-from looptrain.data.split import Split
-from looptrain.data.store import Store
+from looptrain.data.store.cache import Store
+from looptrain.data.store.split import Split
 
 TRUNCATED = "cut at max_length"
 UNREADABLE = "could not be read or rendered"

@@ -15,8 +15,8 @@ from looptrain.doctor.check import Check, run_check
 from looptrain.doctor.own_run import OwnRun
 from looptrain.doctor.paths import Paths
 from looptrain.doctor.runs import Runs
-from looptrain.model.device import detect
-from looptrain.training.processes import Processes, joined
+from looptrain.runtime.device import detect
+from looptrain.runtime.processes import Processes, joined
 
 Listed = tuple[str, Callable[[], str], str]
 _REPORT = "Upgrade torch and transformers, and report this output if that does not help."

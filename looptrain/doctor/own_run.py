@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from looptrain.autotune.memory_budget import explaining_lack_of_memory
+from looptrain.autotune.setup import Setup, set_up
+from looptrain.batching.collators import collate
+from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
-from looptrain.data.collators import collate
-from looptrain.data.plan import Plan
 from looptrain.data.prepare import prepare_data
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.export.formats import refuse_unexportable
+from looptrain.kernels.compilation import missing_compiler
 from looptrain.model.assemble import assemble
 from looptrain.model.base import find_base
-from looptrain.model.compilation import missing_compiler
-from looptrain.model.objective import COMPILED
-from looptrain.training.memory import explaining_lack_of_memory
+from looptrain.model.policy import COMPILED
+from looptrain.runtime.processes import Processes, joined
 from looptrain.training.optimizers import build_optimizers
-from looptrain.training.processes import Processes, joined
-from looptrain.training.setup import Setup, set_up
 
 
 @dataclass

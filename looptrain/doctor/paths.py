@@ -9,19 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from looptrain.batching.collators import collate
+from looptrain.batching.layout import Packing
 from looptrain.config.schema import TrainConfig
-from looptrain.data.collators import collate
-from looptrain.data.layout import Packing
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.model import flash, loss
-from looptrain.model.compilation import missing_compiler
-from looptrain.model.device import DTYPES, Hardware, choose
-from looptrain.model.fused import possible_fusions
-from looptrain.model.kernel_probe import kernel_fault
-from looptrain.model.objective import CHUNKED_LOSS, COMPILED, FLASH, Objective
+from looptrain.kernels import loss
+from looptrain.kernels.attention import flash
+from looptrain.kernels.attention.probe import kernel_fault
+from looptrain.kernels.compilation import missing_compiler
+from looptrain.kernels.fused import possible_fusions
+from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLASH, Objective
 from looptrain.model.probes import compilation_fault, path_fault
+from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
 
 _CPU = torch.device("cpu")

@@ -14,10 +14,10 @@ from looptrain.config.load import build_config
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.machine import require_several
-from looptrain.model.objective import Objective
-from looptrain.reporting.lines import read_lines
-from looptrain.rundir import RunFolder
-from looptrain.training.processes import Processes
+from looptrain.model.policy import Objective
+from looptrain.reporting.history import read_lines
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder
 
 _SETTINGS = {
     "lora.rank": 8,

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from looptrain.config.schema import LoraConfig, ModelConfig
-from looptrain.data.types import Example
+from looptrain.data.example import Example
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
-from looptrain.model.objective import Objective
-from looptrain.model.shards import set_dtypes
+from looptrain.model.policy import Objective
+from looptrain.runtime.sharding import set_dtypes
 
 LONGEST = 4096
 _VOCABULARY = 256

@@ -1,1 +1,4 @@
-"""Internal: from a finished run to a model that other programs load."""
+"""Writing a result for other programs: merged weights, GGUF, Ollama and the Hub.
+
+Takes a finished run. Gives files that were checked against the trained model.
+"""

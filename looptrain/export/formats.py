@@ -15,9 +15,9 @@ from looptrain.export.llama_cpp import check_gguf
 from looptrain.export.merge import check_merged, merge, save_merged, widen_if_overflowing
 from looptrain.export.modelfile import SpelledPrompter, modelfile
 from looptrain.export.vocabulary import Spelling
+from looptrain.inference.result import Result, load_result
 from looptrain.model.base import Base, find_base
-from looptrain.model.result import Result, load_result
-from looptrain.rundir import RunFolder, entries_of, publishing, read_json, write_json, write_text
+from looptrain.runtime.run_folder import RunFolder, entries_of, publishing, read_json, write_json, write_text
 from looptrain.terminal import say
 
 RECORD = "looptrain-export.json"  # marks a folder as an export, and says what was checked

@@ -8,8 +8,8 @@ import re
 
 from looptrain.errors import InputError
 from looptrain.export.vocabulary import Spelling
-from looptrain.model.prompter import Prompter
-from looptrain.model.result import Result
+from looptrain.inference.prompter import Prompter
+from looptrain.inference.result import Result
 
 SIGNATURE = "{{- /* written by looptrain */ -}}"
 _SYSTEM, _TEXT = "SYSTEMMARKER", "TEXTMARKER"

@@ -14,8 +14,8 @@ from looptrain.export.check import Checks
 from looptrain.export.modelfile import SIGNATURE, SpelledPrompter
 from looptrain.export.programs import ServerError, answers, request, run_program
 from looptrain.export.vocabulary import Spelling
+from looptrain.inference.prompter import conversation
 from looptrain.model import ollama_store
-from looptrain.model.prompter import conversation
 
 _NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _TOP_TOKENS = 20  # the most that Ollama gives

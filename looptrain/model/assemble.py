@@ -6,7 +6,6 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
 from looptrain.model.base import Base
-from looptrain.model.device import Choice, Placement
 from looptrain.model.load import (
     grow_vocabulary,
     known_stop_ids,
@@ -15,9 +14,10 @@ from looptrain.model.load import (
     usable_attention,
 )
 from looptrain.model.lora import add_adapter
-from looptrain.model.objective import Objective
+from looptrain.model.policy import Objective
 from looptrain.model.quantization import refuse_untrainable
-from looptrain.model.shards import set_dtypes, shard
+from looptrain.runtime.device import Choice, Placement
+from looptrain.runtime.sharding import set_dtypes, shard
 from looptrain.terminal import say, warn
 
 

@@ -19,9 +19,9 @@ from transformers.utils.logging import set_tqdm_hook
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
-from looptrain.hub import Download, causes, fetch_ahead, fetched
 from looptrain.model.gguf_base import converted_folder, is_gguf
-from looptrain.rundir import read_json
+from looptrain.runtime.run_folder import read_json
+from looptrain.storage.hub import Download, causes, fetch_ahead, fetched
 
 WEIGHTS = "the base model's weights"  # what a run folder calls their digest
 _SAMPLED_BYTES = 2**16

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast as Tokenizer
 
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, require
 from looptrain.errors import InputError
-from looptrain.locks import holding
 from looptrain.model import ollama_store
-from looptrain.rundir import cache_folder, publishing, write_text
+from looptrain.runtime.run_folder import cache_folder, publishing, write_text
+from looptrain.storage.locks import holding
 from looptrain.terminal import say, warn
 
 ROPE_DIVISORS = "rope_freqs.weight"

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.base import Base, fetch_weights
-from looptrain.model.device import Choice, Placement
 from looptrain.model.quantization import dequantizing_options, keep_trainable_layout, loading_options
+from looptrain.runtime.device import Choice, Placement
 
 
 def load_model(

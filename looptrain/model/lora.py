@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
-from looptrain.hub import fetch_ahead
+from looptrain.storage.hub import fetch_ahead
 
 
 def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[int]) -> peft.PeftModel:

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.data.collators import collate
-from looptrain.data.layout import Packing
-from looptrain.data.tree import build_tree
-from looptrain.data.types import Example
+from looptrain.batching.collators import collate
+from looptrain.batching.layout import Packing
+from looptrain.batching.tree import build_tree
+from looptrain.data.example import Example
 from looptrain.errors import InputError, cause_of
-from looptrain.model.backends import random_state, using_random_state
-from looptrain.model.device import Choice, asked, is_out_of_memory
-from looptrain.model.kernel_probe import kernel_fault
-from looptrain.model.objective import COMPILED, FLASH, Objective
-from looptrain.model.shards import local
+from looptrain.kernels.attention.probe import kernel_fault
+from looptrain.model.policy import COMPILED, FLASH, Objective
+from looptrain.runtime.device import Choice, asked, is_out_of_memory
+from looptrain.runtime.sharding import local
+from looptrain.runtime.torch_settings import random_state, using_random_state
 
 # Relative errors in the targets' losses and in the gradient. The first are always allowed. Deep models
 # amplify rounding, so a multiple of what rounding alone does to this model is allowed too, up to a limit.

@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from looptrain.reporting.lines import Line
+from looptrain.reporting.history import Line
 from looptrain.terminal import say
 
 _SECONDS_BETWEEN_LINES = 10

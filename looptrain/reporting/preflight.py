@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from looptrain.batching.plan import Plan
+from looptrain.batching.tree import count_nodes
 from looptrain.config.schema import Config
-from looptrain.data.plan import Plan
+from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.report import counted
-from looptrain.data.tree import count_nodes
-from looptrain.data.types import Example
 from looptrain.terminal import say, warn
 
 SAMPLED_STEPS = 20

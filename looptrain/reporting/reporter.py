@@ -6,10 +6,10 @@ from typing import Any
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
-from looptrain.reporting.lines import Line, append_line, beside_first, cut_back, finite, is_evaluation
-from looptrain.reporting.relay import Message, Relay
+from looptrain.reporting.history import Line, append_line, beside_first, cut_back, finite, is_evaluation
+from looptrain.reporting.tracker_thread import Message, Relay
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun
-from looptrain.rundir import RunFolder, flush
+from looptrain.runtime.run_folder import RunFolder, flush
 from looptrain.terminal import is_first_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM

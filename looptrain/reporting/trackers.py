@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from looptrain.config.schema import LogConfig
 from looptrain.reporting.console import excerpt, quoted
-from looptrain.reporting.lines import Line, beside_first, read_lines
-from looptrain.rundir import RunFolder, entries_of
+from looptrain.reporting.history import Line, beside_first, read_lines
+from looptrain.runtime.run_folder import RunFolder, entries_of
 from looptrain.terminal import printable, say, warn
 
 FINISH_SECONDS = 120

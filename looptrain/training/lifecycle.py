@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from looptrain.checkpoint.final import set_damaged_final_aside
+from looptrain.checkpoint.save import Checkpoint, newest_whole
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
-from looptrain.rundir import RunFolder, entries_of, locked, tidy
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder, entries_of, locked, tidy
+from looptrain.runtime.stopping import Stopped
 from looptrain.terminal import say, warn
-from looptrain.training.checkpoint import Checkpoint, newest_whole
-from looptrain.training.final import set_damaged_final_aside
-from looptrain.training.processes import Processes
 from looptrain.training.run import Run, checkpoint_folder
-from looptrain.training.stop import Stopped
 
 
 @contextmanager

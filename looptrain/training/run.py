@@ -12,31 +12,31 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from looptrain.autotune.memory_budget import Memory
+from looptrain.autotune.memory_estimate import estimate_memory
+from looptrain.autotune.setup import set_up
+from looptrain.batching.collators import collate
+from looptrain.batching.plan import Plan
+from looptrain.batching.prefetch import Feed
+from looptrain.checkpoint.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
+from looptrain.checkpoint.save import Checkpoint, Checkpoints, require_checkpoint
+from looptrain.checkpoint.signature import describe_learning, refuse_changes
+from looptrain.checkpoint.state import State
 from looptrain.config.load import as_toml
 from looptrain.config.schema import Config
-from looptrain.data.collators import collate
-from looptrain.data.plan import Plan
 from looptrain.data.prepare import PreparedData
+from looptrain.evaluation.answers import questions
 from looptrain.model.assemble import assemble
 from looptrain.model.base import Base
-from looptrain.model.device import Choice, reclaim_memory, tune_cpu
-from looptrain.model.objective import Objective
+from looptrain.model.policy import Objective
 from looptrain.reporting.preflight import preflight, print_short
 from looptrain.reporting.reporter import Reporter
-from looptrain.rundir import RunFolder, write_json, write_text
+from looptrain.runtime.device import Choice, reclaim_memory, tune_cpu
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder, write_json, write_text
+from looptrain.runtime.stopping import Stop
 from looptrain.terminal import say, warn
-from looptrain.training.answers import questions
-from looptrain.training.checkpoint import Checkpoint, Checkpoints, require_checkpoint
-from looptrain.training.estimate import estimate_memory
-from looptrain.training.feed import Feed
-from looptrain.training.memory import Memory
-from looptrain.training.nodes import own_copy, refuse_disagreement, refuse_unshared
 from looptrain.training.optimizers import build_optimizers
-from looptrain.training.processes import Processes
-from looptrain.training.resume import describe_learning, refuse_changes
-from looptrain.training.setup import set_up
-from looptrain.training.state import State
-from looptrain.training.stop import Stop
 
 _PROMPTS_FOR_EXPORT_CHECKS = 8
 

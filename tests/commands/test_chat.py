@@ -7,7 +7,7 @@ import pytest
 
 from looptrain.cli import main
 from looptrain.commands import chat
-from looptrain.rundir import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder, read_json
 from tests.tiny import make_tokenizer, write_jsonl
 
 ANSWER = "Blue \x1b[0m é"

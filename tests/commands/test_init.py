@@ -2,10 +2,10 @@ import shlex
 
 import pytest
 
+from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.cli import main
 from looptrain.commands import init
 from looptrain.config.load import load_config
-from looptrain.training.estimate import estimate_memory
 from tests.tiny import sums, write_jsonl
 
 
@@ -43,7 +43,9 @@ def test_short_memory_quantizes_then_shortens_then_refuses(tmp_path, tiny_model,
     rows = [{"prompt": f"{n}?", "completion": "x" * 470} for n in range(12)]
     command = ["init", str(write_jsonl(tmp_path / "long.jsonl", rows)), "--model", str(tiny_model())]
     needed = []
-    monkeypatch.setattr("looptrain.training.estimate.free_bytes", lambda _: 0)  # so it estimates the leanest
+    monkeypatch.setattr(
+        "looptrain.autotune.memory_estimate.free_bytes", lambda _: 0
+    )  # so it estimates the leanest
 
     def fitted(out, available):
         def on_this_machine(*arguments):

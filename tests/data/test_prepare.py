@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from looptrain.batching.plan import Plan
 from looptrain.data import prepare as preparing
-from looptrain.data.plan import Plan
 from looptrain.errors import InputError
 from tests.data.bench import END, examples, targets, texts
 from tests.tiny import TEMPLATE, make_tokenizer, sums

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from looptrain.data import collators
+from looptrain.autotune.memory_budget import Memory
+from looptrain.batching import collators
+from looptrain.checkpoint.save import Checkpoint
 from looptrain.doctor import examine, machine
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.model import attention, block_kernels, blocks, compilation, flash, fused, fused_lora, layers
-from looptrain.model import loss as chunked
-from looptrain.model.device import Hardware
-from looptrain.training.checkpoint import Checkpoint
-from looptrain.training.memory import Memory
+from looptrain.kernels import compilation, fused, fused_lora
+from looptrain.kernels import decoder_layers as layers
+from looptrain.kernels import loss as chunked
+from looptrain.kernels.attention import block_kernels, blocks, flash
+from looptrain.kernels.attention import tree_attention as attention
+from looptrain.runtime.device import Hardware
 from tests.flash import flash_on_cpu
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from looptrain import cli
 from looptrain.doctor import examine
-from looptrain.model import loss
-from looptrain.model.objective import Objective
+from looptrain.kernels import loss
+from looptrain.model.policy import Objective
 from tests.runs import LORA, ROOT, launcher, write_config
 
 NOT_ON_ONE_CPU = {"driver", "flash-attn package", "flash attention", "collectives", "FSDP"}
@@ -117,6 +117,6 @@ def test_a_fast_path_that_is_wrong_on_this_model_alone(own_run, tiny_model, monk
 
 
 def test_compilation_that_fails_on_this_model(own_run, monkeypatch):
-    monkeypatch.setattr("looptrain.model.compilation._compile", lambda _: 1 / 0)
+    monkeypatch.setattr("looptrain.kernels.compilation._compile", lambda _: 1 / 0)
     code, checks = own_run({"train.compile": True})
     assert code == 1 and with_status(checks, "failed") == {"compilation"}

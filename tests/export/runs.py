@@ -16,12 +16,12 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, lack
 from looptrain.config.load import as_toml, build_config
-from looptrain.data.template import Template
-from looptrain.data.types import Prompting
+from looptrain.data.example import Prompting
+from looptrain.data.render.template import Template
 from looptrain.export.programs import answers, free_port
 from looptrain.model.base import find_base
 from looptrain.model.load import grow_vocabulary, load_model
-from looptrain.rundir import RunFolder
+from looptrain.runtime.run_folder import RunFolder
 from tests import tiny
 
 QUESTIONS = ["What is 1234 plus 56?", "It's  naïve,\nisn't it?", "Name the colour of the sea."]

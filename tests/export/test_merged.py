@@ -12,8 +12,8 @@ from looptrain.errors import InputError, LooptrainError
 from looptrain.export import formats
 from looptrain.export.check import divergence
 from looptrain.export.formats import export_run
-from looptrain.model.result import load_result
-from looptrain.rundir import RunFolder
+from looptrain.inference.result import load_result
+from looptrain.runtime.run_folder import RunFolder
 from tests.export.runs import checks_of, finished_run, logits
 from tests.runs import LORA
 from tests.tiny import save_model, sums, write_jsonl

@@ -11,7 +11,7 @@ from looptrain.export import modelfile
 from looptrain.export.formats import export_run
 from looptrain.export.ollama import model_name, server_url
 from looptrain.export.programs import request, run_program
-from looptrain.model.prompter import conversation
+from looptrain.inference.prompter import conversation
 from tests.export.runs import checks_of, finished_run, needs_gguf, save_family
 
 pytestmark = needs_gguf

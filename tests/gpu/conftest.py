@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from looptrain.config.schema import LoraConfig
-from looptrain.model.driver import gpu_fault
 from looptrain.model.lora import add_adapter
+from looptrain.runtime.gpu_driver import gpu_fault
 from tests.flash import flash_on_cpu
 from tests.reference import wake_adapter
 from tests.runs import settings

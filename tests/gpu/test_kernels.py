@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from looptrain.data.tree import build_tree
-from looptrain.model.attention import as_tensor, tree_attention
+from looptrain.batching.tree import build_tree
+from looptrain.kernels.attention.tree_attention import as_tensor, tree_attention
 from tests.flash import plain_attention
 from tests.reference import example, relative_error
 

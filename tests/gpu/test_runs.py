@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import looptrain
 from looptrain import loop
-from looptrain.model import attention, compilation
-from looptrain.training import tuning
+from looptrain.autotune import timing as tuning
+from looptrain.kernels import compilation
+from looptrain.kernels.attention import tree_attention as attention
 from tests import faults
 from tests.launch.jobs import wait_until
 from tests.reference import mean_loss, naive_training
@@ -88,7 +89,7 @@ def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, device):
     "method", [{}, {"model.quantization": "nf4", "train.gradient_checkpointing": True}], ids=["lora", "nf4"]
 )
 def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, method):
-    if device == "cpu":  # tests/test_compilation.py waits for the CPU's real compiler
+    if device == "cpu":  # tests/kernels/test_compilation.py waits for the CPU's real compiler
         monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="aot_eager")))
     steps = BF16 | method | {"train.max_steps": 12}
     eager = looptrain.train(gpu_run(steps, name="eager"))

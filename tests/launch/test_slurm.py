@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from looptrain.rundir import RunFolder
+from looptrain.runtime.run_folder import RunFolder
 from tests.launch.jobs import (
     LAUNCH,
     free_port,

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers.models.falcon import modeling_falcon
 
+from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
-from looptrain.data.collators import collate
+from looptrain.kernels.loss import LogitTransform, chunked_loss
 from looptrain.model.lora import add_adapter
-from looptrain.model.loss import LogitTransform, chunked_loss
-from looptrain.model.objective import CHUNKED_LOSS, Objective
+from looptrain.model.policy import CHUNKED_LOSS, Objective
 from looptrain.model.probes import choose_paths
 from tests.reference import (
     branching_examples,
@@ -89,8 +89,8 @@ def test_fallbacks_equal_it_too(architecture, packing):
     ids=["lora", "dora", "whole"],
 )
 def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeypatch):
-    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 272 * 7})
-    monkeypatch.setattr("looptrain.model.loss._SLICE", {"cpu": 272 * 3})
+    monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 272 * 7})
+    monkeypatch.setattr("looptrain.kernels.loss._SLICE", {"cpu": 272 * 3})
     objective = build(architecture, lora)
     for name, weight in objective.named_parameters():
         if "lm_head" in name and name.endswith("bias"):
@@ -100,8 +100,8 @@ def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeyp
 
 @pytest.mark.parametrize("architecture", ["llama", "phi"])
 def test_a_plain_head_in_many_chunks(architecture, monkeypatch):
-    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 272 * 7})
-    monkeypatch.setattr("looptrain.model.loss._SLICE", {"cpu": 272 * 3})
+    monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 272 * 7})
+    monkeypatch.setattr("looptrain.kernels.loss._SLICE", {"cpu": 272 * 3})
     assert_equals_stock(build(architecture, tie_word_embeddings=True), branching_examples(), "tree")
 
 
@@ -158,7 +158,7 @@ def test_a_target_whose_probability_underflows_keeps_its_loss():
 
 def test_a_16_bit_heads_gradient_is_summed_in_fp32(monkeypatch):
     """As under FSDP. In bf16, a sum of ones would stop growing at 256."""
-    monkeypatch.setattr("looptrain.model.loss.CHUNK", {"cpu": 2})
+    monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 2})
     head, count = torch.nn.Linear(1, 2, bias=False, dtype=torch.bfloat16), 1024
     torch.nn.init.zeros_(head.weight)
     hidden, targets = torch.full((count, 1), 2, dtype=torch.bfloat16), torch.zeros(count, dtype=torch.long)

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from looptrain.batching import collators
 from looptrain.config.schema import LoraConfig
-from looptrain.data import collators
 from looptrain.errors import InputError
-from looptrain.model import attention, fused, fused_lora, loss
+from looptrain.kernels import fused, fused_lora, loss
+from looptrain.kernels.attention import tree_attention as attention
 from looptrain.model.lora import add_adapter
-from looptrain.model.objective import Objective
+from looptrain.model.policy import Objective
 from looptrain.model.probes import choose_paths
 from tests.reference import branching_examples
 from tests.tiny import make_model

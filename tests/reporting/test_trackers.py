@@ -13,7 +13,7 @@ import wandb
 from accelerate import PartialState
 from accelerate.tracking import WandBTracker
 
-from looptrain.reporting.lines import read_lines
+from looptrain.reporting.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 
 ALL = {"log.trackers": ["wandb", "tensorboard", "mlflow"]}

@@ -1,0 +1,65 @@
+"""How a loaded model will run here: probe its fast paths, fit its passes to memory, then time the options."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from looptrain.autotune.memory_budget import Memory
+from looptrain.autotune.timing import Tuner
+from looptrain.config.schema import TrainConfig
+from looptrain.data.example import Step
+from looptrain.data.prepare import PreparedData
+from looptrain.model.policy import Objective
+from looptrain.model.probes import choose_paths, compilation_fault
+from looptrain.runtime.device import Choice
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.torch_settings import allow_tf32
+
+
+@dataclass(frozen=True)
+class Setup:
+    memory: Memory
+    choices: dict[str, Choice[Any]]
+    fallbacks: dict[str, str]  # each fast path that was tried and is off, with the cause
+    has_unused_weights: bool
+
+
+def set_up(
+    objective: Objective,
+    settings: TrainConfig,
+    data: PreparedData,
+    first_step: Step,
+    steps_left: int,
+    processes: Processes,
+    record: Path,
+    resuming: bool,
+) -> Setup:
+    """A collective. It leaves the objective ready to train, with its weights as they were."""
+    longest = data.train.longest()
+    if settings.gradient_checkpointing is True:  # so that the probes need no more memory than training
+        objective.layers.recomputed = len(objective.layers)
+    probed = choose_paths(objective, longest, settings.packing, data.max_length, processes.any)
+    if settings.tf32 and objective.device.type == "cuda":  # only now, since the probes want fp32 to be exact
+        allow_tf32(objective)
+    objective.train()
+
+    packing, most_step_tokens = probed.packing.value, _most_step_tokens(data, settings.global_batch_size)
+    memory = Memory(objective, settings, processes, packing, longest, most_step_tokens, record)
+    budget = memory.choose(first_step, resuming)
+    check = partial(compilation_fault, objective, longest, packing, data.max_length, processes.any)
+    tuned = Tuner(objective, memory, processes, settings, first_step, steps_left, check).tune()
+    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
+    return Setup(
+        memory,
+        choices | budget | tuned.choices,
+        probed.fallbacks | tuned.fallbacks,
+        probed.has_unused_weights,
+    )
+
+
+def _most_step_tokens(data: PreparedData, rows: int) -> int:
+    examples = rows * int(data.train.row_field("examples").max())
+    return int(np.resize(np.sort(data.train.example_lengths)[::-1], examples).sum())

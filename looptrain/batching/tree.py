@@ -1,0 +1,79 @@
+"""Examples merged into a prefix tree: each node is one token, and attends to its ancestors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from looptrain.data.example import Example
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a tree's nodes, in depth-first order, hang together."""
+
+    positions: Indices
+    subtree_ends: Indices  # node i attends to node j where j <= i < subtree_ends[j]
+
+    def runs(self) -> list[slice]:
+        """The stretches of nodes in which each is the child of the one before it."""
+        starts = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
+        return [slice(start, stop) for start, stop in pairwise(starts)]
+
+    def keys(self, queries: slice, window: int) -> Indices:
+        """The ancestors of the first query that a window may reach, then the queries themselves."""
+        ancestors = np.flatnonzero(self.subtree_ends[: queries.start] > queries.start)
+        if window:
+            ancestors = ancestors[self.positions[ancestors] > self.positions[queries].min() - window]
+        return np.concatenate([ancestors, np.arange(queries.start, queries.stop)])
+
+
+@dataclass(frozen=True)
+class Tree(Shape):
+    tokens: Indices
+    paths: list[Indices]  # for each example as it was given, the node of each token that predicts
+
+
+def context(example: Example) -> NDArray[np.int32]:
+    """The tokens that go through the model. The last target, and all that follows it, predicts nothing."""
+    return example.input_ids[: np.flatnonzero(example.is_target)[-1]]
+
+
+def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
+    """The examples' order by their tokens, and how many each shares with the one before it."""
+    contexts = [context(example) for example in examples]
+    order = sorted(range(len(examples)), key=lambda index: contexts[index].astype(">u4").tobytes())
+    shared = [_common_length(contexts[a], contexts[b]) for a, b in zip(order, order[1:], strict=False)]
+    return order, [0, *shared][: len(order)]
+
+
+def count_nodes(examples: Sequence[Example]) -> int:
+    return sum(len(context(example)) for example in examples) - sum(sort_by_prefix(examples)[1])
+
+
+def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
+    """Without `share` no node is merged, which is ordinary packing."""
+    order, shared = sort_by_prefix(examples)
+    shared = shared if share else [0] * len(order)
+    size = sum(len(context(example)) for example in examples) - sum(shared)
+    tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
+    path = np.empty(0, np.int64)
+    paths, count = [path] * len(examples), 0
+    for index, common in zip(order, shared, strict=True):
+        ids = context(examples[index])
+        own = np.arange(count, count + len(ids) - common)
+        tokens[own], positions[own] = ids[common:], np.arange(common, len(ids))
+        count += len(own)
+        paths[index] = path = np.concatenate([path[:common], own])
+        ends[path] = count
+    return Tree(positions, ends, tokens, paths)
+
+
+def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,103 @@
+"""Trained weights and optimizer state in safetensors files that any layout can read."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from looptrain.checkpoint.safetensors_writer import write_tensors
+from looptrain.errors import InputError
+from looptrain.runtime.sharding import local, own_rows, sharded_like
+
+Numbers = dict[str, int | float]  # optimizer state that is not a tensor
+
+
+def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> tuple[str, Numbers]:
+    """This rank's rows of each weight under its name, and of its state under `name/key`.
+
+    Returns the file's hash, and what it could not hold.
+    """
+    values: dict[str, Any] = {}
+    for name, weight in trained_weights(model).items():
+        values[name] = weight
+        for optimizer in optimizers:
+            values |= {f"{name}/{key}": value for key, value in optimizer.state.get(weight, {}).items()}
+    tensors = {key: local(value.detach()) for key, value in values.items() if isinstance(value, Tensor)}
+    return write_tensors(file, tensors), {key: value for key, value in values.items() if key not in tensors}
+
+
+@torch.no_grad()
+def read_shards(
+    files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], numbers: Numbers
+) -> None:
+    """Without optimizers, only the weights are read."""
+    weights = trained_weights(model)
+    with ExitStack() as stack:
+        shards = [stack.enter_context(safe_open(file, "pt")) for file in files]
+        keys = list(shards[0].keys())
+        _refuse_mismatch(
+            files[0].parent, weights, {key: _shape(shards, key) for key in keys if "/" not in key}
+        )
+        for name, weight in weights.items():
+            local(weight).copy_(_rows(shards, name, weight))
+        owners = {
+            weight: (each, group)
+            for each in optimizers
+            for group in each.param_groups
+            for weight in group["params"]
+        }
+        for key in [*keys, *numbers]:
+            name, _, part = key.partition("/")
+            if part and optimizers:
+                weight = weights[name]
+                optimizer, group = owners[weight]
+                value = numbers[key] if key in numbers else _state(shards, key, weight, optimizer, group)
+                optimizer.state[weight][part] = value
+
+
+def _state(shards: list[Any], key: str, weight: Tensor, optimizer: Any, group: dict[str, Any]) -> Tensor:
+    if _shape(shards, key) != list(weight.shape):
+        value: Tensor = shards[0].get_tensor(key).clone()
+        counted_on_host = key.endswith("/step") and not group.get("fused")
+        return value if counted_on_host else value.to(weight.device)
+    rows = _rows(shards, key, weight)
+    if getattr(optimizer, "is_paged", False):
+        paged: Tensor = optimizer.get_state_buffer(weight, rows.dtype)
+        return paged.copy_(rows)
+    return sharded_like(weight, rows.to(weight.device))
+
+
+def _shape(shards: list[Any], key: str) -> list[int]:
+    shapes = [shard.get_slice(key).get_shape() for shard in shards]
+    return [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
+
+
+def _rows(shards: list[Any], key: str, weight: Tensor) -> Tensor:
+    """The rows that this rank holds now, from whichever ranks held them then."""
+    if weight.ndim == 0:
+        scalar: Tensor = shards[0].get_tensor(key).clone()
+        return scalar
+    wanted, parts, start = own_rows(weight), [], 0
+    for shard in shards:
+        stored = shard.get_tensor(key)  # mapped, so only the rows that are taken are read
+        parts.append(stored[max(0, wanted.start - start) : max(0, wanted.stop - start)])
+        start += len(stored)
+    return torch.cat(parts)
+
+
+def _refuse_mismatch(folder: Path, weights: dict[str, nn.Parameter], stored: dict[str, list[int]]) -> None:
+    wanted = {name: list(weight.shape) for name, weight in weights.items()}
+    if differing := sorted(name for name in wanted | stored if wanted.get(name) != stored.get(name)):
+        raise InputError(
+            f"{folder} does not hold the weights that this run trains: {len(differing)} differ, such as "
+            f"{differing[0]}. Use the [model] and [lora] settings that it was trained with."
+        )

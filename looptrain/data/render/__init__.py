@@ -1,0 +1,4 @@
+"""Chat templates, tokenizing and the loss mask.
+
+Takes records. Gives examples: token ids, and which of them are trained.
+"""

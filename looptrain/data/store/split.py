@@ -1,0 +1,129 @@
+"""Which rows are trained on, and which are held out."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from looptrain.data.example import Example
+from looptrain.data.store.cache import Store
+from looptrain.errors import InputError
+
+
+class Part(NamedTuple):
+    """The rows that one source gives to a split."""
+
+    source: int
+    store: Store
+    positions: NDArray[np.int64]
+
+
+class Split:
+    """Rows on disk, one source after the other. A row is one example, or one for each turn."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = list(parts)
+        self.starts = np.cumsum([0, *(len(part.positions) for part in parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def examples(self, index: int) -> list[Example]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        which = int(np.searchsorted(self.starts, index, side="right")) - 1
+        source, store, positions = self.parts[which]
+        return store.read(positions[index - self.starts[which]], source)
+
+    def longest(self) -> Example:
+        row = np.searchsorted(
+            self.row_field("examples").cumsum(), self.example_lengths.argmax(), side="right"
+        )
+        return max(self.examples(int(row)), key=len)
+
+    @cached_property
+    def example_lengths(self) -> NDArray[np.int64]:
+        return self.example_field("length")
+
+    def row_field(self, name: str) -> NDArray[Any]:
+        return np.concatenate([store.rows[name][positions] for _, store, positions in self.parts])
+
+    def example_field(self, name: str) -> NDArray[np.int64]:
+        fields = []
+        for _, store, positions in self.parts:
+            chosen = np.zeros(len(store), bool)
+            chosen[positions] = True
+            fields.append(store.examples[name][np.repeat(chosen, store.rows["examples"])])
+        return np.concatenate(fields).astype(np.int64)
+
+
+def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
+    """An order for `keys`. It comes from a hash, since NumPy's generators may change between versions."""
+    mixed = keys.astype(np.uint64)
+    for salt in salts:  # a round of SplitMix64 for each
+        mixed = mixed + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
+        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        mixed ^= mixed >> np.uint64(31)
+    return np.argsort(mixed, kind="stable")
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that sum to `total` and follow the weights. None is 0 where that can be helped."""
+    exact = total * np.array(weights, float) / sum(weights)
+    counts = exact.astype(int)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    for index in np.flatnonzero((counts == 0) & (exact > 0)):
+        if counts.max() > 1:
+            counts[counts.argmax()] -= 1
+            counts[index] = 1
+    return counts.tolist()
+
+
+def hold_out(stores: Sequence[Store], eval_size: float, seed: int) -> tuple[Split, Split]:
+    """The training and evaluation splits. Every source gives rows to both, where it has enough."""
+    sizes = [len(store) for store in stores]
+    spare = [size - 1 for size in sizes]
+    if eval_size > max(sum(spare), 0.999):
+        raise InputError(
+            f"data.eval_size is {eval_size:,}, but the data has only {sum(sizes):,} usable rows. "
+            "Lower it, so that some are left to train on."
+        )
+    if eval_size >= 1:
+        quotas = apportion(int(eval_size), spare)
+    else:
+        quotas = [min(max(round(eval_size * size), eval_size > 0), size - 1) for size in sizes]
+    groups, sources = np.unique(
+        np.concatenate([np.unique(s.rows["group"]) for s in stores]), return_counts=True
+    )
+    train, held = [], []
+    for source, (store, quota) in enumerate(zip(stores, quotas, strict=True)):
+        chosen = store.rows["held_out"] & (eval_size > 0)
+        if not chosen.any() or chosen.all():
+            chosen = _choose(store.rows["group"], groups[sources > 1], quota, seed)
+        if eval_size >= 1 and not chosen.any():
+            chosen[:quota] = (
+                True  # all rows are one group, and a count was asked for: the overlap is reported
+            )
+        train.append(Part(source, store, np.flatnonzero(~chosen)))
+        held.append(Part(source, store, np.flatnonzero(chosen)))
+    return Split(train), Split(held)
+
+
+def _choose(row_groups: NDArray[Any], shared: NDArray[Any], quota: int, seed: int) -> NDArray[np.bool_]:
+    """Whole groups that come as near to `quota` rows as they can, and never all of them."""
+    groups, sizes = np.unique(row_groups, return_counts=True)
+    order = shuffled(groups, seed)
+    order = order[np.argsort(np.isin(groups[order], shared), kind="stable")]  # another source's rows go last
+    taken = np.zeros(len(groups), bool)
+    for index in order:
+        if quota == 0:
+            break
+        if sizes[index] <= quota:
+            taken[index], quota = True, quota - sizes[index]
+    if quota and (left := order[~taken[order]]).size > 1:
+        smallest = left[sizes[left].argmin()]
+        taken[smallest] = sizes[smallest] < 2 * quota or not taken.any()
+    return np.isin(row_groups, groups[taken])

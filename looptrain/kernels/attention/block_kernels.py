@@ -1,0 +1,134 @@
+"""Three ways to attend from one block of queries to its keys. States are [heads, tokens, width]."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from looptrain.kernels.attention.dropout import keep_mask
+
+
+class Settings(NamedTuple):
+    scale: float
+    dropout: float
+    softcap: float
+    seed: int  # of dropout's mask
+
+    def for_block(self, index: int) -> "Settings":
+        return self._replace(seed=self.seed + index) if self.dropout else self
+
+
+class Kernel(ABC):
+    needs_whole_mask = True  # or else the mask may leave out the first keys, which every query sees
+
+    def dtype(self, given: torch.dtype) -> torch.dtype:
+        """The dtype that it computes in."""
+        return given
+
+    @abstractmethod
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the scores' log-sum-exp where backward needs it."""
+
+    @abstractmethod
+    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
+        """The gradients of the queries, keys and values. `arguments` are those of `forward`."""
+
+
+class Sdpa(Kernel):
+    """PyTorch's memory-efficient attention, for GPUs that lack the flash kernel."""
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        # This kernel takes a mask, or grouped heads, but not both.
+        keys, values = (each.repeat_interleave(len(query) // len(key), 0)[None] for each in (key, value))
+        return F.scaled_dot_product_attention(query[None], keys, values, mask, scale=settings.scale)[0], None
+
+    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
+        query, key, value, mask, settings = arguments
+        # Autograd is off inside a custom operator, and `torch.func` is not.
+        attend = partial(self.forward, mask=mask, settings=settings)
+        return torch.func.vjp(lambda *states: attend(*states)[0], query, key, value)[1](grad)
+
+
+class FusedCpu(Kernel):
+    """The kernel behind SDPA on a CPU. Called directly, it needs no second forward pass in backward."""
+
+    def dtype(self, given: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        output, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            query[None], key[None], value[None], attn_mask=mask, scale=settings.scale
+        )
+        return output[0], log_sum_exp[0]
+
+    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
+        query, key, value, mask, settings = arguments
+        batched = (each[None] for each in (grad, query, key, value, output, log_sum_exp))
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *batched, 0.0, False, attn_mask=mask, scale=settings.scale
+        )
+        return [each[0] for each in gradients]
+
+
+class Matmul(Kernel):
+    """Plain matrix products, which alone have soft caps and a dropout that backward can repeat."""
+
+    needs_whole_mask = False
+
+    def dtype(self, given: torch.dtype) -> torch.dtype:
+        return torch.float32 if given == torch.float16 else given  # some models' scores overflow fp16
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        weights, _ = _probabilities(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
+        if settings.dropout:
+            weights *= keep_mask(weights, settings.dropout, settings.seed)
+        return weights.bmm(value).view(len(query), -1, value.shape[2]), None
+
+    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
+        query, key, value, mask, settings = arguments
+        queries, grad = _grouped(query, len(key)) * settings.scale, _grouped(grad, len(key))
+        weights, capped = _probabilities(queries, key, mask, settings.softcap)
+        kept, grad_weights = weights, grad.bmm(value.mT)
+        if settings.dropout:
+            keep = keep_mask(weights, settings.dropout, settings.seed)
+            kept, grad_weights = weights * keep, grad_weights.mul_(keep)
+        grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+        if capped is not None:
+            grad_scores *= 1 - capped.square()
+        return (
+            grad_scores.bmm(key).mul_(settings.scale).view(query.shape),
+            grad_scores.mT.bmm(queries),
+            kept.mT.bmm(grad),
+        )
+
+
+def _grouped(states: Tensor, key_heads: int) -> Tensor:
+    """The queries of all the heads that share a key head, as one matrix."""
+    return states.contiguous().view(key_heads, -1, states.shape[2])
+
+
+def _probabilities(
+    queries: Tensor, keys: Tensor, mask: Tensor, softcap: float
+) -> tuple[Tensor, Tensor | None]:
+    """Also the tanh of the soft cap, which its derivative needs."""
+    scores, capped = queries.bmm(keys.mT), None
+    if softcap:
+        capped = scores.div_(softcap).tanh_()
+        scores = capped * softcap
+    count, masked = mask.shape
+    scores.view(-1, count, scores.shape[2])[..., -masked:].add_(mask)
+    return scores.softmax(-1), capped
+
+
+KERNELS: dict[str, Kernel] = {"sdpa": Sdpa(), "fused_cpu": FusedCpu(), "matmul": Matmul()}

@@ -1,0 +1,123 @@
+"""Tree attention without a flash kernel: a few queries at a time, against only the keys they may see."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from looptrain.batching.collators import send
+from looptrain.batching.tree import Shape
+from looptrain.kernels.attention.block_kernels import KERNELS, Settings
+
+BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
+_KEY_MULTIPLE = 32  # a CPU's softmax in bf16 takes twice as long on rows that end within a vector
+_KEPT_MASK_BYTES = 2**26  # masks beyond these are made again for each layer
+
+
+@dataclass
+class Block:
+    queries: slice
+    keys: Tensor  # the first query's ancestors, then the block itself, then any padding
+    padding: int  # this many last keys only round the count up, and no query sees them
+    unmasked: int  # the mask leaves out this many first keys, which every query sees
+    mask: Tensor | None = None
+
+    def gather(self, states: Tensor) -> Tensor:
+        """From [heads, tokens, width]."""
+        return states.index_select(1, self.keys)
+
+
+class Blocks:
+    """Keeps only its inputs for backward, which computes each block's probabilities again."""
+
+    def __init__(
+        self, shape: Shape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
+    ) -> None:
+        self.kernel, self._window = KERNELS[kernel], window
+        self._dtype = self.kernel.dtype(dtype)
+        nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends])
+        self._nodes = send(torch.from_numpy(nodes), device)
+        self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
+        self._room = _KEPT_MASK_BYTES
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+        tokens, heads, _ = query.shape
+        output = query.new_empty(tokens, heads, value.shape[2])
+        log_sum_exp = query.new_zeros(heads, tokens, dtype=torch.float32)
+        query, key, value = self._by_head(query, key, value)
+        key, value = key.contiguous(), value.contiguous()
+        for index, block in enumerate(self.blocks):
+            states = query[:, block.queries], block.gather(key), block.gather(value)
+            attended, sums = self.kernel.forward(*states, self._mask(block), settings.for_block(index))
+            output[block.queries] = attended.transpose(0, 1)
+            if sums is not None:
+                log_sum_exp[:, block.queries] = sums
+        return output, log_sum_exp
+
+    def backward(
+        self,
+        grad: Tensor,
+        output: Tensor,
+        log_sum_exp: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        settings: Settings,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad_query = query.new_empty(query.shape)
+        grad, output, query, key, value = self._by_head(grad, output, query, key, value)
+        grad_key, grad_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
+        key, value = key.contiguous(), value.contiguous()
+        for index, block in enumerate(self.blocks):
+            own = (each[:, block.queries] for each in (grad, output, log_sum_exp, query))
+            of_queries, of_keys, of_values = self.kernel.backward(
+                *own, block.gather(key), block.gather(value), self._mask(block), settings.for_block(index)
+            )
+            grad_query[block.queries] = of_queries.transpose(0, 1)
+            grad_key.index_add_(1, block.keys, of_keys.float())
+            grad_value.index_add_(1, block.keys, of_values.float())
+        grad_key, grad_value = (each.to(grad_query.dtype).transpose(0, 1) for each in (grad_key, grad_value))
+        return grad_query, grad_key.contiguous(), grad_value.contiguous()
+
+    def _by_head(self, *states: Tensor) -> list[Tensor]:
+        return [each.to(self._dtype).contiguous().transpose(0, 1) for each in states]
+
+    def _block(self, shape: Shape, queries: slice) -> Block:
+        keys = shape.keys(queries, self._window)
+        seen_by_all = (keys < queries.start) & (shape.subtree_ends[keys] >= queries.stop)
+        if self._window:
+            seen_by_all &= shape.positions[keys] > shape.positions[queries].max() - self._window
+        padding = -len(keys) % _KEY_MULTIPLE
+        unmasked = 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin())
+        return Block(
+            queries, send(torch.from_numpy(np.pad(keys, (0, padding))), self._nodes.device), padding, unmasked
+        )
+
+    def _mask(self, block: Block) -> Tensor:
+        """Additive, as [queries, the last keys]."""
+        if block.mask is not None:
+            return block.mask
+        query, query_position, _ = self._nodes[:, block.queries, None]
+        key, key_position, subtree_end = block.gather(self._nodes)[:, block.unmasked :]
+        hidden = (key > query) | (query >= subtree_end)
+        if self._window:
+            hidden |= key_position <= query_position - self._window
+        hidden[:, hidden.shape[1] - block.padding :] = True
+        mask = hidden.new_zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+        if mask.nbytes <= self._room:
+            block.mask, self._room = mask, self._room - mask.nbytes
+        return mask
+
+
+def _cut(shape: Shape, size: int) -> list[slice]:
+    """Short runs share a block and long ones span several. A block that straddles runs wastes products."""
+    starts = [0]
+    for run in shape.runs():
+        length = run.stop - run.start
+        if run.stop - starts[-1] > size and run.start > starts[-1]:
+            starts.append(run.start)
+        parts = -(-length // size)
+        starts += [run.start + length * part // parts for part in range(1, parts)]
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(shape.positions)])]

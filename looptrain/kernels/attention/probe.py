@@ -1,0 +1,70 @@
+"""One attention kernel against the textbook formula, on a tree that crosses its blocks and its window."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from looptrain.batching.tree import Tree, build_tree
+from looptrain.data.example import Example
+from looptrain.kernels.attention.blocks import BLOCK_QUERIES
+from looptrain.kernels.attention.tree_attention import Kind, as_tensor, tree_attention
+
+_ALLOWED = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
+_PAST_THE_LIMITS = 333  # tokens, so that rows cross two tiles of 128 and end within a third
+_BRANCHES = 37, 1, 5  # so many ends of one long trunk that the flash kernel needs several calls
+_CHECKED = 48  # the last queries of each row, so that the formula's memory grows only with the row
+_KEY_HEADS = 2
+
+
+def kernel_fault(kind: Kind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What is wrong with the kernel, if anything. A window that no row of the run reaches is not tried."""
+    limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
+    tree = _forked_tree(limit + _PAST_THE_LIMITS)
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(heads: int, width: int) -> Tensor:
+        return torch.randn(len(tree.tokens), heads, width, generator=generator).to(device, dtype)
+
+    heads = _KEY_HEADS * min(kind.group, 4)
+    states = [drawn(heads, kind.width), drawn(_KEY_HEADS, kind.width), drawn(_KEY_HEADS, kind.value_width)]
+    states = [each.requires_grad_() for each in states]
+    exact = [each.detach().float().cpu().requires_grad_() for each in states]
+    expected = torch.cat([_by_formula(kind, *(each[path] for each in exact)) for path in tree.paths])
+    settings = kind.kernel, kind.window, kind.width**-0.5, 0.0, kind.softcap
+    output, _ = tree_attention(*states, as_tensor(tree), None, *settings)
+    found = output[torch.from_numpy(np.concatenate([path[-_CHECKED:] for path in tree.paths]))].float().cpu()
+    direction = torch.randn(expected.shape, generator=generator)
+    gradients = [each.float().cpu() for each in torch.autograd.grad(found, states, direction)]
+    right_gradients = torch.autograd.grad(expected, exact, direction)
+
+    pairs = zip([found.detach(), *gradients], [expected.detach(), *right_gradients], strict=True)
+    error = float(
+        torch.stack([(given - right).norm() / right.norm().clamp(min=0.1) for given, right in pairs]).max()
+    )
+    where = f"on rows of {len(tree.paths[0])} tokens, the {kind.kernel} kernel"
+    if not np.isfinite(error):
+        return f"{where} gave NaN or infinity"
+    if error > _ALLOWED[dtype]:
+        return f"{where} differed from plain attention by {error:.1%}"
+    # One key more or less in a long window is lost in rounding, but not in which values get a gradient.
+    if not torch.equal(gradients[2].flatten(1).any(1), right_gradients[2].flatten(1).any(1)):
+        return f"{where} attended to other tokens than plain attention does"
+    return None
+
+
+def _forked_tree(trunk: int) -> Tree:
+    """A trunk with several ends, and a row that shares nothing with it."""
+    rows = [[0] * trunk + [number] * length for number, length in enumerate(_BRANCHES, 1)] + [[9] * 150]
+    return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
+
+
+def _by_formula(kind: Kind, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The last outputs of one row. States are [tokens, heads, width]."""
+    key, value = (each.repeat_interleave(query.shape[1] // _KEY_HEADS, 1) for each in (key, value))
+    scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED:], key) * kind.width**-0.5
+    if kind.softcap:
+        scores = kind.softcap * torch.tanh(scores / kind.softcap)
+    positions = torch.arange(len(key))
+    distance = positions[-_CHECKED:, None] - positions
+    hidden = (distance < 0) | (distance >= (kind.window or len(key)))
+    return torch.einsum("hqk,khw->qhw", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)

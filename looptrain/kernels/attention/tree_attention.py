@@ -1,0 +1,172 @@
+"""Attention that follows a prefix tree, plugged into the model's own layers through AttentionInterface.
+
+It is a custom operator that takes the tree as a tensor, so a compiled block serves trees of every shape.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from looptrain.batching.tree import Shape, Tree
+from looptrain.kernels.attention.block_kernels import Settings
+from looptrain.kernels.attention.blocks import Blocks
+from looptrain.kernels.attention.flash import MOST_WIDTH, Flash
+
+NAME = "looptrain_tree"
+
+
+class Kind(NamedTuple):
+    """What a layer asks of attention, apart from the sizes that the pass decides."""
+
+    kernel: str  # "flash", or one of block_kernels.KERNELS
+    group: int  # query heads for each key head
+    width: int
+    value_width: int
+    window: int  # 0 for none; it counts the query itself
+    softcap: float
+
+
+class TreeAttention:
+    """A model's attention function."""
+
+    def __init__(self) -> None:
+        self.use_flash = False
+        self.kinds: set[Kind] = set()  # those that the layers have asked for
+        self.tree = torch.empty(0)
+
+    def follow(self, tree: Tree) -> None:
+        """Use this tree until the next call."""
+        self.tree = as_tensor(tree)
+        # Some models drop extra keywords on the way to their layers, so the tree cannot travel as one.
+        AttentionInterface.register(NAME, self.attend)
+
+    def attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        **extras: Any,
+    ) -> tuple[Tensor, None]:
+        """From [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        unknown = [
+            name for name, extra in extras.items() if isinstance(extra, Tensor) and name != "position_ids"
+        ]
+        if unknown or attention_mask is not None:
+            raise NotImplementedError(f"the model's attention takes {unknown or 'a mask of its own'}")
+        # Under autocast the rotation leaves queries and keys in fp32.
+        query, key, value = (
+            states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)
+        )
+        heads, width, value_width = query.shape[1], query.shape[2], value.shape[2]
+        if dropout or softcap:
+            kernel = "matmul"
+        elif self.use_flash and width == value_width <= MOST_WIDTH and width % 8 == 0:
+            kernel = "flash"
+        elif query.device.type == "cpu":
+            # In bf16 the fused kernel is less than half as fast as matrix products.
+            kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
+        else:
+            kernel = "sdpa"
+        window, softcap = sliding_window or 0, softcap or 0.0
+        if not torch.compiler.is_compiling():
+            self.kinds.add(Kind(kernel, heads // key.shape[1], width, value_width, window, softcap))
+        scale = width**-0.5 if scaling is None else scaling
+        seed = torch.randint(2**62, ()) if dropout else None
+        output, _ = tree_attention(
+            query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap
+        )
+        return output[None], None
+
+
+def as_tensor(tree: Tree) -> Tensor:
+    """The tree's shape as [1, tokens, 2]. It stays on the host, where the kernels' work is planned."""
+    return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
+
+
+def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks:
+    return _cached_plan(tree.numpy().tobytes(), kernel, window, like.device, like.dtype)
+
+
+@lru_cache(maxsize=2)  # the layers of a pass have the same tree, with and without a window
+def _cached_plan(
+    tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
+) -> Flash | Blocks:
+    shape = Shape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
+    return Flash(shape, window, device) if kernel == "flash" else Blocks(shape, window, device, dtype, kernel)
+
+
+@torch.library.custom_op("looptrain::tree_attention", mutates_args=())
+def tree_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tensor,
+    seed: Tensor | None,
+    kernel: str,
+    window: int,
+    scale: float,
+    dropout: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    """States are [tokens, heads, width]. Also returns the scores' log-sum-exp, where backward needs it."""
+    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    with torch.autocast(query.device.type, enabled=False):
+        return plan(tree, kernel, window, query).forward(query, key, value, settings)
+
+
+@torch.library.custom_op("looptrain::tree_attention_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tensor,
+    seed: Tensor | None,
+    kernel: str,
+    window: int,
+    scale: float,
+    dropout: float,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    with torch.autocast(query.device.type, enabled=False):
+        saved = output, log_sum_exp, query, key, value
+        return plan(tree, kernel, window, query).backward(grad.contiguous(), *saved, settings)
+
+
+@tree_attention.register_fake
+def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, heads, _width = query.shape
+    return query.new_empty(tokens, heads, value.shape[2]), query.new_empty(heads, tokens, dtype=torch.float32)
+
+
+@_backward.register_fake
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(states.new_empty(states.shape) for states in arguments[3:6])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor) -> tuple[Tensor | None, ...]:
+    of_states = [None] * 3 if grad is None else _backward(grad, *ctx.saved_tensors, *ctx.settings)
+    return *of_states, *[None] * 7
+
+
+tree_attention.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,55 @@
+"""metrics.jsonl and samples.jsonl: files that grow by a line, and are cut back on a resume."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from looptrain.runtime.run_folder import write_text
+
+Line = dict[str, Any]
+
+
+def is_evaluation(line: Line) -> bool:
+    return "eval/loss" in line
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The whole lines. A kill, or a run that is still writing, can leave the last one torn."""
+    lines = []
+    for text in path.read_bytes().split(b"\n") if path.exists() else []:
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            lines.append(finite(line))
+    return lines
+
+
+def cut_back(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
+    lines = [line for line in read_lines(path) if keep(line)]
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+    return lines
+
+
+def append_line(path: Path, line: Line) -> None:
+    with path.open("a", encoding="utf-8", newline="\n") as file:
+        file.write(json.dumps(line, allow_nan=False) + "\n")
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def beside_first(generations: list[Line], current: Line) -> list[dict[str, str]]:
+    """The samples of `current`, each with `before`: the answer that its prompt got at step 0."""
+    first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
+    before = {sample["prompt"]: sample["answer"] for sample in first}
+    return [sample | {"before": before.get(sample["prompt"], "")} for sample in current["samples"]]

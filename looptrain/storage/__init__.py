@@ -1,0 +1,4 @@
+"""Files that survive a kill, locks between processes, and downloads from the Hub.
+
+Takes paths and repository names. Gives files that are complete or absent.
+"""

@@ -1,0 +1,196 @@
+"""Random trees: the layout, the collator and each attention kernel against one example at a time."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example as always
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from looptrain.batching.collators import collate
+from looptrain.batching.layout import Layout
+from looptrain.batching.tree import build_tree, context, count_nodes
+from looptrain.kernels.attention import blocks
+from looptrain.kernels.attention import tree_attention as attention
+from looptrain.kernels.attention.block_kernels import Settings
+from looptrain.kernels.attention.dropout import keep_mask
+from looptrain.kernels.attention.flash import Flash
+from looptrain.kernels.attention.tree_attention import as_tensor, tree_attention
+from tests.flash import flash_on_cpu, plain_attention
+from tests.reference import example
+
+CPU = torch.device("cpu")
+seeded = partial(settings, derandomize=True, deadline=None, database=None)
+# Over three tokens, rows often share a prefix, repeat, or begin one another.
+ROWS = st.lists(st.lists(st.sampled_from([3, 4, 70000]), min_size=2, max_size=14), min_size=1, max_size=9)
+SHAPES = [
+    [[3, 4, 5]],
+    [[3, 4, 5]] * 3,
+    [[3, 4], [3, 4, 5, 6], [3, 4, 5]],
+    [[3, 4, 5], [6, 7, 8], [9, 3]],
+    [[3] * depth + [4, 5, 6] for depth in range(1, 12)],
+]
+
+
+def with_known_shapes(**others):
+    def decorate(test):
+        for rows in SHAPES:
+            test = always(rows=rows, **others)(test)
+        return test
+
+    return decorate
+
+
+def assert_follows_tree(kernel, tree, window, softcap=0.0, device=CPU, dtype=torch.float32, tolerance=1e-5):
+    torch.manual_seed(0)
+    states = [
+        torch.randn(len(tree.tokens), heads, 8, device=device).to(dtype).requires_grad_()
+        for heads in (4, 2, 2)
+    ]
+    expected = torch.zeros(4, len(tree.tokens), 8, device=device)
+    for path in tree.paths:
+        alone = [each[path].float().transpose(0, 1) for each in states]
+        expected[:, path] = plain_attention(*alone, 0.4, window - 1 if window else None, softcap)
+    found = attend(*states, tree, kernel, window, softcap=softcap).transpose(0, 1).float()
+    direction = torch.randn_like(expected)
+    close = partial(torch.testing.assert_close, atol=tolerance, rtol=tolerance)
+    close(found, expected)
+    close(torch.autograd.grad(found, states, direction), torch.autograd.grad(expected, states, direction))
+
+
+def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0):
+    seed = torch.tensor(7) if dropout else None
+    return tree_attention(query, key, value, as_tensor(tree), seed, kernel, window, 0.4, dropout, softcap)[0]
+
+
+@contextmanager
+def blocks_of(size, kept_mask_bytes=2**20):
+    attention._cached_plan.cache_clear()
+    sizes = {"BLOCK_QUERIES": {"cpu": size}, "_KEPT_MASK_BYTES": kept_mask_bytes}
+    with patch.multiple(blocks, **sizes):
+        yield
+    attention._cached_plan.cache_clear()
+
+
+@seeded(max_examples=60)
+@given(
+    rows=ROWS, window=st.sampled_from([0, 1, 3]), size=st.integers(1, 12), kept=st.sampled_from([0, 2**20])
+)
+@with_known_shapes(window=0, size=4, kept=100)
+def test_every_kernel_follows_the_tree(rows, window, size, kept):
+    tree = build_tree([example(row) for row in rows])
+    with blocks_of(size, kept), flash_on_cpu():
+        for kernel in "sdpa", "fused_cpu", "matmul", "flash":
+            assert_follows_tree(kernel, tree, window)
+        assert_follows_tree("matmul", tree, window, softcap=1.5)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "fused_cpu", "matmul", "flash"])
+def test_the_operator_is_what_it_tells_the_compiler(kernel):
+    tree = build_tree([example(row) for row in SHAPES[4]])
+    by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
+    arguments = *(each.transpose(0, 1) for each in by_head), as_tensor(tree), None, kernel, 3, 0.4, 0.0, 0.0
+    with flash_on_cpu():
+        assert set(torch.library.opcheck(tree_attention, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_flash_calls_have_the_shapes_that_pytorch_expects():
+    tree, settings = build_tree([example(row) for row in SHAPES[4]]), Settings(0.4, 0, 0, 0)
+    states = [torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (4, 2, 2)]
+    flash = Flash(tree, 0, torch.device("meta"))
+    output, sums = flash.forward(*states, settings)
+    assert len(flash.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
+    gradients = flash.backward(output, output, sums, *states, settings)
+    assert [each.shape for each in gradients] == [each.shape for each in states]
+
+
+def test_a_long_prefix_is_not_copied_for_every_row_at_once():
+    tree = build_tree([example([3] * 4000 + [row] * 20) for row in range(4, 132)])
+    calls = Flash(tree, 0, CPU).calls
+    assert sum(len(call.keys) for call in calls) == 128 * 4019
+    assert max(len(call.keys) for call in calls) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
+    assert [
+        call.keys for call in Flash(build_tree([example(row) for row in SHAPES[3]], False), 0, CPU).calls
+    ] == [None]
+
+
+def test_attention_dropout_has_the_gradient_of_its_own_mask():
+    tree = build_tree([example(row) for row in SHAPES[2]])
+    dropping = partial(attend, tree=tree, kernel="matmul", dropout=0.3)
+    states = [torch.randn(len(tree.tokens), 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    with blocks_of(2):
+        assert not torch.allclose(dropping(*states), dropping(*states, dropout=0.0))
+        assert torch.autograd.gradcheck(dropping, states, atol=1e-5)
+
+
+def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
+    mask = keep_mask(torch.empty(1000, 1001), 0.1, seed=7)
+    assert (mask == 0).float().mean().item() == pytest.approx(0.1, abs=2e-3)
+    assert mask.mean().item() == pytest.approx(1, abs=2e-3)
+    assert not torch.equal(mask, keep_mask(mask, 0.1, seed=8))
+
+
+@pytest.mark.parametrize("kernel", ["fused_cpu", "matmul"])
+def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
+    """All of them would take 140 MB."""
+    tree = build_tree([example([3] * 16001)])
+    plan = blocks.Blocks(tree, 2048, CPU, torch.float32, kernel)
+    plan.forward(*[torch.zeros(16000, 1, 1)] * 3, Settings(1, 0, 0, 0))
+    assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
+
+
+@seeded(max_examples=150)
+@given(rows=ROWS, packing=st.sampled_from(["tree", "flat", "padded"]))
+@with_known_shapes(packing="tree")
+def test_each_target_is_predicted_from_its_own_context(rows, packing):
+    examples = [example(row, first_target=len(row) // 2) for row in rows]
+    batch = collate(examples, packing)
+    tokens = batch.inputs["input_ids"].flatten()
+    assert batch.weights.sum() == sum(each.targets for each in examples)
+    for each, predictions in zip(examples, batch.predictions, strict=True):
+        targets = np.flatnonzero(each.is_target)
+        assert batch.target_ids[predictions].tolist() == each.input_ids[targets].tolist()
+        assert tokens[batch.predictors[predictions]].tolist() == each.input_ids[targets - 1].tolist()
+    if packing == "tree":
+        prefixes = {tuple(row[:end]) for row in rows for end in range(1, len(row))}
+        assert len(tokens) == len(prefixes) == count_nodes(examples)
+
+
+@seeded(max_examples=200)
+@given(
+    ROWS,
+    st.sampled_from(["tree", "flat", "padded"]),
+    st.integers(1, 60),
+    st.integers(1, 4),
+    st.integers(1, 3),
+)
+def test_a_layout_holds_each_example_once_within_its_cap(rows, packing, cap, passes, world_size):
+    examples = [example(row) for row in rows]
+    ranks = Layout(packing, cap, passes, world_size).split(examples)
+    micro_batches = [micro_batch for rank in ranks for micro_batch in rank]
+    assert len(ranks) == world_size and len({len(rank) for rank in ranks}) == 1
+    assert sorted(id(each) for micro_batch in micro_batches for each in micro_batch) == sorted(
+        map(id, examples)
+    )
+    for micro_batch in micro_batches:
+        assert len(micro_batch) < 2 or collate(micro_batch, packing).inputs["input_ids"].numel() <= cap
+
+
+def test_ranks_get_even_work_and_whole_families():
+    families = [
+        [example([family] * 50 + [member, 9, 9]) for member in range(10, 14)] for family in (3, 4, 5, 6)
+    ]
+    ranks = Layout("tree", 1000, 2, 2).split(
+        [each for members in zip(*families, strict=True) for each in members]
+    )
+    assert [[count_nodes(micro_batch) for micro_batch in rank] for rank in ranks] == [[58, 58], [58, 58]]
+
+
+def test_tokens_after_the_last_target_are_not_computed():
+    row = example([3, 4, 5, 6, 7])
+    row.is_target[3:] = False
+    assert context(row).tolist() == [3, 4]

@@ -1,0 +1,279 @@
+"""Real processes over gloo: DDP and FSDP give the update of one process, and resume one another."""
+
+import json
+import math
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import looptrain
+from tests import faults
+from tests.reference import mean_loss, naive_training
+from tests.runs import (
+    LORA,
+    curve,
+    final_weights,
+    history,
+    launch_jobs,
+    planned,
+    same_weights,
+    settings,
+    summary,
+)
+from tests.tiny import make_model, make_tokenizer, sums, write_jsonl
+
+CONSTANT = {"train.schedule": "constant", "train.warmup": 0}
+FSDP = {"train.sharding": "fsdp"}
+DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2}
+ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 2}
+WEIGHED = "cosine", "fsdp", "lora fsdp"
+MOVED = {"train.epochs": 2, "train.weight_decay": 0.1}
+
+
+def lopsided_model(folder):
+    """Token 10 has a loss of 4 and token 11 a loss of 1, wherever they stand."""
+    model = make_model("phi")
+    probabilities = torch.full((272,), (1 - math.exp(-4) - math.exp(-1)) / 270)
+    probabilities[10], probabilities[11] = math.exp(-4), math.exp(-1)
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = probabilities.log()
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, sums_file, tmp_path_factory):
+    """`runs(processes, name)` is the config of a run that has been made."""
+    root = tmp_path_factory.mktemp("processes")
+    uneven = write_jsonl(root / "uneven.jsonl", [{"input_ids": [5, 10]}, {"input_ids": [6] + [11] * 9}])
+    half = root / "bf16"
+    make_model(tie_word_embeddings=True).bfloat16().save_pretrained(half)
+    make_tokenizer().save_pretrained(half)
+    lopsided = {
+        "model.name": str(lopsided_model(root / "phi")),
+        "data.path": str(uneven),
+        "data.eval_size": 0,
+    }
+    kinds = {
+        "1 pass": CONSTANT,
+        "4 passes": CONSTANT | {"train.gradient_accumulation_steps": 4, "train.global_batch_size": 13},
+        "fsdp": CONSTANT | FSDP | ANSWERS,
+        "fsdp 4 passes": CONSTANT
+        | FSDP
+        | {"train.gradient_accumulation_steps": 4, "train.global_batch_size": 13},
+        "cosine": {"train.warmup": 2, "train.gradient_accumulation_steps": 3},
+        "lopsided": lopsided,
+        "lopsided in 2 passes": lopsided | {"train.gradient_accumulation_steps": 2},
+        "one held out": {
+            "data.eval_path": str(write_jsonl(root / "one.jsonl", sums(1, seed=3))),
+            "train.max_steps": 1,
+        },
+        "lora": LORA | {"model.name": str(half)},
+        "lora recomputed": LORA | ANSWERS | {"model.name": str(half), "train.gradient_checkpointing": True},
+        "lora fsdp": LORA | FSDP | {"model.name": str(half), "train.gradient_checkpointing": True},
+        "tied fsdp bf16": FSDP | {"model.name": str(half), "train.precision": "bf16"},
+        "bloom fsdp": CONSTANT | FSDP | {"model.name": str(tiny_model("bloom"))},
+        "qlora": LORA | {"model.quantization": "nf4"},
+        "nan": {},
+        "unbroken": DROPOUT,
+        "broken": DROPOUT,
+        "unbroken fsdp": DROPOUT | FSDP,
+        "broken fsdp": DROPOUT | FSDP,
+        "unmoved": MOVED,
+        "moved": MOVED,
+    }
+
+    def config(processes, name, *changes):
+        folder = root / ("moved" if name == "moved" else f"{name} on {processes}")
+        return settings(tiny_model(), sums_file, folder, kinds[name], *changes)
+
+    def launch(processes, names, *more):
+        outcome = launch_jobs(processes, [*(config(processes, name) for name in names), *more], root)
+        assert outcome.returncode == 0, outcome.stderr[-6000:]
+        return outcome.stderr
+
+    for name in "cosine", "lopsided", "lopsided in 2 passes", "one held out", "lora", "qlora", "unmoved":
+        looptrain.train(config(1, name))
+    with faults.signalled(2):
+        looptrain.train(config(1, "moved"))
+    on_two = [
+        "1 pass",
+        "fsdp 4 passes",
+        "lopsided",
+        "one held out",
+        "lora recomputed",
+    ]
+    config.output = launch(
+        2,
+        [*on_two, "tied fsdp bf16", "bloom fsdp", "qlora", "unbroken fsdp"],
+        (config(2, "4 passes"), "counting_syncs", str(root / "syncs")),
+        *((config(2, name), "weighing", str(root / f"{name}.json")) for name in WEIGHED),
+        (config(2, "nan"), "nan", 3, 1),
+        (config(2, "broken fsdp"), "signalled", 3, 1),
+        config(2, "broken fsdp"),
+        (config(2, "moved"), "signalled", 3),
+        (config(2, "moved", FSDP), "signalled", 5),
+    )
+    launch(
+        3,
+        ["1 pass", "4 passes", "unbroken"],
+        (config(3, "fsdp"), "counting_gathers", str(root / "gathers.json")),
+        (config(3, "broken"), "signalled", 3, 2),
+        config(3, "broken"),
+        (config(3, "moved", FSDP), "signalled", 7),
+    )
+    looptrain.train(config(1, "moved"))
+    config.root = root
+    return config
+
+
+def of(config, key="train/loss"):
+    return curve(config.train.output_dir, key)
+
+
+def assert_same_curves(first, second, tolerance=1e-4):
+    for key in "train/loss", "train/grad_norm":
+        assert of(first, key) == pytest.approx(of(second, key), rel=tolerance)
+    assert of(first, "eval/loss")[-1:] == pytest.approx(of(second, "eval/loss")[-1:], rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("processes", "name"),
+    [
+        (2, "1 pass"),
+        (3, "1 pass"),
+        (2, "4 passes"),
+        (3, "4 passes"),
+        (2, "fsdp"),
+        (3, "fsdp"),
+        (2, "fsdp 4 passes"),
+        (2, "bloom fsdp"),
+    ],
+)
+def test_any_layout_equals_a_naive_loop(runs, processes, name):
+    """On 3 processes, the epoch's last step of 2 rows leaves a rank with no example."""
+    config = runs(processes, name)
+    steps, held_out = planned(config)
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    first_eval = mean_loss(model, held_out)
+    losses, norms = zip(*naive_training(model, steps, 1e-3), strict=True)
+    assert summary(config.train.output_dir)["choices"]["processes"]["value"] == processes
+    assert of(config) == pytest.approx(losses, rel=1e-4)
+    assert of(config, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
+    evaluations = of(config, "eval/loss")
+    assert [evaluations[0], evaluations[-1]] == pytest.approx(
+        [first_eval, mean_loss(model, held_out)], rel=1e-4
+    )
+    final = AutoModelForCausalLM.from_pretrained(f"{config.train.output_dir}/final")
+    assert mean_loss(final, held_out) == pytest.approx(evaluations[-1], rel=1e-5)
+
+
+def test_gradients_are_synced_once_a_step(runs):
+    assert of(runs(2, "4 passes"), "train/passes")[0] == 4
+    assert int((runs.root / "syncs").read_text()) == len(of(runs(2, "4 passes"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("processes", "name"), [(1, "lopsided"), (1, "lopsided in 2 passes"), (2, "lopsided")]
+)
+def test_the_loss_is_a_mean_over_tokens(runs, processes, name):
+    assert of(runs(processes, name)) == pytest.approx([1.3], rel=1e-5)
+    assert_same_curves(runs(processes, name), runs(1, "lopsided"), 1e-5)
+
+
+def test_the_schedule_does_not_depend_on_the_layout(runs):
+    assert of(runs(2, "cosine"), "train/lr") == of(runs(1, "cosine"), "train/lr")
+    assert of(runs(2, "cosine"), "train/lr") == pytest.approx([5e-4, 1e-3, 1e-3, 7.5e-4, 2.5e-4])
+
+
+def test_one_held_out_row_on_two_ranks_counts_once(runs):
+    assert of(runs(2, "one held out"), "eval/loss") == pytest.approx(
+        of(runs(1, "one held out"), "eval/loss"), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["lora recomputed", "lora fsdp"])
+def test_lora_on_two_ranks_with_recomputing_equals_one_without(runs, name):
+    config = runs(2, name)
+    assert_same_curves(config, runs(1, "lora"))
+    base = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
+    reloaded = PeftModel.from_pretrained(base, f"{config.train.output_dir}/final")
+    assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(of(config, "eval/loss")[-1], rel=1e-5)
+
+
+def test_qlora_on_two_ranks_equals_one(runs):
+    assert_same_curves(runs(2, "qlora"), runs(1, "qlora"))
+
+
+def test_fsdp_in_bf16_keeps_a_tied_head_tied(runs):
+    config = runs(2, "tied fsdp bf16")
+    final = AutoModelForCausalLM.from_pretrained(f"{config.train.output_dir}/final")
+    assert final.lm_head.weight is final.model.embed_tokens.weight
+    assert summary(config.train.output_dir)["choices"]["packing"]["value"] == "tree"
+    assert mean_loss(final, planned(config)[1]) == pytest.approx(of(config, "eval/loss")[-1], rel=5e-3)
+
+
+def test_ddp_and_fsdp_generate_the_same_answers(runs):
+    def answers(processes):
+        lines = looptrain.reporting.history.read_lines(runs.root / f"fsdp on {processes}" / "samples.jsonl")
+        return [line["samples"] for line in lines]
+
+    assert answers(2) == answers(3) and len(answers(2)[0]) == 3
+
+
+def test_fsdp_gathers_once_for_an_evaluations_answers_and_not_for_each_token(runs):
+    evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
+    counts = json.loads((runs.root / "gathers.json").read_text())
+    assert counts == {"tokens": 4 * evaluations, "gathers": 3 * evaluations}  # two layers, and the rest
+
+
+def test_a_nan_on_one_rank_is_applied_by_none(runs):
+    folder = runs(2, "nan").train.output_dir
+    assert [loss is None for loss in curve(folder)] == [False, False, True, False, False]
+    assert summary(folder)["skipped_steps"] == 1
+    assert runs.output.count("step 3 is skipped") == 1
+    assert all(weight.isfinite().all() for weight in final_weights(folder).values())
+
+
+@pytest.mark.parametrize(("processes", "suffix"), [(3, ""), (2, " fsdp")])
+def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(runs, processes, suffix):
+    broken, unbroken = (runs(processes, name + suffix).train.output_dir for name in ("broken", "unbroken"))
+    assert "Stopped by SIGTERM at step 3" in runs.output
+    assert history(broken) == history(unbroken)
+    assert same_weights(broken, unbroken)
+
+
+def test_a_run_moves_between_one_process_ddp_and_fsdp(runs):
+    assert "moved/checkpoints/step-1, at step 1" in runs.output
+    assert "moved/checkpoints/step-3, at step 3" in runs.output
+    assert_same_curves(runs(1, "moved"), runs(1, "unmoved"))
+
+
+@pytest.mark.parametrize("name", ["fsdp", "lora fsdp"])
+def test_no_rank_holds_the_whole_model_under_fsdp(runs, name):
+    shares = json.loads((runs.root / f"{name}.json").read_text())
+    assert shares["loaded"] < (0.15 if "lora" in name else 1e-9)  # an adapter is in no file
+    assert shares["training"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("name", WEIGHED)
+def test_the_weights_make_room_for_an_export(runs, name):
+    shares = json.loads((runs.root / f"{name}.json").read_text())
+    assert shares["training"] > shares["released"] == 0
+
+
+def test_out_of_memory_on_one_rank_ends_all_and_the_next_start_is_smaller(tiny_run, tmp_path):
+    config = tiny_run(CONSTANT, {"train.micro_batch_tokens": 150, "train.global_batch_size": 9})
+    failed = launch_jobs(2, [(config, "out_of_memory_unheard", 2, 1)], tmp_path)
+    assert failed.returncode != 0 and "it will use passes of 57 tokens" in failed.stderr
+    assert summary(tmp_path / "run")["status"] == "failed"  # by rank 1, as is the checkpoint
+    again = launch_jobs(2, [config], tmp_path)
+    assert "at step 1 of 2" in again.stderr
+    assert summary(tmp_path / "run")["choices"]["micro_batch_tokens"]["value"] == 57
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    assert of(config) == pytest.approx(
+        [loss for loss, _ in naive_training(model, planned(config)[0], 1e-3)], rel=1e-4
+    )

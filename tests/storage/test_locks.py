@@ -1,0 +1,67 @@
+"""The run folder's lock, on file systems with locks and without."""
+
+import errno
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+
+from looptrain import InputError
+from looptrain.compat import FILELOCK_FOR_LEASES, lack
+from looptrain.runtime.run_folder import locked
+from looptrain.storage import locks
+
+fcntl = pytest.importorskip("fcntl")
+
+ON_ANOTHER_HOST = """
+import errno, fcntl, pathlib, socket, sys
+socket.gethostname = lambda: "another-host"
+from looptrain import locks, rundir
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+fcntl.flock, locks.LEASE_SECONDS = unsupported, 2.0
+with rundir.locked(pathlib.Path(sys.argv[1])):
+    print("held", flush=True)
+    sys.stdin.read()
+"""
+
+
+def take_locks_away(monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, "No locks")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+
+
+def test_with_locks_a_second_run_is_refused_until_the_first_ends(tmp_path):
+    with locked(tmp_path), pytest.raises(InputError, match="Another run is using"), locked(tmp_path):
+        pass
+    with locked(tmp_path):
+        assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_a_filelock_without_leases_is_refused_by_name(tmp_path, monkeypatch, code):
+    take_locks_away(monkeypatch, code)
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.29.7")
+    message = 'no file locks.*3.29.7 is installed. Run `pip install "filelock>=3.30"`'
+    with pytest.raises(InputError, match=message), locked(tmp_path):
+        pass
+
+
+def test_a_living_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):
+    if reason := lack("A lease", "filelock", FILELOCK_FOR_LEASES):
+        pytest.skip(reason)
+    take_locks_away(monkeypatch, errno.ENOSYS)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
+    command = [sys.executable, "-c", ON_ANOTHER_HOST, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"held\n"
+        with pytest.raises(InputError, match="Another run is using"), locked(tmp_path):
+            pass
+        holder.kill()
+    assert list(tmp_path.glob(".*.lease"))
+    with locked(tmp_path):
+        pass
+    assert not list(tmp_path.glob(".*.lease"))
