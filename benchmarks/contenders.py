@@ -21,7 +21,8 @@ from torch._dynamo.utils import counters
 import looptrain
 from benchmarks.jobs import Job
 from benchmarks.settings import Setting
-from looptrain.runtime.device import is_out_of_memory, memory_in_use, tune_cpu
+from looptrain.runtime.cpu_allocator import tune_cpu
+from looptrain.runtime.memory import is_out_of_memory, memory_in_use
 
 PROFILE_ROWS = 15
 

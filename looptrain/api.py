@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from looptrain import loop
-from looptrain.autotune.memory_budget import explaining_lack_of_memory
+from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.checkpoint.final import final_is_whole, write_final
 from looptrain.checkpoint.signature import describe_learning, refuse_changes
 from looptrain.config.load import as_tables, build_config
@@ -14,12 +14,11 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import prepare_data
 from looptrain.export.formats import export_run, refuse_unexportable
 from looptrain.model.base import find_base
-from looptrain.reporting.console import quoted
 from looptrain.reporting.history import read_lines
 from looptrain.runtime.processes import Processes, joined
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stop, Stopped
-from looptrain.terminal import say
+from looptrain.terminal import quoted, say
 from looptrain.training.lifecycle import claimed, recorded, try_to_report
 from looptrain.training.run import build_run, checkpoint_folder, sweep_trial
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from looptrain.batching.collators import Batch
-from looptrain.data.example import Step
+from looptrain.batching.step import Step
 from looptrain.errors import LooptrainError
 from looptrain.evaluation.answers import answer, questions
 from looptrain.evaluation.held_out_loss import loss_metrics, measure, token_accuracy, worst_rows
 from looptrain.evaluation.scores import score
 from looptrain.model.policy import PassResult
-from looptrain.runtime.device import is_out_of_memory, release_cache_if_short
+from looptrain.runtime.memory import is_out_of_memory, release_cache_if_short
 from looptrain.runtime.sharding import whole
 from looptrain.terminal import say, warn
 from looptrain.training.run import Run

@@ -2,8 +2,11 @@
 
 import os
 import re
+import shlex
+import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -29,3 +32,8 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def quoted(path: Path) -> str:
+    """For a command that the user will paste into a shell."""
+    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))

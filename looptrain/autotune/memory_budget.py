@@ -1,8 +1,7 @@
 """How large a pass may be and how many layers are recomputed: the fastest setting that fits."""
 
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from looptrain.autotune.memory_estimate import FASTEST_PASS_TOKENS, optimizer_bytes_per_weight
+from looptrain.autotune.memory_estimate import optimizer_bytes_per_weight
+from looptrain.autotune.memory_remedies import (
+    listed_remedies,
+    remedies_for_weights,
+)
 from looptrain.batching.collators import collate
-from looptrain.batching.layout import Layout, Packing
+from looptrain.batching.layout import FASTEST_PASS_TOKENS, Layout, Packing
+from looptrain.batching.step import Step
 from looptrain.batching.tree import context, sort_by_prefix
-from looptrain.config.schema import Config, TrainConfig
-from looptrain.data.example import Example, Step
+from looptrain.config.schema import TrainConfig
+from looptrain.data.example import Example
 from looptrain.errors import InputError, LooptrainError
 from looptrain.kernels.attention.flash import KEYS_PER_NODE
 from looptrain.model.policy import FLASH, Objective
-from looptrain.runtime.device import Choice, asked, free_bytes, is_out_of_memory, now, reclaim_memory
+from looptrain.runtime.device import Choice, asked, now
+from looptrain.runtime.memory import free_bytes, is_out_of_memory, reclaim_memory
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import read_json, write_json
 from looptrain.runtime.sharding import local
+from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
 
 _USABLE_SHARE = 0.8  # of free memory; the rest is for the loss, temporaries and fragmentation
@@ -37,37 +42,6 @@ class Budget:
 
 def _leanest(budgets: list[Budget]) -> Budget:
     return Budget(min(each.tokens for each in budgets), max(each.recomputed_layers for each in budgets))
-
-
-@contextmanager
-def explaining_lack_of_memory(config: Config, device: torch.device) -> Iterator[None]:
-    """For loading and probing, which have no smaller setting to fall back on."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        train, is_quantized = config.train, config.model.quantization != "none"
-        remedies = _remedies_for_weights(is_quantized, train, device) | {
-            "set train.gradient_checkpointing = true": train.gradient_checkpointing is not True,
-            'set train.sharding = "fsdp" over several devices': train.sharding == "none" and not is_quantized,
-            "end other programs that use this memory": True,
-            "choose a smaller model": True,
-        }
-        raise InputError(f"{config.model.name} does not fit on {device}. {_to_fit(remedies)}") from None
-
-
-def _remedies_for_weights(is_quantized: bool, settings: TrainConfig, device: torch.device) -> dict[str, bool]:
-    lean_optimizer = "adafactor" if device.type == "mps" else "adamw_8bit"  # which has no kernel for MPS
-    return {
-        'use [lora] with model.quantization = "nf4"': not is_quantized,
-        f'set train.optimizer = "{lean_optimizer}"': settings.optimizer == "adamw"
-        and settings.sharding == "none",
-    }
-
-
-def _to_fit(remedies: dict[str, bool]) -> str:
-    return f"To fit: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
 
 
 class Memory:
@@ -302,12 +276,12 @@ class Memory:
             'set train.micro_batch_tokens = "auto"': self.budget.tokens > self._longest_tokens,
             'set train.gradient_checkpointing = "auto"': self.budget.recomputed_layers < self._layers,
             "lower data.max_length": True,
-        } | _remedies_for_weights(
+        } | remedies_for_weights(
             getattr(self._objective.model, "is_quantized", False), self._settings, self._objective.device
         )
         tokens = max(self.budget.tokens, self._longest_tokens)
         raise InputError(
-            f"A pass of {tokens} tokens does not fit on {self._objective.device}. {_to_fit(remedies)}"
+            f"A pass of {tokens} tokens does not fit on {self._objective.device}. {listed_remedies(remedies)}"
         )
 
     def _agree_on(self, budget: Budget) -> None:

@@ -7,9 +7,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from looptrain.batching.layout import FASTEST_PASS_TOKENS
 from looptrain.config.schema import Config
 from looptrain.model.base import Base
-from looptrain.runtime.device import choose, detect, free_bytes
+from looptrain.runtime.device import choose, detect
+from looptrain.runtime.memory import free_bytes
 
 _BYTES_PER_QUANTIZED_WEIGHT = {"nf4": 0.53, "fp4": 0.53, "int8": 1.0}
 _OPTIMIZER_BYTES_PER_WEIGHT = {
@@ -20,7 +22,6 @@ _OPTIMIZER_BYTES_PER_WEIGHT = {
     "adafactor": 0,
     "muon": 4,
 }
-FASTEST_PASS_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 _LIBRARIES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
 _LOGITS = 0.2e9
 

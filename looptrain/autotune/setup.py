@@ -9,8 +9,8 @@ import numpy as np
 
 from looptrain.autotune.memory_budget import Memory
 from looptrain.autotune.timing import Tuner
+from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Step
 from looptrain.data.prepare import PreparedData
 from looptrain.model.policy import Objective
 from looptrain.model.probes import choose_paths, compilation_fault

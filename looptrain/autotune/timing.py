@@ -8,12 +8,13 @@ import torch
 
 from looptrain.autotune.memory_budget import Memory
 from looptrain.batching.collators import Batch, collate
+from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Step
 from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.model.policy import COMPILED, Objective
-from looptrain.runtime.device import Choice, asked, is_out_of_memory, now
+from looptrain.runtime.device import Choice, asked, now
+from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import using_random_state
 from looptrain.terminal import say

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.layout import Packing
+from looptrain.batching.step import MicroBatch
 from looptrain.batching.tree import Indices, Tree, build_tree, context
-from looptrain.data.example import Example, MicroBatch
+from looptrain.data.example import Example
 
 _FILLER = Example(np.zeros(2, np.int32), np.array([False, True]))
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
+from looptrain.batching.step import MicroBatch
 from looptrain.batching.tree import context, sort_by_prefix
-from looptrain.data.example import Example, MicroBatch
+from looptrain.data.example import Example
 
 Packing = Literal["tree", "flat", "padded"]
 Cost = Callable[[int, int], int]  # the tokens computed for a slice of the sorted examples
@@ -64,3 +65,6 @@ def _cut(count: int, cost: Cost, cap: int) -> list[tuple[int, int]]:
             parts.append((start, end))
             start = end
     return parts
+
+
+FASTEST_PASS_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.batching.step import Step
 from looptrain.config.schema import Config
-from looptrain.data.example import Step
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import apportion, shuffled
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import Layout
 from looptrain.batching.plan import Plan
-from looptrain.data.example import Step
+from looptrain.batching.step import Step
 
 
 class Feed:

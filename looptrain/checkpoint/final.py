@@ -6,12 +6,13 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from looptrain.checkpoint.save import whole_or_set_aside
+from looptrain.checkpoint.load import whole_or_set_aside
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import write_card
 from looptrain.inference.result import PROMPTING_FILE
-from looptrain.runtime.run_folder import (
-    RunFolder,
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.sharding import whole
+from looptrain.storage.files import (
     entries_of,
     is_upload_marker,
     publishing,
@@ -21,7 +22,6 @@ from looptrain.runtime.run_folder import (
     sha256,
     write_json,
 )
-from looptrain.runtime.sharding import whole
 from looptrain.terminal import say, warn
 from looptrain.training.run import Run
 

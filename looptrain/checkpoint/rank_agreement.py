@@ -7,11 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from looptrain.checkpoint.save import Checkpoint, require_checkpoint
+from looptrain.checkpoint.load import Checkpoint, require_checkpoint
 from looptrain.checkpoint.signature import differences
 from looptrain.errors import InputError
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import PARTIAL
+from looptrain.storage.files import PARTIAL
 
 
 def refuse_disagreement(learning: dict[str, Any], processes: Processes) -> None:

@@ -10,7 +10,7 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
 from looptrain.model.base import WEIGHTS, Base, weights_digest
-from looptrain.reporting.console import quoted
+from looptrain.terminal import quoted
 
 _TRAIN_KEYS = (
     "epochs max_steps global_batch_size learning_rate schedule warmup min_lr_ratio cycles decay_share "

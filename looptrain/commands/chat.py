@@ -11,7 +11,8 @@ from looptrain.errors import InputError
 from looptrain.inference.generate import generate
 from looptrain.inference.prompter import Prompter
 from looptrain.inference.result import Result, load_result
-from looptrain.runtime.run_folder import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json
 from looptrain.terminal import printable, say, warn
 
 _HELP = (

@@ -13,7 +13,8 @@ from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
 from looptrain.evaluation.compare import measure_result
 from looptrain.model.base import find_base
-from looptrain.runtime.run_folder import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json
 from looptrain.terminal import say, warn
 
 

@@ -4,7 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import RunFolder, locked
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.locks import locked
 
 
 def run(args: Namespace) -> int:

@@ -18,10 +18,10 @@ from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
 from looptrain.evaluation.scores import Answer, score
 from looptrain.model.base import Base, find_base
-from looptrain.reporting.console import quoted
 from looptrain.reporting.preflight import gigabytes
-from looptrain.runtime.device import choose, detect, free_bytes
-from looptrain.terminal import printable, say, warn
+from looptrain.runtime.device import choose, detect
+from looptrain.runtime.memory import free_bytes
+from looptrain.terminal import printable, quoted, say, warn
 
 _LENGTH_UNIT = 256
 _ENOUGH_STEPS = 100  # with fewer, an adapter has barely moved

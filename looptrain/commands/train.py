@@ -4,7 +4,8 @@ import psutil
 
 from looptrain.api import train_since
 from looptrain.errors import EXIT_STOPPED
-from looptrain.runtime.processes import launcher, leave
+from looptrain.runtime.launcher import launcher
+from looptrain.runtime.processes import leave
 from looptrain.terminal import say
 
 

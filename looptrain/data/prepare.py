@@ -16,8 +16,8 @@ import transformers
 from tqdm import tqdm
 
 from looptrain.config.schema import Config, SourceConfig, SourceSettings
-from looptrain.data.example import Prompting
 from looptrain.data.formats.detect import read_records
+from looptrain.data.prompting import Prompting
 from looptrain.data.read.files import kind_of, plain_name
 from looptrain.data.read.sources import find_origin
 from looptrain.data.records import Row

@@ -9,8 +9,9 @@ from packaging.requirements import Requirement
 
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.runtime.device import Hardware, free_bytes
+from looptrain.runtime.device import Hardware
 from looptrain.runtime.gpu_driver import listed_gpus
+from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.processes import Processes
 
 _SHOWN = "looptrain torch transformers accelerate peft huggingface-hub bitsandbytes triton datasets wandb"

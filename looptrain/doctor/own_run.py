@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from looptrain.autotune.memory_budget import explaining_lack_of_memory
+from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.autotune.setup import Setup, set_up
 from looptrain.batching.collators import collate
 from looptrain.batching.plan import Plan

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from looptrain.autotune.memory_estimate import FASTEST_PASS_TOKENS
-from looptrain.batching.layout import Layout
+from looptrain.batching.layout import FASTEST_PASS_TOKENS, Layout
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Score
 from looptrain.data.prepare import PreparedData

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from looptrain.errors import LooptrainError
 from looptrain.model.policy import Objective
-from looptrain.runtime.device import is_out_of_memory, reclaim_memory
+from looptrain.runtime.memory import is_out_of_memory, reclaim_memory
 from looptrain.terminal import warn
 
 Item = TypeVar("Item")

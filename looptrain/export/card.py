@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData
 
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
-from looptrain.runtime.run_folder import write_text
+from looptrain.storage.files import write_text
 
 _SHOWN_SECTIONS = ("model.", "lora.", "train.")
 _SHOWN_DATA_KEYS = ("data.train_on", "data.too_long")

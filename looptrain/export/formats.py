@@ -17,7 +17,8 @@ from looptrain.export.modelfile import SpelledPrompter, modelfile
 from looptrain.export.vocabulary import Spelling
 from looptrain.inference.result import Result, load_result
 from looptrain.model.base import Base, find_base
-from looptrain.runtime.run_folder import RunFolder, entries_of, publishing, read_json, write_json, write_text
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import entries_of, publishing, read_json, write_json, write_text
 from looptrain.terminal import say
 
 RECORD = "looptrain-export.json"  # marks a folder as an export, and says what was checked

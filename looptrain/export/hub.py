@@ -8,7 +8,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
-from looptrain.runtime.run_folder import RunFolder, entries_of, read_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import entries_of, read_json
 from looptrain.terminal import warn
 
 

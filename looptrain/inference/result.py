@@ -8,13 +8,14 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from looptrain.config.schema import Config
-from looptrain.data.example import Prompting
+from looptrain.data.prompting import Prompting
 from looptrain.errors import InputError
 from looptrain.model.base import WEIGHTS, Base, find_base, weights_digest
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
 from looptrain.runtime.device import choose, detect
-from looptrain.runtime.run_folder import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json
 from looptrain.terminal import warn
 
 PROMPTING_FILE = "prompting.json"

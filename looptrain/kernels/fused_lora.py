@@ -8,8 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.kernels.linear import compute_dtype, linear
-from looptrain.model.quantization import dequantized, is_four_bit
+from looptrain.kernels.linear import compute_dtype, dequantized, is_four_bit, linear
 
 
 def is_plain_lora(module: Any) -> bool:

@@ -1,8 +1,10 @@
 """Matrix products for code that writes its own backward pass."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 _CPU = torch.cpu.get_capabilities()
 # PyTorch sends fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it.
@@ -20,3 +22,14 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def is_four_bit(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Linear4bit"
+
+
+def dequantized(layer: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    weight: Tensor = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    return weight

@@ -20,7 +20,7 @@ from transformers.utils.logging import set_tqdm_hook
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.gguf_base import converted_folder, is_gguf
-from looptrain.runtime.run_folder import read_json
+from looptrain.storage.files import read_json
 from looptrain.storage.hub import Download, causes, fetch_ahead, fetched
 
 WEIGHTS = "the base model's weights"  # what a run folder calls their digest

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast as Tokenizer
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, require
 from looptrain.errors import InputError
 from looptrain.model import ollama_store
-from looptrain.runtime.run_folder import cache_folder, publishing, write_text
+from looptrain.storage.files import cache_folder, publishing, write_text
 from looptrain.storage.locks import holding
 from looptrain.terminal import say, warn
 

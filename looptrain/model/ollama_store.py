@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import read_json
+from looptrain.storage.files import read_json
 from looptrain.terminal import warn
 
 PREFIX = "ollama:"

@@ -16,7 +16,8 @@ from looptrain.data.example import Example
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.model.policy import COMPILED, FLASH, Objective
-from looptrain.runtime.device import Choice, asked, is_out_of_memory
+from looptrain.runtime.device import Choice, asked
+from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.sharding import local
 from looptrain.runtime.torch_settings import random_state, using_random_state
 

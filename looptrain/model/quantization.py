@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
 
 from looptrain.config.schema import ModelConfig
@@ -64,14 +64,3 @@ def keep_trainable_layout(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-
-
-def is_four_bit(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Linear4bit"
-
-
-def dequantized(layer: Any) -> Tensor:
-    from bitsandbytes.functional import dequantize_4bit
-
-    weight: Tensor = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-    return weight

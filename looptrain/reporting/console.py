@@ -3,12 +3,9 @@
 import math
 import os
 import re
-import shlex
-import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -27,11 +24,6 @@ def figure(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else str(value)
-
-
-def quoted(path: Path) -> str:
-    """For a command that the user will paste into a shell."""
-    return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
 
 
 class Progress:

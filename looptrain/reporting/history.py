@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from looptrain.runtime.run_folder import write_text
+from looptrain.storage.files import write_text
 
 Line = dict[str, Any]
 

@@ -13,7 +13,8 @@ from looptrain.reporting import charts
 from looptrain.reporting.charts import Chart, Points, Series, thinned
 from looptrain.reporting.console import MARKER, figure
 from looptrain.reporting.history import Line, beside_first, is_evaluation, read_lines
-from looptrain.runtime.run_folder import RunFolder, read_json, write_text
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
 
 _STEP_CHARTS = {

@@ -9,7 +9,8 @@ from looptrain.reporting.console import Progress, show_evaluation
 from looptrain.reporting.history import Line, append_line, beside_first, cut_back, finite, is_evaluation
 from looptrain.reporting.tracker_thread import Message, Relay
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun
-from looptrain.runtime.run_folder import RunFolder, flush
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import flush
 from looptrain.terminal import is_first_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from looptrain.config.schema import LogConfig
-from looptrain.reporting.console import excerpt, quoted
+from looptrain.reporting.console import excerpt
 from looptrain.reporting.history import Line, beside_first, read_lines
-from looptrain.runtime.run_folder import RunFolder, entries_of
-from looptrain.terminal import printable, say, warn
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import entries_of
+from looptrain.terminal import printable, quoted, say, warn
 
 FINISH_SECONDS = 120
 _COLUMNS = ["step", "prompt", "reference", "before", "answer"]

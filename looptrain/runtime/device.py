@@ -1,19 +1,10 @@
 """What the machine has, and the device, precision and attention that follow from it."""
 
-import ctypes
-import gc
 import importlib.util
-import mmap
-import os
-import platform
-import re
-import sys
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
-import psutil
 import torch
 
 from looptrain.errors import InputError, cause_of
@@ -145,102 +136,6 @@ def _choose_attention(hardware: Hardware, device: str, precision: str, wanted: s
 
 def _is_ampere(hardware: Hardware) -> bool:
     return (hardware.cuda_capability or (0, 0)) >= (8, 0)
-
-
-def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    process = psutil.Process()
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    limits = [psutil.virtual_memory().available // neighbours]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (cap := container.read_text(encoding="ascii").strip()).isdigit():
-        limits.append(int(cap) // neighbours - process.memory_info().rss)
-    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        limits.append(address_space - process.memory_info().vms)
-    return max(0, min(limits))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a type for it. The CPU's, oneDNN, cuBLAS and MPS say it in words."""
-    words = (
-        "out of memory",
-        "can't allocate memory",
-        "not enough memory",
-        "bad_alloc",
-        "Invalid buffer size",
-        "CUBLAS_STATUS_ALLOC_FAILED",
-        "could not create a primitive$",  # followed by "descriptor", it means that oneDNN has no such kernel
-    )
-    in_words = isinstance(error, RuntimeError) and bool(re.search("|".join(words), str(error), re.MULTILINE))
-    return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def reclaim_memory(device: torch.device) -> None:
-    """Tensors in reference cycles must go first, or the device's cache would not have them to give back."""
-    gc.collect()
-    release_cache(device)
-
-
-def release_cache(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
-
-
-def memory_in_use(device: torch.device) -> tuple[int, int]:
-    """Bytes now, and at the peak. MPS keeps no peak, so what its driver holds stands in."""
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-    if device.type == "mps":
-        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
-    usage = psutil.Process().memory_info()
-    if sys.platform == "win32":
-        return usage.rss, usage.peak_wset
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return usage.rss, max(usage.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
-
-
-def release_cache_if_short(device: torch.device) -> None:
-    """MPS keeps a buffer for each shape that it has seen, and swaps rather than give them back."""
-    if (
-        device.type == "mps"
-        and torch.mps.driver_allocated_memory() > 0.8 * torch.mps.recommended_max_memory()
-    ):
-        release_cache(device)
-
-
-def tune_cpu(sharded: bool = False) -> None:
-    """Call this before the first matrix product. The user's own settings are kept."""
-    # Passes differ in length, so oneDNN's kernels for old shapes would only hold hundreds of megabytes.
-    for variable in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-        os.environ.setdefault(variable, "128")
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    trim_threshold, mapping_threshold, most_mappings = -1, -3, -4
-    if sharded:  # gathered layers come and go, and the holes that they left would undo the saving
-        ctypes.CDLL(None).mallopt(mapping_threshold, 2**20)
-    else:  # glibc gives large blocks back at once, and each pass would then fault all their pages in again
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(most_mappings, 0)
-        _grow_heap_in_huge_pages()
-
-
-def _grow_heap_in_huge_pages() -> None:
-    """Mark the heap's next 2 GB for huge pages, which fault 512 times less often. None of it is touched."""
-    if psutil.Process().rlimit(psutil.RLIMIT_AS)[0] > 0:  # untouched memory would count against that limit
-        return
-    libc, size = ctypes.CDLL(None), 2**31 - 2**26
-    libc.malloc.restype = ctypes.c_void_p
-    if address := libc.malloc(ctypes.c_size_t(size)):
-        start = address // mmap.PAGESIZE * mmap.PAGESIZE
-        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(address))
 
 
 def now(device: torch.device) -> float:

@@ -1,12 +1,10 @@
 """Join the processes that were launched together, and let them agree."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-import psutil
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
@@ -15,15 +13,16 @@ from accelerate.utils import GradientAccumulationPlugin, gather_object
 from looptrain.config.schema import Config, seconds
 from looptrain.errors import InputError, LooptrainError
 from looptrain.runtime.device import Choice, Placement, choose, detect
+from looptrain.runtime.launcher import (
+    check_launcher_settings,
+    is_switched_on,
+    launched_processes,
+    use_all_cores,
+)
 from looptrain.runtime.torch_settings import training_settings
 from looptrain.terminal import warn
 
 Value = TypeVar("Value")
-_LAUNCHER_SETTINGS = {
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_FSDP": "Accelerate's FSDP plugin",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-}
 
 
 @contextmanager
@@ -50,7 +49,7 @@ def joined(config: Config) -> Iterator["Processes"]:
 
 class Processes:
     def __init__(self, config: Config) -> None:
-        _check_launcher()
+        check_launcher_settings()
         self.placement = _place(config)
         kind = self.placement.device.value
         on_cpu = kind == "cpu"
@@ -64,19 +63,21 @@ class Processes:
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             kwargs_handlers=[
                 self.ddp,
-                InitProcessGroupKwargs("gloo" if on_cpu and launched() > 1 else None, timeout=timeout),
+                InitProcessGroupKwargs(
+                    "gloo" if on_cpu and launched_processes() > 1 else None, timeout=timeout
+                ),
             ],
         )
         if on_cpu:
-            _use_all_cores()
+            use_all_cores()
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
         self.device = (
             torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         )
-        if self.world_size != launched():
+        if self.world_size != launched_processes():
             raise InputError(
-                f"{launched()} processes were launched, but {self.world_size} joined, so each would train "
+                f"{launched_processes()} processes were launched, but {self.world_size} joined, so each would train "
                 "alone. Launch with a file from launch/, or with one process."
             )
 
@@ -113,34 +114,9 @@ class Processes:
         return cast(Value, self.on_each(lambda: action() if self.is_first else None)[0])
 
 
-def launched() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def launcher() -> psutil.Process | None:
-    by_launcher = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
-    return psutil.Process().parent() if by_launcher else None
-
-
-def _use_all_cores() -> None:
-    """Launchers set one thread unless told otherwise, which suits GPUs. A user's own number is kept."""
-    with suppress(psutil.Error):
-        parent = launcher()
-        if parent is None or "OMP_NUM_THREADS" in parent.environ() or _sets_threads(parent):
-            return
-        cores = psutil.cpu_count(logical=False) or 1
-        if hasattr(os, "sched_getaffinity"):
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
-
-
-def _sets_threads(parent: psutil.Process) -> bool:
-    return any(word.replace("-", "_").startswith("__num_cpu_threads") for word in parent.cmdline())
-
-
 def _place(config: Config) -> Placement:
     train, hardware = config.train, detect()
-    if train.device == "auto" and _is_set("ACCELERATE_USE_CPU"):
+    if train.device == "auto" and is_switched_on("ACCELERATE_USE_CPU"):
         on_cpu = choose(hardware, "cpu", train.precision, config.model.attention)
         return Placement(Choice("cpu", "the launcher asks for it"), on_cpu.precision, on_cpu.attention)
     placement = choose(hardware, train.device, train.precision, config.model.attention)
@@ -148,7 +124,7 @@ def _place(config: Config) -> Placement:
         if torch.version.cuda:
             raise InputError(f'Nothing was trained: {hardware.gpu_fault}\nOr set train.device = "cpu".')
         warn(f"training on the CPU: {hardware.gpu_fault}")  # this build may have been chosen on purpose
-    if placement.device.value != "cpu" and _is_set("ACCELERATE_USE_CPU"):
+    if placement.device.value != "cpu" and is_switched_on("ACCELERATE_USE_CPU"):
         raise InputError(
             f'train.device = "{train.device}", but the launcher asks for the CPU. Change one of them.'
         )
@@ -157,26 +133,9 @@ def _place(config: Config) -> Placement:
             f'train.optimizer = "{train.optimizer}" has no kernel for MPS. Use "adamw", or "adafactor" for '
             "less memory."
         )
-    if placement.device.value == "mps" and launched() > 1:
+    if placement.device.value == "mps" and launched_processes() > 1:
         raise InputError('Processes cannot share an MPS device. Launch one, or set train.device = "cpu".')
     return placement
-
-
-def _check_launcher() -> None:
-    for variable, name in _LAUNCHER_SETTINGS.items():
-        if _is_set(variable):
-            raise InputError(
-                f"The launcher's config asks for {name}, which looptrain does not use. Launch with a file "
-                'from launch/, and set train.sharding = "fsdp" to shard.'
-            )
-    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
-        warn("the launcher's mixed precision is not used: train.precision decides.")
-    if os.environ.pop("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") not in ("1", "auto"):
-        warn("the launcher's gradient accumulation is not used: train.global_batch_size decides the update.")
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("true", "1")
 
 
 def leave() -> None:

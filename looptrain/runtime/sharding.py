@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from looptrain.model.policy import Objective
-from looptrain.runtime.device import free_bytes
+from looptrain.runtime.memory import free_bytes
 
 
 def shard(objective: Objective) -> None:

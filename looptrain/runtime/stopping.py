@@ -10,7 +10,8 @@ from pathlib import Path
 from types import FrameType
 
 from looptrain.config.schema import seconds
-from looptrain.runtime.processes import Processes, launcher
+from looptrain.runtime.launcher import launcher
+from looptrain.runtime.processes import Processes
 
 _SIGNALS = [
     getattr(signal, name)

@@ -3,13 +3,15 @@
 import errno
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import filelock
+from filelock import Timeout
 
 from looptrain.compat import FILELOCK_FOR_LEASES, require
+from looptrain.errors import InputError
 
 LEASE_SECONDS = 30.0
 
@@ -43,3 +45,19 @@ def _has_locks(folder: Path) -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
     return True
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(holding(folder / ".lock", wait=False))
+        except Timeout:
+            raise InputError(
+                f"Another run is using {folder}. Wait for it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+        yield

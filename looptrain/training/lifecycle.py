@@ -5,13 +5,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from looptrain.checkpoint.final import set_damaged_final_aside
-from looptrain.checkpoint.save import Checkpoint, newest_whole
+from looptrain.checkpoint.load import Checkpoint, newest_whole
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder, entries_of, locked, tidy
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped
+from looptrain.storage.files import entries_of, tidy
+from looptrain.storage.locks import locked
 from looptrain.terminal import say, warn
 from looptrain.training.run import Run, checkpoint_folder
 

@@ -18,8 +18,9 @@ from looptrain.autotune.setup import set_up
 from looptrain.batching.collators import collate
 from looptrain.batching.plan import Plan
 from looptrain.batching.prefetch import Feed
+from looptrain.checkpoint.load import Checkpoint, require_checkpoint
 from looptrain.checkpoint.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
-from looptrain.checkpoint.save import Checkpoint, Checkpoints, require_checkpoint
+from looptrain.checkpoint.save import Checkpoints
 from looptrain.checkpoint.signature import describe_learning, refuse_changes
 from looptrain.checkpoint.state import State
 from looptrain.config.load import as_toml
@@ -31,10 +32,13 @@ from looptrain.model.base import Base
 from looptrain.model.policy import Objective
 from looptrain.reporting.preflight import preflight, print_short
 from looptrain.reporting.reporter import Reporter
-from looptrain.runtime.device import Choice, reclaim_memory, tune_cpu
+from looptrain.runtime.cpu_allocator import tune_cpu
+from looptrain.runtime.device import Choice
+from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder, write_json, write_text
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stop
+from looptrain.storage.files import write_json, write_text
 from looptrain.terminal import say, warn
 from looptrain.training.optimizers import build_optimizers
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from looptrain.batching.collators import Batch
-from looptrain.data.example import Step
+from looptrain.batching.step import Step
 from looptrain.evaluation.held_out_loss import loss_metrics, tally
 from looptrain.model.policy import PassResult
-from looptrain.runtime.device import memory_in_use
+from looptrain.runtime.memory import memory_in_use
 from looptrain.training.run import Run
 
 

@@ -20,8 +20,10 @@ from looptrain import cli
 from looptrain.checkpoint import save as checkpoint
 from looptrain.checkpoint.state import State
 from looptrain.config.schema import CheckpointConfig
-from looptrain.runtime import run_folder as rundir
 from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import FORMAT_VERSION
+from looptrain.storage import files
+from looptrain.storage.locks import locked
 from tests import faults
 from tests.reference import mean_loss
 from tests.runs import LORA, curve, history, planned, same_weights, settings, summary
@@ -194,7 +196,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
 
 
 def test_a_disk_that_fails_only_at_the_flush_fails_the_run(tiny_run, made, stopped, monkeypatch):
-    flush = rundir.flush
+    flush = files.flush
 
     def fail(path):
         if path.suffix == ".safetensors":
@@ -206,7 +208,7 @@ def test_a_disk_that_fails_only_at_the_flush_fails_the_run(tiny_run, made, stopp
         monkeypatch.context() as patch,
         pytest.raises(looptrain.LooptrainError, match="step-5.*quota exceeded"),
     ):
-        patch.setattr(rundir, "flush", fail)
+        patch.setattr(files, "flush", fail)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1}))
     assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
@@ -227,7 +229,7 @@ def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monk
     state, model, disk = State("id"), make_model(), threading.Event()
     kept.begin(state, model, [])
     kept.settle()
-    monkeypatch.setattr(rundir, "flush", lambda _: disk.wait(60))
+    monkeypatch.setattr(files, "flush", lambda _: disk.wait(60))
     state.record_step(applied=True)
     kept.begin(state, model, [])
     then = model.lm_head.weight.detach().clone()
@@ -258,7 +260,7 @@ def test_a_checkpoint_holds_only_what_is_trained_and_no_pickle(stopped):
 
 def test_a_newer_format_is_refused(tiny_run, stopped):
     manifest = stopped / "checkpoints/step-4/manifest.json"
-    manifest.write_text(json.dumps({"format_version": rundir.FORMAT_VERSION + 1}))
+    manifest.write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(looptrain.InputError, match="newer looptrain.*Upgrade"):
         looptrain.train(tiny_run(DROPOUT))
     assert manifest.exists()
@@ -363,7 +365,7 @@ def test_a_checkpoint_folder_that_is_not_mounted_yet_costs_nothing(tiny_run, mad
 
 def test_a_best_that_fails_to_reach_the_disk_once_is_not_lost(tiny_run, monkeypatch):
     unbroken = looptrain.train(tiny_run(PATIENT, name="unbroken"))
-    best, flush, failures = unbroken.summary["final_step"], rundir.flush, []
+    best, flush, failures = unbroken.summary["final_step"], files.flush, []
 
     def fail_once(path):
         if path.name == f".step-{best}.partial" and not failures:
@@ -372,7 +374,7 @@ def test_a_best_that_fails_to_reach_the_disk_once_is_not_lost(tiny_run, monkeypa
             raise OSError(errno.EIO, "Input/output error")
         flush(path)
 
-    monkeypatch.setattr(rundir, "flush", fail_once)
+    monkeypatch.setattr(files, "flush", fail_once)
     with pytest.raises(looptrain.LooptrainError, match="Input/output error.*Mend that"):
         looptrain.train(tiny_run(PATIENT))
     assert same_weights(looptrain.train(tiny_run(PATIENT)).output_dir, unbroken.output_dir)
@@ -409,7 +411,7 @@ def test_a_mount_that_refuses_hints_flushed_folders_and_a_first_rename(tiny_run,
 
 
 def test_two_runs_cannot_share_a_folder(tiny_run, stopped):
-    with rundir.locked(stopped), pytest.raises(looptrain.InputError, match="Another run is using"):
+    with locked(stopped), pytest.raises(looptrain.InputError, match="Another run is using"):
         looptrain.train(tiny_run(DROPOUT))
 
 
@@ -451,7 +453,7 @@ def test_a_checkpoint_that_cannot_be_read_now_is_not_given_up(stopped, monkeypat
     def fail(file):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(rundir, "sha256", fail)
+    monkeypatch.setattr(files, "sha256", fail)
     with pytest.raises(looptrain.InputError, match="Input/output error.*move .*step-4 away"):
         newest_whole(stopped / "checkpoints")
     assert steps_kept(stopped / "checkpoints") == [2, 4]
@@ -499,7 +501,7 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
     def refuse(folder):
         raise PermissionError(errno.EACCES, "It is in use")
 
-    monkeypatch.setattr(rundir, "discard", refuse)
+    monkeypatch.setattr(files, "discard", refuse)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
     assert "step-2 could not be deleted: It is in use" in capsys.readouterr().err
 

@@ -14,8 +14,8 @@ import torch
 from looptrain.checkpoint.save import Checkpoints
 from looptrain.checkpoint.state import State
 from looptrain.config.schema import CheckpointConfig
-from looptrain.runtime import run_folder as rundir
 from looptrain.runtime.processes import Processes, leave
+from looptrain.storage import files
 from looptrain.training.lifecycle import claimed
 from tests.runs import ROOT, free_port, settings
 
@@ -39,7 +39,7 @@ def resume_each_case(root):
             damage(shutil.copytree(root / "saved", root / name) / SHARD)
         config = settings("m", "d", root / name, {"train.sharding": sharding})
         with (
-            patch.object(rundir, "sha256", wraps=rundir.sha256) as sha256,
+            patch.object(files, "sha256", wraps=files.sha256) as sha256,
             claimed(config, rundir.RunFolder(root / name), processes) as resumed,
         ):
             hashed = [call.args[0].stem for call in sha256.call_args_list]

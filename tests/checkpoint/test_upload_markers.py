@@ -6,9 +6,9 @@ import pytest
 
 import looptrain
 from looptrain.checkpoint import final
-from looptrain.checkpoint.save import newest_whole
-from looptrain.runtime import run_folder as rundir
+from looptrain.checkpoint.load import newest_whole
 from looptrain.runtime.processes import Processes
+from looptrain.storage import files
 from tests.runs import LORA
 
 MARKERS = "weights.sagemaker-uploading", "weights.sagemaker-uploaded"
@@ -22,15 +22,15 @@ def mark(folder):
 
 
 def test_a_marker_that_vanishes_does_not_fail_a_save(tmp_path, monkeypatch):
-    flush = rundir.flush
+    flush = files.flush
 
     def upload_ends(path):
         for name in MARKERS:
-            (rundir.draft_of(tmp_path / "step-1") / name).unlink(missing_ok=True)
+            (files.draft_of(tmp_path / "step-1") / name).unlink(missing_ok=True)
         flush(path)
 
-    monkeypatch.setattr(rundir, "flush", upload_ends)
-    with rundir.publishing(tmp_path / "step-1") as draft:
+    monkeypatch.setattr(files, "flush", upload_ends)
+    with files.publishing(tmp_path / "step-1") as draft:
         (mark(draft) / "weights").touch()
     assert os.listdir(tmp_path / "step-1") == ["weights"]
 
@@ -66,5 +66,5 @@ def test_a_folder_is_deleted_while_it_is_uploaded(tmp_path, monkeypatch, name, c
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", meanwhile)
-    rundir.discard(tmp_path / name) if name == "step-1" else rundir.tidy(tmp_path)
+    files.discard(tmp_path / name) if name == "step-1" else files.tidy(tmp_path)
     assert os.listdir(tmp_path) == []

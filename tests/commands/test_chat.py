@@ -7,7 +7,8 @@ import pytest
 
 from looptrain.cli import main
 from looptrain.commands import chat
-from looptrain.runtime.run_folder import RunFolder, read_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json
 from tests.tiny import make_tokenizer, write_jsonl
 
 ANSWER = "Blue \x1b[0m é"

@@ -10,7 +10,7 @@ import torch
 
 from looptrain.autotune.memory_budget import Memory
 from looptrain.batching import collators
-from looptrain.checkpoint.save import Checkpoint
+from looptrain.checkpoint.load import Checkpoint
 from looptrain.doctor import examine, machine
 from looptrain.doctor.check import Check, Failed, run_check
 from looptrain.kernels import compilation, fused, fused_lora

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, lack
 from looptrain.config.load import as_toml, build_config
-from looptrain.data.example import Prompting
+from looptrain.data.prompting import Prompting
 from looptrain.data.render.template import Template
 from looptrain.export.programs import answers, free_port
 from looptrain.model.base import find_base

@@ -9,8 +9,8 @@ import pytest
 
 from looptrain import InputError
 from looptrain.compat import FILELOCK_FOR_LEASES, lack
-from looptrain.runtime.run_folder import locked
 from looptrain.storage import locks
+from looptrain.storage.locks import locked
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -21,7 +21,7 @@ from looptrain import locks, rundir
 def unsupported(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 fcntl.flock, locks.LEASE_SECONDS = unsupported, 2.0
-with rundir.locked(pathlib.Path(sys.argv[1])):
+with locked(pathlib.Path(sys.argv[1])):
     print("held", flush=True)
     sys.stdin.read()
 """

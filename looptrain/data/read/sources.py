@@ -27,7 +27,7 @@ from looptrain.data.records import (
     RowError,
 )
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import cache_folder, write_text
+from looptrain.storage.files import cache_folder, write_text
 from looptrain.storage.hub import busy_answer, fetch_ahead, fetched, still_busy
 
 _LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)  # tokenizers split there, so a text can be cut there

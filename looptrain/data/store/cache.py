@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from looptrain.data.example import Example
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import cache_folder, publishing, read_json, write_json
+from looptrain.storage.files import cache_folder, publishing, read_json, write_json
 from looptrain.storage.locks import holding
 
 ROWS_LISTED = 10

@@ -1,0 +1,78 @@
+"""Measuring and freeing a device's memory, and recognising the error for a lack of it."""
+
+import gc
+import os
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    process = psutil.Process()
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    limits = [psutil.virtual_memory().available // neighbours]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (cap := container.read_text(encoding="ascii").strip()).isdigit():
+        limits.append(int(cap) // neighbours - process.memory_info().rss)
+    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(address_space - process.memory_info().vms)
+    return max(0, min(limits))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has a type for it. The CPU's, oneDNN, cuBLAS and MPS say it in words."""
+    words = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "bad_alloc",
+        "Invalid buffer size",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "could not create a primitive$",  # followed by "descriptor", it means that oneDNN has no such kernel
+    )
+    in_words = isinstance(error, RuntimeError) and bool(re.search("|".join(words), str(error), re.MULTILINE))
+    return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def reclaim_memory(device: torch.device) -> None:
+    """Tensors in reference cycles must go first, or the device's cache would not have them to give back."""
+    gc.collect()
+    release_cache(device)
+
+
+def release_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def memory_in_use(device: torch.device) -> tuple[int, int]:
+    """Bytes now, and at the peak. MPS keeps no peak, so what its driver holds stands in."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+    usage = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return usage.rss, usage.peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return usage.rss, max(usage.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+
+
+def release_cache_if_short(device: torch.device) -> None:
+    """MPS keeps a buffer for each shape that it has seen, and swaps rather than give them back."""
+    if (
+        device.type == "mps"
+        and torch.mps.driver_allocated_memory() > 0.8 * torch.mps.recommended_max_memory()
+    ):
+        release_cache(device)

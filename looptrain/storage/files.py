@@ -1,0 +1,141 @@
+"""Writing files and folders so that a kill or a power cut leaves each either complete or absent."""
+
+import errno
+import hashlib
+import itertools
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from looptrain.errors import NO_ROOM
+
+PARTIAL = ".partial"
+_REPLACED = ".replaced"
+# SageMaker puts such an empty file beside each one that it copies to S3, and removes it at any moment.
+_UPLOAD_MARKERS = ".sagemaker-uploading", ".sagemaker-uploaded"
+
+
+def is_upload_marker(name: str) -> bool:
+    return name.endswith(_UPLOAD_MARKERS)
+
+
+def entries_of(folder: Path, pattern: str = "*") -> list[Path]:
+    """What matches in the folder, in order, without the markers of a service that uploads it."""
+    return sorted(path for path in folder.glob(pattern) if not is_upload_marker(path.name))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file in one move, once its new content is on the disk."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # failing ranks may write at once
+    try:
+        draft.write_text(text, encoding="utf-8", newline="\n")
+        flush(draft)
+        move(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Path) -> Path:
+    """Windows refuses for as long as a reader or a virus scanner has either of them open."""
+    for pause in 0.05, 0.2, 0.5, 1.0:
+        with suppress(PermissionError):
+            return source.replace(target)
+        time.sleep(pause)
+    return source.replace(target)
+
+
+def remedy_for(error: Exception) -> str:
+    full = not isinstance(error, OSError) or error.errno in NO_ROOM
+    return "Make room" if full else "Mend that"
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def flush(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":
+        return  # Windows cannot open a folder, and journals renames by itself
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # some CIFS and FUSE mounts cannot flush a folder
+        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `target` once it is whole and durable."""
+    draft, previous = draft_of(target), target.with_name(f".{target.name}{_REPLACED}")
+    _delete(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in [*entries_of(draft, "**/*"), draft]:
+            if path.is_file():  # safetensors writes files that only their owner can read
+                with suppress(OSError):
+                    path.chmod(draft.stat().st_mode & 0o666)
+            flush(path)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+    if target.exists():
+        _delete(previous)
+        move(target, previous)
+    move(draft, target)
+    flush(target.parent)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def tidy(folder: Path) -> None:
+    """Undo what a kill left: drop drafts, and put back a folder whose successor never arrived."""
+    for draft in folder.glob(f".*{PARTIAL}"):
+        _delete(draft) if draft.is_dir() else draft.unlink()
+    for previous in folder.glob(f".*{_REPLACED}"):
+        target = previous.with_name(previous.name[1 : -len(_REPLACED)])
+        _delete(previous) if target.exists() else move(previous, target)
+
+
+def set_aside(folder: Path) -> Path:
+    names = (folder.with_name(f"damaged-{folder.name}-{number}") for number in itertools.count(1))
+    return move(folder, next(name for name in names if not name.exists()))
+
+
+def discard(folder: Path) -> None:
+    """Rename first, so that a kill never leaves half a folder under its own name."""
+    _delete(move(folder, draft_of(folder)))
+
+
+def _delete(folder: Path) -> None:
+    """An upload marker that comes or goes meanwhile spoils a try, so only the last one may fail."""
+    for tries_left in reversed(range(4)):
+        if folder.exists():
+            shutil.rmtree(folder, ignore_errors=tries_left > 0)
+
+
+def cache_folder() -> Path:
+    """Where tokenized data and converted base models are kept. All of it can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "looptrain"
+    return Path(os.environ.get("LOOPTRAIN_CACHE") or default)
