@@ -81,17 +81,17 @@ def time_saves(run):
     waited, durable, plain = [], [], []
     for _ in range(run.config.checkpoint.keep + SAVES):
         run.state.step += 1
-        run.processes.wait()
+        run.processes.barrier()
         started = time.perf_counter()
         run.begin_save()
-        run.processes.wait()
+        run.processes.barrier()
         waited.append(time.perf_counter() - started)
-        run.checkpoints.settle()
+        run.checkpoints.wait_until_durable()
         durable.append(time.perf_counter() - started)
-        if run.processes.is_first:
+        if run.processes.is_main:
             size = sum(file.stat().st_size for file in run.checkpoints.path(run.state.step).iterdir())
             plain.append(plain_write_seconds(run.folder.path, size))
-    if not run.processes.is_first:
+    if not run.processes.is_main:
         return {}
     waited, durable, plain = (times[-SAVES:] for times in (waited, durable, plain))
     return {

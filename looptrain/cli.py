@@ -11,7 +11,7 @@ from typing import get_args
 from looptrain.config.load import load_config, parse_overrides
 from looptrain.config.schema import ExportFormat, GgufType, Score
 from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
-from looptrain.terminal import is_first_process, printable
+from looptrain.terminal import is_main_process, printable
 
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
 
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
         exit_code: int = importlib.import_module(f"looptrain.commands.{args.command}").run(args)
     except LooptrainError as error:
-        if isinstance(error, InputError) and not is_first_process():
+        if isinstance(error, InputError) and not is_main_process():
             # Rank 0 mostly meets the same fault. Once it has said so, the launcher ends the others.
             time.sleep(5)
         print(printable(f"error: {error}"), file=sys.stderr)

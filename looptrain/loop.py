@@ -18,16 +18,16 @@ from looptrain.errors import LooptrainError
 from looptrain.evaluation.answers import answer, questions
 from looptrain.evaluation.held_out_loss import loss_metrics, measure, token_accuracy, worst_rows
 from looptrain.evaluation.scores import score
-from looptrain.model.policy import PassResult
+from looptrain.model.policy import CrossEntropy
 from looptrain.runtime.memory import is_out_of_memory, release_cache_if_short
-from looptrain.runtime.sharding import whole
+from looptrain.runtime.sharding import full_tensor
 from looptrain.terminal import say, warn
 from looptrain.training.run import Run
 from looptrain.training.schedules import rate_factor
 from looptrain.training.step_metrics import add_up
 
 MOST_SKIPPED_IN_A_ROW = 10
-Passes = list[tuple[Batch, PassResult]]
+Passes = list[tuple[Batch, CrossEntropy]]
 
 
 def train(run: Run) -> None:
@@ -50,10 +50,10 @@ def train(run: Run) -> None:
 
 def take_step(run: Run) -> Step:
     state, plan, started = run.state, run.plan, time.perf_counter()
-    loss_scale = state.loss_scale if run.objective.dtype == torch.float16 else 1.0
+    loss_scale = state.loss_scale if run.policy.dtype == torch.float16 else 1.0
     while True:  # once, unless memory runs out or fp16 overflows: neither may cost the step its update
         step, batches = run.feed.get(state.step + 1, run.memory.layout)
-        with run.stop.abandonable():
+        with run.stop.interruptible():
             passes = accumulate(run, step, batches, loss_scale)
         if passes is None:
             run.memory.shrink(max(batch.size for batch in batches))
@@ -64,7 +64,7 @@ def take_step(run: Run) -> Step:
         if not overflowed:
             break
         loss_scale /= 2
-    if run.objective.dtype == torch.float16 and totals.is_finite:  # or else the scale was not the cause
+    if run.policy.dtype == torch.float16 and totals.is_finite:  # or else the scale was not the cause
         state.loss_scale = loss_scale
 
     factor = rate_factor(step.number, plan.total_steps, plan.warmup_steps, run.config.train)
@@ -72,8 +72,8 @@ def take_step(run: Run) -> Step:
     update(run, rate, totals.is_finite)
 
     run.stop.step_took(totals.seconds)
-    run.reporter.step(totals.line(rate, time.perf_counter() - started, run.objective.device))
-    release_cache_if_short(run.objective.device)
+    run.reporter.step(totals.line(rate, time.perf_counter() - started, run.policy.device))
+    release_cache_if_short(run.policy.device)
     return step
 
 
@@ -92,11 +92,11 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
             last = batch is batches[-1]
             # DDP syncs once, in the last pass. FSDP has no `no_sync` here: it would keep whole gradients.
             with nullcontext() if last else accelerator.no_sync(run.wrapped):
-                result = run.wrapped(batch.to(run.objective.device))
-                accelerator.backward(result.objective * weight)
-            passes.append((batch, result._replace(objective=result.objective.detach())))
+                result = run.wrapped(batch.to(run.policy.device))
+                accelerator.backward(result.total * weight)
+            passes.append((batch, result._replace(total=result.total.detach())))
             if not last:
-                run.stop.vote_between_passes()
+                run.stop.check_between_micro_batches()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -110,7 +110,7 @@ def clip(run: Run, loss_scale: float) -> float:
     if loss_scale != 1:
         torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], loss_scale)
     norm = run.processes.accelerator.clip_grad_norm_(weights, run.config.train.max_grad_norm or math.inf)
-    return float(whole(norm))
+    return float(full_tensor(norm))
 
 
 def update(run: Run, rate: float, finite: bool) -> None:
@@ -148,11 +148,11 @@ def evaluate(run: Run) -> None:
     data, settings, state = run.data, run.config.eval, run.state
     asked = questions(data.eval, max(settings.samples, settings.score_rows if settings.scores else 0))
     vote = partial(run.stop.vote, run.checkpoints.save_seconds)
-    run.objective.eval()
-    with run.stop.abandonable():
-        tallies = measure(run.objective, data.eval, run.memory.layout, run.processes, vote)
-        answers = answer(run.objective, asked, data, settings.max_new_tokens, run.processes, vote)
-    run.objective.train()
+    run.policy.eval()
+    with run.stop.interruptible():
+        tallies = measure(run.policy, data.eval, run.memory.layout, run.processes, vote)
+        answers = answer(run.policy, asked, data, settings.max_new_tokens, run.processes, vote)
+    run.policy.train()
 
     line = {"step": state.step, **loss_metrics("eval", tallies, data.sources)}
     line["eval/token_accuracy"] = token_accuracy(tallies)

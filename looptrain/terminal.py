@@ -19,13 +19,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def is_first_process() -> bool:
+def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Print once for the whole job, above the progress bar if there is one."""
-    if is_first_process():
+    if is_main_process():
         with suppress(OSError):  # a terminal or launcher that has gone must not cost the run its checkpoint
             tqdm.write(printable(message), file=sys.stderr)
 

@@ -14,8 +14,8 @@ import torch
 import looptrain
 from looptrain import loop
 from looptrain.model import assemble
-from looptrain.model.policy import Objective
-from looptrain.runtime.sharding import local
+from looptrain.model.policy import Policy
+from looptrain.runtime.sharding import local_shard
 from looptrain.training import lifecycle
 from looptrain.training.run import Run
 
@@ -23,12 +23,12 @@ from looptrain.training.run import Run
 @contextmanager
 def during(step, rank, change):
     """`change(batch, result)` stands in for the result of each pass of that step on that rank."""
-    accumulate, forward = loop.accumulate, Objective.forward
+    accumulate, forward = loop.accumulate, Policy.forward
 
     def faulty(run, current, *rest):
         if (current.number, run.processes.rank) != (step, rank):
             return accumulate(run, current, *rest)
-        with patch.object(Objective, "forward", lambda self, batch: change(batch, forward(self, batch))):
+        with patch.object(Policy, "forward", lambda self, batch: change(batch, forward(self, batch))):
             return accumulate(run, current, *rest)
 
     with patch.object(loop, "accumulate", faulty):
@@ -36,7 +36,7 @@ def during(step, rank, change):
 
 
 def nan(step, rank=0):
-    return during(step, rank, lambda _, result: result._replace(objective=result.objective * torch.nan))
+    return during(step, rank, lambda _, result: result._replace(total=result.total * torch.nan))
 
 
 def crash(step, rank=0):
@@ -60,7 +60,7 @@ def out_of_memory(step, rank=0, above=0, in_backward=False):
 
     def change(batch, result):
         if batch.inputs["input_ids"].numel() > above:
-            result.objective.register_hook(fail) if in_backward else fail()
+            result.total.register_hook(fail) if in_backward else fail()
         return result
 
     return during(step, rank, change)
@@ -77,7 +77,7 @@ def out_of_memory_unheard(step, rank):
 @contextmanager
 def out_of_memory_in_evaluation(above):
     """No pass, and no batch of answers, may have more examples than this."""
-    evaluate, forward, generate = loop.evaluate, Objective.forward, Objective.generate
+    evaluate, forward, generate = loop.evaluate, Policy.forward, Policy.generate
 
     def fitting(count):
         if count > above:
@@ -91,7 +91,7 @@ def out_of_memory_in_evaluation(above):
         fitting(len(prompts))
         return generate(self, prompts, **options)
 
-    tight = patch.multiple(Objective, forward=tight_forward, generate=tight_generate)
+    tight = patch.multiple(Policy, forward=tight_forward, generate=tight_generate)
     with patch.object(loop, "evaluate", tight(evaluate)):
         yield
 
@@ -145,7 +145,7 @@ def counting_compilations(file):
 @contextmanager
 def counting_gathers(file):
     """Writes how often rank 0 gathered weights while it generated, and how many tokens it generated."""
-    answer, generate, counts = loop.answer, Objective.generate, {"gathers": 0, "tokens": 0}
+    answer, generate, counts = loop.answer, Policy.generate, {"gathers": 0, "tokens": 0}
 
     def counted_generate(self, *arguments, **options):
         answers = generate(self, *arguments, **options)
@@ -158,7 +158,7 @@ def counting_gathers(file):
         counts["gathers"] += sum("_allgather_base" in event.name for event in profile.events())
         return answers
 
-    with patch.object(loop, "answer", counted_answer), patch.object(Objective, "generate", counted_generate):
+    with patch.object(loop, "answer", counted_answer), patch.object(Policy, "generate", counted_generate):
         yield
     if os.environ["RANK"] == "0":
         Path(file).write_text(json.dumps(counts))
@@ -169,18 +169,18 @@ def weighing(file):
     """Writes the share of the weights that rank 0 has in its own memory, at three moments."""
     shard, release, shares = assemble.shard, Run.release_model, {}
 
-    def weighed_shard(objective):
+    def weighed_shard(policy):
         lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
         spans = [line[0].split("-") for line in lines if line[-1].endswith(".safetensors")]
         mapped = [range(int(start, 16), int(end, 16)) for start, end in spans]
-        weights = list(objective.parameters())
+        weights = list(policy.parameters())
         own = [weight for weight in weights if not any(weight.data_ptr() in span for span in mapped)]
         shares["loaded"] = sum(map(torch.numel, own)) / sum(map(torch.numel, weights))
-        shard(objective)
+        shard(policy)
 
     def weighed_release(run):
-        total = sum(weight.numel() * weight.element_size() for weight in run.objective.parameters())
-        held = WeakSet(local(weight.detach()).untyped_storage() for weight in run.objective.parameters())
+        total = sum(weight.numel() * weight.element_size() for weight in run.policy.parameters())
+        held = WeakSet(local_shard(weight.detach()).untyped_storage() for weight in run.policy.parameters())
         shares["training"] = sum(storage.nbytes() for storage in held) / total
         release(run)
         shares["released"] = sum(storage.nbytes() for storage in held) / total

@@ -15,18 +15,18 @@ from looptrain.autotune.memory_remedies import (
     remedies_for_weights,
 )
 from looptrain.batching.collators import collate
-from looptrain.batching.layout import FASTEST_PASS_TOKENS, Layout, Packing
+from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout, Packing
 from looptrain.batching.step import Step
-from looptrain.batching.tree import context, sort_by_prefix
+from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
 from looptrain.data.example import Example
 from looptrain.errors import InputError, LooptrainError
 from looptrain.kernels.attention.flash import KEYS_PER_NODE
-from looptrain.model.policy import FLASH, Objective
-from looptrain.runtime.device import Choice, asked, now
+from looptrain.model.policy import FLASH, Policy
+from looptrain.runtime.device import Choice, configured, now
 from looptrain.runtime.memory import free_bytes, is_out_of_memory, reclaim_memory
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.sharding import local
+from looptrain.runtime.sharding import local_shard
 from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
 
@@ -44,10 +44,10 @@ def _leanest(budgets: list[Budget]) -> Budget:
     return Budget(min(each.tokens for each in budgets), max(each.recomputed_layers for each in budgets))
 
 
-class Memory:
+class MemoryBudget:
     def __init__(
         self,
-        objective: Objective,
+        policy: Policy,
         settings: TrainConfig,
         processes: Processes,
         packing: Packing,
@@ -55,10 +55,10 @@ class Memory:
         most_step_tokens: int,
         record: Path,
     ) -> None:
-        self._objective, self._settings, self._processes = objective, settings, processes
+        self._policy, self._settings, self._processes = policy, settings, processes
         self._packing, self._longest, self._record = packing, longest, record
-        self._layers = len(objective.layers)
-        self._longest_tokens = len(context(longest))
+        self._layers = len(policy.layers)
+        self._longest_tokens = len(input_tokens(longest))
         self._most_step_tokens = most_step_tokens
         self.budget = Budget(0, 0)
         self.is_recorded = False  # whether the choice comes from an earlier start on this hardware
@@ -80,13 +80,13 @@ class Memory:
                 'train.gradient_checkpointing: this model does not support it. Set it to "auto".'
             )
         # Where machines share no folder, only the one that ran out of memory has the smaller figure.
-        records = [each for each in self._processes.gather(self._recorded(resuming)) if each]
+        records = [each for each in self._processes.all_gather(self._recorded(resuming)) if each]
         recorded = _leanest([Budget(**each["budget"]) for each in records]) if records else None
         self.is_recorded, self.compile = bool(records), any(each.get("compile") for each in records)
         self._measured = any(each.get("measured") for each in records)
         fastest = self._fastest(first_step)
         self._agree_on(recorded or self._estimated(fastest))
-        while not self.survives_worst_pass():
+        while not self.fits_largest_micro_batch():
             self._use(self._smaller(at_start=True))
         self._agree_on(self.budget)
         reason = "as recorded for this hardware" if recorded == self.budget else None
@@ -100,20 +100,20 @@ class Memory:
         return {
             "micro_batch_tokens": Choice(tokens, tokens_reason)
             if self._settings.micro_batch_tokens == "auto"
-            else asked(tokens),
+            else configured(tokens),
             "gradient_checkpointing": Choice(layers, layers_reason)
             if self._settings.gradient_checkpointing == "auto"
-            else asked(layers),
+            else configured(layers),
         }
 
     def fits(self, tokens: int) -> bool:
         """A collective: whether larger passes would fit too, with no more layers recomputed."""
         before, larger = self.budget, replace(self.budget, tokens=tokens)
         # A sharded rank that ran out of memory in a trial would leave the others waiting.
-        if self._is_sharded or self._processes.any(self._estimated(larger) != larger):
+        if self._is_sharded or self._processes.any_rank(self._estimated(larger) != larger):
             return False
         self._use(larger)
-        fails = self._processes.any(not self.survives_worst_pass())
+        fails = self._processes.any_rank(not self.fits_largest_micro_batch())
         self._use(before)
         return not fails
 
@@ -124,8 +124,8 @@ class Memory:
 
     def shrink(self, largest_pass: int) -> None:
         """After running out of memory. Alone, the step can be repeated; other ranks cannot be called back."""
-        self._objective.zero_grad()
-        reclaim_memory(self._objective.device)
+        self._policy.zero_grad()
+        reclaim_memory(self._policy.device)
         # A budget far above the pass that failed could shrink many times, and leave that pass as it was.
         tokens = min(self.budget.tokens, max(largest_pass, self._longest_tokens))
         self.budget = replace(self.budget, tokens=tokens)
@@ -150,13 +150,13 @@ class Memory:
         return self._settings.sharding == "fsdp" and self._processes.world_size > 1
 
     def _situation(self) -> list[Any]:
-        device, train = self._objective.device, self._settings
+        device, train = self._policy.device, self._settings
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        weights = sum(weight.numel() * weight.element_size() for weight in self._objective.parameters())
+        weights = sum(weight.numel() * weight.element_size() for weight in self._policy.parameters())
         layout = [self._processes.world_size, train.sharding, self._packing, self._longest_tokens]
         return [
             name,
-            str(self._objective.dtype),
+            str(self._policy.dtype),
             weights,
             *layout,
             train.micro_batch_tokens,
@@ -176,18 +176,18 @@ class Memory:
         layers = self._layers if self._settings.gradient_checkpointing is True else 0
         if self._settings.micro_batch_tokens != "auto":
             return Budget(self._settings.micro_batch_tokens, layers)
-        tokens = FASTEST_PASS_TOKENS[self._objective.device.type]
+        tokens = DEFAULT_MICRO_BATCH_TOKENS[self._policy.device.type]
         if self._packing == "tree":
             # Each pass computes the common prefix again, so a long one calls for longer passes.
             tokens = max(tokens, 4 * int(statistics.median(sort_by_prefix(step.examples)[1])))
-        elif self._packing == "flat" and self._objective.own_attention != "flash_attention_2":
+        elif self._packing == "flat" and self._policy.own_attention != "flash_attention_2":
             tokens = min(tokens, _DENSE_MASK_TOKENS)
         return Budget(tokens, layers)
 
     def _estimated(self, budget: Budget) -> Budget:
         """A trial alone would not do: on a CPU, the system kills a process instead of refusing it."""
         per_token = (self._kept_bytes(32) - self._kept_bytes(16)) / 16
-        room = _USABLE_SHARE * free_bytes(self._objective.device) - self._later_bytes(with_gradients=True)
+        room = _USABLE_SHARE * free_bytes(self._policy.device) - self._later_bytes(with_gradients=True)
         while True:
             kept_share = min(1, (self._layers - budget.recomputed_layers + 2) / (self._layers or 1))
             fits = max(budget.tokens, self._longest_tokens) * per_token * kept_share <= room
@@ -205,55 +205,57 @@ class Memory:
 
         example = Example(np.resize(self._longest.input_ids, tokens + 1), np.arange(tokens + 1) > 0)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            result = self._objective(collate([example], self._packing).to(self._objective.device))
+            result = self._policy(collate([example], self._packing).to(self._policy.device))
         kept = sum(storage.nbytes() for storage in storages.values())
-        result.objective.backward()  # which lets go of the graph, and which FSDP expects
-        self._objective.zero_grad()
+        result.total.backward()  # which lets go of the graph, and which FSDP expects
+        self._policy.zero_grad()
         return kept
 
     def _later_bytes(self, with_gradients: bool) -> int:
         """What training allocates besides a pass: the optimizer's state, and DDP's buckets."""
         trained = sum(
-            local(weight).numel() for weight in self._objective.parameters() if weight.requires_grad
+            local_shard(weight).numel() for weight in self._policy.parameters() if weight.requires_grad
         )
         buckets = self._processes.world_size > 1 and self._settings.sharding == "none"
-        state = optimizer_bytes_per_weight(self._settings.optimizer, self._objective.device.type)
+        state = optimizer_bytes_per_weight(self._settings.optimizer, self._policy.device.type)
         return trained * (state + 4 * buckets + 4 * with_gradients)
 
-    def survives_worst_pass(self) -> bool:
-        objective, examples = self._objective, self._worst_pass()
+    def fits_largest_micro_batch(self) -> bool:
+        policy, examples = self._policy, self._largest_micro_batch()
         try:
             ballast = torch.empty(
-                self._later_bytes(with_gradients=False), dtype=torch.uint8, device=objective.device
+                self._later_bytes(with_gradients=False), dtype=torch.uint8, device=policy.device
             )
-            for weight in objective.parameters():
+            for weight in policy.parameters():
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
             batch = collate(examples, self._packing)
-            started = now(objective.device)
-            objective(batch.to(objective.device)).objective.backward()
-            self.seconds_per_token = (now(objective.device) - started) / batch.size
+            started = now(policy.device)
+            policy(batch.to(policy.device)).total.backward()
+            self.seconds_per_token = (now(policy.device) - started) / batch.size
             del ballast
             return True
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
         finally:
-            objective.zero_grad()
+            policy.zero_grad()
         if self._is_sharded:
-            self.shrink(sum(len(context(example)) for example in examples))  # others are in a collective
-        reclaim_memory(objective.device)
+            self.shrink(sum(len(input_tokens(example)) for example in examples))  # others are in a collective
+        reclaim_memory(policy.device)
         return False
 
-    def _worst_pass(self) -> list[Example]:
+    def _largest_micro_batch(self) -> list[Example]:
         """Copies of the longest example that share nothing, as many as a pass can come to hold."""
         layout, length, most_step_tokens = self.layout, self._longest_tokens, self._most_step_tokens
-        share = min(most_step_tokens, most_step_tokens // (layout.min_passes * layout.world_size) + length)
+        share = min(
+            most_step_tokens, most_step_tokens // (layout.min_micro_batches * layout.world_size) + length
+        )
         copies, rest = divmod(max(length, min(layout.max_tokens, share)), length)
         lengths = [length] * copies + ([rest] if rest and self._packing != "padded" else [])
-        vocabulary = self._objective.model.get_input_embeddings().weight.shape[0]
+        vocabulary = self._policy.model.get_input_embeddings().weight.shape[0]
         ids = self._longest.input_ids
         rows = [(ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
-        if FLASH in self._objective.paths:
+        if FLASH in self._policy.paths:
             # Its kernel gets a copy of the ancestors' keys for each branch: add enough to fill one call.
             branches = range(1, KEYS_PER_NODE * sum(lengths) // length + 2)
             rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
@@ -277,16 +279,16 @@ class Memory:
             'set train.gradient_checkpointing = "auto"': self.budget.recomputed_layers < self._layers,
             "lower data.max_length": True,
         } | remedies_for_weights(
-            getattr(self._objective.model, "is_quantized", False), self._settings, self._objective.device
+            getattr(self._policy.model, "is_quantized", False), self._settings, self._policy.device
         )
         tokens = max(self.budget.tokens, self._longest_tokens)
         raise InputError(
-            f"A pass of {tokens} tokens does not fit on {self._objective.device}. {listed_remedies(remedies)}"
+            f"A pass of {tokens} tokens does not fit on {self._policy.device}. {listed_remedies(remedies)}"
         )
 
     def _agree_on(self, budget: Budget) -> None:
-        self._use(_leanest(self._processes.gather(budget)))
+        self._use(_leanest(self._processes.all_gather(budget)))
 
     def _use(self, budget: Budget) -> None:
         self.budget = budget
-        self._objective.layers.recomputed = budget.recomputed_layers
+        self._policy.layers.recomputed = budget.recomputed_layers

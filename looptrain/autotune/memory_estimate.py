@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.batching.layout import FASTEST_PASS_TOKENS
+from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
 from looptrain.model.base import Base
 from looptrain.runtime.device import choose, detect
@@ -62,7 +62,7 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     # On a CPU the libraries are loaded already, so what they take is no longer counted as free.
     available = free_bytes(torch.device(device)) + int(_LIBRARIES[device]) * (device == "cpu")
     budget = config.train.micro_batch_tokens
-    tokens = FASTEST_PASS_TOKENS[device] if budget == "auto" else budget
+    tokens = DEFAULT_MICRO_BATCH_TOKENS[device] if budget == "auto" else budget
     tokens = max(longest_tokens, min(tokens, config.train.global_batch_size * longest_tokens))
     checkpointing = config.train.gradient_checkpointing
     needed = fixed + tokens * (recomputed if checkpointing is True else per_token)

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from looptrain.autotune.memory_budget import Memory
+from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.batching.collators import Batch, collate
 from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.compilation import missing_compiler
-from looptrain.model.policy import COMPILED, Objective
-from looptrain.runtime.device import Choice, asked, now
+from looptrain.model.policy import COMPILED, Policy
+from looptrain.runtime.device import Choice, configured, now
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import using_random_state
@@ -34,11 +34,11 @@ class Tuned:
 
 
 @dataclass
-class Tuner:
+class TimingTrials:
     """Its methods are collectives: every rank makes the same trials, and the slowest one's time counts."""
 
-    objective: Objective
-    memory: Memory
+    policy: Policy
+    memory: MemoryBudget
     processes: Processes
     settings: TrainConfig
     step: Step  # the examples that are timed
@@ -47,13 +47,13 @@ class Tuner:
 
     def tune(self) -> Tuned:
         """Leave the objective and the memory's budget at the fastest setting."""
-        with using_random_state(self.objective.device):
+        with using_random_state(self.policy.device):
             size = self._choose_size()
             compile, fault = self._choose_compile()
         return Tuned(size | {"compile": compile}, {COMPILED: fault} if fault else {})
 
     def _choose_size(self) -> dict[str, Choice[Any]]:
-        memory, factors = self.memory, SIZE_FACTORS[self.objective.device.type]
+        memory, factors = self.memory, SIZE_FACTORS[self.policy.device.type]
         if self.settings.micro_batch_tokens != "auto" or memory.is_recorded or not factors:
             return {}
         first = memory.budget.tokens
@@ -76,9 +76,9 @@ class Tuner:
         """Also why compilation failed, where it did."""
         memory, eager_seconds = self.memory, None
         if self.settings.compile is False:
-            return asked(False), None
+            return configured(False), None
         if self.settings.compile is True:
-            choice = asked(True)
+            choice = configured(True)
         elif memory.is_recorded:
             choice = Choice(memory.compile, "as recorded for this hardware")
         elif self._repays(_COMPILE_SECONDS, self._rough_step_seconds()):
@@ -102,8 +102,8 @@ class Tuner:
 
     def _turn_compilation_on(self) -> str | None:
         """Returns what is wrong, where it is left off."""
-        fault = self._on_any_rank(missing_compiler(self.objective.device))
-        if not self.objective.layers:
+        fault = self._on_any_rank(missing_compiler(self.policy.device))
+        if not self.policy.layers:
             fault = "this model's layers are not of a kind that looptrain can find"
         if fault:
             return fault
@@ -112,23 +112,21 @@ class Tuner:
         self._use_compilation(True)
         try:
             # The compiler tunes its kernels for the first size that it sees, so the largest pass comes first.
-            fault = None if self.memory.survives_worst_pass() else "the compiled layers need more memory"
+            fault = None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, LooptrainError):
                 raise
-            self.objective.abandon_pass()
+            self.policy.abandon_pass()
             fault = f"it raised {cause_of(error)}"
         fault = self._on_any_rank(fault) or self.compilation_fault()
         self._use_compilation(not fault)
         return fault
 
     def _use_compilation(self, on: bool) -> None:
-        self.objective.use_paths(
-            [path for path in self.objective.paths if path != COMPILED] + [COMPILED] * on
-        )
+        self.policy.use_paths([path for path in self.policy.paths if path != COMPILED] + [COMPILED] * on)
 
     def _on_any_rank(self, fault: str | None) -> str | None:
-        return next(filter(None, self.processes.gather(fault)), None)
+        return next(filter(None, self.processes.all_gather(fault)), None)
 
     def _repays(self, cost: float, step_seconds: float) -> bool:
         return _LIKELY_GAIN * step_seconds * self.steps_left > cost
@@ -136,7 +134,7 @@ class Tuner:
     def _rough_step_seconds(self) -> float:
         """From the trial of the worst pass, so that a short run pays nothing to learn that it is short."""
         tokens = sum(batch.size for batch in self._passes(self.memory.budget.tokens))
-        return max(self.processes.gather(self.memory.seconds_per_token * tokens))
+        return max(self.processes.all_gather(self.memory.seconds_per_token * tokens))
 
     def _passes(self, tokens: int) -> list[Batch]:
         layout = replace(self.memory.layout, max_tokens=tokens)
@@ -148,10 +146,10 @@ class Tuner:
         """The seconds for a step in passes of this size, scaled up from its first few."""
         batches, times = self._passes(tokens), []
         for _ in range(_REPEATS):  # the first also pays for kernels and memory that are new to this size
-            started = now(self.objective.device)
+            started = now(self.policy.device)
             for batch in batches[:_TIMED_PASSES]:
-                self.objective(batch.to(self.objective.device)).objective.backward()
-            times.append(now(self.objective.device) - started)
-            self.objective.zero_grad()
+                self.policy(batch.to(self.policy.device)).total.backward()
+            times.append(now(self.policy.device) - started)
+            self.policy.zero_grad()
         sizes = [batch.size for batch in batches]
-        return max(self.processes.gather(min(times) * sum(sizes) / sum(sizes[:_TIMED_PASSES])))
+        return max(self.processes.all_gather(min(times) * sum(sizes) / sum(sizes[:_TIMED_PASSES])))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from looptrain.batching.layout import Packing
 from looptrain.batching.step import MicroBatch
-from looptrain.batching.tree import Indices, Tree, build_tree, context
+from looptrain.batching.tree import Indices, Tree, build_tree, input_tokens
 from looptrain.data.example import Example
 
 _FILLER = Example(np.zeros(2, np.int32), np.array([False, True]))
@@ -34,10 +34,10 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return replace(
             self,
-            inputs={name: send(tensor, device) for name, tensor in self.inputs.items()},
-            predictors=send(self.predictors, device),
-            target_ids=send(self.target_ids, device),
-            weights=send(self.weights, device),
+            inputs={name: to_device(tensor, device) for name, tensor in self.inputs.items()},
+            predictors=to_device(self.predictors, device),
+            target_ids=to_device(self.target_ids, device),
+            weights=to_device(self.weights, device),
         )
 
     def sum_by_example(self, values: Tensor) -> list[float]:
@@ -45,7 +45,7 @@ class Batch:
         return [float(on_host[own].sum(dtype=np.float64)) for own in self.predictions[: len(self.examples)]]
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from pinned memory does not wait for the passes before it."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -77,7 +77,7 @@ def collate(micro_batch: MicroBatch, packing: Packing) -> Batch:
 
 def _pad(examples: list[Example]) -> tuple[dict[str, Indices], list[Indices]]:
     """Padding goes on the right, where a causal model cannot see it, so any token will do."""
-    contexts = [context(example) for example in examples]
+    contexts = [input_tokens(example) for example in examples]
     width = max(len(ids) for ids in contexts)
     input_ids, attention_mask = np.zeros((2, len(examples), width), np.int64)
     for row, ids in enumerate(contexts):

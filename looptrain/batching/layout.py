@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Literal
 
 from looptrain.batching.step import MicroBatch
-from looptrain.batching.tree import context, sort_by_prefix
+from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.data.example import Example
 
 Packing = Literal["tree", "flat", "padded"]
@@ -20,14 +20,14 @@ Cost = Callable[[int, int], int]  # the tokens computed for a slice of the sorte
 class Layout:
     packing: Packing
     max_tokens: int  # for one pass; a longer example runs alone
-    min_passes: int = 1
+    min_micro_batches: int = 1
     world_size: int = 1
 
     def split(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
         """For each rank, its passes. Every rank has as many; an empty one is a filler."""
         ordered, cost = self._sorted(examples)
         needed = len(_cut(len(ordered), cost, self.max_tokens))
-        passes = max(self.min_passes, math.ceil(needed / self.world_size))
+        passes = max(self.min_micro_batches, math.ceil(needed / self.world_size))
         slots = passes * self.world_size
         # The lowest cap that needs no more slots makes the passes even.
         cap = bisect_left(
@@ -50,8 +50,8 @@ class Layout:
             order, shared = sort_by_prefix(examples)
             ordered = [examples[index] for index in order]
         else:
-            ordered, shared = sorted(examples, key=lambda each: len(context(each))), [0] * len(examples)
-        lengths = [len(context(example)) for example in ordered]
+            ordered, shared = sorted(examples, key=lambda each: len(input_tokens(each))), [0] * len(examples)
+        lengths = [len(input_tokens(example)) for example in ordered]
         if self.packing == "padded":
             return ordered, lambda a, b: (b - a) * lengths[b - 1]
         added = [0, *accumulate(length - common for length, common in zip(lengths, shared, strict=True))]
@@ -67,4 +67,4 @@ def _cut(count: int, cost: Cost, cap: int) -> list[tuple[int, int]]:
     return parts
 
 
-FASTEST_PASS_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}

@@ -8,7 +8,7 @@ from looptrain.batching.plan import Plan
 from looptrain.batching.step import Step
 
 
-class Feed:
+class Prefetcher:
     def __init__(self, plan: Plan, rank: int) -> None:
         self._plan, self._rank = plan, rank
         self._worker = ThreadPoolExecutor(1, "looptrain-feed")

@@ -13,7 +13,7 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Shape:
+class TreeShape:
     """How a tree's nodes, in depth-first order, hang together."""
 
     positions: Indices
@@ -33,38 +33,38 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Tree(Shape):
+class Tree(TreeShape):
     tokens: Indices
     paths: list[Indices]  # for each example as it was given, the node of each token that predicts
 
 
-def context(example: Example) -> NDArray[np.int32]:
+def input_tokens(example: Example) -> NDArray[np.int32]:
     """The tokens that go through the model. The last target, and all that follows it, predicts nothing."""
     return example.input_ids[: np.flatnonzero(example.is_target)[-1]]
 
 
 def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
     """The examples' order by their tokens, and how many each shares with the one before it."""
-    contexts = [context(example) for example in examples]
+    contexts = [input_tokens(example) for example in examples]
     order = sorted(range(len(examples)), key=lambda index: contexts[index].astype(">u4").tobytes())
     shared = [_common_length(contexts[a], contexts[b]) for a, b in zip(order, order[1:], strict=False)]
     return order, [0, *shared][: len(order)]
 
 
 def count_nodes(examples: Sequence[Example]) -> int:
-    return sum(len(context(example)) for example in examples) - sum(sort_by_prefix(examples)[1])
+    return sum(len(input_tokens(example)) for example in examples) - sum(sort_by_prefix(examples)[1])
 
 
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     """Without `share` no node is merged, which is ordinary packing."""
     order, shared = sort_by_prefix(examples)
     shared = shared if share else [0] * len(order)
-    size = sum(len(context(example)) for example in examples) - sum(shared)
+    size = sum(len(input_tokens(example)) for example in examples) - sum(shared)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path = np.empty(0, np.int64)
     paths, count = [path] * len(examples), 0
     for index, common in zip(order, shared, strict=True):
-        ids = context(examples[index])
+        ids = input_tokens(examples[index])
         own = np.arange(count, count + len(ids) - common)
         tokens[own], positions[own] = ids[common:], np.arange(common, len(ids))
         count += len(own)

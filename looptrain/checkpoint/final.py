@@ -6,16 +6,16 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from looptrain.checkpoint.load import whole_or_set_aside
+from looptrain.checkpoint.load import open_or_set_aside
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import write_card
 from looptrain.inference.result import PROMPTING_FILE
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.sharding import whole
+from looptrain.runtime.sharding import full_tensor
 from looptrain.storage.files import (
+    atomic_folder,
     entries_of,
     is_upload_marker,
-    publishing,
     read_json,
     remedy_for,
     set_aside,
@@ -28,19 +28,19 @@ from looptrain.training.run import Run
 
 def write_final(run: Run) -> None:
     """A collective. The last step's weights, or the best step's where `patience` is set."""
-    state, model, folder = run.state, run.objective.model, run.folder
-    run.processes.wait()  # for rank 0's last checkpoint
+    state, model, folder = run.state, run.policy.model, run.folder
+    run.processes.barrier()  # for rank 0's last checkpoint
     step = _load_best(run, state.best_step) if run.config.eval.patience else state.step
     # Rows for new tokens exist in no base model, so an adapter has to bring its embeddings along.
     with_embeddings = bool(run.config.model.added_tokens)
     options: dict[str, Any] = {"save_embedding_layers": with_embeddings} if run.config.lora else {}
     if run.checkpoints.sharded:
         options["state_dict"] = _gathered(run, with_embeddings)
-    if not run.processes.is_first:
+    if not run.processes.is_main:
         return
     run.summarize("running", final_step=step)
     try:
-        with publishing(folder.final) as draft:
+        with atomic_folder(folder.final) as draft:
             model.save_pretrained(draft, **options)
             model.generation_config.save_pretrained(draft)
             run.data.tokenizer.save_pretrained(draft)
@@ -65,17 +65,17 @@ def _load_best(run: Run, step: int | None) -> int:
     if step is None or step == run.state.step:
         return run.state.step
     otherwise = f"It had the best held-out loss. The weights of step {run.state.step} are the result instead"
-    best = whole_or_set_aside(run.checkpoints.path(step), otherwise, run.processes, run.checkpoints.sharded)
+    best = open_or_set_aside(run.checkpoints.path(step), otherwise, run.processes, run.checkpoints.sharded)
     if best is None:
         return run.state.step
     say(f"Step {step} had the best held-out loss, so its weights are the result.")
     run.updating = True
-    if run.checkpoints.sharded or run.processes.is_first:
-        best.load(run.objective.model)
+    if run.checkpoints.sharded or run.processes.is_main:
+        best.load(run.policy.model)
     return step
 
 
-def final_is_whole(folder: RunFolder) -> bool:
+def final_is_intact(folder: RunFolder) -> bool:
     hashes = folder.read_summary().get("final_files") or {}
     # Older runs' summaries can list upload markers.
     files = {folder.final / name: digest for name, digest in hashes.items() if not is_upload_marker(name)}
@@ -83,7 +83,7 @@ def final_is_whole(folder: RunFolder) -> bool:
 
 
 def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> None:
-    if final_is_whole(folder):
+    if final_is_intact(folder):
         return
     if folder.final.exists() and not has_checkpoint:
         raise InputError(
@@ -99,7 +99,7 @@ def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> None:
 
 def _gathered(run: Run, with_embeddings: bool) -> dict[str, Tensor]:
     """One tensor at a time, and kept by rank 0 alone. Tied weights stay one tensor."""
-    model = run.objective.model
+    model = run.policy.model
     embeddings = [model.get_input_embeddings(), model.get_output_embeddings()] if with_embeddings else []
     frozen_but_saved = {id(weight) for module in embeddings for weight in module.parameters()}
     copies: dict[int, Tensor] = {}
@@ -107,7 +107,7 @@ def _gathered(run: Run, with_embeddings: bool) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if run.config.lora is None or tensor.requires_grad or id(tensor) in frozen_but_saved:
             if id(tensor) not in copies:
-                gathered = whole(tensor.detach())
-                copies[id(tensor)] = gathered.cpu() if run.processes.is_first else gathered.new_empty(0)
+                gathered = full_tensor(tensor.detach())
+                copies[id(tensor)] = gathered.cpu() if run.processes.is_main else gathered.new_empty(0)
             names[name] = copies[id(tensor)]
     return names

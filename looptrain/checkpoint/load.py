@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.checkpoint.shards import Numbers, read_shards
-from looptrain.checkpoint.state import State
+from looptrain.checkpoint.shards import Scalars, read_shards
+from looptrain.checkpoint.state import TrainingState
 from looptrain.errors import InputError
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import refuse_newer
@@ -27,10 +27,10 @@ class Checkpoint:
     """One whose files have matched their hashes."""
 
     path: Path
-    state: State
-    learning: dict[str, Any]  # the settings and fingerprints that decide what is learnt
+    state: TrainingState
+    signature: dict[str, Any]  # the settings and fingerprints that decide what is learnt
     shards: int
-    numbers: Numbers
+    numbers: Scalars
     hashes: dict[str, str]
 
     def load(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
@@ -61,7 +61,7 @@ def open_checkpoint(path: Path, hashed: Collection[tuple[str, str]] = ()) -> Che
         raise ValueError(f"{Path(error.filename).name} is missing") from None
     except (KeyError, TypeError, UnicodeDecodeError, json.JSONDecodeError):
         raise ValueError(f"{MANIFEST_FILE} was altered or cut short") from None
-    state = State(**stored["state"])
+    state = TrainingState(**stored["state"])
     return Checkpoint(path, state, stored["learning"], stored["shards"], stored["numbers"], manifest["files"])
 
 
@@ -72,38 +72,38 @@ def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
         raise InputError(f"{path} is not a whole checkpoint: {fault}. {remedy}") from None
 
 
-def newest_whole(folder: Path, processes: Processes, sharded: bool = False) -> Checkpoint | None:
+def newest_intact(folder: Path, processes: Processes, sharded: bool = False) -> Checkpoint | None:
     """A collective. Damaged ones that are newer are reported and set aside."""
 
     def tidied() -> list[int]:
         _refuse_foreign(folder)
-        files.tidy(folder)
+        files.clean_up_after_kill(folder)
         return saved_steps(folder)
 
-    steps = processes.on_first(tidied)
+    steps = processes.on_main(tidied)
     for step in reversed(steps):
         then = "The one before it is used" if step > steps[0] else "No other is left"
-        if found := whole_or_set_aside(folder / f"step-{step}", then, processes, sharded):
+        if found := open_or_set_aside(folder / f"step-{step}", then, processes, sharded):
             return found
     return None
 
 
-def whole_or_set_aside(path: Path, then: str, processes: Processes, sharded: bool) -> Checkpoint | None:
+def open_or_set_aside(path: Path, then: str, processes: Processes, sharded: bool) -> Checkpoint | None:
     """A collective. Only a sharded run shares the hashing out: in others, a rank may see another copy."""
     hashed = _hash_together(path, processes) if sharded else set()
-    return processes.on_first(lambda: _open_or_set_aside(path, then, hashed))
+    return processes.on_main(lambda: _open_on_main_rank(path, then, hashed))
 
 
 def _hash_together(path: Path, processes: Processes) -> set[tuple[str, str]]:
-    names = processes.on_first(lambda: sorted(file.name for file in path.glob("shard-*.safetensors")))
+    names = processes.on_main(lambda: sorted(file.name for file in path.glob("shard-*.safetensors")))
     own = []
     for name in names[processes.rank :: processes.world_size]:
         with suppress(OSError):  # rank 0 then reads it, and says what is wrong
             own.append((name, files.sha256(path / name)))
-    return {pair for pairs in processes.gather(own) for pair in pairs}
+    return {pair for pairs in processes.all_gather(own) for pair in pairs}
 
 
-def _open_or_set_aside(path: Path, then: str, hashed: Collection[tuple[str, str]]) -> Checkpoint | None:
+def _open_on_main_rank(path: Path, then: str, hashed: Collection[tuple[str, str]]) -> Checkpoint | None:
     try:
         return open_checkpoint(path, hashed)
     except OSError as error:  # perhaps only for now, so it is not given up

@@ -14,8 +14,8 @@ from looptrain.runtime.processes import Processes
 from looptrain.storage.files import PARTIAL
 
 
-def refuse_disagreement(learning: dict[str, Any], processes: Processes) -> None:
-    first, *others = processes.gather(learning)
+def refuse_disagreement(signature: dict[str, Any], processes: Processes) -> None:
+    first, *others = processes.all_gather(signature)
     for rank, other in enumerate(others, 1):
         if found := differences(first, other, "is {} on rank 0 and {} there", "differ"):
             raise InputError(
@@ -32,7 +32,7 @@ def refuse_unshared(checkpoints: Path, processes: Processes) -> None:
             checkpoints.mkdir(parents=True, exist_ok=True)
             return Path(stack.enter_context(TemporaryDirectory(PARTIAL, ".", checkpoints))).name
 
-        seen = processes.gather((checkpoints / processes.on_first(make_probe)).is_dir())
+        seen = processes.all_gather((checkpoints / processes.on_main(make_probe)).is_dir())
     if not all(seen):
         raise InputError(
             f"FSDP needs a checkpoint folder that all machines share, and rank {seen.index(False)} has "
@@ -47,9 +47,9 @@ def own_copy(resumed: Checkpoint, checkpoints: Path, processes: Processes) -> Ch
     remedy = f"Copy rank 0's {resumed.path} to rank {processes.rank}'s machine, or use a shared file system."
 
     def check() -> None:
-        speaks_for_a_machine = not processes.is_first and os.environ.get("LOCAL_RANK") == "0"
+        speaks_for_a_machine = not processes.is_main and os.environ.get("LOCAL_RANK") == "0"
         if speaks_for_a_machine and require_checkpoint(path, remedy).hashes != resumed.hashes:
             raise InputError(f"{path} is not the checkpoint that rank 0 has. {remedy}")
 
-    processes.on_each(check)
+    processes.on_every_rank(check)
     return replace(resumed, path=path)

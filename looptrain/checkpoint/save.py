@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from looptrain.checkpoint.load import MANIFEST_FILE, STATE_FILE, saved_steps, shard_name
-from looptrain.checkpoint.shards import Numbers, write_shard
-from looptrain.checkpoint.state import State
+from looptrain.checkpoint.shards import Scalars, write_shard
+from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig, seconds
 from looptrain.errors import LooptrainError
 from looptrain.runtime.processes import Processes
@@ -22,22 +22,22 @@ from looptrain.storage import files
 from looptrain.terminal import warn
 
 
-class Checkpoints:
+class CheckpointWriter:
     def __init__(
         self,
         folder: Path,
         settings: CheckpointConfig,
         processes: Processes,
         sharded: bool,
-        learning: dict[str, Any],
+        signature: dict[str, Any],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.folder, self.sharded, self.learning = folder, sharded, learning
+        self.folder, self.sharded, self.signature = folder, sharded, signature
         self._settings, self._processes, self._clock = settings, processes, clock
         self._saved_at = clock()
         self._publisher = ThreadPoolExecutor(1, "looptrain-checkpoint")
         self._publishing: Future[None] | None = None
-        self.saved: State | None = None  # the state in the newest checkpoint
+        self.saved: TrainingState | None = None  # the state in the newest checkpoint
         self.save_seconds = 0.0  # until it was durable; known to rank 0 alone
 
     def path(self, step: int) -> Path:
@@ -45,46 +45,48 @@ class Checkpoints:
 
     def due(self, step: int, ends_epoch: bool) -> bool:
         if self._publishing and self._publishing.done():
-            self.settle()  # so that a failure shows now, and not at the next save
+            self.wait_until_durable()  # so that a failure shows now, and not at the next save
         every = self._settings.every
         if isinstance(every, int):
             return step % every == 0
         if every == "epoch":
             return ends_epoch
-        return self._processes.any(self._clock() - self._saved_at >= seconds(every))
+        return self._processes.any_rank(self._clock() - self._saved_at >= seconds(every))
 
-    def begin(self, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def begin(self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Returns once the tensors may change again. A collective only where the weights are sharded."""
         if state == self.saved:
             return
-        self.settle()
+        self.wait_until_durable()
         started, processes, target = self._clock(), self._processes, self.path(state.step)
         with _explained(target), ExitStack() as draft:
-            if processes.is_first:
-                draft.enter_context(files.publishing(target))
-            if processes.is_first or self.sharded:
+            if processes.is_main:
+                draft.enter_context(files.atomic_folder(target))
+            if processes.is_main or self.sharded:
                 hashes, numbers = self._write_shards(files.draft_of(target), model, optimizers)
-            if processes.is_first:
+            if processes.is_main:
                 self._publishing = self._publisher.submit(
                     self._publish, draft.pop_all(), replace(state), hashes, numbers, started
                 )
         self.saved, self._saved_at = replace(state), self._clock()
 
-    def settle(self) -> None:
+    def wait_until_durable(self) -> None:
         """Wait until the checkpoint that was begun is durable, and raise where it is not."""
-        publishing, self._publishing = self._publishing, None
-        if publishing and (error := publishing.exception()):
+        atomic_folder, self._publishing = self._publishing, None
+        if atomic_folder and (error := atomic_folder.exception()):
             self.saved = None
             raise error
 
-    def stand_in(self, state: State, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def save_in_place_of_main(
+        self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]
+    ) -> None:
         """Save from another rank that has failed. Under NCCL, rank 0 would wait for it until it is killed."""
         target, own = self.path(state.step), self.folder / f".stand-in{files.PARTIAL}"
         if target.exists():
             return
         with suppress(FileExistsError):  # another failing rank was first
             own.mkdir(parents=True)
-            with files.publishing(own / target.name) as draft:
+            with files.atomic_folder(own / target.name) as draft:
                 digest, numbers = write_shard(draft / shard_name(0), model, optimizers)
                 self._describe(draft, state, {shard_name(0): digest}, numbers)
             if not target.exists():  # rank 0 may have failed too, and saved
@@ -94,19 +96,19 @@ class Checkpoints:
 
     def _write_shards(
         self, draft: Path, model: nn.Module, optimizers: Sequence[Optimizer]
-    ) -> tuple[dict[str, str], Numbers]:
+    ) -> tuple[dict[str, str], Scalars]:
         processes = self._processes
         if self.sharded:
-            processes.wait()  # for the folder
+            processes.barrier()  # for the folder
         shard = draft / shard_name(processes.rank)
         digest, numbers = write_shard(shard, model, optimizers)
-        if not processes.is_first:
+        if not processes.is_main:
             files.flush(shard)  # rank 0 cannot flush another machine's cache
         own = shard.name, digest
-        return dict(processes.gather(own) if self.sharded else [own]), numbers
+        return dict(processes.all_gather(own) if self.sharded else [own]), numbers
 
     def _publish(
-        self, draft: ExitStack, state: State, hashes: dict[str, str], numbers: Numbers, started: float
+        self, draft: ExitStack, state: TrainingState, hashes: dict[str, str], numbers: Scalars, started: float
     ) -> None:
         """On a thread of rank 0's, since it is mostly a wait for the disk."""
         target = self.path(state.step)
@@ -115,10 +117,10 @@ class Checkpoints:
         self._prune(state.best_step)
         self.save_seconds = self._clock() - started
 
-    def _describe(self, draft: Path, state: State, hashes: dict[str, str], numbers: Numbers) -> None:
+    def _describe(self, draft: Path, state: TrainingState, hashes: dict[str, str], numbers: Scalars) -> None:
         stored = {
             "state": asdict(state),
-            "learning": self.learning,
+            "learning": self.signature,
             "shards": len(hashes),
             "numbers": numbers,
         }

@@ -12,16 +12,16 @@ from torch.optim import Optimizer
 
 from looptrain.checkpoint.safetensors_writer import write_tensors
 from looptrain.errors import InputError
-from looptrain.runtime.sharding import local, own_rows, sharded_like
+from looptrain.runtime.sharding import local_shard, own_rows, sharded_like
 
-Numbers = dict[str, int | float]  # optimizer state that is not a tensor
+Scalars = dict[str, int | float]  # optimizer state that is not a tensor
 
 
 def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> tuple[str, Numbers]:
+def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> tuple[str, Scalars]:
     """This rank's rows of each weight under its name, and of its state under `name/key`.
 
     Returns the file's hash, and what it could not hold.
@@ -31,13 +31,13 @@ def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -
         values[name] = weight
         for optimizer in optimizers:
             values |= {f"{name}/{key}": value for key, value in optimizer.state.get(weight, {}).items()}
-    tensors = {key: local(value.detach()) for key, value in values.items() if isinstance(value, Tensor)}
+    tensors = {key: local_shard(value.detach()) for key, value in values.items() if isinstance(value, Tensor)}
     return write_tensors(file, tensors), {key: value for key, value in values.items() if key not in tensors}
 
 
 @torch.no_grad()
 def read_shards(
-    files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], numbers: Numbers
+    files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], numbers: Scalars
 ) -> None:
     """Without optimizers, only the weights are read."""
     weights = trained_weights(model)
@@ -48,7 +48,7 @@ def read_shards(
             files[0].parent, weights, {key: _shape(shards, key) for key in keys if "/" not in key}
         )
         for name, weight in weights.items():
-            local(weight).copy_(_rows(shards, name, weight))
+            local_shard(weight).copy_(_rows(shards, name, weight))
         owners = {
             weight: (each, group)
             for each in optimizers

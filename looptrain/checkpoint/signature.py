@@ -29,7 +29,7 @@ _CONTENT = {
 }
 
 
-def describe_learning(config: Config, base: Base, data: PreparedData) -> dict[str, Any]:
+def run_signature(config: Config, base: Base, data: PreparedData) -> dict[str, Any]:
     weights = [source.weight for source in config.data.all_sources()]
     tokens = hashlib.sha256(json.dumps([data.fingerprint, weights]).encode()).hexdigest()
     return {

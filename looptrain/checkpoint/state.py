@@ -9,7 +9,7 @@ _STEPS_BETWEEN_SCALE_DOUBLINGS = 1000
 
 
 @dataclass
-class State:
+class TrainingState:
     run_id: str
     step: int = 0  # the steps completed
     loss_scale: float = FIRST_LOSS_SCALE  # used under fp16 alone

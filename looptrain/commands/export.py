@@ -5,7 +5,7 @@ from pathlib import Path
 
 from looptrain.errors import InputError
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.locks import locked
+from looptrain.storage.locks import locked_folder
 
 
 def run(args: Namespace) -> int:
@@ -18,6 +18,6 @@ def run(args: Namespace) -> int:
     from looptrain.export.formats import export_run  # imports torch, so it waits for the checks above
 
     out = Path(args.out).expanduser() if args.out else None
-    with locked(folder.path):
+    with locked_folder(folder.path):
         print(export_run(folder, args.format, out, gguf_type=args.type, ollama_name=args.name))
     return 0

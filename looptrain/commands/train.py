@@ -5,13 +5,13 @@ import psutil
 from looptrain.api import train_since
 from looptrain.errors import EXIT_STOPPED
 from looptrain.runtime.launcher import launcher
-from looptrain.runtime.processes import leave
+from looptrain.runtime.processes import destroy_process_group
 from looptrain.terminal import say
 
 
 def run(args: Namespace) -> int:
     result = train_since(args.config, psutil.Process().create_time(), owns_process=True)
-    leave()
+    destroy_process_group()
     if result.status == "finished":
         return 0
     if launcher():

@@ -16,7 +16,7 @@ from looptrain.doctor.own_run import OwnRun
 from looptrain.doctor.paths import Paths
 from looptrain.doctor.runs import Runs
 from looptrain.runtime.device import detect
-from looptrain.runtime.processes import Processes, joined
+from looptrain.runtime.processes import Processes, distributed_job
 
 Listed = tuple[str, Callable[[], str], str]
 _REPORT = "Upgrade torch and transformers, and report this output if that does not help."
@@ -44,7 +44,7 @@ def examine(config: Config | None) -> Iterator[Check]:
         found: list[Processes] = []
 
         def join() -> str:
-            found.append(stack.enter_context(joined(placing)))
+            found.append(stack.enter_context(distributed_job(placing)))
             return machine.device(found[0])
 
         joining = run_check("device", join, _REPORT)
@@ -55,11 +55,11 @@ def examine(config: Config | None) -> Iterator[Check]:
         paths = Paths(folder / "own", hardware, processes.device, processes.placement.dtype)
         with _cache_in(folder):
             for listed in _of_the_machine(
-                paths, Runs(processes.on_first(lambda: folder), processes), processes
+                paths, Runs(processes.on_main(lambda: folder), processes), processes
             ):
-                yield _worst(processes.gather(run_check(*listed)))
+                yield _worst(processes.all_gather(run_check(*listed)))
         for listed in _of_the_run(OwnRun(config, folder)) if config else []:
-            yield _worst(processes.gather(run_check(*listed)))
+            yield _worst(processes.all_gather(run_check(*listed)))
 
 
 def _of_the_machine(paths: Paths, runs: Runs, processes: Processes) -> list[Listed]:

@@ -85,7 +85,7 @@ def collectives(processes: Processes) -> str:
     own = torch.full((2**20,), processes.rank + 1.0, device=processes.device)
     sums = processes.accelerator.reduce(own, "sum")
     gathered = processes.accelerator.gather(own[:1]).tolist()
-    ranks = processes.gather(processes.rank)
+    ranks = processes.all_gather(processes.rank)
     if not bool((sums == count * (count + 1) / 2).all()):
         raise Failed("an all-reduce gave a wrong sum")
     if gathered != [rank + 1 for rank in range(count)] or ranks != list(range(count)):

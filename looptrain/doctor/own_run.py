@@ -15,7 +15,7 @@ from looptrain.kernels.compilation import missing_compiler
 from looptrain.model.assemble import assemble
 from looptrain.model.base import find_base
 from looptrain.model.policy import COMPILED
-from looptrain.runtime.processes import Processes, joined
+from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
 
 
@@ -27,7 +27,10 @@ class OwnRun:
     _missing_compiler: str | None = None
 
     def starts(self) -> str:
-        with joined(self.config) as processes, explaining_lack_of_memory(self.config, processes.device):
+        with (
+            distributed_job(self.config) as processes,
+            explaining_lack_of_memory(self.config, processes.device),
+        ):
             return self._start(processes)
 
     def packing(self) -> str:
@@ -59,15 +62,13 @@ class OwnRun:
         refuse_unexportable(config, base)
         data = prepare_data(config, base.location, base.max_positions)
         sharded = train.sharding == "fsdp" and processes.world_size > 1
-        objective, _ = assemble(config, base, data, processes.placement, device, sharded)
+        policy, _ = assemble(config, base, data, processes.placement, device, sharded)
         step = Plan(data, config).step(1)
-        setup = set_up(
-            objective, train, data, step, 0, processes, self.folder / "memory.json", resuming=False
-        )
+        setup = set_up(policy, train, data, step, 0, processes, self.folder / "memory.json", resuming=False)
         layout = setup.memory.layout
-        result = objective(collate(layout.split(step.examples)[processes.rank][0], layout.packing).to(device))
-        result.objective.backward()
-        for optimizer in build_optimizers(objective.model, train):
+        result = policy(collate(layout.split(step.examples)[processes.rank][0], layout.packing).to(device))
+        result.total.backward()
+        for optimizer in build_optimizers(policy.model, train):
             optimizer.step()
         if not bool(result.losses.isfinite().all()):
             raise Failed("the loss of its first rows is not finite")

@@ -20,7 +20,7 @@ from looptrain.kernels.attention import flash
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.fused import possible_fusions
-from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLASH, Objective
+from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLASH, Policy
 from looptrain.model.probes import compilation_fault, path_fault
 from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
@@ -52,7 +52,7 @@ class Paths:
             raise Skipped("it needs a GPU of compute capability 8 or more") from None
         if name == "bf16" and self.device.type == "mps" and not self.hardware.mps_bf16:
             raise Skipped("it needs macOS 14 or later")
-        return self._against_the_cpu(self._objective("llama", DTYPES[name]), name)
+        return self._against_the_cpu(self._policy("llama", DTYPES[name]), name)
 
     def tree_attention(self) -> str:
         return self._attention(["llama", "mistral", "gemma2"], [])
@@ -66,7 +66,7 @@ class Paths:
 
     def chunked_loss(self) -> str:
         for architecture in "llama", "gemma2":
-            self._probe(self._objective(architecture), "padded", [CHUNKED_LOSS])
+            self._probe(self._policy(architecture), "padded", [CHUNKED_LOSS])
         vocabulary, generator = 2**15, torch.Generator().manual_seed(0)
         count = loss.CHUNK[self.device.type] // vocabulary + 7
         hidden = torch.randn(count, 16, generator=generator).to(self.device).requires_grad_()
@@ -84,20 +84,20 @@ class Paths:
     def fused_layers(self) -> str:
         checked: dict[str, None] = {}
         for architecture in "llama", "gpt2":
-            objective = self._objective(architecture)
-            for name in possible_fusions(objective.model):
-                self._probe(objective, "padded", [name], f"{name}: ")
+            policy = self._policy(architecture)
+            for name in possible_fusions(policy.model):
+                self._probe(policy, "padded", [name], f"{name}: ")
                 checked[name] = None
         return f"{', '.join(checked)} match the layers that they replace"
 
     def recomputation(self) -> str:
-        objective = self._objective("gpt2", dropout=0.2).train()
-        objective.use_paths(objective.possible_paths())
+        policy = self._policy("gpt2", dropout=0.2).train()
+        policy.use_paths(policy.possible_paths())
         gradients = []
         for count, seed in (0, 0), (2, 0), (0, 1):
-            objective.layers.recomputed = count
+            policy.layers.recomputed = count
             torch.manual_seed(seed)
-            gradients.append(_outcome(objective, "tree")[1])
+            gradients.append(_outcome(policy, "tree")[1])
         error, by_other_masks = _error(gradients[1], gradients[0]), _error(gradients[2], gradients[0])
         if not error < by_other_masks / 20:
             raise Failed(f"with dropout, recomputed layers changed the gradient by {error:.1%}")
@@ -105,11 +105,11 @@ class Paths:
 
     def quantized(self, kind: str) -> str:
         _require_bitsandbytes()
-        objective = self._objective("llama", quantization=kind)
+        policy = self._policy("llama", quantization=kind)
         with torch.no_grad():  # training evaluates first, which has spoilt later gradients on some CPUs
-            objective(collate(tiny.examples(), "padded").to(self.device))
-        self._probe(objective, "tree", possible_fusions(objective.model))
-        return self._against_the_cpu(objective, kind)
+            policy(collate(tiny.examples(), "padded").to(self.device))
+        self._probe(policy, "tree", possible_fusions(policy.model))
+        return self._against_the_cpu(policy, kind)
 
     def optimizer_8bit(self) -> str:
         _require_bitsandbytes()
@@ -131,21 +131,21 @@ class Paths:
     def compilation(self) -> str:
         if missing := missing_compiler(self.device):
             raise Skipped(missing)
-        objective, (sample, *_) = self._objective("llama"), tiny.examples()
+        policy, (sample, *_) = self._policy("llama"), tiny.examples()
         torch.compiler.reset()
-        objective.use_paths(objective.possible_paths())
-        require(compilation_fault(objective, sample, "tree", tiny.LONGEST))
-        objective.train().use_paths([*objective.paths, COMPILED])
+        policy.use_paths(policy.possible_paths())
+        require(compilation_fault(policy, sample, "tree", tiny.LONGEST))
+        policy.train().use_paths([*policy.paths, COMPILED])
         with torch.compiler.set_stance("fail_on_recompile"):
-            _outcome(objective, "tree")
+            _outcome(policy, "tree")
         return "a compiled layer matches the model's own, and serves another length as it is"
 
     def _attention(self, architectures: list[str], paths: list[str]) -> str:
         kernels = set()
         for architecture in architectures:
-            objective = self._objective(architecture)
-            self._probe(objective, "tree", paths, f"on {architecture}, ")
-            for kind in objective.tree_attention.kinds:
+            policy = self._policy(architecture)
+            self._probe(policy, "tree", paths, f"on {architecture}, ")
+            for kind in policy.tree_attention.kinds:
                 kernels.add(kind.kernel)
                 if kind.window:
                     longer = kind._replace(window=_LONG_WINDOW)
@@ -153,35 +153,35 @@ class Paths:
         used = ", ".join(sorted(kernels))
         return f"matches the model's own, across tiles and sliding windows; kernels: {used}"
 
-    def _objective(
+    def _policy(
         self,
         architecture: str,
         dtype: torch.dtype | None = None,
         quantization: str = "none",
         dropout: float = 0.0,
-    ) -> Objective:
+    ) -> Policy:
         folder = tiny.saved_model(self.folder, architecture)
-        return tiny.objective(folder, self.device, dtype or self.dtype, quantization, dropout)
+        return tiny.policy(folder, self.device, dtype or self.dtype, quantization, dropout)
 
-    def _probe(self, objective: Objective, packing: Packing, paths: Sequence[str], where: str = "") -> None:
-        if fault := path_fault(objective, tiny.examples()[3], packing, paths, tiny.LONGEST):
+    def _probe(self, policy: Policy, packing: Packing, paths: Sequence[str], where: str = "") -> None:
+        if fault := path_fault(policy, tiny.examples()[3], packing, paths, tiny.LONGEST):
             raise Failed(where + fault)
 
-    def _against_the_cpu(self, objective: Objective, name: str) -> str:
-        objective.use_paths([])
-        reference = tiny.objective(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
-        errors = list(map(_error, _outcome(objective, "padded"), _outcome(reference, "padded")))
+    def _against_the_cpu(self, policy: Policy, name: str) -> str:
+        policy.use_paths([])
+        reference = tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
+        errors = list(map(_error, _outcome(policy, "padded"), _outcome(reference, "padded")))
         seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
         if not all(error <= allowed for error, allowed in zip(errors, _ALLOWED[name], strict=True)):
             raise Failed(seen)
         return seen
 
 
-def _outcome(objective: Objective, packing: Packing) -> Outcome:
-    objective.zero_grad()
-    result = objective(collate(tiny.examples(), packing).to(objective.device))
-    result.objective.backward()
-    gradients = [weight.grad.flatten() for weight in objective.parameters() if weight.grad is not None]
+def _outcome(policy: Policy, packing: Packing) -> Outcome:
+    policy.zero_grad()
+    result = policy(collate(tiny.examples(), packing).to(policy.device))
+    result.total.backward()
+    gradients = [weight.grad.flatten() for weight in policy.parameters() if weight.grad is not None]
     return result.losses.cpu(), torch.cat(gradients).cpu()
 
 

@@ -14,7 +14,7 @@ from looptrain.config.load import build_config
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.machine import require_several
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.reporting.history import read_lines
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
@@ -48,10 +48,10 @@ class Runs:
         if self.processes.world_size > 1:
             raise Skipped("only a single process repeats a step; run doctor without a launcher for this")
         metrics = RunFolder(self.folder / "short").metrics
-        refusals: list[Objective] = []
+        refusals: list[Policy] = []
 
         def exhaust_once(module: Any, *_: Any) -> None:
-            if isinstance(module, Objective) and not refusals and read_lines(metrics):  # in the second step
+            if isinstance(module, Policy) and not refusals and read_lines(metrics):  # in the second step
                 refusals.append(module)
                 torch.empty(_MORE_THAN_ANY_DEVICE_HAS, dtype=torch.uint8, device=module.device)
 
@@ -92,14 +92,14 @@ class Runs:
             )
             return {"model.name": str(model), "data.path": str(rows)}
 
-        if not all(self.processes.gather(self.folder.is_dir())):
+        if not all(self.processes.all_gather(self.folder.is_dir())):
             raise Skipped("the machines share no temporary folder; set TMPDIR to one that they do")
-        return self.processes.on_first(write)
+        return self.processes.on_main(write)
 
     def _train(self, name: str, settings: dict[str, Any]) -> TrainResult:
         own = {"train.output_dir": str(self.folder / name), "train.device": self.processes.device.type}
         result = train(build_config({}, _SETTINGS | self._inputs | own | settings))
-        self.processes.wait()  # for rank 0's files
+        self.processes.barrier()  # for rank 0's files
         return result
 
 

@@ -15,7 +15,7 @@ from looptrain.data.example import Example
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.runtime.sharding import set_dtypes
 
 LONGEST = 4096
@@ -72,15 +72,15 @@ def saved_model(parent: Path, architecture: str) -> Path:
     return folder
 
 
-def objective(
+def policy(
     folder: Path, device: torch.device, dtype: torch.dtype, quantization: Any = "none", dropout: float = 0.0
-) -> Objective:
+) -> Policy:
     """Loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
     attention = "eager" if folder.name == "gemma2" else "sdpa"  # which has no soft cap
     model = load_model(find_base(settings), settings, attention, dtype, device)
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout), [])
-    built = Objective(model, dtype, device).eval()
+    built = Policy(model, dtype, device).eval()
     set_dtypes(built)
     generator = torch.Generator().manual_seed(0)
     for weight in built.parameters():

@@ -13,7 +13,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.evaluation.retry_smaller import in_halves
 from looptrain.evaluation.scores import Answer
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import staying_gathered
 
@@ -42,7 +42,7 @@ def _question(example: Example) -> Question:
 
 
 def answer(
-    objective: Objective,
+    policy: Policy,
     asked: Sequence[Question],
     data: PreparedData,
     max_new_tokens: int | str,
@@ -53,16 +53,16 @@ def answer(
     stop_token_ids = data.prompting.stop_token_ids
     if not isinstance(max_new_tokens, int):
         max_new_tokens = min(512, max([32, *(2 * len(question.reference) for question in asked)]))
-    batches, workers = _batches(asked), 1 if isinstance(objective, FSDPModule) else processes.world_size
-    generate = partial(objective.generate, stop_token_ids=stop_token_ids, max_new_tokens=max_new_tokens)
+    batches, workers = _batches(asked), 1 if isinstance(policy, FSDPModule) else processes.world_size
+    generate = partial(policy.generate, stop_token_ids=stop_token_ids, max_new_tokens=max_new_tokens)
     own: dict[int, list[int]] = {}
-    with staying_gathered(objective, processes.any) if batches else nullcontext():
+    with staying_gathered(policy, processes.any_rank) if batches else nullcontext():
         for start in range(0, len(batches), workers):
             vote()
             for batch in batches[start + processes.rank % workers :][:1]:
                 prompts = [asked[index].prompt for index in batch]
-                own |= zip(batch, in_halves(objective, generate, prompts, _TO_FIT), strict=True)
-    generated = {index: tokens for of_rank in processes.gather(own) for index, tokens in of_rank.items()}
+                own |= zip(batch, in_halves(policy, generate, prompts, _TO_FIT), strict=True)
+    generated = {index: tokens for of_rank in processes.all_gather(own) for index, tokens in of_rank.items()}
 
     def text(tokens: list[int]) -> str:
         return str(data.tokenizer.decode(tokens[:-1] if tokens[-1] in stop_token_ids else tokens))

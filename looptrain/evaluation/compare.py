@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from looptrain.batching.layout import FASTEST_PASS_TOKENS, Layout
+from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Score
 from looptrain.data.prepare import PreparedData
@@ -13,10 +13,10 @@ from looptrain.evaluation.answers import answer, questions
 from looptrain.evaluation.held_out_loss import Tally, measure, perplexity
 from looptrain.evaluation.scores import score
 from looptrain.inference.result import Result, load_result
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
 from looptrain.runtime.device import detect
-from looptrain.runtime.processes import Processes, joined
+from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.runtime.run_folder import RunFolder
 
 
@@ -29,7 +29,7 @@ def measure_result(
         "train.optimizer": "adamw",
         "model.attention": "auto",
     }
-    with joined(build_config(as_tables(folder.read_config()), here)) as processes:
+    with distributed_job(build_config(as_tables(folder.read_config()), here)) as processes:
         return _measure(load_result(folder, base_only=base_only), data, scores, processes)
 
 
@@ -37,17 +37,17 @@ def _measure(
     result: Result, data: PreparedData, scores: Sequence[Score], processes: Processes
 ) -> dict[str, Any]:
     model, settings = result.model, result.config.eval
-    objective = Objective(model, model.dtype, model.device)
+    policy = Policy(model, model.dtype, model.device)
     # The probes compare gradients, so one small weight near the input has to have one.
     model.requires_grad_(False)
     vectors = (weight for weight in model.parameters() if weight.ndim == 1)
     next(vectors, model.get_input_embeddings().weight).requires_grad_()
-    packing = choose_paths(objective.eval(), data.eval.longest(), "auto", data.max_length).packing.value
+    packing = choose_paths(policy.eval(), data.eval.longest(), "auto", data.max_length).packing.value
 
     layout = Layout(
-        packing, min(2048, FASTEST_PASS_TOKENS[model.device.type]), world_size=processes.world_size
+        packing, min(2048, DEFAULT_MICRO_BATCH_TOKENS[model.device.type]), world_size=processes.world_size
     )
-    tallies = measure(objective, data.eval, layout, processes, vote=lambda: None)
+    tallies = measure(policy, data.eval, layout, processes, vote=lambda: None)
     loss = _per_token(tallies, "loss", math.inf)
     exponentiated = {
         "value": perplexity(loss["value"]),
@@ -59,7 +59,7 @@ def _measure(
         "token_accuracy": _per_token(tallies, "correct", 1),
     }
     asked = questions(data.eval, settings.score_rows if scores else 0)
-    answers = answer(objective, asked, data, settings.max_new_tokens, processes, vote=lambda: None)
+    answers = answer(policy, asked, data, settings.max_new_tokens, processes, vote=lambda: None)
     for name in scores:
         rate = score(name, answers)
         figures[name] = {"value": rate.value, "count": rate.count, "interval": list(rate.interval)}

@@ -12,7 +12,7 @@ from looptrain.batching.layout import Layout
 from looptrain.data.example import Example
 from looptrain.data.store.split import Split
 from looptrain.evaluation.retry_smaller import in_halves
-from looptrain.model.policy import Objective, PassResult
+from looptrain.model.policy import CrossEntropy, Policy
 from looptrain.runtime.processes import Processes
 
 _ROWS_AT_ONCE = 512  # sorted together, so that their prefixes are shared
@@ -31,7 +31,7 @@ class Tally:
     correct: float
 
 
-def tally(batch: Batch, result: PassResult) -> list[Tally]:
+def tally(batch: Batch, result: CrossEntropy) -> list[Tally]:
     sums = zip(
         batch.examples, batch.sum_by_example(result.losses), batch.sum_by_example(result.correct), strict=True
     )
@@ -69,13 +69,13 @@ def token_accuracy(tallies: list[Tally]) -> float:
 
 @torch.no_grad()
 def measure(
-    objective: Objective, split: Split, layout: Layout, processes: Processes, vote: Callable[[], None]
+    policy: Policy, split: Split, layout: Layout, processes: Processes, vote: Callable[[], None]
 ) -> list[Tally]:
     """A collective. Every rank gets every example's tally."""
 
     def one_pass(examples: Sequence[Example]) -> list[Tally]:
         batch = collate(list(examples), layout.packing)
-        return tally(batch, objective(batch.to(objective.device)))
+        return tally(batch, policy(batch.to(policy.device)))
 
     own = []
     for start in range(0, len(split), _ROWS_AT_ONCE):
@@ -83,8 +83,8 @@ def measure(
         examples = [example for row in rows for example in split.examples(row)]
         for micro_batch in layout.split(examples)[processes.rank]:
             vote()
-            own += in_halves(objective, one_pass, micro_batch, _TO_FIT)
-    return [each for of_rank in processes.gather(own) for each in of_rank]
+            own += in_halves(policy, one_pass, micro_batch, _TO_FIT)
+    return [each for of_rank in processes.all_gather(own) for each in of_rank]
 
 
 def worst_rows(

@@ -18,7 +18,7 @@ from looptrain.export.vocabulary import Spelling
 from looptrain.inference.result import Result, load_result
 from looptrain.model.base import Base, find_base
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import entries_of, publishing, read_json, write_json, write_text
+from looptrain.storage.files import atomic_folder, entries_of, read_json, write_json, write_text
 from looptrain.terminal import say
 
 RECORD = "looptrain-export.json"  # marks a folder as an export, and says what was checked
@@ -63,7 +63,7 @@ def export_run(
     checks = make_checks(result.model, read_json(folder.prompts), config.model.quantization)
     installed = False
     try:
-        with publishing(out.resolve()) as draft:
+        with atomic_folder(out.resolve()) as draft:
             if format == "merged":
                 _write_merged(result, folder.final, draft, checks)
             else:

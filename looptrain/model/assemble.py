@@ -14,7 +14,7 @@ from looptrain.model.load import (
     usable_attention,
 )
 from looptrain.model.lora import add_adapter
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.model.quantization import refuse_untrainable
 from looptrain.runtime.device import Choice, Placement
 from looptrain.runtime.sharding import set_dtypes, shard
@@ -23,7 +23,7 @@ from looptrain.terminal import say, warn
 
 def assemble(
     config: Config, base: Base, data: PreparedData, placement: Placement, device: torch.device, sharded: bool
-) -> tuple[Objective, Choice[str]]:
+) -> tuple[Policy, Choice[str]]:
     attention = usable_attention(base, config.model, placement)
     # Mapped weights keep their file's dtype until they are sharded, and DoRA would measure them in it.
     mapped = sharded and not (config.lora and config.lora.dora)
@@ -54,8 +54,8 @@ def assemble(
                 f"learnt it, LoRA may not either, and the model will not stop: "
                 f'set model.added_tokens = ["{token}"].'
             )
-    objective = Objective(model, placement.dtype, device)
-    shard(objective) if sharded else set_dtypes(objective)
+    policy = Policy(model, placement.dtype, device)
+    shard(policy) if sharded else set_dtypes(policy)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     say(f"Model: {config.model.name}; {trained:,} of {model.num_parameters():,} weights are trained")
-    return objective, attention
+    return policy, attention

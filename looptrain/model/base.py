@@ -21,7 +21,7 @@ from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.gguf_base import converted_folder, is_gguf
 from looptrain.storage.files import read_json
-from looptrain.storage.hub import Download, causes, fetch_ahead, fetched
+from looptrain.storage.hub import Download, causes, fetch_ahead, with_hub_retries
 
 WEIGHTS = "the base model's weights"  # what a run folder calls their digest
 _SAMPLED_BYTES = 2**16
@@ -68,7 +68,7 @@ def find_base(settings: ModelConfig) -> Base:
             raise InputError(f"model.name: {settings.name} has no config.json. {remedy}.")
     options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     try:
-        config = fetched(location, partial(AutoConfig.from_pretrained, location, **options))
+        config = with_hub_retries(location, partial(AutoConfig.from_pretrained, location, **options))
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: {_why_not_found(settings, error)}") from None
     if not _is_causal(config):

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerFast as Tokenizer
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, require
 from looptrain.errors import InputError
 from looptrain.model import ollama_store
-from looptrain.storage.files import cache_folder, publishing, write_text
-from looptrain.storage.locks import holding
+from looptrain.storage.files import atomic_folder, cache_folder, write_text
+from looptrain.storage.locks import file_lock
 from looptrain.terminal import say, warn
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -45,7 +45,7 @@ def converted_folder(name: str) -> Path:
         raise InputError(f"model.name: there is no file {name} (.gguf files in that folder: {present}).")
     cache = cache_folder().resolve() / "models"
     cache.mkdir(parents=True, exist_ok=True)
-    with holding(cache / ".lock"):
+    with file_lock(cache / ".lock"):
         folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION}"
         if not folder.exists():
             require_gguf_libraries("model.name")
@@ -59,7 +59,7 @@ def converted_folder(name: str) -> Path:
                 ) from None
             if not tokenizer.chat_template:
                 warn(f"{name} holds no Jinja chat template. If it had one, name it as model.chat_template.")
-            with publishing(folder) as draft:
+            with atomic_folder(folder) as draft:
                 model.save_pretrained(draft)
                 tokenizer.save_pretrained(draft)
     return folder

@@ -21,13 +21,13 @@ from looptrain.kernels.loss import LogitTransform, chunked_loss
 CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"
 
 
-class PassResult(NamedTuple):
-    objective: Tensor  # the fp32 sum to differentiate, with an MoE's balancing loss
+class CrossEntropy(NamedTuple):
+    policy: Tensor  # the fp32 sum to differentiate, with an MoE's balancing loss
     losses: Tensor  # of each prediction
     correct: Tensor  # whether each was the model's best guess; known only without gradients
 
 
-class Objective(nn.Module):
+class Policy(nn.Module):
     """DDP and FSDP wrap this and not the model, so that the head's work falls inside their forward pass."""
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -42,7 +42,7 @@ class Objective(nn.Module):
         balances = getattr(text, "output_router_logits", False)
         self.balancing_weight = getattr(text, "router_aux_loss_coef", 0.0) if balances else 0.0
 
-    def forward(self, batch: Batch) -> PassResult:
+    def forward(self, batch: Batch) -> CrossEntropy:
         # These stay as they are until the next batch, since backward may run layers again.
         self.model.config._attn_implementation = attention.NAME if batch.tree else self.own_attention
         if batch.tree:
@@ -67,7 +67,7 @@ class Objective(nn.Module):
         if self.balancing_weight and self.training:
             # A mean, so weighted by this pass's targets: over a whole step it then counts once.
             total = total + self.balancing_weight * output.aux_loss * batch.weights.sum()
-        return PassResult(total, losses.detach(), correct)
+        return CrossEntropy(total, losses.detach(), correct)
 
     def generate(
         self, prompts: Sequence[list[int]], stop_token_ids: list[int], max_new_tokens: int

@@ -15,10 +15,10 @@ from looptrain.batching.tree import build_tree
 from looptrain.data.example import Example
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
-from looptrain.model.policy import COMPILED, FLASH, Objective
-from looptrain.runtime.device import Choice, asked
+from looptrain.model.policy import COMPILED, FLASH, Policy
+from looptrain.runtime.device import Choice, configured
 from looptrain.runtime.memory import is_out_of_memory
-from looptrain.runtime.sharding import local
+from looptrain.runtime.sharding import local_shard
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 # Relative errors in the targets' losses and in the gradient. The first are always allowed. Deep models
@@ -35,7 +35,7 @@ AnyRank = Callable[[bool], bool]  # whether a flag is set on any rank, so that a
 
 
 @dataclass(frozen=True)
-class Probed:
+class ProbeResult:
     packing: Choice[Packing]
     faults: dict[str, str | None]  # for each other fast path, why it is off
     refused_packings: dict[Packing, str]
@@ -55,18 +55,18 @@ class Probed:
 
 
 def choose_paths(
-    objective: Objective, sample: Example, wanted: str, longest: int, any_rank: AnyRank = bool
-) -> Probed:
+    policy: Policy, sample: Example, wanted: str, longest: int, any_rank: AnyRank = bool
+) -> ProbeResult:
     """Leave the objective with every path on that passes."""
     packings = [name for name in _PACKINGS if wanted in ("auto", name)]
     refused: dict[Packing, str] = {}
-    faults: dict[str, str | None] = dict.fromkeys(objective.possible_paths())
+    faults: dict[str, str | None] = dict.fromkeys(policy.possible_paths())
 
     def working() -> list[str]:
         return [path for path, fault in faults.items() if not fault]
 
-    with _trial_weights(objective):
-        probe = _Probe(objective, sample, longest, any_rank)
+    with _trial_weights(policy):
+        probe = _Probe(policy, sample, longest, any_rank)
         if probe.fault(packings[0], working()):  # mostly all is well, and this one try shows it
             faults |= {path: probe.fault("padded", [path]) for path in faults if path != FLASH}
             for packing in packings:
@@ -75,72 +75,72 @@ def choose_paths(
                 refused[packing] = found
             if FLASH in faults and packings[0] == "tree" and not refused:
                 faults[FLASH] = probe.fault("tree", working())
-        on_flash = not refused and any(kind.kernel == "flash" for kind in objective.tree_attention.kinds)
+        on_flash = not refused and any(kind.kernel == "flash" for kind in policy.tree_attention.kinds)
         if FLASH in working() and not on_flash:
             del faults[FLASH]  # it serves the tree alone, and not every model's layers
-        objective.use_paths(working())
+        policy.use_paths(working())
     reasons = "; ".join(f"not {packing}, as {found}" for packing, found in refused.items())
     if len(refused) == len(packings):
         remedy = 'Set train.precision = "fp32"' if wanted == "auto" else 'Set it to "auto"'
         raise InputError(f"train.packing: no layout {_MATCHES}: {reasons}. {remedy}.")
     packing = packings[len(refused)]
-    chosen = Choice(packing, reasons or _MATCHES) if wanted == "auto" else asked(packing)
-    return Probed(chosen, faults, refused, probe.has_unused_weights)
+    chosen = Choice(packing, reasons or _MATCHES) if wanted == "auto" else configured(packing)
+    return ProbeResult(chosen, faults, refused, probe.has_unused_weights)
 
 
 def path_fault(
-    objective: Objective, sample: Example, packing: Packing, paths: Sequence[str], longest: int
+    policy: Policy, sample: Example, packing: Packing, paths: Sequence[str], longest: int
 ) -> str | None:
     """What is wrong with one packing and these paths, by the same probe."""
-    with _trial_weights(objective):
-        return _Probe(objective, sample, longest, bool).fault(packing, paths)
+    with _trial_weights(policy):
+        return _Probe(policy, sample, longest, bool).fault(packing, paths)
 
 
 def compilation_fault(
-    objective: Objective, sample: Example, packing: Packing, longest: int, any_rank: AnyRank = bool
+    policy: Policy, sample: Example, packing: Packing, longest: int, any_rank: AnyRank = bool
 ) -> str | None:
     """What is wrong with the compiled form of the paths that are on. They are left as they were."""
-    eager = [path for path in objective.paths if path != COMPILED]
-    before = objective.paths
-    with _trial_weights(objective):
-        probe = _Probe(objective, sample, longest, any_rank)
+    eager = [path for path in policy.paths if path != COMPILED]
+    before = policy.paths
+    with _trial_weights(policy):
+        probe = _Probe(policy, sample, longest, any_rank)
         # Passes with dropout cannot be compared. Where there is none, check the very graph that trains.
-        objective.train(not any_rank(probe.depends_on_training_mode()))
+        policy.train(not any_rank(probe.depends_on_training_mode()))
         fault = probe.fault(packing, [*eager, COMPILED])
-        objective.use_paths(before)
+        policy.use_paths(before)
     return fault
 
 
 class _Probe:
-    def __init__(self, objective: Objective, sample: Example, longest: int, any_rank: AnyRank) -> None:
-        self._objective, self._longest, self._any_rank = objective, longest, any_rank
+    def __init__(self, policy: Policy, sample: Example, longest: int, any_rank: AnyRank) -> None:
+        self._policy, self._longest, self._any_rank = policy, longest, any_rank
         # A branch inside a branch, and a stranger, made of the run's own tokens.
         text = np.resize(sample.input_ids, _LONG_EXAMPLE)
         other = text[39::-1]
-        positions = getattr(objective.model.config.get_text_config(), "max_position_embeddings", None)
+        positions = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
         long_row = np.r_[text[:4], other[:3], text[7 : max(16, min(longest, positions or longest))][::-1]]
         rows = [text[:16], np.r_[text[:4], other[:12]], long_row, other[14:30]]
         self._examples = [Example(row.astype(np.int32), np.arange(len(row))[::-1] < _TARGETS) for row in rows]
-        objective.use_paths([])
+        policy.use_paths([])
         for self._loss_scale in _LOSS_SCALES:
             self._reference = self._run([[example] for example in self._examples], "padded")
             if not any_rank(not _is_finite(self._reference)):
                 break
         else:
-            raise InputError(_why_not_finite(objective.dtype))
+            raise InputError(_why_not_finite(policy.dtype))
         self.has_unused_weights = self._unused
 
     def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
         """What is wrong with this packing and these paths, if anything. All ranks run the same checks."""
 
         def differs() -> str | None:
-            self._objective.use_paths(paths)
-            self._objective.tree_attention.kinds.clear()
+            self._policy.use_paths(paths)
+            self._policy.tree_attention.kinds.clear()
             outcome = self._run([self._examples], packing)
             errors, allowed = self._errors(outcome), np.array(_ALLOWED[self._precision])
             if self._any_rank(not all(errors <= allowed)):
                 allowed = np.maximum(allowed, np.minimum(_TIMES_ROUNDING * self._rounding, _NEVER_ALLOWED))
-                self._objective.use_paths(paths)
+                self._policy.use_paths(paths)
             if not _is_finite(outcome):
                 return "it gave NaN or infinity, where the model's own forward pass did not"
             if all(errors <= allowed):
@@ -156,7 +156,7 @@ class _Probe:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self._objective.abandon_pass()
+                self._policy.abandon_pass()
                 found = f"it raised {cause_of(error)}"
             if self._any_rank(found is not None):
                 return found or "it failed on another rank"
@@ -164,16 +164,16 @@ class _Probe:
 
     def depends_on_training_mode(self) -> bool:
         """Whether training draws random numbers, or adds to the loss what the layout decides."""
-        before = random_state(self._objective.device)
-        self._objective.train()
+        before = random_state(self._policy.device)
+        self._policy.train()
         self._run([self._examples[:1]], "padded")
-        drew = not all(map(torch.equal, before, random_state(self._objective.device)))
-        return drew or bool(self._objective.balancing_weight)
+        drew = not all(map(torch.equal, before, random_state(self._policy.device)))
+        return drew or bool(self._policy.balancing_weight)
 
     @property
     def _precision(self) -> torch.dtype:
         """TF32 has as many digits as fp16."""
-        dtype, device = self._objective.dtype, self._objective.device
+        dtype, device = self._policy.dtype, self._policy.device
         tf32 = (
             dtype == torch.float32
             and device.type == "cuda"
@@ -182,18 +182,18 @@ class _Probe:
         return torch.float16 if tf32 else dtype
 
     def _run(self, micro_batches: list[list[Example]], packing: Packing) -> tuple[Tensor, Tensor]:
-        objective, losses = self._objective, []
-        objective.zero_grad()
+        policy, losses = self._policy, []
+        policy.zero_grad()
         for micro_batch in micro_batches:
-            batch = collate(micro_batch, packing).to(objective.device)
-            result = objective(batch)
-            (result.objective * self._loss_scale).backward()
+            batch = collate(micro_batch, packing).to(policy.device)
+            result = policy(batch)
+            (result.total * self._loss_scale).backward()
             losses += [result.losses.cpu()[predictions] for predictions in batch.predictions]
-        weights = [weight for weight in objective.parameters() if weight.requires_grad]
-        gradients = [local(weight.grad).flatten() for weight in weights if weight.grad is not None]
+        weights = [weight for weight in policy.parameters() if weight.requires_grad]
+        gradients = [local_shard(weight.grad).flatten() for weight in weights if weight.grad is not None]
         self._unused = len(gradients) < len(weights)
         sampled = torch.cat([each[:: len(each) // _SAMPLED_GRADIENTS | 1].float() for each in gradients])
-        objective.zero_grad()
+        policy.zero_grad()
         return torch.cat(losses), sampled.cpu()
 
     def _errors(self, outcome: tuple[Tensor, Tensor]) -> np.ndarray:
@@ -211,7 +211,7 @@ class _Probe:
             noise = step * torch.randn(embedded.shape, generator=generator).to(embedded.device)
             return (embedded * (1 + noise)).to(embedded.dtype)
 
-        self._objective.use_paths([])
+        self._policy.use_paths([])
         # The long example runs alone, since padding the others to its length would take much memory.
         with self._embeddings_changed(jolt):
             return self._errors(
@@ -234,14 +234,14 @@ class _Probe:
             return embedded + taps[-1]
 
         with self._embeddings_changed(tap):
-            self._objective(replace(batch, weights=weights).to(self._objective.device)).objective.backward()
+            self._policy(replace(batch, weights=weights).to(self._policy.device)).total.backward()
         assert taps[0].grad is not None
         reached = taps[0].grad[0].abs().sum(-1).nonzero().flatten().tolist()
         return None if set(reached) <= set(paths[last].tolist()) else "one example could see another"
 
     def _hidden_limit(self, packing: Packing) -> str | None:
         """A limit that a model applies only through its mask would not show in examples as short as these."""
-        config, attention = self._objective.model.config.get_text_config(), self._objective.tree_attention
+        config, attention = self._policy.model.config.get_text_config(), self._policy.tree_attention
         if packing != "padded" and getattr(config, "attention_chunk_size", None):
             return "the model attends in chunks"
         window = getattr(config, "sliding_window", None) or 0
@@ -255,14 +255,14 @@ class _Probe:
 
     def _long_rows(self, packing: Packing) -> str | None:
         """The kernels alone, on rows too long to put through the whole model twice."""
-        objective = self._objective
-        kinds = sorted(objective.tree_attention.kinds) if packing == "tree" else []
-        faults = (kernel_fault(kind, self._longest, objective.device, objective.dtype) for kind in kinds)
+        policy = self._policy
+        kinds = sorted(policy.tree_attention.kinds) if packing == "tree" else []
+        faults = (kernel_fault(kind, self._longest, policy.device, policy.dtype) for kind in kinds)
         return next(filter(None, faults), None)
 
     @contextmanager
     def _embeddings_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self._objective.model.get_input_embeddings().register_forward_hook(
+        with self._policy.model.get_input_embeddings().register_forward_hook(
             lambda _, __, output: change(output)
         ):
             yield
@@ -281,20 +281,20 @@ def _why_not_finite(dtype: torch.dtype) -> str:
 
 
 @contextmanager
-def _trial_weights(objective: Objective) -> Iterator[None]:
+def _trial_weights(policy: Policy) -> Iterator[None]:
     """No dropout, and noise in weights that start at zero, without which a wrong LoRA path would pass."""
-    was_training = objective.training
-    trainable = [local(weight.detach()) for weight in objective.parameters() if weight.requires_grad]
+    was_training = policy.training
+    trainable = [local_shard(weight.detach()) for weight in policy.parameters() if weight.requires_grad]
     zeros = [weight for weight in trainable if weight.ndim > 1 and not weight.any()]
     generator = torch.Generator().manual_seed(0)
     try:
         for weight in zeros:
             weight.copy_(0.01 * torch.randn(weight.shape, generator=generator))
-        objective.eval()
-        with using_random_state(objective.device):
+        policy.eval()
+        with using_random_state(policy.device):
             yield
     finally:
         for weight in zeros:
             weight.zero_()
-        objective.zero_grad()
-        objective.train(was_training)
+        policy.zero_grad()
+        policy.train(was_training)

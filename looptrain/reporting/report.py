@@ -35,7 +35,7 @@ _DATA_FIGURES = {
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     name: str
     summary: dict[str, Any]
     settings: dict[str, Any]
@@ -88,9 +88,9 @@ def write_report(folders: list[RunFolder], out: Path) -> None:
     write_text(out, page)
 
 
-def _read(folder: RunFolder, name: str) -> Run:
+def _read(folder: RunFolder, name: str) -> ReportedRun:
     lines = read_lines(folder.metrics)
-    return Run(
+    return ReportedRun(
         name,
         folder.read_summary(),
         dotted(folder.read_config()),
@@ -105,7 +105,7 @@ def _points(lines: list[Line], key: str) -> Points:
     return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
 
 
-def _charts(runs: list[Run], keys: list[str]) -> list[Chart]:
+def _charts(runs: list[ReportedRun], keys: list[str]) -> list[Chart]:
     def chart(title: str, trained: str = "", held_out: str = "") -> Chart:
         series = []
         for index, run in enumerate(runs):
@@ -124,7 +124,7 @@ def _charts(runs: list[Run], keys: list[str]) -> list[Chart]:
     return [each for each in every if each.series]
 
 
-def _samples(runs: list[Run]) -> list[dict[str, Any]]:
+def _samples(runs: list[ReportedRun]) -> list[dict[str, Any]]:
     """One entry for each prompt, with the answers of every run that was asked it."""
     entries: dict[str, dict[str, Any]] = {}
     for index, run in enumerate(runs):
@@ -135,7 +135,7 @@ def _samples(runs: list[Run]) -> list[dict[str, Any]]:
     return list(entries.values())
 
 
-def _differing(runs: list[Run]) -> list[str]:
+def _differing(runs: list[ReportedRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "train.output_dir")
     return [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
 

@@ -7,11 +7,11 @@ from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
 from looptrain.reporting.history import Line, append_line, beside_first, cut_back, finite, is_evaluation
-from looptrain.reporting.tracker_thread import Message, Relay
+from looptrain.reporting.tracker_thread import Message, TrackerThread
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import flush
-from looptrain.terminal import is_first_process
+from looptrain.terminal import is_main_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
 
@@ -31,7 +31,7 @@ class Reporter:
         preflight: dict[str, Any],
         choices: dict[str, Any],
     ) -> None:
-        self._open = is_first_process()
+        self._open = is_main_process()
         if not self._open:
             return
         self._log, self._folder, self._total_steps = config.log, folder, total_steps
@@ -42,7 +42,7 @@ class Reporter:
         self._generations = cut_back(folder.samples, lambda line: line["step"] <= evaluated_step)
 
         run = TrackedRun(config.log, folder, run_id, step, _settings(config, choices), _figures(preflight))
-        self._relays = [Relay(name, run) for name in dict.fromkeys(config.log.trackers)]
+        self._threads = [TrackerThread(name, run) for name in dict.fromkeys(config.log.trackers)]
         self._progress = Progress(step, total_steps)
 
     def step(self, line: Line) -> None:
@@ -86,20 +86,20 @@ class Reporter:
             return
         self._open = False
         self._progress.close()
-        for relay in self._relays:
-            relay.finish(status)
+        for thread in self._threads:
+            thread.finish(status)
         uploading = status == "finished" and self._log.artifact
         deadline = time.monotonic() + (_STOP_SECONDS if status == "stopped" else FINISH_SECONDS)
-        for relay in self._relays:
-            relay.wait(None if uploading else max(0, deadline - time.monotonic()))
+        for thread in self._threads:
+            thread.wait(None if uploading else max(0, deadline - time.monotonic()))
 
     def _track_metrics(self, line: Line) -> None:
         values = {key: value for key, value in line.items() if key != "step" and value is not None}
         self._track(lambda tracker: tracker.metrics(line["step"], values))
 
     def _track(self, message: Message) -> None:
-        for relay in self._relays:
-            relay.send(message)
+        for thread in self._threads:
+            thread.send(message)
 
 
 def _settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:

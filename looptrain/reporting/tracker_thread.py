@@ -15,7 +15,7 @@ _MOST_FAILURES_IN_A_ROW = 5
 Message = Callable[[Tracker], None]
 
 
-class Relay:
+class TrackerThread:
     def __init__(self, name: str, run: TrackedRun) -> None:
         self._name, self._warned = name, False
         self._queue: SimpleQueue[Message | str] = SimpleQueue()

@@ -82,7 +82,7 @@ def choose(
     )
 
 
-def asked(value: Value) -> Choice[Value]:
+def configured(value: Value) -> Choice[Value]:
     return Choice(value, "set in the config")
 
 
@@ -95,7 +95,7 @@ def _choose_device(hardware: Hardware, wanted: str) -> Choice[str]:
         raise InputError(f'train.device = "cuda", and {hardware.gpu_fault}')
     if not present[wanted]:
         raise InputError(f'train.device = "{wanted}", but PyTorch finds no such device. Set it to "auto".')
-    return asked(wanted)
+    return configured(wanted)
 
 
 def _choose_precision(hardware: Hardware, device: str, wanted: str) -> Choice[str]:
@@ -105,7 +105,7 @@ def _choose_precision(hardware: Hardware, device: str, wanted: str) -> Choice[st
             'train.precision = "bf16" needs compute capability 8 or more. Set it to "auto" or "fp16".'
         )
     if wanted != "auto":
-        return asked(wanted)
+        return configured(wanted)
     if old_gpu:
         return Choice("fp16", "this GPU has no native bf16; the loss is scaled")
     if {"cuda": True, "mps": hardware.mps_bf16, "cpu": hardware.cpu_bf16}[device]:
@@ -126,7 +126,7 @@ def _choose_attention(hardware: Hardware, device: str, precision: str, wanted: s
     if wanted == "flash_attention_2" and obstacle:
         raise InputError(f'model.attention = "flash_attention_2" {obstacle}. Set it to "auto".')
     if wanted != "auto":
-        return asked(wanted)
+        return configured(wanted)
     return (
         Choice("sdpa", f"flash attention {obstacle}")
         if obstacle

@@ -26,7 +26,7 @@ Value = TypeVar("Value")
 
 
 @contextmanager
-def joined(config: Config) -> Iterator["Processes"]:
+def distributed_job(config: Config) -> Iterator["Processes"]:
     """The job's processes, with PyTorch set up for the device. Afterwards the caller has its own settings."""
     # Accelerate keeps one state for the whole process, and would refuse settings that differ from it.
     states = [each._shared_state for each in (PartialState, AcceleratorState, GradientState)]
@@ -82,36 +82,36 @@ class Processes:
             )
 
     @property
-    def is_first(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         return list(gather_object([value])) if self.world_size > 1 else [value]
 
-    def any(self, flag: bool) -> bool:
+    def any_rank(self, flag: bool) -> bool:
         if self.world_size == 1:
             return flag
         return bool(self.accelerator.reduce(torch.tensor(int(flag), device=self.device), "sum"))
 
-    def wait(self) -> None:
-        self.any(False)
+    def barrier(self) -> None:
+        self.any_rank(False)
 
-    def on_each(self, action: Callable[[], Value]) -> list[Value]:
+    def on_every_rank(self, action: Callable[[], Value]) -> list[Value]:
         """Every rank acts, and every rank gets all the results, or the first message."""
         outcome: Any
         try:
             outcome = action()
         except LooptrainError as error:
             outcome = error
-        outcomes = self.gather(outcome)
+        outcomes = self.all_gather(outcome)
         for outcome in outcomes:
             if isinstance(outcome, LooptrainError):
                 raise outcome
         return outcomes
 
-    def on_first(self, action: Callable[[], Value]) -> Value:
+    def on_main(self, action: Callable[[], Value]) -> Value:
         """Rank 0 acts, and every rank gets its result or its message."""
-        return cast(Value, self.on_each(lambda: action() if self.is_first else None)[0])
+        return cast(Value, self.on_every_rank(lambda: action() if self.is_main else None)[0])
 
 
 def _place(config: Config) -> Placement:
@@ -138,6 +138,6 @@ def _place(config: Config) -> Placement:
     return placement
 
 
-def leave() -> None:
+def destroy_process_group() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -59,7 +59,7 @@ class RunFolder:
         return self.path / "prompts.json"
 
     @property
-    def budget(self) -> Path:
+    def memory_record(self) -> Path:
         """The size of pass that fits, which a resume on the same hardware takes over."""
         return self.path / "memory.json"
 
@@ -104,7 +104,7 @@ class RunFolder:
         ours = (
             self.read_summary()
             or any(self.path.glob("checkpoints/step-*/manifest.json"))
-            or all(file.exists() for file in (self.preflight, self.prompts, self.budget))
+            or all(file.exists() for file in (self.preflight, self.prompts, self.memory_record))
         )
         if set(entries) - {self.stop_file.name} and not ours:
             raise InputError(

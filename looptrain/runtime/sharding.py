@@ -10,27 +10,27 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.runtime.memory import free_bytes
 
 
-def shard(objective: Objective) -> None:
+def shard(policy: Policy) -> None:
     """One layer at a time goes from its mapped file to the device, where only this rank's rows stay."""
-    mesh = init_device_mesh(objective.device.type, (torch.distributed.get_world_size(),))
-    policy = MixedPrecisionPolicy(objective.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*objective.layers.modules, objective]:
-        set_dtypes(module, objective.dtype)
+    mesh = init_device_mesh(policy.device.type, (torch.distributed.get_world_size(),))
+    policy = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*policy.layers.modules, policy]:
+        set_dtypes(module, policy.dtype)
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     for method in "generate", "measure_transform":
-        register_fsdp_forward_method(objective, method)
+        register_fsdp_forward_method(policy, method)
 
 
 @contextmanager
-def staying_gathered(objective: Objective, any_rank: Callable[[bool], bool]) -> Iterator[None]:
+def staying_gathered(policy: Policy, any_rank: Callable[[bool], bool]) -> Iterator[None]:
     """A collective. Where the whole model fits, its layers are gathered once and not for each new token."""
-    whole_bytes = sum(weight.numel() for weight in objective.parameters()) * objective.dtype.itemsize
-    layers = [layer for layer in objective.layers.modules if isinstance(layer, FSDPModule)]
-    if layers and any_rank(2 * whole_bytes > free_bytes(objective.device)):  # the rest is for keys and values
+    whole_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
+    layers = [layer for layer in policy.layers.modules if isinstance(layer, FSDPModule)]
+    if layers and any_rank(2 * whole_bytes > free_bytes(policy.device)):  # the rest is for keys and values
         layers = []
     for layer in layers:
         layer.set_reshard_after_forward(False)
@@ -50,7 +50,7 @@ def set_dtypes(module: nn.Module, frozen: torch.dtype | None = None) -> None:
             weight.data = weight.data.to(dtype)
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
@@ -71,7 +71,7 @@ def sharded_like(weight: Tensor, rows: Tensor) -> Tensor:
     )
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """A collective, where the tensor is sharded."""
     gathered: Tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return gathered

@@ -28,7 +28,7 @@ class Stopped(BaseException):
     """Not an Exception, so that no library's `except` swallows it. Its text is the reason."""
 
 
-class Stop:
+class StopRequests:
     def __init__(
         self,
         processes: Processes,
@@ -59,7 +59,7 @@ class Stop:
                 signal.signal(number, handler)
 
     @contextmanager
-    def abandonable(self, alone: bool = False) -> Iterator[None]:
+    def interruptible(self, alone: bool = False) -> Iterator[None]:
         """Work that changes no weight. A signal ends it on the spot, where no other rank is waiting."""
         self._may_raise = alone or self._processes.world_size == 1
         try:
@@ -76,13 +76,17 @@ class Stop:
     def vote(self, save_seconds: float = 0) -> None:
         """A collective: raise Stopped on every rank if any has a reason."""
         reason = self._reason(save_seconds)
-        if self._processes.any(reason is not None):
-            raise Stopped(next(each for each in self._processes.gather(reason) if each))
+        if self._processes.any_rank(reason is not None):
+            raise Stopped(next(each for each in self._processes.all_gather(reason) if each))
 
-    def vote_between_passes(self) -> None:
+    def check_between_micro_batches(self) -> None:
         """Only in long steps, where the wait for the device costs nothing by comparison."""
         long_steps = self._longest_step is None or self._longest_step > _LONG_STEP_SECONDS
-        if self._processes.world_size > 1 and long_steps and self._processes.any(self._signal is not None):
+        if (
+            self._processes.world_size > 1
+            and long_steps
+            and self._processes.any_rank(self._signal is not None)
+        ):
             self.vote()
 
     def _reason(self, save_seconds: float) -> str | None:

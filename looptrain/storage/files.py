@@ -86,7 +86,7 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def publishing(target: Path) -> Iterator[Path]:
+def atomic_folder(target: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` once it is whole and durable."""
     draft, previous = draft_of(target), target.with_name(f".{target.name}{_REPLACED}")
     _delete(draft)
@@ -109,7 +109,7 @@ def publishing(target: Path) -> Iterator[Path]:
     shutil.rmtree(previous, ignore_errors=True)
 
 
-def tidy(folder: Path) -> None:
+def clean_up_after_kill(folder: Path) -> None:
     """Undo what a kill left: drop drafts, and put back a folder whose successor never arrived."""
     for draft in folder.glob(f".*{PARTIAL}"):
         _delete(draft) if draft.is_dir() else draft.unlink()

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from looptrain.errors import InputError
-from looptrain.storage.locks import holding
+from looptrain.storage.locks import file_lock
 from looptrain.terminal import warn
 
 Value = TypeVar("Value")
@@ -20,7 +20,7 @@ Download = Callable[[str], Path | None]  # from a file's name to its place in th
 _PAUSES = 1, 2, 4, 8, 8  # seconds, as in the client's own retries
 
 
-def fetched(name: str, fetch: Callable[[], Value]) -> Value:
+def with_hub_retries(name: str, fetch: Callable[[], Value]) -> Value:
     """Call `fetch`, which reads the repository `name`. Raises InputError where the Hub stays busy."""
     if Path(name).is_dir():
         return fetch()
@@ -61,7 +61,7 @@ def fetch_ahead(
     if Path(name).is_dir():
         return
     try:
-        fetched(name, lambda: fetch(download))
+        with_hub_retries(name, lambda: fetch(download))
     except InputError:
         raise
     except Exception:
@@ -98,5 +98,5 @@ def _in_turn(name: str) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):  # a cache that is read-only may still hold all that is needed
             lock.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(holding(lock))
+            stack.enter_context(file_lock(lock))
         yield

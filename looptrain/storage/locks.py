@@ -17,7 +17,7 @@ LEASE_SECONDS = 30.0
 
 
 @contextmanager
-def holding(file: Path, wait: bool = True) -> Iterator[None]:
+def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
     """Without `wait`, raises filelock's Timeout where a living process holds it."""
     lock: filelock.BaseFileLock
     if _has_locks(file.parent):
@@ -48,12 +48,12 @@ def _has_locks(folder: Path) -> bool:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked_folder(folder: Path) -> Iterator[None]:
     """Keep other runs out."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(holding(folder / ".lock", wait=False))
+            stack.enter_context(file_lock(folder / ".lock", wait=False))
         except Timeout:
             raise InputError(
                 f"Another run is using {folder}. Wait for it, or choose another folder."

@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from looptrain.checkpoint.final import set_damaged_final_aside
-from looptrain.checkpoint.load import Checkpoint, newest_whole
+from looptrain.checkpoint.load import Checkpoint, newest_intact
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped
-from looptrain.storage.files import entries_of, tidy
-from looptrain.storage.locks import locked
+from looptrain.storage.files import clean_up_after_kill, entries_of
+from looptrain.storage.locks import locked_folder
 from looptrain.terminal import say, warn
 from looptrain.training.run import Run, checkpoint_folder
 
@@ -25,11 +25,11 @@ def claimed(config: Config, folder: RunFolder, processes: Processes) -> Iterator
     with ExitStack() as locks:
 
         def claim() -> None:
-            locks.enter_context(locked(folder.path))
+            locks.enter_context(locked_folder(folder.path))
             if config.checkpoint.dir and checkpoints.resolve() != folder.path.resolve():
                 _refuse_absent(checkpoints, config, folder)
-                locks.enter_context(locked(checkpoints))
-            tidy(folder.path)
+                locks.enter_context(locked_folder(checkpoints))
+            clean_up_after_kill(folder.path)
 
         def prepare(newest: Checkpoint | None) -> None:
             if newest is None and folder.config.exists():
@@ -38,9 +38,9 @@ def claimed(config: Config, folder: RunFolder, processes: Processes) -> Iterator
             if newest is None and folder.config.exists() and not folder.final.exists():
                 say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
 
-        processes.on_first(claim)
-        resumed = newest_whole(checkpoints, processes, sharded=config.train.sharding == "fsdp")
-        processes.on_first(lambda: prepare(resumed))
+        processes.on_main(claim)
+        resumed = newest_intact(checkpoints, processes, sharded=config.train.sharding == "fsdp")
+        processes.on_main(lambda: prepare(resumed))
         yield resumed
 
 
@@ -80,10 +80,10 @@ def recorded(run: Run) -> Iterator[None]:
         raise
     finally:
         run.reporter.close(status)
-        if run.processes.is_first:
+        if run.processes.is_main:
             try_to_report(run.folder)
     if status == "stopped" and not run.updating:
-        run.processes.wait()  # or the first rank to exit would make the launcher end the others
+        run.processes.barrier()  # or the first rank to exit would make the launcher end the others
 
 
 def _save_before_stopping(run: Run, reason: Stopped) -> None:
@@ -99,16 +99,16 @@ def _save_before_stopping(run: Run, reason: Stopped) -> None:
 
 def _save_after_failure(run: Run, error: Exception) -> None:
     """No collective is safe now, and no second failure may hide the first."""
-    if not run.processes.is_first and not _may_stand_in(run):
+    if not run.processes.is_main and not _may_stand_in(run):
         return
     try:
-        run.checkpoints.settle()
+        run.checkpoints.wait_until_durable()
         if run.state.step and not run.updating and not run.checkpoints.sharded:
-            run.objective.zero_grad()
-            if run.processes.is_first:
+            run.policy.zero_grad()
+            if run.processes.is_main:
                 run.save()
             else:
-                run.checkpoints.stand_in(run.state, run.objective.model, run.optimizers)
+                run.checkpoints.save_in_place_of_main(run.state, run.policy.model, run.optimizers)
             say(f"Step {run.state.step} is saved. The same command continues from there.")
     except Exception as second:
         if str(second) != str(error):

@@ -12,24 +12,24 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.autotune.memory_budget import Memory
+from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.autotune.setup import set_up
 from looptrain.batching.collators import collate
 from looptrain.batching.plan import Plan
-from looptrain.batching.prefetch import Feed
+from looptrain.batching.prefetch import Prefetcher
 from looptrain.checkpoint.load import Checkpoint, require_checkpoint
 from looptrain.checkpoint.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
-from looptrain.checkpoint.save import Checkpoints
-from looptrain.checkpoint.signature import describe_learning, refuse_changes
-from looptrain.checkpoint.state import State
+from looptrain.checkpoint.save import CheckpointWriter
+from looptrain.checkpoint.signature import refuse_changes, run_signature
+from looptrain.checkpoint.state import TrainingState
 from looptrain.config.load import as_toml
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.evaluation.answers import questions
 from looptrain.model.assemble import assemble
 from looptrain.model.base import Base
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.reporting.preflight import preflight, print_short
 from looptrain.reporting.reporter import Reporter
 from looptrain.runtime.cpu_allocator import tune_cpu
@@ -37,7 +37,7 @@ from looptrain.runtime.device import Choice
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.stopping import Stop
+from looptrain.runtime.stopping import StopRequests
 from looptrain.storage.files import write_json, write_text
 from looptrain.terminal import say, warn
 from looptrain.training.optimizers import build_optimizers
@@ -50,39 +50,39 @@ class Run:
     config: Config
     folder: RunFolder
     processes: Processes
-    stop: Stop
+    stop: StopRequests
     data: PreparedData
     plan: Plan
-    feed: Feed
-    objective: Objective
+    feed: Prefetcher
+    policy: Policy
     wrapped: nn.Module  # the objective under DDP, where there are several unsharded processes
     weights: list[nn.Parameter]  # the trained ones, listed once since a walk over the model is slow
     optimizers: list[Optimizer]
-    memory: Memory
-    checkpoints: Checkpoints
+    memory: MemoryBudget
+    checkpoints: CheckpointWriter
     reporter: Reporter
-    state: State
+    state: TrainingState
     updating: bool = False  # while set, the weights belong to no step and must not be saved
 
     def begin_save(self) -> None:
         """Training may go on while the disk catches up."""
         self.reporter.flush()  # or a power cut could leave a checkpoint without the history up to it
-        self.checkpoints.begin(self.state, self.objective.model, self.optimizers)
+        self.checkpoints.begin(self.state, self.policy.model, self.optimizers)
 
     def save(self) -> None:
         self.begin_save()
-        self.checkpoints.settle()
+        self.checkpoints.wait_until_durable()
 
     def release_model(self) -> None:
         """Make room for an export, which loads the result as any user would."""
         self.updating = True
         self.optimizers.clear()
         self.processes.accelerator.free_memory()  # it holds DDP's wrapper too
-        del self.objective, self.wrapped, self.weights, self.memory
+        del self.policy, self.wrapped, self.weights, self.memory
         reclaim_memory(self.processes.device)
 
     def summarize(self, status: str, **more: Any) -> None:
-        if self.processes.is_first:
+        if self.processes.is_main:
             self.folder.update_summary(status=status, **self.state.outline(), **more)
 
 
@@ -98,7 +98,7 @@ def build_run(
     config: Config,
     folder: RunFolder,
     processes: Processes,
-    stop: Stop,
+    stop: StopRequests,
     base: Base,
     data: PreparedData,
     resumed: Checkpoint | None,
@@ -115,16 +115,16 @@ def build_run(
 
     if processes.device.type == "cpu":
         tune_cpu(sharded)
-    objective, attention = assemble(config, base, data, processes.placement, processes.device, sharded)
-    learning = describe_learning(config, base, data)
-    refuse_disagreement(learning, processes)
+    policy, attention = assemble(config, base, data, processes.placement, processes.device, sharded)
+    signature = run_signature(config, base, data)
+    refuse_disagreement(signature, processes)
     if resumed:
-        refuse_changes(resumed.learning, learning, resumed.path)
-    if processes.is_first and not folder.read_summary():  # from here on, the folder is known as ours
+        refuse_changes(resumed.signature, signature, resumed.path)
+    if processes.is_main and not folder.read_summary():  # from here on, the folder is known as ours
         folder.update_summary(status="starting", step=0)
     steps_left = plan.total_steps - (resumed.state.step if resumed else 0)
     setup = set_up(
-        objective, train, data, plan.step(1), steps_left, processes, folder.budget, resumed is not None
+        policy, train, data, plan.step(1), steps_left, processes, folder.memory_record, resumed is not None
     )
     for path, cause in setup.fallbacks.items():
         warn(f"{path} is off, so training may be slower: {cause}.")
@@ -138,25 +138,25 @@ def build_run(
         **setup.choices,
     )
 
-    optimizers = build_optimizers(objective.model, train)
-    checkpoints = Checkpoints(saved_in, config.checkpoint, processes, sharded, learning)
+    optimizers = build_optimizers(policy.model, train)
+    checkpoints = CheckpointWriter(saved_in, config.checkpoint, processes, sharded, signature)
     if resumed:
-        resumed.load(objective.model, optimizers)
+        resumed.load(policy.model, optimizers)
         state, checkpoints.saved = resumed.state, replace(resumed.state)
         say(f"Resuming from {resumed.path}, at step {state.step} of {plan.total_steps}.")
     else:
-        state = State(run_id=sweep_trial() or processes.on_first(lambda: uuid.uuid4().hex[:12]))
+        state = TrainingState(run_id=sweep_trial() or processes.on_main(lambda: uuid.uuid4().hex[:12]))
     if train.init_from and not resumed:
         start = require_checkpoint(Path(train.init_from), "Name a step-N folder as train.init_from.")
-        start.load(objective.model)
-    wrapped = objective if sharded else _replicate(objective, processes, setup.has_unused_weights)
+        start.load(policy.model)
+    wrapped = policy if sharded else _replicate(policy, processes, setup.has_unused_weights)
 
-    if processes.is_first:
+    if processes.is_main:
         folder.update_summary(
             total_steps=plan.total_steps,
             choices=choices,
             fallbacks=setup.fallbacks,
-            learning=learning,
+            learning=signature,
             error=None,
         )
         _describe(folder, config, data, report)
@@ -178,10 +178,10 @@ def build_run(
         stop=stop,
         data=data,
         plan=plan,
-        feed=Feed(plan, processes.rank),
-        objective=objective,
+        feed=Prefetcher(plan, processes.rank),
+        policy=policy,
         wrapped=wrapped,
-        weights=[weight for weight in objective.parameters() if weight.requires_grad],
+        weights=[weight for weight in policy.parameters() if weight.requires_grad],
         optimizers=optimizers,
         memory=memory,
         checkpoints=checkpoints,
@@ -206,15 +206,15 @@ def _describe(folder: RunFolder, config: Config, data: PreparedData, report: dic
     write_json(folder.prompts, [asdict(question) for question in checked])
 
 
-def _replicate(objective: Objective, processes: Processes, has_unused_weights: bool) -> nn.Module:
+def _replicate(policy: Policy, processes: Processes, has_unused_weights: bool) -> nn.Module:
     if processes.world_size == 1:
-        return objective
+        return policy
     processes.ddp.find_unused_parameters = has_unused_weights
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="`broadcast_buffers`")  # Accelerate lacks its new name
-        wrapped: nn.Module = processes.accelerator.prepare_model(objective)
+        wrapped: nn.Module = processes.accelerator.prepare_model(policy)
     # DDP regroups its buckets after its first pass, which changes the order of its sums. With that pass
     # made here, a resumed step adds up exactly as it would have in the unbroken run.
-    wrapped(collate([], "padded").to(objective.device)).objective.backward()
-    objective.zero_grad()
+    wrapped(collate([], "padded").to(policy.device)).total.backward()
+    policy.zero_grad()
     return wrapped

@@ -11,7 +11,7 @@ import torch
 from looptrain.batching.collators import Batch
 from looptrain.batching.step import Step
 from looptrain.evaluation.held_out_loss import loss_metrics, tally
-from looptrain.model.policy import PassResult
+from looptrain.model.policy import CrossEntropy
 from looptrain.runtime.memory import memory_in_use
 from looptrain.training.run import Run
 
@@ -54,12 +54,12 @@ class Totals:
 
 
 def add_up(
-    run: Run, step: Step, passes: Sequence[tuple[Batch, PassResult]], grad_norm: float, started: float
+    run: Run, step: Step, passes: Sequence[tuple[Batch, CrossEntropy]], grad_norm: float, started: float
 ) -> Totals:
     """A collective."""
     own = [each for batch, result in passes for each in tally(batch, result)]
     computed = sum(batch.size for batch, _ in passes if batch.examples)
-    gathered = run.processes.gather((own, computed, time.perf_counter() - started))
+    gathered = run.processes.all_gather((own, computed, time.perf_counter() - started))
     tallies, tokens, seconds = zip(*gathered, strict=True)
     losses = loss_metrics("train", [each for of_rank in tallies for each in of_rank], run.data.sources)
     return Totals(step, losses, grad_norm, sum(tokens), len(passes), max(seconds))

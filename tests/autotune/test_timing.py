@@ -7,7 +7,7 @@ import looptrain
 from looptrain.autotune import memory_budget as memory
 from looptrain.autotune import timing as tuning
 from looptrain.kernels import compilation
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from tests import faults
 from tests.runs import LORA, curve, history, same_weights
 
@@ -19,17 +19,17 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.time, self.readings, self.seconds = 0.0, 0, lambda tokens, compiled: tokens
-        forward = Objective.forward
+        forward = Policy.forward
 
-        def timed(objective, batch):
-            self.time += self.seconds(batch.size, objective.layers.compile)
-            return forward(objective, batch)
+        def timed(policy, batch):
+            self.time += self.seconds(batch.size, policy.layers.compile)
+            return forward(policy, batch)
 
         def read(_):
             self.readings += 1
             return self.time
 
-        monkeypatch.setattr(Objective, "forward", timed)
+        monkeypatch.setattr(Policy, "forward", timed)
         monkeypatch.setattr(tuning, "now", read)
         monkeypatch.setattr(memory, "now", lambda _: self.time)
 
@@ -37,7 +37,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setitem(tuning.SIZE_FACTORS, "cpu", tuning.SIZE_FACTORS["cuda"])
-    monkeypatch.setitem(memory.FASTEST_PASS_TOKENS, "cpu", 300)
+    monkeypatch.setitem(memory.DEFAULT_MICRO_BATCH_TOKENS, "cpu", 300)
     monkeypatch.setattr(tuning, "_LIKELY_GAIN", 10)  # so that four steps count as a long run
     monkeypatch.setattr(compilation, "_compile", lambda function: function)
     return Clock(monkeypatch)
@@ -71,7 +71,7 @@ def test_the_fastest_is_chosen_printed_and_not_tried_again(tiny_run, clock, caps
 
 
 def test_trials_leave_no_trace(tiny_run, clock, monkeypatch):
-    tune, states = tuning.Tuner.tune, []
+    tune, states = tuning.TimingTrials.tune, []
 
     def watched(tuner):
         states.append(torch.get_rng_state())
@@ -79,7 +79,7 @@ def test_trials_leave_no_trace(tiny_run, clock, monkeypatch):
         states.append(torch.get_rng_state())
         return tuned
 
-    monkeypatch.setattr(tuning.Tuner, "tune", watched)
+    monkeypatch.setattr(tuning.TimingTrials, "tune", watched)
     tuned = looptrain.train(tiny_run(RUN))
     assert clock.readings > 0 and torch.equal(*states)
     tokens, compile = chosen(tuned)
@@ -109,6 +109,6 @@ def test_a_run_too_short_to_repay_trials_makes_none(tiny_run, clock, monkeypatch
 
 def test_a_short_cpu_run_times_nothing_and_compiles_nothing(tiny_run, monkeypatch):
     for name in "_time", "_turn_compilation_on":
-        monkeypatch.setattr(tuning.Tuner, name, lambda *_: pytest.fail("it made a trial"))
+        monkeypatch.setattr(tuning.TimingTrials, name, lambda *_: pytest.fail("it made a trial"))
     choices = looptrain.train(tiny_run(RUN)).summary["choices"]
     assert choices["compile"] == {"value": False, "reason": "the run is too short to repay it"}

@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain import cli
 from looptrain.checkpoint import save as checkpoint
-from looptrain.checkpoint.state import State
+from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import FORMAT_VERSION
 from looptrain.storage import files
-from looptrain.storage.locks import locked
+from looptrain.storage.locks import locked_folder
 from tests import faults
 from tests.reference import mean_loss
 from tests.runs import LORA, curve, history, planned, same_weights, settings, summary
@@ -56,8 +56,8 @@ def stopped(made, tmp_path):
     return shutil.copytree(made / "stopped", tmp_path / "run")
 
 
-def newest_whole(folder):
-    return checkpoint.newest_whole(folder, Processes(settings("model", "data", folder)))
+def newest_intact(folder):
+    return checkpoint.newest_intact(folder, Processes(settings("model", "data", folder)))
 
 
 def assert_ends_as_unbroken(config, made):
@@ -167,7 +167,7 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["shard-0.safetensors", "state.json", "manifest.json"])
 def test_a_damaged_checkpoint_is_reported_and_set_aside(stopped, name, damage, capsys):
     DAMAGE[damage](stopped / "checkpoints/step-4" / name)
-    assert newest_whole(stopped / "checkpoints").state.step == 2
+    assert newest_intact(stopped / "checkpoints").state.step == 2
     assert "step-4 is damaged" in capsys.readouterr().err
     assert (stopped / "checkpoints/damaged-step-4-1").is_dir()
 
@@ -225,10 +225,10 @@ def test_no_room_outside_a_save_is_a_message_too(stopped, monkeypatch, capsys, c
 
 
 def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):
-    kept = checkpoint.Checkpoints(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
-    state, model, disk = State("id"), make_model(), threading.Event()
+    kept = checkpoint.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
+    state, model, disk = TrainingState("id"), make_model(), threading.Event()
     kept.begin(state, model, [])
-    kept.settle()
+    kept.wait_until_durable()
     monkeypatch.setattr(files, "flush", lambda _: disk.wait(60))
     state.record_step(applied=True)
     kept.begin(state, model, [])
@@ -237,8 +237,8 @@ def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monk
     state.record_step(applied=True)
     assert steps_kept(tmp_path) == [0]
     disk.set()
-    kept.settle()
-    saved = newest_whole(tmp_path)
+    kept.wait_until_durable()
+    saved = newest_intact(tmp_path)
     saved.load(model)
     assert (steps_kept(tmp_path), saved.state.step) == ([1], 1)
     assert torch.equal(model.lm_head.weight, then)
@@ -248,7 +248,7 @@ def test_what_a_kill_leaves_in_the_middle_of_a_save(stopped):
     folder = stopped / "checkpoints"
     shutil.copytree(folder / "step-2", folder / ".step-6.partial")
     (folder / "step-4").rename(folder / ".step-4.replaced")
-    assert newest_whole(folder).state.step == 4
+    assert newest_intact(folder).state.step == 4
     assert sorted(path.name for path in folder.iterdir()) == ["step-2", "step-4"]
 
 
@@ -411,7 +411,7 @@ def test_a_mount_that_refuses_hints_flushed_folders_and_a_first_rename(tiny_run,
 
 
 def test_two_runs_cannot_share_a_folder(tiny_run, stopped):
-    with locked(stopped), pytest.raises(looptrain.InputError, match="Another run is using"):
+    with locked_folder(stopped), pytest.raises(looptrain.InputError, match="Another run is using"):
         looptrain.train(tiny_run(DROPOUT))
 
 
@@ -455,7 +455,7 @@ def test_a_checkpoint_that_cannot_be_read_now_is_not_given_up(stopped, monkeypat
 
     monkeypatch.setattr(files, "sha256", fail)
     with pytest.raises(looptrain.InputError, match="Input/output error.*move .*step-4 away"):
-        newest_whole(stopped / "checkpoints")
+        newest_intact(stopped / "checkpoints")
     assert steps_kept(stopped / "checkpoints") == [2, 4]
 
 
@@ -487,13 +487,13 @@ def test_another_checkpoint_folder_does_not_start_the_run_again(tiny_run, stoppe
 
 
 def test_the_best_and_the_latest_remain(tiny_run, tmp_path):
-    kept = checkpoint.Checkpoints(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
-    state, model = State("id"), make_model()
+    kept = checkpoint.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
+    state, model = TrainingState("id"), make_model()
     for loss in 3, 1, 2, 4:
         state.record_step(applied=True)
         state.record_evaluation({"step": state.step, "eval/loss": loss})
         kept.begin(state, model, [])
-    kept.settle()
+    kept.wait_until_durable()
     assert steps_kept(tmp_path) == [2, 4]
 
 
@@ -508,7 +508,7 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
 
 def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
     now = [0]
-    kept = checkpoint.Checkpoints(
+    kept = checkpoint.CheckpointWriter(
         tmp_path, CheckpointConfig(), Processes(tiny_run()), False, {}, lambda: now[0]
     )
 
@@ -517,8 +517,8 @@ def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
         return kept.due(1, ends_epoch=True)
 
     assert [due_at(599), due_at(650)] == [False, True]
-    kept.begin(State("id"), make_model(), [])
-    kept.settle()
+    kept.begin(TrainingState("id"), make_model(), [])
+    kept.wait_until_durable()
     assert [due_at(1249), due_at(1250)] == [False, True]
 
 

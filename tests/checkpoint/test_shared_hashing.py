@@ -11,8 +11,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from looptrain.checkpoint.save import Checkpoints
-from looptrain.checkpoint.state import State
+from looptrain.checkpoint.save import CheckpointWriter
+from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
 from looptrain.runtime.processes import Processes, leave
 from looptrain.storage import files
@@ -30,12 +30,12 @@ CASES = {
 
 def resume_each_case(root):
     processes, found = Processes(settings("m", "d", root)), {}
-    saver = Checkpoints(root / "saved/checkpoints", CheckpointConfig(), processes, True, {})
+    saver = CheckpointWriter(root / "saved/checkpoints", CheckpointConfig(), processes, True, {})
     for step in 1, 2:
-        saver.begin(State("id", step=step), torch.nn.Linear(4, 4), [])
-        saver.settle()
+        saver.begin(TrainingState("id", step=step), torch.nn.Linear(4, 4), [])
+        saver.wait_until_durable()
     for name, (sharding, damage) in CASES.items():
-        if processes.is_first:
+        if processes.is_main:
             damage(shutil.copytree(root / "saved", root / name) / SHARD)
         config = settings("m", "d", root / name, {"train.sharding": sharding})
         with (
@@ -43,8 +43,8 @@ def resume_each_case(root):
             claimed(config, rundir.RunFolder(root / name), processes) as resumed,
         ):
             hashed = [call.args[0].stem for call in sha256.call_args_list]
-            found[name] = processes.gather([resumed.state.step, [n for n in hashed if "shard" in n]])
-    if processes.is_first:
+            found[name] = processes.all_gather([resumed.state.step, [n for n in hashed if "shard" in n]])
+    if processes.is_main:
         (root / "found.json").write_text(json.dumps(found))
     leave()
 

@@ -6,7 +6,7 @@ import pytest
 
 import looptrain
 from looptrain.checkpoint import final
-from looptrain.checkpoint.load import newest_whole
+from looptrain.checkpoint.load import newest_intact
 from looptrain.runtime.processes import Processes
 from looptrain.storage import files
 from tests.runs import LORA
@@ -30,7 +30,7 @@ def test_a_marker_that_vanishes_does_not_fail_a_save(tmp_path, monkeypatch):
         flush(path)
 
     monkeypatch.setattr(files, "flush", upload_ends)
-    with files.publishing(tmp_path / "step-1") as draft:
+    with files.atomic_folder(tmp_path / "step-1") as draft:
         (mark(draft) / "weights").touch()
     assert os.listdir(tmp_path / "step-1") == ["weights"]
 
@@ -41,14 +41,14 @@ def test_markers_are_no_part_of_the_result(tiny_run, monkeypatch):
     folder, hashes = rundir.RunFolder(result.output_dir), result.summary["final_files"]
     assert "adapter_model.safetensors" in hashes and not set(MARKERS) & set(hashes)
     folder.update_summary(final_files=hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
-    assert final.final_is_whole(folder)
+    assert final.final_is_intact(folder)
 
 
 def test_markers_make_no_folder_foreign(tiny_run, tmp_path):
     folder = rundir.RunFolder(mark(tmp_path / "run"))
     checkpoint = mark(folder.path / "checkpoints/step-1")
     folder.refuse_foreign()
-    assert newest_whole(checkpoint.parent, Processes(tiny_run())) is None
+    assert newest_intact(checkpoint.parent, Processes(tiny_run())) is None
     (folder.path / "notes.txt").touch()
     with pytest.raises(looptrain.InputError, match="such as notes.txt"):
         folder.refuse_foreign()
@@ -66,5 +66,5 @@ def test_a_folder_is_deleted_while_it_is_uploaded(tmp_path, monkeypatch, name, c
         unlink(path, **options)
 
     monkeypatch.setattr(os, "unlink", meanwhile)
-    files.discard(tmp_path / name) if name == "step-1" else files.tidy(tmp_path)
+    files.discard(tmp_path / name) if name == "step-1" else files.clean_up_after_kill(tmp_path)
     assert os.listdir(tmp_path) == []

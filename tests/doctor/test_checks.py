@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from looptrain.autotune.memory_budget import Memory
+from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.batching import collators
 from looptrain.checkpoint.load import Checkpoint
 from looptrain.doctor import examine, machine
@@ -242,7 +242,7 @@ def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
 
 
 def test_a_retry_that_keeps_the_size_of_its_passes(check, monkeypatch):
-    monkeypatch.setattr(Memory, "shrink", lambda *_: None)
+    monkeypatch.setattr(MemoryBudget, "shrink", lambda *_: None)
     assert_failed(check("out of memory"), "not repeated in smaller passes")
 
 

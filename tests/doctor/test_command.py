@@ -10,7 +10,7 @@ import pytest
 from looptrain import cli
 from looptrain.doctor import examine
 from looptrain.kernels import loss
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from tests.runs import LORA, ROOT, launcher, write_config
 
 NOT_ON_ONE_CPU = {"driver", "flash-attn package", "flash attention", "collectives", "FSDP"}
@@ -111,7 +111,7 @@ def test_a_model_that_cannot_take_the_tree_is_no_fault_of_the_machine(own_run, t
 
 
 def test_a_fast_path_that_is_wrong_on_this_model_alone(own_run, tiny_model, monkeypatch):
-    monkeypatch.setattr(Objective, "measure_transform", lambda self: loss.LogitTransform(272))
+    monkeypatch.setattr(Policy, "measure_transform", lambda self: loss.LogitTransform(272))
     code, checks = own_run({"model.name": str(tiny_model("granite"))})
     assert code == 1 and checks["fast paths"]["detail"].startswith("chunked loss is off")
 

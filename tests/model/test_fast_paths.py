@@ -10,7 +10,7 @@ from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
 from looptrain.kernels.loss import LogitTransform, chunked_loss
 from looptrain.model.lora import add_adapter
-from looptrain.model.policy import CHUNKED_LOSS, Objective
+from looptrain.model.policy import CHUNKED_LOSS, Policy
 from looptrain.model.probes import choose_paths
 from tests.reference import (
     branching_examples,
@@ -33,7 +33,7 @@ def build(architecture, lora=None, dtype=torch.float32, **changes):
     model = make_model(architecture, **changes)
     if lora is not None:
         model = wake_adapter(add_adapter(model.to(dtype), LoraConfig(rank=4, **lora), []))
-    return Objective(model, dtype, CPU)
+    return Policy(model, dtype, CPU)
 
 
 def best_packing(architecture):
@@ -42,20 +42,20 @@ def best_packing(architecture):
     return "padded" if architecture in PADDED else "tree"
 
 
-def fast(objective, examples, packing):
-    result = objective(collate(examples, packing))
-    result.objective.backward()
-    return result.objective.item(), take_gradient(objective)
+def fast(policy, examples, packing):
+    result = policy(collate(examples, packing))
+    result.total.backward()
+    return result.total.item(), take_gradient(policy)
 
 
-def assert_equals_stock(objective, examples, packing, wanted="auto", recomputed=0):
-    loss = summed_loss(objective.model, examples)
-    gradient = take_gradient(objective)
-    objective.layers.recomputed = recomputed
-    probed = choose_paths(objective, branching_examples()[0], wanted, 512)
+def assert_equals_stock(policy, examples, packing, wanted="auto", recomputed=0):
+    loss = summed_loss(policy.model, examples)
+    gradient = take_gradient(policy)
+    policy.layers.recomputed = recomputed
+    probed = choose_paths(policy, branching_examples()[0], wanted, 512)
     assert probed.packing.value == packing, probed.packing.reason
     assert not any(probed.faults.values()), probed.faults
-    found_loss, found_gradient = fast(objective, examples, packing)
+    found_loss, found_gradient = fast(policy, examples, packing)
     assert found_loss == pytest.approx(loss, rel=1e-5)
     assert relative_error(found_gradient, gradient) < 1e-4
 
@@ -91,11 +91,11 @@ def test_fallbacks_equal_it_too(architecture, packing):
 def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeypatch):
     monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 272 * 7})
     monkeypatch.setattr("looptrain.kernels.loss._SLICE", {"cpu": 272 * 3})
-    objective = build(architecture, lora)
-    for name, weight in objective.named_parameters():
+    policy = build(architecture, lora)
+    for name, weight in policy.named_parameters():
         if "lm_head" in name and name.endswith("bias"):
             torch.nn.init.normal_(weight)
-    assert_equals_stock(objective, branching_examples(), "tree")
+    assert_equals_stock(policy, branching_examples(), "tree")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "phi"])
@@ -107,13 +107,13 @@ def test_a_plain_head_in_many_chunks(architecture, monkeypatch):
 
 @pytest.mark.parametrize("packing", ["tree", "flat", "padded"])
 def test_one_example_cannot_see_another(packing):
-    objective = build("llama")
-    objective.use_paths(objective.possible_paths())
+    policy = build("llama")
+    policy.use_paths(policy.possible_paths())
     other = example(range(100, 112))
 
     def loss_of_other(neighbour):
         batch = collate([neighbour, other], packing)
-        return batch.sum_by_example(objective(batch).losses)[1]
+        return batch.sum_by_example(policy(batch).losses)[1]
 
     assert loss_of_other(example(range(10, 20))) == pytest.approx(
         loss_of_other(example(range(30, 40))), rel=1e-6
@@ -121,30 +121,30 @@ def test_one_example_cannot_see_another(packing):
 
 
 def test_a_pass_may_be_longer_than_the_models_positions():
-    objective = build("gpt2", max_position_embeddings=16)
-    assert_equals_stock(objective, [example(range(10, 20)), example(range(30, 40))], "tree")
+    policy = build("gpt2", max_position_embeddings=16)
+    assert_equals_stock(policy, [example(range(10, 20)), example(range(30, 40))], "tree")
 
 
 def test_a_sliding_window_of_4_over_12_tokens():
-    objective = build("mistral")
-    assert_equals_stock(objective, [example(range(10, 22))], "tree")
-    assert {kind.window for kind in objective.tree_attention.kinds} == {4}
+    policy = build("mistral")
+    assert_equals_stock(policy, [example(range(10, 22))], "tree")
+    assert {kind.window for kind in policy.tree_attention.kinds} == {4}
 
 
 def test_a_recurrent_model_falls_back():
     from transformers import AutoModelForCausalLM, MambaConfig
 
     model = AutoModelForCausalLM.from_config(MambaConfig(vocab_size=272, hidden_size=32, num_hidden_layers=2))
-    assert_equals_stock(Objective(model, torch.float32, CPU), branching_examples(), "padded")
+    assert_equals_stock(Policy(model, torch.float32, CPU), branching_examples(), "padded")
 
 
 def test_a_zero_head_gives_the_loss_of_a_uniform_guess():
-    objective = build("llama", vocab_size=32)
-    torch.nn.init.zeros_(objective.model.lm_head.weight)
-    objective.use_paths([CHUNKED_LOSS])
+    policy = build("llama", vocab_size=32)
+    torch.nn.init.zeros_(policy.model.lm_head.weight)
+    policy.use_paths([CHUNKED_LOSS])
     batch = collate([example([5, 6, 7]), example([8, 9, 10])], "tree")
     assert batch.weights.sum() == 4
-    assert objective(batch).objective.item() / 4 == pytest.approx(math.log(32))
+    assert policy(batch).total.item() / 4 == pytest.approx(math.log(32))
 
 
 def test_a_target_whose_probability_underflows_keeps_its_loss():
@@ -168,15 +168,15 @@ def test_a_16_bit_heads_gradient_is_summed_in_fp32(monkeypatch):
 
 @pytest.mark.parametrize("passes", [1, 4])
 def test_the_balancing_loss_counts_once(passes):
-    objective = build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    policy = build("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     row = example(range(10, 22))
     tokens = torch.tensor(row.input_ids)[None].long()
-    balancing = objective.model(input_ids=tokens[:, :-1]).aux_loss.item()
+    balancing = policy.model(input_ids=tokens[:, :-1]).aux_loss.item()
     plain = torch.nn.functional.cross_entropy(
-        objective.model(input_ids=tokens).logits[0, :-1], tokens[0, 1:]
+        policy.model(input_ids=tokens).logits[0, :-1], tokens[0, 1:]
     ).item()
-    objective.use_paths(objective.possible_paths())
-    total = sum(objective(collate([row] * (4 // passes), "flat")).objective.item() for _ in range(passes))
+    policy.use_paths(policy.possible_paths())
+    total = sum(policy(collate([row] * (4 // passes), "flat")).total.item() for _ in range(passes))
     assert total / (4 * row.targets) == pytest.approx(plain + 0.5 * balancing, rel=1e-5)
 
 
@@ -186,23 +186,23 @@ def test_recomputing_keeps_the_gradient_with_dropout_on(architecture, layers):
     dropout = (
         {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if architecture == "gpt2" else {"attention_dropout": 0.2}
     )
-    objective = build(architecture, {"dropout": 0.2}, **dropout).train()
-    objective.use_paths(objective.possible_paths())
+    policy = build(architecture, {"dropout": 0.2}, **dropout).train()
+    policy.use_paths(policy.possible_paths())
     gradients = []
     for count in 0, layers:
-        objective.layers.recomputed = count
+        policy.layers.recomputed = count
         torch.manual_seed(0)
-        gradients.append(fast(objective, branching_examples(), best_packing(architecture))[1])
+        gradients.append(fast(policy, branching_examples(), best_packing(architecture))[1])
     assert relative_error(*gradients) < 1e-6
 
 
 def test_fused_lora_with_dropout_equals_pefts():
-    objective = build("llama", {"dropout": 0.3}).train()
+    policy = build("llama", {"dropout": 0.3}).train()
     gradients = []
     for paths in [], ["fused LoRA"]:
-        objective.use_paths(paths)
+        policy.use_paths(paths)
         torch.manual_seed(0)
-        gradients.append(fast(objective, branching_examples(), "tree")[1])
+        gradients.append(fast(policy, branching_examples(), "tree")[1])
     assert relative_error(*gradients) < 1e-5
 
 

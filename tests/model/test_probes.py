@@ -12,7 +12,7 @@ from looptrain.errors import InputError
 from looptrain.kernels import fused, fused_lora, loss
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.model.lora import add_adapter
-from looptrain.model.policy import Objective
+from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
 from tests.reference import branching_examples
 from tests.tiny import make_model
@@ -22,11 +22,11 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 def fresh(dtype, architecture="llama", **changes):
     model = add_adapter(make_model(architecture, **changes).to(dtype), LoraConfig(rank=4, dropout=0.1), [])
-    return Objective(model, dtype, torch.device("cpu")).train()
+    return Policy(model, dtype, torch.device("cpu")).train()
 
 
-def probe(objective, wanted="auto"):
-    probed = choose_paths(objective, branching_examples()[0], wanted, 512)
+def probe(policy, wanted="auto"):
+    probed = choose_paths(policy, branching_examples()[0], wanted, 512)
     return probed.packing, {name for name, fault in probed.faults.items() if fault}
 
 
@@ -60,10 +60,10 @@ def test_a_packing_that_was_asked_for_never_falls_back(dtype):
 
 
 def test_a_loss_that_forgets_the_scale_is_turned_off(dtype, monkeypatch):
-    monkeypatch.setattr(Objective, "measure_transform", lambda self: loss.LogitTransform(272))
-    objective = fresh(dtype, "granite")
-    packing, off = probe(objective)
-    assert (packing.value, off, objective.transform) == ("tree", {"chunked loss"}, None)
+    monkeypatch.setattr(Policy, "measure_transform", lambda self: loss.LogitTransform(272))
+    policy = fresh(dtype, "granite")
+    packing, off = probe(policy)
+    assert (packing.value, off, policy.transform) == ("tree", {"chunked loss"}, None)
 
 
 def test_a_wrong_lora_gradient_is_caught_though_b_starts_at_zero(dtype, monkeypatch):
@@ -85,22 +85,22 @@ def test_a_window_that_only_the_mask_knows_rules_the_tree_out(dtype):
 
 
 def test_probes_leave_no_trace(dtype):
-    objective = fresh(dtype)
-    weights = {name: weight.clone() for name, weight in objective.state_dict().items()}
+    policy = fresh(dtype)
+    weights = {name: weight.clone() for name, weight in policy.state_dict().items()}
     random_state = torch.get_rng_state()
-    probe(objective)
+    probe(policy)
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert all(torch.equal(weight, weights[name]) for name, weight in objective.state_dict().items())
-    assert objective.training
-    assert all(weight.grad is None for weight in objective.parameters())
+    assert all(torch.equal(weight, weights[name]) for name, weight in policy.state_dict().items())
+    assert policy.training
+    assert all(weight.grad is None for weight in policy.parameters())
 
 
 def test_a_leak_too_faint_to_tell_from_rounding_is_caught(dtype):
-    objective = fresh(dtype, "lfm2")
-    for name, weight in objective.named_parameters():
+    policy = fresh(dtype, "lfm2")
+    for name, weight in policy.named_parameters():
         if name.endswith("conv.conv.weight"):
             weight.data[..., :-1] *= 1e-4
-    packing, _ = probe(objective)
+    packing, _ = probe(policy)
     assert packing.value == "padded"
     assert "one example could see another" in packing.reason
 
@@ -132,11 +132,11 @@ def test_a_window_that_is_one_token_off_is_caught_however_long(dtype, monkeypatc
 
 def test_a_model_that_overflows_in_fp16_alone_is_told_so(dtype):
     def loud(dtype):
-        objective = fresh(dtype)
-        for name, weight in objective.named_parameters():
+        policy = fresh(dtype)
+        for name, weight in policy.named_parameters():
             if name.endswith("post_attention_layernorm.weight"):
                 weight.data.fill_(2000)
-        return objective
+        return policy
 
     assert probe(loud(dtype))[0].value == "tree"
     with pytest.raises(InputError, match=r'overflows in fp16.*train\.precision = "bf16"'):

@@ -14,7 +14,7 @@ import pytest
 import looptrain
 from benchmarks.soak import kill, soak
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.stopping import Stop
+from looptrain.runtime.stopping import StopRequests
 from tests import faults
 from tests.launch.jobs import wait_until
 from tests.runs import LORA, curve, free_port, launcher, summary, write_config
@@ -81,7 +81,7 @@ def test_sigusr1_gives_exit_code_75(tiny_run, tmp_path):
 def test_a_second_ctrl_c_exits_at_once(monkeypatch, tiny_run, tmp_path):
     exits = []
     monkeypatch.setattr(os, "_exit", exits.append)
-    with Stop(Processes(tiny_run()), tmp_path / "STOP", None, 0).listening():
+    with StopRequests(Processes(tiny_run()), tmp_path / "STOP", None, 0).listening():
         for _ in range(2):  # one press, and the launcher's echo of it
             signal.raise_signal(signal.SIGINT)
         assert exits == []

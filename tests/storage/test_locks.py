@@ -10,7 +10,7 @@ import pytest
 from looptrain import InputError
 from looptrain.compat import FILELOCK_FOR_LEASES, lack
 from looptrain.storage import locks
-from looptrain.storage.locks import locked
+from looptrain.storage.locks import locked_folder
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -35,9 +35,13 @@ def take_locks_away(monkeypatch, code):
 
 
 def test_with_locks_a_second_run_is_refused_until_the_first_ends(tmp_path):
-    with locked(tmp_path), pytest.raises(InputError, match="Another run is using"), locked(tmp_path):
+    with (
+        locked_folder(tmp_path),
+        pytest.raises(InputError, match="Another run is using"),
+        locked_folder(tmp_path),
+    ):
         pass
-    with locked(tmp_path):
+    with locked_folder(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == [".lock"]
 
 
@@ -46,7 +50,7 @@ def test_a_filelock_without_leases_is_refused_by_name(tmp_path, monkeypatch, cod
     take_locks_away(monkeypatch, code)
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "3.29.7")
     message = 'no file locks.*3.29.7 is installed. Run `pip install "filelock>=3.30"`'
-    with pytest.raises(InputError, match=message), locked(tmp_path):
+    with pytest.raises(InputError, match=message), locked_folder(tmp_path):
         pass
 
 
@@ -58,10 +62,10 @@ def test_a_living_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeyp
     command = [sys.executable, "-c", ON_ANOTHER_HOST, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"held\n"
-        with pytest.raises(InputError, match="Another run is using"), locked(tmp_path):
+        with pytest.raises(InputError, match="Another run is using"), locked_folder(tmp_path):
             pass
         holder.kill()
     assert list(tmp_path.glob(".*.lease"))
-    with locked(tmp_path):
+    with locked_folder(tmp_path):
         pass
     assert not list(tmp_path.glob(".*.lease"))

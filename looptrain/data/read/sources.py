@@ -28,7 +28,7 @@ from looptrain.data.records import (
 )
 from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, write_text
-from looptrain.storage.hub import busy_answer, fetch_ahead, fetched, still_busy
+from looptrain.storage.hub import busy_answer, fetch_ahead, still_busy, with_hub_retries
 
 _LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)  # tokenizers split there, so a text can be cut there
 
@@ -178,7 +178,7 @@ def _hub_rows(source: SourceConfig, commit: str) -> Iterator[Row]:
     # `load_dataset` asks for this file first, and would drop the Hub's reason for withholding it.
     fetch_ahead(source.path, commit, lambda get: get("README.md"), "dataset")
     options = {"split": source.split, "revision": commit, "streaming": source.limit is not None}
-    rows = fetched(source.path, partial(load_dataset, source.path, source.subset, **options))
+    rows = with_hub_retries(source.path, partial(load_dataset, source.path, source.subset, **options))
     yield from _arrow_rows(source.path, rows)
 
 
@@ -195,7 +195,7 @@ def _hub_commit(name: str) -> str:
             raise
 
     try:
-        commit = fetched(name, newest)
+        commit = with_hub_retries(name, newest)
     except InputError:
         raise
     except Exception:

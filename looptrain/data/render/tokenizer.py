@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from looptrain.config.schema import ModelConfig
 from looptrain.data.render.chat import Text
 from looptrain.errors import InputError
-from looptrain.storage.hub import fetched
+from looptrain.storage.hub import with_hub_retries
 
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ '### ' + message['role'] | capitalize + '\\n' + message['content'] }}"
@@ -30,7 +30,7 @@ Tokens = tuple[NDArray[np.int32], NDArray[np.bool_]]  # ids, and which are targe
 def load_tokenizer(settings: ModelConfig, location: str) -> Any:
     options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     try:
-        tokenizer = fetched(location, lambda: AutoTokenizer.from_pretrained(location, **options))
+        tokenizer = with_hub_retries(location, lambda: AutoTokenizer.from_pretrained(location, **options))
     except (OSError, ValueError, TypeError, ImportError) as error:
         why = str(error).strip().partition("\n")[0]
         raise InputError(f"model.name: the tokenizer of {settings.name} does not load ({why})") from None

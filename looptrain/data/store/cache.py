@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from looptrain.data.example import Example
 from looptrain.errors import InputError
-from looptrain.storage.files import cache_folder, publishing, read_json, write_json
-from looptrain.storage.locks import holding
+from looptrain.storage.files import atomic_folder, cache_folder, read_json, write_json
+from looptrain.storage.locks import file_lock
 
 ROWS_LISTED = 10
 _ROW = np.dtype(
@@ -93,12 +93,12 @@ def open_store(key: str, build: Callable[[Path], None]) -> Store:
     folder = cache_folder() / "data" / key
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with holding(folder.with_suffix(".lock")):
+        with file_lock(folder.with_suffix(".lock")):
             try:
                 return Store(folder)
             except (OSError, ValueError, KeyError, TypeError):
                 pass  # absent or damaged
-            with publishing(folder) as draft:
+            with atomic_folder(folder) as draft:
                 build(draft)
             return Store(folder)
     except OSError as error:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import send
-from looptrain.batching.tree import Shape
+from looptrain.batching.collators import to_device
+from looptrain.batching.tree import TreeShape
 from looptrain.kernels.attention.block_kernels import KERNELS, Settings
 
 BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
@@ -33,12 +33,12 @@ class Blocks:
     """Keeps only its inputs for backward, which computes each block's probabilities again."""
 
     def __init__(
-        self, shape: Shape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
+        self, shape: TreeShape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
     ) -> None:
         self.kernel, self._window = KERNELS[kernel], window
         self._dtype = self.kernel.dtype(dtype)
         nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends])
-        self._nodes = send(torch.from_numpy(nodes), device)
+        self._nodes = to_device(torch.from_numpy(nodes), device)
         self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
         self._room = _KEPT_MASK_BYTES
 
@@ -84,7 +84,7 @@ class Blocks:
     def _by_head(self, *states: Tensor) -> list[Tensor]:
         return [each.to(self._dtype).contiguous().transpose(0, 1) for each in states]
 
-    def _block(self, shape: Shape, queries: slice) -> Block:
+    def _block(self, shape: TreeShape, queries: slice) -> Block:
         keys = shape.keys(queries, self._window)
         seen_by_all = (keys < queries.start) & (shape.subtree_ends[keys] >= queries.stop)
         if self._window:
@@ -92,7 +92,10 @@ class Blocks:
         padding = -len(keys) % _KEY_MULTIPLE
         unmasked = 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin())
         return Block(
-            queries, send(torch.from_numpy(np.pad(keys, (0, padding))), self._nodes.device), padding, unmasked
+            queries,
+            to_device(torch.from_numpy(np.pad(keys, (0, padding))), self._nodes.device),
+            padding,
+            unmasked,
         )
 
     def _mask(self, block: Block) -> Tensor:
@@ -111,7 +114,7 @@ class Blocks:
         return mask
 
 
-def _cut(shape: Shape, size: int) -> list[slice]:
+def _cut(shape: TreeShape, size: int) -> list[slice]:
     """Short runs share a block and long ones span several. A block that straddles runs wastes products."""
     starts = [0]
     for run in shape.runs():

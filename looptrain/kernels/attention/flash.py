@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import send
-from looptrain.batching.tree import Indices, Shape
+from looptrain.batching.collators import to_device
+from looptrain.batching.tree import Indices, TreeShape
 from looptrain.kernels.attention.block_kernels import Settings
 
 # Each run needs its own copy of its ancestors' keys. One call gathers at most this many for each node.
@@ -44,7 +44,7 @@ class Call:
 
 
 class Flash:
-    def __init__(self, shape: Shape, window: int, device: torch.device) -> None:
+    def __init__(self, shape: TreeShape, window: int, device: torch.device) -> None:
         groups: list[list[tuple[slice, Indices]]] = []
         room = 0
         for run in shape.runs():
@@ -123,12 +123,13 @@ class Flash:
 def _call(runs: list[tuple[slice, Indices]], device: torch.device) -> Call:
     queries, keys = [run.stop - run.start for run, _ in runs], [len(nodes) for _, nodes in runs]
     query_starts, key_starts = (
-        send(torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32), device) for counts in (queries, keys)
+        to_device(torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32), device)
+        for counts in (queries, keys)
     )
     gathered = torch.from_numpy(np.concatenate([nodes for _, nodes in runs]))
     return Call(
         slice(runs[0][0].start, runs[-1][0].stop),
-        None if keys == queries else send(gathered, device),
+        None if keys == queries else to_device(gathered, device),
         (query_starts, key_starts, max(queries), max(keys)),
     )
 

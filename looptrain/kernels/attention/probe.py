@@ -7,7 +7,7 @@ from torch import Tensor
 from looptrain.batching.tree import Tree, build_tree
 from looptrain.data.example import Example
 from looptrain.kernels.attention.blocks import BLOCK_QUERIES
-from looptrain.kernels.attention.tree_attention import Kind, as_tensor, tree_attention
+from looptrain.kernels.attention.tree_attention import AttentionKind, as_tensor, tree_attention
 
 _ALLOWED = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
 _PAST_THE_LIMITS = 333  # tokens, so that rows cross two tiles of 128 and end within a third
@@ -16,7 +16,7 @@ _CHECKED = 48  # the last queries of each row, so that the formula's memory grow
 _KEY_HEADS = 2
 
 
-def kernel_fault(kind: Kind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
+def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with the kernel, if anything. A window that no row of the run reaches is not tried."""
     limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
     tree = _forked_tree(limit + _PAST_THE_LIMITS)
@@ -58,7 +58,7 @@ def _forked_tree(trunk: int) -> Tree:
     return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
 
 
-def _by_formula(kind: Kind, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _by_formula(kind: AttentionKind, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The last outputs of one row. States are [tokens, heads, width]."""
     key, value = (each.repeat_interleave(query.shape[1] // _KEY_HEADS, 1) for each in (key, value))
     scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED:], key) * kind.width**-0.5

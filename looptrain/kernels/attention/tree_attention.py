@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from looptrain.batching.tree import Shape, Tree
+from looptrain.batching.tree import Tree, TreeShape
 from looptrain.kernels.attention.block_kernels import Settings
 from looptrain.kernels.attention.blocks import Blocks
 from looptrain.kernels.attention.flash import MOST_WIDTH, Flash
@@ -19,7 +19,7 @@ from looptrain.kernels.attention.flash import MOST_WIDTH, Flash
 NAME = "looptrain_tree"
 
 
-class Kind(NamedTuple):
+class AttentionKind(NamedTuple):
     """What a layer asks of attention, apart from the sizes that the pass decides."""
 
     kernel: str  # "flash", or one of block_kernels.KERNELS
@@ -35,7 +35,7 @@ class TreeAttention:
 
     def __init__(self) -> None:
         self.use_flash = False
-        self.kinds: set[Kind] = set()  # those that the layers have asked for
+        self.kinds: set[AttentionKind] = set()  # those that the layers have asked for
         self.tree = torch.empty(0)
 
     def follow(self, tree: Tree) -> None:
@@ -79,7 +79,7 @@ class TreeAttention:
             kernel = "sdpa"
         window, softcap = sliding_window or 0, softcap or 0.0
         if not torch.compiler.is_compiling():
-            self.kinds.add(Kind(kernel, heads // key.shape[1], width, value_width, window, softcap))
+            self.kinds.add(AttentionKind(kernel, heads // key.shape[1], width, value_width, window, softcap))
         scale = width**-0.5 if scaling is None else scaling
         seed = torch.randint(2**62, ()) if dropout else None
         output, _ = tree_attention(
@@ -101,7 +101,7 @@ def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
 ) -> Flash | Blocks:
-    shape = Shape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
+    shape = TreeShape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
     return Flash(shape, window, device) if kernel == "flash" else Blocks(shape, window, device, dtype, kernel)
 
 
