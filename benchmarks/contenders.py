@@ -21,8 +21,12 @@ from torch._dynamo.utils import counters
 import looptrain
 from benchmarks.jobs import Job
 from benchmarks.settings import Setting
-from looptrain.runtime.cpu_allocator import tune_cpu
-from looptrain.runtime.memory import is_out_of_memory, memory_in_use
+
+try:
+    from looptrain.runtime.cpu_allocator import tune_cpu
+    from looptrain.runtime.memory import is_out_of_memory, memory_in_use
+except ImportError:  # --commit names one that has them in their earlier place
+    from looptrain.model.device import is_out_of_memory, memory_in_use, tune_cpu
 
 PROFILE_ROWS = 15
 

@@ -101,7 +101,7 @@ def make_job(folder, settings, placement, rows, held_out, *, batch, warm_up, tim
         "log.trackers": [],
     }
     config, data = prepared(settings)
-    plan = Plan(data, config)
+    plan = Plan(data, config.train)
     steps = [as_rows(plan.step(number).examples) for number in range(1, warm_up + timed + 1)]
     return Job(
         settings, config.learning_rate, placement.attention.value, steps[:warm_up], steps[warm_up:], held_out

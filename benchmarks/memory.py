@@ -83,14 +83,14 @@ def time_saves(run):
         run.state.step += 1
         run.processes.barrier()
         started = time.perf_counter()
-        run.begin_save()
+        run.save(wait=False)
         run.processes.barrier()
         waited.append(time.perf_counter() - started)
         run.checkpoints.wait_until_durable()
         durable.append(time.perf_counter() - started)
         if run.processes.is_main:
             size = sum(file.stat().st_size for file in run.checkpoints.path(run.state.step).iterdir())
-            plain.append(plain_write_seconds(run.folder.path, size))
+            plain.append(plain_write_seconds(run.checkpoints.folder, size))
     if not run.processes.is_main:
         return {}
     waited, durable, plain = (times[-SAVES:] for times in (waited, durable, plain))
@@ -106,8 +106,10 @@ def time_saves(run):
 def train(overrides):
     """One rank of a short run: its memory after loading and at its peak, and the time of a save."""
     from looptrain import api, loop
-    from looptrain.training import run as building
+    from looptrain.runtime.run_folder import RunFolder
+    from looptrain.training import start as building
 
+    folder = RunFolder(Path(overrides["train.output_dir"]))
     peak, figures = Peak(), {"rank": int(os.environ.get("RANK", "0"))}
     assemble, run_loop = building.assemble, loop.train
 
@@ -121,10 +123,10 @@ def train(overrides):
         figures["training GB"] = round(peak.most / 1e9, 2)
         if run.processes.world_size == 1:
             figures["estimated GB"] = round(
-                json.loads(run.folder.preflight.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
+                json.loads(folder.preflight.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
                 2,
             )
-            figures["logged peak GB"] = round(api.read_lines(run.folder.metrics)[-1]["memory/peak_gb"], 2)
+            figures["logged peak GB"] = round(api.read_lines(folder.metrics)[-1]["memory/peak_gb"], 2)
         print(json.dumps(figures | time_saves(run)), flush=True)
 
     building.assemble, loop.train = assembled, trained

@@ -74,7 +74,7 @@ def train() -> None:
                 *launcher, "-m", "looptrain", "--config", Path(scratch, "run.toml"), launcher=bool(launcher)
             )
         finally:
-            for path in (folder.config, folder.summary, folder.metrics, folder.report):
+            for path in (folder.config, folder.summary.path, folder.metrics, folder.report):
                 if rank == 0 and path.exists():
                     shutil.copy(path, OUTPUT / "data")
     if rank == 0:

@@ -1,139 +1,148 @@
-"""The training loop: accumulate, update, evaluate, save.
+"""The training loop: accumulate, clip, update, evaluate, save.
 
-A step is a set of examples that the data, the seed and its number fix. Its loss is the mean over all of
-its target tokens. Ranks and passes only lay that set out, so they never change the update.
+A step is a set of examples that the data, the seed and the step's number fix. The method says what its loss
+is. Ranks and micro-batches only divide the work, so they never change the update.
 """
 
 import math
 import time
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from torch.nn import Parameter
+from torch.optim import Optimizer
 
 from looptrain.batching.collators import Batch
+from looptrain.batching.plan import Plan
 from looptrain.batching.step import Step
+from looptrain.config.schema import TrainConfig
 from looptrain.errors import LooptrainError
-from looptrain.evaluation.answers import answer, questions
-from looptrain.evaluation.held_out_loss import loss_metrics, measure, token_accuracy, worst_rows
-from looptrain.evaluation.scores import score
-from looptrain.model.policy import CrossEntropy
-from looptrain.runtime.memory import is_out_of_memory, release_cache_if_short
+from looptrain.evaluation.evaluate import evaluate_policy
+from looptrain.methods.method import Loss
+from looptrain.runtime.memory import release_cache_if_short
 from looptrain.runtime.sharding import full_tensor
 from looptrain.terminal import say, warn
+from looptrain.training.retries import with_retries
 from looptrain.training.run import Run
-from looptrain.training.schedules import rate_factor
-from looptrain.training.step_metrics import add_up
+from looptrain.training.step_metrics import StepMetrics, gather_step_metrics
 
-MOST_SKIPPED_IN_A_ROW = 10
-Passes = list[tuple[Batch, CrossEntropy]]
+MAX_SKIPPED_IN_A_ROW = 10
 
 
 def train(run: Run) -> None:
-    """From wherever `run.state` stands to the last step. A request to stop leaves as `Stopped`."""
-    state, plan, patience = run.state, run.plan, run.config.eval.patience
-    if evaluation_due(run):  # at step 0, or where a stop cut an evaluation short
+    """Train from the current step to the last. A request to stop raises `Stopped`."""
+    state, patience = run.state, run.config.eval.patience
+    if evaluation_due(run):  # before step 1, or on a resume if a stop interrupted the evaluation
         evaluate(run)
-    while state.step < plan.total_steps:
+    while state.step < run.plan.total_steps:
         if patience and state.evals_since_best >= patience:
             say(f"No better held-out loss in {patience} evaluations: ending at step {state.step}.")
             break
-        run.stop.vote(run.checkpoints.save_seconds)
+        run.raise_if_stop_requested()
         step = take_step(run)
         if evaluation_due(run):
             evaluate(run)
         if run.checkpoints.due(step.number, step.ends_epoch):
-            run.begin_save()
+            run.save(wait=False)
     run.save()
 
 
 def take_step(run: Run) -> Step:
-    state, plan, started = run.state, run.plan, time.perf_counter()
-    loss_scale = state.loss_scale if run.policy.dtype == torch.float16 else 1.0
-    while True:  # once, unless memory runs out or fp16 overflows: neither may cost the step its update
-        step, batches = run.feed.get(state.step + 1, run.memory.layout)
+    """Compute the next step's gradient, and update the weights with it."""
+    started, settings = time.perf_counter(), run.config.train
+    step = run.prefetcher.step(run.state.step + 1, run.memory.layout)
+    with run.stop.interruptible(), torch.no_grad():
+        step = run.method.prepare(step, run.policy)
+
+    def compute_gradient(batches: list[Batch], loss_scale: float) -> StepMetrics:
         with run.stop.interruptible():
-            passes = accumulate(run, step, batches, loss_scale)
-        if passes is None:
-            run.memory.shrink(max(batch.size for batch in batches))
-            continue
-        grad_norm = clip(run, loss_scale)  # the first wait for the device in this step
-        totals = add_up(run, step, passes, grad_norm, started)
-        overflowed = loss_scale > 1 and totals.loss_is_finite and not totals.is_finite
-        if not overflowed:
-            break
-        loss_scale /= 2
-    if run.policy.dtype == torch.float16 and totals.is_finite:  # or else the scale was not the cause
-        state.loss_scale = loss_scale
+            losses = accumulate(run, step, batches, loss_scale)
+        grad_norm = clip(run.weights, run.processes.accelerator, loss_scale, settings.max_grad_norm)
+        return gather_step_metrics(step, batches, losses, grad_norm, started, run.processes)
 
-    factor = rate_factor(step.number, plan.total_steps, plan.warmup_steps, run.config.train)
-    rate = factor * run.config.learning_rate
-    update(run, rate, totals.is_finite)
+    metrics = with_retries(compute_gradient, step, run.prefetcher, run.memory, run.state, run.policy.dtype)
+    learning_rate = run.config.learning_rate * schedule(step.number, run.plan, settings)
+    update(run, learning_rate, metrics.is_finite)
 
-    run.stop.step_took(totals.seconds)
-    run.reporter.step(totals.line(rate, time.perf_counter() - started, run.policy.device))
+    run.stop.record_step_time(metrics.seconds)
+    run.reporter.step(metrics.to_log(learning_rate, run.method, run.data.sources, run.policy.device))
     release_cache_if_short(run.policy.device)
     return step
 
 
-def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) -> Passes | None:
-    """Leave the gradient of the step's mean loss on every rank. None means that memory ran out."""
-    processes, accelerator = run.processes, run.processes.accelerator
-    # Seeded by the step, so that dropout needs no state in a checkpoint.
+def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) -> list[Loss]:
+    """Run forward and backward on each micro-batch. Every rank ends with the whole step's gradient."""
+    policy, processes, accelerator = run.policy, run.processes, run.processes.accelerator
+    # Dropout is seeded from the step's number, so a checkpoint needs no generator state.
     seed = np.random.SeedSequence([run.config.train.seed, step.number, processes.rank])
     torch.manual_seed(int(seed.generate_state(1)[0]))
-    # Ranks average their gradients, so the world size turns that back into a sum.
-    weight = loss_scale * processes.world_size / step.targets
-    clear_gradients(run)
-    passes = []
-    try:
-        for batch in batches:
-            last = batch is batches[-1]
-            # DDP syncs once, in the last pass. FSDP has no `no_sync` here: it would keep whole gradients.
-            with nullcontext() if last else accelerator.no_sync(run.wrapped):
-                result = run.wrapped(batch.to(run.policy.device))
-                accelerator.backward(result.total * weight)
-            passes.append((batch, result._replace(total=result.total.detach())))
-            if not last:
-                run.stop.check_between_micro_batches()
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
-    return passes
+    # DDP and FSDP average gradients over the ranks. Multiplying by their number makes that a sum.
+    weight = loss_scale * processes.world_size / step.denominator
+    clear_gradients(run.optimizers)
+    losses = []
+    for batch in batches:
+        is_last = batch is batches[-1]
+        # DDP all-reduces in the last micro-batch only. FSDP does in each, or it would hold full gradients.
+        with nullcontext() if is_last else accelerator.no_sync(policy.ddp):
+            loss = run.method.loss(policy, batch)
+            accelerator.backward(loss.total * (0 if batch.is_filler else weight))
+        losses.append(loss.detach())
+        if not is_last:
+            run.stop.check_between_micro_batches()
+    return losses
 
 
-def clip(run: Run, loss_scale: float) -> float:
-    """Returns the norm before clipping. It comes from synced gradients, so it is the same on every rank."""
-    weights = [weight for weight in run.weights if weight.grad is not None]
+def clip(weights: list[Parameter], accelerator: Accelerator, loss_scale: float, max_norm: float) -> float:
+    """Unscale and clip the gradient. Returns its norm before clipping, which is the same on every rank."""
+    weights = [weight for weight in weights if weight.grad is not None]
     if loss_scale != 1:
         torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], loss_scale)
-    norm = run.processes.accelerator.clip_grad_norm_(weights, run.config.train.max_grad_norm or math.inf)
-    return float(full_tensor(norm))
+    return float(full_tensor(accelerator.clip_grad_norm_(weights, max_norm or math.inf)))
 
 
-def update(run: Run, rate: float, finite: bool) -> None:
+def schedule(step: int, plan: Plan, settings: TrainConfig) -> float:
+    """The learning rate of a step, counted from 1, as a share of the peak. It is never zero."""
+    if step <= plan.warmup_steps:
+        return step / plan.warmup_steps
+    done, length = step - 1 - plan.warmup_steps, plan.total_steps - plan.warmup_steps
+    match settings.schedule:
+        case "cosine":
+            remaining = (1 + math.cos(math.pi * done / length)) / 2
+        case "cosine_with_restarts":
+            remaining = (1 + math.cos(math.pi * (done * settings.cycles % length) / length)) / 2
+        case "linear":
+            remaining = 1 - done / length
+        case "wsd":
+            remaining = min(1.0, (1 - done / length) / settings.decay_share)
+        case "constant":
+            remaining = 1.0
+    return settings.min_lr_ratio + (1 - settings.min_lr_ratio) * remaining
+
+
+def update(run: Run, learning_rate: float, is_finite: bool) -> None:
+    """Step the optimizers. A step whose loss or gradient is NaN or infinite is counted and skipped."""
     state = run.state
-    if not finite and state.skipped_in_a_row + 1 >= MOST_SKIPPED_IN_A_ROW:
+    if not is_finite and state.skipped_in_a_row + 1 >= MAX_SKIPPED_IN_A_ROW:
         raise LooptrainError(
-            f"The loss or the gradient was not finite in {MOST_SKIPPED_IN_A_ROW} steps in a row, up to step "
+            f"The loss or the gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step "
             f'{state.step + 1}. Try train.precision = "bf16" or "fp32", or a lower train.learning_rate.'
         )
-    run.updating = True
-    for optimizer in run.optimizers if finite else ():
+    run.is_mid_update = True
+    for optimizer in run.optimizers if is_finite else ():
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate
         optimizer.step()
-    state.record_step(applied=finite)
-    run.updating = False
-    clear_gradients(run)
-    if not finite:
+    state.record_step(applied=is_finite)
+    run.is_mid_update = False
+    clear_gradients(run.optimizers)
+    if not is_finite:
         warn(f"step {state.step} is skipped on every rank: its loss or gradient is not finite (NaN or inf).")
 
 
-def clear_gradients(run: Run) -> None:
-    for optimizer in run.optimizers:
+def clear_gradients(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
         optimizer.zero_grad()
 
 
@@ -145,23 +154,15 @@ def evaluation_due(run: Run) -> bool:
 
 
 def evaluate(run: Run) -> None:
-    data, settings, state = run.data, run.config.eval, run.state
-    asked = questions(data.eval, max(settings.samples, settings.score_rows if settings.scores else 0))
-    vote = partial(run.stop.vote, run.checkpoints.save_seconds)
-    run.policy.eval()
+    """Evaluate on the held-out rows, and save a checkpoint if this is the best step so far."""
+    state, settings, layout = run.state, run.config.eval, run.memory.layout
     with run.stop.interruptible():
-        tallies = measure(run.policy, data.eval, run.memory.layout, run.processes, vote)
-        answers = answer(run.policy, asked, data, settings.max_new_tokens, run.processes, vote)
-    run.policy.train()
-
-    line = {"step": state.step, **loss_metrics("eval", tallies, data.sources)}
-    line["eval/token_accuracy"] = token_accuracy(tallies)
-    line |= {f"eval/{name}": score(name, answers).value for name in settings.scores}
-    samples = [
-        {"prompt": data.tokenizer.decode(question.prompt), "reference": given.reference, "answer": given.text}
-        for question, given in zip(asked[: settings.samples], answers, strict=False)
-    ]
-    run.reporter.evaluation(line, samples, worst_rows(tallies, data.eval, data.sources, data.tokenizer))
-    state.record_evaluation(line)
+        result = evaluate_policy(
+            run.policy, run.method, run.data, settings, layout, run.processes, run.raise_if_stop_requested
+        )
+    metrics = {"step": state.step, **result.metrics}
+    run.reporter.evaluation(metrics, result.samples, result.worst_rows)
+    state.record_evaluation(metrics)
+    # Step 0 is the untrained model, and is worth saving only if `patience` may go back to it.
     if state.best_step == state.step and (state.step > 0 or settings.patience):
-        run.save()  # and wait for it: a later checkpoint would name it, and delete the former best
+        run.save()  # Block until the best checkpoint is on disk, since later ones refer to it.

@@ -1,42 +1,73 @@
-"""Faults to inject into a run. As a module, it trains a list of jobs, each with its fault."""
+"""Faults to inject into a run, and things to count in it. As a module, it trains a list of jobs.
+
+They all go in through one seam: the run's method is replaced by one that calls a test's hooks.
+"""
 
 import json
 import os
 import signal
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
+from transformers import GenerationMixin
 
 import looptrain
-from looptrain import loop
+from looptrain.checkpoint.save import CheckpointWriter
+from looptrain.methods import METHODS
+from looptrain.methods.sft import SupervisedTuning
 from looptrain.model import assemble
-from looptrain.model.policy import Policy
 from looptrain.runtime.sharding import local_shard
-from looptrain.training import lifecycle
-from looptrain.training.run import Run
+from tests.methods.pairwise import Pairwise
 
 
-@contextmanager
-def during(step, rank, change):
-    """`change(batch, result)` stands in for the result of each pass of that step on that rank."""
-    accumulate, forward = loop.accumulate, Policy.forward
+def using(method):
+    return patch.dict(METHODS, sft=method)
 
-    def faulty(run, current, *rest):
-        if (current.number, run.processes.rank) != (step, rank):
-            return accumulate(run, current, *rest)
-        with patch.object(Policy, "forward", lambda self, batch: change(batch, forward(self, batch))):
-            return accumulate(run, current, *rest)
 
-    with patch.object(loop, "accumulate", faulty):
-        yield
+def pairwise():
+    return using(Pairwise)
+
+
+def hooked(on_step=None, on_loss=None, on_held_out=None):
+    """Supervised tuning that calls hooks.
+
+    `on_step(number, policy)` runs before each step, `on_loss(number, batch, loss)` may replace the loss of
+    each micro-batch, and `on_held_out(batch)` runs before each batch of an evaluation.
+    """
+
+    class Hooked(SupervisedTuning):
+        def prepare(self, step, policy):
+            self.number = step.number
+            if on_step and step.number:
+                on_step(step.number, policy)
+            return super().prepare(step, policy)
+
+        def loss(self, policy, batch):
+            if on_held_out and not self.number:
+                on_held_out(batch)
+            loss = super().loss(policy, batch)
+            return (on_loss and self.number and on_loss(self.number, batch, loss)) or loss
+
+    return using(Hooked)
+
+
+def rank():
+    return int(os.environ.get("RANK", "0"))
+
+
+def during(step, on_rank, change):
+    """`change(batch, loss)` sees each micro-batch of that step on that rank, and may return another loss."""
+    return hooked(on_loss=lambda number, *given: (number, rank()) == (step, on_rank) and change(*given))
 
 
 def nan(step, rank=0):
-    return during(step, rank, lambda _, result: result._replace(total=result.total * torch.nan))
+    """The loss is reported as it was, and its gradient is NaN."""
+    return during(step, rank, lambda _, loss: replace(loss, total=loss.total * torch.nan))
 
 
 def crash(step, rank=0):
@@ -47,52 +78,56 @@ def crash(step, rank=0):
 
 
 def signalled(step, rank=0, name="SIGTERM"):
-    def send(_, result):
-        signal.raise_signal(getattr(signal, name))
-        return result
+    return during(step, rank, lambda *_: signal.raise_signal(getattr(signal, name)))
 
-    return during(step, rank, send)
+
+def _run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("injected")
 
 
 def out_of_memory(step, rank=0, above=0, in_backward=False):
-    def fail(*_):
-        raise torch.OutOfMemoryError("injected")
+    def fail_if_large(batch, loss):
+        if batch.size > above:
+            loss.total.register_hook(_run_out_of_memory) if in_backward else _run_out_of_memory()
 
-    def change(batch, result):
-        if batch.inputs["input_ids"].numel() > above:
-            result.total.register_hook(fail) if in_backward else fail()
-        return result
-
-    return during(step, rank, change)
+    return during(step, rank, fail_if_large)
 
 
 @contextmanager
-def out_of_memory_unheard(step, rank):
-    """As under NCCL, rank 0 gets no chance to act on another rank's end."""
-    killed = patch.object(lifecycle, "_save_after_failure", lambda *_: os._exit(9))
-    with out_of_memory(step, rank), killed if os.environ["RANK"] == "0" else nullcontext():
+def out_of_memory_unheard(step, on_rank):
+    """As under NCCL, rank 0 is killed before it can save anything after another rank's failure."""
+    wait = CheckpointWriter.wait_until_durable
+    killed = patch.object(
+        CheckpointWriter, "wait_until_durable", lambda self: os._exit(9) if sys.exception() else wait(self)
+    )
+    with out_of_memory(step, on_rank), killed if rank() == 0 else nullcontext():
+        yield
+
+
+@contextmanager
+def around_generate(wrap):
+    """`wrap(generate, input_ids)` stands in for each call of Transformers' `generate`."""
+    own = GenerationMixin.generate
+
+    def generate(model, **options):
+        return wrap(lambda: own(model, **options), options["input_ids"])
+
+    with patch.object(GenerationMixin, "generate", generate):
         yield
 
 
 @contextmanager
 def out_of_memory_in_evaluation(above):
-    """No pass, and no batch of answers, may have more examples than this."""
-    evaluate, forward, generate = loop.evaluate, Policy.forward, Policy.generate
+    """No held-out batch, and no batch of prompts, may have more examples than this."""
 
-    def fitting(count):
-        if count > above:
-            raise torch.OutOfMemoryError("injected")
+    def fail_if_large(examples):
+        if len(examples) > above:
+            _run_out_of_memory()
 
-    def tight_forward(self, batch):
-        fitting(len(batch.examples))
-        return forward(self, batch)
-
-    def tight_generate(self, prompts, **options):
-        fitting(len(prompts))
-        return generate(self, prompts, **options)
-
-    tight = patch.multiple(Policy, forward=tight_forward, generate=tight_generate)
-    with patch.object(loop, "evaluate", tight(evaluate)):
+    with (
+        hooked(on_held_out=lambda batch: fail_if_large(batch.examples)),
+        around_generate(lambda generate, prompts: fail_if_large(prompts) or generate()),
+    ):
         yield
 
 
@@ -105,90 +140,87 @@ def refused(file):
         Path(file).write_text(str(error))
 
 
+def _write_on_rank_0(file, value):
+    if rank() == 0:
+        Path(file).write_text(json.dumps(value))
+
+
 @contextmanager
 def counting_syncs(file):
-    """Writes how often DDP reduced its last bucket on rank 0."""
+    """Writes how often DDP reduced its last bucket."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    train, syncs = loop.train, []
+    syncs = []
 
     def hook(group, bucket):
         syncs.append(bucket.is_last())
         return allreduce_hook(group, bucket)
 
-    def counted(run):
-        run.wrapped.register_comm_hook(None, hook)
-        train(run)
-
-    with patch.object(loop, "train", counted):
+    with hooked(on_step=lambda number, policy: number == 1 and policy.ddp.register_comm_hook(None, hook)):
         yield
-    if os.environ["RANK"] == "0":
-        Path(file).write_text(str(sum(syncs)))
+    _write_on_rank_0(file, sum(syncs))
 
 
 @contextmanager
 def counting_compilations(file):
-    """Writes, for each step, how often rank 0 had compiled each function by the end of it."""
-    take_step, counts = loop.take_step, []
+    """Writes, for each step, how often each function had been compiled by the end of it."""
+    counts = []
 
-    def counted(run):
-        step = take_step(run)
+    def count(*_):
         counts.append(list(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()))
-        return step
 
-    with patch.object(loop, "take_step", counted):
+    with hooked(on_step=count):
         yield
-    if os.environ.get("RANK", "0") == "0":
-        Path(file).write_text(json.dumps(counts))
+    count()
+    _write_on_rank_0(file, counts[1:])
 
 
 @contextmanager
 def counting_gathers(file):
-    """Writes how often rank 0 gathered weights while it generated, and how many tokens it generated."""
-    answer, generate, counts = loop.answer, Policy.generate, {"gathers": 0, "tokens": 0}
+    """Writes how often weights were gathered inside `generate`, and how many tokens it generated."""
+    counts = {"gathers": 0, "tokens": 0}
 
-    def counted_generate(self, *arguments, **options):
-        answers = generate(self, *arguments, **options)
-        counts["tokens"] += max(map(len, answers))
-        return answers
-
-    def counted_answer(*arguments):
+    def counted(generate, prompts):
         with torch.profiler.profile() as profile:
-            answers = answer(*arguments)
+            output = generate()
         counts["gathers"] += sum("_allgather_base" in event.name for event in profile.events())
-        return answers
+        counts["tokens"] += output.shape[1] - prompts.shape[1]
+        return output
 
-    with patch.object(loop, "answer", counted_answer), patch.object(Policy, "generate", counted_generate):
+    with around_generate(counted):
         yield
-    if os.environ["RANK"] == "0":
-        Path(file).write_text(json.dumps(counts))
+    _write_on_rank_0(file, counts)
 
 
 @contextmanager
 def weighing(file):
-    """Writes the share of the weights that rank 0 has in its own memory, at three moments."""
-    shard, release, shares = assemble.shard, Run.release_model, {}
+    """Writes the share of the weights in rank 0's own memory: once loaded, in training, and at an export."""
+    shard, shares, held, total = assemble.shard, {}, WeakSet(), [0]
 
-    def weighed_shard(policy):
+    def weigh_loaded(policy, *rest):
         lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
         spans = [line[0].split("-") for line in lines if line[-1].endswith(".safetensors")]
         mapped = [range(int(start, 16), int(end, 16)) for start, end in spans]
         weights = list(policy.parameters())
         own = [weight for weight in weights if not any(weight.data_ptr() in span for span in mapped)]
         shares["loaded"] = sum(map(torch.numel, own)) / sum(map(torch.numel, weights))
-        shard(policy)
+        shard(policy, *rest)
 
-    def weighed_release(run):
-        total = sum(weight.numel() * weight.element_size() for weight in run.policy.parameters())
-        held = WeakSet(local_shard(weight.detach()).untyped_storage() for weight in run.policy.parameters())
-        shares["training"] = sum(storage.nbytes() for storage in held) / total
-        release(run)
-        shares["released"] = sum(storage.nbytes() for storage in held) / total
+    def weigh(moment):
+        shares[moment] = sum(storage.nbytes() for storage in held) / total[0]
 
-    with patch.object(assemble, "shard", weighed_shard), patch.object(Run, "release_model", weighed_release):
+    def weigh_training(_, policy):
+        total[0] = sum(weight.numel() * weight.element_size() for weight in policy.parameters())
+        held.update(local_shard(weight.detach()).untyped_storage() for weight in policy.parameters())
+        weigh("training")
+
+    with (
+        patch.object(assemble, "shard", weigh_loaded),
+        hooked(on_step=weigh_training),
+        patch("looptrain.api.export_run", lambda *_: weigh("exporting")),
+    ):
         yield
-    if os.environ["RANK"] == "0":
-        Path(file).write_text(json.dumps(shares))
+    _write_on_rank_0(file, shares)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,13 @@ def summed_loss(model, examples, backward=True):
     return total
 
 
+def log_probs(model, example):
+    """Of each target."""
+    ids = torch.tensor(example.input_ids, device=model.device).long()
+    logits = model(input_ids=ids[None]).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[torch.from_numpy(example.is_target[1:]), 0]
+
+
 def mean_loss(model, examples):
     return summed_loss(model, examples, backward=False) / sum(each.targets for each in examples)
 

@@ -46,7 +46,7 @@ def write_config(config, path):
 def planned(config):
     """Each step's examples, and the held-out ones."""
     data = prepare_data(config, config.model.name, None if config.data.max_length != "auto" else 512)
-    plan = Plan(data, config)
+    plan = Plan(data, config.train)
     steps = [plan.step(number).examples for number in range(1, plan.total_steps + 1)]
     return steps, [each for row in range(len(data.eval)) for each in data.eval.examples(row)]
 

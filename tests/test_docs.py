@@ -4,6 +4,7 @@ import json
 import re
 
 from looptrain.config.load import sections
+from looptrain.config.on_resume import rule_for
 from looptrain.config.schema import SourceConfig, SourceSettings
 from looptrain.config.trainer_names import TRAINER_NAMES
 from tests.runs import ROOT
@@ -22,7 +23,7 @@ def reference():
     tables["[[data.sources]]"] = SourceConfig, list(SourceSettings.model_fields)
     lines = []
     for title, (section, inherited) in tables.items():
-        lines += ["", f"## `{title}`", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
+        lines += ["", f"## `{title}`", "", "| Key | Default | Meaning | On a resume |", "|" + " --- |" * 4]
         schemas = section.model_json_schema()["properties"]
         for key, field in section.model_fields.items():
             default = (
@@ -34,9 +35,9 @@ def reference():
             )
             values = ", ".join(f"`{value}`" for value in choices(schemas[key]))
             if key not in inherited:
-                lines.append(
-                    f"| `{key}` | {default} | {field.description}{values and f' Values: {values}.'} |"
-                )
+                meaning = field.description + (values and f" Values: {values}.")
+                rule = rule_for("data.sources" if inherited else f"{title.strip('[]')}.{key}")
+                lines.append(f"| `{key}` | {default} | {meaning} | {rule.value} |")
         if inherited:
             lines += ["", f"A source may also set {', '.join(f'`{key}`' for key in inherited)}."]
     return "\n".join(lines) + "\n"

@@ -3,6 +3,8 @@
 import math
 import subprocess
 import sys
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.reporting.history import read_lines
+from looptrain.storage.files import read_json
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, history, planned, same_weights, summary, write_config
@@ -88,42 +91,47 @@ def test_small_updates_add_up_under_bf16(tiny_run, tmp_path):
     assert moved.median().item() == pytest.approx(1e-3, rel=0.15)
 
 
+@contextmanager
+def noting_loss_scales(nan_in_step=None):
+    """Yields a list that gets the step's number and the loss scale of each backward pass."""
+    scales = []
+
+    def note(number, batch, loss):
+        total = loss.total * (math.nan if number == nan_in_step else 1)
+        total.register_hook(lambda grad: scales.append((number, round(grad.item() * sum(loss.counts)))))
+        return replace(loss, total=total)
+
+    with faults.hooked(on_loss=note):
+        yield scales
+
+
 def test_fp16_trains_fp32_weights_and_repeats_a_step_that_overflows(tiny_run, monkeypatch):
     head = LORA | {"lora.train_modules": ["lm_head"], "train.max_steps": 2}
     exact = looptrain.train(tiny_run(head, name="fp32"))
-    accumulate, scales = looptrain.loop.accumulate, []
-
-    def from_a_huge_scale(run, step, batches, scale):
-        scales.append(scale)
-        return accumulate(run, step, batches, scale * 2**12)
-
-    clip = looptrain.loop.clip
-    monkeypatch.setattr(looptrain.loop, "accumulate", from_a_huge_scale)
-    monkeypatch.setattr(looptrain.loop, "clip", lambda run, scale: clip(run, scale * 2**12))
-    half = looptrain.train(tiny_run(head, {"train.precision": "fp16"}))
-    assert len(scales) > 2 and half.summary["skipped_steps"] == 0
+    monkeypatch.setattr("looptrain.checkpoint.state.FIRST_LOSS_SCALE", 2.0**22)
+    with noting_loss_scales() as scales:
+        half = looptrain.train(tiny_run(head, {"train.precision": "fp16"}))
+    first = [scale for number, scale in scales if number == 1]
+    assert len(first) > 1 and first == pytest.approx([2 ** (22 - halvings) for halvings in range(len(first))])
+    assert scales[len(first)] == (2, pytest.approx(first[-1])) and half.summary["skipped_steps"] == 0
     assert {weight.dtype for weight in final_weights(half.output_dir).values()} == {torch.float32}
     norms = curve(half.output_dir, "train/grad_norm")
     assert norms == pytest.approx(curve(exact.output_dir, "train/grad_norm"), rel=0.01)
 
 
-def test_fp16_keeps_its_loss_scale_where_halving_it_did_not_help(tiny_run, monkeypatch):
-    clip, scales = looptrain.loop.clip, []
-
-    def nan_in_step_2(run, scale):
-        scales.append((run.state.step + 1, scale))
-        return math.nan if run.state.step == 1 else clip(run, scale)
-
-    monkeypatch.setattr(looptrain.loop, "clip", nan_in_step_2)
-    result = looptrain.train(tiny_run(LORA, {"train.precision": "fp16", "train.max_steps": 3}))
+def test_fp16_keeps_its_loss_scale_where_halving_it_did_not_help(tiny_run):
+    with noting_loss_scales(nan_in_step=2) as scales:
+        result = looptrain.train(tiny_run(LORA, {"train.precision": "fp16", "train.max_steps": 3}))
     assert result.summary["skipped_steps"] == 1
     assert scales[0] == (1, 2**14) and scales[-2:] == [(2, 1), (3, 2**14)]
 
 
-def test_a_run_that_stays_non_finite_fails(tiny_run, monkeypatch):
-    monkeypatch.setattr("looptrain.loop.clip", lambda *_: math.nan)
+def test_a_run_that_stays_non_finite_fails(tiny_run):
     config = tiny_run({"train.epochs": 3})
-    with pytest.raises(looptrain.LooptrainError, match="not finite in 10 steps in a row"):
+    with (
+        faults.hooked(on_loss=lambda _, __, loss: replace(loss, total=loss.total * math.nan)),
+        pytest.raises(looptrain.LooptrainError, match="not finite in 10 steps in a row"),
+    ):
         looptrain.train(config)
     assert summary(config.train.output_dir)["status"] == "failed"
 
@@ -158,7 +166,7 @@ def test_an_evaluation_leaves_the_nf4_gradient_alone(tiny_run, tmp_path):
 
 def test_evaluation_rows_that_are_trained_on_are_warned_of(tiny_run, sums_file, capsys):
     result = looptrain.train(tiny_run({"data.eval_path": str(sums_file), "train.max_steps": 1}))
-    assert looptrain.runtime.run_folder.read_json(result.output_dir / "preflight.json")["eval_overlap"] == 23
+    assert read_json(result.output_dir / "preflight.json")["eval_overlap"] == 23
     assert any("warning" in line and "23" in line for line in capsys.readouterr().err.splitlines())
 
 

@@ -1,43 +1,44 @@
-"""The settings that would help where a model or a micro-batch does not fit in memory."""
+"""The messages for a model or a micro-batch that does not fit, each with the settings that would help."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from looptrain.config.schema import Config, TrainConfig
+from looptrain.config.schema import ModelConfig, TrainConfig
 from looptrain.errors import InputError
 from looptrain.runtime.memory import is_out_of_memory
 
+Remedies = dict[str, bool]  # each piece of advice, and whether it applies
+
 
 @contextmanager
-def explaining_lack_of_memory(config: Config, device: torch.device) -> Iterator[None]:
-    """For loading and probing, which have no smaller setting to fall back on."""
+def explaining_lack_of_memory(model: ModelConfig, train: TrainConfig, device: torch.device) -> Iterator[None]:
+    """Turn running out of memory into an InputError. For loading and probing, which cannot retry smaller."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        train, is_quantized = config.train, config.model.quantization != "none"
+        is_quantized = model.quantization != "none"
         remedies = remedies_for_weights(is_quantized, train, device) | {
             "set train.gradient_checkpointing = true": train.gradient_checkpointing is not True,
             'set train.sharding = "fsdp" over several devices': train.sharding == "none" and not is_quantized,
             "end other programs that use this memory": True,
             "choose a smaller model": True,
         }
-        raise InputError(
-            f"{config.model.name} does not fit on {device}. {listed_remedies(remedies)}"
-        ) from None
+        raise InputError(f"{model.name} does not fit on {device}. {listed_remedies(remedies)}") from None
 
 
-def remedies_for_weights(is_quantized: bool, settings: TrainConfig, device: torch.device) -> dict[str, bool]:
-    lean_optimizer = "adafactor" if device.type == "mps" else "adamw_8bit"  # which has no kernel for MPS
+def remedies_for_weights(is_quantized: bool, settings: TrainConfig, device: torch.device) -> Remedies:
+    """Ways to make the weights and the optimizer's state smaller."""
+    smaller_optimizer = "adafactor" if device.type == "mps" else "adamw_8bit"  # MPS has no 8-bit kernels
+    may_change_optimizer = settings.optimizer == "adamw" and settings.sharding == "none"
     return {
         'use [lora] with model.quantization = "nf4"': not is_quantized,
-        f'set train.optimizer = "{lean_optimizer}"': settings.optimizer == "adamw"
-        and settings.sharding == "none",
+        f'set train.optimizer = "{smaller_optimizer}"': may_change_optimizer,
     }
 
 
-def listed_remedies(remedies: dict[str, bool]) -> str:
+def listed_remedies(remedies: Remedies) -> str:
     return f"To fit: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."

@@ -1,4 +1,4 @@
-"""How a loaded model will run here: probe its fast paths, fit its passes to memory, then time the options."""
+"""Setting a policy up for this machine: probe the fast paths, fit the memory, then time the options."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +9,10 @@ import numpy as np
 
 from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.autotune.timing import TimingTrials
-from looptrain.batching.step import Step
+from looptrain.batching.plan import Plan
 from looptrain.config.schema import TrainConfig
 from looptrain.data.prepare import PreparedData
+from looptrain.data.store.split import Split
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths, compilation_fault
 from looptrain.runtime.device import Choice
@@ -24,42 +25,47 @@ class Setup:
     memory: MemoryBudget
     choices: dict[str, Choice[Any]]
     fallbacks: dict[str, str]  # each fast path that was tried and is off, with the cause
-    has_unused_weights: bool
+    has_unused_weights: bool  # some trainable weight gets no gradient, which DDP must be told
 
 
 def set_up(
     policy: Policy,
     settings: TrainConfig,
     data: PreparedData,
-    first_step: Step,
-    steps_left: int,
+    plan: Plan,
+    resumed_at: int | None,
     processes: Processes,
     record: Path,
-    resuming: bool,
 ) -> Setup:
-    """A collective. It leaves the objective ready to train, with its weights as they were."""
-    longest = data.train.longest()
-    if settings.gradient_checkpointing is True:  # so that the probes need no more memory than training
+    """Leave the policy ready to train, with its weights unchanged. A collective.
+
+    `resumed_at` is the checkpoint's step, if there is one. `record` is the path of memory.json.
+    """
+    longest, first_step = data.train.longest(), plan.step(1)
+    if settings.gradient_checkpointing is True:  # on for the probes too, which might not fit without it
         policy.layers.recomputed = len(policy.layers)
     probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
-    if settings.tf32 and policy.device.type == "cuda":  # only now, since the probes want fp32 to be exact
+    if settings.tf32 and policy.device.type == "cuda":  # after the probes, which need exact fp32
         allow_tf32(policy)
     policy.train()
 
-    packing, most_step_tokens = probed.packing.value, _most_step_tokens(data, settings.global_batch_size)
-    memory = MemoryBudget(policy, settings, processes, packing, longest, most_step_tokens, record)
-    budget = memory.choose(first_step, resuming)
-    check = partial(compilation_fault, policy, longest, packing, data.max_length, processes.any_rank)
-    tuned = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
+    max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
+    memory = MemoryBudget(policy, settings, processes, longest, max_step_tokens, record)
+    fitted = memory.choose(first_step, resuming=resumed_at is not None)
+
+    check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
+    steps_left = plan.total_steps - (resumed_at or 0)
+    timed = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
     choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
     return Setup(
         memory,
-        choices | budget | tuned.choices,
-        probed.fallbacks | tuned.fallbacks,
+        choices | fitted | timed.choices,
+        probed.fallbacks | timed.fallbacks,
         probed.has_unused_weights,
     )
 
 
-def _most_step_tokens(data: PreparedData, rows: int) -> int:
-    examples = rows * int(data.train.row_field("examples").max())
-    return int(np.resize(np.sort(data.train.example_lengths)[::-1], examples).sum())
+def _max_step_tokens(split: Split, rows: int) -> int:
+    """An upper bound on the tokens in a step of this many rows."""
+    examples = rows * int(split.row_field("examples").max())
+    return int(np.resize(np.sort(split.example_lengths)[::-1], examples).sum())

@@ -1,4 +1,4 @@
-"""`auto` by measurement: time the candidates for `micro_batch_tokens` and `compile`, where that can pay."""
+"""Choosing `micro_batch_tokens` and `compile` by timing them, where the run is long enough to repay that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from looptrain.autotune.memory_budget import MemoryBudget
-from looptrain.batching.collators import Batch, collate
+from looptrain.batching.collators import Batch, batches_for_rank
 from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import LooptrainError, cause_of
@@ -19,23 +19,24 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import using_random_state
 from looptrain.terminal import say
 
-# Sizes of pass to try, as multiples of the first guess. A CPU's was measured, and larger ones cost memory.
+# The sizes to try, as multiples of the default. A CPU tries none: its default comes from the benchmark.
 SIZE_FACTORS = {"cpu": (), "mps": (0.5, 2), "cuda": (0.25, 0.5, 2, 4)}
-_LIKELY_GAIN = 0.1  # of a run's time; a trial is made only where this much would repay it
-_COMPILE_SECONDS = 90  # about what compiling a layer takes, before anything is cached
-_CLEARLY_FASTER = 0.97  # closer times are noise, and the first guess stays
-_TIMED_PASSES, _REPEATS = 2, 2
+_LIKELY_GAIN = 0.1  # a trial is made only if saving this share of the run's time would repay it
+_COMPILE_SECONDS = 90  # about what compiling takes when nothing is cached
+_CLEARLY_FASTER = 0.97  # a candidate must beat the default by this factor, or the difference may be noise
+_TIMED_MICRO_BATCHES, _REPEATS = 2, 2
+_TOO_SHORT = "the run is too short to repay it"
 
 
 @dataclass(frozen=True)
-class Tuned:
+class TimedChoices:
     choices: dict[str, Choice[Any]]
     fallbacks: dict[str, str]
 
 
 @dataclass
 class TimingTrials:
-    """Its methods are collectives: every rank makes the same trials, and the slowest one's time counts."""
+    """Its methods are collectives: every rank makes the same trials, and the slowest rank's time counts."""
 
     policy: Policy
     memory: MemoryBudget
@@ -45,47 +46,44 @@ class TimingTrials:
     steps_left: int
     compilation_fault: Callable[[], str | None]
 
-    def tune(self) -> Tuned:
-        """Leave the objective and the memory's budget at the fastest setting."""
+    def tune(self) -> TimedChoices:
+        """Leave the policy and the memory budget at the fastest setting, and the random state unchanged."""
         with using_random_state(self.policy.device):
             size = self._choose_size()
             compile, fault = self._choose_compile()
-        return Tuned(size | {"compile": compile}, {COMPILED: fault} if fault else {})
+        return TimedChoices(size | {"compile": compile}, {COMPILED: fault} if fault else {})
 
     def _choose_size(self) -> dict[str, Choice[Any]]:
         memory, factors = self.memory, SIZE_FACTORS[self.policy.device.type]
         if self.settings.micro_batch_tokens != "auto" or memory.is_recorded or not factors:
             return {}
-        first = memory.budget.tokens
-        sizes = {len(self._passes(first)): first}  # sizes that give as many passes lay the step out alike
-        for tokens in sorted((int(first * factor) for factor in factors), key=lambda each: abs(each - first)):
-            sizes.setdefault(len(self._passes(tokens)), tokens)
+        default = memory.budget.tokens
+        count = len(self._batches(default))
+        sizes = {count: default}  # by the number of micro-batches, since equal numbers give equal layouts
+        for tokens in sorted((int(default * each) for each in factors), key=lambda size: abs(size - default)):
+            sizes.setdefault(len(self._batches(tokens)), tokens)
         step_seconds = self._rough_step_seconds()
-        cost = len(sizes) * _REPEATS * step_seconds * min(1, _TIMED_PASSES / len(self._passes(first)))
+        cost = len(sizes) * _REPEATS * step_seconds * min(1, _TIMED_MICRO_BATCHES / count)
         if len(sizes) == 1 or not self._repays(cost, step_seconds):
             return {}
-        seconds = {
-            tokens: self._time(tokens) for tokens in sizes.values() if tokens <= first or memory.fits(tokens)
-        }
-        best = min(seconds, key=lambda tokens: seconds[tokens] * (_CLEARLY_FASTER if tokens == first else 1))
+        seconds = {size: self._time(size) for size in sizes.values() if size <= default or memory.fits(size)}
+        best = min(seconds, key=lambda size: seconds[size] * (_CLEARLY_FASTER if size == default else 1))
         memory.keep_measured(tokens=best)
-        times = ", ".join(f"{tokens}: {seconds[tokens]:.3g} s" for tokens in sorted(seconds))
+        times = ", ".join(f"{size}: {seconds[size]:.3g} s" for size in sorted(seconds))
         return {"micro_batch_tokens": Choice(best, f"timed for a step at {times}")}
 
     def _choose_compile(self) -> tuple[Choice[bool], str | None]:
-        """Also why compilation failed, where it did."""
+        """Whether to compile, and the cause if compiling was tried and failed."""
         memory, eager_seconds = self.memory, None
-        if self.settings.compile is False:
-            return configured(False), None
-        if self.settings.compile is True:
-            choice = configured(True)
+        if self.settings.compile != "auto":
+            choice = configured(self.settings.compile)
         elif memory.is_recorded:
             choice = Choice(memory.compile, "as recorded for this hardware")
         elif self._repays(_COMPILE_SECONDS, self._rough_step_seconds()):
             eager_seconds = self._time(memory.budget.tokens)
-            choice = Choice(self._repays(_COMPILE_SECONDS, eager_seconds), "the run is too short to repay it")
+            choice = Choice(self._repays(_COMPILE_SECONDS, eager_seconds), _TOO_SHORT)
         else:
-            choice = Choice(False, "the run is too short to repay it")
+            choice = Choice(False, _TOO_SHORT)
         if not choice.value:
             return choice, None
         if fault := self._turn_compilation_on():
@@ -93,63 +91,60 @@ class TimingTrials:
         if eager_seconds is None:
             return choice, None
         compiled_seconds = self._time(memory.budget.tokens)
-        pays = compiled_seconds < _CLEARLY_FASTER * eager_seconds
-        self._use_compilation(pays)
-        memory.keep_measured(compile=pays)
-        return Choice(
-            pays, f"a step took {compiled_seconds:.3g} s compiled and {eager_seconds:.3g} s eagerly"
-        ), None
+        is_faster = compiled_seconds < _CLEARLY_FASTER * eager_seconds
+        self._use_compilation(is_faster)
+        memory.keep_measured(compile=is_faster)
+        times = f"a step took {compiled_seconds:.3g} s compiled and {eager_seconds:.3g} s eagerly"
+        return Choice(is_faster, times), None
 
     def _turn_compilation_on(self) -> str | None:
-        """Returns what is wrong, where it is left off."""
-        fault = self._on_any_rank(missing_compiler(self.policy.device))
+        """Compile and probe the layers. If that fails, leave compilation off and return the cause."""
+        fault = self._first_of_any_rank(missing_compiler(self.policy.device))
         if not self.policy.layers:
-            fault = "this model's layers are not of a kind that looptrain can find"
+            fault = "looptrain cannot find this model's decoder layers"
         if fault:
             return fault
         say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
-        torch.compiler.reset()  # an earlier run's graphs would count against the compiler's limit
+        torch.compiler.reset()  # graphs from an earlier run in this process would count against its limit
         self._use_compilation(True)
         try:
-            # The compiler tunes its kernels for the first size that it sees, so the largest pass comes first.
+            # The compiler tunes its kernels for the first size that it sees, so the largest comes first.
             fault = None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, LooptrainError):
                 raise
-            self.policy.abandon_pass()
+            self.policy.recover_from_exception()
             fault = f"it raised {cause_of(error)}"
-        fault = self._on_any_rank(fault) or self.compilation_fault()
+        fault = self._first_of_any_rank(fault) or self.compilation_fault()
         self._use_compilation(not fault)
         return fault
 
     def _use_compilation(self, on: bool) -> None:
         self.policy.use_paths([path for path in self.policy.paths if path != COMPILED] + [COMPILED] * on)
 
-    def _on_any_rank(self, fault: str | None) -> str | None:
+    def _first_of_any_rank(self, fault: str | None) -> str | None:
         return next(filter(None, self.processes.all_gather(fault)), None)
 
     def _repays(self, cost: float, step_seconds: float) -> bool:
         return _LIKELY_GAIN * step_seconds * self.steps_left > cost
 
     def _rough_step_seconds(self) -> float:
-        """From the trial of the worst pass, so that a short run pays nothing to learn that it is short."""
-        tokens = sum(batch.size for batch in self._passes(self.memory.budget.tokens))
+        """A step's time, estimated from the memory trial so that a short run needs no trial of its own."""
+        tokens = sum(batch.size for batch in self._batches(self.memory.budget.tokens))
         return max(self.processes.all_gather(self.memory.seconds_per_token * tokens))
 
-    def _passes(self, tokens: int) -> list[Batch]:
+    def _batches(self, tokens: int) -> list[Batch]:
         layout = replace(self.memory.layout, max_tokens=tokens)
-        return [
-            collate(each, layout.packing) for each in layout.split(self.step.examples)[self.processes.rank]
-        ]
+        return batches_for_rank(self.step.groups, layout, self.processes.rank)
 
     def _time(self, tokens: int) -> float:
-        """The seconds for a step in passes of this size, scaled up from its first few."""
-        batches, times = self._passes(tokens), []
-        for _ in range(_REPEATS):  # the first also pays for kernels and memory that are new to this size
+        """The seconds for a step in micro-batches of this size, scaled up from its first few."""
+        batches, times = self._batches(tokens), []
+        for _ in range(_REPEATS):  # the first time is slower, since this size's kernels and memory are new
             started = now(self.policy.device)
-            for batch in batches[:_TIMED_PASSES]:
-                self.policy(batch.to(self.policy.device)).total.backward()
+            for batch in batches[:_TIMED_MICRO_BATCHES]:
+                self.policy.cross_entropy(batch).total.backward()
             times.append(now(self.policy.device) - started)
             self.policy.zero_grad()
         sizes = [batch.size for batch in batches]
-        return max(self.processes.all_gather(min(times) * sum(sizes) / sum(sizes[:_TIMED_PASSES])))
+        return max(self.processes.all_gather(min(times) * sum(sizes) / sum(sizes[:_TIMED_MICRO_BATCHES])))

@@ -1,30 +1,39 @@
-"""From the examples of one pass to tensors. The shift from tokens to their targets happens here, once."""
+"""From a micro-batch's examples to tensors. The shift from inputs to targets happens here, and only here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.layout import Packing
-from looptrain.batching.step import MicroBatch
+from looptrain.batching.layout import Layout, Packing
+from looptrain.batching.step import Group, examples_of, ungrouped
 from looptrain.batching.tree import Indices, Tree, build_tree, input_tokens
 from looptrain.data.example import Example
-
-_FILLER = Example(np.zeros(2, np.int32), np.array([False, True]))
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A prediction is a position and a token that follows it. Examples may have one in common."""
+    """A micro-batch as tensors.
 
-    examples: MicroBatch
-    inputs: dict[str, Tensor]  # keywords for the model
-    tree: Tree | None  # set where attention has to follow it
+    A prediction is a position in the inputs together with the token that should follow it. Where examples
+    share a prefix, several of their targets can be one prediction, which is then computed once.
+    """
+
+    groups: Sequence[Group]
+    inputs: dict[str, Tensor]  # the model's keyword arguments
+    tree: Tree | None  # set where attention has to follow a prefix tree
     predictors: Tensor  # each prediction's position in the flattened inputs
-    target_ids: Tensor  # its token
-    weights: Tensor  # and how many examples make it
-    predictions: list[Indices]  # for each example, the prediction of each of its targets
+    target_ids: Tensor  # each prediction's token
+    repeats: Tensor  # how many targets each prediction stands for
+    prediction_of_target: Tensor  # for the targets of all examples, in order
+    example_of_target: Tensor
+    is_filler: bool = False  # run only so that this rank joins the others' collectives; it counts for nothing
+
+    @property
+    def examples(self) -> list[Example]:
+        return examples_of(self.groups)
 
     @property
     def size(self) -> int:
@@ -37,22 +46,39 @@ class Batch:
             inputs={name: to_device(tensor, device) for name, tensor in self.inputs.items()},
             predictors=to_device(self.predictors, device),
             target_ids=to_device(self.target_ids, device),
-            weights=to_device(self.weights, device),
+            repeats=to_device(self.repeats, device),
+            prediction_of_target=to_device(self.prediction_of_target, device),
         )
 
-    def sum_by_example(self, values: Tensor) -> list[float]:
-        on_host = values.float().cpu().numpy()
-        return [float(on_host[own].sum(dtype=np.float64)) for own in self.predictions[: len(self.examples)]]
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """From a value for each target to a sum for each example, in float64 where the device has it."""
+        values = values.float() if values.is_mps else values.double()
+        owners = to_device(self.example_of_target, values.device)
+        return values.new_zeros(len(self.examples)).index_add(0, owners, values)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from pinned memory does not wait for the passes before it."""
+    """Copy from the host. On CUDA it goes through pinned memory, so that it waits for no earlier kernel."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def collate(micro_batch: MicroBatch, packing: Packing) -> Batch:
-    """An empty micro-batch gives a filler of weight zero, which keeps its rank in step with the others."""
-    examples = micro_batch or [_FILLER]
+def batches_for_rank(groups: Sequence[Group], layout: Layout, rank: int) -> list[Batch]:
+    """This rank's share of a step. Where it has fewer micro-batches than the others, fillers are added."""
+
+    def filler() -> Batch:
+        shortest = min(groups, key=lambda group: sum(map(len, group)))
+        return replace(collate_groups([shortest], layout.packing), is_filler=True)
+
+    return [collate_groups(own, layout.packing) if own else filler() for own in layout.split(groups)[rank]]
+
+
+def collate(examples: Sequence[Example], packing: Packing) -> Batch:
+    """One batch in which each example is a group of its own."""
+    return collate_groups(ungrouped(examples), packing)
+
+
+def collate_groups(groups: Sequence[Group], packing: Packing) -> Batch:
+    examples = examples_of(groups)
     tree = None if packing == "padded" else build_tree(examples, share=packing == "tree")
     if tree is None:
         inputs, paths = _pad(examples)
@@ -61,26 +87,28 @@ def collate(micro_batch: MicroBatch, packing: Packing) -> Batch:
     targets = [np.flatnonzero(example.is_target) for example in examples]
     predictors = np.concatenate([path[at - 1] for path, at in zip(paths, targets, strict=True)])
     target_ids = np.concatenate([example.input_ids[example.is_target] for example in examples])
-    pairs, pair_of_target, counts = np.unique(
+    # A position and its token are packed into one integer, so that `unique` finds the repeated pairs.
+    pairs, pair_of_target, repeats = np.unique(
         predictors << 32 | target_ids, return_inverse=True, return_counts=True
     )
     return Batch(
-        examples=micro_batch,
+        groups=groups,
         inputs={name: torch.from_numpy(array) for name, array in inputs.items()},
         tree=tree if packing == "tree" else None,
         predictors=torch.from_numpy(pairs >> 32),
         target_ids=torch.from_numpy(pairs & 0xFFFFFFFF),
-        weights=torch.from_numpy(counts * bool(micro_batch)).float(),
-        predictions=np.split(pair_of_target, np.cumsum([len(at) for at in targets])[:-1]),
+        repeats=torch.from_numpy(repeats).float(),
+        prediction_of_target=torch.from_numpy(pair_of_target),
+        example_of_target=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(at) for at in targets])),
     )
 
 
 def _pad(examples: list[Example]) -> tuple[dict[str, Indices], list[Indices]]:
-    """Padding goes on the right, where a causal model cannot see it, so any token will do."""
-    contexts = [input_tokens(example) for example in examples]
-    width = max(len(ids) for ids in contexts)
+    """Pad on the right, where a causal model cannot see it. Also returns each example's flat positions."""
+    rows = [input_tokens(example) for example in examples]
+    width = max(map(len, rows))
     input_ids, attention_mask = np.zeros((2, len(examples), width), np.int64)
-    for row, ids in enumerate(contexts):
+    for row, ids in enumerate(rows):
         input_ids[row, : len(ids)], attention_mask[row, : len(ids)] = ids, 1
-    paths = [row * width + np.arange(len(ids)) for row, ids in enumerate(contexts)]
+    paths = [row * width + np.arange(len(ids)) for row, ids in enumerate(rows)]
     return {"input_ids": input_ids, "attention_mask": attention_mask}, paths

@@ -1,4 +1,4 @@
-"""Lay a step's examples out over ranks and passes. No layout changes the update."""
+"""Dividing a step into micro-batches, and those among the ranks. No layout changes the update."""
 
 import heapq
 import math
@@ -8,63 +8,68 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from looptrain.batching.step import MicroBatch
-from looptrain.batching.tree import input_tokens, sort_by_prefix
-from looptrain.data.example import Example
+from looptrain.batching.step import Group, MicroBatch
+from looptrain.batching.tree import count_nodes, input_tokens, sort_by_prefix
 
 Packing = Literal["tree", "flat", "padded"]
-Cost = Callable[[int, int], int]  # the tokens computed for a slice of the sorted examples
+Cost = Callable[[int, int], int]  # the tokens that the sorted groups from `start` to `stop` would compute
+DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 
 
 @dataclass(frozen=True)
 class Layout:
     packing: Packing
-    max_tokens: int  # for one pass; a longer example runs alone
-    min_micro_batches: int = 1
+    max_tokens: int  # in one micro-batch; a longer group gets a micro-batch to itself
+    min_micro_batches: int = 1  # on each rank
     world_size: int = 1
 
-    def split(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
-        """For each rank, its passes. Every rank has as many; an empty one is a filler."""
-        ordered, cost = self._sorted(examples)
+    def split(self, groups: Sequence[Group]) -> list[list[MicroBatch]]:
+        """Each rank's micro-batches. All ranks get equally many, so the last ones may be empty."""
+        ordered, cost = self._sorted(groups)
         needed = len(_cut(len(ordered), cost, self.max_tokens))
-        passes = max(self.min_micro_batches, math.ceil(needed / self.world_size))
-        slots = passes * self.world_size
-        # The lowest cap that needs no more slots makes the passes even.
-        cap = bisect_left(
-            range(self.max_tokens), True, key=lambda n: len(_cut(len(ordered), cost, n)) <= slots
+        per_rank = max(self.min_micro_batches, math.ceil(needed / self.world_size))
+        slots = per_rank * self.world_size
+        # The lowest token limit that needs no more micro-batches makes them even in size.
+        limit = bisect_left(
+            range(self.max_tokens), True, key=lambda tokens: len(_cut(len(ordered), cost, tokens)) <= slots
         )
-        parts = sorted(_cut(len(ordered), cost, cap), key=lambda part: -cost(*part))
-        ranks: list[list[tuple[int, int]]] = [[] for _ in range(self.world_size)]
-        loads = [(0, number) for number in range(self.world_size)]  # a heap of the ranks that have room
-        for part in parts:
-            load, number = heapq.heappop(loads)
-            ranks[number].append(part)
-            if len(ranks[number]) < passes:
-                heapq.heappush(loads, (load + cost(*part), number))
-        longest = max(len(rank) for rank in ranks)
-        return [[ordered[a:b] for a, b in rank] + [[]] * (longest - len(rank)) for rank in ranks]
+        largest_first = sorted(_cut(len(ordered), cost, limit), key=lambda span: -cost(*span))
+        ranks: list[list[MicroBatch]] = [[] for _ in range(self.world_size)]
+        loads = [(0, rank) for rank in range(self.world_size)]  # a heap of the ranks that can take more
+        for start, stop in largest_first:
+            load, rank = heapq.heappop(loads)
+            ranks[rank].append(ordered[start:stop])
+            if len(ranks[rank]) < per_rank:
+                heapq.heappush(loads, (load + cost(start, stop), rank))
+        most = max(map(len, ranks))
+        return [own + [[]] * (most - len(own)) for own in ranks]
 
-    def _sorted(self, examples: Sequence[Example]) -> tuple[list[Example], Cost]:
-        """Neighbours in this order share prefixes, or waste little padding."""
+    def _sorted(self, groups: Sequence[Group]) -> tuple[list[Group], Cost]:
+        """Order the groups so that neighbours share a prefix, or have similar lengths."""
         if self.packing == "tree":
-            order, shared = sort_by_prefix(examples)
-            ordered = [examples[index] for index in order]
+            # Only each group's first example is compared, so the cost may be too high but never too low.
+            order, shared = sort_by_prefix([group[0] for group in groups])
+            ordered = [groups[index] for index in order]
+            sizes = [count_nodes(group) for group in ordered]
         else:
-            ordered, shared = sorted(examples, key=lambda each: len(input_tokens(each))), [0] * len(examples)
-        lengths = [len(input_tokens(example)) for example in ordered]
+            ordered, shared = sorted(groups, key=_longest), [0] * len(groups)
+            sizes = [sum(len(input_tokens(example)) for example in group) for group in ordered]
         if self.packing == "padded":
-            return ordered, lambda a, b: (b - a) * lengths[b - 1]
-        added = [0, *accumulate(length - common for length, common in zip(lengths, shared, strict=True))]
-        return ordered, lambda a, b: added[b] - added[a] + shared[a]
+            rows, widths = [0, *accumulate(map(len, ordered))], [_longest(group) for group in ordered]
+            return ordered, lambda start, stop: (rows[stop] - rows[start]) * widths[stop - 1]
+        new = [0, *accumulate(size - common for size, common in zip(sizes, shared, strict=True))]
+        return ordered, lambda start, stop: new[stop] - new[start] + shared[start]
 
 
-def _cut(count: int, cost: Cost, cap: int) -> list[tuple[int, int]]:
-    parts, start = [], 0
-    for end in range(1, count + 1):
-        if end == count or cost(start, end + 1) > cap:
-            parts.append((start, end))
-            start = end
-    return parts
+def _longest(group: Group) -> int:
+    return max(len(input_tokens(example)) for example in group)
 
 
-DEFAULT_MICRO_BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
+def _cut(count: int, cost: Cost, limit: int) -> list[tuple[int, int]]:
+    """Cut the sorted groups into spans that each cost at most `limit`."""
+    spans, start = [], 0
+    for stop in range(1, count + 1):
+        if stop == count or cost(start, stop + 1) > limit:
+            spans.append((start, stop))
+            start = stop
+    return spans

@@ -7,44 +7,46 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from looptrain.batching.step import Step
-from looptrain.config.schema import Config
+from looptrain.batching.step import Step, ungrouped
+from looptrain.config.schema import TrainConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import apportion, shuffled
 
 
 class Plan:
-    def __init__(self, data: PreparedData, config: Config) -> None:
-        train = config.train
-        self._split, self._seed, self._batch = data.train, train.seed, train.global_batch_size
-        self.steps_per_epoch = math.ceil(len(data.train) / self._batch)
-        self.total_steps = train.max_steps or _share_of(self.steps_per_epoch, train.epochs)
-        self.warmup_steps = (
-            int(train.warmup) if train.warmup >= 1 else _share_of(self.total_steps, train.warmup)
-        )
-        weights = [source.weight for source in config.data.all_sources()]
-        self._sizes: list[int] = np.diff(data.train.starts).tolist()
-        # An epoch always has as many rows as the split. Weights decide whose rows they are.
-        self.rows_per_epoch = (
-            apportion(len(data.train), [weight or 1 for weight in weights]) if any(weights) else self._sizes
-        )
+    """A run's steps: how many there are, and the rows of each."""
+
+    def __init__(self, data: PreparedData, settings: TrainConfig) -> None:
+        self._split, self._seed, self._batch_size = data.train, settings.seed, settings.global_batch_size
+        self.steps_per_epoch = math.ceil(len(data.train) / self._batch_size)
+        self.total_steps = settings.max_steps or _share_of(self.steps_per_epoch, settings.epochs)
+        warmup = settings.warmup
+        self.warmup_steps = int(warmup) if warmup >= 1 else _share_of(self.total_steps, warmup)
+        self._source_sizes: list[int] = np.diff(data.train.starts).tolist()
+        # An epoch always has as many rows as the training split. Weights decide each source's share of them.
+        self.rows_per_epoch = self._source_sizes
+        if any(data.source_weights):
+            self.rows_per_epoch = apportion(len(data.train), [weight or 1 for weight in data.source_weights])
         self._order = lru_cache(maxsize=2)(self._epoch_order)
 
     def step(self, number: int) -> Step:
+        """The step before its method has prepared it: each example is a group, and counts once."""
         epoch, index = divmod(number - 1, self.steps_per_epoch)
-        rows = self._order(epoch)[index * self._batch : (index + 1) * self._batch]
+        rows = self._order(epoch)[index * self._batch_size : (index + 1) * self._batch_size]
+        groups = ungrouped(example for row in rows.tolist() for example in self._split.examples(row))
         return Step(
+            groups,
+            denominator=len(groups),
             number=number,
             epoch=number / self.steps_per_epoch,
             ends_epoch=index + 1 == self.steps_per_epoch,
-            examples=[example for row in rows.tolist() for example in self._split.examples(row)],
         )
 
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
-        """Each source goes on where the last epoch left it, so no row repeats before all have been seen."""
+        """An epoch's shuffled rows. A source repeats no row until all of its rows have been used."""
         drawn = []
-        for source, (size, count) in enumerate(zip(self._sizes, self.rows_per_epoch, strict=True)):
-            first_lap, offset = divmod(epoch * count, size)
+        for source, (size, count) in enumerate(zip(self._source_sizes, self.rows_per_epoch, strict=True)):
+            first_lap, offset = divmod(epoch * count, size)  # a lap goes once through the source's rows
             laps = range(first_lap, first_lap + (offset + count) // size + 1)
             stream = np.concatenate([shuffled(np.arange(size), self._seed, source, lap) for lap in laps])
             drawn.append(self._split.starts[source] + stream[offset : offset + count])
@@ -53,4 +55,4 @@ class Plan:
 
 
 def _share_of(count: int, share: float) -> int:
-    return math.ceil(count * Fraction(str(share)))  # in floats, 100 * 0.07 rounds up to 8
+    return math.ceil(count * Fraction(str(share)))  # in floats, 100 * 0.07 would round up to 8

@@ -1,18 +1,27 @@
 """A step: the examples of one optimizer update."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from looptrain.data.example import Example
 
+Group = Sequence[Example]  # examples that must share a micro-batch, such as a chosen and a rejected answer
+MicroBatch = list[Group]  # what one rank puts through the model at once
+
 
 @dataclass(frozen=True)
 class Step:
-    """The examples of one update. It depends on the data, the seed and its number alone."""
+    """It depends on the data, the seed and its number, and never on the hardware."""
 
-    number: int  # from 1
-    epoch: float  # epochs done once this step is taken
-    ends_epoch: bool
-    examples: list[Example]
+    groups: Sequence[Group]
+    denominator: float  # the summed loss is divided by this
+    number: int = 0  # from 1; held-out rows are evaluated as step 0
+    epoch: float = 0  # the epochs done once this step is taken
+    ends_epoch: bool = False
+
+    @property
+    def examples(self) -> list[Example]:
+        return examples_of(self.groups)
 
     @property
     def targets(self) -> int:
@@ -23,5 +32,10 @@ class Step:
         return sum(len(example) for example in self.examples)
 
 
-# The examples of one pass on one rank: the only type that depends on hardware. Empty for a filler.
-MicroBatch = list[Example]
+def ungrouped(examples: Iterable[Example]) -> list[Group]:
+    """Each example as a group of its own."""
+    return [(example,) for example in examples]
+
+
+def examples_of(groups: Iterable[Group]) -> list[Example]:
+    return [example for group in groups for example in group]

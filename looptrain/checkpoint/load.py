@@ -6,51 +6,58 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from looptrain.checkpoint.shards import Scalars, read_shards
+from looptrain.checkpoint.signature import Signature
 from looptrain.checkpoint.state import TrainingState
 from looptrain.errors import InputError
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import refuse_newer
+from looptrain.runtime.summary import refuse_newer
 from looptrain.storage import files
 from looptrain.terminal import warn
 
 MANIFEST_FILE, STATE_FILE = "manifest.json", "state.json"
+KnownHashes = Collection[tuple[str, str]]  # the names and hashes of files that have just been read
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One whose files have matched their hashes."""
+    """A checkpoint whose files have matched their hashes."""
 
     path: Path
     state: TrainingState
-    signature: dict[str, Any]  # the settings and fingerprints that decide what is learnt
+    signature: Signature
     shards: int
-    numbers: Scalars
+    scalars: Scalars
     hashes: dict[str, str]
 
     def load(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        read_shards(
-            [self.path / shard_name(rank) for rank in range(self.shards)], model, optimizers, self.numbers
-        )
+        """Copy its weights into the model, and its optimizer state into any optimizers given."""
+        shards = [self.path / shard_name(rank) for rank in range(self.shards)]
+        read_shards(shards, model, optimizers, self.scalars)
 
 
-def open_checkpoint(path: Path, hashed: Collection[tuple[str, str]] = ()) -> Checkpoint:
-    """Raises ValueError with what is wrong where it is damaged.
+def saved_steps(folder: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in folder.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
 
-    `hashed` has the names and hashes of files that were just read. Those that match are not read again.
-    """
+
+def shard_name(rank: int) -> str:
+    return f"shard-{rank}.safetensors"
+
+
+def open_checkpoint(path: Path, known: KnownHashes = ()) -> Checkpoint:
+    """Check a checkpoint's files, and read its state. Raises ValueError with the fault if it is damaged."""
     try:
         manifest = files.read_json(path / MANIFEST_FILE)
         refuse_newer(manifest["format_version"], path)
 
         def verify(name: str) -> None:
             expected = manifest["files"][name]
-            if (name, expected) not in hashed and files.sha256(path / name) != expected:
+            if (name, expected) not in known and files.sha256(path / name) != expected:
                 raise ValueError(f"{name} was altered or cut short")
 
         verify(STATE_FILE)
@@ -66,75 +73,67 @@ def open_checkpoint(path: Path, hashed: Collection[tuple[str, str]] = ()) -> Che
 
 
 def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
+    """Open a checkpoint that the user has named. Any fault is an InputError that ends in `remedy`."""
     try:
         return open_checkpoint(path)
     except (ValueError, OSError) as fault:
-        raise InputError(f"{path} is not a whole checkpoint: {fault}. {remedy}") from None
+        raise InputError(f"{path} is not a complete checkpoint: {fault}. {remedy}") from None
 
 
-def newest_intact(folder: Path, processes: Processes, sharded: bool = False) -> Checkpoint | None:
-    """A collective. Damaged ones that are newer are reported and set aside."""
+def newest_intact(folder: Path, processes: Processes) -> Checkpoint | None:
+    """The newest undamaged checkpoint. Newer, damaged ones are reported and set aside. A collective."""
 
-    def tidied() -> list[int]:
+    def list_steps() -> list[int]:
         _refuse_foreign(folder)
         files.clean_up_after_kill(folder)
         return saved_steps(folder)
 
-    steps = processes.on_main(tidied)
+    steps = processes.on_main(list_steps)
     for step in reversed(steps):
-        then = "The one before it is used" if step > steps[0] else "No other is left"
-        if found := open_or_set_aside(folder / f"step-{step}", then, processes, sharded):
+        consequence = "The one before it is used" if step > steps[0] else "No other is left"
+        if found := open_or_set_aside(folder / f"step-{step}", consequence, processes):
             return found
     return None
 
 
-def open_or_set_aside(path: Path, then: str, processes: Processes, sharded: bool) -> Checkpoint | None:
-    """A collective. Only a sharded run shares the hashing out: in others, a rank may see another copy."""
-    hashed = _hash_together(path, processes) if sharded else set()
-    return processes.on_main(lambda: _open_on_main_rank(path, then, hashed))
+def open_or_set_aside(path: Path, consequence: str, processes: Processes) -> Checkpoint | None:
+    """Open a checkpoint. If it is damaged, rename it and warn, ending with `consequence`. A collective."""
+    # Only under FSDP are all ranks sure to see the same files, so only then do they share the hashing.
+    known = _hash_on_all_ranks(path, processes) if processes.is_sharded else set()
+    return processes.on_main(lambda: _open_on_main_rank(path, consequence, known))
 
 
-def _hash_together(path: Path, processes: Processes) -> set[tuple[str, str]]:
+def _hash_on_all_ranks(path: Path, processes: Processes) -> KnownHashes:
     names = processes.on_main(lambda: sorted(file.name for file in path.glob("shard-*.safetensors")))
     own = []
     for name in names[processes.rank :: processes.world_size]:
-        with suppress(OSError):  # rank 0 then reads it, and says what is wrong
+        with suppress(OSError):  # rank 0 then tries the file itself, and reports the fault
             own.append((name, files.sha256(path / name)))
     return {pair for pairs in processes.all_gather(own) for pair in pairs}
 
 
-def _open_on_main_rank(path: Path, then: str, hashed: Collection[tuple[str, str]]) -> Checkpoint | None:
+def _open_on_main_rank(path: Path, consequence: str, known: KnownHashes) -> Checkpoint | None:
     try:
-        return open_checkpoint(path, hashed)
-    except OSError as error:  # perhaps only for now, so it is not given up
+        return open_checkpoint(path, known)
+    except OSError as error:  # the fault may be temporary, so the checkpoint is not set aside
         raise InputError(
-            f"Cannot read {error.filename or path}: {error.strerror}. Mend that, or move {path} away to "
-            "continue without it."
+            f"Cannot read {error.filename or path}: {error.strerror}. Check the disk and the permissions, or "
+            f"move {path} away to continue without it."
         ) from None
     except ValueError as fault:
         if path.exists():
             aside = files.set_aside(path)
-            warn(f"checkpoint {path} is damaged: {fault}. It is set aside as {aside.name}. {then}.")
+            warn(f"checkpoint {path} is damaged: {fault}. It is set aside as {aside.name}. {consequence}.")
         else:
-            warn(f"checkpoint {path} is missing. {then}.")
+            warn(f"checkpoint {path} is missing. {consequence}.")
     return None
 
 
 def _refuse_foreign(folder: Path) -> None:
-    """Another program's `step-N` would be taken for a damaged checkpoint, or deleted as an old one."""
+    """Refuse another program's `step-N`, which would be set aside as damaged or deleted as old."""
     for path in (folder / f"step-{step}" for step in saved_steps(folder)):
         names = {entry.name for entry in files.entries_of(path, "[!.]*")}
         ours = names & {MANIFEST_FILE, STATE_FILE, shard_name(0)}
-        if not path.is_dir() or (
-            len(ours) < 2 and any(not name.startswith("shard-") for name in names - ours)
-        ):
+        has_other_files = any(not name.startswith("shard-") for name in names - ours)
+        if not path.is_dir() or (len(ours) < 2 and has_other_files):
             raise InputError(f"{path} is not a looptrain checkpoint. Move it, or set another checkpoint.dir.")
-
-
-def saved_steps(folder: Path) -> list[int]:
-    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in folder.glob("step-*"))
-    return sorted(int(match[1]) for match in matches if match)
-
-
-def shard_name(rank: int) -> str:
-    return f"shard-{rank}.safetensors"

@@ -1,4 +1,4 @@
-"""Checkpoints: whole or absent, checked before use, and deleted only once a successor is durable."""
+"""Writing checkpoints. Each is complete or absent, and an old one is deleted only once a newer is on disk."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -6,18 +6,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.checkpoint.load import MANIFEST_FILE, STATE_FILE, saved_steps, shard_name
+from looptrain.checkpoint.load import MANIFEST_FILE, STATE_FILE, Checkpoint, saved_steps, shard_name
 from looptrain.checkpoint.shards import Scalars, write_shard
+from looptrain.checkpoint.signature import Signature
 from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig, seconds
 from looptrain.errors import LooptrainError
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import FORMAT_VERSION
+from looptrain.runtime.summary import FORMAT_VERSION
 from looptrain.storage import files
 from looptrain.terminal import warn
 
@@ -28,24 +28,25 @@ class CheckpointWriter:
         folder: Path,
         settings: CheckpointConfig,
         processes: Processes,
-        sharded: bool,
-        signature: dict[str, Any],
+        signature: Signature,
+        resumed_from: Checkpoint | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.folder, self.sharded, self.signature = folder, sharded, signature
+        self.folder, self._signature = folder, signature
         self._settings, self._processes, self._clock = settings, processes, clock
         self._saved_at = clock()
-        self._publisher = ThreadPoolExecutor(1, "looptrain-checkpoint")
-        self._publishing: Future[None] | None = None
-        self.saved: TrainingState | None = None  # the state in the newest checkpoint
-        self.save_seconds = 0.0  # until it was durable; known to rank 0 alone
+        self._saved_state = replace(resumed_from.state) if resumed_from else None
+        self._flusher = ThreadPoolExecutor(1, "looptrain-checkpoint")
+        self._flushing: Future[None] | None = None
+        self.save_seconds = 0.0  # the last save's, until it was on disk; known on rank 0 only
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def due(self, step: int, ends_epoch: bool) -> bool:
-        if self._publishing and self._publishing.done():
-            self.wait_until_durable()  # so that a failure shows now, and not at the next save
+        """Whether `checkpoint.every` asks for a save now. A collective."""
+        if self._flushing and self._flushing.done():
+            self.wait_until_durable()  # raises now if the last flush failed, and not only at the next save
         every = self._settings.every
         if isinstance(every, int):
             return step % every == 0
@@ -54,91 +55,94 @@ class CheckpointWriter:
         return self._processes.any_rank(self._clock() - self._saved_at >= seconds(every))
 
     def begin(self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Returns once the tensors may change again. A collective only where the weights are sharded."""
-        if state == self.saved:
+        """Write the tensors, and leave the flush and the rest to a thread. A collective under FSDP."""
+        if state == self._saved_state:
             return
         self.wait_until_durable()
         started, processes, target = self._clock(), self._processes, self.path(state.step)
-        with _explained(target), ExitStack() as draft:
+        with _explaining_write_errors(target), ExitStack() as draft:
             if processes.is_main:
                 draft.enter_context(files.atomic_folder(target))
-            if processes.is_main or self.sharded:
-                hashes, numbers = self._write_shards(files.draft_of(target), model, optimizers)
+            if processes.is_main or processes.is_sharded:
+                hashes, scalars = self._write_shards(files.draft_of(target), model, optimizers)
             if processes.is_main:
-                self._publishing = self._publisher.submit(
-                    self._publish, draft.pop_all(), replace(state), hashes, numbers, started
+                self._flushing = self._flusher.submit(
+                    self._finish, draft.pop_all(), replace(state), hashes, scalars, started
                 )
-        self.saved, self._saved_at = replace(state), self._clock()
+        self._saved_state, self._saved_at = replace(state), self._clock()
 
     def wait_until_durable(self) -> None:
-        """Wait until the checkpoint that was begun is durable, and raise where it is not."""
-        atomic_folder, self._publishing = self._publishing, None
-        if atomic_folder and (error := atomic_folder.exception()):
-            self.saved = None
+        """Block until the checkpoint that was begun is on disk. Raises if that failed."""
+        flushing, self._flushing = self._flushing, None
+        if flushing and (error := flushing.exception()):
+            self._saved_state = None
             raise error
 
     def save_in_place_of_main(
         self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> None:
-        """Save from another rank that has failed. Under NCCL, rank 0 would wait for it until it is killed."""
-        target, own = self.path(state.step), self.folder / f".stand-in{files.PARTIAL}"
+        """Save from a failed rank other than 0. Under NCCL, rank 0 hangs in a collective and cannot."""
+        target, scratch = self.path(state.step), self.folder / f".stand-in{files.PARTIAL}"
         if target.exists():
             return
-        with suppress(FileExistsError):  # another failing rank was first
-            own.mkdir(parents=True)
-            with files.atomic_folder(own / target.name) as draft:
-                digest, numbers = write_shard(draft / shard_name(0), model, optimizers)
-                self._describe(draft, state, {shard_name(0): digest}, numbers)
-            if not target.exists():  # rank 0 may have failed too, and saved
-                files.move(own / target.name, target)
+        with suppress(FileExistsError):  # another failed rank is already saving
+            scratch.mkdir(parents=True)
+            with files.atomic_folder(scratch / target.name) as draft:
+                digest, scalars = write_shard(draft / shard_name(0), model, optimizers)
+                self._write_metadata(draft, state, {shard_name(0): digest}, scalars)
+            if not target.exists():  # rank 0 may have failed too, and saved meanwhile
+                files.move(scratch / target.name, target)
                 files.flush(self.folder)
-            files.discard(own)
+            files.discard(scratch)
 
     def _write_shards(
         self, draft: Path, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> tuple[dict[str, str], Scalars]:
+        """Write this rank's shard. Returns every shard's hash, and the state that is not tensors."""
         processes = self._processes
-        if self.sharded:
-            processes.barrier()  # for the folder
+        if processes.is_sharded:
+            processes.barrier()  # rank 0 must have made the folder
         shard = draft / shard_name(processes.rank)
-        digest, numbers = write_shard(shard, model, optimizers)
+        digest, scalars = write_shard(shard, model, optimizers)
         if not processes.is_main:
-            files.flush(shard)  # rank 0 cannot flush another machine's cache
+            files.flush(shard)  # rank 0 cannot flush another machine's page cache
         own = shard.name, digest
-        return dict(processes.all_gather(own) if self.sharded else [own]), numbers
+        return dict(processes.all_gather(own) if processes.is_sharded else [own]), scalars
 
-    def _publish(
-        self, draft: ExitStack, state: TrainingState, hashes: dict[str, str], numbers: Scalars, started: float
+    def _finish(
+        self, draft: ExitStack, state: TrainingState, hashes: dict[str, str], scalars: Scalars, started: float
     ) -> None:
-        """On a thread of rank 0's, since it is mostly a wait for the disk."""
+        """Flush and rename the draft, then delete old checkpoints. It runs on a thread of rank 0."""
         target = self.path(state.step)
-        with _explained(target), draft:
-            self._describe(files.draft_of(target), state, hashes, numbers)
-        self._prune(state.best_step)
+        with _explaining_write_errors(target), draft:
+            self._write_metadata(files.draft_of(target), state, hashes, scalars)
+        self._delete_old(keep_step=state.best_step)
         self.save_seconds = self._clock() - started
 
-    def _describe(self, draft: Path, state: TrainingState, hashes: dict[str, str], numbers: Scalars) -> None:
+    def _write_metadata(
+        self, draft: Path, state: TrainingState, hashes: dict[str, str], scalars: Scalars
+    ) -> None:
         stored = {
             "state": asdict(state),
-            "learning": self.signature,
+            "learning": self._signature,
             "shards": len(hashes),
-            "numbers": numbers,
+            "numbers": scalars,
         }
         files.write_json(draft / STATE_FILE, stored)
-        files = hashes | {STATE_FILE: files.sha256(draft / STATE_FILE)}
-        files.write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "files": files})
+        hashes = hashes | {STATE_FILE: files.sha256(draft / STATE_FILE)}
+        files.write_json(draft / MANIFEST_FILE, {"format_version": FORMAT_VERSION, "files": hashes})
 
-    def _prune(self, best_step: int | None) -> None:
+    def _delete_old(self, keep_step: int | None) -> None:
         for step in saved_steps(self.folder)[: -self._settings.keep]:
             try:
-                if step != best_step:
+                if step != keep_step:
                     files.discard(self.path(step))
-            except OSError as error:  # as on Windows and NFS, while another program has it open
+            except OSError as error:  # Windows and NFS refuse while another program has a file open
                 warn(f"the old checkpoint {self.path(step)} could not be deleted: {error.strerror}.")
 
 
 @contextmanager
-def _explained(target: Path) -> Iterator[None]:
+def _explaining_write_errors(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What decides the weights that a run ends with, and so may not change when it is resumed."""
+"""A run's signature: its settings, base weights and tokens. A resume may not change what they would train."""
 
 import hashlib
 import json
@@ -6,59 +6,48 @@ from pathlib import Path
 from typing import Any
 
 from looptrain.config.load import dotted
-from looptrain.config.schema import Config
+from looptrain.config.on_resume import changed_settings
+from looptrain.config.schema import Config, OnResume
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
 from looptrain.model.base import WEIGHTS, Base, weights_digest
 from looptrain.terminal import quoted
 
-_TRAIN_KEYS = (
-    "epochs max_steps global_batch_size learning_rate schedule warmup min_lr_ratio cycles decay_share "
-    "optimizer betas eps weight_decay max_grad_norm seed init_from"
-)
-_SETTINGS = (
-    "lora.",
-    "model.quantization",
-    "model.double_quant",
-    *(f"train.{key}" for key in _TRAIN_KEYS.split()),
-)
-# Paths may change with the machine. These keys count only where the content behind them changed too.
-_CONTENT = {
-    WEIGHTS: ("model.name", "model.revision"),
-    "the data's tokens": ("data.path", "data.", "model.chat_template", "model.added_tokens"),
-}
+Signature = dict[str, Any]  # `settings` by dotted key, and `content`: the hashes below. Stored as "learning".
+_TOKENS = "the data's tokens"
+# For each hash: the settings that may change only while it stays the same, and the one to name in a message.
+_CONTENT = {WEIGHTS: (OnResume.SAME_WEIGHTS, "model.name"), _TOKENS: (OnResume.SAME_TOKENS, "data.path")}
 
 
-def run_signature(config: Config, base: Base, data: PreparedData) -> dict[str, Any]:
-    weights = [source.weight for source in config.data.all_sources()]
-    tokens = hashlib.sha256(json.dumps([data.fingerprint, weights]).encode()).hexdigest()
-    return {
-        "settings": dotted(config),
-        "content": dict(zip(_CONTENT, (weights_digest(base), tokens), strict=True)),
-    }
+def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
+    tokens = hashlib.sha256(json.dumps([data.fingerprint, data.source_weights]).encode()).hexdigest()
+    return {"settings": dotted(config), "content": {WEIGHTS: weights_digest(base), _TOKENS: tokens}}
 
 
-def differences(first: dict[str, Any], second: dict[str, Any], of_values: str, of_content: str) -> list[str]:
-    """A phrase for each, worded by `of_values`, which takes the two values, or else by `of_content`."""
+def differences(first: Signature, second: Signature, for_values: str, for_content: str) -> list[str]:
+    """A phrase for each difference that would change the training.
 
-    def differing(prefixes: tuple[str, ...]) -> list[str]:
-        old, new = first["settings"], second["settings"]
-        keys = [key for key in old | new if key.startswith(prefixes) and old.get(key) != new.get(key)]
-        return [f"{key} {of_values.format(old.get(key, 'unset'), new.get(key, 'unset'))}" for key in keys]
+    `for_values` is a format string for a setting's two values. `for_content` ends the phrase where a hash
+    differs and no setting explains it.
+    """
 
-    found = differing(_SETTINGS)
-    for content, keys in _CONTENT.items():
+    def changed(rule: OnResume) -> list[str]:
+        found = changed_settings(first["settings"], second["settings"], rule)
+        return [f"{key} {for_values.format(*values)}" for key, values in found.items()]
+
+    phrases = changed(OnResume.FIXED)
+    for content, (rule, key) in _CONTENT.items():
         old, new = first["content"][content], second["content"][content]
         if old and new and old != new:
-            found += differing(keys) or [f"{content} under {keys[0]} {of_content}"]
-    return found
+            phrases += changed(rule) or [f"{content} under {key} {for_content}"]
+    return phrases
 
 
-def refuse_changes(then: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
-    if changes := differences(then, now, "was {} and is {}", "have changed"):
+def refuse_changes(saved: Signature, now: Signature, checkpoint: Path) -> None:
+    if changes := differences(saved, now, "was {} and is {}", "have changed"):
         folders = "train.output_dir" + " and checkpoint.dir" * bool(now["settings"].get("checkpoint.dir"))
         raise InputError(
-            f"This run cannot continue, since what it learns would change: {'; '.join(changes)}. Nothing was "
-            f"deleted. Put that back, or choose another {folders}; to start anew from these weights, "
+            f"This run cannot continue with different settings or data: {'; '.join(changes)}. Nothing was "
+            f"deleted. Put that back, or choose another {folders}; to start a new run from these weights, "
             f"also add --train.init_from {quoted(checkpoint)}"
         )

@@ -1,9 +1,10 @@
-"""All that a run remembers besides its weights and its optimizer's state."""
+"""All that a checkpoint stores about a run's progress, besides the weights and the optimizer's state."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
-Line = dict[str, Any]
+from looptrain.checkpoint.best import is_better
+from looptrain.runtime.summary import Metrics, Progress
+
 FIRST_LOSS_SCALE = 2.0**14
 _STEPS_BETWEEN_SCALE_DOUBLINGS = 1000
 
@@ -12,26 +13,33 @@ _STEPS_BETWEEN_SCALE_DOUBLINGS = 1000
 class TrainingState:
     run_id: str
     step: int = 0  # the steps completed
-    loss_scale: float = FIRST_LOSS_SCALE  # used under fp16 alone
+    loss_scale: float = field(default_factory=lambda: FIRST_LOSS_SCALE)  # used in fp16 only
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
-    first_eval: Line | None = None
-    best_eval: Line | None = None
-    last_eval: Line | None = None
+    first_eval: Metrics | None = None
+    best_eval: Metrics | None = None
+    last_eval: Metrics | None = None
     evals_since_best: int = 0
 
     @property
     def evaluated_step(self) -> int:
+        """The last step that was evaluated, or -1."""
         return self.last_eval["step"] if self.last_eval else -1
 
     @property
     def best_step(self) -> int | None:
         return self.best_eval["step"] if self.best_eval else None
 
-    def outline(self) -> dict[str, Any]:
-        """Its part of summary.json."""
-        keys = "run_id", "step", "skipped_steps", "first_eval", "best_eval", "last_eval"
-        return {key: getattr(self, key) for key in keys}
+    def progress(self) -> Progress:
+        """The part that summary.json shows."""
+        return Progress(
+            run_id=self.run_id,
+            step=self.step,
+            skipped_steps=self.skipped_steps,
+            first_eval=self.first_eval,
+            best_eval=self.best_eval,
+            last_eval=self.last_eval,
+        )
 
     def record_step(self, applied: bool) -> None:
         self.step += 1
@@ -40,10 +48,9 @@ class TrainingState:
         if self.step % _STEPS_BETWEEN_SCALE_DOUBLINGS == 0:
             self.loss_scale = min(2 * self.loss_scale, 2.0**24)
 
-    def record_evaluation(self, line: Line) -> None:
-        self.first_eval, self.last_eval = self.first_eval or line, line
-        loss = line["eval/loss"]
-        if loss is not None and (self.best_eval is None or loss < self.best_eval["eval/loss"]):
-            self.best_eval, self.evals_since_best = line, 0
+    def record_evaluation(self, metrics: Metrics) -> None:
+        self.first_eval, self.last_eval = self.first_eval or metrics, metrics
+        if is_better(metrics, self.best_eval):
+            self.best_eval, self.evals_since_best = metrics, 0
         else:
             self.evals_since_best += 1

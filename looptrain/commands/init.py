@@ -122,7 +122,7 @@ def _fitting_scores(data: PreparedData) -> list[Score]:
 
 
 def _commented(config: Config, data: PreparedData, memory: dict[str, Any], folder: str) -> str:
-    report, train, steps = data.report, config.train, Plan(data, config).total_steps
+    report, train, steps = data.report, config.train, Plan(data, config.train).total_steps
     needs = f"needs about {gigabytes(memory['needed_bytes'])} of {gigabytes(memory['available_bytes'])}"
     lengths = f"the median row has {report.lengths['median']:,} tokens, the longest {report.lengths['max']:,}"
     lines = [

@@ -22,7 +22,7 @@ def run(args: Namespace) -> int:
     base = find_base(config.model)
     data = prepare_data(config, base.location, base.max_positions)
     memory = estimate_memory(config, base, len(data.train.longest()))
-    report = preflight(config, data, Plan(data, config), memory)
+    report = preflight(config, data, Plan(data, config.train), memory)
     if args.dump:
         if Path(args.dump).exists() and any(map(Path(args.dump).samefile, _data_files(config.data))):
             raise InputError(f"--dump {args.dump} would overwrite the data. Name another file.")

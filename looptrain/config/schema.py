@@ -1,7 +1,8 @@
 """Every setting, with its type, default and meaning. docs/config.md is generated from this file."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from enum import Enum
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -30,6 +31,20 @@ def _sequence(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+class OnResume(Enum):
+    """Whether a setting may differ when a run is resumed. It is FIXED unless its type says otherwise."""
+
+    FIXED = "fixed"
+    FREE = "free"
+    SAME_WEIGHTS = "free if the base's weights stay the same"
+    SAME_TOKENS = "free if the tokens stay the same"
+
+
+Value = TypeVar("Value")
+Free = Annotated[Value, OnResume.FREE]
+SameWeights = Annotated[Value, OnResume.SAME_WEIGHTS]
+SameTokens = Annotated[Value, OnResume.SAME_TOKENS]
+
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -48,21 +63,21 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    name: Name
+    name: SameWeights[Name]
     """A Hub id, a folder, a .gguf file, or `ollama:NAME`."""
-    revision: Name | None = None
+    revision: SameWeights[Name | None] = None
     """A branch, tag or commit on the Hub."""
     quantization: Literal["none", "nf4", "fp4", "int8"] = "none"
     """How bitsandbytes stores the frozen weights. Needs `[lora]`."""
     double_quant: bool = True
     """Quantize the 4-bit scales too."""
-    chat_template: Name = "auto"
+    chat_template: SameTokens[Name] = "auto"
     """`auto` is the model's own; or a .jinja file; or `none` for plain text."""
-    attention: Literal["auto", "sdpa", "eager", "flash_attention_2"] = "auto"
+    attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
     """The model's own attention, used for flat and padded batches and for generation."""
-    added_tokens: list[Name] = []
+    added_tokens: SameTokens[list[Name]] = []
     """New tokens. Their embedding rows are trained."""
-    trust_remote_code: bool = False
+    trust_remote_code: Free[bool] = False
     """Run Python code that comes with the model."""
 
 
@@ -97,25 +112,25 @@ class SystemByColumn(Section):
 class SourceSettings(Section):
     """Keys of `[data]` that each source may set for itself."""
 
-    format: Name = "auto"
+    format: SameTokens[Name] = "auto"
     """The rows' format, where detection is not wanted."""
-    columns: dict[str, str] = {}
+    columns: SameTokens[dict[str, str]] = {}
     """Which column plays which part, as in `{ prompt = "Q", completion = "A" }`."""
-    subset: Name | None = None
+    subset: SameTokens[Name | None] = None
     """The subset of a Hub data set or of a folder, or the sheet of a workbook."""
-    split: Name = "train"
+    split: SameTokens[Name] = "train"
     """The split of a Hub data set or a `save_to_disk` folder."""
-    limit: Count | None = None
+    limit: SameTokens[Count | None] = None
     """Read only the first N rows."""
-    system: str | SystemByColumn | None = None
+    system: SameTokens[str | SystemByColumn | None] = None
     """A system prompt, which may name columns as `{category}`; or a table of column, values and default."""
-    separator: str | None = None
+    separator: SameTokens[str | None] = None
     """Joins prompt and completion without a chat template. Unset: a newline, unless whitespace is there."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
+    train_on: SameTokens[Literal["assistant", "last", "all"]] = "assistant"
     """The targets: every answer, the last answer, or every token."""
-    dedupe: bool = False
+    dedupe: SameTokens[bool] = False
     """Drop rows that repeat an earlier row."""
-    bad_rows: Literal["error", "skip"] = "error"
+    bad_rows: SameTokens[Literal["error", "skip"]] = "error"
     """Stop at a row that cannot be read or rendered, or skip it and count it."""
 
 
@@ -129,19 +144,19 @@ class SourceConfig(SourceSettings):
 
 
 class DataConfig(SourceSettings):
-    path: Name | None = None
+    path: SameTokens[Name | None] = None
     """A file, a glob, a folder, a `save_to_disk` folder or a Hub id."""
-    sources: list[SourceConfig] = []
+    sources: SameTokens[list[SourceConfig]] = []
     """Several sources, in place of `path`."""
-    eval_size: ShareOrCount = 0.05
+    eval_size: SameTokens[ShareOrCount] = 0.05
     """The rows to hold out: a share, a count, or 0."""
-    eval_path: Name | None = None
+    eval_path: SameTokens[Name | None] = None
     """Evaluate on this file, and hold nothing out."""
-    eval_split: Name = "test"
+    eval_split: SameTokens[Name] = "test"
     """The split of `eval_path`, where that is a Hub id or a folder."""
-    max_length: Annotated[int, Field(ge=2)] | Auto = "auto"
+    max_length: SameTokens[Annotated[int, Field(ge=2)] | Auto] = "auto"
     """The most tokens in one example. `auto` is 2,048, or the model's limit where that is lower."""
-    too_long: Literal["truncate", "drop", "error"] = "truncate"
+    too_long: SameTokens[Literal["truncate", "drop", "error"]] = "truncate"
     """What happens to a longer example."""
 
     @model_validator(mode="after")
@@ -158,18 +173,18 @@ class DataConfig(SourceSettings):
 
 
 class TrainConfig(Section):
-    output_dir: Name = "runs/default"
+    output_dir: Free[Name] = "runs/default"
     """The run folder. Unset in a file: `runs/` and the file's name."""
     epochs: Annotated[int | float, Field(gt=0)] = 1
-    """Passes over the training rows."""
+    """How many times the training rows are gone through."""
     max_steps: Count | None = None
     """The number of steps. When set, it wins over `epochs`."""
     global_batch_size: Count = 16
     """Rows in one optimizer step, over all processes."""
-    gradient_accumulation_steps: Count | Auto = "auto"
-    """Passes for a step on each process, as far as its rows can be split. Never changes the update."""
-    micro_batch_tokens: Count | Auto = "auto"
-    """The most tokens in one pass; a longer example runs alone. On a GPU, `auto` times several sizes."""
+    gradient_accumulation_steps: Free[Count | Auto] = "auto"
+    """The fewest micro-batches in a step, on each process that has rows enough. Never changes the update."""
+    micro_batch_tokens: Free[Count | Auto] = "auto"
+    """The most tokens in a micro-batch; a longer example runs alone. On a GPU, `auto` times a few sizes."""
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     """The peak rate. Unset: 2e-4 with LoRA, 2e-5 without."""
     schedule: Literal["cosine", "cosine_with_restarts", "linear", "wsd", "constant"] = "cosine"
@@ -194,75 +209,75 @@ class TrainConfig(Section):
     """Never applied to norms and biases."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    precision: Free[Literal["auto", "bf16", "fp16", "fp32"]] = "auto"
     """For arithmetic and frozen weights. Trainable weights are always fp32."""
-    tf32: bool = True
+    tf32: Free[bool] = True
     """Let CUDA use TF32 for fp32 matrix products."""
-    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    device: Free[Literal["auto", "cuda", "mps", "cpu"]] = "auto"
     """`auto` takes the first of these that is there."""
-    gradient_checkpointing: bool | Auto = "auto"
+    gradient_checkpointing: Free[bool | Auto] = "auto"
     """`auto` recomputes only as many layers as memory demands."""
-    packing: Literal["auto", "tree", "flat", "padded"] = "auto"
-    """How a pass is laid out. `auto` takes the first that matches the model's own forward pass."""
-    compile: bool | Auto = "auto"
+    packing: Free[Literal["auto", "tree", "flat", "padded"]] = "auto"
+    """How a micro-batch is laid out. `auto` takes the first that matches the model's own forward pass."""
+    compile: Free[bool | Auto] = "auto"
     """Compile the layers. `auto` times both forms where the run is long enough to repay it."""
-    sharding: Literal["none", "fsdp"] = "none"
+    sharding: Free[Literal["none", "fsdp"]] = "none"
     """`fsdp` shards weights, gradients and optimizer state over the processes."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Fixes the split, the order of the rows, new weights and dropout."""
     init_from: Name | None = None
     """Another run's checkpoint. A new run starts from its weights, with a new optimizer and schedule."""
-    time_limit: Duration | None = None
+    time_limit: Free[Duration | None] = None
     """Stop with a checkpoint before this much time has passed, as in `3h50m`."""
-    peer_timeout: Duration = "30m"
+    peer_timeout: Free[Duration] = "30m"
     """How long a process waits for one that has gone silent."""
 
 
 class EvalConfig(Section):
-    every: Count | Literal["epoch"] = "epoch"
+    every: Free[Count | Literal["epoch"]] = "epoch"
     """Steps between evaluations. There is always one at step 0 and one at the end."""
-    samples: Annotated[int, Field(ge=0)] = 3
+    samples: Free[Annotated[int, Field(ge=0)]] = 3
     """Held-out prompts that are answered and shown at each evaluation."""
-    max_new_tokens: Count | Auto = "auto"
+    max_new_tokens: Free[Count | Auto] = "auto"
     """The longest generated answer. `auto` is twice the longest reference, from 32 to 512."""
-    scores: list[Score] = []
+    scores: Free[list[Score]] = []
     """Task scores, from generated answers."""
-    score_rows: Count = 200
+    score_rows: Free[Count] = 200
     """The most held-out rows that are answered for the scores."""
-    patience: Count | None = None
+    patience: Free[Count | None] = None
     """Stop after this many evaluations without a new best loss, and keep the best weights."""
 
 
 class CheckpointConfig(Section):
-    every: Count | Literal["epoch"] | Duration = "10m"
+    every: Free[Count | Literal["epoch"] | Duration] = "10m"
     """A count of steps, `epoch`, or a duration."""
-    keep: Count = 2
+    keep: Free[Count] = 2
     """How many of the newest checkpoints stay. The best is kept besides."""
-    dir: Name | None = None
+    dir: Free[Name | None] = None
     """Where checkpoints go. Unset: `checkpoints/` in the run folder."""
 
 
 class LogConfig(Section):
-    trackers: list[Literal["wandb", "tensorboard", "mlflow"]] = ["wandb"]
+    trackers: Free[list[Literal["wandb", "tensorboard", "mlflow"]]] = ["wandb"]
     """metrics.jsonl is written whatever stands here."""
-    project: Name = "looptrain"
+    project: Free[Name] = "looptrain"
     """The tracker's project."""
-    run_name: Name | None = None
+    run_name: Free[Name | None] = None
     """Unset: the run folder's name."""
-    every: Count = 1
+    every: Free[Count] = 1
     """Steps between the lines that trackers get."""
-    data_text: bool = True
+    data_text: Free[bool] = True
     """`false` keeps all text from the data out of trackers."""
-    artifact: bool = False
+    artifact: Free[bool] = False
     """Upload `final/` to W&B when training ends."""
 
 
 class ExportConfig(Section):
-    formats: list[ExportFormat] = []
+    formats: Free[list[ExportFormat]] = []
     """Made in the run folder when training ends."""
-    gguf_type: GgufType = "Q8_0"
+    gguf_type: Free[GgufType] = "Q8_0"
     """For `gguf` and `ollama`. The K-quants need `llama-quantize`."""
-    ollama_name: Name | None = None
+    ollama_name: Free[Name | None] = None
     """The model's name in Ollama. Unset: the run folder's name."""
 
 

@@ -1,6 +1,7 @@
-"""The values that data passes through, from a rendered row to the examples of one pass."""
+"""An example: one tokenized sequence, and which of its tokens are trained."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ class Example:
     is_target: NDArray[np.bool_]
     source: int = 0  # an index into the run's source names
     row: int = 0  # the row's number in its source, from 1
+    extras: Mapping[str, float] = field(default_factory=dict)  # a method's own numbers, such as an advantage
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -38,6 +38,7 @@ class PreparedData:
     train: Split
     eval: Split
     sources: list[str]
+    source_weights: list[float | None]
     prompting: Prompting
     max_length: int
     fingerprint: str  # of the tokens, the targets and the split
@@ -76,6 +77,7 @@ def prepare_data(config: Config, location: str, max_positions: int | None) -> Pr
         train=train,
         eval=held,
         sources=names if len(sources) > 1 else names[:1],
+        source_weights=[source.weight for source in sources],
         prompting=prompting,
         max_length=max_length,
         fingerprint=_fingerprint(train, held),

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from looptrain.config.load import build_config
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, TrainConfig
 from looptrain.doctor import machine
 from looptrain.doctor.check import Check, run_check
 from looptrain.doctor.own_run import OwnRun
@@ -36,7 +35,6 @@ def examine(config: Config | None) -> Iterator[Check]:
 
     # With a GPU that cannot be used, the CPU can still show whether the rest is in order.
     device = "cpu" if hardware.gpu_fault else config.train.device if config else "auto"
-    placing = build_config({}, {"model.name": "-", "data.path": "-", "train.device": device})
     with ExitStack() as stack:
         folder = Path(
             stack.enter_context(TemporaryDirectory(prefix="looptrain-doctor-", ignore_cleanup_errors=True))
@@ -44,7 +42,7 @@ def examine(config: Config | None) -> Iterator[Check]:
         found: list[Processes] = []
 
         def join() -> str:
-            found.append(stack.enter_context(distributed_job(placing)))
+            found.append(stack.enter_context(distributed_job(TrainConfig(device=device))))
             return machine.device(found[0])
 
         joining = run_check("device", join, _REPORT)

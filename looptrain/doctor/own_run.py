@@ -5,7 +5,7 @@ from pathlib import Path
 
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.autotune.setup import Setup, set_up
-from looptrain.batching.collators import collate
+from looptrain.batching.collators import batches_for_rank
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
 from looptrain.data.prepare import prepare_data
@@ -27,9 +27,10 @@ class OwnRun:
     _missing_compiler: str | None = None
 
     def starts(self) -> str:
+        model, train = self.config.model, self.config.train
         with (
-            distributed_job(self.config) as processes,
-            explaining_lack_of_memory(self.config, processes.device),
+            distributed_job(train, model.attention) as processes,
+            explaining_lack_of_memory(model, train, processes.device),
         ):
             return self._start(processes)
 
@@ -61,12 +62,12 @@ class OwnRun:
         base = find_base(config.model)
         refuse_unexportable(config, base)
         data = prepare_data(config, base.location, base.max_positions)
-        sharded = train.sharding == "fsdp" and processes.world_size > 1
-        policy, _ = assemble(config, base, data, processes.placement, device, sharded)
-        step = Plan(data, config).step(1)
-        setup = set_up(policy, train, data, step, 0, processes, self.folder / "memory.json", resuming=False)
+        policy, _ = assemble(config.model, config.lora, train.seed, base, data, processes)
+        # Set up as for a run with no step left, so that no time goes into timing trials.
+        plan = Plan(data, train)
+        setup = set_up(policy, train, data, plan, plan.total_steps, processes, self.folder / "memory.json")
         layout = setup.memory.layout
-        result = policy(collate(layout.split(step.examples)[processes.rank][0], layout.packing).to(device))
+        result = policy.cross_entropy(batches_for_rank(plan.step(1).groups, layout, processes.rank)[0])
         result.total.backward()
         for optimizer in build_optimizers(policy.model, train):
             optimizer.step()
@@ -75,7 +76,7 @@ class OwnRun:
         self._setup, self._missing_compiler = setup, missing_compiler(device)
         return (
             f"{base.config.model_type} loads in {processes.placement.precision.value} and takes a step of "
-            f"{train.optimizer}; passes of {layout.max_tokens} tokens fit, with "
+            f"{train.optimizer}; micro-batches of {layout.max_tokens} tokens fit, with "
             f"{setup.memory.budget.recomputed_layers} layers recomputed"
         )
 

@@ -107,7 +107,7 @@ class Paths:
         _require_bitsandbytes()
         policy = self._policy("llama", quantization=kind)
         with torch.no_grad():  # training evaluates first, which has spoilt later gradients on some CPUs
-            policy(collate(tiny.examples(), "padded").to(self.device))
+            policy.cross_entropy(collate(tiny.examples(), "padded"))
         self._probe(policy, "tree", possible_fusions(policy.model))
         return self._against_the_cpu(policy, kind)
 
@@ -179,7 +179,7 @@ class Paths:
 
 def _outcome(policy: Policy, packing: Packing) -> Outcome:
     policy.zero_grad()
-    result = policy(collate(tiny.examples(), packing).to(policy.device))
+    result = policy.cross_entropy(collate(tiny.examples(), packing))
     result.total.backward()
     gradients = [weight.grad.flatten() for weight in policy.parameters() if weight.grad is not None]
     return result.losses.cpu(), torch.cat(gradients).cpu()

@@ -59,9 +59,9 @@ class Runs:
             result = self._train("short", {})
         first, second, _ = (line["train/passes"] for line in result.metrics)
         if second <= first:
-            raise Failed("the step was not repeated in smaller passes")
+            raise Failed("the step was not repeated in smaller micro-batches")
         self._require_unbroken_result(result)
-        return "after a real refusal by the allocator, smaller passes gave the same update"
+        return "after a real refusal by the allocator, smaller micro-batches gave the same update"
 
     def fsdp(self) -> str:
         require_several(self.processes)

@@ -1,31 +1,30 @@
-"""Evaluation under short memory: a batch that does not fit is done in two halves."""
+"""Repeating an evaluation's batch in two halves where it does not fit in memory."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from torch.distributed.fsdp import FSDPModule
-
 from looptrain.errors import LooptrainError
-from looptrain.model.policy import Policy
 from looptrain.runtime.memory import is_out_of_memory, reclaim_memory
+from looptrain.runtime.processes import Processes
 from looptrain.terminal import warn
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def in_halves(
-    policy: Policy, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], remedy: str
+def retry_smaller(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], processes: Processes, remedy: str
 ) -> list[Result]:
+    """Return `work(items)`. While memory runs out, halve the items and join the results."""
     try:
         return work(items)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-    # Sharded ranks take each pass together, so none can repeat one alone.
-    if len(items) < 2 or isinstance(policy, FSDPModule):
-        raise LooptrainError(f"An evaluation ran out of memory on {policy.device}. {remedy}")
-    reclaim_memory(policy.device)
+    # Under FSDP all ranks run each forward pass together, so one cannot repeat it alone.
+    if len(items) < 2 or processes.is_sharded:
+        raise LooptrainError(f"An evaluation ran out of memory on {processes.device}. {remedy}")
+    reclaim_memory(processes.device)
     warn(f"out of memory: an evaluation's batch of {len(items)} is repeated in halves.")
     halves = items[: len(items) // 2], items[len(items) // 2 :]
-    return [result for half in halves for result in in_halves(policy, work, half, remedy)]
+    return [result for half in halves for result in retry_smaller(work, half, processes, remedy)]

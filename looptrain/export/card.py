@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
+from looptrain.runtime.summary import Summary
 from looptrain.storage.files import write_text
 
 _SHOWN_SECTIONS = ("model.", "lora.", "train.")
@@ -27,7 +28,7 @@ _COUNTS = (
 )
 
 
-def write_card(final: Path, config: Config, summary: dict[str, Any], preflight: dict[str, Any]) -> None:
+def write_card(final: Path, config: Config, summary: Summary, preflight: dict[str, Any]) -> None:
     base = config.model.name
     sources = [source.path for source in config.data.all_sources()]
     header = ModelCardData(
@@ -41,7 +42,7 @@ def write_card(final: Path, config: Config, summary: dict[str, Any], preflight: 
     if config.lora:
         method = "A LoRA adapter" if config.model.quantization == "none" else "A QLoRA adapter"
     data = ", ".join(f"`{public_name(path)}`" for path in sources)
-    step = summary.get("final_step", summary.get("step"))
+    step = summary.step if summary.final_step is None else summary.final_step
     counts = [(name.replace("_", " "), preflight[name]) for name in _COUNTS if name in preflight]
     counts.append(("dropped", sum(preflight.get("dropped", {}).values())))
     loader = ("peft", "AutoPeftModelForCausalLM") if config.lora else ("transformers", "AutoModelForCausalLM")
@@ -49,7 +50,7 @@ def write_card(final: Path, config: Config, summary: dict[str, Any], preflight: 
         f"---\n{header.to_yaml()}\n---",
         f"# {Path(config.train.output_dir).resolve().name}",
         f"{method} of `{public_name(base)}`, trained on {data} with looptrain. These are the weights of "
-        f"step {step} of {summary.get('total_steps')}. The terms of the base model and of the data apply.",
+        f"step {step} of {summary.total_steps}. The terms of the base model and of the data apply.",
         "## Results",
         _results(summary, step),
         "## Use",
@@ -60,7 +61,7 @@ def write_card(final: Path, config: Config, summary: dict[str, Any], preflight: 
         "## Data",
         _table(("Count", "Value"), counts),
         "## Settings",
-        _table(("Key", "Value"), _settings(config, summary.get("choices", {}))),
+        _table(("Key", "Value"), _settings(config, summary.choices)),
     ]
     write_text(final / "README.md", "\n\n".join(parts) + "\n")
 
@@ -77,9 +78,9 @@ def _is_hub_id(name: str) -> bool:
     return shaped and not Path(owner).exists()
 
 
-def _results(summary: dict[str, Any], step: int | None) -> str:
-    first = summary.get("first_eval")
-    evaluations = [line for key in ("last_eval", "best_eval") if (line := summary.get(key))]
+def _results(summary: Summary, step: int | None) -> str:
+    first = summary.first_eval
+    evaluations = filter(None, [summary.last_eval, summary.best_eval])
     kept = next((line for line in evaluations if line["step"] == step), None)
     if not kept:
         return "These weights were not evaluated on held-out rows."

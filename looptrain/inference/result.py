@@ -52,7 +52,7 @@ def load_result(
     placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
     model = load_model(base, settings, attention, placement.dtype, torch.device(placement.device.value))
-    trained_on = folder.read_summary().get("learning", {}).get("content", {}).get(WEIGHTS)
+    trained_on = folder.read_summary().learning.get("content", {}).get(WEIGHTS)
     if trained_on and not whole and weights_digest(base) not in (trained_on, None):
         warn(
             f"{settings.name} no longer has the weights that {folder.path} was trained on, so what follows "

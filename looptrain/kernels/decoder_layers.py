@@ -1,12 +1,11 @@
-"""How the decoder's layers run: eagerly or compiled, and kept for backward or computed again there."""
+"""How the decoder's layers run: eagerly or compiled, and with or without gradient checkpointing."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -15,12 +14,12 @@ from looptrain.kernels.compilation import compiled
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 
-class Layers:
-    """Takes over each layer's `forward`, so that its hooks, FSDP's among them, stay outside."""
+class DecoderLayers:
+    """Replaces each layer's `forward`, so that hooks such as FSDP's are neither compiled nor run twice."""
 
     def __init__(self, model: nn.Module, attention: TreeAttention, device: torch.device) -> None:
         self.modules = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-        self.recomputed = 0  # this many first layers keep only their inputs, and run again in backward
+        self.recomputed = 0  # the first this many layers keep only their inputs, and run again in backward
         self.compile = False
         self._attention, self._device = attention, device
         for index, layer in enumerate(self.modules):
@@ -30,24 +29,30 @@ class Layers:
         return len(self.modules)
 
     def _forward(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        layer = self.modules[index]
-        if not torch.is_grad_enabled():  # evaluating and generating would each need graphs of their own
+        layer, tree = self.modules[index], self._attention.tree
+        if not torch.is_grad_enabled():  # compiling for evaluation and generation would take further graphs
             return _own_forward(layer, *args, **kwargs)
-        run: Callable[..., Any] = partial(self._compiled if self.compile else _own_forward, layer, **kwargs)
+        forward = self._compiled if self.compile else _own_forward
         if index >= self.recomputed:
-            return run(*args)
-        return checkpoint(run, *args, use_reentrant=False, context_fn=self._same_random_state)
+            return forward(layer, *args, **kwargs)
 
-    def _compiled(self, layer: nn.Module, hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if hidden.shape[1] == 1:  # a filler: the compiler takes a size of 1 for a case of its own
+        def repeatable(*args: Any) -> Any:
+            # Another batch may have run by the time of backward, so the layer keeps this batch's tree.
+            with self._attention.following(tree):
+                return forward(layer, *args, **kwargs)
+
+        return checkpoint(repeatable, *args, use_reentrant=False, context_fn=self._same_random_state)
+
+    def _compiled(self, layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if hidden.shape[1] == 1:  # the compiler would build a separate graph for a length of 1
             return _own_forward(layer, hidden, *args, **kwargs)
-        if not hidden.requires_grad:  # under a frozen embedding, which would make the first layer a case too
+        if not hidden.requires_grad:  # after a frozen embedding; the first layer would need a separate graph
             hidden = hidden.detach().requires_grad_()
         inputs = [self._attention.tree, hidden, *args, *kwargs.values()]
         return compiled(_own_forward, inputs, varying=2)(layer, hidden, *args, **kwargs)
 
     def _same_random_state(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """`checkpoint` restores the generators of the CPU and of CUDA for the second run, but not MPS's."""
+        """Repeat MPS's dropout masks in the second run. `checkpoint` does that for the CPU and CUDA only."""
         if self._device.type != "mps":
             return nullcontext(), nullcontext()
         return nullcontext(), using_random_state(self._device, random_state(self._device))

@@ -27,6 +27,8 @@ def has_dropout(module: Any) -> bool:
 
 def lora_forward(module: Any, inputs: Tensor) -> Tensor:
     """PEFT casts each input to fp32 and back, and makes three copies of each output. This makes none."""
+    if module.disable_adapters:
+        return module.base_layer(inputs)
     name = module.active_adapters[0]
     down, up, scale, base = (
         module.lora_A[name].weight,
@@ -44,7 +46,7 @@ def lora_forward(module: Any, inputs: Tensor) -> Tensor:
 def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
     """Of the wide tensors, only the gate's and the up projection's outputs are kept for backward."""
     layers = module.gate_proj, module.up_proj, module.down_proj
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or any(layer.disable_adapters for layer in layers):
         gate, up = (lora_forward(layer, inputs) for layer in layers[:2])
         return lora_forward(layers[2], F.silu(gate) * up)
     name = layers[0].active_adapters[0]

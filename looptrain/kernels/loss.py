@@ -1,18 +1,23 @@
-"""The exact cross-entropy of the targets, a chunk at a time, so that all the logits never exist at once."""
+"""Exact cross-entropy and log-probabilities, a chunk of targets at a time, so that all logits never exist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from looptrain.kernels.compilation import compiled
 from looptrain.kernels.linear import compute_dtype, linear
+from looptrain.runtime.torch_settings import random_state, using_random_state
 
-# In logits. A chunk is one call of the head; a slice of it is held in fp32, within a CPU's cache.
-CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
-_SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}
-_UNDERFLOW = 80  # a loss whose probability is near the least that fp32 holds
+CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}  # the logits that one call of the head computes
+_SLICE = {
+    "cpu": 2**19,
+    "mps": 2**23,
+    "cuda": 2**24,
+}  # the logits held in fp32 at once; they fit a CPU's cache
+_UNDERFLOW = 80  # at a larger loss, the target's probability is too small for fp32
 
 
 @dataclass(frozen=True)
@@ -32,47 +37,40 @@ def chunked_loss(
     weights: Tensor,
     compile: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted fp32 sum; each target's loss; and, without gradients, whether it was the best guess."""
-    trainable = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    learn = torch.is_grad_enabled()
+    """The weighted sum in fp32, each target's loss, and whether each target was the likeliest token.
+
+    The last is found only while gradients are off.
+    """
+    task = _Task(head, transform, target_ids, compile)
     results: tuple[Tensor, Tensor, Tensor]
-    results = _ChunkedLoss.apply(hidden, head, transform, target_ids, weights, learn, compile, *trainable)
+    results = _ChunkedLoss.apply(hidden, task, weights, torch.is_grad_enabled(), *_trainable(head))
     return results
 
 
+def chunked_log_probs(
+    hidden: Tensor, head: nn.Module, transform: LogitTransform, target_ids: Tensor, compile: bool = False
+) -> Tensor:
+    """Each target's log-probability in fp32, with a gradient."""
+    task = _Task(head, transform, target_ids, compile)
+    log_probs: Tensor = _ChunkedLogProbs.apply(hidden, task, *_trainable(head))
+    return log_probs
+
+
+class _Task(NamedTuple):
+    head: nn.Module
+    transform: LogitTransform
+    target_ids: Tensor
+    compile: bool
+
+
 class _ChunkedLoss(torch.autograd.Function):
-    """The loss is the graph's last node, so each chunk's gradient is taken while its logits are at hand."""
+    """Each target's weight is known beforehand, so forward takes the gradient while it has the logits."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: nn.Module,
-        transform: LogitTransform,
-        target_ids: Tensor,
-        weights: Tensor,
-        learn: bool,
-        compile: bool,
-        *trainable: Tensor,
+        ctx: Any, hidden: Tensor, task: _Task, weights: Tensor, needs_grad: bool, *trainable: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, correct = torch.empty_like(weights), torch.zeros_like(weights)
-        grad_hidden = torch.empty_like(hidden)
-        projection = (_PlainHead if type(head) is nn.Linear else _AnyHead)(head, trainable if learn else ())
-        chunk_rows = max(1, CHUNK[hidden.device.type] // transform.vocabulary)
-        for rows in _even_slices(len(hidden), chunk_rows):
-            logits = projection.logits(hidden[rows], learn)
-            if not learn:
-                correct[rows] = logits.max(-1).indices == target_ids[rows]
-            arguments = logits, transform, target_ids[rows], weights[rows] if learn else None
-            if compile and learn and len(logits) > 1:  # fused, it holds nothing in fp32 and needs no slices
-                losses[rows] = compiled(_cross_entropy, arguments, varying=1)(*arguments)
-            else:
-                losses[rows] = _in_slices(*arguments)
-            del arguments
-            if learn:
-                grad_hidden[rows] = projection.backward(logits)
-            del logits
-        ctx.gradients = [grad_hidden, *projection.gradients]
+        losses, correct, ctx.gradients = _sweep(hidden, task, weights if needs_grad else None, trainable)
         ctx.mark_non_differentiable(losses, correct)
         return (losses * weights).sum(), losses, correct
 
@@ -80,7 +78,61 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, *grad_trainable = (gradient.mul_(grads[0]) for gradient in ctx.gradients)
         del ctx.gradients
-        return grad_hidden, None, None, None, None, None, None, *grad_trainable
+        return grad_hidden, None, None, None, *grad_trainable
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Each target's weight is known only in backward, which therefore computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, task: _Task, *trainable: Tensor) -> Tensor:
+        device = hidden.device.type
+        ctx.save_for_backward(hidden)
+        ctx.task, ctx.trainable = task, trainable
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        ctx.random_state = random_state(hidden.device)  # an adapter on the head may have dropout
+        return -_sweep(hidden, task, None, ())[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,) = ctx.saved_tensors
+        with torch.autocast(*ctx.autocast), using_random_state(hidden.device, ctx.random_state):
+            grad_hidden, *grad_trainable = _sweep(hidden, ctx.task, -grads[0], ctx.trainable)[2]
+        return grad_hidden, None, *grad_trainable
+
+
+def _trainable(head: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in head.parameters() if parameter.requires_grad]
+
+
+def _sweep(
+    hidden: Tensor, task: _Task, weights: Tensor | None, trainable: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Run the head over all rows. Returns each target's loss, whether it was the likeliest, and gradients.
+
+    With `weights`, the gradients are those of the weighted sum of the losses, for `hidden` and `trainable`.
+    Without them there are no gradients, and the likeliest tokens are found instead.
+    """
+    head, transform, target_ids, compile = task
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    correct, grad_hidden = torch.zeros_like(losses), torch.empty_like(hidden)
+    projection = (_PlainHead if type(head) is nn.Linear else _AnyHead)(
+        head, () if weights is None else trainable
+    )
+    for rows in _even_slices(len(hidden), max(1, CHUNK[hidden.device.type] // transform.vocabulary)):
+        logits = projection.logits(hidden[rows], needs_grad=weights is not None)
+        if weights is None:
+            correct[rows] = logits.max(-1).indices == target_ids[rows]
+            losses[rows] = _in_slices(logits, transform, target_ids[rows], None)
+        else:
+            arguments = logits, transform, target_ids[rows], weights[rows]
+            # The compiled kernel holds nothing in fp32, so it needs no slices.
+            function = compiled(_cross_entropy, arguments, 1) if compile and len(logits) > 1 else _in_slices
+            losses[rows] = function(*arguments)
+            grad_hidden[rows] = projection.backward(logits)
+            del arguments
+        del logits  # before the next chunk's are computed
+    return losses, correct, [] if weights is None else [grad_hidden, *projection.gradients]
 
 
 def _in_slices(
@@ -102,7 +154,8 @@ def _cross_entropy(
         scores = scores * transform.scale
     if transform.cap:
         scores = (scores / transform.cap).tanh_().mul_(transform.cap)
-    if torch.compiler.is_compiling():  # a gather and a scatter would not fuse with the rest
+    # The gradient is the softmax, less 1 at the target. `expm1` keeps that exact where the target is likely.
+    if torch.compiler.is_compiling():  # written without `scatter`, which the compiler cannot fuse
         log_sum = scores.logsumexp(-1, keepdim=True)
         losses = log_sum - scores.gather(1, targets)
         is_target = torch.arange(logits.shape[1], device=logits.device) == targets
@@ -118,7 +171,8 @@ def _cross_entropy(
 
 
 def _losses_and_probabilities(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    if scores.is_cpu:  # this takes each exponential once, not twice; a GPU would have to wait for the test
+    # A plain softmax needs half the exponentials. Its check for underflow would stall a GPU.
+    if scores.is_cpu:
         probabilities = scores.softmax(-1)
         losses = -probabilities.gather(1, targets).log_()
         if losses.max() < _UNDERFLOW:
@@ -128,20 +182,21 @@ def _losses_and_probabilities(scores: Tensor, targets: Tensor) -> tuple[Tensor, 
 
 
 class _AnyHead:
-    """A head that PEFT has wrapped, through its own forward pass and autograd."""
+    """Runs a head that PEFT has wrapped through its own forward pass and autograd."""
 
-    def __init__(self, head: Any, trainable: tuple[Tensor, ...]) -> None:
+    def __init__(self, head: Any, trainable: Sequence[Tensor]) -> None:
         self.head, self.trainable = head, trainable
-        # In fp32 even under FSDP, where the weights come in 16 bits, or each chunk's sum would be rounded.
+        # Summed in fp32 even where FSDP gives 16-bit weights, which would round after every chunk.
         self.gradients = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in trainable]
 
-    def logits(self, hidden: Tensor, learn: bool) -> Tensor:
-        self.hidden = hidden.detach().requires_grad_(learn)
-        with torch.set_grad_enabled(learn):
+    def logits(self, hidden: Tensor, needs_grad: bool) -> Tensor:
+        self.hidden = hidden.detach().requires_grad_(needs_grad)
+        with torch.set_grad_enabled(needs_grad):
             self.output: Tensor = self.head(self.hidden)
         return self.output.detach()
 
     def backward(self, grad_logits: Tensor) -> Tensor:
+        """Add the last chunk's share to `gradients`, and return the gradient of its hidden states."""
         grad_hidden, *parts = torch.autograd.grad(self.output, [self.hidden, *self.trainable], grad_logits)
         del self.output
         for total, part in zip(self.gradients, parts, strict=True):
@@ -150,9 +205,9 @@ class _AnyHead:
 
 
 class _PlainHead(_AnyHead):
-    """A linear head. Autograd would make a whole new weight gradient for each chunk; this adds in place."""
+    """Runs a linear head by hand, since autograd would allocate a new weight gradient for each chunk."""
 
-    def logits(self, hidden: Tensor, learn: bool) -> Tensor:
+    def logits(self, hidden: Tensor, needs_grad: bool) -> Tensor:
         if not hasattr(self, "weight"):
             self.weight = self.head.weight.to(compute_dtype(hidden))
         self.hidden = hidden.to(self.weight.dtype)
@@ -163,11 +218,12 @@ class _PlainHead(_AnyHead):
             if parameter is self.head.bias:
                 total += grad_logits.sum(0, dtype=total.dtype)
                 continue
-            for words in _even_slices(len(total), _SLICE[total.device.type] * 4 // total.shape[1]):
-                total[words].add_(grad_logits[:, words].T @ self.hidden)
+            for tokens in _even_slices(len(total), _SLICE[total.device.type] * 4 // total.shape[1]):
+                total[tokens].add_(grad_logits[:, tokens].T @ self.hidden)
         return linear(grad_logits, self.weight.T)
 
 
-def _even_slices(count: int, most: int) -> list[slice]:
-    size = -(-count // -(-count // most))
+def _even_slices(count: int, max_size: int) -> list[slice]:
+    """As few slices of at most `max_size` as cover `count`, all about equally long."""
+    size = -(-count // -(-count // max_size))
     return [slice(start, start + size) for start in range(0, count, size)]

@@ -1,9 +1,10 @@
-"""Before a fast path is used, it must match the model's own forward pass, on this model and device."""
+"""Probes: a fast path is used only after it has matched the model's own forward pass, on this device."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,23 +22,23 @@ from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.sharding import local_shard
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
-# Relative errors in the targets' losses and in the gradient. The first are always allowed. Deep models
-# amplify rounding, so a multiple of what rounding alone does to this model is allowed too, up to a limit.
+# Pairs of relative errors: in the targets' losses, and in the gradient. These are always allowed.
 _ALLOWED = {torch.float32: (1e-3, 5e-3), torch.float16: (5e-3, 0.03), torch.bfloat16: (0.02, 0.1)}
+# Deep models amplify rounding, so a multiple of this model's rounding error is allowed too, up to a limit.
 _TIMES_ROUNDING, _NEVER_ALLOWED = 2.5, (0.12, 0.5)
-_SAMPLED_GRADIENTS = 4096  # of each weight, so that no second copy of a whole gradient is held
-_LONG_EXAMPLE = 144  # past the 128 tokens of a kernel's tile; kernel_probe.py goes past longer limits
-_TARGETS = 13  # at the end of each example, so that the long one does not drown the others out
+_SAMPLED_GRADIENTS = 4096  # values compared for each weight; comparing all would need a second full gradient
+_LONG_EXAMPLE = 144  # tokens, to cross a GPU kernel's tile of 128; the kernels' own probe tries longer rows
+_TARGETS = 13  # in each example, so that the long one weighs no more than the others
 _LOSS_SCALES = 2.0**-3, 2.0**-8, 2.0**-13  # the first at which fp16 does not overflow is used
-_PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")
+_PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
 _MATCHES = "matches the model's own forward pass"
-AnyRank = Callable[[bool], bool]  # whether a flag is set on any rank, so that all ranks decide alike
+AnyRank = Callable[[bool], bool]  # whether a flag is true on any rank, so that all ranks decide alike
 
 
 @dataclass(frozen=True)
 class ProbeResult:
     packing: Choice[Packing]
-    faults: dict[str, str | None]  # for each other fast path, why it is off
+    faults: dict[str, str | None]  # for each fast path, why it is off, or None where it is on
     refused_packings: dict[Packing, str]
     has_unused_weights: bool
 
@@ -49,7 +50,7 @@ class ProbeResult:
 
     @property
     def fallbacks(self) -> dict[str, str]:
-        """Why each path that was tried is off."""
+        """Each packing and path that was tried and is off, with the cause."""
         packings = {f"{packing} packing": fault for packing, fault in self.refused_packings.items()}
         return packings | {path: fault for path, fault in self.faults.items() if fault}
 
@@ -57,7 +58,7 @@ class ProbeResult:
 def choose_paths(
     policy: Policy, sample: Example, wanted: str, longest: int, any_rank: AnyRank = bool
 ) -> ProbeResult:
-    """Leave the objective with every path on that passes."""
+    """Give the policy the fastest packing and every fast path that passes. `wanted` is `train.packing`."""
     packings = [name for name in _PACKINGS if wanted in ("auto", name)]
     refused: dict[Packing, str] = {}
     faults: dict[str, str | None] = dict.fromkeys(policy.possible_paths())
@@ -67,7 +68,8 @@ def choose_paths(
 
     with _trial_weights(policy):
         probe = _Probe(policy, sample, longest, any_rank)
-        if probe.fault(packings[0], working()):  # mostly all is well, and this one try shows it
+        # Everything is tried together first. Only if that fails is each part tried alone.
+        if probe.fault(packings[0], working()):
             faults |= {path: probe.fault("padded", [path]) for path in faults if path != FLASH}
             for packing in packings:
                 if not (found := probe.fault(packing, [path for path in working() if path != FLASH])):
@@ -75,23 +77,23 @@ def choose_paths(
                 refused[packing] = found
             if FLASH in faults and packings[0] == "tree" and not refused:
                 faults[FLASH] = probe.fault("tree", working())
-        on_flash = not refused and any(kind.kernel == "flash" for kind in policy.tree_attention.kinds)
-        if FLASH in working() and not on_flash:
-            del faults[FLASH]  # it serves the tree alone, and not every model's layers
+        used_flash = not refused and any(kind.kernel == "flash" for kind in policy.tree_attention.kinds)
+        if FLASH in working() and not used_flash:
+            del faults[FLASH]  # no layer called it, so it is reported neither as on nor as failed
         policy.use_paths(working())
     reasons = "; ".join(f"not {packing}, as {found}" for packing, found in refused.items())
     if len(refused) == len(packings):
         remedy = 'Set train.precision = "fp32"' if wanted == "auto" else 'Set it to "auto"'
         raise InputError(f"train.packing: no layout {_MATCHES}: {reasons}. {remedy}.")
-    packing = packings[len(refused)]
-    chosen = Choice(packing, reasons or _MATCHES) if wanted == "auto" else configured(packing)
+    policy.packing = packings[len(refused)]
+    chosen = Choice(policy.packing, reasons or _MATCHES) if wanted == "auto" else configured(policy.packing)
     return ProbeResult(chosen, faults, refused, probe.has_unused_weights)
 
 
 def path_fault(
     policy: Policy, sample: Example, packing: Packing, paths: Sequence[str], longest: int
 ) -> str | None:
-    """What is wrong with one packing and these paths, by the same probe."""
+    """Probe one packing with these paths. Returns what is wrong, if anything."""
     with _trial_weights(policy):
         return _Probe(policy, sample, longest, bool).fault(packing, paths)
 
@@ -99,56 +101,45 @@ def path_fault(
 def compilation_fault(
     policy: Policy, sample: Example, packing: Packing, longest: int, any_rank: AnyRank = bool
 ) -> str | None:
-    """What is wrong with the compiled form of the paths that are on. They are left as they were."""
-    eager = [path for path in policy.paths if path != COMPILED]
+    """Probe the compiled form of the paths that are on, and leave them as they were."""
     before = policy.paths
     with _trial_weights(policy):
         probe = _Probe(policy, sample, longest, any_rank)
-        # Passes with dropout cannot be compared. Where there is none, check the very graph that trains.
+        # Training mode gives the very graph that will train, but its results compare only without dropout.
         policy.train(not any_rank(probe.depends_on_training_mode()))
-        fault = probe.fault(packing, [*eager, COMPILED])
+        fault = probe.fault(packing, [*(path for path in before if path != COMPILED), COMPILED])
         policy.use_paths(before)
     return fault
 
 
+class _Outcome(NamedTuple):
+    losses: Tensor  # of each target
+    gradient: Tensor  # a sample of its values
+
+    def is_finite(self) -> bool:
+        return all(bool(each.isfinite().all()) for each in self)
+
+
 class _Probe:
+    """Four examples, and what the model's own forward pass gives for each of them alone."""
+
     def __init__(self, policy: Policy, sample: Example, longest: int, any_rank: AnyRank) -> None:
         self._policy, self._longest, self._any_rank = policy, longest, any_rank
-        # A branch inside a branch, and a stranger, made of the run's own tokens.
-        text = np.resize(sample.input_ids, _LONG_EXAMPLE)
-        other = text[39::-1]
         positions = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
-        long_row = np.r_[text[:4], other[:3], text[7 : max(16, min(longest, positions or longest))][::-1]]
-        rows = [text[:16], np.r_[text[:4], other[:12]], long_row, other[14:30]]
-        self._examples = [Example(row.astype(np.int32), np.arange(len(row))[::-1] < _TARGETS) for row in rows]
+        self._examples = _branching_examples(sample, min(longest, positions or longest))
         policy.use_paths([])
         for self._loss_scale in _LOSS_SCALES:
             self._reference = self._run([[example] for example in self._examples], "padded")
-            if not any_rank(not _is_finite(self._reference)):
+            if not any_rank(not self._reference.is_finite()):
                 break
         else:
             raise InputError(_why_not_finite(policy.dtype))
-        self.has_unused_weights = self._unused
+        self.has_unused_weights = self._left_weights_unused
 
     def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
         """What is wrong with this packing and these paths, if anything. All ranks run the same checks."""
-
-        def differs() -> str | None:
-            self._policy.use_paths(paths)
-            self._policy.tree_attention.kinds.clear()
-            outcome = self._run([self._examples], packing)
-            errors, allowed = self._errors(outcome), np.array(_ALLOWED[self._precision])
-            if self._any_rank(not all(errors <= allowed)):
-                allowed = np.maximum(allowed, np.minimum(_TIMES_ROUNDING * self._rounding, _NEVER_ALLOWED))
-                self._policy.use_paths(paths)
-            if not _is_finite(outcome):
-                return "it gave NaN or infinity, where the model's own forward pass did not"
-            if all(errors <= allowed):
-                return None
-            return f"the losses differed by {errors[0]:.1%} and the gradient by {errors[1]:.1%}"
-
-        checks: list[Callable[[], str | None]] = [differs]
-        if COMPILED not in paths:  # the rest is about attention, which compiling leaves as it is
+        checks: list[Callable[[], str | None]] = [partial(self._difference, packing, paths)]
+        if COMPILED not in paths:  # the other checks are of attention, which compiling does not change
             checks += [partial(each, packing) for each in (self._leak, self._hidden_limit, self._long_rows)]
         for check in checks:
             try:
@@ -156,120 +147,132 @@ class _Probe:
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self._policy.abandon_pass()
+                self._policy.recover_from_exception()
                 found = f"it raised {cause_of(error)}"
             if self._any_rank(found is not None):
                 return found or "it failed on another rank"
         return None
 
     def depends_on_training_mode(self) -> bool:
-        """Whether training draws random numbers, or adds to the loss what the layout decides."""
+        """Whether training mode adds dropout, or a balancing loss that changes with the batch."""
         before = random_state(self._policy.device)
         self._policy.train()
         self._run([self._examples[:1]], "padded")
-        drew = not all(map(torch.equal, before, random_state(self._policy.device)))
-        return drew or bool(self._policy.balancing_weight)
+        drew_random_numbers = not all(map(torch.equal, before, random_state(self._policy.device)))
+        return drew_random_numbers or bool(self._policy.balancing_weight)
 
-    @property
-    def _precision(self) -> torch.dtype:
-        """TF32 has as many digits as fp16."""
-        dtype, device = self._policy.dtype, self._policy.device
-        tf32 = (
-            dtype == torch.float32
-            and device.type == "cuda"
-            and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
-        return torch.float16 if tf32 else dtype
-
-    def _run(self, micro_batches: list[list[Example]], packing: Packing) -> tuple[Tensor, Tensor]:
-        policy, losses = self._policy, []
-        policy.zero_grad()
-        for micro_batch in micro_batches:
-            batch = collate(micro_batch, packing).to(policy.device)
-            result = policy(batch)
-            (result.total * self._loss_scale).backward()
-            losses += [result.losses.cpu()[predictions] for predictions in batch.predictions]
-        weights = [weight for weight in policy.parameters() if weight.requires_grad]
-        gradients = [local_shard(weight.grad).flatten() for weight in weights if weight.grad is not None]
-        self._unused = len(gradients) < len(weights)
-        sampled = torch.cat([each[:: len(each) // _SAMPLED_GRADIENTS | 1].float() for each in gradients])
-        policy.zero_grad()
-        return torch.cat(losses), sampled.cpu()
-
-    def _errors(self, outcome: tuple[Tensor, Tensor]) -> np.ndarray:
-        pairs = zip(outcome, self._reference, strict=True)
-        return np.array(
-            [float((found - right).norm() / right.norm().clamp(min=1e-12)) for found, right in pairs]
-        )
-
-    @cached_property
-    def _rounding(self) -> np.ndarray:
-        """How far the model's own results move when it batches, and its inputs are off by a rounding step."""
-        step, generator = torch.finfo(self._precision).eps, torch.Generator().manual_seed(0)
-
-        def jolt(embedded: Tensor) -> Tensor:
-            noise = step * torch.randn(embedded.shape, generator=generator).to(embedded.device)
-            return (embedded * (1 + noise)).to(embedded.dtype)
-
-        self._policy.use_paths([])
-        # The long example runs alone, since padding the others to its length would take much memory.
-        with self._embeddings_changed(jolt):
-            return self._errors(
-                self._run([self._examples[:2], *([each] for each in self._examples[2:])], "padded")
-            )
+    def _difference(self, packing: Packing, paths: Sequence[str]) -> str | None:
+        """Check that the losses and the gradient are the reference's, apart from rounding."""
+        self._policy.use_paths(paths)
+        self._policy.tree_attention.kinds.clear()
+        outcome = self._run([self._examples], packing)
+        errors, allowed = self._errors(outcome), np.array(_ALLOWED[self._precision])
+        if self._any_rank(not all(errors <= allowed)):
+            allowed = np.maximum(allowed, np.minimum(_TIMES_ROUNDING * self._rounding, _NEVER_ALLOWED))
+            self._policy.use_paths(paths)  # measuring the rounding turned them off
+        if not outcome.is_finite():
+            return "it gave NaN or infinity, where the model's own forward pass did not"
+        if all(errors <= allowed):
+            return None
+        return f"the losses differed by {errors[0]:.1%} and the gradient by {errors[1]:.1%}"
 
     def _leak(self, packing: Packing) -> str | None:
-        """Exact in any precision: the last example's loss has no gradient at another example's tokens."""
+        """Check that the last example's loss has exactly zero gradient at the other examples' tokens."""
         if packing == "padded":
             return None
         paths = build_tree(self._examples, share=packing == "tree").paths
         last = max(range(len(paths)), key=lambda index: paths[index][-1])
         batch = collate(self._examples, packing)
-        weights = torch.zeros_like(batch.weights)
-        weights[batch.predictions[last]] = self._loss_scale
-        taps = []
+        only_last = torch.zeros_like(batch.repeats)
+        only_last[batch.prediction_of_target[batch.example_of_target == last]] = self._loss_scale
+        offsets = []
 
-        def tap(embedded: Tensor) -> Tensor:
-            taps.append(torch.zeros_like(embedded, requires_grad=True))
-            return embedded + taps[-1]
+        def add_zeros(embedded: Tensor) -> Tensor:
+            offsets.append(torch.zeros_like(embedded, requires_grad=True))
+            return embedded + offsets[-1]
 
-        with self._embeddings_changed(tap):
-            self._policy(replace(batch, weights=weights).to(self._policy.device)).total.backward()
-        assert taps[0].grad is not None
-        reached = taps[0].grad[0].abs().sum(-1).nonzero().flatten().tolist()
+        with self._embeddings_changed(add_zeros):
+            self._policy.cross_entropy(replace(batch, repeats=only_last)).total.backward()
+        assert offsets[0].grad is not None
+        reached = offsets[0].grad[0].abs().sum(-1).nonzero().flatten().tolist()
         return None if set(reached) <= set(paths[last].tolist()) else "one example could see another"
 
     def _hidden_limit(self, packing: Packing) -> str | None:
-        """A limit that a model applies only through its mask would not show in examples as short as these."""
-        config, attention = self._policy.model.config.get_text_config(), self._policy.tree_attention
+        """Check the config for a window or chunk size that the packing would ignore in long rows."""
+        config = self._policy.model.config.get_text_config()
         if packing != "padded" and getattr(config, "attention_chunk_size", None):
             return "the model attends in chunks"
         window = getattr(config, "sliding_window", None) or 0
-        slides = window and "sliding_attention" in (
-            getattr(config, "layer_types", None) or ["sliding_attention"]
-        )
-        passed_on = any(kind.window for kind in attention.kinds)
-        if packing == "tree" and slides and window < self._longest and not passed_on:
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
+        window_matters = "sliding_attention" in layer_types and 0 < window < self._longest
+        window_reached_us = any(kind.window for kind in self._policy.tree_attention.kinds)
+        if packing == "tree" and window_matters and not window_reached_us:
             return "the model keeps its sliding window in its mask"
         return None
 
     def _long_rows(self, packing: Packing) -> str | None:
-        """The kernels alone, on rows too long to put through the whole model twice."""
+        """Check the attention kernels by themselves, on rows that would be slow in the whole model."""
         policy = self._policy
         kinds = sorted(policy.tree_attention.kinds) if packing == "tree" else []
         faults = (kernel_fault(kind, self._longest, policy.device, policy.dtype) for kind in kinds)
         return next(filter(None, faults), None)
 
+    @property
+    def _precision(self) -> torch.dtype:
+        """The dtype whose rounding to expect. TF32 rounds as fp16 does."""
+        dtype, on_cuda = self._policy.dtype, self._policy.device.type == "cuda"
+        is_tf32 = dtype == torch.float32 and on_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return torch.float16 if is_tf32 else dtype
+
+    @cached_property
+    def _rounding(self) -> np.ndarray:
+        """The errors from rounding alone: no fast path, and the embeddings off by one rounding step."""
+        step, generator = torch.finfo(self._precision).eps, torch.Generator().manual_seed(0)
+
+        def add_noise(embedded: Tensor) -> Tensor:
+            noise = step * torch.randn(embedded.shape, generator=generator).to(embedded.device)
+            return (embedded * (1 + noise)).to(embedded.dtype)
+
+        self._policy.use_paths([])
+        # The long example runs alone, since padding the others to its length would take much memory.
+        micro_batches = [self._examples[:2], *([each] for each in self._examples[2:])]
+        with self._embeddings_changed(add_noise):
+            return self._errors(self._run(micro_batches, "padded"))
+
+    def _run(self, micro_batches: list[list[Example]], packing: Packing) -> _Outcome:
+        policy, losses = self._policy, []
+        policy.zero_grad()
+        for examples in micro_batches:
+            result = policy.cross_entropy(collate(examples, packing))
+            (result.total * self._loss_scale).backward()
+            losses.append(result.losses.cpu())
+        weights = [weight for weight in policy.parameters() if weight.requires_grad]
+        gradients = [local_shard(weight.grad).flatten() for weight in weights if weight.grad is not None]
+        self._left_weights_unused = len(gradients) < len(weights)
+        sampled = torch.cat([each[:: len(each) // _SAMPLED_GRADIENTS | 1].float() for each in gradients])
+        policy.zero_grad()
+        return _Outcome(torch.cat(losses), sampled.cpu())
+
+    def _errors(self, outcome: _Outcome) -> np.ndarray:
+        pairs = zip(outcome, self._reference, strict=True)
+        return np.array(
+            [float((found - right).norm() / right.norm().clamp(min=1e-12)) for found, right in pairs]
+        )
+
     @contextmanager
     def _embeddings_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self._policy.model.get_input_embeddings().register_forward_hook(
-            lambda _, __, output: change(output)
-        ):
+        embeddings = self._policy.model.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, __, output: change(output)):
             yield
 
 
-def _is_finite(outcome: tuple[Tensor, Tensor]) -> bool:
-    return all(bool(each.isfinite().all()) for each in outcome)
+def _branching_examples(sample: Example, max_tokens: int) -> list[Example]:
+    """Made of the sample's tokens: three examples with prefixes of two lengths in common, and one apart."""
+    text = np.resize(sample.input_ids, _LONG_EXAMPLE)
+    other = text[39::-1]
+    long_row = np.r_[text[:4], other[:3], text[7 : max(16, max_tokens)][::-1]]
+    rows = [text[:16], np.r_[text[:4], other[:12]], long_row, other[14:30]]
+    return [Example(row.astype(np.int32), np.arange(len(row))[::-1] < _TARGETS) for row in rows]
 
 
 def _why_not_finite(dtype: torch.dtype) -> str:
@@ -282,7 +285,7 @@ def _why_not_finite(dtype: torch.dtype) -> str:
 
 @contextmanager
 def _trial_weights(policy: Policy) -> Iterator[None]:
-    """No dropout, and noise in weights that start at zero, without which a wrong LoRA path would pass."""
+    """Turn dropout off, and put noise in weights that are zero. With LoRA's B at zero, any path passes."""
     was_training = policy.training
     trainable = [local_shard(weight.detach()) for weight in policy.parameters() if weight.requires_grad]
     zeros = [weight for weight in trainable if weight.ndim > 1 and not weight.any()]

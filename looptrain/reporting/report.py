@@ -14,6 +14,7 @@ from looptrain.reporting.charts import Chart, Points, Series, thinned
 from looptrain.reporting.console import MARKER, figure
 from looptrain.reporting.history import Line, beside_first, is_evaluation, read_lines
 from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
 
@@ -37,7 +38,7 @@ _DATA_FIGURES = {
 @dataclass(frozen=True)
 class ReportedRun:
     name: str
-    summary: dict[str, Any]
+    summary: Summary
     settings: dict[str, Any]
     preflight: dict[str, Any]
     steps: list[Line]
@@ -54,7 +55,7 @@ class ReportedRun:
         return self._at_final_step(self.generations)
 
     def _at_final_step(self, lines: list[Line]) -> Line:
-        final = [line for line in lines if line["step"] == self.summary.get("final_step")]
+        final = [line for line in lines if line["step"] == self.summary.final_step]
         return (final or lines or [{}])[-1]
 
     def values(self, key: str) -> list[float]:

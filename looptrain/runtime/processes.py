@@ -1,4 +1,4 @@
-"""Join the processes that were launched together, and let them agree."""
+"""The processes of a job: joining them, and the collectives between their ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, gather_object
 
-from looptrain.config.schema import Config, seconds
+from looptrain.config.schema import TrainConfig, seconds
 from looptrain.errors import InputError, LooptrainError
 from looptrain.runtime.device import Choice, Placement, choose, detect
 from looptrain.runtime.launcher import (
@@ -26,15 +26,15 @@ Value = TypeVar("Value")
 
 
 @contextmanager
-def distributed_job(config: Config) -> Iterator["Processes"]:
-    """The job's processes, with PyTorch set up for the device. Afterwards the caller has its own settings."""
+def distributed_job(settings: TrainConfig, attention: str = "auto") -> Iterator["Processes"]:
+    """Join the launched processes and set PyTorch up. Afterwards the caller's own settings are restored."""
     # Accelerate keeps one state for the whole process, and would refuse settings that differ from it.
     states = [each._shared_state for each in (PartialState, AcceleratorState, GradientState)]
     callers, threads = [dict(state) for state in states], torch.get_num_threads()
     for state in states:
         state.clear()
     try:
-        processes = Processes(config)
+        processes = Processes(settings, attention)
         with training_settings(processes.device):
             try:
                 yield processes
@@ -48,47 +48,49 @@ def distributed_job(config: Config) -> Iterator["Processes"]:
 
 
 class Processes:
-    def __init__(self, config: Config) -> None:
+    """This rank's view of the job. Its methods are collectives: every rank must call them, in one order."""
+
+    def __init__(self, settings: TrainConfig, attention: str = "auto") -> None:
         check_launcher_settings()
-        self.placement = _place(config)
-        kind = self.placement.device.value
+        self.placement = _choose_placement(settings, attention)
+        kind, launched = self.placement.device.value, launched_processes()
         on_cpu = kind == "cpu"
-        self.ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-        timeout = timedelta(seconds=seconds(config.train.peer_timeout))
+        self.ddp_options = DistributedDataParallelKwargs(
+            broadcast_buffers=False, gradient_as_bucket_view=True
+        )
+        timeout = timedelta(seconds=seconds(settings.peer_timeout))
         self.accelerator = Accelerator(
             cpu=on_cpu,
-            mixed_precision="no",  # the objective autocasts, and the loop scales the loss
+            mixed_precision="no",  # the policy applies autocast, and the loop scales the loss
             device_placement=False,
             dynamo_backend="no",
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
             kwargs_handlers=[
-                self.ddp,
-                InitProcessGroupKwargs(
-                    "gloo" if on_cpu and launched_processes() > 1 else None, timeout=timeout
-                ),
+                self.ddp_options,
+                InitProcessGroupKwargs("gloo" if on_cpu and launched > 1 else None, timeout=timeout),
             ],
         )
         if on_cpu:
             use_all_cores()
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        self.is_sharded = settings.sharding == "fsdp" and self.world_size > 1
         self.device = (
             torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         )
-        if self.world_size != launched_processes():
+        if self.world_size != launched:
             raise InputError(
-                f"{launched_processes()} processes were launched, but {self.world_size} joined, so each would train "
+                f"{launched} processes were launched, but {self.world_size} joined, so each would train "
                 "alone. Launch with a file from launch/, or with one process."
             )
 
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
     def all_gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in the order of the ranks."""
         return list(gather_object([value])) if self.world_size > 1 else [value]
 
     def any_rank(self, flag: bool) -> bool:
+        """Whether the flag is true on any rank."""
         if self.world_size == 1:
             return flag
         return bool(self.accelerator.reduce(torch.tensor(int(flag), device=self.device), "sum"))
@@ -97,7 +99,7 @@ class Processes:
         self.any_rank(False)
 
     def on_every_rank(self, action: Callable[[], Value]) -> list[Value]:
-        """Every rank acts, and every rank gets all the results, or the first message."""
+        """Call `action` on every rank, and return all results. A LooptrainError on one is raised on all."""
         outcome: Any
         try:
             outcome = action()
@@ -110,34 +112,35 @@ class Processes:
         return outcomes
 
     def on_main(self, action: Callable[[], Value]) -> Value:
-        """Rank 0 acts, and every rank gets its result or its message."""
+        """Call `action` on rank 0. Every rank gets its result, or its LooptrainError."""
         return cast(Value, self.on_every_rank(lambda: action() if self.is_main else None)[0])
-
-
-def _place(config: Config) -> Placement:
-    train, hardware = config.train, detect()
-    if train.device == "auto" and is_switched_on("ACCELERATE_USE_CPU"):
-        on_cpu = choose(hardware, "cpu", train.precision, config.model.attention)
-        return Placement(Choice("cpu", "the launcher asks for it"), on_cpu.precision, on_cpu.attention)
-    placement = choose(hardware, train.device, train.precision, config.model.attention)
-    if train.device == "auto" and hardware.gpu_fault:
-        if torch.version.cuda:
-            raise InputError(f'Nothing was trained: {hardware.gpu_fault}\nOr set train.device = "cpu".')
-        warn(f"training on the CPU: {hardware.gpu_fault}")  # this build may have been chosen on purpose
-    if placement.device.value != "cpu" and is_switched_on("ACCELERATE_USE_CPU"):
-        raise InputError(
-            f'train.device = "{train.device}", but the launcher asks for the CPU. Change one of them.'
-        )
-    if placement.device.value == "mps" and train.optimizer.endswith("8bit"):
-        raise InputError(
-            f'train.optimizer = "{train.optimizer}" has no kernel for MPS. Use "adamw", or "adafactor" for '
-            "less memory."
-        )
-    if placement.device.value == "mps" and launched_processes() > 1:
-        raise InputError('Processes cannot share an MPS device. Launch one, or set train.device = "cpu".')
-    return placement
 
 
 def destroy_process_group() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+def _choose_placement(settings: TrainConfig, attention: str) -> Placement:
+    """Choose the device, precision and attention, and refuse a choice that this launch cannot use."""
+    hardware, launched_for_cpu = detect(), is_switched_on("ACCELERATE_USE_CPU")
+    if settings.device == "auto" and launched_for_cpu:
+        on_cpu = choose(hardware, "cpu", settings.precision, attention)
+        return Placement(Choice("cpu", "the launcher asks for it"), on_cpu.precision, on_cpu.attention)
+    placement = choose(hardware, settings.device, settings.precision, attention)
+    if settings.device == "auto" and hardware.gpu_fault:
+        if torch.version.cuda:
+            raise InputError(f'Nothing was trained: {hardware.gpu_fault}\nOr set train.device = "cpu".')
+        warn(f"training on the CPU: {hardware.gpu_fault}")  # a build without CUDA may be what the user wants
+    if placement.device.value != "cpu" and launched_for_cpu:
+        raise InputError(
+            f'train.device = "{settings.device}", but the launcher asks for the CPU. Change one of them.'
+        )
+    if placement.device.value == "mps" and settings.optimizer.endswith("8bit"):
+        raise InputError(
+            f'train.optimizer = "{settings.optimizer}" has no kernel for MPS. Use "adamw", or "adafactor" '
+            "for less memory."
+        )
+    if placement.device.value == "mps" and launched_processes() > 1:
+        raise InputError('Processes cannot share an MPS device. Launch one, or set train.device = "cpu".')
+    return placement

@@ -1,21 +1,15 @@
-"""The run folder: its paths, its lock, and writes that are whole or absent."""
+"""The run folder: where each of a run's files is."""
 
 import glob
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from looptrain.config.load import as_tables, build_config, load_config
-from looptrain.config.schema import Config
+from looptrain.config.schema import CheckpointConfig, Config
 from looptrain.errors import InputError
-from looptrain.storage.files import (
-    entries_of,
-    read_json,
-    write_json,
-)
-
-FORMAT_VERSION = 1
+from looptrain.runtime.summary import Summary, SummaryFile
+from looptrain.storage.files import entries_of
 
 
 @dataclass(frozen=True)
@@ -27,17 +21,17 @@ class RunFolder:
         """The run at `path`, which may also name the run's `final/`."""
         path = Path(path)
         for folder in (cls(path), cls(path.parent)) if path.name == "final" else (cls(path),):
-            if folder.read_summary():
+            if folder.summary.read():
                 return folder
-        raise InputError(f"{path} is not a looptrain run. Name the folder that train.output_dir named.")
+        raise _not_a_run(path)
 
     @property
     def config(self) -> Path:
         return self.path / "config.toml"
 
     @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
+    def summary(self) -> SummaryFile:
+        return SummaryFile(self.path / "summary.json")
 
     @property
     def metrics(self) -> Path:
@@ -55,12 +49,12 @@ class RunFolder:
 
     @property
     def prompts(self) -> Path:
-        """A few held-out prompts and their references as token ids, for checking exports."""
+        """A few held-out prompts and their reference answers as token ids, for checking exports."""
         return self.path / "prompts.json"
 
     @property
     def memory_record(self) -> Path:
-        """The size of pass that fits, which a resume on the same hardware takes over."""
+        """The micro-batch size and the other settings that were found for this hardware."""
         return self.path / "memory.json"
 
     @property
@@ -75,34 +69,32 @@ class RunFolder:
     def stop_file(self) -> Path:
         return self.path / "STOP"
 
+    def checkpoints(self, settings: CheckpointConfig) -> Path:
+        return Path(settings.dir).expanduser() if settings.dir else self.path / "checkpoints"
+
+    def read_summary(self) -> Summary:
+        """The summary of a run that is known to have started."""
+        if summary := self.summary.read():
+            return summary
+        raise _not_a_run(self.path)
+
     def read_config(self) -> Config:
-        """With its paths made to work from here, where that is not the folder it was trained from."""
-        tables = as_tables(load_config(self.config))
-        origin = (self.path / self.read_summary().get("working_directory", Path.cwd())).resolve()
+        """The run's config, with its relative paths made to work from the current directory."""
+        tables, summary = as_tables(load_config(self.config)), self.summary.read()
+        origin = (self.path / ((summary and summary.working_directory) or Path.cwd())).resolve()
         for table in (tables["model"], tables["data"], *tables["data"]["sources"]):
             for key in ("name", "chat_template") if table is tables["model"] else ("path", "eval_path"):
                 if origin != Path.cwd() and table.get(key) and glob.glob(table[key], root_dir=origin):
                     table[key] = str(origin / table[key])
         return build_config(tables)
 
-    def read_summary(self) -> dict[str, Any]:
-        """The summary, or nothing where this folder is not a run of ours."""
-        try:
-            summary = read_json(self.summary)
-        except (OSError, ValueError):
-            return {}
-        if not isinstance(summary, dict) or "looptrain_format" not in summary:
-            return {}
-        refuse_newer(summary["looptrain_format"], self.path)
-        return summary
-
     def refuse_foreign(self) -> None:
-        """Only a run of ours, or a folder with nothing in it that we would write over, may be trained in."""
+        """Refuse to train in a folder that holds other files than a looptrain run's."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"train.output_dir: {self.path} is a file. Choose another folder.")
         entries = [entry.name for entry in entries_of(self.path, "[!.]*") if _holds_anything(entry)]
         ours = (
-            self.read_summary()
+            self.summary.read()
             or any(self.path.glob("checkpoints/step-*/manifest.json"))
             or all(file.exists() for file in (self.preflight, self.prompts, self.memory_record))
         )
@@ -112,17 +104,10 @@ class RunFolder:
                 f"{min(entries)}. Choose a new or empty folder."
             )
 
-    def update_summary(self, **fields: Any) -> None:
-        write_json(self.summary, self.read_summary() | {"looptrain_format": FORMAT_VERSION} | fields)
+
+def _not_a_run(path: Path) -> InputError:
+    return InputError(f"{path} is not a looptrain run. Name the folder that train.output_dir named.")
 
 
 def _holds_anything(path: Path) -> bool:
     return not path.is_dir() or any(map(_holds_anything, entries_of(path, "[!.]*")))
-
-
-def refuse_newer(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} was written by a newer looptrain (format {version}; this one reads up to "
-            f"{FORMAT_VERSION}). Upgrade looptrain."
-        )

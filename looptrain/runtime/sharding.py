@@ -1,49 +1,47 @@
-"""FSDP2: each rank holds some rows of every weight. These functions treat plain tensors as one shard."""
+"""FSDP2, where each rank holds some rows of every weight. Here a plain tensor counts as a single shard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from looptrain.model.policy import Policy
 from looptrain.runtime.memory import free_bytes
 
 
-def shard(policy: Policy) -> None:
-    """One layer at a time goes from its mapped file to the device, where only this rank's rows stay."""
-    mesh = init_device_mesh(policy.device.type, (torch.distributed.get_world_size(),))
-    policy = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*policy.layers.modules, policy]:
-        set_dtypes(module, policy.dtype)
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-    for method in "generate", "measure_transform":
-        register_fsdp_forward_method(policy, method)
+def shard(root: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, device: torch.device) -> None:
+    """Shard a layer at a time, so that no rank ever holds the whole model in its own memory."""
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*layers, root]:
+        set_dtypes(module, dtype)
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
 
 
 @contextmanager
-def staying_gathered(policy: Policy, any_rank: Callable[[bool], bool]) -> Iterator[None]:
-    """A collective. Where the whole model fits, its layers are gathered once and not for each new token."""
-    whole_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
-    layers = [layer for layer in policy.layers.modules if isinstance(layer, FSDPModule)]
-    if layers and any_rank(2 * whole_bytes > free_bytes(policy.device)):  # the rest is for keys and values
-        layers = []
-    for layer in layers:
+def staying_gathered(
+    layers: Sequence[nn.Module], model_bytes: int, device: torch.device, any_rank: Callable[[bool], bool]
+) -> Iterator[None]:
+    """Keep layers unsharded between forward passes, if the model fits on every rank. A collective."""
+    sharded = [layer for layer in layers if isinstance(layer, FSDPModule)]
+    if sharded and any_rank(2 * model_bytes > free_bytes(device)):  # half is left for the key-value cache
+        sharded = []
+    for layer in sharded:
         layer.set_reshard_after_forward(False)
     try:
         yield
     finally:
-        for layer in layers:
+        for layer in sharded:
             layer.set_reshard_after_forward(True)
             layer.reshard()
 
 
 def set_dtypes(module: nn.Module, frozen: torch.dtype | None = None) -> None:
-    """Trainable weights are fp32, since a 16-bit weight loses any update below its rounding step."""
+    """Cast trainable weights to fp32, since 16 bits would round small updates away; the rest to `frozen`."""
     for weight in module.parameters():
         dtype = torch.float32 if weight.requires_grad else frozen
         if dtype and not isinstance(weight, DTensor):
@@ -55,7 +53,7 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 
 def own_rows(tensor: Tensor) -> range:
-    """The rows that this rank holds, as `torch.chunk` deals them out."""
+    """The rows that this rank holds. FSDP divides them as `torch.chunk` does."""
     if not isinstance(tensor, DTensor):
         return range(len(tensor))
     size = -(-len(tensor) // tensor.device_mesh.size())
@@ -64,6 +62,7 @@ def own_rows(tensor: Tensor) -> range:
 
 
 def sharded_like(weight: Tensor, rows: Tensor) -> Tensor:
+    """Wrap this rank's rows as a tensor that is sharded as `weight` is."""
     if not isinstance(weight, DTensor):
         return rows
     return DTensor.from_local(
@@ -72,6 +71,6 @@ def sharded_like(weight: Tensor, rows: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """A collective, where the tensor is sharded."""
+    """Gather a sharded tensor on every rank. A collective, unless the tensor is a plain one."""
     gathered: Tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return gathered

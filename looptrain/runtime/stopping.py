@@ -1,4 +1,4 @@
-"""Stopping early. A signal, a file or the clock asks; the ranks vote; the run ends with a checkpoint."""
+"""Stopping early, on a signal, a STOP file or the time limit. All ranks agree to stop at the same point."""
 
 import os
 import signal
@@ -18,17 +18,23 @@ _SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
     if hasattr(signal, name)
 ]
-# A terminal sends Ctrl-C to the launcher too, which passes it on: that echo is no second press.
+# One Ctrl-C arrives twice: from the terminal, and forwarded by the launcher. This close, they count as one.
 _ECHO_SECONDS = 0.5
-# A launcher kills several processes 30 s after a signal, so longer steps than this can be given up.
+# The launcher kills its processes 30 s after a signal, so a longer step than this is not finished first.
 _LONG_STEP_SECONDS = 5.0
 
 
 class Stopped(BaseException):
-    """Not an Exception, so that no library's `except` swallows it. Its text is the reason."""
+    """Ends the run early. It is no `Exception`, so that no library's `except` swallows it."""
+
+    def __init__(self, reason: str, on_every_rank: bool = False) -> None:
+        super().__init__(reason)
+        self.on_every_rank = on_every_rank
 
 
 class StopRequests:
+    """Collects the reasons to stop, and raises `Stopped` where that is safe."""
+
     def __init__(
         self,
         processes: Processes,
@@ -46,11 +52,11 @@ class StopRequests:
         self._launcher = launcher()
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def handling_signals(self) -> Iterator[None]:
         numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else []
         under_nohup = [n for n in numbers if n.name == "SIGHUP" and signal.getsignal(n) is signal.SIG_IGN]
         previous = {
-            number: signal.signal(number, self._hear) for number in numbers if number not in under_nohup
+            number: signal.signal(number, self._on_signal) for number in numbers if number not in under_nohup
         }
         try:
             yield
@@ -60,7 +66,10 @@ class StopRequests:
 
     @contextmanager
     def interruptible(self, alone: bool = False) -> Iterator[None]:
-        """Work that changes no weight. A signal ends it on the spot, where no other rank is waiting."""
+        """Let a signal interrupt the work inside, which must change no weight.
+
+        With several ranks that would leave the others waiting, so it happens only if `alone` is set.
+        """
         self._may_raise = alone or self._processes.world_size == 1
         try:
             if self._may_raise and self._signal:
@@ -69,25 +78,22 @@ class StopRequests:
         finally:
             self._may_raise = False
 
-    def step_took(self, duration: float) -> None:
-        """Every rank must pass the same figure."""
+    def record_step_time(self, duration: float) -> None:
+        """Every rank must pass the same duration, so that all of them decide alike."""
         self._longest_step = max(self._longest_step or 0, duration)
 
-    def vote(self, save_seconds: float = 0) -> None:
-        """A collective: raise Stopped on every rank if any has a reason."""
+    def raise_if_requested(self, save_seconds: float = 0) -> None:
+        """Raise `Stopped` on every rank if any rank has a reason to stop. A collective."""
         reason = self._reason(save_seconds)
         if self._processes.any_rank(reason is not None):
-            raise Stopped(next(each for each in self._processes.all_gather(reason) if each))
+            raise Stopped(next(filter(None, self._processes.all_gather(reason))), on_every_rank=True)
 
     def check_between_micro_batches(self) -> None:
-        """Only in long steps, where the wait for the device costs nothing by comparison."""
+        """Look for a signal on any rank. That waits for the device, so it is done in long steps only."""
         long_steps = self._longest_step is None or self._longest_step > _LONG_STEP_SECONDS
-        if (
-            self._processes.world_size > 1
-            and long_steps
-            and self._processes.any_rank(self._signal is not None)
-        ):
-            self.vote()
+        processes = self._processes
+        if processes.world_size > 1 and long_steps and processes.any_rank(self._signal is not None):
+            self.raise_if_requested()
 
     def _reason(self, save_seconds: float) -> str | None:
         if self._signal:
@@ -99,19 +105,18 @@ class StopRequests:
         # Each start takes one step at least, or a short limit would never let the run finish.
         if self._deadline is None or self._longest_step is None:
             return None
-        return (
-            "train.time_limit"
-            if time.time() + self._longest_step + 2 * save_seconds > self._deadline
-            else None
-        )
+        out_of_time = time.time() + self._longest_step + 2 * save_seconds > self._deadline
+        return "train.time_limit" if out_of_time else None
 
-    def _hear(self, number: int, frame: FrameType | None) -> None:
-        # The launcher of several processes passes the first Ctrl-C on as it is, and the second as SIGTERM.
-        passed_on = number == signal.SIGTERM and self._first_interrupt and self._processes.world_size > 1
-        if number == signal.SIGINT or passed_on:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        # With several processes, the launcher forwards a second Ctrl-C as SIGTERM.
+        forwarded = number == signal.SIGTERM and self._first_interrupt and self._processes.world_size > 1
+        if number == signal.SIGINT or forwarded:
             self._first_interrupt = self._first_interrupt or time.monotonic()
             if time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
-                if not self._owns_process:  # it may be a notebook's kernel, with the user's other work in it
+                if (
+                    not self._owns_process
+                ):  # exiting would kill a notebook's kernel, and the user's work in it
                     raise KeyboardInterrupt
                 os._exit(130)
         self._signal = self._signal or ("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name)

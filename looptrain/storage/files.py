@@ -65,7 +65,7 @@ def move(source: Path, target: Path) -> Path:
 
 def remedy_for(error: Exception) -> str:
     full = not isinstance(error, OSError) or error.errno in NO_ROOM
-    return "Make room" if full else "Mend that"
+    return "Make room" if full else "Check the disk and the permissions"
 
 
 def draft_of(path: Path) -> Path:

@@ -1,109 +1,110 @@
-"""A run's beginning and end: claiming its folder, and leaving it in order however the loop ends."""
+"""How a run ends: saving after a stop or a failure, writing final/, and recording the status."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
-from looptrain.checkpoint.final import set_damaged_final_aside
-from looptrain.checkpoint.load import Checkpoint, newest_intact
-from looptrain.config.schema import Config
-from looptrain.errors import InputError
+from looptrain.checkpoint.final import load_best_weights, write_final
+from looptrain.checkpoint.state import TrainingState
+from looptrain.export.card import write_card
 from looptrain.reporting.report import write_report
+from looptrain.reporting.reporter import Reporter
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped
-from looptrain.storage.files import clean_up_after_kill, entries_of
-from looptrain.storage.locks import locked_folder
+from looptrain.runtime.summary import Status
+from looptrain.storage.files import read_json
 from looptrain.terminal import say, warn
-from looptrain.training.run import Run, checkpoint_folder
+from looptrain.training.run import Run
 
 
 @contextmanager
-def claimed(config: Config, folder: RunFolder, processes: Processes) -> Iterator[Checkpoint | None]:
-    """Hold the run's folders, and yield the checkpoint to continue from."""
-    checkpoints = checkpoint_folder(config, folder)
-    with ExitStack() as locks:
+def recording_status(
+    folder: RunFolder,
+    checkpoints: Path,
+    total_steps: int,
+    state: TrainingState,
+    reporter: Reporter,
+    processes: Processes,
+) -> Iterator[None]:
+    """However the work inside ends, tell summary.json, the trackers and the report. Swallows `Stopped`."""
 
-        def claim() -> None:
-            locks.enter_context(locked_folder(folder.path))
-            if config.checkpoint.dir and checkpoints.resolve() != folder.path.resolve():
-                _refuse_absent(checkpoints, config, folder)
-                locks.enter_context(locked_folder(checkpoints))
-            clean_up_after_kill(folder.path)
+    def record(status: Status) -> Status:
+        if processes.is_main:
+            folder.summary.record_status(status, state.progress())
+        return status
 
-        def prepare(newest: Checkpoint | None) -> None:
-            if newest is None and folder.config.exists():
-                _refuse_to_leave_behind(checkpoint_folder(folder.read_config(), folder), checkpoints)
-            set_damaged_final_aside(folder, has_checkpoint=newest is not None)
-            if newest is None and folder.config.exists() and not folder.final.exists():
-                say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
-
-        processes.on_main(claim)
-        resumed = newest_intact(checkpoints, processes, sharded=config.train.sharding == "fsdp")
-        processes.on_main(lambda: prepare(resumed))
-        yield resumed
-
-
-def _refuse_absent(checkpoints: Path, config: Config, folder: RunFolder) -> None:
-    """The first start made this folder, so its volume may only be late."""
-    if checkpoints.exists() or folder.final.exists() or not folder.config.exists():
-        return
-    if folder.read_config().checkpoint.dir == config.checkpoint.dir:
-        raise InputError(
-            f"checkpoint.dir: {checkpoints} is gone. Mount it or put it back. To start this run from its "
-            "beginning, make it an empty folder."
-        )
-
-
-def _refuse_to_leave_behind(earlier: Path, now: Path) -> None:
-    if entries_of(earlier, "step-*"):
-        raise InputError(
-            f"checkpoint.dir has changed: move the checkpoints from {earlier} to {now}, or set it back."
-        )
-
-
-@contextmanager
-def recorded(run: Run) -> Iterator[None]:
-    """Whatever happens inside, the folder and the trackers say so afterwards."""
-    status = "failed"
+    outcome: Status = "failed"
+    all_ranks_stopped = False
     try:
         try:
-            run.summarize("running")
+            record("running")
             yield
-            run.summarize("finished")
-            status = "finished"
-        except Stopped as reason:
-            _save_before_stopping(run, reason)
-            status = "stopped"
+            outcome = record("finished")
+        except Stopped as stop:
+            outcome, all_ranks_stopped = record("stopped"), stop.on_every_rank
+            folder.stop_file.unlink(missing_ok=True)  # by every rank, since each machine may have its own
+            say(
+                f"Stopped by {stop} at step {state.step} of {total_steps}, and saved in "
+                f"{checkpoints / f'step-{state.step}'}. Run the same command again to continue."
+            )
     except Exception as error:
-        _save_after_failure(run, error)
+        _record_failure(folder, state, processes, error)
         raise
     finally:
-        run.reporter.close(status)
-        if run.processes.is_main:
-            try_to_report(run.folder)
-    if status == "stopped" and not run.updating:
-        run.processes.barrier()  # or the first rank to exit would make the launcher end the others
+        reporter.close(outcome)
+        if processes.is_main:
+            try_to_write_report(folder)
+    if all_ranks_stopped:
+        processes.barrier()  # once one rank exits, the launcher kills the others
 
 
-def _save_before_stopping(run: Run, reason: Stopped) -> None:
-    if not run.updating:
-        run.save()
-    run.summarize("stopped")
-    run.folder.stop_file.unlink(missing_ok=True)  # by every rank, since each machine may have its own
-    say(
-        f"Stopped by {reason} at step {run.state.step} of {run.plan.total_steps}, and saved in "
-        f"{run.checkpoints.path(run.state.step)}. Run the same command again to continue."
-    )
+@contextmanager
+def saving_on_interruption(run: Run, folder: RunFolder) -> Iterator[None]:
+    """Save the last completed step if the work inside is stopped or fails."""
+    try:
+        try:
+            yield
+        except Stopped:
+            run.save()
+            raise
+    except Exception as error:
+        if _may_write(folder, run.state, run.processes):
+            _save_after_failure(run, error)
+        raise
+
+
+def save_result(run: Run, folder: RunFolder) -> None:
+    """Write final/ from the last step's weights, or from the best step's with `patience`. A collective."""
+    config, state, model, processes = run.config, run.state, run.policy.model, run.processes
+    processes.barrier()  # rank 0 may still be flushing the last checkpoint
+    step = state.step
+    if config.eval.patience:
+        step = load_best_weights(model, state.best_step, state.step, run.checkpoints.folder, processes)
+
+    def add_card(draft: Path) -> None:
+        summary = folder.read_summary().model_copy(update={**state.progress(), "final_step": step})
+        write_card(draft, config, summary, read_json(folder.preflight))
+
+    if hashes := write_final(
+        folder.final, model, run.data, bool(config.model.added_tokens), add_card, processes
+    ):
+        folder.summary.record_status("running", state.progress())
+        folder.summary.record_final(step, hashes)
+
+
+def try_to_write_report(folder: RunFolder) -> None:
+    try:
+        write_report([folder], folder.report)
+    except OSError as error:
+        warn(f"{folder.report} could not be written: {error.strerror}")
 
 
 def _save_after_failure(run: Run, error: Exception) -> None:
-    """No collective is safe now, and no second failure may hide the first."""
-    if not run.processes.is_main and not _may_stand_in(run):
-        return
+    """Save without a collective, which other ranks might never join. A second failure is only a warning."""
     try:
         run.checkpoints.wait_until_durable()
-        if run.state.step and not run.updating and not run.checkpoints.sharded:
+        if run.state.step and not run.is_mid_update and not run.processes.is_sharded:
             run.policy.zero_grad()
             if run.processes.is_main:
                 run.save()
@@ -113,20 +114,22 @@ def _save_after_failure(run: Run, error: Exception) -> None:
     except Exception as second:
         if str(second) != str(error):
             warn(f"step {run.state.step} could not be saved: {second}")
+
+
+def _record_failure(folder: RunFolder, state: TrainingState, processes: Processes, error: Exception) -> None:
     try:
-        run.folder.update_summary(status="failed", **run.state.outline(), error=type(error).__name__)
+        if _may_write(folder, state, processes):
+            folder.summary.record_status("failed", state.progress(), type(error).__name__)
     except OSError as second:
-        warn(f"{run.folder.summary} could not be written: {second.strerror}")
+        warn(f"{folder.summary.path} could not be written: {second.strerror}")
 
 
-def _may_stand_in(run: Run) -> bool:
-    """Only rank 0 holds the lock, so by now the folder may be closed or another run's, or not be shared."""
-    summary = run.folder.read_summary()
-    return summary.get("run_id") == run.state.run_id and summary.get("status") == "running"
+def _may_write(folder: RunFolder, state: TrainingState, processes: Processes) -> bool:
+    """Whether this rank may write to the folder after a failure.
 
-
-def try_to_report(folder: RunFolder) -> None:
-    try:
-        write_report([folder], folder.report)
-    except OSError as error:
-        warn(f"{folder.report} could not be written: {error.strerror}")
+    Only rank 0 holds the lock. Another rank may write only if it sees this very run still going there.
+    """
+    if processes.is_main:
+        return True
+    summary = folder.summary.read()
+    return summary is not None and (summary.run_id, summary.status) == (state.run_id, "running")

@@ -1,4 +1,4 @@
-"""A step's figures, added up over its passes and ranks."""
+"""A step's metrics, added up over its micro-batches and ranks."""
 
 import math
 import time
@@ -10,56 +10,65 @@ import torch
 
 from looptrain.batching.collators import Batch
 from looptrain.batching.step import Step
-from looptrain.evaluation.held_out_loss import loss_metrics, tally
-from looptrain.model.policy import CrossEntropy
+from looptrain.methods.method import Loss, Method
+from looptrain.methods.metrics import GroupMetrics, logged_means, mean, metrics_by_group
 from looptrain.runtime.memory import memory_in_use
-from looptrain.training.run import Run
+from looptrain.runtime.processes import Processes
 
 
 @dataclass(frozen=True)
-class Totals:
-    """The same on every rank, so that all decide alike."""
+class StepMetrics:
+    """All but `started` is the same on every rank, so that the ranks skip or repeat a step together."""
 
     step: Step
-    losses: dict[str, float | None]
+    groups: list[GroupMetrics]
     grad_norm: float
     computed_tokens: int
-    passes: int
-    seconds: float  # of the slowest rank
+    micro_batches: int  # on each rank
+    seconds: float  # the slowest rank's, until it had the gradient
+    started: float
 
     @property
     def loss_is_finite(self) -> bool:
-        return self.losses["train/loss"] is not None
+        return mean(self.groups, "loss") is not None
 
     @property
     def is_finite(self) -> bool:
         return self.loss_is_finite and math.isfinite(self.grad_norm)
 
-    def line(self, rate: float, seconds: float, device: torch.device) -> dict[str, Any]:
-        current, peak = memory_in_use(device)
+    def to_log(
+        self, learning_rate: float, method: Method, sources: Sequence[str], device: torch.device
+    ) -> dict[str, Any]:
+        """The step's line of metrics.jsonl. Its speed counts the time up to this call."""
+        means, (current, peak) = logged_means("train", self.groups, method, sources), memory_in_use(device)
         return {
             "step": self.step.number,
             "epoch": self.step.epoch,
-            **(self.losses if self.is_finite else dict.fromkeys(self.losses) | {"train/skipped": 1}),
-            "train/lr": rate,
+            **(means if self.is_finite else dict.fromkeys(means) | {"train/skipped": 1}),
+            "train/lr": learning_rate,
             "train/grad_norm": self.grad_norm if self.is_finite else None,
             "train/tokens": self.step.tokens,
             "train/computed_tokens": self.computed_tokens,
             "train/targets": self.step.targets,
-            "train/passes": self.passes,
-            "train/tokens_per_second": self.step.tokens / seconds,
+            "train/passes": self.micro_batches,
+            "train/tokens_per_second": self.step.tokens / (time.perf_counter() - self.started),
             "memory/current_gb": current / 1e9,
             "memory/peak_gb": peak / 1e9,
         }
 
 
-def add_up(
-    run: Run, step: Step, passes: Sequence[tuple[Batch, CrossEntropy]], grad_norm: float, started: float
-) -> Totals:
-    """A collective."""
-    own = [each for batch, result in passes for each in tally(batch, result)]
-    computed = sum(batch.size for batch, _ in passes if batch.examples)
-    gathered = run.processes.all_gather((own, computed, time.perf_counter() - started))
-    tallies, tokens, seconds = zip(*gathered, strict=True)
-    losses = loss_metrics("train", [each for of_rank in tallies for each in of_rank], run.data.sources)
-    return Totals(step, losses, grad_norm, sum(tokens), len(passes), max(seconds))
+def gather_step_metrics(
+    step: Step,
+    batches: Sequence[Batch],
+    losses: Sequence[Loss],
+    grad_norm: float,
+    started: float,
+    processes: Processes,
+) -> StepMetrics:
+    """Combine every rank's results. A collective."""
+    own = [group for each in map(metrics_by_group, batches, losses) for group in each]
+    computed = sum(batch.size for batch in batches if not batch.is_filler)
+    gathered = processes.all_gather((own, computed, time.perf_counter() - started))
+    of_ranks, tokens, seconds = zip(*gathered, strict=True)
+    groups = [group for of_rank in of_ranks for group in of_rank]
+    return StepMetrics(step, groups, grad_norm, sum(tokens), len(batches), max(seconds), started)

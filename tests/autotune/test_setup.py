@@ -6,6 +6,7 @@ import torch
 import looptrain
 from looptrain.autotune import memory_budget as memory
 from looptrain.autotune.memory_estimate import optimizer_bytes_per_weight
+from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.kernels.attention import flash
 from tests.flash import flash_on_cpu
 from tests.runs import LORA, curve
@@ -56,7 +57,7 @@ def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monk
 def test_mps_is_not_advised_to_use_an_8_bit_optimizer(tiny_run):
     with (
         pytest.raises(looptrain.InputError, match='optimizer = "adafactor"'),
-        memory.explaining_lack_of_memory(tiny_run(), torch.device("mps")),
+        explaining_lack_of_memory(tiny_run().model, tiny_run().train, torch.device("mps")),
     ):
         raise RuntimeError("Invalid buffer size: 18.00 GB")
 

@@ -19,7 +19,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.time, self.readings, self.seconds = 0.0, 0, lambda tokens, compiled: tokens
-        forward = Policy.forward
+        forward = Policy.cross_entropy
 
         def timed(policy, batch):
             self.time += self.seconds(batch.size, policy.layers.compile)
@@ -29,9 +29,9 @@ class Clock:
             self.readings += 1
             return self.time
 
-        monkeypatch.setattr(Policy, "forward", timed)
+        monkeypatch.setattr(Policy, "cross_entropy", timed)
         monkeypatch.setattr(tuning, "now", read)
-        monkeypatch.setattr(memory, "now", lambda _: self.time)
+        monkeypatch.setattr("looptrain.autotune.memory_trials.now", lambda _: self.time)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import looptrain
-from looptrain.runtime.run_folder import FORMAT_VERSION
+from looptrain.runtime.summary import FORMAT_VERSION
 from tests.runs import ROOT, curve
 
 

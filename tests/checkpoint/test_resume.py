@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -17,11 +18,11 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain import cli
-from looptrain.checkpoint import save as checkpoint
+from looptrain.checkpoint import load, save
 from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import FORMAT_VERSION
+from looptrain.runtime.summary import FORMAT_VERSION
 from looptrain.storage import files
 from looptrain.storage.locks import locked_folder
 from tests import faults
@@ -56,8 +57,8 @@ def stopped(made, tmp_path):
     return shutil.copytree(made / "stopped", tmp_path / "run")
 
 
-def newest_intact(folder):
-    return checkpoint.newest_intact(folder, Processes(settings("model", "data", folder)))
+def newest_in(folder):
+    return load.newest_intact(folder, Processes(settings("model", "data", folder).train))
 
 
 def assert_ends_as_unbroken(config, made):
@@ -104,17 +105,13 @@ def test_every_optimizer_learns_and_resumes_exactly(tiny_run, tiny_model, optimi
     assert after < before - 0.1
 
 
-def test_a_stop_in_an_evaluation_repeats_that_evaluation(tiny_run, made, monkeypatch):
-    measure, calls = looptrain.loop.measure, []
-
-    def interrupted(*arguments):
-        calls.append(1)
-        if len(calls) == 2:
-            faults.signal.raise_signal(faults.signal.SIGINT)
-        return measure(*arguments)
-
-    monkeypatch.setattr(looptrain.loop, "measure", interrupted)
-    assert looptrain.train(tiny_run(DROPOUT)).summary["step"] == 5
+def test_a_stop_in_an_evaluation_repeats_that_evaluation(tiny_run, made):
+    steps = []
+    with faults.hooked(
+        on_step=lambda number, _: steps.append(number),
+        on_held_out=lambda _: steps and signal.raise_signal(signal.SIGINT),
+    ):
+        assert looptrain.train(tiny_run(DROPOUT)).summary["step"] == 5
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
 
 
@@ -167,7 +164,7 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["shard-0.safetensors", "state.json", "manifest.json"])
 def test_a_damaged_checkpoint_is_reported_and_set_aside(stopped, name, damage, capsys):
     DAMAGE[damage](stopped / "checkpoints/step-4" / name)
-    assert newest_intact(stopped / "checkpoints").state.step == 2
+    assert newest_in(stopped / "checkpoints").state.step == 2
     assert "step-4 is damaged" in capsys.readouterr().err
     assert (stopped / "checkpoints/damaged-step-4-1").is_dir()
 
@@ -225,7 +222,7 @@ def test_no_room_outside_a_save_is_a_message_too(stopped, monkeypatch, capsys, c
 
 
 def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):
-    kept = checkpoint.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
+    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), {})
     state, model, disk = TrainingState("id"), make_model(), threading.Event()
     kept.begin(state, model, [])
     kept.wait_until_durable()
@@ -238,7 +235,7 @@ def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monk
     assert steps_kept(tmp_path) == [0]
     disk.set()
     kept.wait_until_durable()
-    saved = newest_intact(tmp_path)
+    saved = newest_in(tmp_path)
     saved.load(model)
     assert (steps_kept(tmp_path), saved.state.step) == ([1], 1)
     assert torch.equal(model.lm_head.weight, then)
@@ -248,7 +245,7 @@ def test_what_a_kill_leaves_in_the_middle_of_a_save(stopped):
     folder = stopped / "checkpoints"
     shutil.copytree(folder / "step-2", folder / ".step-6.partial")
     (folder / "step-4").rename(folder / ".step-4.replaced")
-    assert newest_intact(folder).state.step == 4
+    assert newest_in(folder).state.step == 4
     assert sorted(path.name for path in folder.iterdir()) == ["step-2", "step-4"]
 
 
@@ -375,7 +372,7 @@ def test_a_best_that_fails_to_reach_the_disk_once_is_not_lost(tiny_run, monkeypa
         flush(path)
 
     monkeypatch.setattr(files, "flush", fail_once)
-    with pytest.raises(looptrain.LooptrainError, match="Input/output error.*Mend that"):
+    with pytest.raises(looptrain.LooptrainError, match="Input/output error.*Check the disk"):
         looptrain.train(tiny_run(PATIENT))
     assert same_weights(looptrain.train(tiny_run(PATIENT)).output_dir, unbroken.output_dir)
 
@@ -455,7 +452,7 @@ def test_a_checkpoint_that_cannot_be_read_now_is_not_given_up(stopped, monkeypat
 
     monkeypatch.setattr(files, "sha256", fail)
     with pytest.raises(looptrain.InputError, match="Input/output error.*move .*step-4 away"):
-        newest_intact(stopped / "checkpoints")
+        newest_in(stopped / "checkpoints")
     assert steps_kept(stopped / "checkpoints") == [2, 4]
 
 
@@ -487,7 +484,7 @@ def test_another_checkpoint_folder_does_not_start_the_run_again(tiny_run, stoppe
 
 
 def test_the_best_and_the_latest_remain(tiny_run, tmp_path):
-    kept = checkpoint.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run()), False, {})
+    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), {})
     state, model = TrainingState("id"), make_model()
     for loss in 3, 1, 2, 4:
         state.record_step(applied=True)
@@ -508,8 +505,8 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
 
 def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
     now = [0]
-    kept = checkpoint.CheckpointWriter(
-        tmp_path, CheckpointConfig(), Processes(tiny_run()), False, {}, lambda: now[0]
+    kept = save.CheckpointWriter(
+        tmp_path, CheckpointConfig(), Processes(tiny_run().train), {}, clock=lambda: now[0]
     )
 
     def due_at(second):

@@ -14,9 +14,10 @@ import torch
 from looptrain.checkpoint.save import CheckpointWriter
 from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
-from looptrain.runtime.processes import Processes, leave
+from looptrain.runtime.processes import Processes, destroy_process_group
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage import files
-from looptrain.training.lifecycle import claimed
+from looptrain.training.claim import claimed
 from tests.runs import ROOT, free_port, settings
 
 SHARD = "checkpoints/step-2/shard-1.safetensors"
@@ -29,8 +30,8 @@ CASES = {
 
 
 def resume_each_case(root):
-    processes, found = Processes(settings("m", "d", root)), {}
-    saver = CheckpointWriter(root / "saved/checkpoints", CheckpointConfig(), processes, True, {})
+    processes, found = Processes(settings("m", "d", root, {"train.sharding": "fsdp"}).train), {}
+    saver = CheckpointWriter(root / "saved/checkpoints", CheckpointConfig(), processes, {})
     for step in 1, 2:
         saver.begin(TrainingState("id", step=step), torch.nn.Linear(4, 4), [])
         saver.wait_until_durable()
@@ -40,13 +41,13 @@ def resume_each_case(root):
         config = settings("m", "d", root / name, {"train.sharding": sharding})
         with (
             patch.object(files, "sha256", wraps=files.sha256) as sha256,
-            claimed(config, rundir.RunFolder(root / name), processes) as resumed,
+            claimed(RunFolder(root / name), config.checkpoint, Processes(config.train)) as resumed,
         ):
             hashed = [call.args[0].stem for call in sha256.call_args_list]
             found[name] = processes.all_gather([resumed.state.step, [n for n in hashed if "shard" in n]])
     if processes.is_main:
         (root / "found.json").write_text(json.dumps(found))
-    leave()
+    destroy_process_group()
 
 
 @pytest.fixture(scope="module")

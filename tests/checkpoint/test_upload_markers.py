@@ -8,6 +8,7 @@ import looptrain
 from looptrain.checkpoint import final
 from looptrain.checkpoint.load import newest_intact
 from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage import files
 from tests.runs import LORA
 
@@ -36,19 +37,19 @@ def test_a_marker_that_vanishes_does_not_fail_a_save(tmp_path, monkeypatch):
 
 
 def test_markers_are_no_part_of_the_result(tiny_run, monkeypatch):
-    monkeypatch.setattr(final, "write_card", lambda draft, *_: mark(draft))
+    monkeypatch.setattr("looptrain.training.lifecycle.write_card", lambda draft, *_: mark(draft))
     result = looptrain.train(tiny_run(LORA, {"train.max_steps": 1}))
-    folder, hashes = rundir.RunFolder(result.output_dir), result.summary["final_files"]
+    folder, hashes = RunFolder(result.output_dir), result.summary["final_files"]
     assert "adapter_model.safetensors" in hashes and not set(MARKERS) & set(hashes)
-    folder.update_summary(final_files=hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
+    folder.summary.record_final(1, hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
     assert final.final_is_intact(folder)
 
 
 def test_markers_make_no_folder_foreign(tiny_run, tmp_path):
-    folder = rundir.RunFolder(mark(tmp_path / "run"))
+    folder = RunFolder(mark(tmp_path / "run"))
     checkpoint = mark(folder.path / "checkpoints/step-1")
     folder.refuse_foreign()
-    assert newest_intact(checkpoint.parent, Processes(tiny_run())) is None
+    assert newest_intact(checkpoint.parent, Processes(tiny_run().train)) is None
     (folder.path / "notes.txt").touch()
     with pytest.raises(looptrain.InputError, match="such as notes.txt"):
         folder.refuse_foreign()

@@ -237,13 +237,13 @@ def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
 
 
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
-    monkeypatch.setattr("looptrain.loop.is_out_of_memory", lambda _: False)
+    monkeypatch.setattr("looptrain.training.retries.is_out_of_memory", lambda _: False)
     assert_failed(check("out of memory"), "allocate.*micro_batch_tokens")
 
 
 def test_a_retry_that_keeps_the_size_of_its_passes(check, monkeypatch):
     monkeypatch.setattr(MemoryBudget, "shrink", lambda *_: None)
-    assert_failed(check("out of memory"), "not repeated in smaller passes")
+    assert_failed(check("out of memory"), "not repeated in smaller micro-batches")
 
 
 def test_a_failure_is_one_line_without_the_users_name(monkeypatch):

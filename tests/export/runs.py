@@ -80,7 +80,7 @@ def finished_run(path, base, *, model=None, lora=None, system=None, style="chat"
         rows.append({"prompt": prompt, "reference": tokenizer.encode("It is 7", add_special_tokens=False)})
     folder.prompts.write_text(json.dumps(rows))
     folder.config.write_text(as_toml(config), encoding="utf-8")
-    folder.update_summary(status="finished")
+    folder.summary.record_status("finished", None)
     return folder, trained
 
 

@@ -2,6 +2,7 @@ from huggingface_hub import ModelCard
 
 from looptrain.config.load import build_config
 from looptrain.export.card import write_card
+from looptrain.runtime.summary import Summary
 
 SUMMARY = {
     "status": "finished",
@@ -22,7 +23,7 @@ PREFLIGHT = {
 
 
 def card(folder, tables, summary=SUMMARY):
-    write_card(folder, build_config(tables), summary, PREFLIGHT)
+    write_card(folder, build_config(tables), Summary(looptrain_format=1, **summary), PREFLIGHT)
     return ModelCard.load(folder / "README.md")
 
 

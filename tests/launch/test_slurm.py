@@ -69,7 +69,7 @@ def test_two_nodes_save_and_requeue_before_the_time_limit(tmp_path, cluster, tin
         warn_of_time_limit(job)
         assert job.wait(timeout=120) == 0
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
-    summary = run.read_summary()
+    summary = run.read_summary().as_dict()
     assert summary["status"] == "stopped" and not run.stop_file.exists()
     assert (run.path / f"checkpoints/step-{summary['step']}").is_dir()
     assert trained_steps(run.path) == list(range(1, summary["step"] + 1))
@@ -80,7 +80,7 @@ def test_two_nodes_save_and_requeue_before_the_time_limit(tmp_path, cluster, tin
 )
 def test_nothing_else_is_requeued(tmp_path, cluster, status, code, warned):
     (tmp_path / "out").mkdir()
-    RunFolder(tmp_path / "out").update_summary(status=status)
+    RunFolder(tmp_path / "out").summary.record_status(status, None)
     cluster("accelerate", f'echo "$*" > words; until [[ -e out/STOP ]]; do sleep 0.02; done; exit {code}')
     with running(["sbatch", "--nodes=1", SCRIPT, "my job.toml", "--train.output_dir=out"]) as job:
         wait_until((tmp_path / "words").exists, job)

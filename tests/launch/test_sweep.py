@@ -26,5 +26,5 @@ def test_a_trial_trains_its_values_in_its_own_folder(tmp_path, tiny_model):
     trial = RunFolder(tmp_path / "runs/sweep/trial1")
     config = trial.read_config()
     assert {"train.learning_rate": config.learning_rate, "lora.rank": config.lora.rank} == values
-    assert sweep["metric"]["name"] in trial.read_summary()["last_eval"]
+    assert sweep["metric"]["name"] in trial.read_summary().last_eval
     assert len(list(trial.path.glob("wandb/offline-run-*-trial1"))) == 1

@@ -43,7 +43,7 @@ def best_packing(architecture):
 
 
 def fast(policy, examples, packing):
-    result = policy(collate(examples, packing))
+    result = policy.cross_entropy(collate(examples, packing))
     result.total.backward()
     return result.total.item(), take_gradient(policy)
 
@@ -113,7 +113,7 @@ def test_one_example_cannot_see_another(packing):
 
     def loss_of_other(neighbour):
         batch = collate([neighbour, other], packing)
-        return batch.sum_by_example(policy(batch).losses)[1]
+        return batch.sum_by_example(policy.cross_entropy(batch).losses)[1].item()
 
     assert loss_of_other(example(range(10, 20))) == pytest.approx(
         loss_of_other(example(range(30, 40))), rel=1e-6
@@ -143,8 +143,8 @@ def test_a_zero_head_gives_the_loss_of_a_uniform_guess():
     torch.nn.init.zeros_(policy.model.lm_head.weight)
     policy.use_paths([CHUNKED_LOSS])
     batch = collate([example([5, 6, 7]), example([8, 9, 10])], "tree")
-    assert batch.weights.sum() == 4
-    assert policy(batch).total.item() / 4 == pytest.approx(math.log(32))
+    assert batch.repeats.sum() == 4
+    assert policy.cross_entropy(batch).total.item() / 4 == pytest.approx(math.log(32))
 
 
 def test_a_target_whose_probability_underflows_keeps_its_loss():
@@ -176,7 +176,9 @@ def test_the_balancing_loss_counts_once(passes):
         policy.model(input_ids=tokens).logits[0, :-1], tokens[0, 1:]
     ).item()
     policy.use_paths(policy.possible_paths())
-    total = sum(policy(collate([row] * (4 // passes), "flat")).total.item() for _ in range(passes))
+    total = sum(
+        policy.cross_entropy(collate([row] * (4 // passes), "flat")).total.item() for _ in range(passes)
+    )
     assert total / (4 * row.targets) == pytest.approx(plain + 0.5 * balancing, rel=1e-5)
 
 

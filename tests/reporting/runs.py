@@ -25,7 +25,8 @@ def open_reporter(path, *, step=0, evaluated_step=-1, total_steps=6, **overrides
     path.mkdir(parents=True, exist_ok=True)
     write_text(folder.config, as_toml(config))
     write_json(folder.preflight, PREFLIGHT)
-    folder.update_summary(status="running", total_steps=total_steps, choices=CHOICES)
+    folder.summary.record_setup(total_steps, CHOICES, {}, {}, None)
+    folder.summary.record_status("running", None)
     return Reporter(
         config,
         folder,

@@ -81,7 +81,7 @@ def test_sigusr1_gives_exit_code_75(tiny_run, tmp_path):
 def test_a_second_ctrl_c_exits_at_once(monkeypatch, tiny_run, tmp_path):
     exits = []
     monkeypatch.setattr(os, "_exit", exits.append)
-    with StopRequests(Processes(tiny_run()), tmp_path / "STOP", None, 0).listening():
+    with StopRequests(Processes(tiny_run().train), tmp_path / "STOP", None, 0).listening():
         for _ in range(2):  # one press, and the launcher's echo of it
             signal.raise_signal(signal.SIGINT)
         assert exits == []
@@ -149,7 +149,7 @@ def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_pat
 
 
 def test_copies_that_did_not_join_are_an_error(tiny_run, monkeypatch):
-    accelerator = Processes(tiny_run()).accelerator
+    accelerator = Processes(tiny_run().train).accelerator
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("looptrain.runtime.processes.Accelerator", lambda **_: accelerator)
     with pytest.raises(looptrain.InputError, match="2 processes were launched, but 1 joined"):
@@ -208,5 +208,5 @@ def test_a_cpu_run_uses_all_cores_unless_the_user_set_a_number(tiny_run, monkeyp
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
     monkeypatch.setattr("torch.set_num_threads", chosen.append)
-    Processes(tiny_run())
+    Processes(tiny_run().train)
     assert chosen[-1] == threads

@@ -110,7 +110,10 @@ def runs(tiny_model, sums_file, tmp_path_factory):
         2,
         [*on_two, "tied fsdp bf16", "bloom fsdp", "qlora", "unbroken fsdp"],
         (config(2, "4 passes"), "counting_syncs", str(root / "syncs")),
-        *((config(2, name), "weighing", str(root / f"{name}.json")) for name in WEIGHED),
+        *(
+            (config(2, name, {"export.formats": ["merged"]}), "weighing", str(root / f"{name}.json"))
+            for name in WEIGHED
+        ),
         (config(2, "nan"), "nan", 3, 1),
         (config(2, "broken fsdp"), "signalled", 3, 1),
         config(2, "broken fsdp"),
@@ -227,7 +230,7 @@ def test_ddp_and_fsdp_generate_the_same_answers(runs):
 def test_fsdp_gathers_once_for_an_evaluations_answers_and_not_for_each_token(runs):
     evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
     counts = json.loads((runs.root / "gathers.json").read_text())
-    assert counts == {"tokens": 4 * evaluations, "gathers": 3 * evaluations}  # two layers, and the rest
+    assert counts == {"tokens": 4 * evaluations, "gathers": 2 * evaluations}  # one for each layer
 
 
 def test_a_nan_on_one_rank_is_applied_by_none(runs):
@@ -262,13 +265,13 @@ def test_no_rank_holds_the_whole_model_under_fsdp(runs, name):
 @pytest.mark.parametrize("name", WEIGHED)
 def test_the_weights_make_room_for_an_export(runs, name):
     shares = json.loads((runs.root / f"{name}.json").read_text())
-    assert shares["training"] > shares["released"] == 0
+    assert shares["training"] > shares["exporting"] == 0
 
 
 def test_out_of_memory_on_one_rank_ends_all_and_the_next_start_is_smaller(tiny_run, tmp_path):
     config = tiny_run(CONSTANT, {"train.micro_batch_tokens": 150, "train.global_batch_size": 9})
     failed = launch_jobs(2, [(config, "out_of_memory_unheard", 2, 1)], tmp_path)
-    assert failed.returncode != 0 and "it will use passes of 57 tokens" in failed.stderr
+    assert failed.returncode != 0 and "it will use micro-batches of 57 tokens" in failed.stderr
     assert summary(tmp_path / "run")["status"] == "failed"  # by rank 1, as is the checkpoint
     again = launch_jobs(2, [config], tmp_path)
     assert "at step 1 of 2" in again.stderr

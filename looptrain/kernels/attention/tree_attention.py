@@ -1,8 +1,10 @@
 """Attention that follows a prefix tree, plugged into the model's own layers through AttentionInterface.
 
-It is a custom operator that takes the tree as a tensor, so a compiled block serves trees of every shape.
+It is a custom operator that takes the tree as a tensor, so one compiled layer serves trees of every shape.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ NAME = "looptrain_tree"
 
 
 class AttentionKind(NamedTuple):
-    """What a layer asks of attention, apart from the sizes that the pass decides."""
+    """What a layer asks of attention, apart from the number of tokens."""
 
     kernel: str  # "flash", or one of block_kernels.KERNELS
     group: int  # query heads for each key head
@@ -31,18 +33,33 @@ class AttentionKind(NamedTuple):
 
 
 class TreeAttention:
-    """A model's attention function."""
+    """One model's attention function. Outside of `following`, the model uses its own attention."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Any) -> None:
+        self._config = config.get_text_config()
+        self._own_attention = self._config._attn_implementation
         self.use_flash = False
         self.kinds: set[AttentionKind] = set()  # those that the layers have asked for
-        self.tree = torch.empty(0)
+        self.tree: Tensor | None = None
 
-    def follow(self, tree: Tree) -> None:
-        """Use this tree until the next call."""
-        self.tree = as_tensor(tree)
-        # Some models drop extra keywords on the way to their layers, so the tree cannot travel as one.
-        AttentionInterface.register(NAME, self.attend)
+    @contextmanager
+    def following(self, tree: Tensor | None) -> Iterator[None]:
+        """Attend along this tree inside the block. With None, use the model's own attention."""
+        outer = self.tree
+        self._switch_to(tree)
+        try:
+            yield
+        finally:
+            self._switch_to(outer)
+
+    def _switch_to(self, tree: Tensor | None) -> None:
+        # Some models drop extra keywords on the way to their layers, but every layer has the config.
+        self.tree = tree
+        if tree is None:
+            self._config._attn_implementation = self._own_attention
+            vars(self._config).pop("looptrain_attention", None)  # or it would be saved with the config
+        else:
+            self._config._attn_implementation, self._config.looptrain_attention = NAME, self
 
     def attend(
         self,
@@ -63,7 +80,7 @@ class TreeAttention:
         ]
         if unknown or attention_mask is not None:
             raise NotImplementedError(f"the model's attention takes {unknown or 'a mask of its own'}")
-        # Under autocast the rotation leaves queries and keys in fp32.
+        # Under autocast, the rotary embedding can leave queries and keys in fp32.
         query, key, value = (
             states.squeeze(0).transpose(0, 1).to(value.dtype) for states in (query, key, value)
         )
@@ -88,16 +105,24 @@ class TreeAttention:
         return output[None], None
 
 
+def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return module.config.looptrain_attention.attend(module, *args, **kwargs)
+
+
+AttentionInterface.register(NAME, _attend)
+
+
 def as_tensor(tree: Tree) -> Tensor:
     """The tree's shape as [1, tokens, 2]. It stays on the host, where the kernels' work is planned."""
     return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
 
 
 def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks:
+    """The kernel calls that attend along this tree, for tensors of `like`'s device and dtype."""
     return _cached_plan(tree.numpy().tobytes(), kernel, window, like.device, like.dtype)
 
 
-@lru_cache(maxsize=2)  # the layers of a pass have the same tree, with and without a window
+@lru_cache(maxsize=2)  # a batch's layers share one tree, and need a plan with and without a window
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
 ) -> Flash | Blocks:

@@ -1,0 +1,37 @@
+"""memory.json: the settings found for this hardware, so that a later start need not search again."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from looptrain.storage.files import read_json, write_json
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int  # in one micro-batch
+    recomputed_layers: int
+
+
+@dataclass(frozen=True)
+class MemoryRecord:
+    budget: Budget
+    compile: bool = False  # compiling was timed, and was faster
+    measured: bool = False  # the settings come from timing trials
+    after_failure: bool = False  # memory ran out with a larger budget
+
+
+def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
+    """The record, if it can be read and was made under the same conditions."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = read_json(path)
+        if stored["for"] == conditions:
+            flags = (stored.get(name, False) for name in ("compile", "measured", "after_failure"))
+            return MemoryRecord(Budget(**stored["budget"]), *flags)
+    return None
+
+
+def write_record(path: Path, conditions: list[Any], record: MemoryRecord) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, {"for": conditions, **asdict(record)})

@@ -1,0 +1,51 @@
+"""Repeating a step that ran out of memory or overflowed in fp16, so that its update is not lost."""
+
+from collections.abc import Callable
+
+import torch
+
+from looptrain.autotune.memory_budget import MemoryBudget
+from looptrain.batching.collators import Batch
+from looptrain.batching.prefetch import Prefetcher
+from looptrain.batching.step import Step
+from looptrain.checkpoint.state import TrainingState
+from looptrain.runtime.memory import is_out_of_memory
+from looptrain.training.step_metrics import StepMetrics
+
+ComputeGradient = Callable[[list[Batch], float], StepMetrics]  # from micro-batches and a loss scale
+
+
+def with_retries(
+    compute_gradient: ComputeGradient,
+    step: Step,
+    prefetcher: Prefetcher,
+    memory: MemoryBudget,
+    state: TrainingState,
+    dtype: torch.dtype,
+) -> StepMetrics:
+    """Call `compute_gradient`; again with smaller micro-batches, or half the loss scale, where needed."""
+    is_scaled = dtype == torch.float16
+    loss_scale = state.loss_scale if is_scaled else 1.0
+    while True:
+        batches = prefetcher.batches(step, memory.layout)
+        metrics = _unless_out_of_memory(compute_gradient, batches, loss_scale)
+        if metrics is None:
+            memory.shrink(max(batch.size for batch in batches))
+        elif loss_scale > 1 and metrics.loss_is_finite and not metrics.is_finite:
+            loss_scale /= 2
+        else:
+            break
+    # If the gradient is still not finite, the scale was not the cause, and the old one is kept.
+    if is_scaled and metrics.is_finite:
+        state.loss_scale = loss_scale
+    return metrics
+
+
+def _unless_out_of_memory(compute: ComputeGradient, batches: list[Batch], scale: float) -> StepMetrics | None:
+    """None where memory ran out. Returning drops the exception, whose traceback holds the activations."""
+    try:
+        return compute(batches, scale)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None

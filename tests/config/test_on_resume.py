@@ -1,0 +1,67 @@
+"""Every setting is either fixed or free on a resume."""
+
+from pathlib import Path
+
+import pytest
+from pydantic import create_model
+
+from looptrain.checkpoint.signature import refuse_changes
+from looptrain.config import on_resume
+from looptrain.config.load import build_config, dotted, sections
+from looptrain.config.schema import Free, TrainConfig
+from looptrain.errors import InputError
+
+KEYS = [f"{name}.{key}" for name, section in sections().items() for key in section.model_fields]
+# What the first release refused, written out. A key that is in neither list fails the test below.
+FIXED = """
+    model.quantization model.double_quant lora.rank lora.alpha lora.dropout lora.targets lora.train_modules
+    lora.dora lora.rslora lora.adapter train.epochs train.max_steps train.global_batch_size
+    train.learning_rate train.schedule train.warmup train.min_lr_ratio train.cycles train.decay_share
+    train.optimizer train.betas train.eps train.weight_decay train.max_grad_norm train.seed train.init_from
+"""
+FREE = """
+    model.attention model.trust_remote_code train.output_dir train.gradient_accumulation_steps
+    train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
+    train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
+    export.
+"""
+WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
+DECIDES = {
+    WEIGHTS: ("model.name", "model.revision"),
+    TOKENS: ("data.", "model.chat_template", "model.added_tokens"),
+}
+SETTINGS = dotted(build_config({"model": {"name": "m"}, "lora": {}, "data": {"path": "d"}}))
+
+
+def refusal(changes, content=None, saved=SETTINGS):
+    hashes = {WEIGHTS: "a", TOKENS: "b"}
+    now = {"settings": SETTINGS | changes, "content": hashes | ({content: "other"} if content else {})}
+    try:
+        refuse_changes({"settings": saved, "content": hashes}, now, Path("step-1"))
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.parametrize("key", KEYS)
+def test_a_changed_setting_is_refused_by_name_or_allowed(key):
+    changed, named = {key: "other"}, f"{key} was "
+    if key in FIXED.split():
+        assert named in refusal(changed)
+    elif key.startswith(tuple(FREE.split())):
+        assert not refusal(changed) and all(named not in refusal(changed, content) for content in DECIDES)
+    else:
+        (content,) = [content for content, keys in DECIDES.items() if key.startswith(keys)]
+        assert not refusal(changed) and named in refusal(changed, content)
+
+
+def test_a_new_setting_is_fixed_unless_it_says_otherwise_and_old_runs_have_its_default(monkeypatch):
+    later = create_model("Later", __base__=TrainConfig, fresh=(int, 1), harmless=(Free[int], 1))
+    monkeypatch.setattr(on_resume, "sections", lambda: sections() | {"train": later})
+    assert not refusal({"train.fresh": 1, "train.harmless": 2})
+    assert "train.fresh was 1 and is 2" in refusal({"train.fresh": 2})
+
+
+def test_a_full_fine_tune_cannot_become_a_default_lora_run():
+    full = {key: value for key, value in SETTINGS.items() if not key.startswith("lora.")}
+    assert "lora.rank was unset and is 16" in refusal({}, saved=full)
