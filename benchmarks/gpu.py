@@ -24,13 +24,15 @@ from benchmarks import machine, synthetic
 from benchmarks.jobs import ALPHA, RANK, make_job
 from benchmarks.race import OUT_OF_MEMORY, OUT_OF_TIME, PEERS, Contender, choose_peers, fastest
 from benchmarks.results import Table, header, lead, line, setting_of, show, show_profile
-from benchmarks.settings import Setting, count, pass_sizes
+from benchmarks.settings import Setting, count, micro_batch_sizes
 from looptrain import InputError
 from looptrain.runtime.device import choose, detect
 
 # What looptrain must reach on an H100, as a multiple of the fastest peer. The first is for 8B alone.
 FLOORS = {"long": 1.1, "gsm8k": 1.2, "alpaca": 2, "tools": 4}
-PASS_TOKENS = 8192  # a peer's largest pass; an 8B model's activations fill 80 GB at about this many
+MICRO_BATCH_TOKENS = (
+    8192  # a peer's largest micro-batch; an 8B model's activations fill 80 GB at about this many
+)
 PRODUCTS = [(8192,) * 3, (4096, 4096, 14336), (4096, 14336, 4096), (16384, 4096, 4096)]
 SMALL_PRODUCTS, SMALL_FACTOR = [(256,) * 3, (256, 64, 224)], 16
 
@@ -48,11 +50,11 @@ def read_dump(path, vocabulary):
 
 
 def peer_settings(job, most_tokens):
-    """The two largest passes that are likely to fit, unless the smaller would leave the GPU half idle."""
-    *smaller, largest = pass_sizes(job, most_tokens)
+    """The two largest micro-batches that are likely to fit, unless the smaller would leave the GPU half idle."""
+    *smaller, largest = micro_batch_sizes(job, most_tokens)
     sizes = [size for size in smaller[-1:] if size * job.mean_length >= most_tokens / 8] + [largest]
     settings = [Setting.least_padded(job, size) for size in sizes]
-    # Without flash attention, padding-free rows get a mask that grows with the square of the pass.
+    # Without flash attention, padding-free rows get a mask that grows with the square of the micro-batch.
     flat = job.attention == "flash_attention_2" and job.lengths_differ
     return settings + [Setting("flat", largest)] * flat
 
@@ -111,7 +113,7 @@ class Benchmark:
                 if contender is self.ours:
                     self.run(contender, job, self.changes(True))
                 else:
-                    setting = peer_settings(job, PASS_TOKENS // self.factor)[0]
+                    setting = peer_settings(job, MICRO_BATCH_TOKENS // self.factor)[0]
                     self.run(contender, job, replace(setting, compiled=True))
             contender.release()
 
@@ -138,7 +140,7 @@ class Benchmark:
             self.ours.release()
         if profile and self.placement.device.value == "cuda":
             self.ours.restart()  # the profiler can leave every later kernel launch slower
-        settings = peer_settings(job, PASS_TOKENS // self.factor)
+        settings = peer_settings(job, MICRO_BATCH_TOKENS // self.factor)
         for peer in self.peers:
             compiled = True in self.compiles and peer.name in ("trainer", "trl")  # the others bring kernels
             for each in race_peer(partial(self.run, peer, job), settings, compiled):

@@ -106,7 +106,7 @@ def build_trainer(job, library, setting, model, steps, clock, folder):
         "use_liger_kernel": library == "liger",
         "gradient_checkpointing": setting.checkpointing,
         "train_sampling_strategy": "sequential",
-        "logging_nan_inf_filter": False,  # it waits for the device after every pass
+        "logging_nan_inf_filter": False,  # it waits for the device after every micro-batch
         "logging_strategy": "no",
         "save_strategy": "no",
         "report_to": [],
@@ -142,10 +142,10 @@ def build_trainer(job, library, setting, model, steps, clock, folder):
 
 
 def grow_heap(trainer, setting, warm_up, timed):
-    """Run the largest timed pass once, with no update, if the warm-up has none as large."""
-    largest = max(setting.passes(timed), key=setting.positions)
+    """Run the largest timed micro-batch once, with no update, if the warm-up has none as large."""
+    largest = max(setting.micro_batches(timed), key=setting.positions)
     if setting.positions(largest) > max(
-        map(setting.positions, setting.passes(warm_up)), default=float("inf")
+        map(setting.positions, setting.micro_batches(warm_up)), default=float("inf")
     ):
         trainer.model.train()
         with trainer.accelerator.autocast():
@@ -166,7 +166,7 @@ def held_out_loss(trainer, rows):
 
 def train_peer(job, library, setting, clock):
     if job.batch % setting.rows:
-        raise ValueError(f"passes of {setting.rows} rows do not divide a step of {job.batch}")
+        raise ValueError(f"micro-batches of {setting.rows} rows do not divide a step of {job.batch}")
     model = load_unsloth(job, setting) if library == "unsloth" else load(job)
     if setting.compiled:
         compile_blocks(model, dynamic=job.lengths_differ)

@@ -21,14 +21,14 @@ from benchmarks import machine
 from benchmarks.jobs import ALPHA, RANK, as_rows, length, make_job, prepared, tokens_in
 from benchmarks.race import PEERS, ROOT, Contender, choose_peers, fastest, take_turns
 from benchmarks.results import Table, header, lead, line, show
-from benchmarks.settings import Setting, count, pass_sizes
+from benchmarks.settings import Setting, count, micro_batch_sizes
 from looptrain import InputError
 from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT = 16, 8
 FLOOR = 1.1  # times the earlier commit, on a CPU
-# A CPU's products are at full speed by this many tokens a pass, and longer trials would take minutes.
+# A CPU's products are at full speed by this many tokens a micro-batch, and longer trials would take minutes.
 TRIAL_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 PRODUCTS = [(1024,) * 3, (2048,) * 3, (1024, 576, 1536), (1024, 1536, 576), (256, 576, 1536)]
 
@@ -75,7 +75,7 @@ def job_for(workload, options, placement, folder):
 def try_settings(contender, job):
     """The tokens a second to expect of each setting, from one step on a few rows of the usual length."""
     device = job.config["train.device"]
-    sizes = sorted({2, *pass_sizes(job, TRIAL_TOKENS[device])})[-3:]
+    sizes = sorted({2, *micro_batch_sizes(job, TRIAL_TOKENS[device])})[-3:]
     settings = [Setting.least_padded(job, size) for size in reversed(sizes)] + [Setting("flat", sizes[1])]
     by_length = sorted(job.timed_rows, key=length)
     rows = by_length[(len(by_length) - sizes[-1]) // 2 :][: sizes[-1]]
@@ -89,7 +89,7 @@ def try_settings(contender, job):
             continue
         # These rows need less padding than the race's, which the estimate must pay for.
         here, in_race = (
-            sum(map(setting.positions, setting.passes(setting.arrange(steps))))
+            sum(map(setting.positions, setting.micro_batches(setting.arrange(steps))))
             for steps in ([rows], job.timed)
         )
         speeds[setting] = here / result.figures["seconds"][0] * tokens_in(job.timed_rows) / in_race
@@ -159,7 +159,9 @@ def peer_setting(text):
     if peer and peer not in PEERS:
         raise argparse.ArgumentTypeError(f"{peer} is none of {', '.join(PEERS)}")
     if BATCH % setting.rows:
-        raise argparse.ArgumentTypeError(f"passes of {setting.rows} rows do not divide a step of {BATCH}")
+        raise argparse.ArgumentTypeError(
+            f"micro-batches of {setting.rows} rows do not divide a step of {BATCH}"
+        )
     return peer, setting
 
 
@@ -184,7 +186,7 @@ def parse():
         default=[],
         metavar="[PEER=]NAME",
         help="skip the trials and use this: padded-N, grouped-N (by length) or flat-N (padding-free), with N "
-        "rows a pass; +compiled and +checkpointing may follow",
+        "rows a micro-batch; +compiled and +checkpointing may follow",
     )
     add(
         "--set",

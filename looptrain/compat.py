@@ -39,9 +39,9 @@ def reset_fsdp(root: Any) -> None:
     state = root._get_fsdp_state()
     groups = [each._fsdp_param_group for each in state._state_ctx.all_states if each._fsdp_param_group]
     if not groups:
-        return  # no pass has begun
+        return  # no forward pass has begun
     # A gradient that was not yet reduced sits on the gathered copy of its weight. Neither `zero_grad` nor
-    # `reset_iter_state` looks there, and the next pass would add to it.
+    # `reset_iter_state` looks there, and the next step would add to it.
     for group in groups:
         for weight in group.fsdp_params:
             weight.unsharded_accumulated_grad = None
@@ -53,5 +53,5 @@ def reset_fsdp(root: Any) -> None:
     # Before torch 2.13, end the pass as a backward pass ends. With no gradient left, that sends nothing.
     state._root_post_backward_final_callback()
     for group in groups:
-        group.reshard()  # the callback passes over a layer that failed while it was being reduced
+        group.reshard()  # the callback skips a layer that failed while it was being reduced
     state._state_ctx.iter_forward_root = None

@@ -27,12 +27,12 @@ _LOGITS = 0.2e9
 
 
 def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
-    """On the device. A paged optimizer's state moves to the host whenever a pass needs the room."""
+    """The optimizer's bytes on the device. Paged state counts as none, since it moves to the host."""
     return 0 if optimizer.startswith("paged") and device == "cuda" else _OPTIMIZER_BYTES_PER_WEIGHT[optimizer]
 
 
 def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str, Any]:
-    """For one unsharded process. Where the fastest setting does not fit, the leanest is estimated."""
+    """The bytes needed and available for one unsharded process: at the fastest setting, if that fits."""
     placement = choose(detect(), config.train.device, config.train.precision)
     device, width = placement.device.value, placement.dtype.itemsize
     with torch.device("meta"):
@@ -55,7 +55,7 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         trained = _adapter_weights(config, model, linear)
         fixed = in_linear * stored + (weights - in_linear) * width + trained * per_trained_weight
     fixed += _LIBRARIES[device] + _LOGITS
-    # A pass keeps about one value for each input and each output of a linear layer.
+    # Backward needs about one saved value for each input and each output of a linear layer.
     per_token = width * sum(sum(shape) for shape in linear.values())
     text = base.config.get_text_config()
     recomputed = per_token / text.num_hidden_layers + width * text.hidden_size * text.num_hidden_layers

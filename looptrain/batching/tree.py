@@ -14,18 +14,18 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class TreeShape:
-    """How a tree's nodes, in depth-first order, hang together."""
+    """A tree's structure, with its nodes in depth-first order."""
 
     positions: Indices
     subtree_ends: Indices  # node i attends to node j where j <= i < subtree_ends[j]
 
-    def runs(self) -> list[slice]:
-        """The stretches of nodes in which each is the child of the one before it."""
+    def chains(self) -> list[slice]:
+        """The stretches of nodes in which each is a child of the one before it."""
         starts = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
         return [slice(start, stop) for start, stop in pairwise(starts)]
 
     def keys(self, queries: slice, window: int) -> Indices:
-        """The ancestors of the first query that a window may reach, then the queries themselves."""
+        """The nodes that these queries may attend to: the first one's ancestors, then themselves."""
         ancestors = np.flatnonzero(self.subtree_ends[: queries.start] > queries.start)
         if window:
             ancestors = ancestors[self.positions[ancestors] > self.positions[queries].min() - window]
@@ -35,11 +35,11 @@ class TreeShape:
 @dataclass(frozen=True)
 class Tree(TreeShape):
     tokens: Indices
-    paths: list[Indices]  # for each example as it was given, the node of each token that predicts
+    paths: list[Indices]  # for each example, in the order given, the nodes of its input tokens
 
 
 def input_tokens(example: Example) -> NDArray[np.int32]:
-    """The tokens that go through the model. The last target, and all that follows it, predicts nothing."""
+    """The tokens that go through the model: those before the last target, as the rest predict nothing."""
     return example.input_ids[: np.flatnonzero(example.is_target)[-1]]
 
 
@@ -56,7 +56,7 @@ def count_nodes(examples: Sequence[Example]) -> int:
 
 
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
-    """Without `share` no node is merged, which is ordinary packing."""
+    """Merge the examples' common prefixes. Without `share` nothing is merged, which is ordinary packing."""
     order, shared = sort_by_prefix(examples)
     shared = shared if share else [0] * len(order)
     size = sum(len(input_tokens(example)) for example in examples) - sum(shared)

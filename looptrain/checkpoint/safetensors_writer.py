@@ -29,28 +29,28 @@ _PIECE_BYTES = 2**25
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Returns the file's SHA-256. The file is not flushed yet."""
+    """Write the file, without flushing it, and return its SHA-256."""
     digest = hashlib.sha256()
     with file.open("wb") as stream, ThreadPoolExecutor(1, "looptrain-hash") as hasher:
-        for pieces in _in_loads(_pieces(tensors)):
+        for pieces in _in_batches(_pieces(tensors)):
             hashed = hasher.submit(list, map(digest.update, pieces))
             stream.writelines(pieces)
-            with suppress(AttributeError, OSError):  # a hint: the disk then starts now, and not at the flush
+            with suppress(AttributeError, OSError):  # a hint to start writing now, which shortens the flush
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             hashed.result()
     return digest.hexdigest()
 
 
-def _in_loads(pieces: Iterator[memoryview]) -> Iterator[list[memoryview]]:
-    """An adapter has thousands of small tensors, and a turn to the disk for each would be slow."""
-    load, size = [], 0
+def _in_batches(pieces: Iterator[memoryview]) -> Iterator[list[memoryview]]:
+    """Group the pieces for fewer writes, since an adapter has thousands of small tensors."""
+    batch, size = [], 0
     for piece in pieces:
-        load.append(piece)
+        batch.append(piece)
         size += len(piece)
         if size >= _PIECE_BYTES:
-            yield load
-            load, size = [], 0
-    yield load
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:

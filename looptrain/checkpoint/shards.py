@@ -22,9 +22,9 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> tuple[str, Scalars]:
-    """This rank's rows of each weight under its name, and of its state under `name/key`.
+    """Write this rank's rows of each trained weight as `name`, and of its optimizer state as `name/key`.
 
-    Returns the file's hash, and what it could not hold.
+    Returns the file's hash, and the optimizer state that is not tensors.
     """
     values: dict[str, Any] = {}
     for name, weight in trained_weights(model).items():
@@ -37,9 +37,9 @@ def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -
 
 @torch.no_grad()
 def read_shards(
-    files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], numbers: Scalars
+    files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], scalars: Scalars
 ) -> None:
-    """Without optimizers, only the weights are read."""
+    """Load the weights, and the state of any optimizers given, from shards of any number of ranks."""
     weights = trained_weights(model)
     with ExitStack() as stack:
         shards = [stack.enter_context(safe_open(file, "pt")) for file in files]
@@ -55,16 +55,17 @@ def read_shards(
             for group in each.param_groups
             for weight in group["params"]
         }
-        for key in [*keys, *numbers]:
+        for key in [*keys, *scalars]:
             name, _, part = key.partition("/")
             if part and optimizers:
                 weight = weights[name]
                 optimizer, group = owners[weight]
-                value = numbers[key] if key in numbers else _state(shards, key, weight, optimizer, group)
+                value = scalars[key] if key in scalars else _state(shards, key, weight, optimizer, group)
                 optimizer.state[weight][part] = value
 
 
 def _state(shards: list[Any], key: str, weight: Tensor, optimizer: Any, group: dict[str, Any]) -> Tensor:
+    """One tensor of a weight's optimizer state, on the device and in the form that the optimizer keeps."""
     if _shape(shards, key) != list(weight.shape):
         value: Tensor = shards[0].get_tensor(key).clone()
         counted_on_host = key.endswith("/step") and not group.get("fused")
@@ -77,12 +78,13 @@ def _state(shards: list[Any], key: str, weight: Tensor, optimizer: Any, group: d
 
 
 def _shape(shards: list[Any], key: str) -> list[int]:
+    """A tensor's shape before it was sharded."""
     shapes = [shard.get_slice(key).get_shape() for shard in shards]
     return [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
 
 
 def _rows(shards: list[Any], key: str, weight: Tensor) -> Tensor:
-    """The rows that this rank holds now, from whichever ranks held them then."""
+    """Collect the rows that this rank holds now, from whichever shards they were saved in."""
     if weight.ndim == 0:
         scalar: Tensor = shards[0].get_tensor(key).clone()
         return scalar

@@ -16,6 +16,7 @@ from looptrain.errors import InputError
 
 
 def sections() -> dict[str, type[Section]]:
+    """The class of each table of the file, by the table's name."""
     return {
         name: (get_args(field.annotation) or (field.annotation,))[0]
         for name, field in Config.model_fields.items()
@@ -72,12 +73,14 @@ def as_toml(config: Config) -> str:
 
 
 def dotted(config: Config) -> dict[str, Any]:
+    """Every setting that has a value, by keys such as `train.epochs`."""
     return {
         f"{name}.{key}": value for name, table in as_tables(config).items() for key, value in table.items()
     }
 
 
 def _typed(key: str, text: str) -> Any:
+    """Read a command-line value as TOML, or keep it as text."""
     section, _, name = key.partition(".")
     field = sections().get(section, Section).model_fields.get(name)
     # A folder named 2024 or a revision 1234567 is text, though it reads as a number.
@@ -123,7 +126,7 @@ def _validate(tables: dict[str, Any], origin: str) -> Config:
 
 
 def _explain(error: ValidationError, tables: dict[str, Any]) -> str:
-    """The first fault. An unknown key comes first, since it is the usual cause of a missing one."""
+    """Describe the first fault. Unknown keys come first, since a misspelt key also causes a missing one."""
     faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     first = faults[0]
     key = _key_of(first["loc"], tables)
@@ -142,7 +145,7 @@ def _explain(error: ValidationError, tables: dict[str, Any]) -> str:
 
 
 def _key_of(location: tuple[int | str, ...], value: Any) -> str:
-    """Pydantic's location, without the names of union members."""
+    """The dotted key for one of Pydantic's locations, without the names of union members."""
     parts = []
     part: Any
     for part in location:

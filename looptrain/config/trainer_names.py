@@ -1,11 +1,11 @@
 """What to write here in place of the arguments of Trainer, TRL and PEFT."""
 
-_BATCH = "train.global_batch_size (rows in one step, over all processes and passes)"
+_BATCH = "train.global_batch_size (rows in one step, over all processes and micro-batches)"
 
 TRAINER_NAMES = {
     "per_device_train_batch_size": _BATCH,
     "batch_size": _BATCH,
-    "per_device_eval_batch_size": "train.micro_batch_tokens (evaluation uses the same passes)",
+    "per_device_eval_batch_size": "train.micro_batch_tokens (evaluation uses the same micro-batches)",
     "num_train_epochs": "train.epochs",
     "lr": "train.learning_rate",
     "lr_scheduler_type": "train.schedule",

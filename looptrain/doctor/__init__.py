@@ -1,4 +1,4 @@
-"""Internal: `looptrain doctor`. It takes this machine, and perhaps a run's config, and gives checks.
+"""`looptrain doctor`: testing this machine on tiny models.
 
-Each check is a function that returns what it saw, or raises `Skipped` or `Failed`.
+Takes the machine, and perhaps a run's config. Gives a line for each check: passed, skipped or failed.
 """

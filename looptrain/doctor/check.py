@@ -28,7 +28,7 @@ class Failed(Exception):
 
 
 def run_check(name: str, check: Callable[[], str], remedy: str) -> Check:
-    """`remedy` follows the cause of a failure, unless that is a message of ours, which has its own."""
+    """Run one check. A failure's cause is followed by `remedy`, unless the message has its own."""
     try:
         with _silenced():
             return Check(name, "passed", _for_a_report(check()))
@@ -63,6 +63,6 @@ def _silenced() -> Iterator[None]:
 
 
 def _for_a_report(text: str) -> str:
-    """One line, without the user's name in it."""
+    """Put the text on one line, and hide the home folder, which holds the user's name."""
     home = str(Path.home())
     return " ".join((text.replace(home, "~") if len(home) > 1 else text).split())

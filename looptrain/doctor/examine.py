@@ -26,7 +26,7 @@ _BITSANDBYTES = (
 
 
 def examine(config: Config | None) -> Iterator[Check]:
-    """Under a launcher every rank makes every check, and a failure on any rank is the outcome on all."""
+    """Run the checks, yielding each outcome. Every rank makes every check, and any rank's failure counts."""
     hardware = detect()
     yield run_check("versions", machine.versions, "Install looptrain again.")
     yield run_check("driver", partial(machine.driver, hardware), "Check that `nvidia-smi` works.")
@@ -106,7 +106,7 @@ def _worst(of_ranks: list[Check]) -> Check:
 
 @contextmanager
 def _cache_in(folder: Path) -> Iterator[None]:
-    """So that the tiny runs leave nothing in the user's cache."""
+    """Use a temporary cache, so that the tiny runs leave nothing in the user's."""
     before = os.environ.get("LOOPTRAIN_CACHE")
     os.environ["LOOPTRAIN_CACHE"] = str(folder / "cache")
     try:

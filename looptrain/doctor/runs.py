@@ -104,6 +104,6 @@ class Runs:
 
 
 def _updates(result: TrainResult) -> torch.Tensor:
-    """LoRA's B starts at zero, so all of it was learnt."""
+    """What the run learnt: its LoRA B matrices, which started at zero."""
     weights = load_file(result.output_dir / "final" / "adapter_model.safetensors")
     return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])

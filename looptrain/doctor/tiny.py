@@ -42,7 +42,7 @@ _ARCHITECTURES = {
 
 
 def examples(count: int = 4) -> list[Example]:
-    """Of differing lengths, behind a common prefix."""
+    """Random examples of differing lengths, with a common prefix."""
     draw = np.random.default_rng(0)
     prefix = draw.integers(1, _VOCABULARY, 20)
     rows = [np.r_[prefix, draw.integers(1, _VOCABULARY, 10 + 37 * index % 61)] for index in range(count)]
@@ -75,9 +75,9 @@ def saved_model(parent: Path, architecture: str) -> Path:
 def policy(
     folder: Path, device: torch.device, dtype: torch.dtype, quantization: Any = "none", dropout: float = 0.0
 ) -> Policy:
-    """Loaded as training loads it, with an adapter that already changes the model."""
+    """A policy loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
-    attention = "eager" if folder.name == "gemma2" else "sdpa"  # which has no soft cap
+    attention = "eager" if folder.name == "gemma2" else "sdpa"  # SDPA lacks Gemma 2's soft cap
     model = load_model(find_base(settings), settings, attention, dtype, device)
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout), [])
     built = Policy(model, dtype, device).eval()

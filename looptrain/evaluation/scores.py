@@ -13,7 +13,7 @@ from looptrain.evaluation.tool_calls import tool_calls
 _Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 _REASONING = re.compile(r"\A.*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]*\|>")
-# A dash after a digit or a letter is a subtraction or a hyphen, and no sign.
+# A dash after a digit or a letter is a subtraction or a hyphen, and not a minus sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)")
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
@@ -36,7 +36,7 @@ class Rate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% Wilson interval, which stays honest near 0 and 1 and on few rows."""
+        """The 95% Wilson interval, which is reliable near 0 and 1 and on few rows."""
         if not self.count:
             return 0.0, 1.0
         middle = self.hits + _Z**2 / 2
@@ -79,7 +79,7 @@ def _is_json(text: str) -> bool:
 
 def _valid_json(answer: Answer) -> bool | None:
     text, reference = _conclusion(answer.text), _conclusion(answer.reference)
-    if _FENCED.fullmatch(reference):  # a code fence is allowed only where it was taught
+    if _FENCED.fullmatch(reference):  # a code fence is allowed only if the reference has one
         text, reference = (_FENCED.sub(r"\1", each) for each in (text, reference))
     return _is_json(text) if _is_json(reference) else None
 

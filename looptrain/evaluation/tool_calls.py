@@ -1,4 +1,4 @@
-"""Read the tool calls in an answer, in any of the spellings that common chat templates give them."""
+"""Read the tool calls in an answer, in any of the notations that common chat templates give them."""
 
 import ast
 import json
@@ -103,7 +103,7 @@ def _literal(node: ast.expr | None) -> Any:
 
 
 def _comparable(value: Any) -> Any:
-    """To Python, `True == 1`."""
+    """Wrap booleans, so that they do not equal 0 and 1 as they do in Python."""
     if isinstance(value, dict):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 _SETTINGS = {
-    # It would cut a layer into a graph for each of DDP's buckets, and not in the layer's second run.
+    # This would split a layer at DDP's buckets in forward but not when it is recomputed, so the two differ.
     "optimize_ddp": False,
-    # Or a sharded layer with a sliding window could be given the graph of one without.
+    # Without these guards, a sharded layer with a sliding window could get the graph of one without.
     "skip_fsdp_guards": False,
 }
 
@@ -37,7 +37,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def compiled(function: Callable[..., Any], inputs: Iterable[Any], varying: int) -> Callable[..., Any]:
-    """`function` for these `inputs`, whose first `varying` dimensions differ from pass to pass."""
+    """Return `function` compiled, and mark the first `varying` dimensions of `inputs` as dynamic."""
     for each in inputs:
         for tensor in each if isinstance(each, tuple) else (each,):
             if isinstance(tensor, Tensor):

@@ -1,7 +1,7 @@
-"""Leaner forms of layers that models repeat. Each computes the same function as the one that it replaces.
+"""Fused forms of common layers. Each gives the same result with fewer copies and saved tensors.
 
-The compiler is given plain operations. It fuses them itself, and torch 2.11 loses the gradient of a compiled
-autograd function that works in place.
+Under `torch.compile` they use plain operations. The compiler fuses those itself, and torch 2.11 loses the
+gradient of a compiled autograd function that works in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ def use_fusions(model: nn.Module, names: Sequence[str]) -> None:
 
 @cache
 def _with_forward(own: type, forward: Callable[..., Tensor]) -> type:
-    """A subclass, since a `forward` set on each module would make every layer a new case for the compiler."""
+    """A subclass with this `forward`. Setting it on each module would make the compiler recompile each."""
     return type(own.__name__, (own,), {"forward": forward, "_unfused_class": own})
 
 
@@ -49,7 +49,7 @@ def _is_usual_norm(module: Any) -> bool:
 
 
 def _norm_forward(module: Any, inputs: Tensor) -> Tensor:
-    """The usual RMSNorm keeps its input in fp32 for backward. This keeps it as it came."""
+    """RMSNorm that saves its input for backward in the input's dtype, and not as an fp32 copy."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
     output: Tensor = module.weight * _Normalize.apply(inputs, module.variance_epsilon)
@@ -73,7 +73,7 @@ class _Normalize(torch.autograd.Function):
 
 
 def _is_gated_mlp(module: Any) -> bool:
-    # A forward pass that names anything else may clamp, which the probe's few tokens might not show.
+    # Only a `forward` that uses just these names qualifies. Another may clamp, which a probe could miss.
     parts = set(getattr(getattr(_own_class(module).forward, "__code__", None), "co_names", ()))
     return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and "SiLU" in type(module.act_fn).__name__
 
@@ -84,7 +84,7 @@ def _is_adapted_mlp(module: Any) -> bool:
 
 
 def _gate_forward(module: Any, inputs: Tensor) -> Tensor:
-    """A gated MLP keeps four wide tensors for backward. The cheapest is computed again instead."""
+    """A gated MLP that computes its activation again in backward, and so saves one wide tensor less."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
     output: Tensor = module.down_proj(_Gate.apply(module.gate_proj(inputs), module.up_proj(inputs)))
@@ -104,7 +104,7 @@ class _Gate(torch.autograd.Function):
 
 
 def _gelu_forward(module: Any, inputs: Tensor) -> Tensor:
-    """GPT-2 and Phi spell GELU's tanh form out in eight operations, and keep most of their results."""
+    """GELU's tanh form as one kernel. GPT-2 and Phi write it as eight operations."""
     return F.gelu(inputs, approximate="tanh")
 
 

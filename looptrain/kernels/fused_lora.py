@@ -12,6 +12,7 @@ from looptrain.kernels.linear import compute_dtype, dequantized, is_four_bit, li
 
 
 def is_plain_lora(module: Any) -> bool:
+    """Whether this is ordinary LoRA on a frozen linear or 4-bit layer, which the fused form can replace."""
     if not isinstance(module, LoraLayer) or module.lora_variant:
         return False
     base = module.base_layer
@@ -26,7 +27,7 @@ def has_dropout(module: Any) -> bool:
 
 
 def lora_forward(module: Any, inputs: Tensor) -> Tensor:
-    """PEFT casts each input to fp32 and back, and makes three copies of each output. This makes none."""
+    """A LoRA layer's forward pass, without PEFT's casts to fp32 and its three copies of the output."""
     if module.disable_adapters:
         return module.base_layer(inputs)
     name = module.active_adapters[0]
@@ -44,7 +45,7 @@ def lora_forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
-    """Of the wide tensors, only the gate's and the up projection's outputs are kept for backward."""
+    """A gated MLP with LoRA on all three layers. It saves only two wide tensors for backward."""
     layers = module.gate_proj, module.up_proj, module.down_proj
     if torch.compiler.is_compiling() or any(layer.disable_adapters for layer in layers):
         gate, up = (lora_forward(layer, inputs) for layer in layers[:2])
@@ -84,7 +85,7 @@ class _Lora(torch.autograd.Function):
 
 
 class _LoraMlp(torch.autograd.Function):
-    """A and B are LoRA's matrices. The gate and the up projection read the same rows, so their As join."""
+    """A and B are LoRA's matrices. The gate and up layers have one input, so their As are concatenated."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, bases: list[Any], scales: list[float], *weights: Tensor) -> Tensor:
@@ -134,6 +135,7 @@ class _LoraMlp(torch.autograd.Function):
 
 
 def _adapted(base: Any, inputs: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> Tensor:
+    """The base layer's output, with the LoRA update added in place."""
     output: Tensor
     if type(base) is nn.Linear and base.weight.dtype == inputs.dtype:
         output = linear(inputs, base.weight, base.bias)
@@ -144,7 +146,7 @@ def _adapted(base: Any, inputs: Tensor, low_rank: Tensor, up: Tensor, scale: flo
 
 
 def _through_up(grad: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The gradients of the low-rank rows and of `up`, which is faster to compute transposed."""
+    """The gradients of `low_rank` and of `up`. The second is faster to compute transposed."""
     return linear(grad, up.T).mul_(scale), (low_rank.T @ grad).mul_(scale).T
 
 

@@ -1,4 +1,4 @@
-"""Matrix products for code that writes its own backward pass."""
+"""Linear layers' arithmetic, for code that writes its own backward pass."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take this tensor: autocast's, or else its own."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 

@@ -16,6 +16,8 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Choice(Generic[Value]):
+    """A setting's value, with the reason that is printed beside it."""
+
     value: Value
     reason: str
 
@@ -33,6 +35,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where and how the model computes."""
+
     device: Choice[str]
     precision: Choice[str]
     attention: Choice[str]
@@ -61,7 +65,7 @@ def detect() -> Hardware:
 
 
 def _import_fault(package: str) -> str | None:
-    """An extension that was built for another PyTorch fails only when it is loaded."""
+    """Why the package does not import, as when it was built for another PyTorch. None if it does."""
     try:
         importlib.import_module(package)
     except Exception as error:
@@ -72,7 +76,7 @@ def _import_fault(package: str) -> str | None:
 def choose(
     hardware: Hardware, device: str = "auto", precision: str = "auto", attention: str = "auto"
 ) -> Placement:
-    """A pure function. A value that was asked for is kept or refused, never replaced."""
+    """Resolve each `auto` for this hardware. A value that was set is kept or refused, never replaced."""
     chosen_device = _choose_device(hardware, device)
     chosen_precision = _choose_precision(hardware, chosen_device.value, precision)
     return Placement(
@@ -83,6 +87,7 @@ def choose(
 
 
 def configured(value: Value) -> Choice[Value]:
+    """A value that the user set."""
     return Choice(value, "set in the config")
 
 

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU that is there, but that this build of PyTorch cannot use."""
+"""Detecting an NVIDIA GPU that this build of PyTorch cannot use, and saying what to install."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _LAST_BUILD_FOR_OLD_GPUS = "cu126"
 
 
 def listed_gpus() -> list[str]:
-    """Each GPU's name and driver as the driver itself reports them, whatever PyTorch makes of them."""
+    """Each GPU's name and driver from nvidia-smi, which also lists those that PyTorch cannot use."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.run(
@@ -32,7 +32,7 @@ def gpu_fault() -> str | None:
         return _missing_kernels(build)
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    gpus = listed_gpus() or ["a GPU"] * torch.cuda.device_count()  # which counts without starting CUDA
+    gpus = listed_gpus() or ["a GPU"] * torch.cuda.device_count()  # this works even if CUDA cannot start
     if not gpus:
         return None
     cause = "it is a build without CUDA"
@@ -48,7 +48,7 @@ def gpu_fault() -> str | None:
 
 
 def _missing_kernels(build: str) -> str | None:
-    """A GPU runs kernels of its own generation, or code for an older one that the driver translates."""
+    """Name a GPU for which the build has neither its generation's kernels nor older, translatable code."""
     targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     built = [(kind, (int(major), int(minor))) for kind, major, minor in targets]
     for index in range(torch.cuda.device_count() if built else 0):

@@ -21,12 +21,13 @@ def launched_processes() -> int:
 
 
 def launcher() -> psutil.Process | None:
+    """The process of `accelerate launch` or `torchrun` that started this one, if any."""
     by_launcher = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
     return psutil.Process().parent() if by_launcher else None
 
 
 def use_all_cores() -> None:
-    """Launchers set one thread unless told otherwise, which suits GPUs. A user's own number is kept."""
+    """Divide the cores among this machine's ranks, unless the user set a number. Launchers default to 1."""
     with suppress(psutil.Error):
         parent = launcher()
         if parent is None or "OMP_NUM_THREADS" in parent.environ() or _sets_threads(parent):
@@ -42,6 +43,7 @@ def _sets_threads(parent: psutil.Process) -> bool:
 
 
 def check_launcher_settings() -> None:
+    """Refuse launcher settings that would take over the training, and warn of those that are ignored."""
     for variable, name in _LAUNCHER_SETTINGS.items():
         if is_switched_on(variable):
             raise InputError(

@@ -29,7 +29,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a type for it. The CPU's, oneDNN, cuBLAS and MPS say it in words."""
+    """Whether the error means a lack of memory. Only CUDA has a type for it; others have only a message."""
     words = (
         "out of memory",
         "can't allocate memory",
@@ -44,7 +44,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def reclaim_memory(device: torch.device) -> None:
-    """Tensors in reference cycles must go first, or the device's cache would not have them to give back."""
+    """Free unreachable tensors, and then give the device's cached memory back."""
     gc.collect()
     release_cache(device)
 
@@ -55,7 +55,7 @@ def release_cache(device: torch.device) -> None:
 
 
 def memory_in_use(device: torch.device) -> tuple[int, int]:
-    """Bytes now, and at the peak. MPS keeps no peak, so what its driver holds stands in."""
+    """The bytes in use now, and at the peak. MPS records no peak, so its driver's total is given."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
     if device.type == "mps":
@@ -70,7 +70,7 @@ def memory_in_use(device: torch.device) -> tuple[int, int]:
 
 
 def release_cache_if_short(device: torch.device) -> None:
-    """MPS keeps a buffer for each shape that it has seen, and swaps rather than give them back."""
+    """Empty MPS's cache when memory is nearly full. It keeps a buffer for each shape, and would swap."""
     if (
         device.type == "mps"
         and torch.mps.driver_allocated_memory() > 0.8 * torch.mps.recommended_max_memory()

@@ -1,4 +1,4 @@
-"""PyTorch's settings for the whole process: those that a run needs, and putting the caller's back."""
+"""PyTorch's global settings and random state: changing them for a run, and restoring them afterwards."""
 
 import os
 import platform
@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 @contextmanager
 def training_settings(device: torch.device) -> Iterator[None]:
-    """Exact fp32 products until `allow_tf32`, no cuDNN attention, and an error when memory runs out."""
+    """Inside the block: exact fp32 products, no cuDNN attention, and a cap on the device's memory."""
     with ExitStack() as stack:
         stack.enter_context(_exact_products())
         stack.enter_context(without_cudnn_attention())
-        # Both would otherwise spill to the host's memory without a word, and training would crawl.
+        # Without a cap, MPS and Windows raise no error when full: they spill to host memory, and crawl.
         if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
             stack.callback(torch.mps.set_per_process_memory_fraction, 1.7)  # the default; it cannot be read
             torch.mps.set_per_process_memory_fraction(1.0)
@@ -52,7 +52,7 @@ def _exact_products() -> Iterator[None]:
 
 
 def allow_tf32(model: nn.Module) -> None:
-    """For all but rotary angles, which some models multiply out: TF32 would round positions past 2,048."""
+    """Turn TF32 on, except in rotary embeddings, where it would round positions above 2,048."""
     torch.set_float32_matmul_precision("high")
     for module in model.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
@@ -63,19 +63,19 @@ def allow_tf32(model: nn.Module) -> None:
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """On recent GPUs SDPA prefers cuDNN, which builds a plan for each new shape: each pass, or each token."""
+    """Keep SDPA from choosing cuDNN, which would spend time on a new plan for every new length."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def random_state(device: torch.device) -> list[Tensor]:
-    """Of the CPU's generator, and of the device's."""
+    """The state of the CPU's generator, and of the device's."""
     own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *own]
 
 
 @contextmanager
 def using_random_state(device: torch.device, state: list[Tensor] | None = None) -> Iterator[None]:
-    """Draw from `state`, or from the present one, and leave the generators as they were found."""
+    """Run the block from `state`, or from the present one. Afterwards the generators are as before."""
 
     def restore(saved: list[Tensor]) -> None:
         torch.set_rng_state(saved[0])

@@ -26,7 +26,7 @@ def is_upload_marker(name: str) -> bool:
 
 
 def entries_of(folder: Path, pattern: str = "*") -> list[Path]:
-    """What matches in the folder, in order, without the markers of a service that uploads it."""
+    """The folder's entries that match, sorted, without SageMaker's upload markers."""
     return sorted(path for path in folder.glob(pattern) if not is_upload_marker(path.name))
 
 
@@ -44,8 +44,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace the file in one move, once its new content is on the disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # failing ranks may write at once
+    """Replace the file atomically, once its new content is on the disk."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # several ranks may write at once
     try:
         draft.write_text(text, encoding="utf-8", newline="\n")
         flush(draft)
@@ -55,7 +55,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def move(source: Path, target: Path) -> Path:
-    """Windows refuses for as long as a reader or a virus scanner has either of them open."""
+    """Rename, with a few retries: Windows refuses while a reader or a virus scanner has a file open."""
     for pause in 0.05, 0.2, 0.5, 1.0:
         with suppress(PermissionError):
             return source.replace(target)
@@ -64,6 +64,7 @@ def move(source: Path, target: Path) -> Path:
 
 
 def remedy_for(error: Exception) -> str:
+    """The advice for a failed write."""
     full = not isinstance(error, OSError) or error.errno in NO_ROOM
     return "Make room" if full else "Check the disk and the permissions"
 
@@ -73,6 +74,7 @@ def draft_of(path: Path) -> Path:
 
 
 def flush(path: Path) -> None:
+    """Block until a file, or a folder's list of entries, is on the disk."""
     if path.is_dir() and os.name == "nt":
         return  # Windows cannot open a folder, and journals renames by itself
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -87,7 +89,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `target` once it is whole and durable."""
+    """Yield an empty draft folder. When the block ends, it is flushed and renamed to `target`."""
     draft, previous = draft_of(target), target.with_name(f".{target.name}{_REPLACED}")
     _delete(draft)
     draft.mkdir(parents=True)
@@ -110,7 +112,7 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 
 
 def clean_up_after_kill(folder: Path) -> None:
-    """Undo what a kill left: drop drafts, and put back a folder whose successor never arrived."""
+    """Delete unfinished drafts, and restore a folder that was moved away but never replaced."""
     for draft in folder.glob(f".*{PARTIAL}"):
         _delete(draft) if draft.is_dir() else draft.unlink()
     for previous in folder.glob(f".*{_REPLACED}"):
@@ -119,17 +121,18 @@ def clean_up_after_kill(folder: Path) -> None:
 
 
 def set_aside(folder: Path) -> Path:
+    """Rename a damaged folder to `damaged-NAME-N`, and return its new path."""
     names = (folder.with_name(f"damaged-{folder.name}-{number}") for number in itertools.count(1))
     return move(folder, next(name for name in names if not name.exists()))
 
 
 def discard(folder: Path) -> None:
-    """Rename first, so that a kill never leaves half a folder under its own name."""
+    """Delete a folder. It is renamed first, so that a kill never leaves half of it under its name."""
     _delete(move(folder, draft_of(folder)))
 
 
 def _delete(folder: Path) -> None:
-    """An upload marker that comes or goes meanwhile spoils a try, so only the last one may fail."""
+    """Delete a folder in up to four tries, since an upload marker may appear or vanish meanwhile."""
     for tries_left in reversed(range(4)):
         if folder.exists():
             shutil.rmtree(folder, ignore_errors=tries_left > 0)

@@ -1,4 +1,4 @@
-"""Ask the Hugging Face Hub: one process at a time, and again while it is busy."""
+"""Downloads from the Hugging Face Hub: one process at a time, with retries while the Hub is busy."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -47,8 +47,8 @@ def fetch_ahead(
 ) -> None:
     """Fill the cache with the files that `fetch` asks for, before a library loads them.
 
-    Transformers takes a file that a busy Hub withholds for an absent one, and would go on without a model's
-    chat template. Here that is an InputError.
+    If the Hub is busy, Transformers concludes that a file does not exist, and would go on without a model's
+    chat template. Here a busy Hub is an InputError.
     """
 
     def download(file: str) -> Path | None:
@@ -65,7 +65,7 @@ def fetch_ahead(
     except InputError:
         raise
     except Exception:
-        return  # the library comes next, and either finds enough in the cache or reports the same fault
+        return  # the library's own load comes next, and reports the fault if the cache lacks a file
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -93,7 +93,7 @@ def still_busy(name: object, answer: Any) -> InputError:
 
 @contextmanager
 def _in_turn(name: str) -> Iterator[None]:
-    """Of the processes that share a download cache, the first fills it and the others find it filled."""
+    """Let one process at a time download, so that the others find the files in the shared cache."""
     lock = Path(constants.HF_HUB_CACHE, ".locks", f"looptrain-{quote(name, safe='')}.lock")
     with ExitStack() as stack:
         with suppress(OSError):  # a cache that is read-only may still hold all that is needed

@@ -18,12 +18,12 @@ LEASE_SECONDS = 30.0
 
 @contextmanager
 def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, raises filelock's Timeout where a living process holds it."""
+    """Hold the lock inside the block. Without `wait`, raises filelock's Timeout if it is taken."""
     lock: filelock.BaseFileLock
     if _has_locks(file.parent):
         lock = filelock.FileLock(file, timeout=-1 if wait else 0)
     else:
-        # As on some Lustre and NFS mounts. A plain marker would stay for good when its host dies.
+        # Some Lustre and NFS mounts have no locks. A lease expires if its holder dies; a marker would not.
         require(f"{file.parent} has no file locks, and working there", "filelock", FILELOCK_FOR_LEASES)
         timeout = -1 if wait else 1.5 * LEASE_SECONDS
         lock = filelock.SoftFileLease(
@@ -34,7 +34,7 @@ def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
 
 
 def _has_locks(folder: Path) -> bool:
-    """Tried here, since without locks filelock raises, waits for ever or leaves a marker, by its version."""
+    """Whether the file system has locks. filelock cannot tell us: some versions hang where it has none."""
     if sys.platform == "win32":
         return True
     import fcntl
@@ -49,7 +49,7 @@ def _has_locks(folder: Path) -> bool:
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    """Keep other runs out."""
+    """Create the folder, and keep other runs out of it inside the block."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The optimizers. There is one, except that Muon has AdamW beside it."""
+"""Building the optimizer. Muon comes as two: it leaves the weights that are no hidden matrices to AdamW."""
 
 import importlib.util
 from typing import Any
@@ -12,7 +12,7 @@ from looptrain.errors import InputError
 
 
 def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
-    """The loop sets the rate before each step."""
+    """The optimizers for the trainable weights. The loop sets their learning rate before each step."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     norms = _weights_of(*(module for module in model.modules() if "Norm" in type(module).__name__))
     biases = {weight for name, weight in model.named_parameters() if name.endswith("bias")}
@@ -35,7 +35,7 @@ def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
     if settings.optimizer == "adamw":
         return [adamw(weights)]
     if settings.optimizer == "adafactor":
-        # PyTorch's scales the rate by each weight's size, so LoRA's zeros would hardly move.
+        # PyTorch's Adafactor scales the rate by each weight's norm, so LoRA's zeros would hardly move.
         from transformers.optimization import Adafactor
 
         return [Adafactor(groups(weights), lr=1.0, scale_parameter=False, relative_step=False)]

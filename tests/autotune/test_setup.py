@@ -27,7 +27,7 @@ def test_a_fast_path_that_raises_is_a_warning_and_the_tree_stays(tiny_run, monke
         raise TypeError("unexpected keyword argument 'enable_gqa'")
 
     expected = looptrain.train(tiny_run(ONE_STEP, name="plain"))
-    monkeypatch.setattr(flash.Flash, "forward", refuse)
+    monkeypatch.setattr(flash.FlashPlan, "forward", refuse)
     with flash_on_cpu():
         result = looptrain.train(tiny_run(ONE_STEP))
     cause = "it raised TypeError: unexpected keyword argument 'enable_gqa'"

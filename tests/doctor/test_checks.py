@@ -145,7 +145,7 @@ def test_a_flash_kernel_that_raises(check, monkeypatch):
     assert check("flash attention").status == "skipped"
     with flash_on_cpu():
         assert check("flash attention").detail.endswith("kernels: flash")
-        monkeypatch.setattr(flash.Flash, "forward", refuse)
+        monkeypatch.setattr(flash.FlashPlan, "forward", refuse)
         assert_failed(check("flash attention"), "TypeError.*enable_gqa.*slower path")
 
 

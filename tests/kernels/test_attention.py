@@ -16,9 +16,9 @@ from looptrain.batching.layout import Layout
 from looptrain.batching.tree import build_tree, context, count_nodes
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
-from looptrain.kernels.attention.block_kernels import Settings
+from looptrain.kernels.attention.block_kernels import KernelOptions
 from looptrain.kernels.attention.dropout import keep_mask
-from looptrain.kernels.attention.flash import Flash
+from looptrain.kernels.attention.flash import FlashPlan
 from looptrain.kernels.attention.tree_attention import as_tensor, tree_attention
 from tests.flash import flash_on_cpu, plain_attention
 from tests.reference import example
@@ -99,9 +99,9 @@ def test_the_operator_is_what_it_tells_the_compiler(kernel):
 
 
 def test_the_flash_calls_have_the_shapes_that_pytorch_expects():
-    tree, settings = build_tree([example(row) for row in SHAPES[4]]), Settings(0.4, 0, 0, 0)
+    tree, settings = build_tree([example(row) for row in SHAPES[4]]), KernelOptions(0.4, 0, 0, 0)
     states = [torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (4, 2, 2)]
-    flash = Flash(tree, 0, torch.device("meta"))
+    flash = FlashPlan(tree, 0, torch.device("meta"))
     output, sums = flash.forward(*states, settings)
     assert len(flash.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
     gradients = flash.backward(output, output, sums, *states, settings)
@@ -110,11 +110,11 @@ def test_the_flash_calls_have_the_shapes_that_pytorch_expects():
 
 def test_a_long_prefix_is_not_copied_for_every_row_at_once():
     tree = build_tree([example([3] * 4000 + [row] * 20) for row in range(4, 132)])
-    calls = Flash(tree, 0, CPU).calls
+    calls = FlashPlan(tree, 0, CPU).calls
     assert sum(len(call.keys) for call in calls) == 128 * 4019
     assert max(len(call.keys) for call in calls) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
     assert [
-        call.keys for call in Flash(build_tree([example(row) for row in SHAPES[3]], False), 0, CPU).calls
+        call.keys for call in FlashPlan(build_tree([example(row) for row in SHAPES[3]], False), 0, CPU).calls
     ] == [None]
 
 
@@ -138,8 +138,8 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
 def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
     """All of them would take 140 MB."""
     tree = build_tree([example([3] * 16001)])
-    plan = blocks.Blocks(tree, 2048, CPU, torch.float32, kernel)
-    plan.forward(*[torch.zeros(16000, 1, 1)] * 3, Settings(1, 0, 0, 0))
+    plan = blocks.BlockPlan(tree, 2048, CPU, torch.float32, kernel)
+    plan.forward(*[torch.zeros(16000, 1, 1)] * 3, KernelOptions(1, 0, 0, 0))
     assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
 
 

@@ -11,18 +11,20 @@ from torch import Tensor
 from looptrain.kernels.attention.dropout import keep_mask
 
 
-class Settings(NamedTuple):
+class KernelOptions(NamedTuple):
     scale: float
     dropout: float
     softcap: float
-    seed: int  # of dropout's mask
+    seed: int  # for dropout's mask, so that backward can draw the same one
 
-    def for_block(self, index: int) -> "Settings":
+    def for_block(self, index: int) -> "KernelOptions":
         return self._replace(seed=self.seed + index) if self.dropout else self
 
 
 class Kernel(ABC):
-    needs_whole_mask = True  # or else the mask may leave out the first keys, which every query sees
+    """Attention from a block of queries to its gathered keys, under an additive mask."""
+
+    needs_whole_mask = True  # if False, the mask may omit the first keys, which every query sees
 
     def dtype(self, given: torch.dtype) -> torch.dtype:
         """The dtype that it computes in."""
@@ -30,7 +32,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and the scores' log-sum-exp where backward needs it."""
 
@@ -43,15 +45,15 @@ class Sdpa(Kernel):
     """PyTorch's memory-efficient attention, for GPUs that lack the flash kernel."""
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
-        # This kernel takes a mask, or grouped heads, but not both.
+        # This kernel cannot take a mask and grouped heads together, so the keys are repeated.
         keys, values = (each.repeat_interleave(len(query) // len(key), 0)[None] for each in (key, value))
         return F.scaled_dot_product_attention(query[None], keys, values, mask, scale=settings.scale)[0], None
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
         query, key, value, mask, settings = arguments
-        # Autograd is off inside a custom operator, and `torch.func` is not.
+        # Autograd does not record inside a custom operator, but `torch.func` does.
         attend = partial(self.forward, mask=mask, settings=settings)
         return torch.func.vjp(lambda *states: attend(*states)[0], query, key, value)[1](grad)
 
@@ -63,7 +65,7 @@ class FusedCpu(Kernel):
         return torch.float32
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
         output, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             query[None], key[None], value[None], attn_mask=mask, scale=settings.scale
@@ -80,7 +82,7 @@ class FusedCpu(Kernel):
 
 
 class Matmul(Kernel):
-    """Plain matrix products, which alone have soft caps and a dropout that backward can repeat."""
+    """Plain matrix products. Only this kernel supports soft caps and dropout."""
 
     needs_whole_mask = False
 
@@ -88,7 +90,7 @@ class Matmul(Kernel):
         return torch.float32 if given == torch.float16 else given  # some models' scores overflow fp16
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: Settings
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
         weights, _ = _probabilities(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
         if settings.dropout:
@@ -114,14 +116,14 @@ class Matmul(Kernel):
 
 
 def _grouped(states: Tensor, key_heads: int) -> Tensor:
-    """The queries of all the heads that share a key head, as one matrix."""
+    """Stack the query heads that share a key head into one matrix."""
     return states.contiguous().view(key_heads, -1, states.shape[2])
 
 
 def _probabilities(
     queries: Tensor, keys: Tensor, mask: Tensor, softcap: float
 ) -> tuple[Tensor, Tensor | None]:
-    """Also the tanh of the soft cap, which its derivative needs."""
+    """The attention probabilities; and, under a soft cap, the tanh that its derivative needs."""
     scores, capped = queries.bmm(keys.mT), None
     if softcap:
         capped = scores.div_(softcap).tanh_()

@@ -1,4 +1,4 @@
-"""Tree attention without a flash kernel: a few queries at a time, against only the keys they may see."""
+"""Tree attention without a flash kernel: a block of queries at a time, on the keys it may see."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,28 +9,28 @@ from torch import Tensor
 
 from looptrain.batching.collators import to_device
 from looptrain.batching.tree import TreeShape
-from looptrain.kernels.attention.block_kernels import KERNELS, Settings
+from looptrain.kernels.attention.block_kernels import KERNELS, KernelOptions
 
 BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
-_KEY_MULTIPLE = 32  # a CPU's softmax in bf16 takes twice as long on rows that end within a vector
-_KEPT_MASK_BYTES = 2**26  # masks beyond these are made again for each layer
+_KEY_MULTIPLE = 32  # a CPU's bf16 softmax is twice as fast when the row length is a multiple of this
+_KEPT_MASK_BYTES = 2**26  # masks are cached up to this total; further ones are rebuilt for each layer
 
 
 @dataclass
 class Block:
     queries: slice
     keys: Tensor  # the first query's ancestors, then the block itself, then any padding
-    padding: int  # this many last keys only round the count up, and no query sees them
-    unmasked: int  # the mask leaves out this many first keys, which every query sees
+    padding: int  # this many keys at the end only round the count up, and are masked
+    unmasked: int  # every query sees this many keys at the start, so the mask omits them
     mask: Tensor | None = None
 
     def gather(self, states: Tensor) -> Tensor:
-        """From [heads, tokens, width]."""
+        """This block's keys or values, out of [heads, tokens, width]."""
         return states.index_select(1, self.keys)
 
 
-class Blocks:
-    """Keeps only its inputs for backward, which computes each block's probabilities again."""
+class BlockPlan:
+    """One tree, cut into blocks. Backward computes each block's probabilities again, to save memory."""
 
     def __init__(
         self, shape: TreeShape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
@@ -42,7 +42,9 @@ class Blocks:
         self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
         self._room = _KEPT_MASK_BYTES
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, settings: KernelOptions
+    ) -> tuple[Tensor, Tensor]:
         tokens, heads, _ = query.shape
         output = query.new_empty(tokens, heads, value.shape[2])
         log_sum_exp = query.new_zeros(heads, tokens, dtype=torch.float32)
@@ -64,7 +66,7 @@ class Blocks:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        settings: Settings,
+        settings: KernelOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad_query = query.new_empty(query.shape)
         grad, output, query, key, value = self._by_head(grad, output, query, key, value)
@@ -99,7 +101,7 @@ class Blocks:
         )
 
     def _mask(self, block: Block) -> Tensor:
-        """Additive, as [queries, the last keys]."""
+        """The block's additive mask, as [queries, keys after the unmasked ones]."""
         if block.mask is not None:
             return block.mask
         query, query_position, _ = self._nodes[:, block.queries, None]
@@ -115,12 +117,12 @@ class Blocks:
 
 
 def _cut(shape: TreeShape, size: int) -> list[slice]:
-    """Short runs share a block and long ones span several. A block that straddles runs wastes products."""
+    """Cut the nodes into blocks of at most `size`, where chains end if possible, which wastes least."""
     starts = [0]
-    for run in shape.runs():
-        length = run.stop - run.start
-        if run.stop - starts[-1] > size and run.start > starts[-1]:
-            starts.append(run.start)
+    for chain in shape.chains():
+        length = chain.stop - chain.start
+        if chain.stop - starts[-1] > size and chain.start > starts[-1]:
+            starts.append(chain.start)
         parts = -(-length // size)
-        starts += [run.start + length * part // parts for part in range(1, parts)]
+        starts += [chain.start + length * part // parts for part in range(1, parts)]
     return [slice(start, stop) for start, stop in pairwise([*starts, len(shape.positions)])]

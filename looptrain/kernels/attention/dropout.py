@@ -6,9 +6,9 @@ from torch import Tensor
 
 
 def keep_mask(like: Tensor, rate: float, seed: int) -> Tensor:
-    """0 for a dropped value, and for the others the factor that keeps the mean."""
+    """A mask to multiply by: 0 for a dropped value, and 1 / (1 - rate) for the others."""
     if like.device.type == "cpu":
-        # PyTorch's CPU generator draws one value at a time. These are 16 bits each, four to a draw.
+        # PyTorch's CPU generator is slow. NumPy's gives four 16-bit values with each draw.
         bits = np.random.SFC64(seed).random_raw(like.numel() // 4 + 1).view(np.uint16)[: like.numel()]
         kept = torch.from_numpy((bits >= round(rate * 2**16)).view(np.uint8)).view(like.shape)
     else:

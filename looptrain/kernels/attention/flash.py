@@ -1,8 +1,8 @@
-"""Tree attention by PyTorch's flash kernel: each run of the tree is one sequence of a variable-length call.
+"""Tree attention by PyTorch's flash kernel: each chain of nodes is one sequence of a variable-length call.
 
-The kernel lines a run's last query up with its last key, so ancestors put before the run are all visible.
+The kernel aligns a chain's last query with its last key, so ancestors placed before the chain are all seen.
 These are the two operators behind `torch.nn.attention.varlen.varlen_attn`. Calling them directly lets
-backward gather the keys again, where that function would keep every run's copy of them.
+backward gather the keys again, where that function would keep every chain's copy of them.
 """
 
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Indices, TreeShape
-from looptrain.kernels.attention.block_kernels import Settings
+from looptrain.kernels.attention.block_kernels import KernelOptions
 
-# Each run needs its own copy of its ancestors' keys. One call gathers at most this many for each node.
+# Each chain needs its own copy of its ancestors' keys. A call copies at most this many keys per tree node.
 KEYS_PER_NODE = 2
-MOST_WIDTH = 256  # of a head
+MAX_HEAD_WIDTH = 256
 
 
 def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -33,32 +33,38 @@ def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """Neighbouring runs that go to the kernel together."""
+    """Neighbouring chains that go to the kernel together."""
 
     queries: slice
-    keys: Tensor | None  # None where no run has ancestors, so that the keys are the queries' own nodes
-    sequences: tuple[Tensor, Tensor, int, int]  # where runs start in queries and keys; the longest of each
+    keys: Tensor | None  # None if no chain has ancestors, so that the keys are the queries' own nodes
+    sequences: tuple[Tensor, Tensor, int, int]  # each chain's start in queries and keys; the longest ones
 
     def gather(self, states: Tensor) -> Tensor:
         return states[self.queries].contiguous() if self.keys is None else states.index_select(0, self.keys)
 
 
-class Flash:
+class FlashPlan:
+    """One tree's calls of the flash kernel."""
+
     def __init__(self, shape: TreeShape, window: int, device: torch.device) -> None:
         groups: list[list[tuple[slice, Indices]]] = []
         room = 0
-        for run in shape.runs():
-            keys = shape.keys(run, window)
+        for chain in shape.chains():
+            keys = shape.keys(chain, window)
             if len(keys) > room:
                 groups.append([])
                 room = KEYS_PER_NODE * len(shape.positions)
-            groups[-1].append((run, keys))
+            groups[-1].append((chain, keys))
             room -= len(keys)
         self.calls = [_call(group, device) for group in groups]
-        self._is_causal = not window  # as `varlen_attn` sets it; a window's right edge of 0 is causal too
+        self._is_causal = (
+            not window
+        )  # with a window, its right edge of 0 makes it causal, as in `varlen_attn`
         self._window = {"window_size_left": window - 1, "window_size_right": 0}
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, settings: KernelOptions
+    ) -> tuple[Tensor, Tensor]:
         outputs, log_sum_exps = [], []
         for call in self.calls:
             output, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(
@@ -84,7 +90,7 @@ class Flash:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        settings: Settings,
+        settings: KernelOptions,
     ) -> tuple[Tensor, Tensor, Tensor]:
         def gradients(call: Call) -> Any:
             return torch.ops.aten._flash_attention_backward(
@@ -106,7 +112,7 @@ class Flash:
         if len(self.calls) == 1 and self.calls[0].keys is None:
             grad_query, grad_key, grad_value = gradients(self.calls[0])
             return grad_query, grad_key, grad_value
-        # A shared key gets a gradient from every run below it, and 16 bits would round the small ones away.
+        # A shared key gets a gradient from every chain below it, and 16 bits would round the small ones away.
         totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value)]
         grad_queries = []
         for call in self.calls:
@@ -120,15 +126,15 @@ class Flash:
         return _joined(grad_queries, 0), totals[0].to(key.dtype), totals[1].to(value.dtype)
 
 
-def _call(runs: list[tuple[slice, Indices]], device: torch.device) -> Call:
-    queries, keys = [run.stop - run.start for run, _ in runs], [len(nodes) for _, nodes in runs]
+def _call(chains: list[tuple[slice, Indices]], device: torch.device) -> Call:
+    queries, keys = [chain.stop - chain.start for chain, _ in chains], [len(nodes) for _, nodes in chains]
     query_starts, key_starts = (
         to_device(torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32), device)
         for counts in (queries, keys)
     )
-    gathered = torch.from_numpy(np.concatenate([nodes for _, nodes in runs]))
+    gathered = torch.from_numpy(np.concatenate([nodes for _, nodes in chains]))
     return Call(
-        slice(runs[0][0].start, runs[-1][0].stop),
+        slice(chains[0][0].start, chains[-1][0].stop),
         None if keys == queries else to_device(gathered, device),
         (query_starts, key_starts, max(queries), max(keys)),
     )

@@ -1,4 +1,4 @@
-"""One attention kernel against the textbook formula, on a tree that crosses its blocks and its window."""
+"""Checking an attention kernel against the textbook formula, on rows longer than its blocks and window."""
 
 import numpy as np
 import torch
@@ -10,14 +10,14 @@ from looptrain.kernels.attention.blocks import BLOCK_QUERIES
 from looptrain.kernels.attention.tree_attention import AttentionKind, as_tensor, tree_attention
 
 _ALLOWED = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
-_PAST_THE_LIMITS = 333  # tokens, so that rows cross two tiles of 128 and end within a third
-_BRANCHES = 37, 1, 5  # so many ends of one long trunk that the flash kernel needs several calls
-_CHECKED = 48  # the last queries of each row, so that the formula's memory grows only with the row
+_PAST_THE_LIMITS = 333  # extra tokens in a row: two tiles of 128, and a part of a third
+_BRANCHES = 37, 1, 5  # lengths of the branches on one long prefix; three need several flash calls
+_CHECKED = 48  # only this many last queries of a row are compared, which keeps the formula's memory linear
 _KEY_HEADS = 2
 
 
 def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What is wrong with the kernel, if anything. A window that no row of the run reaches is not tried."""
+    """What is wrong with the kernel, if anything. A window longer than `longest` is not crossed."""
     limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
     tree = _forked_tree(limit + _PAST_THE_LIMITS)
     generator = torch.Generator().manual_seed(0)
@@ -46,14 +46,14 @@ def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype:
         return f"{where} gave NaN or infinity"
     if error > _ALLOWED[dtype]:
         return f"{where} differed from plain attention by {error:.1%}"
-    # One key more or less in a long window is lost in rounding, but not in which values get a gradient.
+    # A window that is off by one token changes the numbers too little to see, but changes which are zero.
     if not torch.equal(gradients[2].flatten(1).any(1), right_gradients[2].flatten(1).any(1)):
         return f"{where} attended to other tokens than plain attention does"
     return None
 
 
 def _forked_tree(trunk: int) -> Tree:
-    """A trunk with several ends, and a row that shares nothing with it."""
+    """A prefix of `trunk` tokens with several branches, and one row that shares nothing."""
     rows = [[0] * trunk + [number] * length for number, length in enumerate(_BRANCHES, 1)] + [[9] * 150]
     return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from looptrain.batching.tree import Tree, TreeShape
-from looptrain.kernels.attention.block_kernels import Settings
-from looptrain.kernels.attention.blocks import Blocks
-from looptrain.kernels.attention.flash import MOST_WIDTH, Flash
+from looptrain.kernels.attention.block_kernels import KernelOptions
+from looptrain.kernels.attention.blocks import BlockPlan
+from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH, FlashPlan
 
 NAME = "looptrain_tree"
 
@@ -74,7 +74,7 @@ class TreeAttention:
         softcap: float | None = None,
         **extras: Any,
     ) -> tuple[Tensor, None]:
-        """From [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        """Transformers' attention interface: from [1, heads, tokens, width] to [1, tokens, heads, width]."""
         unknown = [
             name for name, extra in extras.items() if isinstance(extra, Tensor) and name != "position_ids"
         ]
@@ -87,10 +87,10 @@ class TreeAttention:
         heads, width, value_width = query.shape[1], query.shape[2], value.shape[2]
         if dropout or softcap:
             kernel = "matmul"
-        elif self.use_flash and width == value_width <= MOST_WIDTH and width % 8 == 0:
+        elif self.use_flash and width == value_width <= MAX_HEAD_WIDTH and width % 8 == 0:
             kernel = "flash"
         elif query.device.type == "cpu":
-            # In bf16 the fused kernel is less than half as fast as matrix products.
+            # In bf16, PyTorch's fused CPU kernel is less than half as fast as matrix products.
             kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
         else:
             kernel = "sdpa"
@@ -117,7 +117,7 @@ def as_tensor(tree: Tree) -> Tensor:
     return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
 
 
-def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks:
+def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> FlashPlan | BlockPlan:
     """The kernel calls that attend along this tree, for tensors of `like`'s device and dtype."""
     return _cached_plan(tree.numpy().tobytes(), kernel, window, like.device, like.dtype)
 
@@ -125,9 +125,13 @@ def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> Flash | Blocks
 @lru_cache(maxsize=2)  # a batch's layers share one tree, and need a plan with and without a window
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
-) -> Flash | Blocks:
+) -> FlashPlan | BlockPlan:
     shape = TreeShape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
-    return Flash(shape, window, device) if kernel == "flash" else Blocks(shape, window, device, dtype, kernel)
+    return (
+        FlashPlan(shape, window, device)
+        if kernel == "flash"
+        else BlockPlan(shape, window, device, dtype, kernel)
+    )
 
 
 @torch.library.custom_op("looptrain::tree_attention", mutates_args=())
@@ -143,8 +147,8 @@ def tree_attention(
     dropout: float,
     softcap: float,
 ) -> tuple[Tensor, Tensor]:
-    """States are [tokens, heads, width]. Also returns the scores' log-sum-exp, where backward needs it."""
-    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    """Attend on states of [tokens, heads, width]. Also returns the log-sum-exp, if backward needs it."""
+    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed))
     with torch.autocast(query.device.type, enabled=False):
         return plan(tree, kernel, window, query).forward(query, key, value, settings)
 
@@ -165,7 +169,7 @@ def _backward(
     dropout: float,
     softcap: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = Settings(scale, dropout, softcap, 0 if seed is None else int(seed))
+    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed))
     with torch.autocast(query.device.type, enabled=False):
         saved = output, log_sum_exp, query, key, value
         return plan(tree, kernel, window, query).backward(grad.contiguous(), *saved, settings)
