@@ -16,7 +16,7 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
 	tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
 	tests/checkpoint/test_resume.py::test_a_resume_is_bit_identical \
-	tests/checkpoint/test_resume.py::test_every_optimizer_learns_and_resumes_exactly \
+	tests/checkpoint/test_resume.py::test_every_optimizer_resumes_exactly \
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 

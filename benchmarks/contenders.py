@@ -100,7 +100,16 @@ def train_looptrain(job, changes, clock, profile):
             clock.wait_for_turn()  # or the evaluation would run during another's last step
         return step
 
-    with tempfile.TemporaryDirectory(dir=job.folder) as folder, patch.object(loop, "take_step", timed_step):
+    # A race is too short to repay timing the micro-batch sizes, which a real run would do. With `compile`
+    # left at "auto" that would compile too, so such a race stays a short run.
+    as_long_run = (
+        patch("looptrain.autotune.timing._LIKELY_GAIN", 1e9) if "train.compile" in changes else nullcontext()
+    )
+    with (
+        tempfile.TemporaryDirectory(dir=job.folder) as folder,
+        patch.object(loop, "take_step", timed_step),
+        as_long_run,
+    ):
         settings = job.config | changes | {"train.output_dir": folder, "train.max_steps": last + profile}
         result = looptrain.train(looptrain.build_config({}, settings))
     steps = [line for line in result.metrics if "train/tokens" in line][len(job.warm_up) : last]

@@ -50,7 +50,7 @@ def read_dump(path, vocabulary):
 
 
 def peer_settings(job, most_tokens):
-    """The two largest micro-batches that are likely to fit, unless the smaller would leave the GPU half idle."""
+    """The two largest micro-batches likely to fit, unless the smaller would leave the GPU half idle."""
     *smaller, largest = micro_batch_sizes(job, most_tokens)
     sizes = [size for size in smaller[-1:] if size * job.mean_length >= most_tokens / 8] + [largest]
     settings = [Setting.least_padded(job, size) for size in sizes]

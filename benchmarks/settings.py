@@ -39,7 +39,7 @@ class Setting:
         """The same rows in as many steps, in the order in which the peer takes them."""
         if self.layout != "grouped":
             return steps
-        # The best grouping there is: all sorted. The micro-batches are dealt out so that steps are alike in size.
+        # The best grouping: all rows sorted, and the micro-batches dealt out so that steps are even.
         micro_batches = self.micro_batches([sorted((row for step in steps for row in step), key=length)])
         return [
             [row for each in micro_batches[start :: len(steps)] for row in each]

@@ -131,6 +131,14 @@ def out_of_memory_in_evaluation(above):
         yield
 
 
+def moving_inputs_as_on_cuda():
+    """FSDP copies a forward pass's arguments to the device, but skips that code on a CPU."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    as_accelerator = patch.object(torch._C, "_get_privateuse1_backend_name", lambda: "cpu")
+    return patch.object(FSDPState, "_root_pre_forward", as_accelerator(FSDPState._root_pre_forward))
+
+
 @contextmanager
 def refused(file):
     """Writes the message that this rank got."""

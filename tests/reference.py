@@ -69,16 +69,17 @@ def wake_adapter(model):
     return model
 
 
-def naive_training(model, steps, rate, clip=1.0):
-    """The loss and the gradient's norm at each step, under plain AdamW at a constant rate."""
+def naive_training(model, steps, rate, clip=1.0, optimizers=None):
+    """The loss and the gradient's norm at each step, at a constant rate. The default is plain AdamW."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, history = torch.optim.AdamW(trained, rate, weight_decay=0), []
+    optimizers, history = optimizers or [torch.optim.AdamW(trained, rate, weight_decay=0)], []
     for examples in steps:
         targets = sum(each.targets for each in examples)
         loss = summed_loss(model, examples) / targets
         for weight in trained:
             weight.grad /= targets
         history.append((loss, torch.nn.utils.clip_grad_norm_(trained, clip).item()))
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
     return history

@@ -45,7 +45,7 @@ class MemoryBudget:
         self._measured = False
         self.budget = Budget(0, 0)
         self.is_recorded = False  # the budget comes from an earlier start on this hardware
-        self.compile = False  # compiling was timed, and was faster
+        self.compile: bool | None = None  # whether compiling was faster; None unless it was timed
         self.seconds_per_token = 0.0  # in the latest trial of the largest micro-batch
 
     @property
@@ -63,22 +63,30 @@ class MemoryBudget:
         recorded, fastest = self._adopt_records(resuming), self._fastest(first_step)
         self._agree_on(recorded or self._estimated_to_fit(fastest))
         while not self.fits_largest_micro_batch():
-            self._use(self._smaller(at_start=True))
+            self.use(self._smaller(at_start=True))
         self._agree_on(self.budget)
 
-        tokens, layers = self.budget.tokens, f"{self.budget.recomputed_layers} of {self._layers} layers"
-        why_tokens = "the usual size for this device" if tokens == fastest.tokens else "the most that fits"
-        why_layers = "memory demands it" if self.budget.recomputed_layers else "memory allows it"
         if recorded == self.budget:
-            why_tokens = why_layers = "as recorded for this hardware"
+            return self.choices("as recorded for this hardware", "as recorded for this hardware")
+        is_usual = self.budget.tokens == fastest.tokens
+        return self.choices("the usual size for this device" if is_usual else "the most that fits")
+
+    def choices(self, why_tokens: str, why_layers: str | None = None) -> dict[str, Choice[Any]]:
+        """The budget as the two settings that it decides, with a reason for each."""
+        recomputed = self.budget.recomputed_layers
+        why_layers = why_layers or ("memory demands it" if recomputed else "memory allows it")
         found = {
-            "micro_batch_tokens": Choice[Any](tokens, why_tokens),
-            "gradient_checkpointing": Choice[Any](layers, why_layers),
+            "micro_batch_tokens": Choice[Any](self.budget.tokens, why_tokens),
+            "gradient_checkpointing": Choice[Any](f"{recomputed} of {self._layers} layers", why_layers),
         }
         return {
             key: choice if getattr(self._settings, key) == "auto" else configured(choice.value)
             for key, choice in found.items()
         }
+
+    def make_room(self, growth: float) -> None:
+        """Lower the budget if activations this many times as large would not fit. A collective."""
+        self._agree_on(self._estimated_to_fit(self.budget, growth))
 
     def fits(self, tokens: int) -> bool:
         """Whether larger micro-batches would fit too, without recomputing more layers. A collective."""
@@ -86,9 +94,9 @@ class MemoryBudget:
         # Under FSDP, a rank that ran out of memory in a trial would leave the others waiting.
         if self._processes.is_sharded or self._processes.any_rank(self._estimated_to_fit(larger) != larger):
             return False
-        self._use(larger)
+        self.use(larger)
         fails = self._processes.any_rank(not self.fits_largest_micro_batch())
-        self._use(before)
+        self.use(before)
         return not fails
 
     def fits_largest_micro_batch(self) -> bool:
@@ -103,9 +111,9 @@ class MemoryBudget:
         reclaim_memory(self._policy.device)
         return False
 
-    def keep_measured(self, tokens: int | None = None, compile: bool = False) -> None:
+    def keep_measured(self, tokens: int | None = None, compile: bool | None = None) -> None:
         """Use what the timing trials found, and record it for the next start."""
-        self._use(replace(self.budget, tokens=tokens or self.budget.tokens))
+        self.use(replace(self.budget, tokens=tokens or self.budget.tokens))
         self.compile, self._measured = compile, True
 
     def shrink(self, failed_tokens: int) -> None:
@@ -115,7 +123,7 @@ class MemoryBudget:
         # Start from the size that failed. The budget may be far above it, and would take many steps down.
         tokens = min(self.budget.tokens, max(failed_tokens, self._longest_tokens))
         self.budget = replace(self.budget, tokens=tokens)
-        self._use(self._smaller(at_start=False))
+        self.use(self._smaller(at_start=False))
         self.write_record(after_failure=True)
         tokens, layers = self.budget.tokens, self.budget.recomputed_layers
         setting = f"micro-batches of {tokens} tokens, with {layers} layers recomputed"
@@ -137,7 +145,7 @@ class MemoryBudget:
         # Machines without a shared folder have a record each, and only one may know that memory ran out.
         records = [record for record in self._processes.all_gather(own) if record]
         self.is_recorded = bool(records)
-        self.compile = any(record.compile for record in records)
+        self.compile = next((record.compile for record in records if record.compile is not None), None)
         self._measured = any(record.measured for record in records)
         return _smallest([record.budget for record in records]) if records else None
 
@@ -170,9 +178,9 @@ class MemoryBudget:
             tokens = min(tokens, _DENSE_MASK_TOKENS)
         return Budget(tokens, layers)
 
-    def _estimated_to_fit(self, budget: Budget) -> Budget:
+    def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
         """Lower a budget until it should fit. A trial is not enough: a CPU process is killed, not refused."""
-        per_token = activation_bytes_per_token(self._policy, self._longest)
+        per_token = growth * activation_bytes_per_token(self._policy, self._longest)
         room = _USABLE_SHARE * free_bytes(self._policy.device) - self._training_bytes(with_gradients=True)
         while True:
             # Two layers more than are kept: one is being recomputed, and the inputs of all are stored.
@@ -215,9 +223,9 @@ class MemoryBudget:
         )
 
     def _agree_on(self, budget: Budget) -> None:
-        self._use(_smallest(self._processes.all_gather(budget)))
+        self.use(_smallest(self._processes.all_gather(budget)))
 
-    def _use(self, budget: Budget) -> None:
+    def use(self, budget: Budget) -> None:
         self.budget = budget
         self._policy.layers.recomputed = budget.recomputed_layers
 

@@ -17,7 +17,7 @@ class Budget:
 @dataclass(frozen=True)
 class MemoryRecord:
     budget: Budget
-    compile: bool = False  # compiling was timed, and was faster
+    compile: bool | None = None  # whether compiling was faster; None unless it was timed
     measured: bool = False  # the settings come from timing trials
     after_failure: bool = False  # memory ran out with a larger budget
 
@@ -27,8 +27,10 @@ def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(path)
         if stored["for"] == conditions:
-            flags = (stored.get(name, False) for name in ("compile", "measured", "after_failure"))
-            return MemoryRecord(Budget(**stored["budget"]), *flags)
+            flags = {
+                name: stored[name] for name in ("compile", "measured", "after_failure") if name in stored
+            }
+            return MemoryRecord(Budget(**stored["budget"]), **flags)
     return None
 
 

@@ -14,8 +14,12 @@ from looptrain.runtime.memory import is_out_of_memory
 
 
 def activation_bytes_per_token(policy: Policy, sample: Example) -> float:
-    """What each token of a forward pass keeps for backward, from two short trials."""
-    return (_saved_bytes(policy, sample, 32) - _saved_bytes(policy, sample, 16)) / 16
+    """What each token of a forward pass keeps for backward if no layer is recomputed."""
+    recomputed, policy.layers.recomputed = policy.layers.recomputed, 0
+    try:
+        return (_saved_bytes(policy, sample, 32) - _saved_bytes(policy, sample, 16)) / 16
+    finally:
+        policy.layers.recomputed = recomputed
 
 
 def _saved_bytes(policy: Policy, sample: Example, tokens: int) -> int:

@@ -1,6 +1,6 @@
 """Setting a policy up for this machine: probe the fast paths, fit the memory, then time the options."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from looptrain.batching.plan import Plan
 from looptrain.config.schema import TrainConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
-from looptrain.model.policy import Policy
+from looptrain.model.policy import FLASH, Policy
 from looptrain.model.probes import choose_paths, compilation_fault
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
@@ -51,7 +51,12 @@ def set_up(
 
     max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
     memory = MemoryBudget(policy, settings, processes, longest, max_step_tokens, record)
+    policy.tree_attention.kinds.clear()
     fitted = memory.choose(first_step, resuming=resumed_at is not None)
+    # The probes ran without dropout. The memory trials were the first to show the kernel that training takes.
+    if FLASH in policy.paths and all(kind.kernel != "flash" for kind in policy.tree_attention.kinds):
+        probed = replace(probed, faults=probed.faults | {FLASH: "the model has attention dropout"})
+        policy.use_paths([path for path in policy.paths if path != FLASH])
 
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
     steps_left = plan.total_steps - (resumed_at or 0)

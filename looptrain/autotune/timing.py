@@ -24,6 +24,7 @@ SIZE_FACTORS = {"cpu": (), "mps": (0.5, 2), "cuda": (0.25, 0.5, 2, 4)}
 _LIKELY_GAIN = 0.1  # a trial is made only if saving this share of the run's time would repay it
 _COMPILE_SECONDS = 90  # about what compiling takes when nothing is cached
 _CLEARLY_FASTER = 0.97  # a candidate must beat the default by this factor, or the difference may be noise
+_COMPILED_GROWTH = 1.3  # compiled layers keep up to this many times the activations of the fused ones
 _TIMED_MICRO_BATCHES, _REPEATS = 2, 2
 _TOO_SHORT = "the run is too short to repay it"
 
@@ -50,7 +51,12 @@ class TimingTrials:
         """Leave the policy and the memory budget at the fastest setting, and the random state unchanged."""
         with using_random_state(self.policy.device):
             size = self._choose_size()
+            eager_budget = self.memory.budget
             compile, fault = self._choose_compile()
+        if not compile.value:
+            self.memory.use(eager_budget)
+        elif self.memory.budget != eager_budget:
+            size = self.memory.choices("the most that fits with compiled layers")
         return TimedChoices(size | {"compile": compile}, {COMPILED: fault} if fault else {})
 
     def _choose_size(self) -> dict[str, Choice[Any]]:
@@ -77,7 +83,7 @@ class TimingTrials:
         memory, eager_seconds = self.memory, None
         if self.settings.compile != "auto":
             choice = configured(self.settings.compile)
-        elif memory.is_recorded:
+        elif memory.compile is not None:
             choice = Choice(memory.compile, "as recorded for this hardware")
         elif self._repays(_COMPILE_SECONDS, self._rough_step_seconds()):
             eager_seconds = self._time(memory.budget.tokens)
@@ -105,6 +111,7 @@ class TimingTrials:
         if fault:
             return fault
         say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
+        self.memory.make_room(_COMPILED_GROWTH)
         torch.compiler.reset()  # graphs from an earlier run in this process would count against its limit
         self._use_compilation(True)
         try:

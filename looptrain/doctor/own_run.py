@@ -18,6 +18,10 @@ from looptrain.model.policy import COMPILED
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
 
+# These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
+_TREE_FAMILIES = {"llama", "gpt2", "phi", "gpt_neox", "mistral", "mixtral", "cohere", "granite"}
+_TREE_FAMILIES |= {"qwen2", "qwen3", "gemma2", "gemma3_text"}
+
 
 @dataclass
 class OwnRun:
@@ -25,6 +29,7 @@ class OwnRun:
     folder: Path
     _setup: Setup | None = None
     _missing_compiler: str | None = None
+    _family: str = ""
 
     def starts(self) -> str:
         model, train = self.config.model, self.config.train
@@ -36,10 +41,9 @@ class OwnRun:
 
     def packing(self) -> str:
         choice = self._started().choices["packing"]
-        if (
-            "tree packing" in self._started().fallbacks
-        ):  # the tiny models show whether the machine is at fault
-            raise Skipped(f"this model trains {choice.value}: {choice.reason}")
+        if cause := self._started().fallbacks.get("tree packing"):
+            is_expected = self._family not in _TREE_FAMILIES or cause.startswith("the model ")
+            raise (Skipped if is_expected else Failed)(f"this model trains {choice.value}: {choice.reason}")
         return f"{choice.value} ({choice.reason})"
 
     def fast_paths(self) -> str:
@@ -73,6 +77,7 @@ class OwnRun:
             optimizer.step()
         if not bool(result.losses.isfinite().all()):
             raise Failed("the loss of its first rows is not finite")
+        self._family = base.config.model_type
         self._setup, self._missing_compiler = setup, missing_compiler(device)
         return (
             f"{base.config.model_type} loads in {processes.placement.precision.value} and takes a step of "

@@ -1,6 +1,7 @@
 """Checks that train a tiny model for three steps, through the same code as any run."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,14 @@ class Runs:
     def fsdp(self) -> str:
         require_several(self.processes)
         self._require_unbroken_result(self._stopped_and_resumed("sharded", {"train.sharding": "fsdp"}))
+        own_precision = {"train.sharding": "fsdp", "train.precision": "auto", "train.max_steps": 1}
+        loss, expected = (
+            run.metrics[0]["train/loss"] for run in (self._train("auto", own_precision), self._unbroken)
+        )
+        if loss is None or not math.isclose(loss, expected, rel_tol=0.02):
+            raise Failed(
+                f"in the device's own precision the first loss is {loss}, and in fp32 {expected:.4g}"
+            )
         return "a sharded run that was stopped and resumed ends as an unbroken DDP run"
 
     def _stopped_and_resumed(self, name: str, settings: dict[str, Any]) -> TrainResult:
@@ -75,13 +84,13 @@ class Runs:
         return self._train(name, settings)
 
     def _require_unbroken_result(self, result: TrainResult) -> None:
-        found, right = _updates(result), self._unbroken
+        found, right = _updates(result), _updates(self._unbroken)
         if not (error := float((found - right).norm() / right.norm())) < 1e-3:
             raise Failed(f"what was learnt differs from an unbroken run by {error:.1%}")
 
     @cached_property
-    def _unbroken(self) -> torch.Tensor:
-        return _updates(self._train("unbroken", {}))
+    def _unbroken(self) -> TrainResult:
+        return self._train("unbroken", {})
 
     @cached_property
     def _inputs(self) -> dict[str, str]:
@@ -99,8 +108,10 @@ class Runs:
     def _train(self, name: str, settings: dict[str, Any]) -> TrainResult:
         own = {"train.output_dir": str(self.folder / name), "train.device": self.processes.device.type}
         result = train(build_config({}, _SETTINGS | self._inputs | own | settings))
-        self.processes.barrier()  # for rank 0's files
-        return result
+        # Only rank 0 is sure to have the last summary. Gathering it also waits for rank 0's files.
+        if fallbacks := self.processes.all_gather(result.summary.get("fallbacks"))[0]:
+            raise Failed("; ".join(f"{path} is off, as {cause}" for path, cause in fallbacks.items()))
+        return replace(result, metrics=read_lines(RunFolder(result.output_dir).metrics))
 
 
 def _updates(result: TrainResult) -> torch.Tensor:

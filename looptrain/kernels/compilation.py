@@ -17,6 +17,8 @@ _SETTINGS = {
     # Without these guards, a sharded layer with a sliding window could get the graph of one without.
     "skip_fsdp_guards": False,
 }
+# This GPU optimization depends on the number of tokens, so a trained norm would be compiled again in mid-run.
+_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -49,4 +51,4 @@ def compiled(function: Callable[..., Any], inputs: Iterable[Any], varying: int) 
 
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch._dynamo.config.patch(_SETTINGS)(torch.compile(function))
+    return torch._dynamo.config.patch(_SETTINGS)(torch.compile(function, options=_OPTIONS))

@@ -138,7 +138,8 @@ class _Probe:
 
     def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
         """What is wrong with this packing and these paths, if anything. All ranks run the same checks."""
-        checks: list[Callable[[], str | None]] = [partial(self._difference, packing, paths)]
+        # The trial is a check of its own, so that a rank on which it raises skips no collective.
+        checks: list[Callable[[], str | None]] = [partial(self._try, packing, paths), self._difference]
         if COMPILED not in paths:  # the other checks are of attention, which compiling does not change
             checks += [partial(each, packing) for each in (self._leak, self._hidden_limit, self._long_rows)]
         for check in checks:
@@ -161,11 +162,14 @@ class _Probe:
         drew_random_numbers = not all(map(torch.equal, before, random_state(self._policy.device)))
         return drew_random_numbers or bool(self._policy.balancing_weight)
 
-    def _difference(self, packing: Packing, paths: Sequence[str]) -> str | None:
-        """Check that the losses and the gradient are the reference's, apart from rounding."""
+    def _try(self, packing: Packing, paths: Sequence[str]) -> None:
         self._policy.use_paths(paths)
         self._policy.tree_attention.kinds.clear()
-        outcome = self._run([self._examples], packing)
+        self._outcome = self._run([self._examples], packing)
+
+    def _difference(self) -> str | None:
+        """Check that the trial's losses and gradient are the reference's, apart from rounding."""
+        outcome, paths = self._outcome, self._policy.paths
         errors, allowed = self._errors(outcome), np.array(_ALLOWED[self._precision])
         if self._any_rank(not all(errors <= allowed)):
             allowed = np.maximum(allowed, np.minimum(_TIMES_ROUNDING * self._rounding, _NEVER_ALLOWED))

@@ -7,8 +7,11 @@ import looptrain
 from looptrain.autotune import memory_budget as memory
 from looptrain.autotune.memory_estimate import optimizer_bytes_per_weight
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
+from looptrain.autotune.memory_trials import activation_bytes_per_token
 from looptrain.kernels.attention import flash
 from tests.flash import flash_on_cpu
+from tests.model.test_fast_paths import build
+from tests.reference import example
 from tests.runs import LORA, curve
 from tests.tiny import write_jsonl
 
@@ -82,3 +85,17 @@ def test_the_worst_pass_gathers_as_many_keys_as_any_step_on_a_long_prefix(tiny_r
     with flash_on_cpu() as calls:
         looptrain.train(tiny_run(ONE_STEP, changes, {"data.eval_size": 0, "train.micro_batch_tokens": 400}))
     assert 400 < max(calls) <= in_trial[-1] < 32 * 200 / 4
+
+
+def test_the_cost_of_a_token_is_measured_without_recomputing():
+    policy, sample = build("llama", {}), example(range(10, 50))
+    kept = activation_bytes_per_token(policy, sample)
+    policy.layers.recomputed = 2
+    assert (activation_bytes_per_token(policy, sample), policy.layers.recomputed) == (kept, 2)
+
+
+def test_attention_dropout_rules_the_flash_kernel_out_and_says_so(tiny_run, tiny_model):
+    with flash_on_cpu():
+        result = looptrain.train(tiny_run(ONE_STEP, {"model.name": str(tiny_model(attention_dropout=0.1))}))
+    assert result.summary["fallbacks"] == {"flash attention": "the model has attention dropout"}
+    assert "flash" not in result.summary["choices"]["fast_paths"]["value"]

@@ -112,3 +112,21 @@ def test_a_short_cpu_run_times_nothing_and_compiles_nothing(tiny_run, monkeypatc
         monkeypatch.setattr(tuning.TimingTrials, name, lambda *_: pytest.fail("it made a trial"))
     choices = looptrain.train(tiny_run(RUN)).summary["choices"]
     assert choices["compile"] == {"value": False, "reason": "the run is too short to repay it"}
+
+
+def test_a_compilation_that_failed_is_tried_again_on_a_resume(tiny_run, clock, monkeypatch):
+    clock.seconds = lambda tokens, compiled: tokens * (0.5 if compiled else 1)
+    with monkeypatch.context() as patch, faults.signalled(2):
+        patch.setenv("CXX", "no-such-compiler")
+        assert list(looptrain.train(tiny_run(RUN)).summary["fallbacks"]) == ["compilation"]
+    assert chosen(looptrain.train(tiny_run(RUN)))[1] is True
+
+
+@pytest.mark.parametrize(("compile", "tokens"), [(False, 300), (True, 200)])
+def test_compiled_layers_get_smaller_micro_batches_where_memory_is_tight(
+    tiny_run, clock, monkeypatch, compile, tokens
+):
+    monkeypatch.setattr(tuning, "_LIKELY_GAIN", 0)
+    monkeypatch.setattr(memory, "activation_bytes_per_token", lambda *_: 1e6)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 400e6)  # four fifths of it hold 320 tokens
+    assert chosen(looptrain.train(tiny_run(RUN, {"train.compile": compile}))) == (tokens, compile)

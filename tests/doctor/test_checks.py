@@ -252,3 +252,8 @@ def test_a_failure_is_one_line_without_the_users_name(monkeypatch):
 
     monkeypatch.setenv("HOME", "/home/ada")
     assert run_check("x", fail, "Install it.").detail == "cannot open ~/lib/x.so. Install it."
+
+
+def test_a_fast_path_that_falls_back_in_a_whole_run(check, monkeypatch):
+    monkeypatch.setattr("looptrain.model.policy.chunked_loss", lambda *_: 1 / 0)
+    assert_failed(check("save and resume"), "chunked loss is off, as it raised ZeroDivisionError")

@@ -27,7 +27,7 @@ import os, sys
 from accelerate import Accelerator
 from looptrain import cli
 from looptrain.doctor import examine
-from looptrain.training.checkpoint import Checkpoint
+from looptrain.checkpoint.load import Checkpoint
 listed, reduce, load = examine._of_the_machine, Accelerator.reduce, Checkpoint.load
 examine._of_the_machine = lambda *given: listed(*given)[-2:]
 if os.environ["RANK"] == "1":
@@ -120,3 +120,9 @@ def test_compilation_that_fails_on_this_model(own_run, monkeypatch):
     monkeypatch.setattr("looptrain.kernels.compilation._compile", lambda _: 1 / 0)
     code, checks = own_run({"train.compile": True})
     assert code == 1 and with_status(checks, "failed") == {"compilation"}
+
+
+def test_a_tree_that_is_wrong_on_a_model_that_should_take_it(own_run, monkeypatch):
+    monkeypatch.setattr("looptrain.kernels.attention.tree_attention.plan", lambda *_: 1 / 0)
+    code, checks = own_run()
+    assert code == 1 and with_status(checks, "failed") == {"packing"}

@@ -86,15 +86,17 @@ def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, device):
 
 
 @pytest.mark.parametrize(
-    "method", [{}, {"model.quantization": "nf4", "train.gradient_checkpointing": True}], ids=["lora", "nf4"]
+    ("method", "lora"),
+    [({}, True), ({"model.quantization": "nf4", "train.gradient_checkpointing": True}, True), ({}, False)],
+    ids=["lora", "nf4", "full"],
 )
-def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, method):
+def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, method, lora):
     if device == "cpu":  # tests/kernels/test_compilation.py waits for the CPU's real compiler
         monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="aot_eager")))
     steps = BF16 | method | {"train.max_steps": 12}
-    eager = looptrain.train(gpu_run(steps, name="eager"))
+    eager = looptrain.train(gpu_run(steps, name="eager", lora=lora))
     with faults.counting_compilations(tmp_path / "counts"):
-        result, calls = train_watched(gpu_run(steps, {"train.compile": True}))
+        result, calls = train_watched(gpu_run(steps, {"train.compile": True}, lora=lora))
     assert calls == {("flash", device, torch.bfloat16)}
     assert_compiled_once(tmp_path / "counts")
     assert curve(result.output_dir) == pytest.approx(curve(eager.output_dir), rel=TOLERANCE["bf16"] / 10)

@@ -11,6 +11,7 @@ from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
 from looptrain.kernels import fused, fused_lora, loss
 from looptrain.kernels.attention import tree_attention as attention
+from looptrain.model import probes
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
@@ -141,3 +142,15 @@ def test_a_model_that_overflows_in_fp16_alone_is_told_so(dtype):
     assert probe(loud(dtype))[0].value == "tree"
     with pytest.raises(InputError, match=r'overflows in fp16.*train\.precision = "bf16"'):
         probe(loud(torch.float16))
+
+
+def test_a_rank_on_which_a_path_raises_joins_as_many_collectives_as_the_others(dtype, monkeypatch):
+    def collectives(raises_here):
+        policy, flags = fresh(dtype), []
+        probe = probes._Probe(policy, branching_examples()[0], 512, bool)
+        probe._any_rank = lambda flag: flags.append(flag) or True  # some rank reports a fault at once
+        if raises_here:
+            monkeypatch.setattr(policy, "cross_entropy", lambda _: 1 / 0)
+        return len(flags) if probe.fault("tree", []) else 0
+
+    assert collectives(raises_here=False) == collectives(raises_here=True) == 1

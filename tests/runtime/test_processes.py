@@ -108,7 +108,8 @@ def runs(tiny_model, sums_file, tmp_path_factory):
     ]
     config.output = launch(
         2,
-        [*on_two, "tied fsdp bf16", "bloom fsdp", "qlora", "unbroken fsdp"],
+        [*on_two, "bloom fsdp", "qlora", "unbroken fsdp"],
+        (config(2, "tied fsdp bf16"), "moving_inputs_as_on_cuda"),
         (config(2, "4 passes"), "counting_syncs", str(root / "syncs")),
         *(
             (config(2, name, {"export.formats": ["merged"]}), "weighing", str(root / f"{name}.json"))
@@ -215,7 +216,7 @@ def test_fsdp_in_bf16_keeps_a_tied_head_tied(runs):
     config = runs(2, "tied fsdp bf16")
     final = AutoModelForCausalLM.from_pretrained(f"{config.train.output_dir}/final")
     assert final.lm_head.weight is final.model.embed_tokens.weight
-    assert summary(config.train.output_dir)["choices"]["packing"]["value"] == "tree"
+    assert summary(config.train.output_dir)["fallbacks"] == {}
     assert mean_loss(final, planned(config)[1]) == pytest.approx(of(config, "eval/loss")[-1], rel=5e-3)
 
 
