@@ -20,7 +20,9 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 
-.PHONY: demo test test-oldest lint
+.PHONY: install demo test test-oldest lint
+
+install: .venv/.looptrain
 
 demo: .venv/.looptrain
 	$(BIN)/accelerate launch --config_file launch/gpu.yaml -m looptrain --config configs/demo.toml
@@ -51,7 +53,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.looptrain: .venv/.torch pyproject.toml
-	$(BIN)/pip install -e .
+	$(BIN)/pip install -e ".[gguf]"
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml

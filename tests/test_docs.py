@@ -52,12 +52,18 @@ def test_every_name_that_we_translate_is_on_the_page_for_trainers_users():
     assert [name for name in TRAINER_NAMES if f"`{name}`" not in page] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_and_settings_in_the_docs_exist():
     known = {f"{name}.{key}" for name, section in sections().items() for key in section.model_fields}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = page.read_text(encoding="utf-8")
-        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / target).exists(), (page.name, target)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            linked = page.parent / target if target else page
+            assert linked.exists() and (not anchor or anchor in anchors(linked)), (page.name, target, anchor)
         for key in re.findall(rf"(?:`|--)((?:{'|'.join(sections())})\.\w+)", text):
             assert key in known or re.search(r"\.(jsonl?|py|toml|csv|safetensors|gguf|md)$", key), (
                 page.name,
