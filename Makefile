@@ -14,6 +14,7 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/model/test_fast_paths.py tests/kernels/test_attention.py tests/test_compat.py tests/test_optional.py \
 	tests/storage/test_locks.py tests/config tests/data/read/test_files.py tests/data/formats/test_formats.py \
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
+	tests/export/test_programs.py tests/model/test_policy.py tests/methods \
 	tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
 	tests/checkpoint/test_resume.py::test_a_resume_is_bit_identical \
 	tests/checkpoint/test_resume.py::test_every_optimizer_resumes_exactly \

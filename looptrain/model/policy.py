@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from looptrain.batching.collators import Batch
 from looptrain.batching.layout import Packing
 from looptrain.compat import reset_fsdp
-from looptrain.kernels.attention.flash import has_flash_kernel
+from looptrain.kernels.attention import flash
 from looptrain.kernels.attention.tree_attention import TreeAttention, as_tensor
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.fused import possible_fusions, use_fusions
@@ -63,8 +63,9 @@ class Policy(nn.Module):
         with torch.no_grad(), self.model.disable_adapter():
             return self._run(work)
 
+    @torch.no_grad()
     def call_model(self, function: Callable[[Any], Result]) -> Result:
-        """Call `function(model)` as a forward pass: under autocast, and with FSDP's weights gathered."""
+        """Call `function(model)` without gradients, under autocast, and with FSDP's weights gathered."""
         return self._run(partial(function, self.model))
 
     def forward(self, work: Callable[[], Result]) -> Result:
@@ -87,8 +88,8 @@ class Policy(nn.Module):
 
     def possible_paths(self) -> list[str]:
         """The fast paths to probe. Compilation is left out, since it is chosen by timing."""
-        flash = [FLASH] if has_flash_kernel(self.device, self.dtype) else []
-        return [CHUNKED_LOSS, *possible_fusions(self.model), *flash]
+        paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
+        return [*paths, FLASH] if flash.has_flash_kernel(self.device, self.dtype) else paths
 
     def use_paths(self, paths: Sequence[str]) -> None:
         """Turn these fast paths on, and all the others off."""
@@ -97,7 +98,6 @@ class Policy(nn.Module):
         self.tree_attention.use_flash, self.layers.compile = FLASH in paths, COMPILED in paths
         self.transform = self.measure_transform() if CHUNKED_LOSS in paths else None
 
-    @torch.no_grad()
     def measure_transform(self) -> LogitTransform:
         """Find the scale and soft cap that the model applies to its logits, by giving it known ones."""
         small, huge = 2.0**-12, 2.0**24
