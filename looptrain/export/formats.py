@@ -10,11 +10,11 @@ from looptrain.config.schema import Config, ExportFormat, GgufType
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export import ollama
 from looptrain.export.check import Checks, make_checks
-from looptrain.export.gguf_file import refuse_unwritable, write_gguf
-from looptrain.export.llama_cpp import check_gguf
+from looptrain.export.gguf.llama_cpp import check_gguf
+from looptrain.export.gguf.vocabulary import Spelling
+from looptrain.export.gguf.write import refuse_unwritable, write_gguf
 from looptrain.export.merge import check_merged, merge, save_merged, widen_if_overflowing
 from looptrain.export.modelfile import SpelledPrompter, modelfile
-from looptrain.export.vocabulary import Spelling
 from looptrain.inference.result import Result, load_result
 from looptrain.model.base import Base, find_base
 from looptrain.runtime.run_folder import RunFolder

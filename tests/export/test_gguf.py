@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 
 from looptrain.config.load import build_config
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export import gguf_file, vocabulary
 from looptrain.export.formats import export_run, refuse_unexportable
-from looptrain.export.llama_cpp import serving
+from looptrain.export.gguf import vocabulary, write
+from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.programs import request
 from looptrain.model.base import find_base
 from tests.export.runs import FAMILIES, checks_of, finished_run, logits, needs, needs_gguf, save_family
@@ -81,7 +81,7 @@ def test_an_added_token_is_one_token_and_every_stop_token_stops(tmp_path, tiny_m
 @pytest.mark.parametrize(
     ("module", "name", "broken", "message"),
     [
-        (gguf_file, "rope_divisors", lambda config: torch.ones(8), "nats a token"),
+        (write, "rope_divisors", lambda config: torch.ones(8), "nats a token"),
         (vocabulary, "vocabulary_kind", lambda tokenizer: ("gpt2", "smollm"), "trained tokens"),
         (vocabulary, "vocabulary_kind", lambda tokenizer: ("gpt2", "unheard-of"), "did not load"),
     ],
@@ -103,7 +103,7 @@ def test_without_llama_cpp_transformers_checks_the_weights(tmp_path, monkeypatch
 
 def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypatch, capsys):
     hide_programs(monkeypatch, "llama-quantize")
-    monkeypatch.setattr(gguf_file, "_find_converter", lambda: None)
+    monkeypatch.setattr(write, "_find_converter", lambda: None)
     refuse(tiny_model())
     refuse(tiny_model("gpt2"), formats=["merged"])
     with pytest.raises(InputError, match="export.formats.*gpt2.*merged"):
@@ -129,7 +129,7 @@ if args.print_supported_models:
     print("  - GraniteForCausalLM")
 else:
     from transformers import AutoTokenizer, LlamaForCausalLM
-    from looptrain.export.gguf_file import Spelling, _write
+    from looptrain.export.gguf.write import Spelling, _write
     spelling = Spelling(AutoTokenizer.from_pretrained(args.model), False, False)
     model = LlamaForCausalLM.from_pretrained(args.model)
     model.config.model_type = "llama"

@@ -5,7 +5,7 @@ import json
 from transformers import AutoTokenizer
 
 from looptrain.cli import main
-from looptrain.export.llama_cpp import serving
+from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.programs import request
 from tests.export.runs import checks_of, needs, needs_gguf
 from tests.tiny import SMOL, write_jsonl

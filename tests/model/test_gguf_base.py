@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
-from looptrain.export.gguf_file import write_gguf
+from looptrain.export.gguf.write import write_gguf
 from looptrain.export.programs import run_program
 from looptrain.model import gguf_base
 from looptrain.model.base import find_base

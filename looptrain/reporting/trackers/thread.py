@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 from looptrain.compat import lack
 from looptrain.reporting.console import excerpt
-from looptrain.reporting.trackers import TRACKERS, TrackedRun, Tracker
+from looptrain.reporting.trackers.clients import TRACKERS, TrackedRun, Tracker
 from looptrain.terminal import warn
 
 _START_SECONDS = 60

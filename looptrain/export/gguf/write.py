@@ -12,9 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from looptrain.config.schema import GgufType
 from looptrain.errors import InputError
+from looptrain.export.gguf.vocabulary import Spelling, add_vocabulary, vocabulary_kind
 from looptrain.export.merge import save_merged
 from looptrain.export.programs import run_program
-from looptrain.export.vocabulary import Spelling, add_vocabulary, vocabulary_kind
 from looptrain.inference.result import read_prompting
 from looptrain.model.gguf_base import ROPE_DIVISORS, require_gguf_libraries, rope_divisors
 from looptrain.terminal import warn

@@ -13,8 +13,8 @@ import torch
 
 from looptrain.errors import LooptrainError
 from looptrain.export.check import TOP_TOKENS, Checks
+from looptrain.export.gguf.vocabulary import SAMPLE, Spelling
 from looptrain.export.programs import answers, free_port, last_lines, request
-from looptrain.export.vocabulary import SAMPLE, Spelling
 from looptrain.model.gguf_base import read_model
 
 _LOAD_SECONDS = 900
