@@ -1,6 +1,5 @@
 """Make one export of a finished run: write it, check it, and only then give it its name."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -10,9 +9,11 @@ from looptrain.config.schema import Config, ExportFormat, GgufType
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export import ollama
 from looptrain.export.check import Checks, make_checks
+from looptrain.export.destination import RECORD, refuse_unreplaceable
 from looptrain.export.gguf.llama_cpp import check_gguf
-from looptrain.export.gguf.vocabulary import Spelling
-from looptrain.export.gguf.write import refuse_unwritable, write_gguf
+from looptrain.export.gguf.support import refuse_unwritable
+from looptrain.export.gguf.tokenizer import Spelling
+from looptrain.export.gguf.write import write_gguf
 from looptrain.export.merge import check_merged, merge, save_merged, widen_if_overflowing
 from looptrain.export.modelfile import SpelledPrompter, modelfile
 from looptrain.inference.result import Result, load_result
@@ -21,7 +22,6 @@ from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import atomic_folder, entries_of, read_json, write_json, write_text
 from looptrain.terminal import say
 
-RECORD = "looptrain-export.json"  # marks a folder as an export, and says what was checked
 WEIGHTS = "model.gguf"
 
 
@@ -29,7 +29,7 @@ def refuse_unexportable(config: Config, base: Base) -> None:
     """Say before training what could not be exported after it."""
     run = Path(config.train.output_dir)
     for format in config.export.formats:
-        _refuse_foreign(run / format, config)
+        refuse_unreplaceable(run / format, config)
     if {"gguf", "ollama"} & set(config.export.formats):
         _refuse_gguf(config, base, config.export.gguf_type, "export.formats")
     if "ollama" in config.export.formats:
@@ -47,7 +47,7 @@ def export_run(
     out = out or folder.path / format
     config = folder.read_config()
     gguf_type = gguf_type or config.export.gguf_type
-    _refuse_foreign(out, config)
+    refuse_unreplaceable(out, config)
     if format != "merged":
         whole = (
             {} if config.lora or not folder.final.is_dir() else {"name": str(folder.final), "revision": None}
@@ -106,22 +106,3 @@ def _refuse_gguf(config: Config, base: Base, gguf_type: GgufType, key: str) -> N
     except (OSError, ValueError) as error:
         raise InputError(f"model.name: the tokenizer of {config.model.name} did not load: {error}") from None
     refuse_unwritable(base.config, tokenizer, gguf_type, key)
-
-
-def _refuse_foreign(out: Path, config: Config) -> None:
-    """An export replaces its whole folder, so that may hold nothing but an earlier export."""
-    remedy = "Name a new or empty folder with --out"
-    existing = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"Cannot write to {out}: {existing} is not a writable folder. {remedy}.")
-    if not out.exists():
-        return
-    base = Path(config.model.name).expanduser()
-    if base.exists() and base.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{out} holds this run's base model, which the run still needs. {remedy}.")
-    try:
-        ours = {RECORD, *read_json(out / RECORD)["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if others := sorted({path.name for path in entries_of(out)} - ours):
-        raise InputError(f"{out} holds {others[0]}, which no export wrote. {remedy}, or move that away.")

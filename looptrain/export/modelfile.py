@@ -7,7 +7,7 @@ conversations with markers for their texts, and read off what the template puts 
 import re
 
 from looptrain.errors import InputError
-from looptrain.export.gguf.vocabulary import Spelling
+from looptrain.export.gguf.tokenizer import Spelling
 from looptrain.inference.prompter import Prompter
 from looptrain.inference.result import Result
 

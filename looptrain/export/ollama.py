@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from looptrain.config.schema import Config
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.check import Checks
-from looptrain.export.gguf.vocabulary import Spelling
+from looptrain.export.gguf.tokenizer import Spelling
 from looptrain.export.modelfile import SIGNATURE, SpelledPrompter
 from looptrain.export.programs import ServerError, answers, request, run_program
 from looptrain.inference.prompter import conversation

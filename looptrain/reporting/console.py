@@ -2,28 +2,17 @@
 
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from tqdm import tqdm
 
 from looptrain.reporting.history import Line
+from looptrain.reporting.text import MARKER, excerpt, figure
 from looptrain.terminal import say
 
 _SECONDS_BETWEEN_LINES = 10
-_EXCERPT = 160  # characters
-MARKER = re.compile(r"(<\|[^<>\s]+\|>)")  # a chat template's, such as <|im_start|>
-
-
-def figure(value: Any) -> str:
-    if value is None:
-        return "n/a"
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else str(value)
 
 
 class Progress:
@@ -92,10 +81,3 @@ def show_evaluation(line: Line, first: Line, samples: list[dict[str, str]]) -> N
         for label, key in (("reference", "reference"), ("before", "before"), ("now", "answer")):
             rows.append(f"    {label:<9}  {excerpt(sample[key])}")
     say("\n".join(rows))
-
-
-def excerpt(text: str, *, from_end: bool = False) -> str:
-    text = " ".join(text.split())
-    if len(text) <= _EXCERPT:
-        return text
-    return "..." + text[-_EXCERPT:] if from_end else text[:_EXCERPT] + "..."

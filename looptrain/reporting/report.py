@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader
 from looptrain.config.load import dotted
 from looptrain.reporting import charts
 from looptrain.reporting.charts import Chart, Points, Series, thinned
-from looptrain.reporting.console import MARKER, figure
 from looptrain.reporting.history import Line, beside_first, is_evaluation, read_lines
+from looptrain.reporting.text import MARKER, figure
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json, write_text

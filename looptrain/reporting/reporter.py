@@ -7,8 +7,8 @@ from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
 from looptrain.reporting.history import Line, append_line, beside_first, cut_back, finite, is_evaluation
-from looptrain.reporting.trackers.clients import FINISH_SECONDS, TrackedRun
 from looptrain.reporting.trackers.thread import Message, TrackerThread
+from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import flush
 from looptrain.terminal import is_main_process

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from looptrain.config.load import build_config
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run, refuse_unexportable
-from looptrain.export.gguf import vocabulary, write
+from looptrain.export.gguf import support, vocabulary, write
 from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.programs import request
 from looptrain.model.base import find_base
@@ -103,7 +103,7 @@ def test_without_llama_cpp_transformers_checks_the_weights(tmp_path, monkeypatch
 
 def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypatch, capsys):
     hide_programs(monkeypatch, "llama-quantize")
-    monkeypatch.setattr(write, "_find_converter", lambda: None)
+    monkeypatch.setattr(support, "find_converter", lambda: None)
     refuse(tiny_model())
     refuse(tiny_model("gpt2"), formats=["merged"])
     with pytest.raises(InputError, match="export.formats.*gpt2.*merged"):

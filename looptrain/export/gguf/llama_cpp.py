@@ -13,9 +13,10 @@ import torch
 
 from looptrain.errors import LooptrainError
 from looptrain.export.check import TOP_TOKENS, Checks
-from looptrain.export.gguf.vocabulary import SAMPLE, Spelling
+from looptrain.export.gguf.tokenizer import Spelling
+from looptrain.export.gguf.vocabulary import SAMPLE
 from looptrain.export.programs import answers, free_port, last_lines, request
-from looptrain.model.gguf_base import read_model
+from looptrain.model.gguf_model import read_model
 
 _LOAD_SECONDS = 900
 

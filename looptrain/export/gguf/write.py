@@ -1,6 +1,5 @@
 """Write a merged model as GGUF: the Llama layout by ourselves, any other through llama.cpp's converter."""
 
-import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -11,76 +10,23 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from looptrain.config.schema import GgufType
-from looptrain.errors import InputError
-from looptrain.export.gguf.vocabulary import Spelling, add_vocabulary, vocabulary_kind
+from looptrain.export.gguf.support import (
+    ARCHITECTURES,
+    CONVERTER_TYPES,
+    OWN_TYPES,
+    context_length,
+    find_converter,
+    why_converter_is_needed,
+)
+from looptrain.export.gguf.tokenizer import Spelling
+from looptrain.export.gguf.vocabulary import add_vocabulary
 from looptrain.export.merge import save_merged
 from looptrain.export.programs import run_program
 from looptrain.inference.result import read_prompting
-from looptrain.model.gguf_base import ROPE_DIVISORS, require_gguf_libraries, rope_divisors
-from looptrain.terminal import warn
+from looptrain.model.gguf_model import ROPE_DIVISORS, rope_divisors
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
-
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_OWN_TYPES = ("F16", "Q8_0", "Q4_0")
-_CONVERTER_TYPES = ("F16", "Q8_0")
-_CONVERTER = "convert_hf_to_gguf.py"
-
-
-def refuse_unwritable(config: PreTrainedConfig, tokenizer: Any, gguf_type: GgufType, key: str) -> None:
-    require_gguf_libraries(key)
-    obstacle = _obstacle(config, tokenizer)
-    if obstacle and not _converter_knows(config):
-        raise InputError(
-            f"{key}: GGUF cannot be written for this model, because {obstacle}. Export it as merged, or "
-            f"put the folder of a llama.cpp {_CONVERTER} that knows this model on PATH."
-        )
-    if not obstacle and _context_length(config) < config.max_position_embeddings:
-        warn(f"In GGUF this model is right only within its sliding window of {config.sliding_window} tokens.")
-    direct = _CONVERTER_TYPES if obstacle else _OWN_TYPES
-    if gguf_type not in direct and not shutil.which("llama-quantize"):
-        raise InputError(
-            f"export.gguf_type: {gguf_type} needs llama.cpp's llama-quantize on PATH. Install it, or choose "
-            f"one of {', '.join(direct)}."
-        )
-
-
-def _obstacle(config: PreTrainedConfig, tokenizer: Any) -> str | None:
-    """Why we cannot write this model ourselves."""
-    if config.model_type not in _ARCHITECTURES:
-        return f"its architecture is {config.model_type} and not one of {', '.join(_ARCHITECTURES)}"
-    rope = config.rope_parameters
-    known = (
-        "default",
-        "linear",
-        "yarn",
-        *(["llama3"] if _ARCHITECTURES[config.model_type] == "llama" else []),
-    )
-    if rope["rope_type"] not in known or {"attention_factor", "mscale"} & set(rope):
-        return f"of its {rope['rope_type']} rope scaling"
-    if config.hidden_act != "silu":
-        return f"of its {config.hidden_act} activation"
-    if vocabulary_kind(tokenizer) is None:
-        return "its tokenizer splits text in an unknown way"
-    return None
-
-
-def _find_converter() -> Path | None:
-    # Not shutil.which: a script need not be marked as executable.
-    return next(
-        (path for folder in os.get_exec_path() if os.path.isfile(path := Path(folder, _CONVERTER))), None
-    )
-
-
-def _converter_knows(config: PreTrainedConfig) -> bool:
-    converter = _find_converter()
-    if converter is None or not config.architectures:
-        return False
-    return (
-        config.architectures[0]
-        in run_program([sys.executable, converter, "--print-supported-models"]).split()
-    )
 
 
 def write_gguf(
@@ -91,8 +37,8 @@ def write_gguf(
     gguf_type: GgufType,
     file: Path,
 ) -> None:
-    ourselves = _obstacle(model.config, tokenizer) is None
-    direct = gguf_type in (_OWN_TYPES if ourselves else _CONVERTER_TYPES)
+    ourselves = why_converter_is_needed(model.config, tokenizer) is None
+    direct = gguf_type in (OWN_TYPES if ourselves else CONVERTER_TYPES)
     first_type, first_file = (gguf_type, file) if direct else ("F16", file.with_suffix(".f16"))
     if ourselves:
         prompting = read_prompting(final)
@@ -102,7 +48,7 @@ def write_gguf(
         merged = file.with_name("merged")
         save_merged(model, tokenizer, final, merged)
         options = ["--outfile", first_file, "--outtype", first_type.lower()]
-        run_program([sys.executable, _find_converter(), merged, *options])
+        run_program([sys.executable, find_converter(), merged, *options])
         shutil.rmtree(merged)
     if not direct:
         run_program(["llama-quantize", first_file, file, gguf_type])
@@ -113,7 +59,7 @@ def _write(model: PreTrainedModel, spelling: Spelling, stops: list[int], gguf_ty
     import gguf
 
     config = model.config
-    architecture = _ARCHITECTURES[config.model_type]
+    architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{gguf_type}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -143,7 +89,7 @@ def _write(model: PreTrainedModel, spelling: Spelling, stops: list[int], gguf_ty
 def _add_shape(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
     from gguf import RopeScalingType
 
-    writer.add_context_length(_context_length(config))
+    writer.add_context_length(context_length(config))
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
@@ -161,12 +107,6 @@ def _add_shape(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-
-
-def _context_length(config: PreTrainedConfig) -> int:
-    """llama.cpp has no sliding window for these families."""
-    longest: int = config.max_position_embeddings
-    return min(getattr(config, "sliding_window", None) or longest, longest)
 
 
 def _head_size(config: PreTrainedConfig) -> int:

@@ -5,10 +5,14 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from looptrain.compat import lack
-from looptrain.reporting.console import excerpt
-from looptrain.reporting.trackers.clients import TRACKERS, TrackedRun, Tracker
+from looptrain.reporting.text import excerpt
+from looptrain.reporting.trackers.mlflow import Mlflow
+from looptrain.reporting.trackers.tensorboard import TensorBoard
+from looptrain.reporting.trackers.tracker import TrackedRun, Tracker
+from looptrain.reporting.trackers.wandb import Wandb
 from looptrain.terminal import warn
 
+TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": Mlflow}
 _START_SECONDS = 60
 _MOST_FAILURES_IN_A_ROW = 5
 
