@@ -29,6 +29,7 @@ _COUNTS = (
 
 
 def write_card(final: Path, config: Config, summary: Summary, preflight: dict[str, Any]) -> None:
+    """Write README.md into `final`, with the header that the Hub reads."""
     base = config.model.name
     sources = [source.path for source in config.data.all_sources()]
     header = ModelCardData(
@@ -52,7 +53,7 @@ def write_card(final: Path, config: Config, summary: Summary, preflight: dict[st
         f"{method} of `{public_name(base)}`, trained on {data} with looptrain. These are the weights of "
         f"step {step} of {summary.total_steps}. The terms of the base model and of the data apply.",
         "## Results",
-        _results(summary, step),
+        _results_table(summary, step),
         "## Use",
         "```python\nfrom {0} import {1}\n\nmodel = {1}.from_pretrained(folder_or_hub_id)\n```".format(
             *loader
@@ -61,35 +62,37 @@ def write_card(final: Path, config: Config, summary: Summary, preflight: dict[st
         "## Data",
         _table(("Count", "Value"), counts),
         "## Settings",
-        _table(("Key", "Value"), _settings(config, summary.choices)),
+        _table(("Key", "Value"), _shown_settings(config, summary.choices)),
     ]
     write_text(final / "README.md", "\n\n".join(parts) + "\n")
 
 
 def public_name(location: str) -> str:
-    """A Hub id or an Ollama name as it is, and a path without its folders."""
-    keeps = _is_hub_id(location) or location.startswith("ollama:")
-    return location if keeps else PureWindowsPath(location).name  # which splits at both kinds of slash
+    """A name that reveals no local folder: a Hub id or Ollama name as it is, or a path's last part."""
+    is_public = _is_hub_id(location) or location.startswith("ollama:")
+    return location if is_public else PureWindowsPath(location).name  # splits at both / and \
 
 
 def _is_hub_id(name: str) -> bool:
     owner, _, rest = name.partition("/")
-    shaped = bool(rest) and owner[:1].isalnum() and "/" not in rest and not set(name) & set("*?:\\")
-    return shaped and not Path(owner).exists()
+    looks_like_one = bool(rest) and owner[:1].isalnum() and "/" not in rest and not set(name) & set("*?:\\")
+    return looks_like_one and not Path(owner).exists()
 
 
-def _results(summary: Summary, step: int | None) -> str:
+def _results_table(summary: Summary, step: int | None) -> str:
+    """The held-out metrics before training and at `step`, whose weights were kept."""
     first = summary.first_eval
     evaluations = filter(None, [summary.last_eval, summary.best_eval])
-    kept = next((line for line in evaluations if line["step"] == step), None)
-    if not kept:
+    final = next((line for line in evaluations if line["step"] == step), None)
+    if not final:
         return "These weights were not evaluated on held-out rows."
-    names = [name for name in kept if name.startswith("eval/")]
-    rows = [(name.removeprefix("eval/"), (first or {}).get(name), kept[name]) for name in names]
+    names = [name for name in final if name.startswith("eval/")]
+    rows = [(name.removeprefix("eval/"), (first or {}).get(name), final[name]) for name in names]
     return _table(("On held-out rows", "Before", "After"), rows)
 
 
-def _settings(config: Config, choices: dict[str, Any]) -> Iterable[tuple[str, str]]:
+def _shown_settings(config: Config, choices: dict[str, Any]) -> Iterable[tuple[str, str]]:
+    """The settings that shape the result, each "auto" replaced by what was chosen."""
     for key, value in (dotted(config) | {"train.learning_rate": config.learning_rate}).items():
         if value is None or key in _UNSHOWN_KEYS:
             continue

@@ -1,6 +1,10 @@
-"""Make one export of a finished run: write it, check it, and only then give it its name."""
+"""Export a finished run in one format: merged, gguf or ollama.
+
+An export is written to a temporary folder, and is moved into place only after it has passed its checks.
+"""
 
 from pathlib import Path
+from typing import assert_never
 
 import torch
 from transformers import AutoTokenizer
@@ -9,31 +13,32 @@ from looptrain.config.schema import Config, ExportFormat, GgufType
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export import ollama
 from looptrain.export.check import Checks, make_checks
-from looptrain.export.destination import RECORD, refuse_unreplaceable
+from looptrain.export.destination import refuse_unreplaceable, write_record
 from looptrain.export.gguf.llama_cpp import check_gguf
 from looptrain.export.gguf.support import refuse_unwritable
-from looptrain.export.gguf.tokenizer import Spelling
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.gguf.write import write_gguf
 from looptrain.export.merge import check_merged, merge, save_merged, widen_if_overflowing
-from looptrain.export.modelfile import SpelledPrompter, modelfile
-from looptrain.inference.result import Result, load_result
+from looptrain.export.modelfile import TextPrompter, modelfile
+from looptrain.inference.result import Result, final_as_model, load_result
 from looptrain.model.base import Base, find_base
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import atomic_folder, entries_of, read_json, write_json, write_text
+from looptrain.storage.files import atomic_folder, read_json, write_text
 from looptrain.terminal import say
 
-WEIGHTS = "model.gguf"
+GGUF_FILE = "model.gguf"
+_GGUF_FORMATS = {"gguf", "ollama"}
 
 
 def refuse_unexportable(config: Config, base: Base) -> None:
-    """Say before training what could not be exported after it."""
+    """Refuse, before training, an entry of `export.formats` that could not be written after it."""
     run = Path(config.train.output_dir)
     for format in config.export.formats:
-        refuse_unreplaceable(run / format, config)
-    if {"gguf", "ollama"} & set(config.export.formats):
-        _refuse_gguf(config, base, config.export.gguf_type, "export.formats")
+        refuse_unreplaceable(run / format, config.model.name)
+    if _GGUF_FORMATS & set(config.export.formats):
+        _refuse_unwritable_gguf(base, config.model.name, config.export.gguf_type, "export.formats")
     if "ollama" in config.export.formats:
-        ollama.model_name(config, run)
+        ollama.model_name(config.export.ollama_name, run, config.model.name)
 
 
 def export_run(
@@ -44,36 +49,37 @@ def export_run(
     gguf_type: GgufType | None = None,
     ollama_name: str | None = None,
 ) -> Path:
+    """Write and check one export, and return its folder. An option left out comes from the run's config."""
     out = out or folder.path / format
     config = folder.read_config()
     gguf_type = gguf_type or config.export.gguf_type
-    refuse_unreplaceable(out, config)
-    if format != "merged":
-        whole = (
-            {} if config.lora or not folder.final.is_dir() else {"name": str(folder.final), "revision": None}
-        )
-        _refuse_gguf(
-            config, find_base(config.model.model_copy(update=whole)), gguf_type, f"--format {format}"
-        )
-    name = ollama.model_name(config, folder.path, ollama_name) if format == "ollama" else None
+    refuse_unreplaceable(out, config.model.name)
+    if format in _GGUF_FORMATS:
+        has_own_weights = config.lora is None and folder.final.is_dir()  # a full fine-tune needs no base
+        base = find_base(final_as_model(config.model, folder.final) if has_own_weights else config.model)
+        _refuse_unwritable_gguf(base, config.model.name, gguf_type, f"--format {format}")
+    name = None
+    if format == "ollama":
+        name = ollama.model_name(ollama_name or config.export.ollama_name, folder.path, config.model.name)
 
     say(f"Exporting {folder.path} as {format}.")
-    # Where the CPU holds the model, a full fine-tune's float32 weights are rounded only once.
+    # Without a GPU, a full fine-tune is loaded in float32, so that its weights are rounded only once.
     result = load_result(folder, precision=None if config.lora or torch.cuda.is_available() else "fp32")
     checks = make_checks(result.model, read_json(folder.prompts), config.model.quantization)
     installed = False
     try:
         with atomic_folder(out.resolve()) as draft:
-            if format == "merged":
-                _write_merged(result, folder.final, draft, checks)
-            else:
-                spelling = _write_gguf(result, folder.final, draft / WEIGHTS, gguf_type, checks)
-            if name:
-                prompter = SpelledPrompter(result, spelling, [probe.prompt for probe in checks.probes])
-                write_text(draft / "Modelfile", modelfile(prompter, WEIGHTS))
-                installed = ollama.install(draft / "Modelfile", name, prompter, gguf_type, checks)
-            files = [path.name for path in entries_of(draft)]
-            write_json(draft / RECORD, {"format": format, "files": files, "checks": checks.record})
+            match format:
+                case "merged":
+                    _write_merged(result, folder.final, draft, checks)
+                case "gguf":
+                    _write_gguf(result, folder.final, draft, gguf_type, checks)
+                case "ollama":
+                    assert name
+                    installed = _write_ollama(result, folder.final, draft, gguf_type, name, checks)
+                case _:
+                    assert_never(format)
+            write_record(draft, format, checks.record)
     except OSError as error:
         raise LooptrainError(f"The export to {out} stopped, and nothing of it was kept: {error}") from None
     say(f"Wrote {out}.")
@@ -87,22 +93,34 @@ def _write_merged(result: Result, final: Path, out: Path, checks: Checks) -> Non
     model = merge(result.model, final)
     widen_if_overflowing(model, checks)
     save_merged(model, result.tokenizer, final, out)
-    model.to("meta")  # makes room for the copy that is checked
+    model.to("meta")  # frees its memory for the copy that the check loads
     check_merged(out, checks, result.config.model.trust_remote_code)
 
 
-def _write_gguf(result: Result, final: Path, file: Path, gguf_type: GgufType, checks: Checks) -> Spelling:
-    model = merge(result.model, final)
-    write_gguf(model, result.tokenizer, final, [probe.prompt for probe in checks.probes], gguf_type, file)
+def _write_gguf(
+    result: Result, final: Path, out: Path, gguf_type: GgufType, checks: Checks
+) -> LlamaCppTokenizer:
+    """Write and check the GGUF file. Returns the tokenizer as llama.cpp applies it to that file."""
+    model, file = merge(result.model, final), out / GGUF_FILE
+    write_gguf(model, result.tokenizer, final, checks.prompts, gguf_type, file)
     model.to("meta")
-    spelling = Spelling.of_file(file, result.tokenizer)
-    check_gguf(file, spelling, gguf_type, checks)
-    return spelling
+    server_tokenizer = LlamaCppTokenizer.of_file(file, result.tokenizer)
+    check_gguf(file, server_tokenizer, gguf_type, checks)
+    return server_tokenizer
 
 
-def _refuse_gguf(config: Config, base: Base, gguf_type: GgufType, key: str) -> None:
+def _write_ollama(
+    result: Result, final: Path, out: Path, gguf_type: GgufType, name: str, checks: Checks
+) -> bool:
+    """Write the GGUF file and a Modelfile. Returns whether a running Ollama now has the model."""
+    prompter = TextPrompter(result, _write_gguf(result, final, out, gguf_type, checks), checks.prompts)
+    write_text(out / "Modelfile", modelfile(prompter, GGUF_FILE))
+    return ollama.install(out / "Modelfile", name, prompter, gguf_type, checks)
+
+
+def _refuse_unwritable_gguf(base: Base, base_name: str, gguf_type: GgufType, asked_by: str) -> None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(base.location, **base.options)
     except (OSError, ValueError) as error:
-        raise InputError(f"model.name: the tokenizer of {config.model.name} did not load: {error}") from None
-    refuse_unwritable(base.config, tokenizer, gguf_type, key)
+        raise InputError(f"model.name: the tokenizer of {base_name} did not load: {error}") from None
+    refuse_unwritable(base.config, tokenizer, gguf_type, asked_by)

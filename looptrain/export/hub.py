@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import httpx  # its export of the client that it uses: httpx in 1.x, httpx2 in 2.x
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
@@ -14,8 +15,7 @@ from looptrain.terminal import warn
 
 
 def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
-    """Returns the repository's address."""
-    from huggingface_hub.utils import httpx  # whichever client this version of the library uses
+    """Upload final/ in one commit, and return the repository's address. A new one is private by default."""
 
     if not folder.final.is_dir():
         raise InputError(f"{folder.path} has no final/ yet. Run its training command to the end first.")
@@ -23,7 +23,7 @@ def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
         raise InputError("Pushing needs a Hugging Face token that may write. Run `hf auth login`.")
     files = [path for path in entries_of(folder.final, "**/*") if path.is_file()]
     uploads = [
-        CommitOperationAdd(path.relative_to(folder.final).as_posix(), _content(path, folder))
+        CommitOperationAdd(path.relative_to(folder.final).as_posix(), _without_local_path(path, folder))
         for path in files
     ]
     api = HfApi()
@@ -51,8 +51,8 @@ def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
     return str(address)
 
 
-def _content(path: Path, folder: RunFolder) -> Path | bytes:
-    """An adapter names a local base by its whole path, which is nobody else's business."""
+def _without_local_path(path: Path, folder: RunFolder) -> Path | bytes:
+    """What to upload for this file. adapter_config.json loses the folders of a local base model."""
     if path.name != "adapter_config.json":
         return path
     settings = read_json(path)

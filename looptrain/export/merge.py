@@ -14,9 +14,9 @@ from looptrain.terminal import say
 
 
 def merge(model: PreTrainedModel | PeftModel, final: Path) -> PreTrainedModel:
-    """One float16 model on the CPU. `model` is used up.
+    """Add the adapter, if any, to the weights. Returns a float16 model on the CPU, and destroys `model`.
 
-    In bfloat16, with three bits fewer, much of a small update would round back to the base weight.
+    The type is float16 because bfloat16 has three bits fewer, and would round much of a small update away.
     """
     if not isinstance(model, PeftModel):
         return model.to("cpu", torch.float16)
@@ -26,9 +26,9 @@ def merge(model: PreTrainedModel | PeftModel, final: Path) -> PreTrainedModel:
     head = base.get_output_embeddings()
     was_tied = head.weight is base.get_input_embeddings().weight
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="peft")  # about tied weights, which are handled here
+        warnings.filterwarnings("ignore", module="peft")  # PEFT warns of tied weights, which are handled here
         adapted = PeftModel.from_pretrained(base, str(final), torch_device="cpu")
-        if was_tied:  # or an update of the head would land in the embeddings too
+        if was_tied:  # untie them, or the head's update would change the embeddings too
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
         merged = adapted.merge_and_unload().to(torch.float16).eval()
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
@@ -40,7 +40,10 @@ def merge(model: PreTrainedModel | PeftModel, final: Path) -> PreTrainedModel:
 
 
 def _dequantize(model: PreTrainedModel) -> None:
-    """The adapter learned beside the rounded weights, so it is those that it must be added to."""
+    """Replace each bitsandbytes layer with a plain one that holds the same rounded weights.
+
+    The adapter was trained on top of those weights, so it must be added to them and not to the originals.
+    """
     from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 
     for name in [name for name, _ in model.named_modules()]:
@@ -48,7 +51,7 @@ def _dequantize(model: PreTrainedModel) -> None:
         if not get_bnb_param_type(getattr(layer, "weight", None)):
             continue
         weight = dequantize_module_weight(layer).to("cpu", model.dtype)
-        transposed = getattr(layer, "source_cls", None) is Conv1D  # GPT-2's layers
+        transposed = getattr(layer, "source_cls", None) is Conv1D  # GPT-2 stores its weights transposed
         with torch.device("meta"):
             plain = (
                 Conv1D(*weight.shape)
@@ -63,8 +66,9 @@ def _dequantize(model: PreTrainedModel) -> None:
 
 
 def save_merged(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, final: Path, out: Path) -> None:
+    """Save a standalone Transformers folder, with the stop tokens and prompt settings from `final`."""
     model.config.use_cache = True
-    model.generation_config = GenerationConfig()  # the base's may be one that refuses to be saved
+    model.generation_config = GenerationConfig()  # Transformers refuses to save that of some base models
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
     for name in ("generation_config.json", "prompting.json"):
@@ -72,14 +76,15 @@ def save_merged(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, fina
 
 
 def widen_if_overflowing(model: PreTrainedModel, checks: Checks) -> None:
-    """Some families, such as Gemma, have activations that float16 cannot hold."""
-    for probe in checks.probes[:1]:
-        if log_probs_of(model, probe.prompt, probe.answer).isnan().any():
+    """Convert the model to bfloat16 if its activations overflow float16, as Gemma's do."""
+    for case in checks.cases[:1]:
+        if log_probs_of(model, case.prompt, case.answer).isnan().any():
             say("This model overflows in float16, so it is written in bfloat16.")
             model.to(torch.bfloat16)
 
 
 def check_merged(out: Path, checks: Checks, trust_remote_code: bool) -> None:
+    """Load the saved model again, and compare it with the trained one."""
     device_map = "auto" if torch.cuda.is_available() else None
     model = AutoModelForCausalLM.from_pretrained(
         out, device_map=device_map, trust_remote_code=trust_remote_code

@@ -17,17 +17,17 @@ def generate(
     max_new_tokens: int,
     streamer: Any = None,
 ) -> list[list[int]]:
-    """One batch. An answer ends with its stop token, where it reached one."""
+    """Generate greedily for one batch of prompts. Each answer includes its stop token, if it reached one."""
     width = max(len(prompt) for prompt in prompts)
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit and width >= limit:
         raise InputError(f"The prompt has {width} tokens, and the model takes {limit}. Shorten it.")
     padded = [[0] * (width - len(prompt)) + list(prompt) for prompt in prompts]
-    present = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     with without_cudnn_attention():
         output = model.generate(
             input_ids=torch.tensor(padded, device=model.device),
-            attention_mask=torch.tensor(present, device=model.device),
+            attention_mask=torch.tensor(attention_mask, device=model.device),
             max_new_tokens=min(max_new_tokens, limit - width) if limit else max_new_tokens,
             do_sample=False,
             repetition_penalty=1.0,

@@ -23,7 +23,7 @@ from looptrain.model.gguf_base import converted_folder, is_gguf
 from looptrain.storage.files import read_json
 from looptrain.storage.hub import Download, causes, fetch_ahead, with_hub_retries
 
-WEIGHTS = "the base model's weights"  # what a run folder calls their digest
+WEIGHTS = "the base model's weights"  # the key of their digest in summary.json and in checkpoints
 _SAMPLED_BYTES = 2**16
 _OPTIONAL_FILES = (  # Transformers looks for each of these, and goes on without it
     "adapter_config.json",
@@ -43,8 +43,10 @@ _WEIGHT_FILES = (  # in Transformers' order of preference
 
 @dataclass(frozen=True)
 class Base:
-    location: str  # what `from_pretrained` takes
-    options: dict[str, Any]  # and its keywords: revision and trust_remote_code
+    """A base model that has been found. Its weights may not be downloaded yet."""
+
+    location: str  # a folder or a Hub id, for `from_pretrained`
+    options: dict[str, Any]  # keywords for `from_pretrained`: revision and trust_remote_code
     config: PreTrainedConfig
 
     @property
@@ -53,7 +55,10 @@ class Base:
 
 
 def find_base(settings: ModelConfig) -> Base:
-    """A model on the Hub gets its config and tokenizer downloaded, and is held to their commit."""
+    """Resolve `model.name` and read the model's config. A GGUF file or Ollama model is converted first.
+
+    For a model on the Hub, this downloads the config and tokenizer, and pins later loads to their commit.
+    """
     _hide_loading_bars()
     location = str(converted_folder(settings.name)) if is_gguf(settings.name) else settings.name
     folder = Path(location).expanduser()
@@ -83,7 +88,7 @@ def find_base(settings: ModelConfig) -> Base:
 
 
 def fetch_weights(base: Base) -> None:
-    """Download the weights that the cache lacks, with a bar. Loading them then prints nothing."""
+    """Download the weights that the cache lacks, with a progress bar."""
 
     def fetch(get: Download) -> None:
         get("generation_config.json")
@@ -97,22 +102,22 @@ def fetch_weights(base: Base) -> None:
 
 
 def _cached_commit(name: str, revision: str | None) -> str | None:
-    """With a commit in place of a branch, later loads need not ask the Hub what the branch points to."""
+    """The commit of the cached config. Loading by commit saves asking the Hub where a branch points."""
     config, adapter = (
         try_to_load_from_cache(name, file, revision=revision)
         for file in ("config.json", "adapter_config.json")
     )
-    # For an adapter, Transformers would look for the same commit in its base's repository.
+    # An adapter's repository is not pinned: Transformers would look for that commit in its base's too.
     return Path(config).parent.name if isinstance(config, str) and not isinstance(adapter, str) else None
 
 
 def _hide_loading_bars() -> None:
-    """Transformers' own switch would hide the bars of downloads too."""
+    """Hide Transformers' progress bars. Its `disable_progress_bar` would hide those of downloads too."""
     set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
 def weights_digest(base: Base) -> str | None:
-    """From samples of the weight files, which is quick at any size."""
+    """A hash of 16 samples from each weight file, which is quick at any size. None if there are no files."""
     config = cached_file(base.location, "config.json", revision=base.options["revision"])
     folder, digest = Path(config).parent, hashlib.sha256()
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
@@ -135,6 +140,7 @@ def _is_causal(config: PreTrainedConfig) -> bool:
 
 
 def _why_not_found(settings: ModelConfig, error: BaseException) -> str:
+    """Turn an error from loading the config into a message with a remedy."""
     name = settings.name
     for cause in causes(error):
         if isinstance(cause, hub_errors.GatedRepoError):

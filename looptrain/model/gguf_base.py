@@ -13,23 +13,25 @@ from looptrain.storage.files import atomic_folder, cache_folder, write_text
 from looptrain.storage.locks import file_lock
 from looptrain.terminal import say, warn
 
-_CONVERSION = 1  # part of the cache's key: raise it when a file would convert differently
-_UNREADABLE = (ValueError, LookupError, RuntimeError, OSError, struct.error)
+_CONVERSION_VERSION = 1  # part of the cache's key: raise it when a file would convert differently
+_READ_ERRORS = (ValueError, LookupError, RuntimeError, OSError, struct.error)
 
 
 def is_gguf(name: str) -> bool:
+    """Whether `model.name` is a .gguf file or `ollama:NAME`."""
     return name.startswith(ollama_store.PREFIX) or (
         name.lower().endswith(".gguf") and not Path(name).is_dir()
     )
 
 
 def require_gguf_libraries(key: str) -> None:
+    """Refuse if a library for GGUF is missing or too old. `key` is the setting or flag that needs it."""
     require(f"{key}: GGUF", "transformers", TRANSFORMERS_FOR_GGUF)
     require(f"{key}: GGUF", "gguf")
 
 
 def converted_folder(name: str) -> Path:
-    """`name` is a .gguf file or `ollama:NAME`."""
+    """The cached Transformers folder for a .gguf file or `ollama:NAME`. The first call converts it."""
     in_store = name.startswith(ollama_store.PREFIX)
     file = (
         ollama_store.find_weights(name.removeprefix(ollama_store.PREFIX))
@@ -42,13 +44,13 @@ def converted_folder(name: str) -> Path:
     cache = cache_folder().resolve() / "models"
     cache.mkdir(parents=True, exist_ok=True)
     with file_lock(cache / ".lock"):
-        folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION}"
+        folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION_VERSION}"
         if not folder.exists():
             require_gguf_libraries("model.name")
             say(f"Converting {name} to safetensors, once.")
             try:
                 model, tokenizer = read_model(file), read_tokenizer(file)
-            except _UNREADABLE as error:
+            except _READ_ERRORS as error:
                 raise InputError(
                     f"model.name: {name} cannot be read: {str(error).rstrip('.')}. "
                     "If it is damaged, download it again. Otherwise name the Hub model that it came from."
@@ -62,11 +64,11 @@ def converted_folder(name: str) -> Path:
 
 
 def _content_hash(file: Path, cache: Path) -> str:
-    """Hashing gigabytes takes a while, so the answer is kept for as long as the file is untouched."""
+    """Hash the file. That is slow for gigabytes, so the hash is cached until the file changes."""
     stat = file.stat()
     identity = repr((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    note = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.txt"
-    if not note.exists():
+    saved_hash = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.txt"
+    if not saved_hash.exists():
         with file.open("rb") as stream:
-            write_text(note, hashlib.file_digest(stream, "sha256").hexdigest()[:24])
-    return note.read_text(encoding="utf-8")
+            write_text(saved_hash, hashlib.file_digest(stream, "sha256").hexdigest()[:24])
+    return saved_hash.read_text(encoding="utf-8")

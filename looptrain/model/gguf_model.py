@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_DIVISORS = "rope_freqs.weight"  # the tensor in which GGUF stores Llama 3's rope scaling
 
 
 def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """Transformers' own reading of the file, with the settings that it leaves out put back."""
+    """Load the file as an unquantized model, restoring the settings that Transformers' reader skips."""
     import gguf
     from transformers import GgufConfig
     from transformers.integrations.gguf.reader import read_gguf_metadata
@@ -18,18 +18,18 @@ def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
     if metadata.get("split.count", 1) > 1:
         raise ValueError("it is one part of several, which `llama-gguf-split --merge` joins")
     architecture = metadata["general.architecture"]
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    settings = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     config = AutoConfig.from_pretrained(file.parent, gguf_file=file.name)
-    if "attention.key_length" in own:
-        config.head_dim = own["attention.key_length"]
+    if "attention.key_length" in settings:
+        config.head_dim = settings["attention.key_length"]
     if "blk.0.attn_output.bias" in names and hasattr(config, "attention_bias"):
         config.attention_bias = True
-    if architecture in ("llama", "qwen2", "qwen3") and own.get("rope.scaling.type", "none") != "none":
+    if architecture in ("llama", "qwen2", "qwen3") and settings.get("rope.scaling.type", "none") != "none":
         config.rope_parameters |= {
-            "rope_type": own["rope.scaling.type"],
-            "factor": own["rope.scaling.factor"],
+            "rope_type": settings["rope.scaling.type"],
+            "factor": settings["rope.scaling.factor"],
         }
-        if original := own.get("rope.scaling.original_context_length"):
+        if original := settings.get("rope.scaling.original_context_length"):
             config.rope_parameters["original_max_position_embeddings"] = original
     if architecture == "llama" and ROPE_DIVISORS in names:
         (stored,) = (tensor for tensor in gguf.GGUFReader(file).tensors if tensor.name == ROPE_DIVISORS)
@@ -46,7 +46,7 @@ def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
     )
     if report["missing_keys"]:
         raise ValueError(f"Transformers finds no {min(report['missing_keys'])} in it")
-    # A model that came from GGUF counts as quantized and refuses to be saved. Its weights are plain.
+    # Transformers refuses to save a model loaded from GGUF, so its weights go into a fresh model.
     vars(loaded.config).pop("quantization_config", None)
     model = type(loaded).from_pretrained(
         None, config=loaded.config, state_dict=loaded.state_dict(), dtype=dtype
@@ -60,9 +60,9 @@ def read_model(file: Path, dtype: torch.dtype | None = None) -> PreTrainedModel:
 
 
 def _restore_llama3_scaling(config: PreTrainedConfig, divisors: torch.Tensor) -> None:
-    """The file has only what the scaling comes to, so look for the settings that give it."""
+    """Set the rope scaling that gives these divisors. The file lacks its settings, so they are searched."""
     scaling = {"rope_type": "llama3", "factor": round(float(divisors.max()), 3), "low_freq_factor": 1.0}
-    for power in (13, *range(4, 18)):
+    for power in (13, *range(4, 18)):  # Llama 3's own original context, 2**13, is tried first
         config.rope_parameters |= scaling | {
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 2**power,
@@ -73,7 +73,7 @@ def _restore_llama3_scaling(config: PreTrainedConfig, divisors: torch.Tensor) ->
 
 
 def rope_divisors(config: PreTrainedConfig) -> torch.Tensor:
-    """By how much the scaling slows each rotary frequency, which is how GGUF states Llama 3's."""
+    """The number by which the rope scaling divides each rotary frequency."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     scaled, _ = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu")

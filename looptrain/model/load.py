@@ -16,7 +16,10 @@ from looptrain.runtime.device import Choice, Placement
 def load_model(
     base: Base, settings: ModelConfig, attention: str, dtype: torch.dtype | None, device: torch.device
 ) -> PreTrainedModel:
-    """Without a `dtype`, weights on the CPU stay mapped from their files and take no memory until used."""
+    """Load the base model onto `device`, quantized if the settings say so.
+
+    Without a `dtype`, weights on the CPU stay memory-mapped, and take no memory until they are used.
+    """
     fetch_weights(base)
     options = base.options | loading_options(settings, dtype or torch.float32, device)
     try:
@@ -33,14 +36,14 @@ def load_model(
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model.name: {settings.name} lacks {len(missing)} weights, such as {missing[0]}, which would "
-            "start at random. Name a whole causal language model."
+            "start at random. Name a complete causal language model."
         )
     keep_trainable_layout(model)
     return model
 
 
 def usable_attention(base: Base, settings: ModelConfig, placement: Placement) -> Choice[str]:
-    """The machine's best attention, or the next that this architecture has."""
+    """The attention implementation chosen for this machine, or the next best that the model supports."""
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(base.config), None)
     soft_cap = getattr(base.config.get_text_config(), "attn_logit_softcapping", None)
     usable = {
@@ -58,24 +61,31 @@ def usable_attention(base: Base, settings: ModelConfig, placement: Placement) ->
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:
-    """New rows start at the mean of the old ones, which is the same on every rank and at every load."""
-    known = model.get_input_embeddings().weight.shape[0]
-    if size <= known:
+    """Enlarge the embeddings and the head to `size` tokens. Returns whether they were smaller.
+
+    New rows start at the mean of the old ones, so they are the same on every rank and at every load.
+    """
+    old_size = model.get_input_embeddings().weight.shape[0]
+    if size <= old_size:
         return False
     model.resize_token_embeddings(size, mean_resizing=False)
     with torch.no_grad():
         for layer in model.get_input_embeddings(), model.get_output_embeddings():
-            layer.weight[known:] = layer.weight[:known].mean(0)
+            layer.weight[old_size:] = layer.weight[:old_size].mean(0)
     return True
 
 
 def known_stop_ids(model: PreTrainedModel) -> list[int]:
+    """The tokens at which the model's generation config stops."""
     ids = model.generation_config.eos_token_id
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def set_stop_tokens(model: PreTrainedModel, stop_token_ids: list[int], pad_token_id: int) -> None:
-    """Build the generation config anew: some bases come with one that Transformers refuses to save."""
+    """Give the model a generation config with these stop tokens, followed by its own.
+
+    The config is built anew, because some base models come with one that Transformers refuses to save.
+    """
     old = model.generation_config
     sampling: dict[str, Any] = {}
     if old.do_sample:

@@ -15,7 +15,10 @@ from looptrain.storage.hub import fetch_ahead
 
 
 def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[int]) -> peft.PeftModel:
-    """`token_rows` are tokens whose embeddings are trained in full."""
+    """Add a trainable adapter: the saved one that `lora.adapter` names, or else a new one.
+
+    `token_rows` are the ids of added tokens, whose embedding rows are trained in full.
+    """
     if settings.adapter:
         adapted = load_adapter(model, settings.adapter, trainable=True)
         trained = adapted.active_peft_config
@@ -25,17 +28,17 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
                 "not be learnt. Export it as a merged model, and name that as model.name."
             )
         return adapted
-    whole = _resolve(model, settings.train_modules, "lora.train_modules", (nn.Module,))
+    fully_trained = _find_modules(model, settings.train_modules, "lora.train_modules", (nn.Module,))
     names = ["all-linear"] if settings.targets == "all-linear" else settings.targets
     named = [name for name in names if name != "all-linear"]
-    targets = _resolve(model, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
+    targets = _find_modules(model, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
     if "all-linear" in names:
         head = model.get_output_embeddings()
         linear = {
             name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
         }
         targets |= {name: module for name, module in linear.items() if module is not head}
-    targets = {name: module for name, module in targets.items() if not _inside(name, whole)}
+    targets = {name: module for name, module in targets.items() if not _inside(name, fully_trained)}
     if not targets:
         raise InputError(
             "lora.targets leaves nothing to adapt outside lora.train_modules. Name another module."
@@ -46,17 +49,17 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=_shortest_names(model, targets),
-        modules_to_save=_shortest_names(model, whole) or None,
-        trainable_token_indices=_token_layers(model, token_rows, targets | whole) or None,
+        modules_to_save=_shortest_names(model, fully_trained) or None,
+        trainable_token_indices=_token_rows_by_layer(model, token_rows, targets | fully_trained) or None,
         use_dora=settings.dora,
         use_rslora=settings.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
     )
     with warnings.catch_warnings():
-        # Both are handled: PEFT sets the layout for each layer, and the export unties a trained head.
+        # Neither warning applies: PEFT sets fan_in_fan_out for each layer, and export unties a trained head.
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")
         adapted = peft.get_peft_model(model, config)
-    # PEFT rounds its draw to the base's dtype. Drawn again, the start is the same in every precision.
+    # PEFT rounds the random A to the base's dtype. Redraw it, so that every precision starts from the same A.
     for name, weight in adapted.named_parameters():
         if ".lora_A." in name:
             weight.data = nn.init.kaiming_uniform_(torch.empty(weight.shape), a=5**0.5).to(weight.device)
@@ -64,10 +67,11 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
 
 
 def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False) -> peft.PeftModel:
+    """Load a saved adapter from a folder or the Hub. One that lacks any weight is refused."""
     fetch_ahead(location, None, lambda get: [get("adapter_config.json"), get("adapter_model.safetensors")])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")
-        # PEFT would carry on with untrained weights in their place.
+        # PEFT only warns of missing weights, and leaves them untrained.
         warnings.filterwarnings("error", message=".*missing adapter keys")
         try:
             device = str(model.device)
@@ -77,12 +81,14 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
         except (OSError, ValueError, RuntimeError, KeyError, UserWarning) as error:
             raise InputError(
                 f"The adapter {location} did not load on {model.name_or_path}: {str(error)[:300]} "
-                "Name a whole adapter that was trained on this model."
+                "Name a complete adapter that was trained on this model."
             ) from None
 
 
-def _resolve(model: nn.Module, names: list[str], key: str, kinds: tuple[type, ...]) -> dict[str, nn.Module]:
-    """The modules that the names stand for. PEFT is content when any one name matches; here each must."""
+def _find_modules(
+    model: nn.Module, names: list[str], key: str, kinds: tuple[type, ...]
+) -> dict[str, nn.Module]:
+    """The modules that the names match, by path. Every name must match, though PEFT requires only one."""
     modules = {path: module for path, module in model.named_modules() if path and isinstance(module, kinds)}
     found: dict[str, nn.Module] = {}
     for name in names:
@@ -101,23 +107,29 @@ def _inside(path: str, parents: dict[str, nn.Module]) -> bool:
 
 
 def _shortest_names(model: nn.Module, chosen: dict[str, nn.Module]) -> list[str]:
-    """`q_proj` where that means the same modules, so that the adapter's config reads as people expect."""
+    """Names for the adapter's config: a short one such as `q_proj`, unless it matches other modules too."""
     others = [path for path, _ in model.named_modules() if path not in chosen]
     short = {path.rpartition(".")[2] for path in chosen}
     exact = {name for name in short if not any(f".{path}".endswith(f".{name}") for path in others)}
     return sorted(exact | {path for path in chosen if path.rpartition(".")[2] not in exact})
 
 
-def _token_layers(model: PreTrainedModel, rows: list[int], taken: dict[str, nn.Module]) -> dict[str, Any]:
-    """The embedding, and a head of its own, unless they are trained in another way already."""
+def _token_rows_by_layer(
+    model: PreTrainedModel, rows: list[int], already_trained: dict[str, nn.Module]
+) -> dict[str, Any]:
+    """The rows to train in the embedding and in an untied head, unless that layer is already trained."""
     if not rows:
         return {}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embedding.weight
-    if tied and head in taken.values() and embedding not in taken.values():
+    if tied and head in already_trained.values() and embedding not in already_trained.values():
         raise InputError(
             "model.added_tokens cannot be trained row by row under an adapted head that is tied to the "
             "embedding. Add the embedding to lora.train_modules, or leave the head out of [lora]."
         )
-    layers = [layer for layer in ([embedding] if tied else [embedding, head]) if layer not in taken.values()]
+    layers = [
+        layer
+        for layer in ([embedding] if tied else [embedding, head])
+        if layer not in already_trained.values()
+    ]
     return {path: rows for path, module in model.named_modules() if module in layers}

@@ -8,18 +8,21 @@ from looptrain.storage.files import read_json
 from looptrain.terminal import warn
 
 PREFIX = "ollama:"
-_DEFAULT_PLACE = ("registry.ollama.ai", "library")
-_LAYER = "application/vnd.ollama.image."
+_DEFAULT_HOST_AND_NAMESPACE = ("registry.ollama.ai", "library")
+_MEDIA_TYPE_PREFIX = "application/vnd.ollama.image."
 
 
 def full_name(name: str) -> str:
-    """Host, namespace, model and tag, as the store's folders spell them. Ollama ignores case."""
-    *place, model = name.lower().split("/")
+    """Expand a name to `host/namespace/model/tag`, as in the store. Lower case, since Ollama ignores case."""
+    *origin, model = name.lower().split("/")
     model, _, tag = model.partition(":")
-    return "/".join([*_DEFAULT_PLACE[: max(2 - len(place), 0)], *place, model, tag or "latest"])
+    return "/".join(
+        [*_DEFAULT_HOST_AND_NAMESPACE[: max(2 - len(origin), 0)], *origin, model, tag or "latest"]
+    )
 
 
 def find_weights(name: str) -> Path:
+    """The GGUF file of the Ollama model with this name."""
     manifests = {
         "/".join(path.parts[-4:]): path for store in _stores() for path in store.glob("manifests/*/*/*/*")
     }
@@ -32,7 +35,7 @@ def find_weights(name: str) -> Path:
         )
     try:
         layers = {
-            layer["mediaType"].removeprefix(_LAYER): manifest.parents[4]
+            layer["mediaType"].removeprefix(_MEDIA_TYPE_PREFIX): manifest.parents[4]
             / "blobs"
             / layer["digest"].replace(":", "-")
             for layer in read_json(manifest)["layers"] or []
@@ -56,6 +59,7 @@ def _stores() -> list[Path]:
 
 
 def _short_name(key: str) -> str:
-    for part in _DEFAULT_PLACE:
+    """The name that `ollama list` shows for a full name."""
+    for part in _DEFAULT_HOST_AND_NAMESPACE:
         key = key.removeprefix(f"{part}/")
     return ":".join(key.rsplit("/", 1))

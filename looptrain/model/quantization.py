@@ -14,14 +14,14 @@ from looptrain.errors import InputError
 
 
 def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """Keywords for `from_pretrained`. The whole model goes to this rank's own device."""
+    """Keywords for `from_pretrained` that quantize the model, and put all of it on this rank's device."""
     options: dict[str, Any] = {"device_map": {"": device if device.type == "cuda" else device.type}}
     if settings.quantization == "none":
         return options
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("model.quantization needs bitsandbytes: install it, or remove that key.")
     if settings.quantization == "int8":
-        # It would say at every layer of every pass that it casts its inputs.
+        # bitsandbytes would warn that it casts its inputs, for every layer in every micro-batch.
         warnings.filterwarnings("ignore", message="MatMul8bitLt")
         logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         return options | {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
@@ -35,7 +35,7 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
 
 
 def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
-    """Keywords for a base that is stored in a format whose kernels have no backward pass."""
+    """Keywords for `from_pretrained` that unpack an MXFP4 or FP8 base, whose kernels have no backward."""
     stored = getattr(config, "quantization_config", None) or {}
     kind = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(stored.get("quant_method", ""))
     if kind is None:
@@ -49,7 +49,10 @@ def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dic
 
 
 def refuse_untrainable(model: Any, name: str) -> None:
-    """No probe would notice gradients that stop at a kernel, since the model's own forward pass shares it."""
+    """Refuse a base that is stored in a quantized format through which no gradient flows.
+
+    The start-up probes cannot catch this, since the forward pass that they compare with has the same kernels.
+    """
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not quantizer.is_trainable:
         method = quantizer.quantization_config.quant_method
@@ -60,7 +63,10 @@ def refuse_untrainable(model: Any, name: str) -> None:
 
 
 def keep_trainable_layout(model: nn.Module) -> None:
-    """On some CPUs one evaluation would repack the 4-bit weights, and spoil every later gradient."""
+    """Stop bitsandbytes from repacking 4-bit weights for inference, which it does on CPUs with AVX-512.
+
+    One evaluation would trigger that, and every later gradient would be wrong.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]

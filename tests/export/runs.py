@@ -18,7 +18,7 @@ from looptrain.compat import TRANSFORMERS_FOR_GGUF, lack
 from looptrain.config.load import as_toml, build_config
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.template import Template
-from looptrain.export.programs import answers, free_port
+from looptrain.export.programs import free_port, is_up
 from looptrain.model.base import find_base
 from looptrain.model.load import grow_vocabulary, load_model
 from looptrain.runtime.run_folder import RunFolder
@@ -196,7 +196,7 @@ def running_ollama(home):
         server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 60
-        while not answers(f"http://{own['OLLAMA_HOST']}/api/version"):
+        while not is_up(f"http://{own['OLLAMA_HOST']}/api/version"):
             assert server.poll() is None and time.monotonic() < deadline, (home / "log.txt").read_text()
             time.sleep(0.1)
         yield own

@@ -129,11 +129,12 @@ if args.print_supported_models:
     print("  - GraniteForCausalLM")
 else:
     from transformers import AutoTokenizer, LlamaForCausalLM
-    from looptrain.export.gguf.write import Spelling, _write
-    spelling = Spelling(AutoTokenizer.from_pretrained(args.model), False, False)
+    from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
+    from looptrain.export.gguf.write import write_llama_like
+    server_tokenizer = LlamaCppTokenizer(AutoTokenizer.from_pretrained(args.model), False, False)
     model = LlamaForCausalLM.from_pretrained(args.model)
     model.config.model_type = "llama"
-    _write(model, spelling, [2], args.outtype.upper(), args.outfile)
+    write_llama_like(model, server_tokenizer, [2], args.outtype.upper(), args.outfile)
 """
 
 

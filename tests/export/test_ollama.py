@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from looptrain.config.load import build_config
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export import modelfile
 from looptrain.export.formats import export_run
@@ -28,7 +27,7 @@ def ask(url, model, messages):
 
 def stored(url):
     """By name, since Ollama lists the models of one second in any order."""
-    models = request(f"{url}/api/tags")["models"]
+    models = request(f"{url}/api/tags", method="GET")["models"]
     return {model["name"]: (model["digest"], model["modified_at"]) for model in models}
 
 
@@ -98,12 +97,11 @@ def test_without_a_server_the_files_are_written_and_it_says_so(tmp_path, tiny_mo
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a b", "no name"), ("-f", "no name"), ("Base:latest", "base model")]
+    ("name", "message"), [("a b", "not a valid"), ("-f", "not a valid"), ("Base:latest", "base model")]
 )
 def test_bad_names(tmp_path, name, message):
-    config = build_config({"model": {"name": "ollama:base"}, "data": {"path": "rows.jsonl"}})
     with pytest.raises(InputError, match=message):
-        model_name(config, tmp_path, name)
+        model_name(name, tmp_path, "ollama:base")
 
 
 @pytest.mark.parametrize(

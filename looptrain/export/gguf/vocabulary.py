@@ -1,36 +1,43 @@
-"""Describe a tokenizer in GGUF's terms, and spell token ids as the text that llama.cpp reads back as them."""
+"""Write a tokenizer into a GGUF file: its tokens, merges, special tokens and chat template."""
 
 import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from looptrain.export.gguf.tokenizer import Spelling
-from looptrain.model.gguf_tokenizer import word_splitters
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
+from looptrain.model.gguf_tokenizer import known_pre_tokenizers
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
 
-# Each known way of splitting words treats some part of this differently from the others.
-SAMPLE = "It's 12345 o'clock, I'LL say: CamelCase/path_name.\n\n  (naïve café)?!\n/ 日本語 🙂  x=3.14\t end"
+# Each pre-tokenizer that llama.cpp knows splits this text differently, which is how one is recognized.
+TRICKY_TEXT = (
+    "It's 12345 o'clock, I'LL say: CamelCase/path_name.\n\n  (naïve café)?!\n/ 日本語 🙂  x=3.14\t end"
+)
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def vocabulary_kind(tokenizer: Any) -> tuple[str, str] | None:
-    """llama.cpp's names for the tokenizer's model and its word splitter, where it has both."""
+    """llama.cpp's names for the tokenizer's model and its pre-tokenizer, or None if it lacks either."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or type(backend.model).__name__ != "BPE":
         return None
     if backend.model.byte_fallback:
         return "llama", "default"
-    words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(SAMPLE)
-    same = (name for name, splitter in word_splitters().items() if splitter.pre_tokenize_str(SAMPLE) == words)
+    words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(TRICKY_TEXT)
+    same = (
+        name for name, each in known_pre_tokenizers().items() if each.pre_tokenize_str(TRICKY_TEXT) == words
+    )
     return next((("gpt2", name) for name in same), None)
 
 
-def add_vocabulary(writer: "GGUFWriter", spelling: Spelling, size: int, stop_token_ids: list[int]) -> None:
+def add_vocabulary(
+    writer: "GGUFWriter", server_tokenizer: LlamaCppTokenizer, size: int, stop_token_ids: list[int]
+) -> None:
+    """Add the tokenizer's metadata. Unused tokens pad the vocabulary to `size`, the embedding's rows."""
     from gguf import TokenType
 
-    tokenizer = spelling.tokenizer
+    tokenizer = server_tokenizer.original
     kind = vocabulary_kind(tokenizer)
     assert kind, "refused before the export began"
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
@@ -50,17 +57,18 @@ def add_vocabulary(writer: "GGUFWriter", spelling: Spelling, size: int, stop_tok
     writer.add_token_types([type_of(index) for index in range(size)])
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     if kind[0] == "llama":
-        # llama.cpp joins the pair whose result scores highest, so a score is a merge's rank, negated.
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(spelling.adds_space)
+        # llama.cpp first merges the pair whose result has the highest score, so earlier merges score higher.
+        order = {"".join(pair): index for index, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(order.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(server_tokenizer.adds_space)
     else:
-        # An empty list cannot be stored, and a control byte never stands in byte-level text.
+        # GGUF cannot store an empty list. The stand-in merges control bytes, so it never applies.
         writer.add_token_merges([" ".join(pair) for pair in merges] or ["\x01 \x01"])
-    writer.add_add_bos_token(spelling.adds_bos)
+    writer.add_add_bos_token(server_tokenizer.adds_bos)
     writer.add_add_eos_token(False)
 
-    # llama.cpp stops at each of three tokens. EOS keeps its place, because templates print it.
+    # GGUF has three fields for stop tokens. The tokenizer's EOS must stay in "eos", since templates print it.
+
     stops = sorted(stop_token_ids, key=lambda token: token != tokenizer.eos_token_id)
     special = dict(zip(("eos", "eot", "eom"), stops, strict=False))
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -70,5 +78,7 @@ def add_vocabulary(writer: "GGUFWriter", spelling: Spelling, size: int, stop_tok
             getattr(writer, f"add_{name}_token_id")(token)
     if tokenizer.chat_template:
         opening = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-        needs_space = spelling.text(spelling.ids(opening)).startswith(" ") and not opening.startswith(" ")
+        needs_space = server_tokenizer.decode(server_tokenizer.encode(opening)).startswith(
+            " "
+        ) and not opening.startswith(" ")
         writer.add_chat_template("{{ ' ' }}" * needs_space + tokenizer.get_chat_template())

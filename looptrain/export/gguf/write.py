@@ -1,4 +1,4 @@
-"""Write a merged model as GGUF: the Llama layout by ourselves, any other through llama.cpp's converter."""
+"""Write a merged model as GGUF: Llama-like models directly, any other through llama.cpp's converter."""
 
 import shutil
 import sys
@@ -18,7 +18,7 @@ from looptrain.export.gguf.support import (
     find_converter,
     why_converter_is_needed,
 )
-from looptrain.export.gguf.tokenizer import Spelling
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.gguf.vocabulary import add_vocabulary
 from looptrain.export.merge import save_merged
 from looptrain.export.programs import run_program
@@ -37,25 +37,33 @@ def write_gguf(
     gguf_type: GgufType,
     file: Path,
 ) -> None:
-    ourselves = why_converter_is_needed(model.config, tokenizer) is None
-    direct = gguf_type in (OWN_TYPES if ourselves else CONVERTER_TYPES)
-    first_type, first_file = (gguf_type, file) if direct else ("F16", file.with_suffix(".f16"))
-    if ourselves:
+    """Write `file`. `prompts` are some trained prompts, which show whether llama.cpp should add a BOS."""
+    is_llama_like = why_converter_is_needed(model.config, tokenizer) is None
+    is_direct_type = gguf_type in (OWN_TYPES if is_llama_like else CONVERTER_TYPES)
+    first_type, first_file = (gguf_type, file) if is_direct_type else ("F16", file.with_suffix(".f16"))
+    if is_llama_like:
         prompting = read_prompting(final)
-        spelling = Spelling.as_trained(tokenizer, prompts, prompting.style == "chat")
-        _write(model, spelling, prompting.stop_token_ids, first_type, first_file)
+        server_tokenizer = LlamaCppTokenizer.as_trained(tokenizer, prompts, prompting.style == "chat")
+        write_llama_like(model, server_tokenizer, prompting.stop_token_ids, first_type, first_file)
     else:
         merged = file.with_name("merged")
         save_merged(model, tokenizer, final, merged)
         options = ["--outfile", first_file, "--outtype", first_type.lower()]
         run_program([sys.executable, find_converter(), merged, *options])
         shutil.rmtree(merged)
-    if not direct:
+    if not is_direct_type:
         run_program(["llama-quantize", first_file, file, gguf_type])
         first_file.unlink()
 
 
-def _write(model: PreTrainedModel, spelling: Spelling, stops: list[int], gguf_type: str, file: Path) -> None:
+def write_llama_like(
+    model: PreTrainedModel,
+    server_tokenizer: LlamaCppTokenizer,
+    stop_token_ids: list[int],
+    gguf_type: str,
+    file: Path,
+) -> None:
+    """Write the file with the gguf library, in one of OWN_TYPES."""
     import gguf
 
     config = model.config
@@ -63,12 +71,12 @@ def _write(model: PreTrainedModel, spelling: Spelling, stops: list[int], gguf_ty
     writer = gguf.GGUFWriter(file, architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{gguf_type}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_shape(writer, config)
-    add_vocabulary(writer, spelling, config.vocab_size, stops)
+    _add_architecture(writer, config)
+    add_vocabulary(writer, server_tokenizer, config.vocab_size, stop_token_ids)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     head = "model.embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
-    for name, weight in _tensors(model, pairs_adjacent=architecture == "llama"):
-        # The head suffers most from four bits, and llama-quantize spares it too.
+    for name, weight in _tensors(model, interleave_rope=architecture == "llama"):
+        # Four bits hurt the output head most, so it keeps more, as it does in llama-quantize.
         kind = gguf.GGMLQuantizationType["Q8_0" if name == head and gguf_type == "Q4_0" else gguf_type]
         if weight.ndim == 1:
             kind = gguf.GGMLQuantizationType.F32
@@ -86,7 +94,7 @@ def _write(model: PreTrainedModel, spelling: Spelling, stops: list[int], gguf_ty
         writer.close()
 
 
-def _add_shape(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
+def _add_architecture(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
     from gguf import RopeScalingType
 
     writer.add_context_length(context_length(config))
@@ -113,13 +121,15 @@ def _head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _tensors(model: PreTrainedModel, pairs_adjacent: bool) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(model: PreTrainedModel, interleave_rope: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors to store, under their Transformers names."""
     if model.config.rope_parameters["rope_type"] == "llama3":
         yield ROPE_DIVISORS, rope_divisors(model.config)
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
-        if pairs_adjacent and (".q_proj." in name or ".k_proj." in name):
-            # Transformers rotates a head's first half with its second; llama.cpp, neighbouring rows.
+        if interleave_rope and (".q_proj." in name or ".k_proj." in name):
+            # RoPE rotates pairs of rows: i and i + half in Transformers, but 2i and 2i + 1 in llama.cpp.
+
             weight = weight.unflatten(0, (-1, 2, _head_size(model.config) // 2)).transpose(1, 2).flatten(0, 2)
         yield name, weight
