@@ -1,4 +1,7 @@
-"""The command line. Nothing heavy is imported until the arguments and the config have been checked."""
+"""The command line: its arguments and exit codes. Each sub-command is a file in commands/.
+
+Slow imports such as torch wait until the arguments and the config have been checked.
+"""
 
 import argparse
 import importlib
@@ -78,6 +81,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code. Arguments that start with an option mean `train`."""
     words = list(sys.argv[1:] if argv is None else argv)
     if words and words[0].startswith("--") and words[0] != "--help":
         words.insert(0, "train")
@@ -93,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         exit_code: int = importlib.import_module(f"looptrain.commands.{args.command}").run(args)
     except LooptrainError as error:
         if isinstance(error, InputError) and not is_main_process():
-            # Rank 0 mostly meets the same fault. Once it has said so, the launcher ends the others.
+            # Let rank 0 print first: it usually has the same error, and the launcher then ends this rank.
             time.sleep(5)
         print(printable(f"error: {error}"), file=sys.stderr)
         return error.exit_code

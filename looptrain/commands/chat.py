@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
 
     say(_HELP)
     turns: list[str] = []
-    while (text := _read("base" if on_base else "tuned")) is not None:
+    while (text := _read_message("base" if on_base else "tuned")) is not None:
         word = text.strip()
         if word == "/quit":
             break
@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
         elif word in ("/base", "/tuned"):
             if on_base != (word == "/base"):
                 on_base = not on_base
-                del result  # two models may not fit
+                del result  # free it first, since both models may not fit in memory
                 result = load_result(folder, base_only=on_base)
         elif word[:1] == "/" and word[1:].isalpha():
             say(_HELP)
@@ -60,8 +60,8 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _read(label: str) -> str | None:
-    """One message, or None at the end of the input."""
+def _read_message(label: str) -> str | None:
+    """Read one message, which a final backslash continues on the next line. None at the end of input."""
     with suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing and a history
     labels = (f"{label}> ", "... ") if sys.stdin.isatty() else ("", "")
@@ -75,7 +75,7 @@ def _read(label: str) -> str | None:
 
 
 def _reply(result: Result, prompter: Prompter, turns: list[str], args: Namespace) -> list[str]:
-    """Print the answer as it comes, and return the turns with it added."""
+    """Print the answer while it is generated, and return the conversation with it added."""
     prompt = prompter.tokens(turns, args.system)
     limit = result.base.max_positions
     while limit and len(turns) > 1 and len(prompt) + min(args.max_new_tokens, limit // 4) > limit:
@@ -83,18 +83,20 @@ def _reply(result: Result, prompter: Prompter, turns: list[str], args: Namespace
         turns = turns[2:]
         prompt = prompter.tokens(turns, args.system)
     stops = result.prompting.stop_token_ids
-    [tokens] = generate(result.model, [prompt], stops, args.max_new_tokens, _Printer(result.tokenizer, stops))
+    [tokens] = generate(
+        result.model, [prompt], stops, args.max_new_tokens, _AnswerStreamer(result.tokenizer, stops)
+    )
     if tokens[-1] in stops:
         tokens.pop()
     elif args.prompt is None:
         say("(cut at the token limit)")
     if result.prompting.style != "chat":
-        return []  # it was trained on no earlier turns
+        return []  # it was not trained on conversations, so no history is kept
     return [*turns, result.tokenizer.decode(tokens)]
 
 
-class _Printer(TextStreamer):
-    """Leaves out the stop token and keeps other special tokens, which may mark a tool call or reasoning."""
+class _AnswerStreamer(TextStreamer):
+    """Prints an answer without its stop token. Other special tokens stay: they may mark a tool call."""
 
     def __init__(self, tokenizer: Any, stop_token_ids: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)

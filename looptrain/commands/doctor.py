@@ -26,5 +26,5 @@ def run(args: Namespace) -> int:
             f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped", flush=True
         )
     destroy_process_group()
-    # Only rank 0 fails, or the launcher could end it before it has printed.
+    # Only rank 0 exits with an error. If another did, the launcher could end rank 0 before it has printed.
     return EXIT_FAILED if counts["failed"] and is_main_process() else 0

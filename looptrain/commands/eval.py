@@ -21,16 +21,16 @@ from looptrain.terminal import say, warn
 def run(args: Namespace) -> int:
     folder = RunFolder.existing(args.run)
     config = folder.read_config()
-    data = _with_rows(config, args.data) if args.data else _held_out(config, folder)
+    data = _data_from_file(config, args.data) if args.data else _held_out_data(config, folder)
     scores = args.scores if args.scores is not None else config.eval.scores or get_args(Score)
-    figures: dict[str, Any] = {"rows": len(data.eval)}
+    results: dict[str, Any] = {"rows": len(data.eval)}
     for name in "tuned", "base":
         say(f"Measuring the {name} model on {len(data.eval):,} rows.")
-        figures[name] = measure_result(folder, data, scores, base_only=name == "base")
+        results[name] = measure_result(folder, data, scores, base_only=name == "base")
     if args.json:
-        print(json.dumps(figures, indent=2))
+        print(json.dumps(results, indent=2))
     else:
-        Console(markup=False, highlight=False).print(_table(figures))
+        Console(markup=False, highlight=False).print(_table(results))
     return 0
 
 
@@ -39,7 +39,8 @@ def _prepare(config: Config) -> PreparedData:
     return prepare_data(config, base.location, base.max_positions)
 
 
-def _held_out(config: Config, folder: RunFolder) -> PreparedData:
+def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
+    """The run's own split of its data. Refuses if the data has changed since training."""
     data = _prepare(config)
     if data.fingerprint != read_json(folder.preflight)["fingerprint"]:
         raise InputError(
@@ -51,42 +52,43 @@ def _held_out(config: Config, folder: RunFolder) -> PreparedData:
     return data
 
 
-def _with_rows(config: Config, path: str) -> PreparedData:
+def _data_from_file(config: Config, path: str) -> PreparedData:
+    """The run's data with this file as its held-out rows, prepared with the run's settings."""
     tables = as_tables(config)
     try:
         data = _prepare(build_config(tables, {"data.eval_path": path}))
-    except InputError:  # the training data may be gone; a fault in the new file is met again here
-        alone: dict[str, Any] = {
+    except InputError:  # the training data may be gone; if the new file is at fault, it raises again
+        without_training_data: dict[str, Any] = {
             "data.path": path,
             "data.eval_path": path,
             "data.sources": [],
             "data.limit": None,
         }
-        data = _prepare(build_config(tables, alone))
+        data = _prepare(build_config(tables, without_training_data))
         warn("the training data could not be read, so its overlap with these rows is not known.")
         return data
     if data.report.eval_overlap:
-        warn(f"{data.report.eval_overlap:,} of these rows were also trained on, which flatters the result.")
+        warn(f"{data.report.eval_overlap:,} of these rows were also trained on, which inflates the result.")
     return data
 
 
-def _table(figures: dict[str, Any]) -> Table:
+def _table(results: dict[str, Any]) -> Table:
     table = Table("", "rows", "base (95% interval)", "tuned (95% interval)", box=None)
-    base, tuned = figures["base"], figures["tuned"]
+    base, tuned = results["base"], results["tuned"]
 
-    def cell(name: str, figure: dict[str, Any]) -> str:
-        if figure["value"] is None:
+    def cell(name: str, metric: dict[str, Any]) -> str:
+        if metric["value"] is None:
             return "not finite"
-        shape = {"loss": ".4f", "perplexity": ".2f"}.get(name, ".1%")
-        interval = " to ".join(format(end, shape) for end in figure["interval"] or ())
-        return f"{figure['value']:{shape}} ({interval or 'one row'})"
+        number_format = {"loss": ".4f", "perplexity": ".2f"}.get(name, ".1%")
+        interval = " to ".join(format(end, number_format) for end in metric["interval"] or ())
+        return f"{metric['value']:{number_format}} ({interval or 'one row'})"
 
-    for name, figure in tuned["scores"].items():
-        if figure["count"]:
+    for name, metric in tuned["scores"].items():
+        if metric["count"]:
             table.add_row(
                 name.replace("_", " "),
-                f"{figure['count']:,}",
+                f"{metric['count']:,}",
                 cell(name, base["scores"][name]),
-                cell(name, figure),
+                cell(name, metric),
             )
     return table

@@ -15,7 +15,7 @@ def run(args: Namespace) -> int:
     if args.name and args.format != "ollama":
         raise InputError("--name is for --format ollama. Name the folder with --out.")
 
-    from looptrain.export.formats import export_run  # imports torch, so it waits for the checks above
+    from looptrain.export.formats import export_run  # torch is slow to import, so bad flags fail first
 
     out = Path(args.out).expanduser() if args.out else None
     with locked_folder(folder.path):

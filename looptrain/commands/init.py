@@ -1,4 +1,4 @@
-"""`looptrain init DATA`: a short config that fits this data and this machine."""
+"""`looptrain init DATA`: write a short config that fits this data and this machine."""
 
 import itertools
 import math
@@ -23,8 +23,8 @@ from looptrain.runtime.device import choose, detect
 from looptrain.runtime.memory import free_bytes
 from looptrain.terminal import printable, quoted, say, warn
 
-_LENGTH_UNIT = 256
-_ENOUGH_STEPS = 100  # with fewer, an adapter has barely moved
+_LENGTH_MULTIPLE = 256  # data.max_length is rounded up to a multiple of this
+_ENOUGH_STEPS = 100  # with fewer, an adapter learns little
 
 
 def run(args: Namespace) -> int:
@@ -40,6 +40,7 @@ def run(args: Namespace) -> int:
     try:
         data = prepare_data(config, base.location, base.max_positions)
     except InputError as error:
+        # An error that says to set a data key is no help without a config file, so show how to start one.
         remedies = ["[data]", *(f"data.{key}" for key in SourceSettings.model_fields)]
         if not any(remedy in str(error) for remedy in remedies):
             raise
@@ -47,14 +48,14 @@ def run(args: Namespace) -> int:
             f"{error}\nTo set that, write {out} by hand, beginning with:\n\n{tomli_w.dumps(tables)}"
         ) from None
 
-    settings = _fit_data(data, base)
-    memory = _fit_memory(tables | {"lora": {}}, settings, base, data.report.lengths["max"])
+    settings = _settings_for_data(data, base)
+    settings, memory = _fit_memory(tables | {"lora": {}}, settings, base, data.report.lengths["max"])
     config = build_config(tables | {"lora": {}}, settings)
     data = prepare_data(config, base.location, base.max_positions)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("x", encoding="utf-8") as file:
-            file.write(_commented(config, data, memory, _unused_folder(out.stem)))
+            file.write(_as_commented_toml(config, data, memory, _unused_folder(out.stem)))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
     for warning in data.report.warnings:
@@ -65,17 +66,18 @@ def run(args: Namespace) -> int:
 
 
 def default_model(device: str, free: int) -> str:
-    """A CPU is short of time long before it is short of memory."""
+    """The SmolLM2 that suits this device's free bytes. A CPU gets the smallest, since it is slow."""
     size = "135M" if device == "cpu" else "1.7B" if free >= 10 * 2**30 else "360M"
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def _fit_data(data: PreparedData, base: Base) -> dict[str, Any]:
+def _settings_for_data(data: PreparedData, base: Base) -> dict[str, Any]:
+    """Choose the held-out rows, the length, the batch size and the epochs from the data's size."""
     rows, lengths = data.report.train_rows + data.report.eval_rows, data.report.lengths
     held_out = min(rows // 10, 200)
     batch = 16 if rows >= 1000 else 8 if rows >= 200 else 4
     # A few very long rows should not set the memory that the whole run needs.
-    longest = math.ceil(min(lengths["max"], 2 * lengths["p99"]) / _LENGTH_UNIT) * _LENGTH_UNIT
+    longest = math.ceil(min(lengths["max"], 2 * lengths["p99"]) / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
     return {
         "data.eval_size": held_out,
         "data.max_length": min(longest, base.max_positions or longest),
@@ -84,17 +86,23 @@ def _fit_data(data: PreparedData, base: Base) -> dict[str, Any]:
     }
 
 
-def _fit_memory(tables: dict[str, Any], settings: dict[str, Any], base: Base, longest: int) -> dict[str, Any]:
-    """Change `settings` until the run fits: quantizing first, since that keeps all of the data."""
+def _fit_memory(
+    tables: dict[str, Any], settings: dict[str, Any], base: Base, longest: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return settings with which the run fits in memory, and their memory estimate.
+
+    Quantizing is tried before a shorter `data.max_length`, since it keeps all of the data.
+    """
+    settings = dict(settings)
     while True:
         length = min(settings["data.max_length"], longest)
         memory = estimate_memory(build_config(tables, settings), base, length)
         if memory["needed_bytes"] <= memory["available_bytes"]:
-            return memory
+            return settings, memory
         if "model.quantization" not in settings:
             settings["model.quantization"] = "nf4"
-        elif length > _LENGTH_UNIT:
-            settings["data.max_length"] = max(length // 2, _LENGTH_UNIT)
+        elif length > _LENGTH_MULTIPLE:
+            settings["data.max_length"] = max(length // 2, _LENGTH_MULTIPLE)
         else:
             raise InputError(
                 f"{tables['model']['name']} needs {gigabytes(memory['needed_bytes'])} even in 4 bits, and "
@@ -107,21 +115,22 @@ def _unused_folder(name: str) -> str:
     return next(folder for folder in folders if not Path(folder).exists())
 
 
-def _fitting_scores(data: PreparedData) -> list[Score]:
-    """The scores that apply to the held-out answers."""
+def _suggested_scores(data: PreparedData) -> list[Score]:
+    """The scores that suit over 80% of the held-out answers, and `stops`, which suits any."""
     examples = (data.eval.examples(row)[-1] for row in range(len(data.eval)))
     texts = [data.tokenizer.decode(each.input_ids[each.is_target][:-1]).strip() for each in examples]
     answers = [Answer(text, text, stopped=True) for text in texts]
-    shares: dict[Score, float] = {
-        "tool_call": 4 * score("tool_call", answers).count,  # most answers in tool data are plain text
+    suitable_rows: dict[Score, float] = {
+        # A fifth of the rows is enough here, since even in tool data most answers are plain text.
+        "tool_call": 4 * score("tool_call", answers).count,
         "valid_json": score("valid_json", answers).count,
         "final_number": sum(text.rstrip(".")[-1:].isdigit() for text in texts),
         "exact_match": sum(len(text.split()) <= 5 for text in texts),
     }
-    return [*(name for name, count in shares.items() if count > 0.8 * len(texts)), "stops"]
+    return [*(name for name, count in suitable_rows.items() if count > 0.8 * len(texts)), "stops"]
 
 
-def _commented(config: Config, data: PreparedData, memory: dict[str, Any], folder: str) -> str:
+def _as_commented_toml(config: Config, data: PreparedData, memory: dict[str, Any], folder: str) -> str:
     report, train, steps = data.report, config.train, Plan(data, config.train).total_steps
     needs = f"needs about {gigabytes(memory['needed_bytes'])} of {gigabytes(memory['available_bytes'])}"
     lengths = f"the median row has {report.lengths['median']:,} tokens, the longest {report.lengths['max']:,}"
@@ -144,7 +153,7 @@ def _commented(config: Config, data: PreparedData, memory: dict[str, Any], folde
     if report.eval_rows:
         lines += ["\n[eval]", _line("every", max(math.ceil(steps / 4), 10), "steps")]
         if data.prompting.style != "text":
-            names = ", ".join(f'"{name}"' for name in _fitting_scores(data))
+            names = ", ".join(f'"{name}"' for name in _suggested_scores(data))
             lines.append(f"# scores = [{names}]  # slower: each evaluation answers the held-out rows")
     lines += ["\n[log]", 'trackers = ["wandb"]  # offline until you log in; [] for none']
     return "\n".join(lines) + "\n"

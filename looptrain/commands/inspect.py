@@ -40,6 +40,7 @@ def _data_files(data: DataConfig) -> list[Path]:
 
 
 def write_dump(data: PreparedData, path: Path) -> None:
+    """Write one JSON line for each example, with its tokens and labels."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8", newline="\n") as file:

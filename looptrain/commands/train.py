@@ -1,3 +1,5 @@
+"""`looptrain train`, the default command: train, or continue, the run that a config describes."""
+
 from argparse import Namespace
 
 import psutil
@@ -10,6 +12,7 @@ from looptrain.terminal import say
 
 
 def run(args: Namespace) -> int:
+    # `train.time_limit` counts from the start of the process, so it includes the imports.
     result = train_since(args.config, psutil.Process().create_time(), owns_process=True)
     destroy_process_group()
     if result.status == "finished":

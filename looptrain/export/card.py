@@ -70,7 +70,7 @@ def write_card(final: Path, config: Config, summary: Summary, preflight: dict[st
 def public_name(location: str) -> str:
     """A name that reveals no local folder: a Hub id or Ollama name as it is, or a path's last part."""
     is_public = _is_hub_id(location) or location.startswith("ollama:")
-    return location if is_public else PureWindowsPath(location).name  # splits at both / and \
+    return location if is_public else PureWindowsPath(location).name  # splits at either kind of slash
 
 
 def _is_hub_id(name: str) -> bool:

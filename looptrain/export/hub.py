@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import httpx  # its export of the client that it uses: httpx in 1.x, httpx2 in 2.x
+from huggingface_hub.utils import httpx  # the Hub's public name for its client: httpx in 1.x, httpx2 in 2.x
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name

@@ -68,7 +68,7 @@ def _dequantize(model: PreTrainedModel) -> None:
 def save_merged(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, final: Path, out: Path) -> None:
     """Save a standalone Transformers folder, with the stop tokens and prompt settings from `final`."""
     model.config.use_cache = True
-    model.generation_config = GenerationConfig()  # Transformers refuses to save that of some base models
+    model.generation_config = GenerationConfig()  # a placeholder, since the base's may fail to save
     model.save_pretrained(out)
     tokenizer.save_pretrained(out)
     for name in ("generation_config.json", "prompting.json"):

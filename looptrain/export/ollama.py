@@ -106,7 +106,7 @@ def _check_prompts(url: str, model: str, prompter: TextPrompter, checks: Checks)
     )
     if len(held_out) < len(prompts):
         checks.skipped(
-            f"Ollama's prompt for {len(prompts) - len(held_out)} held-out rows that hold more than one "
+            f"Ollama's prompt for {len(prompts) - len(held_out)} held-out rows that are not just one "
             "user message. Send a row's own system prompt with each request. Tools are not carried over"
         )
 

@@ -8,33 +8,35 @@ from statistics import fmean
 Points = list[tuple[float, float]]
 
 LEFT, RIGHT, TOP, BOTTOM = 66, 468, 10, 216  # the plot area within a 490 by 244 drawing
-_MOST_POINTS = 240
+_MAX_POINTS = 240
 
 
 @dataclass(frozen=True)
 class Series:
-    run: int  # picks the colour
+    run: int  # the run's index on the page, which picks the colour
     points: Points
-    marked: bool = False  # evaluations are few, and each gets a dot
+    has_dots: bool = False  # for evaluations, which are few
     faint: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart's lines and axes. `x` and `y` turn a step and a value into SVG coordinates."""
+
     title: str
     series: list[Series]
-    of_shares: bool
+    is_percentage: bool
     from_zero: bool
 
     @cached_property
     def x_ticks(self) -> list[float]:
-        return [tick for tick in _ticks(0, self._last_step, least=1) if tick <= self._last_step]
+        return [tick for tick in _ticks(0, self._last_step, min_gap=1) if tick <= self._last_step]
 
     @cached_property
     def y_ticks(self) -> list[float]:
         values = [y for each in self.series for _, y in each.points]
         ticks = _ticks(0 if self.from_zero else min(values), max(values))
-        return _ticks(0, 1) if self.of_shares and ticks[-1] > 1 else ticks
+        return _ticks(0, 1) if self.is_percentage and ticks[-1] > 1 else ticks
 
     @cached_property
     def _last_step(self) -> float:
@@ -48,18 +50,18 @@ class Chart:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
 
-def thinned(points: Points) -> Points:
-    """The means of neighbouring steps, so that a long run stays a small and readable page."""
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
+def downsample(points: Points) -> Points:
+    """Average neighbouring steps, so that a long run's page stays small and readable."""
+    size = max(1, math.ceil(len(points) / _MAX_POINTS))
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(group[-1][0], fmean(y for _, y in group)) for group in groups]
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[float]:
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
     """Round values that enclose the range."""
     if math.isclose(low, high, rel_tol=1e-3):
         low, high = min(0, low), high * 1.25 or 1
-    rough = max((high - low) / 5, least)
+    rough = max((high - low) / 5, min_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

@@ -1,4 +1,4 @@
-"""Progress for the person who watches: one bar on a terminal, plain lines anywhere else."""
+"""Progress on the console: one bar on a terminal, and plain lines anywhere else."""
 
 import math
 import os
@@ -9,13 +9,15 @@ from collections.abc import Callable
 from tqdm import tqdm
 
 from looptrain.reporting.history import Line
-from looptrain.reporting.text import MARKER, excerpt, figure
+from looptrain.reporting.text import CHAT_MARKER, excerpt, format_value
 from looptrain.terminal import say
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
+    """Shows the step, the loss, the speed and the time left."""
+
     def __init__(self, step: int, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._first_step, self._total_steps, self._clock = step, total_steps, clock
         self._started = clock()
@@ -24,26 +26,28 @@ class Progress:
             initial=step,
             total=total_steps,
             disable=not _on_terminal(),
-            ncols=_columns(),
+            ncols=_terminal_width(),
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
         )
 
     def restart_clock(self) -> None:
+        """Leave the time spent so far out of the estimate of the time left."""
         self._started = self._clock()
 
     def step(self, line: Line) -> None:
         step, now = line["step"], self._clock()
         left = (now - self._started) / max(step - self._first_step, 1) * (self._total_steps - step)
+        loss, speed = format_value(line["train/loss"]), line["train/tokens_per_second"] or 0
         text = (
-            f"step {step}/{self._total_steps}  loss {figure(line['train/loss'])}  lr {line['train/lr']:.1e}  "
-            f"{line['train/tokens_per_second'] or 0:,.0f} tok/s  {tqdm.format_interval(left)} left"
+            f"step {step}/{self._total_steps}  loss {loss}  lr {line['train/lr']:.1e}  "
+            f"{speed:,.0f} tok/s  {tqdm.format_interval(left)} left"
         )
         if not self._bar.disable:
-            self._bar.ncols = _columns()
+            self._bar.ncols = _terminal_width()
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
             if step == self._total_steps:
-                self._bar.close()  # so that the last evaluation and the closing lines stand below it
+                self._bar.close()  # so that the last evaluation and the closing lines print below it
         elif now - self._printed >= _SECONDS_BETWEEN_LINES or step == self._total_steps:
             self._printed = now
             say(text)
@@ -53,12 +57,12 @@ class Progress:
 
 
 def _on_terminal() -> bool:
-    # `accelerate launch` pipes a single process's stderr through to its own, and leaves stdout alone.
+    # `accelerate launch` pipes a single process's stderr, so there only stdout shows that it is a terminal.
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ
     return sys.stderr.isatty() or (launched and sys.stdout.isatty())
 
 
-def _columns() -> int:
+def _terminal_width() -> int:
     for descriptor in (2, 1):
         try:
             return (os.get_terminal_size(descriptor).columns or 80) - 1
@@ -68,16 +72,16 @@ def _columns() -> int:
 
 
 def show_evaluation(line: Line, first: Line, samples: list[dict[str, str]]) -> None:
-    """The figures beside those of `first`, then each sample beside its answer from before training."""
-    figures = []
+    """Print the metrics beside those of the `first` evaluation, then each sample's answers."""
+    metrics = []
     for key, value in line.items():
         if key.startswith("eval/"):
-            was = f" (from {figure(first[key])})" if first is not line and key in first else ""
-            figures.append(f"{key.removeprefix('eval/')} {figure(value)}{was}")
-    rows = [f"eval at step {line['step']}: {', '.join(figures)}"]
+            was = f" (from {format_value(first[key])})" if first is not line and key in first else ""
+            metrics.append(f"{key.removeprefix('eval/')} {format_value(value)}{was}")
+    rows = [f"eval at step {line['step']}: {', '.join(metrics)}"]
     # Step 0's answers are shown later, where there is something to compare them with.
     for sample in samples if line["step"] else []:
-        rows.append(f"  prompt     {excerpt(MARKER.sub(' ', sample['prompt']), from_end=True)}")
+        rows.append(f"  prompt     {excerpt(CHAT_MARKER.sub(' ', sample['prompt']), from_end=True)}")
         for label, key in (("reference", "reference"), ("before", "before"), ("now", "answer")):
             rows.append(f"    {label:<9}  {excerpt(sample[key])}")
     say("\n".join(rows))

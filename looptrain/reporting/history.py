@@ -1,4 +1,4 @@
-"""metrics.jsonl and samples.jsonl: files that grow by a line, and are cut back on a resume."""
+"""Reading and writing metrics.jsonl and samples.jsonl, which a resume cuts back to its checkpoint."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from looptrain.storage.files import write_text
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # one line of either file; each has a "step"
 
 
 def is_evaluation(line: Line) -> bool:
@@ -16,7 +16,7 @@ def is_evaluation(line: Line) -> bool:
 
 
 def read_lines(path: Path) -> list[Line]:
-    """The whole lines. A kill, or a run that is still writing, can leave the last one torn."""
+    """The file's complete lines. A kill, or a run that is still writing, can cut the last one short."""
     lines = []
     for text in path.read_bytes().split(b"\n") if path.exists() else []:
         try:
@@ -24,11 +24,12 @@ def read_lines(path: Path) -> list[Line]:
         except ValueError:
             continue
         if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(finite(line))
+            lines.append(replace_non_finite(line))
     return lines
 
 
-def cut_back(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
+def keep_lines(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
+    """Rewrite the file with only the lines that `keep` accepts, and return them."""
     lines = [line for line in read_lines(path) if keep(line)]
     write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
     return lines
@@ -39,16 +40,16 @@ def append_line(path: Path, line: Line) -> None:
         file.write(json.dumps(line, allow_nan=False) + "\n")
 
 
-def finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become null."""
+def replace_non_finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None at any depth."""
     if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
+        return {key: replace_non_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [finite(item) for item in value]
+        return [replace_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def beside_first(generations: list[Line], current: Line) -> list[dict[str, str]]:
+def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, str]]:
     """The samples of `current`, each with `before`: the answer that its prompt got at step 0."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
     before = {sample["prompt"]: sample["answer"] for sample in first}

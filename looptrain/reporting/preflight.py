@@ -1,4 +1,4 @@
-"""What a run is about to train on: as one JSON object, and as a few lines."""
+"""The preflight report: what a run is about to train on, as one JSON object and as a few lines."""
 
 from dataclasses import asdict
 from itertools import groupby
@@ -14,13 +14,13 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.report import counted
 from looptrain.terminal import say, warn
 
-SAMPLED_STEPS = 20
+_SAMPLED_STEPS = 20
 
 
 def preflight(
     config: Config, data: PreparedData, plan: Plan, memory: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """What `inspect --json` prints. All text from the data stands under `examples`."""
+    """Build the report that `inspect --json` prints. Text from the data appears only under `examples`."""
     report = asdict(data.report)
     for source, rows in zip(report["sources"], plan.rows_per_epoch, strict=False):
         source["rows_per_epoch"] = rows
@@ -38,7 +38,7 @@ def preflight(
         "prefix_saving": _prefix_saving(plan),
         "memory": memory,
         "fingerprint": data.fingerprint,
-        "examples": [_shown(example, data) for example in _samples(data)],
+        "examples": [_as_marked_text(example, data) for example in _sample_examples(data)],
     }
     if data.prompting.style != "text" and report["stop_trained"] < 0.5:
         report["warnings"].append(
@@ -60,8 +60,9 @@ def preflight(
 
 
 def print_short(report: dict[str, Any]) -> None:
+    """Print the report's sources, sizes and warnings, at the start of training."""
     for source in report["sources"]:
-        say(f"Source {described(source)}")
+        say(f"Source {describe_source(source)}")
     say(
         f"Data: {counted(report['train_rows'])} to train on, "
         f"{report['eval_rows']:,} held out; "
@@ -75,8 +76,8 @@ def print_short(report: dict[str, Any]) -> None:
         warn(warning)
 
 
-def described(source: dict[str, Any]) -> str:
-    """As in `faq: 213 rows as prompt_completion (prompt = question, completion = answer)`."""
+def describe_source(source: dict[str, Any]) -> str:
+    """One line, such as `faq: 213 rows as prompt_completion (prompt = question, completion = answer)`."""
     columns = [part if part == name else f"{part} = {name}" for part, name in source["columns"].items()]
     text = f"{source['name']}: {counted(source['rows'])} as {source['format']}"
     return text if columns in ([], [source["format"]]) else f"{text} ({', '.join(columns)})"
@@ -87,25 +88,27 @@ def gigabytes(count: float) -> str:
 
 
 def _prefix_saving(plan: Plan) -> float:
+    """The share of tokens saved by computing shared prefixes once, estimated on a few steps."""
     numbers = np.unique(
-        np.linspace(1, min(plan.total_steps, plan.steps_per_epoch), SAMPLED_STEPS).astype(int)
+        np.linspace(1, min(plan.total_steps, plan.steps_per_epoch), _SAMPLED_STEPS).astype(int)
     )
     steps = [plan.step(number) for number in numbers.tolist()]
     return 1 - sum(count_nodes(step.examples) for step in steps) / sum(step.tokens for step in steps)
 
 
-def _samples(data: PreparedData) -> list[Example]:
-    """The first training row of each source; of a lone source, the middle one too."""
+def _sample_examples(data: PreparedData) -> list[Example]:
+    """The first training row of each source, and the middle one too if there is only one source."""
     starts = data.train.starts[:-1].tolist()
     rows = starts if len(starts) > 1 else np.unique([0, len(data.train) // 2]).tolist()
     return [data.train.examples(row)[-1] for row in rows]
 
 
-def _shown(example: Example, data: PreparedData) -> dict[str, Any]:
+def _as_marked_text(example: Example, data: PreparedData) -> dict[str, Any]:
+    """The example as pieces of text, each marked as a target or not."""
     pieces, done, end = [], 0, 0
     for is_target, run in groupby(example.is_target.tolist()):
         end += len(list(run))
-        # A piece decoded by itself can lose its leading space, or half of a character.
+        # Decode from the start, since a piece alone can lose its leading space or half of a character.
         text = data.tokenizer.decode(example.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
         text = text.rstrip("\ufffd") if end < len(example) else text
         pieces.append({"text": text[done:], "target": is_target})

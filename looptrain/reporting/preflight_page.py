@@ -1,4 +1,4 @@
-"""The page that `looptrain inspect` shows. It is drawn from the same object that --json prints."""
+"""The preflight report as the page that `looptrain inspect` shows in the terminal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,24 +9,28 @@ from rich.table import Table
 from rich.text import Text
 
 from looptrain.data.report import counted
-from looptrain.reporting.preflight import described, gigabytes
+from looptrain.reporting.preflight import describe_source, gigabytes
 from looptrain.terminal import printable
 
-OPEN, CLOSE = "⟦", "⟧"
+OPEN, CLOSE = "⟦", "⟧"  # around the trained tokens, so that they show without colour
 _BAR_WIDTH = 40
 _PIECES_SHOWN = 8
 _CHARACTERS_SHOWN = 400  # of each piece
 
 
 def page(report: dict[str, Any]) -> Group:
-    sections = [("Data", _table(_facts(report)))]
+    """Lay out the report that `preflight` built."""
+    sections = [("Data", _table(_data_lines(report)))]
     for example in report["examples"]:
         title = f"{example['source']}, row {example['row']}: {counted(example['tokens'], 'token')}"
         sections.append(
-            (f"{title}, {example['targets']:,} trained {OPEN}like this{CLOSE}", _marked(example["pieces"]))
+            (
+                f"{title}, {example['targets']:,} trained {OPEN}like this{CLOSE}",
+                _with_targets_marked(example["pieces"]),
+            )
         )
     sections.append(("Lengths in tokens, before any cut", _histogram(report)))
-    sections.append(("Run", _table(_run(report))))
+    sections.append(("Run", _table(_run_lines(report))))
     notes = report["warnings"]
     sections.append(("Warnings", _table(("!", note) for note in notes) if notes else Text("None.")))
     return Group(
@@ -47,9 +51,9 @@ def _table(lines: Any) -> RenderableType:
     return table
 
 
-def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _data_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for source in report["sources"]:
-        text = described(source)
+        text = describe_source(source)
         if len(report["sources"]) > 1:
             text += f"; {source.get('rows_per_epoch', 0):,} an epoch, {source['eval_rows']:,} held out"
         yield "Source", text
@@ -77,7 +81,7 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Stop token", f"{report['stop_token']} is trained in {where}"
 
 
-def _run(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _run_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Model", report["model"]
     steps = f"{report['steps']:,} of {counted(report['global_batch_size'])}"
     yield "Steps", f"{steps}; {report['steps_per_epoch']:,} an epoch, {report['warmup_steps']:,} to warm up"
@@ -87,7 +91,7 @@ def _run(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Memory", f"about {needed}; {memory['device']} has {available}"
 
 
-def _marked(pieces: list[dict[str, Any]]) -> RenderableType:
+def _with_targets_marked(pieces: list[dict[str, Any]]) -> RenderableType:
     text = Text(overflow="fold")
     for piece in pieces[:_PIECES_SHOWN]:
         shown, half = piece["text"], _CHARACTERS_SHOWN // 2

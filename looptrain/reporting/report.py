@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader
 
 from looptrain.config.load import dotted
 from looptrain.reporting import charts
-from looptrain.reporting.charts import Chart, Points, Series, thinned
-from looptrain.reporting.history import Line, beside_first, is_evaluation, read_lines
-from looptrain.reporting.text import MARKER, figure
+from looptrain.reporting.charts import Chart, Points, Series, downsample
+from looptrain.reporting.history import Line, is_evaluation, read_lines, with_initial_answers
+from looptrain.reporting.text import CHAT_MARKER, format_value
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json, write_text
@@ -24,7 +24,7 @@ _STEP_CHARTS = {
     "train/tokens_per_second": "Tokens a second",
     "memory/peak_gb": "Peak memory, GB",
 }
-_DATA_FIGURES = {
+_DATA_COUNTS = {
     "format": "Format",
     "rows": "Rows read",
     "train_rows": "Trained on",
@@ -37,6 +37,8 @@ _DATA_FIGURES = {
 
 @dataclass(frozen=True)
 class ReportedRun:
+    """What the page shows of one run."""
+
     name: str
     summary: Summary
     settings: dict[str, Any]
@@ -46,12 +48,13 @@ class ReportedRun:
     generations: list[Line]
 
     @property
-    def result(self) -> Line:
+    def final_evaluation(self) -> Line:
         """The evaluation of the weights in `final/`, or the latest while there are none."""
         return self._at_final_step(self.evaluations)
 
     @property
-    def result_generations(self) -> Line:
+    def final_samples(self) -> Line:
+        """The line of samples.jsonl that goes with `final_evaluation`."""
         return self._at_final_step(self.generations)
 
     def _at_final_step(self, lines: list[Line]) -> Line:
@@ -59,37 +62,39 @@ class ReportedRun:
         return (final or lines or [{}])[-1]
 
     def values(self, key: str) -> list[float]:
+        """A training metric at each step that has it."""
         return [value for _, value in _points(self.steps, key)]
 
 
 def write_report(folders: list[RunFolder], out: Path) -> None:
+    """Write the page. Several runs are shown side by side."""
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
-    runs = [_read(folder, name) for folder, name in zip(folders, names, strict=True)]
+    runs = [_read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = list(dict.fromkeys(key for run in runs for line in run.evaluations for key in line))
-    pages = Environment(
+    environment = Environment(
         loader=PackageLoader("looptrain.reporting", "."),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    pages.filters |= {"figure": figure, "setting": _setting, "label": _label, "median": median}
-    pages.filters["split_at_markers"] = MARKER.split
-    page = pages.get_template("report.html.jinja").render(
+    environment.filters |= {"figure": format_value, "setting": _setting, "label": _label, "median": median}
+    environment.filters["split_at_markers"] = CHAT_MARKER.split
+    page = environment.get_template("report.html.jinja").render(
         runs=runs,
         measures=[key for key in keys if key.startswith("eval/")],
         charts=_charts(runs, keys),
         plot=charts,
-        data_figures=_DATA_FIGURES,
+        data_counts=_DATA_COUNTS,
         samples=_samples(runs),
-        differing=_differing(runs),
+        differing=_differing_settings(runs),
     )
     write_text(out, page)
 
 
-def _read(folder: RunFolder, name: str) -> ReportedRun:
+def _read_run(folder: RunFolder, name: str) -> ReportedRun:
     lines = read_lines(folder.metrics)
     return ReportedRun(
         name,
@@ -107,50 +112,47 @@ def _points(lines: list[Line], key: str) -> Points:
 
 
 def _charts(runs: list[ReportedRun], keys: list[str]) -> list[Chart]:
-    def chart(title: str, trained: str = "", held_out: str = "") -> Chart:
+    def chart(title: str, train_key: str = "", eval_key: str = "") -> Chart:
         series = []
         for index, run in enumerate(runs):
-            evaluated = _points(run.evaluations, held_out)
-            series.append(Series(index, thinned(_points(run.steps, trained)), faint=bool(evaluated)))
-            series.append(Series(index, evaluated, marked=True))
-        of_shares = bool(held_out) and not trained.startswith("train/loss")
-        return Chart(title, [each for each in series if each.points], of_shares, from_zero=not held_out)
+            evaluated = _points(run.evaluations, eval_key)
+            series.append(Series(index, downsample(_points(run.steps, train_key)), faint=bool(evaluated)))
+            series.append(Series(index, evaluated, has_dots=True))
+        is_percentage = bool(eval_key) and not train_key.startswith("train/loss")
+        return Chart(title, [each for each in series if each.points], is_percentage, from_zero=not eval_key)
 
     others = [key for key in keys if key.startswith("eval/") and key not in ("eval/loss", "eval/perplexity")]
-    every = [
+    all_charts = [
         chart("Loss: training (line), held out (dots)", "train/loss", "eval/loss"),
         *(chart(_label(key), key.replace("eval/", "train/", 1), key) for key in others),
         *(chart(title, key) for key, title in _STEP_CHARTS.items()),
     ]
-    return [each for each in every if each.series]
+    return [each for each in all_charts if each.series]
 
 
 def _samples(runs: list[ReportedRun]) -> list[dict[str, Any]]:
-    """One entry for each prompt, with the answers of every run that was asked it."""
+    """One entry for each held-out prompt, with the answer of each run that has it."""
     entries: dict[str, dict[str, Any]] = {}
     for index, run in enumerate(runs):
-        shown = run.result_generations
-        for sample in beside_first(run.generations, shown) if shown else []:
+        shown = run.final_samples
+        for sample in with_initial_answers(run.generations, shown) if shown else []:
             entry = entries.setdefault(sample["prompt"], sample | {"answers": {}})
             entry["answers"][index] = sample | {"step": shown["step"], "name": run.name}
     return list(entries.values())
 
 
-def _differing(runs: list[ReportedRun]) -> list[str]:
+def _differing_settings(runs: list[ReportedRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "train.output_dir")
     return [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
 
 
 def _label(key: str) -> str:
+    """A metric's title: `eval/valid_json` becomes "Valid JSON"."""
     measure, _, source = key.removeprefix("eval/").partition("/")
     return measure.replace("_", " ").capitalize().replace("json", "JSON") + (f": {source}" if source else "")
 
 
 def _setting(value: Any) -> str:
-    return (
-        "unset"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

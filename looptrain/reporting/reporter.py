@@ -1,4 +1,4 @@
-"""What the loop calls. Each figure goes to the run folder, to the console and to the trackers."""
+"""The loop's one way to report: each metric goes to the run folder, the console and the trackers."""
 
 import time
 from typing import Any
@@ -6,8 +6,15 @@ from typing import Any
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
-from looptrain.reporting.history import Line, append_line, beside_first, cut_back, finite, is_evaluation
-from looptrain.reporting.trackers.thread import Message, TrackerThread
+from looptrain.reporting.history import (
+    Line,
+    append_line,
+    is_evaluation,
+    keep_lines,
+    replace_non_finite,
+    with_initial_answers,
+)
+from looptrain.reporting.trackers.thread import TrackerCall, TrackerThread
 from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import flush
@@ -17,7 +24,10 @@ _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
 
 
 class Reporter:
-    """Every rank has one, and only the first rank's does anything."""
+    """Reports a run from `step` on. Every rank has one, but only rank 0's does anything.
+
+    Creating it drops the lines that an earlier start logged after `step` and `evaluated_step`.
+    """
 
     def __init__(
         self,
@@ -31,24 +41,27 @@ class Reporter:
         preflight: dict[str, Any],
         choices: dict[str, Any],
     ) -> None:
-        self._open = is_main_process()
-        if not self._open:
+        self._active = is_main_process()
+        if not self._active:
             return
         self._log, self._folder, self._total_steps = config.log, folder, total_steps
-        kept = cut_back(
+        kept = keep_lines(
             folder.metrics, lambda line: line["step"] <= (evaluated_step if is_evaluation(line) else step)
         )
         self._evaluations = [line for line in kept if is_evaluation(line)]
-        self._generations = cut_back(folder.samples, lambda line: line["step"] <= evaluated_step)
+        self._generations = keep_lines(folder.samples, lambda line: line["step"] <= evaluated_step)
 
-        run = TrackedRun(config.log, folder, run_id, step, _settings(config, choices), _figures(preflight))
+        run = TrackedRun(
+            config.log, folder, run_id, step, _tracked_settings(config, choices), _data_counts(preflight)
+        )
         self._threads = [TrackerThread(name, run) for name in dict.fromkeys(config.log.trackers)]
         self._progress = Progress(step, total_steps)
 
     def step(self, line: Line) -> None:
-        if not self._open:
+        """Report one training step. Trackers get every `log.every`-th, the last, and any skipped one."""
+        if not self._active:
             return
-        line = finite(line)
+        line = replace_non_finite(line)
         append_line(self._folder.metrics, line)
         self._progress.step(line)
         if (
@@ -59,14 +72,18 @@ class Reporter:
             self._track_metrics(line)
 
     def evaluation(self, line: Line, samples: list[dict[str, str]], worst: list[dict[str, Any]]) -> None:
-        if not self._open:
+        """Report one evaluation: its metrics, its sample answers and the rows with the worst loss."""
+        if not self._active:
             return
-        line, generated = finite(line), finite({"step": line["step"], "samples": samples, "worst": worst})
+        line, generated = (
+            replace_non_finite(line),
+            replace_non_finite({"step": line["step"], "samples": samples, "worst": worst}),
+        )
         append_line(self._folder.metrics, line)
         append_line(self._folder.samples, generated)
         self._evaluations.append(line)
         self._generations.append(generated)
-        show_evaluation(line, self._evaluations[0], beside_first(self._generations, generated))
+        show_evaluation(line, self._evaluations[0], with_initial_answers(self._generations, generated))
 
         losses = [each["eval/loss"] for each in self._evaluations if each["eval/loss"] is not None]
         self._track_metrics(line | {"eval/best_loss": min(losses, default=None)})
@@ -74,17 +91,19 @@ class Reporter:
             history = list(self._generations)
             self._track(lambda tracker: tracker.generations(history))
         if line["step"] == 0:
-            self._progress.restart_clock()  # or the first steps would seem to take an evaluation each
+            self._progress.restart_clock()  # or this evaluation would count as training time
 
     def flush(self) -> None:
-        for file in (self._folder.metrics, self._folder.samples) if self._open else ():
+        """Force the logged lines to disk, so that they are not lost if the machine fails."""
+        for file in (self._folder.metrics, self._folder.samples) if self._active else ():
             if file.exists():
                 flush(file)
 
     def close(self, status: str) -> None:
-        if not self._open:
+        """Give the trackers the final status, and wait for them. Only an upload has no time limit."""
+        if not self._active:
             return
-        self._open = False
+        self._active = False
         self._progress.close()
         for thread in self._threads:
             thread.finish(status)
@@ -97,13 +116,13 @@ class Reporter:
         values = {key: value for key, value in line.items() if key != "step" and value is not None}
         self._track(lambda tracker: tracker.metrics(line["step"], values))
 
-    def _track(self, message: Message) -> None:
+    def _track(self, call: TrackerCall) -> None:
         for thread in self._threads:
-            thread.send(message)
+            thread.send(call)
 
 
-def _settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:
-    """Flat, with the names that a sweep uses."""
+def _tracked_settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:
+    """The settings by dotted name, as a sweep names them. `log.data_text` decides on system prompts."""
     settings = dotted(config) | {f"chosen.{name}": choice["value"] for name, choice in choices.items()}
     if not config.log.data_text:
         settings.pop("data.system", None)
@@ -112,7 +131,7 @@ def _settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _figures(preflight: dict[str, Any]) -> dict[str, float]:
-    """The pre-flight's counts, and none of its text."""
+def _data_counts(preflight: dict[str, Any]) -> dict[str, float]:
+    """The numbers in the preflight report, without its text."""
     counts = preflight | {"dropped": sum(preflight.get("dropped", {}).values())}
     return {f"data/{key}": value for key, value in counts.items() if isinstance(value, int | float)}

@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
-_EXCERPT = 160  # characters
-MARKER = re.compile(r"(<\|[^<>\s]+\|>)")  # a chat template's, such as <|im_start|>
+_EXCERPT_CHARACTERS = 160
+CHAT_MARKER = re.compile(r"(<\|[^<>\s]+\|>)")  # a special token such as <|im_start|>
 
 
-def figure(value: Any) -> str:
+def format_value(value: Any) -> str:
+    """A metric for reading: 4 significant digits or thousands separators, and "n/a" for None."""
     if value is None:
         return "n/a"
     if isinstance(value, float):
@@ -16,7 +17,8 @@ def figure(value: Any) -> str:
 
 
 def excerpt(text: str, *, from_end: bool = False) -> str:
+    """The start of the text, or its end, on one short line."""
     text = " ".join(text.split())
-    if len(text) <= _EXCERPT:
+    if len(text) <= _EXCERPT_CHARACTERS:
         return text
-    return "..." + text[-_EXCERPT:] if from_end else text[:_EXCERPT] + "..."
+    return "..." + text[-_EXCERPT_CHARACTERS:] if from_end else text[:_EXCERPT_CHARACTERS] + "..."

@@ -29,8 +29,8 @@ class Mlflow:
         if earlier:
             self._tracker.run_id = earlier[0].info.run_id
         self._tracker.start()
-        if not earlier:  # MLflow refuses to change a parameter
-            self._tracker.store_init_configuration(_mlflow_names(run.settings | run.preflight))
+        if not earlier:  # MLflow refuses to change a parameter, so a resume sends none
+            self._tracker.store_init_configuration(_mlflow_names(run.settings | run.data_counts))
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         self._tracker.log(_mlflow_names(values), step=step)
@@ -53,7 +53,10 @@ class Mlflow:
 
 
 def _mlflow_names(values: dict[str, Any]) -> dict[str, Any]:
-    """MLflow treats a name as a path, so `train/loss` cannot stand beside `train/loss/SOURCE`."""
+    """Rename `train/loss/SOURCE` to `train/loss.SOURCE`, and replace characters that MLflow refuses.
+
+    MLflow treats a name as a path, so `train/loss` cannot be both a metric and the start of another's name.
+    """
     names = (key.split("/", 2) for key in values)
     paths = (
         "/".join(parts[:2]) + "".join("." + re.sub(r"[^\w. -]", "_", s) for s in parts[2:]) for parts in names

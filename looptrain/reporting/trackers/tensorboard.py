@@ -2,7 +2,7 @@
 
 import textwrap
 
-from looptrain.reporting.history import Line, beside_first
+from looptrain.reporting.history import Line, with_initial_answers
 from looptrain.reporting.trackers.tracker import SAMPLE_COLUMNS, TrackedRun
 from looptrain.terminal import printable
 
@@ -14,14 +14,14 @@ class TensorBoard:
         # `purge_step` hides what an earlier start logged after the checkpoint.
         self._tracker = TensorBoardTracker("tensorboard", run.folder.path, purge_step=run.step + 1)
         self._tracker.start()
-        described = "\n".join(f"{key} = {value!r}" for key, value in (run.settings | run.preflight).items())
+        described = "\n".join(f"{key} = {value!r}" for key, value in (run.settings | run.data_counts).items())
         self._tracker.log({"settings": _verbatim(described)}, step=run.step)
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         self._tracker.log(values, step=step)
 
     def generations(self, history: list[Line]) -> None:
-        for number, sample in enumerate(beside_first(history, history[-1]), 1):
+        for number, sample in enumerate(with_initial_answers(history, history[-1]), 1):
             text = "\n\n".join(f"**{key}**\n\n{_verbatim(sample[key])}" for key in SAMPLE_COLUMNS[1:])
             self._tracker.log({f"generations/{number}": text}, step=history[-1]["step"])
 
@@ -30,5 +30,5 @@ class TensorBoard:
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard reads text as Markdown, in which an indented block is shown as it is."""
+    """Indent the text, so that TensorBoard does not render it as Markdown."""
     return textwrap.indent(printable(text), "    ")

@@ -1,4 +1,4 @@
-"""Each tracker runs on a thread of its own, so that neither its failures nor its waits reach the loop."""
+"""Run each tracker on a thread of its own, so that a slow or failing one cannot hold up training."""
 
 import threading
 from collections.abc import Callable
@@ -14,23 +14,25 @@ from looptrain.terminal import warn
 
 TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": Mlflow}
 _START_SECONDS = 60
-_MOST_FAILURES_IN_A_ROW = 5
+_MAX_FAILURES_IN_A_ROW = 5
 
-Message = Callable[[Tracker], None]
+TrackerCall = Callable[[Tracker], None]
 
 
 class TrackerThread:
+    """Starts the named tracker, and makes the queued calls on it in order."""
+
     def __init__(self, name: str, run: TrackedRun) -> None:
         self._name, self._warned = name, False
-        self._queue: SimpleQueue[Message | str] = SimpleQueue()
+        self._queue: SimpleQueue[TrackerCall | str] = SimpleQueue()  # a string is the final status
         self._started = threading.Event()
-        self._thread = threading.Thread(target=self._serve, args=(run,), name=name, daemon=True)
+        self._thread = threading.Thread(target=self._run_calls, args=(run,), name=name, daemon=True)
         self._thread.start()
         self._started.wait(_START_SECONDS)
 
-    def send(self, message: Message) -> None:
+    def send(self, call: TrackerCall) -> None:
         if self._thread.is_alive():
-            self._queue.put(message)
+            self._queue.put(call)
 
     def finish(self, status: str) -> None:
         self._queue.put(status)
@@ -40,7 +42,7 @@ class TrackerThread:
         if self._thread.is_alive():
             warn(f"{self._name} is still sending, and may miss the last lines. metrics.jsonl has them all.")
 
-    def _serve(self, run: TrackedRun) -> None:
+    def _run_calls(self, run: TrackedRun) -> None:
         try:
             tracker = TRACKERS[self._name](run)
         except Exception as error:
@@ -49,14 +51,14 @@ class TrackerThread:
         finally:
             self._started.set()
         failures = 0
-        while not isinstance(message := self._queue.get(), str):
-            if failures < _MOST_FAILURES_IN_A_ROW:  # or each further line would wait out a timeout
-                failures = 0 if self._deliver(tracker, message) else failures + 1
-        self._deliver(tracker, lambda tracker: tracker.finish(message))
+        while not isinstance(call := self._queue.get(), str):
+            if failures < _MAX_FAILURES_IN_A_ROW:  # then give up, since each call may wait for a timeout
+                failures = 0 if self._try_call(tracker, call) else failures + 1
+        self._try_call(tracker, lambda tracker: tracker.finish(call))
 
-    def _deliver(self, tracker: Tracker, message: Message) -> bool:
+    def _try_call(self, tracker: Tracker, call: TrackerCall) -> bool:
         try:
-            message(tracker)
+            call(tracker)
         except Exception as error:
             self._warn_once(error)
             return False
@@ -65,6 +67,6 @@ class TrackerThread:
     def _warn_once(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
-            # Each tracker is named after its library.
+            # A tracker has its library's name, so this first checks whether that is installed.
             problem = lack("log.trackers", self._name) or f"{self._name} failed ({excerpt(str(error))})."
-            warn(f"{problem} The run goes on, and metrics.jsonl has every figure.")
+            warn(f"{problem} The run goes on, and metrics.jsonl has every metric.")

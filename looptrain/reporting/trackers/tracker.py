@@ -4,23 +4,23 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from looptrain.config.schema import LogConfig
-from looptrain.reporting.history import Line, beside_first
+from looptrain.reporting.history import Line, with_initial_answers
 from looptrain.runtime.run_folder import RunFolder
 
-FINISH_SECONDS = 120
+FINISH_SECONDS = 120  # how long the end of a run waits for a tracker
 SAMPLE_COLUMNS = ["step", "prompt", "reference", "before", "answer"]
 
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """All that a tracker is told at the start."""
+    """What a tracker is told when a run starts or resumes."""
 
     log: LogConfig
     folder: RunFolder
     run_id: str
     step: int
     settings: dict[str, Any]
-    preflight: dict[str, float]
+    data_counts: dict[str, float]
 
     @property
     def name(self) -> str:
@@ -28,6 +28,8 @@ class TrackedRun:
 
 
 class Tracker(Protocol):
+    """`generations` gets all lines of samples.jsonl so far. `status` is finished, stopped or failed."""
+
     def __init__(self, run: TrackedRun) -> None: ...
     def metrics(self, step: int, values: dict[str, float]) -> None: ...
     def generations(self, history: list[Line]) -> None: ...
@@ -35,8 +37,9 @@ class Tracker(Protocol):
 
 
 def sample_rows(history: list[Line], shown: list[Line]) -> list[list[Any]]:
+    """A table with SAMPLE_COLUMNS for the `shown` lines. `history` supplies the answers at step 0."""
     return [
         [line["step"], *(sample[key] for key in SAMPLE_COLUMNS[1:])]
         for line in shown
-        for sample in beside_first(history, line)
+        for sample in with_initial_answers(history, line)
     ]

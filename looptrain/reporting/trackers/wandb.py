@@ -30,17 +30,17 @@ class Wandb:
         if client.offline:
             folder = Path(client.dir).parent
             say(f"W&B is offline. To upload this run: wandb login, then wandb sync {quoted(folder)}")
-        # W&B's own step cannot go back, and a resumed run repeats the steps after its checkpoint.
+        # Charts use our "step", since W&B's own cannot go back to a checkpoint on a resume.
         client.define_metric("step", hidden=True)
         client.define_metric("*", step_metric="step")
-        client.summary.update(run.preflight)
+        client.summary.update(run.data_counts)
 
     def _start(self, mode: str) -> None:
         import wandb
         from accelerate.tracking import WandBTracker
 
         run = self._run
-        # The console shows samples, and the metadata holds the command line, which can set a system prompt.
+        # These could leak data: the console shows samples, and the command line can set a system prompt.
         private = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
         settings: dict[str, Any] = {"init_timeout": 30, "quiet": True}
         if not run.log.artifact:
@@ -53,7 +53,7 @@ class Wandb:
             name=run.name,
             config=run.settings,
             mode=mode,
-            resume="allow",  # offline too, or syncing a later start would replace the earlier ones
+            resume="allow",  # offline too, or syncing a resumed run would overwrite its earlier steps
             reinit="create_new",
             dir=os.environ.get("WANDB_DIR") or run.folder.path,
             settings=wandb.Settings(**settings, **({} if run.log.data_text else private)),
@@ -61,7 +61,7 @@ class Wandb:
         self._tracker.start()
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
-        # W&B makes one section for each prefix.
+        # W&B groups charts by prefix, so speeds are repeated under a prefix of their own.
         speed = {f"speed/{key.partition('/')[2]}": values[key] for key in values if "per_second" in key}
         self._tracker.log({"step": step} | values | speed)
 
@@ -69,7 +69,7 @@ class Wandb:
         import wandb
 
         latest = history[-1]
-        # W&B keeps every table that it is given, so the earlier evaluations' rows wait for the end.
+        # W&B stores a copy of each table, so only this evaluation's rows are sent. `finish` sends them all.
         tables = {
             "eval/generations": wandb.Table(columns=SAMPLE_COLUMNS, data=sample_rows(history, [latest]))
         }
@@ -85,15 +85,15 @@ class Wandb:
         try:
             client.summary["status"] = status
             if status != "stopped" and self._run.log.data_text:
-                with suppress(Exception):  # each row has been sent once, and the run must still be closed
+                with suppress(Exception):  # the rows were sent before, and the run must still be closed
                     self._log_all_generations()
             if status == "finished" and self._run.log.artifact:
-                self._upload()
+                self._upload_final()
             client.finish(exit_code=int(status == "failed"))
         except Exception:
             with suppress(Exception):
                 wandb.teardown()  # or it would try again at exit, with a traceback
-            if status != "stopped":  # the launcher's SIGTERM also ends W&B's process, which saves what it has
+            if status != "stopped":  # on a stop, the launcher's SIGTERM may have ended W&B's process already
                 raise
 
     def _log_all_generations(self) -> None:
@@ -104,13 +104,13 @@ class Wandb:
             table = wandb.Table(columns=SAMPLE_COLUMNS, data=rows)
             self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
 
-    def _upload(self) -> None:
+    def _upload_final(self) -> None:
         import wandb
 
         artifact = wandb.Artifact(f"model-{self._run.run_id}", type="model")
         for path in entries_of(self._run.folder.final):
-            # The model card and the prompt settings quote the system prompt.
-            weights = ".safetensors" in path.name or path.name in ("config.json", "adapter_config.json")
-            if path.is_file() and (weights or self._run.log.data_text):
+            # The other files count as data text, since they can quote the system prompt.
+            is_weights = ".safetensors" in path.name or path.name in ("config.json", "adapter_config.json")
+            if path.is_file() and (is_weights or self._run.log.data_text):
                 artifact.add_file(str(path))
         self._tracker.tracker.log_artifact(artifact)
