@@ -1,17 +1,22 @@
 """Each file in configs/, on a tiny model of its architecture and synthetic rows of its shape."""
 
+import csv
 import json
 
 import datasets
 import pytest
-from transformers import AutoModelForCausalLM
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import looptrain
-from tests.runs import ROOT, curve
+from looptrain.model.quantization import keep_trainable_layout
+from tests.reference import mean_loss
+from tests.runs import ROOT, curve, planned
 from tests.tiny import TEMPLATE, save_model, sums, write_jsonl
 
 
-def threads(folder):
+def message_trees(folder):
     rows = []
     for tree, row in enumerate(sums(20)):
         turns = [
@@ -67,13 +72,33 @@ def alpaca(folder):
 
 
 RECIPES = {
-    "phi2-oasst-qlora": ("phi", None, threads, {}),
+    "phi2-oasst-qlora": ("phi", None, message_trees, {}),
     "distilgpt2-low-memory": ("gpt2", None, pairs, {"train.max_steps": 12}),
     "falcon-qlora-merge": ("falcon", None, tokenized, {}),
     "tinyllama-sharegpt-lora": ("llama", TEMPLATE, sharegpt, {"train.warmup": 1}),
     "llama3-alpaca-qlora": ("llama", TEMPLATE, alpaca, {}),
     "demo": ("llama", TEMPLATE, lambda _: ROOT / "configs/demo.csv", {"train.max_steps": 3}),
 }
+
+
+def stock_base(config, precision):
+    """The base model as Transformers loads it. The dtype matters, since 4-bit weights are rounded from it."""
+    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    options = {}
+    if config.model.quantization == "nf4":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=config.model.double_quant
+        )
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=dtype, **options)
+    keep_trainable_layout(model)
+    return model
+
+
+def answers_in(name):
+    if name == "demo":
+        with (ROOT / "configs/demo.csv").open(encoding="utf-8", newline="") as file:
+            return {row[-1] for row in csv.reader(file)}
+    return {row["completion"] for row in sums(360)} | {"No idea."}
 
 
 def test_every_recipe_is_tested():
@@ -95,9 +120,27 @@ def test_recipe(name, tmp_path):
     overrides |= (
         shorter | {"eval.max_new_tokens": 4} | ({} if name.startswith("tinyllama") else {"log.trackers": []})
     )
-    result = looptrain.train(looptrain.load_config(ROOT / f"configs/{name}.toml", overrides))
+    config = looptrain.load_config(ROOT / f"configs/{name}.toml", overrides)
+    result = looptrain.train(config)
     losses = curve(result.output_dir, "eval/loss")
     assert losses[-1] < losses[0]
+
+    steps, held_out = planned(config)
+    precision = result.summary["choices"]["precision"]["value"]
+    base, tolerance = stock_base(config, precision), 1e-5 if precision == "fp32" else 2e-3
+    assert curve(result.output_dir)[0] == pytest.approx(mean_loss(base, steps[0]), rel=tolerance)
+    if config.lora:
+        trained = PeftModel.from_pretrained(base, result.final)
+    else:
+        trained = AutoModelForCausalLM.from_pretrained(result.final)
+    assert losses[-1] == pytest.approx(mean_loss(trained, held_out), rel=tolerance)
+    if rows is not tokenized:
+        tokenizer = AutoTokenizer.from_pretrained(result.final)
+        targets = [each.input_ids[each.is_target] for each in steps[0]]
+        assert {tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in targets} <= answers_in(
+            name
+        )
+
     assert result.summary["choices"]["packing"]["value"] == "tree"
     assert result.report.exists()
     if name == "falcon-qlora-merge":

@@ -1,10 +1,13 @@
 import json
 
+import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.cli import main
-from tests.runs import LORA, curve
+from tests.reference import summed_loss
+from tests.runs import LORA, curve, planned
 from tests.tiny import save_model, sums, write_jsonl
 
 SHORT = {"eval.max_new_tokens": 4}
@@ -12,7 +15,8 @@ SHORT = {"eval.max_new_tokens": 4}
 
 @pytest.mark.parametrize("method", [LORA, {}], ids=["lora", "full"])
 def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method, capsys):
-    folder = looptrain.train(tiny_run(method, SHORT)).output_dir
+    config = tiny_run(method, SHORT)
+    folder = looptrain.train(config).output_dir
     assert main(["eval", str(folder), "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert [figures["base"]["loss"], figures["tuned"]["loss"]] == pytest.approx(
@@ -21,6 +25,17 @@ def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method,
     scores = figures["tuned"]["scores"]
     assert scores["loss"]["interval"][0] < figures["tuned"]["loss"] < scores["loss"]["interval"][1]
     assert (scores["exact_match"]["count"], scores["valid_json"]["count"]) == (5, 0)
+
+    # The loss is a ratio of two sums over rows, so its standard error comes from the delta method.
+    base, held_out = AutoModelForCausalLM.from_pretrained(config.model.name), planned(config)[1]
+    losses = np.array([summed_loss(base, [each], backward=False) for each in held_out])
+    targets = np.array([each.targets for each in held_out])
+    mean = losses.sum() / targets.sum()
+    gradient = np.array([1, -mean]) / targets.mean()
+    error = np.sqrt(gradient @ np.cov(losses, targets) @ gradient / len(held_out))
+    assert figures["base"]["scores"]["loss"]["interval"] == pytest.approx(
+        [mean - 1.96 * error, mean + 1.96 * error], rel=1e-4
+    )
 
 
 def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):

@@ -4,7 +4,9 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from looptrain.cli import main
@@ -34,6 +36,42 @@ class Page(HTMLParser):
 def report(*folders, out):
     assert main(["report", *map(str, folders), "--out", str(out)]) == 0
     return Page(out.read_text(encoding="utf-8"))
+
+
+def plotted(file, title):
+    """Each line of a chart as (step, value) pairs, read off its labelled axes as a person would."""
+    drawings = map(ElementTree.fromstring, re.findall("<svg.*?</svg>", file.read_text("utf-8"), re.DOTALL))
+    [svg] = [each for each in drawings if each.get("aria-label").startswith(title)]
+
+    def axis(anchor, coordinate):
+        labels = svg.findall(f"text[@text-anchor='{anchor}']")
+        values = [float(label.text.replace(",", "").rstrip("%")) for label in labels]
+        return np.poly1d(np.polyfit([float(label.get(coordinate)) for label in labels], values, 1))
+
+    step, value = axis("middle", "x"), axis("end", "y")
+    lines = ([point.split(",") for point in line.get("points").split()] for line in svg.iter("polyline"))
+    return [np.array([(step(float(x)), value(float(y))) for x, y in line]) for line in lines]
+
+
+def test_the_curves_show_the_logged_values(tmp_path):
+    report(crash_and_resume(tmp_path).path, out=tmp_path / "page.html")
+    trained, held_out = plotted(tmp_path / "page.html", "Loss")
+    losses = [(1, 1), (2, 1 / 2), (3, 1 / 3), (4, 1 / 4), (5, 0.5), (6, 0.25)]
+    np.testing.assert_allclose(trained, losses, atol=0.005)
+    np.testing.assert_allclose(held_out, [(0, 3), (3, 1), (6, 2)], atol=0.005)
+    [percent] = plotted(tmp_path / "page.html", "Exact match")
+    np.testing.assert_allclose(percent, [(0, 25), (3, 25), (6, 25)], atol=0.05)
+
+
+def test_a_long_run_is_drawn_as_the_means_of_neighbouring_steps(tmp_path):
+    reporter = open_reporter(tmp_path, total_steps=480)
+    for step in range(1, 481):
+        reporter.step(step_line(step, loss=step / 100 + step % 2))
+    report(tmp_path, out=tmp_path / "page.html")
+    [line] = plotted(tmp_path / "page.html", "Loss")
+    steps = np.arange(2, 481, 2)
+    np.testing.assert_allclose(line[:, 0], steps, atol=0.2)
+    np.testing.assert_allclose(line[:, 1], (steps - 0.5) / 100 + 0.5, atol=0.005)
 
 
 def test_one_run(tmp_path):

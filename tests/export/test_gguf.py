@@ -14,6 +14,7 @@ from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.programs import request
 from looptrain.model.base import find_base
 from tests.export.runs import FAMILIES, checks_of, finished_run, logits, needs, needs_gguf, save_family
+from tests.reference import relative_error
 
 pytestmark = needs_gguf
 
@@ -57,9 +58,16 @@ def test_llama_cpp_gives_the_trained_tokens_and_probabilities(tmp_path, family):
 @pytest.mark.parametrize(("gguf_type", "stored"), [("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"), ("Q4_K_M", "Q4_K")])
 def test_quantized_types(tmp_path, gguf_type, stored):
     base = save_family(tmp_path / "base", "llama3", hidden_size=256, initializer_range=0.05)
-    out = export_run(finished_run(tmp_path / "run", base)[0], "gguf", gguf_type=gguf_type)
-    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(out / "model.gguf").tensors}
-    assert types["blk.0.attn_q.weight"] == stored
+    folder, trained = finished_run(tmp_path / "run", base)
+    out = export_run(folder, "gguf", gguf_type=gguf_type)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(out / "model.gguf").tensors}
+    assert tensors["blk.0.attn_q.weight"].tensor_type.name == stored
+    up = tensors["blk.0.ffn_up.weight"]
+    written = torch.tensor(gguf.dequantize(up.data, up.tensor_type))
+    merged = trained.merge_and_unload().model.layers[0].mlp.up_proj.weight
+    assert relative_error(written, merged) < (
+        0.01 if stored == "Q8_0" else 0.1
+    )  # without the adapter, about 0.2
     assert f"checked: {gguf_type} in llama.cpp" in checks_of(out)
     assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
 

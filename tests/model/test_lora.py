@@ -1,8 +1,9 @@
-"""Each way of training lowers the loss, and stock libraries get that loss back from final/."""
+"""Each kind of adapter trains as stock PEFT does in a naive loop, and reloads from final/ with its loss."""
 
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from peft import PeftModel
@@ -10,12 +11,30 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 import looptrain
+from looptrain.model.lora import add_adapter
 from looptrain.model.quantization import keep_trainable_layout
-from tests.reference import mean_loss
+from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, planned
 from tests.tiny import TEMPLATE, save_model, sums, write_jsonl
 
-FAST = LORA | {"train.learning_rate": 1e-2}
+FAST = LORA | {"train.learning_rate": 1e-2, "train.schedule": "constant", "train.warmup": 0}
+LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def assert_trains_as_stock_peft(config, result, peft_options, steps=5, tolerance=1e-3, **loading):
+    """Compare with PEFT's own adapter in a naive loop. Only the random start is taken from looptrain."""
+    bases = [AutoModelForCausalLM.from_pretrained(config.model.name, **loading) for _ in range(2)]
+    torch.manual_seed(config.train.seed)
+    start = dict(add_adapter(bases[0], config.lora, []).named_parameters())
+    options = {"r": 4, "lora_alpha": config.lora.alpha, "target_modules": LINEAR_LAYERS} | peft_options
+    stock = peft.get_peft_model(bases[1], peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    keep_trainable_layout(stock)
+    for name, weight in stock.named_parameters():
+        if ".lora_" in name:
+            weight.data = start[name].data
+    losses, norms = zip(*naive_training(stock, planned(config)[0][:steps], 1e-2), strict=True)
+    assert curve(result.output_dir)[:steps] == pytest.approx(losses, rel=tolerance)
+    assert curve(result.output_dir, "train/grad_norm")[:steps] == pytest.approx(norms, rel=10 * tolerance)
 
 
 def assert_reloads(config, tolerance=1e-5, **loading):
@@ -33,18 +52,23 @@ def assert_reloads(config, tolerance=1e-5, **loading):
 
 
 @pytest.mark.parametrize(
-    "method",
+    ("method", "peft_options"),
     [
-        {"lora.dora": True},
-        {"lora.rslora": True},
-        {"lora.targets": ["q_proj", "lm_head", "embed_tokens"]},
-        {"lora.train_modules": ["lm_head", "norm"]},
+        ({"lora.dora": True}, {"use_dora": True}),
+        ({"lora.rslora": True}, {"use_rslora": True}),
+        (
+            {"lora.targets": ["q_proj", "lm_head", "embed_tokens"]},
+            {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
+        ),
+        ({"lora.train_modules": ["lm_head", "norm"]}, {"modules_to_save": ["lm_head", "norm"]}),
     ],
-    ids=str,
+    ids=["dora", "rslora", "targets", "train_modules"],
 )
 @pytest.mark.parametrize("tied", [False, True])
-def test_adapters(tiny_run, tiny_model, method, tied):
-    assert_reloads(tiny_run(FAST, method, {"model.name": str(tiny_model(tie_word_embeddings=tied))}))
+def test_adapters(tiny_run, tiny_model, method, peft_options, tied):
+    config = tiny_run(FAST, method, {"model.name": str(tiny_model(tie_word_embeddings=tied))})
+    result, _ = assert_reloads(config)
+    assert_trains_as_stock_peft(config, result, peft_options)
 
 
 @pytest.mark.parametrize(("kind", "double"), [("nf4", True), ("nf4", False), ("fp4", True), ("int8", False)])
@@ -52,7 +76,10 @@ def test_quantized_bases(tiny_run, kind, double):
     four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": double}
     quantization = BitsAndBytesConfig(**({"load_in_8bit": True} if kind == "int8" else four_bit))
     config = tiny_run(FAST, {"model.quantization": kind, "model.double_quant": double})
-    assert_reloads(config, 2e-3 if kind == "int8" else 1e-5, quantization_config=quantization)
+    result, _ = assert_reloads(config, 2e-3 if kind == "int8" else 1e-5, quantization_config=quantization)
+    # int8 rounds the activations differently in each micro-batch layout, so later steps drift apart.
+    steps, tolerance = (1, 2e-3) if kind == "int8" else (5, 1e-3)
+    assert_trains_as_stock_peft(config, result, {}, steps, tolerance, quantization_config=quantization)
 
 
 @pytest.mark.parametrize("tied", [False, True])
