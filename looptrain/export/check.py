@@ -126,7 +126,6 @@ def divergence(trained: torch.Tensor, exported: dict[int, float]) -> float:
     p = trained[list(exported)].double().exp()
     q = torch.tensor(list(exported.values()), dtype=torch.float64).exp()
     floor = 1e-6  # the unlisted tokens' probability is 1 minus a sum, so anything smaller is rounding error
-
     p, q = (torch.cat([side, (1 - side.sum()).clamp(min=floor)[None]]) for side in (p, q))
     value = float(torch.xlogy(p, p / q.clamp(min=1e-30)).sum())
     return value if math.isnan(value) else max(value, 0.0)

@@ -131,7 +131,6 @@ def _check_predictions(
         reply = request(f"{url}/api/generate", body | options)
         if reply.get("prompt_eval_count") != len(ids) or not reply.get("logprobs"):
             return {}  # Ollama tokenized the text differently, or the model stopped here
-
         tops = reply["logprobs"][0]["top_logprobs"]
         return {token_of[top["token"]]: top["logprob"] for top in tops if top["token"] in token_of}
 

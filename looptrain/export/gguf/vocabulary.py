@@ -68,7 +68,6 @@ def add_vocabulary(
     writer.add_add_eos_token(False)
 
     # GGUF has three fields for stop tokens. The tokenizer's EOS must stay in "eos", since templates print it.
-
     stops = sorted(stop_token_ids, key=lambda token: token != tokenizer.eos_token_id)
     special = dict(zip(("eos", "eot", "eom"), stops, strict=False))
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id

@@ -130,6 +130,5 @@ def _tensors(model: PreTrainedModel, interleave_rope: bool) -> Iterator[tuple[st
             continue
         if interleave_rope and (".q_proj." in name or ".k_proj." in name):
             # RoPE rotates pairs of rows: i and i + half in Transformers, but 2i and 2i + 1 in llama.cpp.
-
             weight = weight.unflatten(0, (-1, 2, _head_size(model.config) // 2)).transpose(1, 2).flatten(0, 2)
         yield name, weight
