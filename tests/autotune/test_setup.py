@@ -69,7 +69,7 @@ def test_paged_state_takes_no_gpu_memory():
     assert [optimizer_bytes_per_weight("paged_adamw", device) for device in ("cuda", "cpu")] == [0, 8]
 
 
-def test_the_worst_pass_gathers_as_many_keys_as_any_step_on_a_long_prefix(tiny_run, tmp_path, monkeypatch):
+def test_the_memory_trial_gathers_as_many_keys_as_any_step_on_a_long_prefix(tiny_run, tmp_path, monkeypatch):
     rows = [{"input_ids": [5] * 200 + [6 + row, 7, 8]} for row in range(32)]
     changes = {"data.path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "train.global_batch_size": 32}
     survives, in_trial = memory.MemoryBudget.fits_largest_micro_batch, []
@@ -81,7 +81,7 @@ def test_the_worst_pass_gathers_as_many_keys_as_any_step_on_a_long_prefix(tiny_r
         calls.clear()
         return outcome
 
-    monkeypatch.setattr(memory.MemoryBudget, "survives_worst_pass", trial)
+    monkeypatch.setattr(memory.MemoryBudget, "fits_largest_micro_batch", trial)
     with flash_on_cpu() as calls:
         looptrain.train(tiny_run(ONE_STEP, changes, {"data.eval_size": 0, "train.micro_batch_tokens": 400}))
     assert 400 < max(calls) <= in_trial[-1] < 32 * 200 / 4

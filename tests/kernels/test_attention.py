@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from looptrain.batching.collators import collate
 from looptrain.batching.layout import Layout
-from looptrain.batching.tree import build_tree, context, count_nodes
+from looptrain.batching.tree import build_tree, count_nodes, input_tokens
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.attention.block_kernels import KernelOptions
@@ -193,4 +193,4 @@ def test_ranks_get_even_work_and_whole_families():
 def test_tokens_after_the_last_target_are_not_computed():
     row = example([3, 4, 5, 6, 7])
     row.is_target[3:] = False
-    assert context(row).tolist() == [3, 4]
+    assert input_tokens(row).tolist() == [3, 4]
