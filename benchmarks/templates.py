@@ -18,12 +18,12 @@ from unittest.mock import Mock, patch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from looptrain.config.load import build_config
-from looptrain.data.formats.detect import read_records
-from looptrain.data.records import Row
-from looptrain.data.render.renderer import Renderer, Rendering
-from looptrain.data.render.template import DATE, THINKING, Template
-from looptrain.data.store.cache import Facts
+from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.convert import to_records
+from looptrain.data.read.row import Row
+from looptrain.data.render.renderer import Renderer, RenderSettings
+from looptrain.data.render.sandbox import FIXED_DATE
+from looptrain.data.render.template import THINKING, Template
 from looptrain.errors import InputError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -88,10 +88,9 @@ def tokenizer_for(template):
 
 def trained_turns(tokenizer, chat, tools):
     """For each run of targets, the ids before it and its text; what was adapted; and the stop tokens."""
-    config = build_config({"model": {"name": "sweep"}, "data": {"path": "sweep"}})
-    source, facts, template = config.data.all_sources()[0], Facts(), Template(tokenizer)
-    records = read_records(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source, facts)
-    [row] = Renderer(Rendering(config, tokenizer, template, True, 100_000), source, facts).rows(records)
+    source, template = SourceSettings(), Template(tokenizer)
+    records, _ = to_records(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source)
+    [row] = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).rows(records)
     turns = []
     for example in row.examples:
         ids, start = example.input_ids.tolist(), 0
@@ -103,9 +102,9 @@ def trained_turns(tokenizer, chat, tools):
     return turns, set(row.changes), [*template.stops, tokenizer.eos_token]
 
 
-@patch("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: DATE))
+@patch("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: FIXED_DATE))
 def inference_prompts(tokenizer, chat, tools, switches):
-    """What Transformers makes of the chat so far, for each way in which a client may spell it."""
+    """What Transformers makes of the chat so far, for each way in which a client may write it."""
 
     def as_parts(message):
         return message | {"content": [{"type": "text", "text": message["content"]}]}
@@ -115,12 +114,12 @@ def inference_prompts(tokenizer, chat, tools, switches):
         return message | {"tool_calls": [call]} if "tool_calls" in message else message
 
     prompts = []
-    for spell in (dict, as_parts, as_text):
+    for rewrite in (dict, as_parts, as_text):
         with suppress(Exception):
-            spelled = [spell(message) for message in chat]
+            rewritten = [rewrite(message) for message in chat]
             prompts.append(
                 tokenizer.apply_chat_template(
-                    spelled, tools, add_generation_prompt=True, return_dict=False, **switches
+                    rewritten, tools, add_generation_prompt=True, return_dict=False, **switches
                 )
             )
     return prompts

@@ -10,7 +10,7 @@ import looptrain
 from looptrain import InputError
 from tests.runs import LORA, ROOT, summary, write_config
 
-OPTIONAL = ["datasets", "wandb", "bitsandbytes", "pyarrow", "openpyxl", "zstandard", "gguf"]
+OPTIONAL = ["datasets", "wandb", "bitsandbytes", "pyarrow", "openpyxl", "gguf"]
 # Python takes a module that is None in sys.modules for one that is not installed.
 WITHOUT_THEM = f"""
 import importlib, pkgutil, sys
@@ -46,7 +46,7 @@ def test_a_missing_tracker_warns_once_and_the_run_goes_on(tiny_run, tmp_path, mo
 @pytest.mark.parametrize(
     ("library", "name", "content"),
     [
-        ("zstandard", "rows.jsonl.zst", b"\x28\xb5\x2f\xfd"),
+        ("pyarrow", "rows.jsonl.zst", b"\x28\xb5\x2f\xfd"),
         ("openpyxl", "rows.xlsx", b"PK"),
         ("pyarrow", "rows.parquet", b"PAR1"),
     ],

@@ -27,6 +27,14 @@ def _share_or_count(value: float) -> float:
     return int(value) if value >= 1 else value
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError('name a text encoding that Python knows, such as "cp1250" or "gbk"') from None
+    return name
+
+
 def _sequence(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
@@ -115,7 +123,9 @@ class SourceSettings(Section):
     format: SameTokens[Name] = "auto"
     """The rows' format, where detection is not wanted."""
     columns: SameTokens[dict[str, str]] = {}
-    """Which column plays which part, as in `{ prompt = "Q", completion = "A" }`."""
+    """Which column holds the prompt, the completion and so on, as in `{ prompt = "Q", completion = "A" }`."""
+    encoding: SameTokens[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
+    """The encoding of text files, such as `cp1250` or `gbk`. Unset: UTF-8, -16, -32 or Windows-1252."""
     subset: SameTokens[Name | None] = None
     """The subset of a Hub data set or of a folder, or the sheet of a workbook."""
     split: SameTokens[Name] = "train"
@@ -140,7 +150,7 @@ class SourceConfig(SourceSettings):
     name: Name | None = None
     """The source's name in metrics. Unset: the file's name."""
     weight: Annotated[float, Field(gt=0)] | None = None
-    """The source's part of an epoch, relative to the others. Unset on all: every row once."""
+    """The source's share of an epoch, relative to the others. Unset on all: every row once."""
 
 
 class DataConfig(SourceSettings):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORED = -100  # the label of a token that is not a target, as Transformers spells it
+IGNORED = -100  # the label of a token that is not a target, as in Transformers
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import pytest
 
 from looptrain.batching.plan import Plan
 from looptrain.data import prepare as preparing
+from looptrain.data import source
 from looptrain.errors import InputError
 from tests.data.bench import END, examples, targets, texts
 from tests.tiny import TEMPLATE, make_tokenizer, sums
@@ -52,7 +53,7 @@ def test_evaluation_rows_that_are_training_rows_are_counted_and_warned_of(prepar
 
 
 def test_each_epoch_has_every_row_once_and_keeps_its_short_step(prepare):
-    plan = Plan(prepare(sums(10), train={"global_batch_size": 4, "epochs": 2}), prepare.config)
+    plan = Plan(prepare(sums(10), train={"global_batch_size": 4, "epochs": 2}), prepare.config.train)
     steps = [plan.step(number) for number in (6, 5, 4, 3, 2, 1)][::-1]
     assert [(len(step.examples), step.ends_epoch) for step in steps] == [
         (4, False),
@@ -73,7 +74,7 @@ def test_each_epoch_has_every_row_once_and_keeps_its_short_step(prepare):
     ],
 )
 def test_the_number_of_steps(prepare, train, total, warmup):
-    plan = Plan(prepare(sums(10), train={"global_batch_size": 1} | train), prepare.config)
+    plan = Plan(prepare(sums(10), train={"global_batch_size": 1} | train), prepare.config.train)
     assert (plan.total_steps, plan.warmup_steps) == (total, warmup)
 
 
@@ -88,19 +89,22 @@ def test_a_mixture_follows_its_weights_and_holds_out_rows_of_each_source(prepare
         0: 9,
         1: 1,
     }
-    plan = Plan(data, prepare.config)
+    plan = Plan(data, prepare.config.train)
     assert Counter(example.source for example in plan.step(1).examples) == {0: 25, 1: 75}
     seen = Counter((e.source, e.row) for number in (1, 2) for e in plan.step(number).examples)
-    assert {(source, times) for (source, _), times in seen.items()} == {(0, 1), (1, 15)}
+    assert {(index, times) for (index, _), times in seen.items()} == {(0, 1), (1, 15)}
 
 
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "cache"))
-    folders, write = [], preparing.write_store
-    monkeypatch.setattr(
-        preparing, "write_store", lambda folder, *rest: (folders.append(folder), write(folder, *rest))
-    )
+    folders, write_rows = [], source.write_rows
+
+    def recording(folder, *rest):
+        folders.append(folder)
+        return write_rows(folder, *rest)
+
+    monkeypatch.setattr(source, "write_rows", recording)
     return folders
 
 

@@ -1,78 +1,114 @@
-"""OpenAssistant's messages, flat or nested, rebuilt into threads in which each answer is trained once."""
+"""OpenAssistant's message trees, flat or nested, turned into chats in which each answer is trained once."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.messages import read_messages
-from looptrain.data.records import MAX_MESSAGES, Message, Record, RowError, as_switch, as_text, is_blank
+from looptrain.data.formats.messages import MAX_MESSAGES, read_messages
+from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, Record
+from looptrain.data.read.cells import as_bool, as_text, is_blank
+from looptrain.data.read.row import RowError
 
 
 class Node(NamedTuple):
-    id: str
-    parent: str | None
+    """One message of a tree. Ids are objects where the file has none, so that they are unique."""
+
+    id: object
+    parent: object | None
     message: Message
-    withdrawn: bool
+    withdrawn: bool  # deleted, or rejected in review
 
 
-def flat_node(parts: dict[str, Any], record: Record) -> None:
-    parent = None if is_blank(parts.get("parent_id")) else as_text(parts["parent_id"])
-    record.link = [_node(parts, as_text(parts["message_id"]), parent, record)]
+@dataclass(frozen=True)
+class TreeRecord(Record):
+    """The messages of one row. `trees_to_chats` replaces these, so later stages never see one."""
+
+    nodes: list[Node]
+    system: str | None = None
 
 
-def nested_nodes(parts: dict[str, Any], record: Record) -> None:
+_Replies = dict[object, list[tuple[Node, TreeRecord]]]  # by the id of the message that they reply to
+
+
+def flat_message(fields: dict[str, Any]) -> Record:
+    """Read a row that is one message, with the id of its parent."""
+    changes: set[str] = set()
+    parent = None if is_blank(fields.get("parent_id")) else as_text(fields["parent_id"])
+    return TreeRecord([_node(fields, as_text(fields["message_id"]), parent, changes)], changes=changes)
+
+
+def nested_tree(fields: dict[str, Any]) -> Record:
+    """Read a row that is a whole tree, in which each message lists its replies."""
+    changes: set[str] = set()
     nodes: list[Node] = []
-    waiting = [(parts["prompt"], None)]
-    while waiting:
-        item, parent = waiting.pop()
+    pending: list[tuple[Any, object | None]] = [(fields["prompt"], None)]
+    while pending:
+        item, parent = pending.pop()
         if not isinstance(item, dict) or not isinstance(replies := item.get("replies") or [], list):
             raise RowError("the tree is malformed. Give each message a role, a text and a list of replies")
-        nodes.append(_node(item, f"{record.number}.{len(nodes)}", parent, record))
-        waiting += [(reply, nodes[-1].id) for reply in reversed(replies)]  # type: ignore[misc]
-    record.link = nodes
+        nodes.append(_node(item, object(), parent, changes))
+        pending += [(reply, nodes[-1].id) for reply in reversed(replies)]
+    return TreeRecord(nodes, changes=changes)
 
 
-def _node(item: dict[str, Any], identity: str, parent: str | None, record: Record) -> Node:
-    [message] = read_messages([{"role": item.get("role"), "content": item.get("text")}], record.changes)
-    withdrawn = as_switch(item.get("deleted")) is True or as_switch(item.get("review_result")) is False
-    return Node(identity, parent, message, withdrawn)
+def _node(item: dict[str, Any], node_id: object, parent: object | None, changes: set[str]) -> Node:
+    [message] = read_messages([{"role": item.get("role"), "content": item.get("text")}], changes)
+    withdrawn = as_bool(item.get("deleted")) is True or as_bool(item.get("review_result")) is False
+    return Node(node_id, parent, message, withdrawn)
 
 
-def threads(records: Iterator[Record]) -> Iterator[Record]:
-    """One record for each path from a first prompt to a last answer."""
-    replies: dict[str | None, list[tuple[Node, Record]]] = defaultdict(list)
+def trees_to_chats(records: Iterator[Record]) -> Iterator[Record]:
+    """Yield one chat for each path from a first prompt to a last answer."""
+    replies: _Replies = defaultdict(list)
     for record in records:
-        if record.link is None:
+        if isinstance(record, TreeRecord):
+            for node in record.nodes:
+                replies[node.parent].append((node, record))
+        else:
             yield record
-        for node in record.link or ():
-            replies[node.parent].append((node, record))
-    waiting: list[tuple[Node, Record, list[Node]]] = [(*root, []) for root in reversed(replies.pop(None, []))]
-    trained: set[str] = set()
-    while waiting:
-        node, record, path = waiting.pop()
+    yield from _paths(replies)
+    for orphans in replies.values():
+        yield from (_dropped(row, "its parent message is absent or dropped") for _, row in orphans)
+
+
+def _paths(replies: _Replies) -> Iterator[Record]:
+    """Walk each tree depth first, and remove every message that is reached from `replies`."""
+    pending: list[tuple[Node, TreeRecord, list[Node]]] = [
+        (*root, []) for root in reversed(replies.pop(None, []))
+    ]
+    trained: set[object] = set()
+    while pending:
+        node, row, path = pending.pop()
         if node.withdrawn or len(path) >= MAX_MESSAGES:
-            yield replace(record, dropped="deleted or rejected in review" if node.withdrawn else "too deep")
+            yield _dropped(row, "deleted or rejected in review" if node.withdrawn else "too deep")
             continue
         path = [*path, node]
-        below = replies.pop(node.id, [])
-        waiting += [(*reply, path) for reply in reversed(below)]
+        children = replies.pop(node.id, [])
+        pending += [(*child, path) for child in reversed(children)]
         if node.message["role"] != "assistant":
-            if not below:
-                yield replace(record, dropped="a prompt that nobody answered")
-        elif not any(_is_answered(reply, replies) for reply, _ in below):
+            if not children:
+                yield _dropped(row, "a prompt that nobody answered")
+        elif not any(_leads_to_answer(child, replies) for child, _ in children):
+            # An answer that several paths share is a target only in the first of them.
             messages = [step.message | {"train": step.id not in trained} for step in path]
             trained.update(step.id for step in path)
-            # Trees that open with the same prompt stay together too.
-            yield replace(
-                record, messages=messages, group=path[0].message["content"], changes=set(record.changes)
+            yield ChatRecord(
+                messages,
+                system=row.system,
+                # Grouping by text also keeps separate trees with the same first prompt on one side.
+                split_group=path[0].message["content"],
+                number=row.number,
+                place=row.place,
+                changes=row.changes,
             )
-    for orphans in replies.values():
-        yield from (
-            replace(record, dropped="its parent message is absent or dropped") for _, record in orphans
-        )
 
 
-def _is_answered(node: Node, replies: dict[str | None, list[tuple[Node, Record]]]) -> bool:
-    below = [node, *(reply for reply, _ in replies.get(node.id, ()))]
-    return not node.withdrawn and any(n.message["role"] == "assistant" and not n.withdrawn for n in below)
+def _leads_to_answer(node: Node, replies: _Replies) -> bool:
+    """Whether this message, or a direct reply to it, is an answer that can be trained."""
+    nodes = [node, *(reply for reply, _ in replies.get(node.id, ()))]
+    return not node.withdrawn and any(n.message["role"] == "assistant" and not n.withdrawn for n in nodes)
+
+
+def _dropped(row: Record, reason: str) -> DroppedRecord:
+    return DroppedRecord(reason, number=row.number, place=row.place)

@@ -12,8 +12,8 @@ from looptrain.data.store.cache import Store
 from looptrain.errors import InputError
 
 
-class Part(NamedTuple):
-    """The rows that one source gives to a split."""
+class SourceRows(NamedTuple):
+    """The rows of one source that belong to a split."""
 
     source: int
     store: Store
@@ -21,9 +21,12 @@ class Part(NamedTuple):
 
 
 class Split:
-    """Rows on disk, one source after the other. A row is one example, or one for each turn."""
+    """The training rows or the held-out rows, indexed one source after another.
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    A row usually has one example. A chat whose turns are rendered separately has one for each turn.
+    """
+
+    def __init__(self, parts: Sequence[SourceRows]) -> None:
         self.parts = list(parts)
         self.starts = np.cumsum([0, *(len(part.positions) for part in parts)])
 
@@ -48,9 +51,11 @@ class Split:
         return self.example_field("length")
 
     def row_field(self, name: str) -> NDArray[Any]:
+        """One stored field, such as `digest`, for every row of the split."""
         return np.concatenate([store.rows[name][positions] for _, store, positions in self.parts])
 
     def example_field(self, name: str) -> NDArray[np.int64]:
+        """One stored field, such as `length`, for every example of the split."""
         fields = []
         for _, store, positions in self.parts:
             chosen = np.zeros(len(store), bool)
@@ -60,7 +65,10 @@ class Split:
 
 
 def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
-    """An order for `keys`. It comes from a hash, since NumPy's generators may change between versions."""
+    """Return indices that shuffle `keys`, by a hash of each key and the salts.
+
+    NumPy's generators are not used, since their output may change between versions.
+    """
     mixed = keys.astype(np.uint64)
     for salt in salts:  # a round of SplitMix64 for each
         mixed = mixed + np.uint64((salt + 1) * 0x9E3779B97F4A7C15 % 2**64)
@@ -71,7 +79,7 @@ def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that sum to `total` and follow the weights. None is 0 where that can be helped."""
+    """Divide `total` into whole numbers in proportion to the weights, with no 0 if that is possible."""
     exact = total * np.array(weights, float) / sum(weights)
     counts = exact.astype(int)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
@@ -83,9 +91,9 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 
 def hold_out(stores: Sequence[Store], eval_size: float, seed: int) -> tuple[Split, Split]:
-    """The training and evaluation splits. Every source gives rows to both, where it has enough."""
+    """Return the training and the held-out split. Each source with enough rows contributes to both."""
     sizes = [len(store) for store in stores]
-    spare = [size - 1 for size in sizes]
+    spare = [size - 1 for size in sizes]  # each source keeps at least one row to train on
     if eval_size > max(sum(spare), 0.999):
         raise InputError(
             f"data.eval_size is {eval_size:,}, but the data has only {sum(sizes):,} usable rows. "
@@ -95,28 +103,30 @@ def hold_out(stores: Sequence[Store], eval_size: float, seed: int) -> tuple[Spli
         quotas = apportion(int(eval_size), spare)
     else:
         quotas = [min(max(round(eval_size * size), eval_size > 0), size - 1) for size in sizes]
-    groups, sources = np.unique(
+    groups, source_counts = np.unique(
         np.concatenate([np.unique(s.rows["group"]) for s in stores]), return_counts=True
     )
     train, held = [], []
     for source, (store, quota) in enumerate(zip(stores, quotas, strict=True)):
         chosen = store.rows["held_out"] & (eval_size > 0)
         if not chosen.any() or chosen.all():
-            chosen = _choose(store.rows["group"], groups[sources > 1], quota, seed)
+            chosen = _choose_groups(store.rows["group"], groups[source_counts > 1], quota, seed)
         if eval_size >= 1 and not chosen.any():
-            chosen[:quota] = (
-                True  # all rows are one group, and a count was asked for: the overlap is reported
-            )
-        train.append(Part(source, store, np.flatnonzero(~chosen)))
-        held.append(Part(source, store, np.flatnonzero(chosen)))
+            # All rows are in one group, but the user asked for a count. The report warns of the overlap.
+            chosen[:quota] = True
+        train.append(SourceRows(source, store, np.flatnonzero(~chosen)))
+        held.append(SourceRows(source, store, np.flatnonzero(chosen)))
     return Split(train), Split(held)
 
 
-def _choose(row_groups: NDArray[Any], shared: NDArray[Any], quota: int, seed: int) -> NDArray[np.bool_]:
-    """Whole groups that come as near to `quota` rows as they can, and never all of them."""
+def _choose_groups(
+    row_groups: NDArray[Any], shared: NDArray[Any], quota: int, seed: int
+) -> NDArray[np.bool_]:
+    """Mark whole groups to hold out, as close to `quota` rows as possible and never all groups."""
     groups, sizes = np.unique(row_groups, return_counts=True)
     order = shuffled(groups, seed)
-    order = order[np.argsort(np.isin(groups[order], shared), kind="stable")]  # another source's rows go last
+    # Groups that another source has too come last, since that source might train on them.
+    order = order[np.argsort(np.isin(groups[order], shared), kind="stable")]
     taken = np.zeros(len(groups), bool)
     for index in order:
         if quota == 0:

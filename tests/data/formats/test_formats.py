@@ -229,7 +229,7 @@ def test_a_named_format_or_column_must_exist(prepare):
         ({"format": "alpaka"}, "no format alpaka"),
         ({"format": "sharegpt"}, "not sharegpt"),
         ({"columns": {"prompt": "Z"}}, 'no column "Z"'),
-        ({"columns": {"promt": "prompt"}}, "The parts are"),
+        ({"columns": {"promt": "prompt"}}, "keys of data.columns can be: input_ids, "),
     ]:
         with pytest.raises(InputError, match=message):
             prepare(SAME[:1], **settings)

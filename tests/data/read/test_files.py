@@ -10,14 +10,16 @@ import tracemalloc
 import openpyxl
 import pyarrow as pa
 import pytest
-import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from looptrain.data.read import json_rows
+from looptrain.data.read import json_stream
+from looptrain.data.read.decoding import text_file
+from looptrain.data.read.json_rows import json_rows
+from looptrain.data.read.known_columns import KnownColumns
+from looptrain.data.read.row import MAX_ROW_CHARACTERS
 from looptrain.data.read.table_rows import csv_rows
-from looptrain.data.records import MAX_ROW_CHARACTERS
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, targets, texts, word_tokenizer
 
@@ -36,6 +38,10 @@ def table(separator=",", header=("prompt", "completion"), rows=PAIRS):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *rows])
     return text.getvalue()
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
 
 
 def saved(write):
@@ -71,7 +77,7 @@ FILES = {
     "utf16.jsonl": LINES.encode("utf-16"),
     "unmarked.jsonl": LINES.encode("utf-16-be"),
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
-    "frames.jsonl.zst": b"".join(zstandard.compress(line.encode()) for line in LINES.splitlines(True)),
+    "frames.jsonl.zst": b"".join(zstd(line.encode()) for line in LINES.splitlines(True)),
     "clean.csv": table(),
     "crlf.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "windows.csv": table().encode("cp1252"),
@@ -219,7 +225,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
         ("cut.json", json.dumps(ROWS, indent=0)[:-2], "line 17: a comma or ] is missing"),
         ("syntax.json", '[\n{"prompt": "a",\n"completion" "b"}]', "line 3: not valid JSON"),
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
-        ("cut.jsonl.zst", zstandard.compress(LINES.encode())[:-12], "Cannot read"),
+        ("cut.jsonl.zst", zstd(LINES.encode())[:-12], "Cannot read"),
         ("false.parquet", LINES, "Cannot read"),
         ("russian.csv", "q,a\nпривет,здравствуйте\n".encode("cp1251"), "Save it as UTF-8"),
         ("old.xls", b"\xd0\xcf\x11\xe0", "no known kind"),
@@ -242,8 +248,8 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(prepare):
     ("name", "opening"), [("a.jsonl", LINES + '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n")]
 )
 def test_a_huge_row_is_refused_quickly_in_bounded_memory(prepare, name, opening):
-    frame = zstandard.compress(b"a" * MAX_ROW_CHARACTERS)
-    path = prepare.file(f"{name}.zst", zstandard.compress(opening.encode()) + frame * 100)
+    frame = zstd(b"a" * MAX_ROW_CHARACTERS)
+    path = prepare.file(f"{name}.zst", zstd(opening.encode()) + frame * 100)
     tracemalloc.start()
     start = time.process_time()
     with pytest.raises(InputError, match="larger than the limit of 16,000,000"):
@@ -259,7 +265,7 @@ def test_too_many_messages_are_refused(prepare):
 
 
 def test_a_text_file_is_cut_into_full_blocks_of_its_own_tokens(prepare, monkeypatch):
-    monkeypatch.setattr("looptrain.data.read.sources.CHUNK", 200)
+    monkeypatch.setattr("looptrain.data.read.text_rows.PASSAGE_CHARACTERS", 50)
     text = "the red sky\n\nis blue, the sky is red\n" * 40
     tokenizer = word_tokenizer()
     data = prepare(prepare.file("book.md", text.replace("\n", "\r\n")), tokenizer=tokenizer, max_length=33)
@@ -284,17 +290,17 @@ values = st.recursive(
     st.integers(1, 40),
 )
 def test_any_json_is_read_back_wherever_a_read_ends(prepare, monkeypatch, rows, layout, encoding, chunk):
-    monkeypatch.setattr(json_rows, "CHUNK", chunk)
+    monkeypatch.setattr(json_stream, "CHUNK", chunk)
     text = "\n".join(map(json.dumps, rows)) if layout == "lines" else json.dumps(rows, indent=layout)
     path = prepare.file("any.json", text.encode(encoding))
-    assert [
-        row.value for row in json_rows.json_rows(path, "train", lambda names: "text" in names, [])
-    ] == rows
+    known = KnownColumns([[frozenset(["text"])]])
+    assert [row.value for row in json_rows(text_file(path, None), "train", known)] == rows
 
 
 @seeded
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=6), st.sampled_from(",;\t|"), st.booleans())
 def test_any_table_is_read_back(prepare, pairs, separator, crlf):
     text = table(separator, rows=pairs).replace("\n", "\r\n" if crlf else "\n")
-    rows = csv_rows(prepare.file("any.csv", text), lambda names: "completion" in names, [])
+    known = KnownColumns([[frozenset(["completion"])]])
+    rows = csv_rows(text_file(prepare.file("any.csv", text), None), known).rows
     assert [tuple(row.value.values()) for row in rows] == pairs

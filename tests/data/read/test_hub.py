@@ -9,6 +9,7 @@ import pytest
 
 from looptrain.config.schema import SourceConfig
 from looptrain.data.read import sources
+from looptrain.data.read.known_columns import KnownColumns
 from looptrain.errors import InputError
 from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_tokenizer
@@ -108,7 +109,8 @@ def test_without_datasets_the_remedy_is_named(tmp_path, monkeypatch, stand_in, o
     for name in "state.json", "data-0.arrow":
         (tmp_path / name).touch()
     monkeypatch.setitem(sys.modules, "datasets", stand_in)
-    monkeypatch.setattr(sources, "_hub_commit", lambda _: COMMIT)
-    [read] = sources.find_origin(SourceConfig(path="team/set" if on_hub else str(tmp_path)), []).readers
+    monkeypatch.setattr(sources, "hub_commit", lambda _: COMMIT)
+    source = SourceConfig(path="team/set" if on_hub else str(tmp_path))
+    [open_rows] = sources.find_source(source, KnownColumns([])).openers
     with pytest.raises(InputError, match="needs the datasets package.*`pip install --upgrade datasets`"):
-        next(read())
+        next(open_rows().rows)

@@ -1,0 +1,74 @@
+"""The kinds of record that a row becomes. Later stages see only these, and never the file's format."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from looptrain.data.read.row import Passage
+
+# Every message has `role` and `content`. An assistant's may add `reasoning`, `tool_calls` and `train`
+# (False keeps it out of the loss), and a tool's may add `name` and `tool_call_id`.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What all kinds of record have in common."""
+
+    number: int = 0  # the row's number in its source, from 1
+    place: str = ""  # the file and line, for error messages
+    changes: Set[str] = frozenset()  # how the row was altered, in phrases that the report counts
+
+
+@dataclass(frozen=True)
+class ChatRecord(Record):
+    """A conversation, to be rendered with the chat template."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    system: str | None = None  # goes before the messages
+    split_group: str | None = None  # records with the same value are all trained on, or all held out
+
+
+@dataclass(frozen=True)
+class PairRecord(ChatRecord):
+    """A chat of one prompt and one plain answer, which can also be trained without a chat template."""
+
+
+@dataclass(frozen=True)
+class TextRecord(Record):
+    """Text that is trained as it is, without a chat template."""
+
+    segments: list[tuple[str, bool]]  # each piece of the text, and whether it is a target
+    add_eos: bool = True
+
+
+@dataclass(frozen=True)
+class TokensRecord(Record):
+    """A row that is already tokenized."""
+
+    sequences: list[tuple[list[int], list[bool]]]  # token ids, and whether each is a target
+    held_out: bool = False  # marked as `eval` by `inspect --dump`
+    continues: bool = False  # belongs to the same row as the record before it
+
+
+@dataclass(frozen=True)
+class PassageRecord(Record):
+    """A piece of a text file, to be cut into blocks of `max_length` tokens."""
+
+    passage: Passage
+
+
+@dataclass(frozen=True)
+class DroppedRecord(Record):
+    """A valid row with nothing to train on. It is only counted."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class ErrorRecord(Record):
+    """A broken row. `data.bad_rows` decides whether it stops the run or is skipped."""
+
+    problem: str
+    notice: str | None = None  # a warning to show if it is skipped

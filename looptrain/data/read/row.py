@@ -1,0 +1,40 @@
+"""What every reader returns, and the limits on one row."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 100
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
+
+
+class RowError(Exception):
+    """A problem with one row, which `data.bad_rows` may skip. The file and line are added later."""
+
+    def __init__(self, problem: str, notice: str | None = None) -> None:
+        super().__init__(problem)
+        self.notice = notice  # a warning to show if the row is skipped
+
+
+class Row(NamedTuple):
+    """One row as it was saved."""
+
+    place: str  # the file and line, for error messages
+    value: Any  # usually a dict of columns; else any JSON value, a Passage, or the RowError from reading it
+
+
+class Passage(NamedTuple):
+    """A piece of a text file. The whole file may be too large to tokenize at once."""
+
+    # Tokenized with the piece and then discarded, since many tokenizers add a space at the start of a text.
+    previous_character: str
+    text: str
+    is_last: bool
+
+
+class FileRows(NamedTuple):
+    """An opened file: its rows, which are read on demand, and warnings about how it is being read."""
+
+    rows: Iterator[Row]
+    notices: Sequence[str] = ()
