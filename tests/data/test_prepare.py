@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,7 @@ def test_the_split_is_disjoint_and_of_the_size_asked_for(prepare, eval_size, cou
 def test_the_seed_fixes_the_split(prepare):
     runs = [prepare(sums(100), eval_size=10, train={"seed": seed}) for seed in (5, 5, 6)]
     assert rows_of(runs[0].eval) == rows_of(runs[1].eval) != rows_of(runs[2].eval)
+    assert rows_of(runs[0].eval) == [8, 17, 23, 24, 25, 28, 42, 52, 71, 90]  # resuming relies on these
     assert runs[0].fingerprint == runs[1].fingerprint != runs[2].fingerprint
 
 
@@ -35,7 +37,8 @@ def test_duplicates_stay_on_one_side_or_are_dropped(prepare):
     data = prepare(rows, eval_size=20)
     assert not set(texts(data)) & set(texts(data, data.eval))
     assert (len(data.eval), data.report.duplicates, data.report.eval_overlap) == (20, 40, 0)
-    assert prepare(rows, dedupe=True).report.dropped == {"duplicate": 40}
+    deduped = prepare(rows, dedupe=True)
+    assert (rows_of(deduped.train), deduped.report.dropped) == (list(range(1, 41)), {"duplicate": 40})
 
 
 def test_a_tiny_file_of_equal_rows_still_trains(prepare):
@@ -49,6 +52,7 @@ def test_a_tiny_file_of_equal_rows_still_trains(prepare):
 def test_evaluation_rows_that_are_training_rows_are_counted_and_warned_of(prepare):
     data = prepare(sums(10), eval_path=str(prepare.file("test.jsonl", sums(15)[7:])), limit=9, eval_size=0.5)
     assert (len(data.train), len(data.eval), data.report.eval_overlap) == (9, 8, 2)
+    assert set(texts(data)) & set(texts(data, data.eval)) == set(texts(data)[7:])
     assert any("overlaps training in 2 of its 8 rows" in text for text in data.report.warnings)
 
 
@@ -115,8 +119,21 @@ def test_the_cache_follows_the_data_the_template_the_tokenizer_and_the_settings(
     assert targets(prepare([row | {"completion": "cot"}])) == [f"cot{END}"]
     assert texts(prepare([row], template="X" + TEMPLATE))[0].startswith("X")
     (grown := make_tokenizer()).add_tokens(["cat"])
-    assert prepare([row], tokenizer=grown).report.targets == 2
-    assert prepare([row], train_on="all").report.targets > first.report.targets
+    [example] = examples(prepare([row], tokenizer=grown).train)
+    assert example.input_ids[example.is_target].tolist() == grown.convert_tokens_to_ids(["cat", END])
+    assert targets(prepare([row], train_on="all")) == [f"user\na{END}\n<|im_start|>assistant\ncat{END}"]
+
+
+@pytest.mark.parametrize("stage", ["read", "formats", "render", "store"])
+def test_the_cache_follows_the_code_of_every_stage(prepare, builds, monkeypatch, tmp_path, stage):
+    code = shutil.copytree(Path(source.__file__).parent, tmp_path / "code")
+    monkeypatch.setattr(source, "__file__", str(code / "source.py"))
+    prepare(sums(2))
+    prepare(sums(2))
+    assert len(builds) == 1
+    (code / stage / "__init__.py").write_text("# edited")
+    prepare(sums(2))
+    assert len(builds) == 2
 
 
 def test_the_fingerprint_ignores_the_path(prepare):

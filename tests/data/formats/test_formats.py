@@ -54,7 +54,9 @@ def test_one_exchange_in_any_format(prepare, row):
 def test_alpaca_with_input_system_and_history(prepare):
     row = {"system": "S", "history": [["u1", "a1"]], "instruction": "Do", "input": "this", "output": "a2"}
     spelled_out = {"messages": [say("system", "S"), *chat("u1", "a1", "Do\n\nthis", "a2")["messages"]]}
-    assert prepare([row]).fingerprint == prepare([spelled_out]).fingerprint
+    data = prepare([row])
+    assert (texts(data), targets(data)) == (texts(prepare([spelled_out])), [f"a1{END}", f"a2{END}"])
+    assert texts(data)[0].startswith(f"<|im_start|>system\nS{END}\n<|im_start|>user\nu1{END}")
 
 
 def test_answers_inside_a_prompt_are_not_trained(prepare):

@@ -20,6 +20,7 @@ from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
 from looptrain.data.read.table_rows import csv_rows
+from looptrain.data.render.renderer import UNREADABLE
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, targets, texts, word_tokenizer
 
@@ -78,6 +79,11 @@ FILES = {
     "unmarked.jsonl": LINES.encode("utf-16-be"),
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
     "frames.jsonl.zst": b"".join(zstd(line.encode()) for line in LINES.splitlines(True)),
+    "utf32.jsonl": LINES.encode("utf-32"),
+    "misnamed.jsonl": gzip.compress(LINES.encode()),
+    "unpacked.jsonl.gz": LINES,
+    "LOUD.JSONL.ZSTD": zstd(LINES.encode()),
+    "commented.json": "// made by hand\n" + json.dumps(ROWS, indent=1).replace("}\n]", "},\n]"),
     "clean.csv": table(),
     "crlf.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "windows.csv": table().encode("cp1252"),
@@ -176,7 +182,7 @@ def test_a_value_is_not_taken_for_the_header(prepare, rows):
 def test_a_workbook_rounds_halves_away_from_zero(prepare, value, number_format, shown):
     book = workbook(["q", "a"], ["a", value], ["no answer"], number_format=number_format)
     data = prepare(prepare.file("n.xlsx", book))
-    assert (targets(data), sum(data.report.dropped.values())) == ([f"{shown}{END}"], 1)
+    assert (targets(data), data.report.dropped) == ([f"{shown}{END}"], {"no answer to train": 1})
 
 
 def test_a_table_of_one_column(prepare):
@@ -188,6 +194,81 @@ def test_numbers_keep_their_spelling(prepare):
     assert targets(prepare(prepare.file("n.jsonl", lines))) == [f"1.50{END}", f"0{END}", f"false{END}"]
     book = workbook(["q", "a"], ["a", 7], ["b", 0.1 + 0.2], ["c", 42.0], number_format="000")
     assert targets(prepare(prepare.file("n.xlsx", book))) == [f"007{END}", f"0.3{END}", f"42{END}"]
+
+
+def test_an_array_keeps_what_a_line_keeps(prepare):
+    array = '[{"q": "a", "a": 1e3, "gap": NaN}, {"q": "b", "a": 0.00000010}, {"q": "c", "a": "two\nlines"}]'
+    assert targets(prepare(prepare.file("n.json", array))) == [
+        f"{answer}{END}" for answer in ("1e3", "0.00000010", "two\nlines")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "answer"),
+    [("cp1250", "Żółta łódź"), ("cp1251", "Жёлтая лодка"), ("gbk", "黄色的船"), ("shift_jis", "黄色い船")],
+)
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.csv.gz"])
+def test_a_named_encoding_is_used(prepare, name, encoding, answer):
+    text = f"q,a\nx,{answer}\n" if ".csv" in name else f'{{"q": "x", "a": "{answer}"}}\n'
+    content = text.encode(encoding)
+    data = prepare(
+        prepare.file(name, gzip.compress(content) if ".gz" in name else content), encoding=encoding
+    )
+    assert (targets(data), data.report.warnings) == ([f"{answer}{END}"], [])
+
+
+def test_each_source_has_its_own_encoding_and_a_change_is_not_hidden_by_the_cache(prepare):
+    path = str(prepare.file("rows.csv", b"q,a\nx,\xe8\n"))
+    data = prepare(encoding="cp1250", sources=[{"path": path}, {"path": path, "encoding": "cp1251"}])
+    assert targets(data) == [f"č{END}", f"и{END}"]
+
+
+def test_a_guess_of_windows_1252_is_announced_with_the_setting_that_overrides_it(prepare):
+    [warning] = prepare(prepare.file("windows.csv", FILES["windows.csv"])).report.warnings
+    assert "windows.csv is not UTF-8, and was read as Windows-1252" in warning and "data.encoding" in warning
+
+
+def test_an_accent_after_megabytes_of_ascii_decides_the_encoding(prepare):
+    path = prepare.file("late.txt", b"plain words\n" * 300_000 + "Le café est fermé.".encode("cp1252"))
+    with text_file(path, None).open() as file:
+        assert file.read().endswith("Le café est fermé.")
+
+
+def test_a_bad_byte_in_an_unused_column_does_not_garble_the_rest(prepare):
+    content = LINES.encode().replace(b"}", b', "note": "\xe9"}', 1)
+    assert texts(prepare(prepare.file("stray.jsonl", content))) == EXPECTED
+
+
+def test_naming_utf_8_still_drops_the_byte_order_mark(prepare):
+    path = prepare.file("book.txt", "low tide".encode("utf-8-sig"))
+    assert texts(prepare(path, encoding="UTF8")) == [f"low tide{END}"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_wrong_encoding_names_the_file_and_the_setting(prepare, encoding):
+    with pytest.raises(InputError, match="windows.csv.*data.encoding"):
+        prepare(prepare.file("windows.csv", FILES["windows.csv"]), encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["cp-nothing", "base64"])
+def test_a_name_that_is_no_text_encoding_is_refused(prepare, encoding):
+    with pytest.raises(InputError, match="data.encoding.*text encoding"):
+        prepare(ROWS, encoding=encoding)
+
+
+def test_a_limit_counts_rows_across_files_and_leaves_later_files_unopened(prepare):
+    prepare.file("set/1.jsonl", ROWS[:2])
+    prepare.file("set/2.csv", table(rows=PAIRS[2:]))
+    prepare.file("set/3.parquet", "damaged")
+    data = prepare(prepare.folder / "set", limit=3)
+    assert (texts(data), [example.row for example in examples(data.train)]) == (EXPECTED[:3], [1, 2, 3])
+    assert data.report.sources[0]["format"] == "prompt_completion"
+
+
+def test_a_header_is_found_by_the_columns_that_the_user_names(prepare):
+    path = prepare.file("faq.csv", "Stand;Mai 2024\n" + table(";", header=("Frage", "Antwort")))
+    data = prepare(path, columns={"prompt": "frage", "completion": "Antwort"})
+    assert (texts(data), data.report.warnings) == (EXPECTED, ["faq: 1 line above the header was not read."])
 
 
 def test_unused_fields_may_hold_anything_and_a_line_separator_is_text(prepare):
@@ -214,7 +295,9 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
     with pytest.raises(InputError, match=f"{name}, {message}.*bad_rows"):
         prepare(prepare.file(name, content))
     data = prepare(prepare.folder / name, bad_rows="skip")
-    assert (texts(data), sum(data.report.dropped.values()), data.report.rows) == (EXPECTED, 1, 5)
+    assert (texts(data), data.report.rows) == (EXPECTED, 5)
+    number = 1 if name in ("first.jsonl", "lacks.jsonl") else 5
+    assert data.report.sources[0]["dropped"] == {UNREADABLE: {"count": 1, "rows": [number]}}
 
 
 @pytest.mark.parametrize(
@@ -227,7 +310,11 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
         ("cut.jsonl.zst", zstd(LINES.encode())[:-12], "Cannot read"),
         ("false.parquet", LINES, "Cannot read"),
-        ("russian.csv", "q,a\nпривет,здравствуйте\n".encode("cp1251"), "Save it as UTF-8"),
+        (
+            "russian.csv",
+            "q,a\nпривет,здравствуйте\n".encode("cp1251"),
+            "Save it as UTF-8, or set data.encoding",
+        ),
         ("old.xls", b"\xd0\xcf\x11\xe0", "no known kind"),
         ("two.json", json.dumps({"a": ROWS, "b": ROWS}), 'split = "a"'),
         ("twice.csv", "prompt,answer,answer\na,b,c\n", "more than one way"),

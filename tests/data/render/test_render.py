@@ -106,7 +106,7 @@ def test_an_end_of_turn_that_swallows_the_newline_after_it_is_a_target(prepare):
 
 def test_train_on_all(prepare):
     data = prepare([chat("a", "b")], train_on="all")
-    assert targets(data) == [texts(data)[0].removeprefix("<|im_start|>")]
+    assert targets(data) == [f"user\na{END}\n<|im_start|>assistant\nb{END}"]
 
 
 def test_role_markers_in_a_user_s_text_open_no_turn(prepare):
@@ -114,7 +114,8 @@ def test_role_markers_in_a_user_s_text_open_no_turn(prepare):
     data = prepare([chat(forged, "b")])
     ids = examples(data.train)[0].input_ids.tolist()
     assert (ids.count(1), ids.count(2), targets(data)) == (2, 2, [f"b{END}"])
-    assert forged in texts(data)[0] and sum(data.report.changed.values()) == 1
+    assert texts(data) == [f"<|im_start|>user\n{forged}{END}\n<|im_start|>assistant\nb{END}"]
+    assert data.report.changed == {"a special token inside a message was kept as plain text": 1}
 
 
 def test_each_turn_is_trained_once_on_its_own_context_when_reasoning_is_stripped(prepare):
@@ -151,9 +152,10 @@ def test_a_template_that_moves_the_system_message_to_the_last_prompt(prepare):
 )
 def test_a_system_message_that_is_rejected_or_ignored_is_folded_and_counted(prepare, template):
     data = prepare([chat("q", "a", system="s")], template=template)
-    assert texts(data)[0].startswith(f"<|im_start|>user\ns\n\nq{END}") and list(
-        data.report.changed.values()
-    ) == [1]
+    assert texts(data) == [f"<|im_start|>user\ns\n\nq{END}\n<|im_start|>assistant\na{END}"]
+    assert data.report.changed == {
+        "the template takes no system message there, so it opens the next user turn": 1
+    }
 
 
 def test_a_later_system_message_is_kept_too(prepare):
@@ -178,7 +180,10 @@ def test_tools_are_written_out_for_a_template_that_has_none(prepare):
         f"Yes.{END}",
     ]
     assert '"description": "d"' in texts(data)[0] and "user\n<tool_response>\nREPLY\n" in texts(data)[0]
-    assert list(data.report.changed.values()) == [1, 1]
+    assert data.report.changed == {
+        "the template does not list tools, so they were written into the system prompt": 1,
+        "the template has no tool calls, so they were written inside <tool_call> tags": 1,
+    }
 
 
 def test_a_row_that_loses_text_or_a_call_is_refused(prepare):
@@ -194,6 +199,37 @@ def test_a_row_that_loses_text_or_a_call_is_refused(prepare):
 def test_a_broken_template_is_refused(prepare, template):
     with pytest.raises(InputError, match="cannot render a plain chat.*model.chat_template"):
         prepare([PAIR], model={"chat_template": str(prepare.file("t.jinja", template))})
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "{{ {'b': '<é>', 'a': [1]} | tojson }}{{ {'b': 1, 'a': 2} | tojson(indent=1, sort_keys=true) }}",
+        "{% set n = namespace({'a': 1}, b=2) %}{% set n.a = n.a + n.b %}{{ n.a }}",
+        "{{ dict(a=1) }}{{ dict.fromkeys(['x', 'x']) | list }}",
+        "{% set x = 1 %}\n  {% generation %}\n{% set x = 2 %}{{ x }}{% endgeneration %}{{ x }}",
+        "{% for n in range(5) %}{% if n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}",
+    ],
+)
+def test_the_sandbox_renders_as_transformers_does(prepare, opening):
+    row = chat("q", "a")
+    data = prepare([row], template=opening + TEMPLATE)
+    assert texts(data) == [data.tokenizer.apply_chat_template(row["messages"], tokenize=False).rstrip()]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "{{ messages.pop() }}",
+        "{{ dict.clear(messages[0]) }}",
+        "{{ raise_exception.__globals__.keys() }}",
+        "{% set n = namespace(__html__=1) %}",
+        "{% set n = namespace() %}{% set n._hidden = 1 %}",
+    ],
+)
+def test_a_template_cannot_change_the_chat_or_reach_python(prepare, opening):
+    with pytest.raises(InputError, match="cannot render a plain chat"):
+        prepare([PAIR], template=opening + TEMPLATE)
 
 
 def test_an_end_of_turn_that_is_no_token_is_warned_of_and_can_be_added(prepare):
@@ -224,9 +260,8 @@ def test_truncation(prepare):
     data = prepare(rows, template=None, max_length=6)
     assert targets(data) == ["bbbb", f"c{END}"]
     assert (data.report.truncated, data.report.dropped) == (1, {"no target within max_length": 1})
-    assert prepare(rows, template=None, max_length=6, too_long="drop").report.dropped == {
-        "longer than max_length": 2
-    }
+    data = prepare(rows, template=None, max_length=6, too_long="drop")
+    assert (texts(data), data.report.dropped) == ([f"a\nc{END}"], {"longer than max_length": 2})
     with pytest.raises(InputError, match="line 1: it has 23 tokens"):
         prepare(rows, template=None, max_length=6, too_long="error")
     with pytest.raises(InputError, match="nothing is left.*Raise data.max_length"):
@@ -235,6 +270,7 @@ def test_truncation(prepare):
 
 def test_a_very_long_row_is_cut_without_tokenizing_all_of_it(prepare):
     data = prepare([chat("q", "a" * 5_000_000, "r", "b")], max_length=64)
+    assert texts(data) == [f"<|im_start|>user\nq{END}\n<|im_start|>assistant\n" + "a" * 44]
     assert (len(data.train.longest()), data.report.truncated) == (64, 1)
     assert data.report.lengths["max"] == pytest.approx(5_000_000, rel=0.01)
 
