@@ -48,6 +48,7 @@ class Template:
         self._variables = tokenizer.special_tokens_map | {"documents": None}
         self._tokens = {token for token in tokenizer.get_added_vocab() if token.strip()}
         patterns = map(re.escape, sorted(self._tokens, key=len, reverse=True))
+        # A marker is an added token, or any text that looks like one, such as <end> or [INST].
         self._marker = re.compile("|".join([*patterns, r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
         self._needs_content_parts = self._needs_arguments_as_json = False
         self._reasoning_delimiters: list[str] = []  # around reasoning, if the template leaves it out
@@ -121,19 +122,12 @@ class Template:
         if not whole.startswith(prompt[:start]):
             return None
         first_difference = start + len(commonprefix([prompt[start:], whole[start : len(prompt)]]))
-        first_difference = next(
-            (
-                m.start()
-                for m in self._marker.finditer(prompt, start)
-                if m.start() < first_difference < m.end()
-            ),
-            first_difference,
-        )
-        return (
-            whole[first_difference:]
-            if re.fullmatch(r"\s*|.*(think|thought).*", prompt[first_difference:], re.DOTALL | re.I)
-            else None
-        )
+        for marker in self._marker.finditer(prompt, start):
+            if marker.start() < first_difference < marker.end():  # never split a special token
+                first_difference = marker.start()
+                break
+        is_reasoning = re.fullmatch(r"\s*|.*(think|thought).*", prompt[first_difference:], re.DOTALL | re.I)
+        return whole[first_difference:] if is_reasoning else None
 
     def _in_template_form(self, message: Message) -> Message:
         """Rewrite a message with the keys and types that this template expects."""
@@ -178,7 +172,7 @@ class Template:
         self.end_of_turn: str = markers[-1][0] if markers else self._added_stop.strip()
         self.stops = [self.end_of_turn]
         if not contains_text(self.last_turn([_QUESTION, _ANSWER])[1], "Za1"):
-            raise ValueError("its generation prompt contains_text the answer")
+            raise ValueError("its generation prompt contains the answer")
 
     def _next_turn_token(self, following: str) -> str:
         """The stop token for a template with no end-of-turn: the token that starts the next turn, or EOS."""
@@ -186,6 +180,7 @@ class Template:
         return following[: marker.end()] if marker and marker[0] in self._tokens else self._eos
 
     def _probe_tools(self) -> None:
+        """Find whether the template prints tools, calls and replies, and what ends a call."""
         chat: list[Message] = [_QUESTION, _CALLING, _REPLY]
         self.lists_tools = self._prints("Zd1", lambda: self.render(chat[:1], _TOOLS, prompt=True))
         self._needs_arguments_as_json = not self._prints("Zv1", lambda: self.last_turn(chat[:2], _TOOLS)[1])
@@ -199,6 +194,7 @@ class Template:
             self.stops += self._marker.findall(self.last_turn(chat[:2], _TOOLS)[1])[-1:]
 
     def _probe_reasoning(self) -> None:
+        """Find whether the template prints reasoning, and whether it needs `enable_thinking` to do so."""
         chat: list[Message] = [_QUESTION, _ANSWER | {"reasoning": "Zr1"}]
 
         def continued(think: bool) -> str:
