@@ -121,6 +121,8 @@ class _RowConverter:
             if not messages:
                 return DroppedRecord("no answer to train")
             system, changes = self._system_prompt(row, own_system)
+            if system is None and not changes and messages == record.messages:
+                return record  # the usual case, and copying a record is slow
             return replace(record, messages=messages, system=system, changes=record.changes | changes)
         if isinstance(record, TreeRecord):
             system, changes = self._system_prompt(row, None)

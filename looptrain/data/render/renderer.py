@@ -4,9 +4,9 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from tokenizers import Encoding
@@ -49,8 +49,7 @@ class RenderSettings:
     pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
 
 
-@dataclass(frozen=True)
-class RenderedRow:
+class RenderedRow(NamedTuple):
     """One row's examples, with what happened to it. A dropped row has no examples and is only counted."""
 
     number: int
@@ -66,8 +65,7 @@ class RenderedRow:
     held_out: bool = False
 
 
-@dataclass(frozen=True)
-class _Draft:
+class _Draft(NamedTuple):
     """A record that has been written as text and is waiting to be tokenized."""
 
     record: Record
@@ -246,13 +244,13 @@ class Renderer:
         )
         if draft.problem:
             notice = record.notice if isinstance(record, ErrorRecord) else None
-            return replace(row, dropped=UNREADABLE, error=f"{record.place}: {draft.problem}.", notice=notice)
+            return row._replace(dropped=UNREADABLE, error=f"{record.place}: {draft.problem}.", notice=notice)
         if isinstance(record, DroppedRecord):
-            return replace(row, dropped=record.reason)
+            return row._replace(dropped=record.reason)
         if too_long and self._settings.too_long == "drop":
-            return replace(row, examples=(), dropped="longer than max_length")
+            return row._replace(examples=(), dropped="longer than max_length")
         if not examples:
-            return replace(row, dropped="no target within max_length" if too_long else "no answer to train")
+            return row._replace(dropped="no target within max_length" if too_long else "no answer to train")
         return row
 
 

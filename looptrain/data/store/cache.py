@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +103,7 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
             digest = _digest(part.tobytes() for e in row.examples for part in (e.input_ids, e.is_target))
             if dedupe and not row.dropped:
                 if digest in seen:
-                    row = replace(row, dropped="duplicate")
+                    row = row._replace(dropped="duplicate")
                 seen.add(digest)
             counts.add(row, stops)
             if row.uncut_length:
@@ -113,7 +113,7 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
             group = digest if row.split_group is None else _digest([row.split_group.encode(errors="replace")])
             append("rows", (row.number, example_count, len(row.examples), digest, group, row.held_out))
             for example in row.examples:
-                append("examples", (token_count, len(example), example.targets))
+                append("examples", (token_count, len(example), np.count_nonzero(example.is_target)))
                 append("tokens", example.input_ids)
                 append("targets", example.is_target)
                 token_count, example_count = token_count + len(example), example_count + 1
