@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from looptrain.batching.collators import collate
 from looptrain.batching.layout import Layout
+from looptrain.batching.step import examples_of, ungrouped
 from looptrain.batching.tree import build_tree, count_nodes, input_tokens
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
@@ -150,8 +151,9 @@ def test_each_target_is_predicted_from_its_own_context(rows, packing):
     examples = [example(row, first_target=len(row) // 2) for row in rows]
     batch = collate(examples, packing)
     tokens = batch.inputs["input_ids"].flatten()
-    assert batch.weights.sum() == sum(each.targets for each in examples)
-    for each, predictions in zip(examples, batch.predictions, strict=True):
+    assert batch.repeats.sum() == sum(each.targets for each in examples)
+    for index, each in enumerate(examples):
+        predictions = batch.prediction_of_target[batch.example_of_target == index]
         targets = np.flatnonzero(each.is_target)
         assert batch.target_ids[predictions].tolist() == each.input_ids[targets].tolist()
         assert tokens[batch.predictors[predictions]].tolist() == each.input_ids[targets - 1].tolist()
@@ -170,8 +172,8 @@ def test_each_target_is_predicted_from_its_own_context(rows, packing):
 )
 def test_a_layout_holds_each_example_once_within_its_cap(rows, packing, cap, passes, world_size):
     examples = [example(row) for row in rows]
-    ranks = Layout(packing, cap, passes, world_size).split(examples)
-    micro_batches = [micro_batch for rank in ranks for micro_batch in rank]
+    ranks = Layout(packing, cap, passes, world_size).split(ungrouped(examples))
+    micro_batches = [examples_of(micro_batch) for rank in ranks for micro_batch in rank]
     assert len(ranks) == world_size and len({len(rank) for rank in ranks}) == 1
     assert sorted(id(each) for micro_batch in micro_batches for each in micro_batch) == sorted(
         map(id, examples)
@@ -185,9 +187,12 @@ def test_ranks_get_even_work_and_whole_families():
         [example([family] * 50 + [member, 9, 9]) for member in range(10, 14)] for family in (3, 4, 5, 6)
     ]
     ranks = Layout("tree", 1000, 2, 2).split(
-        [each for members in zip(*families, strict=True) for each in members]
+        ungrouped(each for members in zip(*families, strict=True) for each in members)
     )
-    assert [[count_nodes(micro_batch) for micro_batch in rank] for rank in ranks] == [[58, 58], [58, 58]]
+    assert [[count_nodes(examples_of(micro_batch)) for micro_batch in rank] for rank in ranks] == [
+        [58, 58],
+        [58, 58],
+    ]
 
 
 def test_tokens_after_the_last_target_are_not_computed():

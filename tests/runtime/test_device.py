@@ -4,7 +4,7 @@ import torch
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.quantization import loading_options
-from looptrain.runtime import device
+from looptrain.runtime import device, memory
 from looptrain.runtime.device import Hardware, choose
 
 A100, T4 = Hardware(cuda_capability=(8, 0)), Hardware(cuda_capability=(7, 5), flash_attention=True)
@@ -61,15 +61,15 @@ def test_mps_memory_is_read_and_released_when_short(monkeypatch, held, releases)
     for name, value in {"driver_allocated": held, "current_allocated": 30, "recommended_max": 100}.items():
         monkeypatch.setattr(torch.mps, f"{name}_memory", lambda value=value: value)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: released.append(1))
-    device.release_cache_if_short(mps)
-    assert (device.memory_in_use(mps), device.free_bytes(mps), len(released)) == ((30, held), 70, releases)
+    memory.release_cache_if_short(mps)
+    assert (memory.memory_in_use(mps), memory.free_bytes(mps), len(released)) == ((30, held), 70, releases)
 
 
 def test_a_real_failure_to_allocate_is_recognized():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8)
-    assert device.is_out_of_memory(caught.value)
-    assert not device.is_out_of_memory(RuntimeError("shapes do not match"))
+    assert memory.is_out_of_memory(caught.value)
+    assert not memory.is_out_of_memory(RuntimeError("shapes do not match"))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_real_failure_to_allocate_is_recognized():
     ],
 )
 def test_the_words_that_mean_out_of_memory(message, is_memory):
-    assert device.is_out_of_memory(RuntimeError(message)) is is_memory
+    assert memory.is_out_of_memory(RuntimeError(message)) is is_memory
 
 
 def test_a_flash_attn_that_was_built_for_another_torch_is_not_used(monkeypatch, tmp_path):

@@ -107,7 +107,7 @@ import sys, time
 from pathlib import Path
 from looptrain import cli
 from looptrain.training.run import Run
-Run.save = lambda run: (Path(run.folder.path, "saving").touch(), time.sleep(100))
+Run.save = lambda run: (Path(run.config.train.output_dir, "saving").touch(), time.sleep(100))
 sys.exit(cli.main())
 """
 

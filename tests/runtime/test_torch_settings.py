@@ -11,7 +11,7 @@ import looptrain
 from looptrain.inference import result
 from looptrain.inference.generate import generate
 from looptrain.kernels.attention.tree_attention import TreeAttention
-from looptrain.kernels.decoder_layers import Layers
+from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.runtime import processes
 from looptrain.runtime import torch_settings as backends
 from looptrain.runtime.device import Hardware
@@ -108,7 +108,7 @@ def test_a_recomputed_layer_draws_the_same_mask_on_mps(monkeypatch):
             layer.mlp.register_forward_hook(
                 lambda _, __, output: output * (torch.rand(output.shape, generator=generator) > 0.5)
             )
-        Layers(model, TreeAttention(), device).recomputed = recomputed
+        DecoderLayers(model, TreeAttention(make_model().config), device).recomputed = recomputed
         generator.manual_seed(0)
         tokens = torch.arange(3, 12)[None]
         model(tokens, labels=tokens, use_cache=False).loss.backward()

@@ -14,7 +14,7 @@ CLIENT = """
 import json, multiprocessing, sys, torch
 from transformers import LlamaForCausalLM
 from looptrain.config.schema import ModelConfig
-from looptrain.data.tokenizer import load_tokenizer
+from looptrain.data.render.tokenizer import load_tokenizer
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model

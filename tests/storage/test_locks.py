@@ -17,11 +17,11 @@ fcntl = pytest.importorskip("fcntl")
 ON_ANOTHER_HOST = """
 import errno, fcntl, pathlib, socket, sys
 socket.gethostname = lambda: "another-host"
-from looptrain import locks, rundir
+from looptrain.storage import locks
 def unsupported(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 fcntl.flock, locks.LEASE_SECONDS = unsupported, 2.0
-with locked(pathlib.Path(sys.argv[1])):
+with locks.locked_folder(pathlib.Path(sys.argv[1])):
     print("held", flush=True)
     sys.stdin.read()
 """
