@@ -204,7 +204,7 @@ def test_a_short_soak(tmp_path, processes, kills):
 def test_a_cpu_run_uses_all_cores_unless_the_user_set_a_number(tiny_run, monkeypatch, environment, threads):
     parent = SimpleNamespace(environ=lambda: environment, cmdline=lambda: ["accelerate", "launch"])
     chosen = [None]
-    monkeypatch.setattr("looptrain.runtime.processes.launcher", lambda: parent)
+    monkeypatch.setattr("looptrain.runtime.launcher.launcher", lambda: parent)
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
     monkeypatch.setattr("torch.set_num_threads", chosen.append)
