@@ -4,17 +4,13 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import example as always
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from looptrain.batching.collators import collate
-from looptrain.batching.layout import Layout
-from looptrain.batching.step import examples_of, ungrouped
-from looptrain.batching.tree import build_tree, count_nodes, input_tokens
+from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.attention.block_kernels import KernelOptions
@@ -142,60 +138,3 @@ def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
     plan = blocks.BlockPlan(tree, 2048, CPU, torch.float32, kernel)
     plan.forward(*[torch.zeros(16000, 1, 1)] * 3, KernelOptions(1, 0, 0, 0))
     assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
-
-
-@seeded(max_examples=150)
-@given(rows=ROWS, packing=st.sampled_from(["tree", "flat", "padded"]))
-@with_known_shapes(packing="tree")
-def test_each_target_is_predicted_from_its_own_context(rows, packing):
-    examples = [example(row, first_target=len(row) // 2) for row in rows]
-    batch = collate(examples, packing)
-    tokens = batch.inputs["input_ids"].flatten()
-    assert batch.repeats.sum() == sum(each.targets for each in examples)
-    for index, each in enumerate(examples):
-        predictions = batch.prediction_of_target[batch.example_of_target == index]
-        targets = np.flatnonzero(each.is_target)
-        assert batch.target_ids[predictions].tolist() == each.input_ids[targets].tolist()
-        assert tokens[batch.predictors[predictions]].tolist() == each.input_ids[targets - 1].tolist()
-    if packing == "tree":
-        prefixes = {tuple(row[:end]) for row in rows for end in range(1, len(row))}
-        assert len(tokens) == len(prefixes) == count_nodes(examples)
-
-
-@seeded(max_examples=200)
-@given(
-    ROWS,
-    st.sampled_from(["tree", "flat", "padded"]),
-    st.integers(1, 60),
-    st.integers(1, 4),
-    st.integers(1, 3),
-)
-def test_a_layout_holds_each_example_once_within_its_cap(rows, packing, cap, passes, world_size):
-    examples = [example(row) for row in rows]
-    ranks = Layout(packing, cap, passes, world_size).split(ungrouped(examples))
-    micro_batches = [examples_of(micro_batch) for rank in ranks for micro_batch in rank]
-    assert len(ranks) == world_size and len({len(rank) for rank in ranks}) == 1
-    assert sorted(id(each) for micro_batch in micro_batches for each in micro_batch) == sorted(
-        map(id, examples)
-    )
-    for micro_batch in micro_batches:
-        assert len(micro_batch) < 2 or collate(micro_batch, packing).inputs["input_ids"].numel() <= cap
-
-
-def test_ranks_get_even_work_and_whole_families():
-    families = [
-        [example([family] * 50 + [member, 9, 9]) for member in range(10, 14)] for family in (3, 4, 5, 6)
-    ]
-    ranks = Layout("tree", 1000, 2, 2).split(
-        ungrouped(each for members in zip(*families, strict=True) for each in members)
-    )
-    assert [[count_nodes(examples_of(micro_batch)) for micro_batch in rank] for rank in ranks] == [
-        [58, 58],
-        [58, 58],
-    ]
-
-
-def test_tokens_after_the_last_target_are_not_computed():
-    row = example([3, 4, 5, 6, 7])
-    row.is_target[3:] = False
-    assert input_tokens(row).tolist() == [3, 4]

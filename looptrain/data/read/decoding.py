@@ -17,7 +17,8 @@ from looptrain.errors import InputError
 CHUNK = 1 << 20
 _MAX_ASCII_CHUNKS = 64
 # With every encoding allowed, charset_normalizer takes short Windows-1252 files for other code pages.
-_DETECTABLE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_DETECTABLE = ["utf_16", "utf_32", "cp1252"]
+_UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]  # almost any bytes decode as these, so they need a zero byte too
 
 
 def open_bytes(path: Path) -> Any:
@@ -68,8 +69,9 @@ def _detect_encoding(path: Path) -> str:
         sample += file.read(CHUNK)
     if _is_mostly_utf8(sample):
         return "utf-8"
+    allowed = _DETECTABLE + _UNMARKED_UTF16 if b"\0" in sample else _DETECTABLE
     # The default threshold refuses short files that have many accented letters.
-    best = charset_normalizer.from_bytes(sample, cp_isolation=_DETECTABLE, threshold=1.0).best()
+    best = charset_normalizer.from_bytes(sample, cp_isolation=allowed, threshold=1.0).best()
     if best is None:
         raise cannot_decode(path)
     return best.encoding

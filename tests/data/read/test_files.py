@@ -391,3 +391,10 @@ def test_any_table_is_read_back(prepare, pairs, separator, crlf):
     known = KnownColumns([[frozenset(["completion"])]])
     rows = csv_rows(text_file(prepare.file("any.csv", text), None), known).rows
     assert [tuple(row.value.values()) for row in rows] == pairs
+
+
+@pytest.mark.parametrize("answer", ["“Zoë’s”", "±2 °C", "«Là»"])
+def test_a_short_windows_file_is_not_taken_for_utf16(prepare, answer):
+    for prompt in "a", "ab":  # only an even number of bytes could be UTF-16
+        file = prepare.file("short.csv", f"q,a\n{prompt},{answer}\n".encode("cp1252"))
+        assert targets(prepare(file)) == [f"{answer}{END}"]
