@@ -1,7 +1,7 @@
 """The training loop: accumulate, clip, update, evaluate, save.
 
-A step is a set of examples that the data, the seed and the step's number fix. The method says what its loss
-is. Ranks and micro-batches only divide the work, so they never change the update.
+The data, the seed and a step's number determine its examples, and the method defines their loss.
+Ranks and micro-batches only divide the work, so they never change the update.
 """
 
 import math
@@ -84,7 +84,7 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
     losses = []
     for batch in batches:
         is_last = batch is batches[-1]
-        # DDP all-reduces in the last micro-batch only. FSDP does in each, or it would hold full gradients.
+        # DDP syncs only in the last micro-batch. FSDP syncs in each, so that gradients stay sharded.
         with nullcontext() if is_last else accelerator.no_sync(policy.ddp):
             loss = run.method.loss(policy, batch)
             accelerator.backward(loss.total * (0 if batch.is_filler else weight))
@@ -96,14 +96,13 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
 
 def clip(weights: list[Parameter], accelerator: Accelerator, loss_scale: float, max_norm: float) -> float:
     """Unscale and clip the gradient. Returns its norm before clipping, which is the same on every rank."""
-    weights = [weight for weight in weights if weight.grad is not None]
     if loss_scale != 1:
         torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], loss_scale)
     return float(full_tensor(accelerator.clip_grad_norm_(weights, max_norm or math.inf)))
 
 
 def schedule(step: int, plan: Plan, settings: TrainConfig) -> float:
-    """The learning rate of a step, counted from 1, as a share of the peak. It is never zero."""
+    """A step's learning rate as a share of the peak, never zero. Steps count from 1."""
     if step <= plan.warmup_steps:
         return step / plan.warmup_steps
     done, length = step - 1 - plan.warmup_steps, plan.total_steps - plan.warmup_steps
@@ -130,10 +129,11 @@ def update(run: Run, learning_rate: float, is_finite: bool) -> None:
             f'{state.step + 1}. Try train.precision = "bf16" or "fp32", or a lower train.learning_rate.'
         )
     run.is_mid_update = True
-    for optimizer in run.optimizers if is_finite else ():
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate
-        optimizer.step()
+    if is_finite:
+        for optimizer in run.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            optimizer.step()
     state.record_step(applied=is_finite)
     run.is_mid_update = False
     clear_gradients(run.optimizers)
@@ -165,4 +165,4 @@ def evaluate(run: Run) -> None:
     state.record_evaluation(metrics)
     # Step 0 is the untrained model, and is worth saving only if `patience` may go back to it.
     if state.best_step == state.step and (state.step > 0 or settings.patience):
-        run.save()  # Block until the best checkpoint is on disk, since later ones refer to it.
+        run.save()  # Block until it is on disk, since later checkpoints name this step as the best.

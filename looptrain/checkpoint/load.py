@@ -20,7 +20,7 @@ from looptrain.storage import files
 from looptrain.terminal import warn
 
 MANIFEST_FILE, STATE_FILE = "manifest.json", "state.json"
-KnownHashes = Collection[tuple[str, str]]  # the names and hashes of files that have just been read
+KnownHashes = Collection[tuple[str, str]]  # (name, hash) of files already hashed, to avoid a second read
 
 
 @dataclass(frozen=True)

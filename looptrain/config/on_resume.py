@@ -1,4 +1,7 @@
-"""Comparing the settings of a resumed run with those that it started with."""
+"""Comparing the settings of a resumed run with those that it started with.
+
+schema.py marks those that may change, with `Free`, `SameTokens` or `SameWeights`.
+"""
 
 from typing import Any
 

@@ -34,7 +34,7 @@ class DataReport:
     duplicates: int  # rows that repeat another and were kept
     eval_overlap: int  # held-out rows that equal a training row
     stop_trained: float  # the share of rows that train a stop token
-    lengths: dict[str, int]  # in tokens, before truncation
+    lengths: dict[str, int]  # min, median, p99 and max, in tokens before truncation
     histogram: list[dict[str, int]]
     sources: list[dict[str, Any]]
     warnings: list[str]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-Call = tuple[str, Any]  # a name, and its arguments with booleans set apart from numbers
+Call = tuple[str, Any]  # a tool's name and its arguments; booleans are wrapped, so that True != 1
 
 # Where the name stands outside the arguments: Qwen3-Coder, XML invocations, Mistral, DeepSeek, gpt-oss,
 # Gemma and GLM.

@@ -17,7 +17,8 @@ class Loss:
 
     total: Tensor  # the loop divides this by the step's denominator, and differentiates it
     metrics: dict[str, Tensor]  # one value for each group of the batch; "loss" must be among them
-    counts: Sequence[int] | None = None  # the terms in each group's values, such as its targets; default 1
+    # How many terms each group's metrics sum, such as its target tokens. None means 1 for each group.
+    counts: Sequence[int] | None = None
 
     def detach(self) -> "Loss":
         metrics = {name: values.detach() for name, values in self.metrics.items()}
@@ -25,7 +26,7 @@ class Loss:
 
 
 class Method(Protocol):
-    """Evaluation calls these too. Under FSDP, every rank must call the policy equally often."""
+    """Defines the loss, for training and evaluation. Under FSDP, all ranks must call the policy alike."""
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """Group the step's examples, set its denominator, and attach any numbers that `loss` needs.

@@ -11,7 +11,7 @@ from looptrain.model.policy import Policy
 
 class SupervisedTuning(Method):
     def prepare(self, step: Step, policy: Policy) -> Step:
-        # Dividing by the whole step's targets gives each token the same weight, whatever its micro-batch.
+        # Dividing by the step's number of targets weights each token equally, whatever its micro-batch.
         return replace(step, denominator=step.targets)
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:

@@ -41,7 +41,7 @@ class Policy(nn.Module):
         self.layers = DecoderLayers(model, self.tree_attention, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
-        self.transform: LogitTransform | None = None  # set while the chunked loss is on
+        self.transform: LogitTransform | None = None  # the head's scale and cap, if the chunked loss is on
         text = model.config.get_text_config()
         balances = getattr(text, "output_router_logits", False)
         self.balancing_weight = getattr(text, "router_aux_loss_coef", 0.0) if balances else 0.0

@@ -19,7 +19,8 @@ def training_settings(device: torch.device) -> Iterator[None]:
         stack.enter_context(without_cudnn_attention())
         # Without a cap, MPS and Windows raise no error when full: they spill to host memory, and crawl.
         if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
-            stack.callback(torch.mps.set_per_process_memory_fraction, 1.7)  # the default; it cannot be read
+            # On exit, restore PyTorch's default of 1.7. There is no way to read the current value.
+            stack.callback(torch.mps.set_per_process_memory_fraction, 1.7)
             torch.mps.set_per_process_memory_fraction(1.0)
         elif device.type == "cuda" and _has_windows_driver():
             before, (free, total) = (

@@ -1,4 +1,7 @@
-"""Building the optimizer. Muon comes as two: it leaves the weights that are no hidden matrices to AdamW."""
+"""Building the optimizer. Muon comes as two: it leaves the weights that are no hidden matrices to AdamW.
+
+The learning-rate schedule is `schedule` in loop.py.
+"""
 
 import importlib.util
 from typing import Any

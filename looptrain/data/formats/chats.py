@@ -1,4 +1,7 @@
-"""Formats with a prompt and an answer: lists of messages, prompt-completion pairs and preference rows."""
+"""Formats with a prompt and an answer: lists of messages, prompt-completion pairs and preference rows.
+
+known_formats.py names the formats, such as ShareGPT, and messages.py reads their roles and keys.
+"""
 
 import os
 import re
