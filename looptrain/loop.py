@@ -53,6 +53,7 @@ def take_step(run: Run) -> Step:
     """Compute the next step's gradient, and update the weights with it."""
     started, settings = time.perf_counter(), run.config.train
     step = run.prefetcher.step(run.state.step + 1, run.memory.layout)
+    seed_generators(settings.seed, step.number)  # without the rank, so that all ranks prepare the same step
     with run.stop.interruptible(), torch.no_grad():
         step = run.method.prepare(step, run.policy)
 
@@ -75,9 +76,7 @@ def take_step(run: Run) -> Step:
 def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) -> list[Loss]:
     """Run forward and backward on each micro-batch. Every rank ends with the whole step's gradient."""
     policy, processes, accelerator = run.policy, run.processes, run.processes.accelerator
-    # Dropout is seeded from the step's number, so a checkpoint needs no generator state.
-    seed = np.random.SeedSequence([run.config.train.seed, step.number, processes.rank])
-    torch.manual_seed(int(seed.generate_state(1)[0]))
+    seed_generators(run.config.train.seed, step.number, processes.rank)  # for dropout
     # DDP and FSDP average gradients over the ranks. Multiplying by their number makes that a sum.
     weight = loss_scale * processes.world_size / step.denominator
     clear_gradients(run.optimizers)
@@ -139,6 +138,11 @@ def update(run: Run, learning_rate: float, is_finite: bool) -> None:
     clear_gradients(run.optimizers)
     if not is_finite:
         warn(f"step {state.step} is skipped on every rank: its loss or gradient is not finite (NaN or inf).")
+
+
+def seed_generators(*numbers: int) -> None:
+    """Seed PyTorch from these numbers, so that a checkpoint needs no generator state."""
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
 def clear_gradients(optimizers: list[Optimizer]) -> None:

@@ -30,7 +30,8 @@ def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
             flags = {
                 name: stored[name] for name in ("compile", "measured", "after_failure") if name in stored
             }
-            return MemoryRecord(Budget(**stored["budget"]), **flags)
+            # A run from a release that never compiled by itself goes on as it began.
+            return MemoryRecord(Budget(**stored["budget"]), **{"compile": False} | flags)
     return None
 
 

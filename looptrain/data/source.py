@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
 import jinja2
 import tokenizers
 import transformers
@@ -87,7 +86,7 @@ def _cache_key(source: SourceConfig, files: SourceFiles, settings: RenderSetting
         source.model_dump(exclude={"path", "name", "weight"}),
         [settings.max_length, settings.too_long, settings.pairs_are_chats, settings.added_tokens],
         [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
-        [library.__version__ for library in (tokenizers, transformers, jinja2, charset_normalizer)],
+        [library.__version__ for library in (tokenizers, transformers, jinja2)],
         [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))],
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

@@ -53,15 +53,19 @@ class Policy(nn.Module):
     def log_probs(self, batch: Batch, adapter: bool = True) -> Tensor:
         """The differentiable log-probability of each target, in the order of the batch's examples.
 
-        With `adapter=False` they are the frozen base model's, and have no gradient.
+        With `adapter=False` they are the frozen base model's, without dropout and without a gradient.
         """
         work = partial(self._log_probs, batch.to(self.device))
         if adapter:
             return self._run(work)
         if not hasattr(self.model, "disable_adapter"):
             raise ValueError("a full fine-tune has no adapter to turn off")
-        with torch.no_grad(), self.model.disable_adapter():
-            return self._run(work)
+        was_training = self.training
+        try:
+            with torch.no_grad(), self.model.disable_adapter():
+                return self.eval()._run(work)
+        finally:
+            self.train(was_training)
 
     @torch.no_grad()
     def call_model(self, function: Callable[[Any], Result]) -> Result:

@@ -13,12 +13,10 @@ BETA = 0.1
 
 class Pairwise(Method):
     def prepare(self, step, policy):
-        batch = collate(step.examples, policy.packing)
-        references = batch.sum_by_example(policy.log_probs(batch, adapter=False)).tolist()
-        examples = [
-            replace(example, extras={"reference": reference})
-            for example, reference in zip(step.examples, references, strict=True)
-        ]
+        examples = []
+        for example in step.examples:
+            reference = policy.log_probs(collate([example], policy.packing), adapter=False).sum().item()
+            examples.append(replace(example, extras={"reference": reference}))
         pairs = list(zip(examples[::2], examples[1::2], strict=False))
         return replace(step, groups=pairs, denominator=len(pairs))
 

@@ -84,6 +84,12 @@ def test_with_the_adapter_off_the_fused_layers_give_the_base_model(lora):
     assert [each.requires_grad for each in policy.parameters()] == trainable
 
 
+def test_the_base_models_log_probs_have_no_dropout():
+    policy = fast("gpt2", {}, resid_pdrop=0.3).train()
+    base = policy.log_probs(collate(OTHERS, "tree"), adapter=False)
+    assert relative_error(base, naive(build("gpt2").model, OTHERS)) < 1e-5 and policy.training
+
+
 def test_a_full_fine_tune_has_no_adapter_to_turn_off():
     with pytest.raises(ValueError, match="no adapter"):
         fast("llama", None).log_probs(collate(OTHERS, "tree"), adapter=False)

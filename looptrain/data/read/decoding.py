@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
-
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
 from looptrain.errors import InputError
 
 CHUNK = 1 << 20
 _MAX_ASCII_CHUNKS = 64
-# With every encoding allowed, charset_normalizer takes short Windows-1252 files for other code pages.
-_DETECTABLE = ["utf_16", "utf_32", "cp1252"]
-_UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]  # almost any bytes decode as these, so they need a zero byte too
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first, since its mark begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
 def open_bytes(path: Path) -> Any:
@@ -61,31 +63,27 @@ def text_file(path: Path, encoding: str | None) -> TextFile:
 
 
 def _detect_encoding(path: Path) -> str:
+    """Tell Unicode's encodings and Windows-1252 apart, and refuse what looks like none of them."""
     with open_bytes(path) as file:
         sample = file.read(CHUNK)
+        for mark, encoding in _BYTE_ORDER_MARKS.items():
+            if sample.startswith(mark):
+                return encoding
+        even, odd = sample[::2].count(0), sample[1::2].count(0)  # in UTF-16, ASCII has a zero byte beside it
+        if abs(even - odd) > len(sample) / 8:
+            return "utf-16-be" if even > odd else "utf-16-le"
+        if even + odd > max(len(sample) / 100, 8):
+            raise cannot_decode(path)
         for _ in range(_MAX_ASCII_CHUNKS):  # ASCII looks the same in UTF-8 and Windows-1252, so read past it
-            if sample.isascii() and b"\0" not in sample:
-                sample = file.read(CHUNK)
-        sample += file.read(CHUNK)
-    if _is_mostly_utf8(sample):
-        return "utf-8"
-    allowed = _DETECTABLE + _UNMARKED_UTF16 if b"\0" in sample else _DETECTABLE
-    # The default threshold refuses short files that have many accented letters.
-    best = charset_normalizer.from_bytes(sample, cp_isolation=allowed, threshold=1.0).best()
-    if best is None:
-        raise cannot_decode(path)
-    return best.encoding
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """Whether valid UTF-8 characters outnumber invalid bytes, with few of the zero bytes that UTF-16 has.
-
-    charset_normalizer rules UTF-8 out at the first invalid byte, so one damaged row would garble all others.
-    """
-    text = sample.decode(errors="surrogateescape")
+            sample = file.read(CHUNK) if sample.isascii() else sample
+        text = (sample + file.read(CHUNK)).decode(errors="surrogateescape")
     invalid = len(re.findall("[\udc80-\udcff]", text))
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    return invalid <= valid and sample.count(0) <= len(sample) / 8
+    if invalid <= len(re.findall("[^\x00-\x7f]", text)) - invalid:  # a few invalid bytes cost only their rows
+        return "utf-8"
+    # Western text has an accent here and there. Long runs of them are another script's code page.
+    if sum(map(len, re.findall("[^\x00-\x7f]{4,}", text))) > invalid / 2:
+        raise cannot_decode(path)
+    return "cp1252"
 
 
 def cannot_decode(path: object) -> InputError:

@@ -398,3 +398,21 @@ def test_a_short_windows_file_is_not_taken_for_utf16(prepare, answer):
     for prompt in "a", "ab":  # only an even number of bytes could be UTF-16
         file = prepare.file("short.csv", f"q,a\n{prompt},{answer}\n".encode("cp1252"))
         assert targets(prepare(file)) == [f"{answer}{END}"]
+
+
+@pytest.mark.parametrize(("answer", "encoding"), [("Привет, как дела", "cp1251"), ("黄色的船", "gbk")])
+def test_another_scripts_answers_among_english_are_not_read_as_windows_1252(prepare, answer, encoding):
+    line = json.dumps(
+        {"prompt": "Please say it in the other language", "completion": answer}, ensure_ascii=False
+    )
+    with pytest.raises(InputError, match=r"Cannot decode .*mixed\.jsonl.*data\.encoding"):
+        prepare(prepare.file("mixed.jsonl", (f"{line}\n" * 500).encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"q,a\nx,caf\xe9\ny,\x9d\n", b"\xef\xbb\xbfq,a\nx,caf\xc3\xa9\ny,\xe9 \xe9 \xe9\n"],
+    ids=["windows-1252", "marked utf-8"],
+)
+def test_stray_bytes_cost_only_their_row(prepare, content):
+    assert targets(prepare(prepare.file("stray.csv", content), bad_rows="skip")) == [f"café{END}"]
