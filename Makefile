@@ -10,7 +10,7 @@ AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --res
 # The slowest come first. Each dependency is used by at least one.
 CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/test_lora.py \
 	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
-	tests/kernels/test_compilation.py tests/model/test_stored_quantized.py tests/runtime/test_torch_settings.py \
+	tests/kernels/test_compilation.py::test_one_process tests/model/test_stored_quantized.py tests/runtime/test_torch_settings.py \
 	tests/model/test_fast_paths.py tests/kernels/test_attention.py tests/test_compat.py tests/test_optional.py \
 	tests/storage/test_locks.py tests/config tests/data/read/test_files.py tests/data/formats/test_formats.py \
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \

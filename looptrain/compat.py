@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import re
+import sys
 from typing import Any
 
 from looptrain.errors import InputError
@@ -32,6 +34,24 @@ def lack(feature: str, library: str, version: str | None = None) -> str | None:
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if it is installed, without letting it fetch code. Call it before PEFT would.
+
+    On CPUs with bf16, its import downloads and runs an inference kernel from the Hub, which we never use.
+    """
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns that it has none
+    modules: dict[str, Any] = sys.modules
+    downloader, modules["kernels"] = modules.get("kernels"), None  # None makes an import of it fail
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if downloader:
+            modules["kernels"] = downloader
 
 
 def reset_fsdp(root: Any) -> None:

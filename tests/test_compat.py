@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from looptrain import InputError
-from looptrain.compat import lack, require, reset_fsdp
+from looptrain.compat import import_bitsandbytes, lack, require, reset_fsdp
 from tests.runs import ROOT, free_port
 
 FAILURES = [(where, layer) for where in ("forward", "backward") for layer in (0, 1, 2)]
@@ -111,3 +112,14 @@ if __name__ == "__main__":
     for recompute in False, True:
         fail_and_recover(recompute)
     torch.distributed.destroy_process_group()
+
+
+def test_bitsandbytes_is_imported_without_the_package_that_fetches_kernels(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text(
+        "try:\n    import kernels\nexcept ImportError:\n    kernels = None\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with patch.dict(sys.modules, kernels=sys):
+        sys.modules.pop("bitsandbytes", None)
+        import_bitsandbytes()
+        assert sys.modules["bitsandbytes"].kernels is None and sys.modules["kernels"] is sys

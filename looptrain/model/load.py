@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
+from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.model.base import Base, fetch_weights
@@ -20,6 +21,8 @@ def load_model(
 
     Without a `dtype`, weights on the CPU stay memory-mapped, and take no memory until they are used.
     """
+    if settings.quantization != "none" or getattr(base.config, "quantization_config", None):
+        import_bitsandbytes()
     fetch_weights(base)
     options = base.options | loading_options(settings, dtype or torch.float32, device)
     try:

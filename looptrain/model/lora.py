@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
 from looptrain.storage.hub import fetch_ahead
@@ -19,6 +20,7 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
 
     `token_rows` are the ids of added tokens, whose embedding rows are trained in full.
     """
+    import_bitsandbytes()
     if settings.adapter:
         adapted = load_adapter(model, settings.adapter, trainable=True)
         trained = adapted.active_peft_config
@@ -68,6 +70,7 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
 
 def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False) -> peft.PeftModel:
     """Load a saved adapter from a folder or the Hub. One that lacks any weight is refused."""
+    import_bitsandbytes()
     fetch_ahead(location, None, lambda get: [get("adapter_config.json"), get("adapter_model.safetensors")])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError
 
@@ -53,6 +54,7 @@ def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
 
 
 def _bitsandbytes_adamw(groups: list[dict[str, Any]], settings: TrainConfig) -> Optimizer:
+    import_bitsandbytes()
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError(
             f'train.optimizer = "{settings.optimizer}" needs bitsandbytes: install it, or use "adamw".'

@@ -45,7 +45,7 @@ def job(tiny_model, sums_file, tmp_path_factory):
     jobs = [(config(name, changes), "refused", f"{name}.txt") for name, changes in refusals.items()]
     jobs += [config("copied"), config("asked"), (config("tight", SHORT_PASSES), "out_of_memory", 1, 1)]
     printed = launch_on_machines(machines, jobs)
-    assert "it will use passes of 57 tokens" in printed[1], printed
+    assert "it will use micro-batches of 57 tokens" in printed[1], printed
     launch_on_machines(machines, [config("tight", SHORT_PASSES)])
     return SimpleNamespace(root=root, first=first, second=second)
 
@@ -57,7 +57,10 @@ def job(tiny_model, sums_file, tmp_path_factory):
         ("damaged", "shard-0.safetensors was altered or cut short. Copy rank 0's"),
         ("mixed up", "is not the checkpoint that rank 0 has"),
         ("sharded", "FSDP needs a checkpoint folder that all machines share"),
-        ("stale", "Rank 1 would not learn what rank 0 does: the data's tokens under data.path differ"),
+        (
+            "stale",
+            "Rank 1 has different settings or data from rank 0: the data's tokens under data.path differ",
+        ),
     ],
 )
 def test_files_that_do_not_agree_are_refused_on_both(job, name, message):

@@ -12,7 +12,6 @@ from stat import S_ISDIR
 
 import pytest
 import torch
-from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -527,16 +526,4 @@ def test_the_last_step_is_evaluated_saved_and_reloads(tiny_run, tmp_path):
     assert [line["step"] for line in result.metrics if "eval/loss" in line] == [0, 5, 7]
     assert steps_kept(result.output_dir / "checkpoints") == [5, 7]
     reloaded = AutoModelForCausalLM.from_pretrained(result.final)
-    assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(result.metrics[-1]["eval/loss"], rel=1e-5)
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_an_adapter_trained_under_compile_loads_in_stock_peft(tiny_run, tiny_model):
-    small = LORA | {"model.name": str(tiny_model("gpt2", num_hidden_layers=1)), "lora.targets": ["c_attn"]}
-    config = tiny_run(small, {"train.compile": True})
-    result, eager = looptrain.train(config), looptrain.train(tiny_run(small, name="eager"))
-    assert curve(result.output_dir) == pytest.approx(curve(eager.output_dir), rel=1e-4)
-    reloaded = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(config.model.name), result.final
-    )
     assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(result.metrics[-1]["eval/loss"], rel=1e-5)

@@ -1,11 +1,14 @@
 """Compiled runs against eager ones, by the real compiler, over 12 steps of differing lengths."""
 
 import pytest
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.kernels import compilation
 from tests import faults
-from tests.runs import LORA, assert_compiled_once, curve, launch_jobs, settings, summary
+from tests.reference import mean_loss
+from tests.runs import LORA, assert_compiled_once, curve, launch_jobs, planned, settings, summary
 
 TWELVE_STEPS = {"train.max_steps": 12, "eval.every": 5, "eval.samples": 1, "eval.max_new_tokens": 3}
 COMPILED = {"train.compile": True}
@@ -30,6 +33,16 @@ def test_one_process(tiny_run, tmp_path, method):
     with faults.counting_compilations(tmp_path / "counts"):
         looptrain.train(tiny_run(TWELVE_STEPS, method, COMPILED))
     assert_as_eager(tmp_path / "run", eager, tmp_path / "counts")
+
+
+def test_an_adapter_trained_under_compile_loads_in_stock_peft(tiny_run):
+    config = tiny_run(LORA, COMPILED)
+    result = looptrain.train(config)
+    reloaded = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(config.model.name), result.final
+    )
+    assert result.summary["choices"]["compile"]["value"] is True
+    assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(result.metrics[-1]["eval/loss"], rel=1e-5)
 
 
 def test_ddp_and_fsdp(tiny_model, sums_file, tmp_path):

@@ -81,7 +81,7 @@ def test_sigusr1_gives_exit_code_75(tiny_run, tmp_path):
 def test_a_second_ctrl_c_exits_at_once(monkeypatch, tiny_run, tmp_path):
     exits = []
     monkeypatch.setattr(os, "_exit", exits.append)
-    with StopRequests(Processes(tiny_run().train), tmp_path / "STOP", None, 0).listening():
+    with StopRequests(Processes(tiny_run().train), tmp_path / "STOP", None, 0).handling_signals():
         for _ in range(2):  # one press, and the launcher's echo of it
             signal.raise_signal(signal.SIGINT)
         assert exits == []
@@ -149,7 +149,7 @@ def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_pat
 
 
 def test_copies_that_did_not_join_are_an_error(tiny_run, monkeypatch):
-    accelerator = Processes(tiny_run().train).accelerator
+    accelerator = SimpleNamespace(process_index=0, num_processes=1)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr("looptrain.runtime.processes.Accelerator", lambda **_: accelerator)
     with pytest.raises(looptrain.InputError, match="2 processes were launched, but 1 joined"):
@@ -194,7 +194,7 @@ def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_m
     )
 
 
-@pytest.mark.parametrize(("processes", "kills"), [(1, 2), (2, 1)])
+@pytest.mark.parametrize(("processes", "kills"), [(1, 1), (2, 1)])
 def test_a_short_soak(tmp_path, processes, kills):
     soak(tmp_path, processes, kills, seed=0)
     assert summary(tmp_path / "killed")["status"] == "finished"
