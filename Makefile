@@ -21,7 +21,7 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 
-.PHONY: install demo test test-oldest lint
+.PHONY: install demo test test-slow test-oldest lint
 
 install: .venv/.looptrain
 
@@ -32,7 +32,10 @@ demo: .venv/.looptrain
 	@printf 'After:  '; $(BIN)/looptrain chat runs/demo --prompt "$(QUESTION)" --max-new-tokens 40
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 -m slow
 
 # uv compiles no bytecode. Unless Python may keep its own, each new process compiles torch again.
 test-oldest: $(OLDEST)/.installed

@@ -49,6 +49,7 @@ def assert_ollama_answers(url, name, messages, prefix, answer):
     assert reply["prompt_eval_count"] == len(prefix)
 
 
+@pytest.mark.slow
 def test_a_taught_fact_is_served_and_the_served_model_trains_again(tmp_path, ollama, monkeypatch):
     monkeypatch.chdir(tmp_path)
     capital = "Its capital is Quillhaven."

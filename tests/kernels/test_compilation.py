@@ -45,6 +45,7 @@ def test_an_adapter_trained_under_compile_loads_in_stock_peft(tiny_run):
     assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(result.metrics[-1]["eval/loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp(tiny_model, sums_file, tmp_path):
     """Gemma 3 has two kinds of layer, of which one has a sliding window."""
     kinds = {

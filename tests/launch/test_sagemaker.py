@@ -46,6 +46,7 @@ def read_config(root, monkeypatch, host_count=1):
     return runpy.run_path(str(ENTRY))["read_config"](host_count)
 
 
+@pytest.mark.slow
 def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_on_one(tmp_path, tiny_model):
     settings = {"model.name": str(tiny_model()), "lora.rank": "2", "train.max_steps": "60"}
     settings |= {"train.global_batch_size": "2", "train.device": "cpu", "eval.samples": "0"}

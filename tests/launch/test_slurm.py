@@ -61,6 +61,7 @@ def warn_of_time_limit(job):
     job.send_signal(signal.Signals[f"SIG{name}"])
 
 
+@pytest.mark.slow
 def test_two_nodes_save_and_requeue_before_the_time_limit(tmp_path, cluster, tiny_model):
     write_jsonl(tmp_path / "rows.jsonl", sums(40))
     run = RunFolder(tmp_path / "runs/my job")

@@ -195,6 +195,7 @@ def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_m
 
 
 @pytest.mark.parametrize(("processes", "kills"), [(1, 1), (2, 1)])
+@pytest.mark.slow
 def test_a_short_soak(tmp_path, processes, kills):
     soak(tmp_path, processes, kills, seed=0)
     assert summary(tmp_path / "killed")["status"] == "finished"
