@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from transformers import AutoTokenizer
 
 from looptrain.cli import main
