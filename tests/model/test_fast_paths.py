@@ -1,10 +1,12 @@
 """Each fast path against the model's own forward pass on one example at a time."""
 
+import inspect
 import math
 
 import pytest
 import torch
 from transformers.models.falcon import modeling_falcon
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssModel
 
 from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
@@ -38,7 +40,8 @@ def build(architecture, lora=None, dtype=torch.float32, **changes):
 
 def best_packing(architecture):
     if architecture == "gpt_oss":  # the tree has no attention sinks
-        return "flat"
+        # In older Transformers its mask ignores the positions, so packed examples would see each other.
+        return "flat" if '"position_ids"' in inspect.getsource(GptOssModel.forward) else "padded"
     return "padded" if architecture in PADDED else "tree"
 
 
