@@ -8,6 +8,7 @@ from typing import Any, Literal
 from looptrain import loop
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.checkpoint.final import final_is_intact
+from looptrain.checkpoint.load import checkpoint_path
 from looptrain.checkpoint.signature import refuse_changes, run_signature
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config, ExportConfig
@@ -81,7 +82,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
         trained = processes.on_main(lambda: folder.summary.read() if folder.final.exists() else None)
         if trained and trained.final_files:
             signature = run_signature(config, base, data)
-            refuse_changes(trained.learning, signature, checkpoints / f"step-{trained.final_step}")
+            refuse_changes(trained.learning, signature, checkpoint_path(checkpoints, trained.final_step))
         if trained and trained.status == "finished" and processes.on_main(lambda: final_is_intact(folder)):
             say(f"This run has already finished, and nothing was changed. Its result is in {folder.final}.")
             return True

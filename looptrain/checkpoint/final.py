@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from looptrain.checkpoint.load import open_or_set_aside
+from looptrain.checkpoint.load import checkpoint_path, open_or_set_aside
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError, LooptrainError
 from looptrain.inference.result import PROMPTING_FILE
@@ -35,7 +35,7 @@ def load_best_weights(
     if best_step is None or best_step == last_step:
         return last_step
     consequence = f"It had the best held-out loss. The weights of step {last_step} are the result instead"
-    best = open_or_set_aside(checkpoints / f"step-{best_step}", consequence, processes)
+    best = open_or_set_aside(checkpoint_path(checkpoints, best_step), consequence, processes)
     if best is None:
         return last_step
     say(f"Step {best_step} had the best held-out loss, so its weights are the result.")

@@ -40,6 +40,10 @@ class Checkpoint:
         read_shards(shards, model, optimizers, self.scalars)
 
 
+def checkpoint_path(folder: Path, step: int | None) -> Path:
+    return folder / f"step-{step}"
+
+
 def saved_steps(folder: Path) -> list[int]:
     matches = (re.fullmatch(r"step-(0|[1-9]\d*)", path.name) for path in folder.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)
@@ -91,7 +95,7 @@ def newest_intact(folder: Path, processes: Processes) -> Checkpoint | None:
     steps = processes.on_main(list_steps)
     for step in reversed(steps):
         consequence = "The one before it is used" if step > steps[0] else "No other is left"
-        if found := open_or_set_aside(folder / f"step-{step}", consequence, processes):
+        if found := open_or_set_aside(checkpoint_path(folder, step), consequence, processes):
             return found
     return None
 
@@ -131,7 +135,7 @@ def _open_on_main_rank(path: Path, consequence: str, known: KnownHashes) -> Chec
 
 def _refuse_foreign(folder: Path) -> None:
     """Refuse another program's `step-N`, which would be set aside as damaged or deleted as old."""
-    for path in (folder / f"step-{step}" for step in saved_steps(folder)):
+    for path in (checkpoint_path(folder, step) for step in saved_steps(folder)):
         names = {entry.name for entry in files.entries_of(path, "[!.]*")}
         ours = names & {MANIFEST_FILE, STATE_FILE, shard_name(0)}
         has_other_files = any(not name.startswith("shard-") for name in names - ours)

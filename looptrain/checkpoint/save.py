@@ -10,7 +10,14 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.checkpoint.load import MANIFEST_FILE, STATE_FILE, Checkpoint, saved_steps, shard_name
+from looptrain.checkpoint.load import (
+    MANIFEST_FILE,
+    STATE_FILE,
+    Checkpoint,
+    checkpoint_path,
+    saved_steps,
+    shard_name,
+)
 from looptrain.checkpoint.shards import Scalars, write_shard
 from looptrain.checkpoint.signature import Signature
 from looptrain.checkpoint.state import TrainingState
@@ -41,7 +48,7 @@ class CheckpointWriter:
         self.save_seconds = 0.0  # the last save's, until it was on disk; known on rank 0 only
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
+        return checkpoint_path(self.folder, step)
 
     def due(self, step: int, ends_epoch: bool) -> bool:
         """Whether `checkpoint.every` asks for a save now. A collective."""

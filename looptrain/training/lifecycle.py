@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from looptrain.checkpoint.final import load_best_weights, write_final
+from looptrain.checkpoint.load import checkpoint_path
 from looptrain.checkpoint.state import TrainingState
 from looptrain.export.card import write_card
 from looptrain.reporting.report import write_report
@@ -46,7 +47,7 @@ def recording_status(
             folder.stop_file.unlink(missing_ok=True)  # by every rank, since each machine may have its own
             say(
                 f"Stopped by {stop} at step {state.step} of {total_steps}, and saved in "
-                f"{checkpoints / f'step-{state.step}'}. Run the same command again to continue."
+                f"{checkpoint_path(checkpoints, state.step)}. Run the same command again to continue."
             )
     except Exception as error:
         _record_failure(folder, state, processes, error)

@@ -1,6 +1,5 @@
 """From a source's path to its rows: files of every kind, `save_to_disk` folders and the Hub."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from looptrain.data.read.row import FileRows, Row
 from looptrain.data.read.table_rows import csv_rows, excel_rows
 from looptrain.data.read.text_rows import text_rows
 from looptrain.errors import InputError
+from looptrain.storage.files import sha256
 from looptrain.storage.hub import busy_answer, still_busy
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
@@ -59,8 +59,7 @@ def find_source(source: SourceConfig, known: KnownColumns) -> SourceFiles:
 
 def _content_hash(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+        return f"{path.name} {sha256(path)}"
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
