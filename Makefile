@@ -5,6 +5,9 @@ QUESTION := What is the capital of Vellmoor?
 # uv knows where PyTorch's own builds are, and which of them suits the driver.
 TORCH_BY_UV = $(BIN)/pip install uv && $(BIN)/uv pip install --python $(BIN)/python --reinstall-package torch $(TORCH)
 
+# The tests start many processes. Unless Python may keep its bytecode, each compiles the same files again.
+unexport PYTHONDONTWRITEBYTECODE
+
 OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
 # The slowest come first. Each dependency is used by at least one.
@@ -12,10 +15,14 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
 	tests/kernels/test_compilation.py::test_one_process tests/model/test_stored_quantized.py tests/runtime/test_torch_settings.py \
 	tests/model/test_fast_paths.py tests/kernels/test_attention.py tests/test_compat.py tests/test_optional.py \
+	tests/model/test_multimodal.py tests/kernels/test_recurrence.py \
 	tests/storage/test_locks.py tests/config tests/data/read/test_files.py tests/data/formats/test_formats.py \
 	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
-	tests/export/test_programs.py tests/model/test_policy.py tests/methods \
-	tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
+	tests/export/test_programs.py tests/model/test_policy.py \
+	tests/methods/test_exact.py::test_one_rank tests/methods/test_exact.py::test_other_models_out_of_memory \
+	tests/inference tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
+	tests/commands/test_predict.py::test_text_stays_text_in_a_spreadsheet_and_types_stay_in_parquet \
+	tests/commands/test_eval.py::test_base_and_tuned_are_the_runs_first_and_last_evaluation \
 	tests/checkpoint/test_resume.py::test_a_resume_is_bit_identical \
 	tests/checkpoint/test_resume.py::test_every_optimizer_resumes_exactly \
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
@@ -37,10 +44,9 @@ test: lint
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow
 
-# uv compiles no bytecode. Unless Python may keep its own, each new process compiles torch again.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python tests/floors.py
-	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
+	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

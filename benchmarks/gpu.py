@@ -7,6 +7,7 @@ The most important races come first, and what does not fit in the time is named 
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, w
 
 from benchmarks import machine, synthetic
 from benchmarks.jobs import ALPHA, RANK, make_job
+from benchmarks.methods import TRL
 from benchmarks.race import OUT_OF_MEMORY, OUT_OF_TIME, PEERS, Contender, choose_peers, fastest
 from benchmarks.results import Table, header, lead, line, setting_of, show, show_profile
 from benchmarks.settings import Setting, count, micro_batch_sizes
@@ -34,6 +36,7 @@ MICRO_BATCH_TOKENS = (
     8192  # a peer's largest micro-batch; an 8B model's activations fill 80 GB at about this many
 )
 PRODUCTS = [(8192,) * 3, (4096, 4096, 14336), (4096, 14336, 4096), (16384, 4096, 4096)]
+SAMPLER_SECONDS = 75
 SMALL_PRODUCTS, SMALL_FACTOR = [(256,) * 3, (256, 64, 224)], 16
 
 
@@ -55,7 +58,7 @@ def peer_settings(job, most_tokens):
     sizes = [size for size in smaller[-1:] if size * job.mean_length >= most_tokens / 8] + [largest]
     settings = [Setting.least_padded(job, size) for size in sizes]
     # Without flash attention, padding-free rows get a mask that grows with the square of the micro-batch.
-    flat = job.attention == "flash_attention_2" and job.lengths_differ
+    flat = job.attention == "flash_attention_2" and job.lengths_differ and not job.is_recurrent
     return settings + [Setting("flat", largest)] * flat
 
 
@@ -93,6 +96,8 @@ class Benchmark:
             synthetic.ROWS[workload].shrunk(self.factor), batch * steps + held_out, shape.vocabulary
         )
         settings = {"model.name": str(self.folder / model), "lora.rank": RANK, "lora.alpha": ALPHA}
+        if "num_experts" in shape.more:
+            settings["lora.targets"] = ["all-linear", "experts"]
         counts = {"batch": batch, "warm_up": steps, "timed": steps, "distinct": steps}
         folder = self.folder / f"{model}-{workload}"
         return make_job(folder, settings, self.placement, rows[:-held_out], rows[-held_out:], **counts)
@@ -105,7 +110,7 @@ class Benchmark:
         return contender.run(job, setting, trace_only=self.options.small, **more)
 
     def build(self, model, workloads):
-        """Save the model. Meanwhile all compile its blocks at once, on two layers, to fill their caches."""
+        """Save the model. Meanwhile all compile its blocks at once, on a few layers, to fill their caches."""
         shape, device = self.shapes[model], self.placement.device.value
 
         def prime(contender, jobs):
@@ -120,7 +125,9 @@ class Benchmark:
         with ThreadPoolExecutor() as pool:
             primings = []
             if True in self.compiles:
-                synthetic.save_model(replace(shape, layers=2), self.folder / f"{model}-shallow", device)
+                synthetic.save_model(
+                    replace(shape, layers=min(shape.layers, 4)), self.folder / f"{model}-shallow", device
+                )
                 jobs = [self.job(f"{model}-shallow", workload, shape) for workload in workloads[:2]]
                 primings.append(pool.submit(prime, self.ours, jobs[:1]))
                 primings += [pool.submit(prime, peer, jobs) for peer in self.peers if peer.name == "trainer"]
@@ -156,7 +163,8 @@ def verdict(model, workload, results):
     """A row of the summary."""
     ours = fastest(each for each in results if each.name not in PEERS)
     peer = fastest(each for each in results if each.name in PEERS)
-    floor = None if workload == "long" and model != "8b" else FLOORS.get(workload)
+    has_floor = model == "8b" or (model == "1b" and workload != "long")
+    floor = FLOORS.get(workload) if has_floor else None
     cut = any(each.error == OUT_OF_TIME for each in results)
     return [
         f"{model}, {workload}",
@@ -190,6 +198,18 @@ def run_races(benchmark, peak, deadline):
     return failed
 
 
+def race_sampler(small):
+    """Print the sampler's race. Returns whether it failed. It has a process of its own, to free the card."""
+    show("\n## Sampler: synthetic prompts")
+    options = ["tiny", "--no-continuous"] if small else ["1b"]
+    command = [sys.executable, "-m", "benchmarks.sampler", "--sizes", "64", "--synthetic", *options]
+    try:
+        return subprocess.run(command, cwd=Path(__file__).parents[1], timeout=SAMPLER_SECONDS).returncode != 0
+    except subprocess.TimeoutExpired:
+        show("Cut short for time.")
+        return False
+
+
 def named_dump(text):
     name, _, path = text.partition("=")
     if not (name.replace("-", "_").isidentifier() and path):
@@ -215,6 +235,8 @@ def parse():
     add("--compile", choices=["both", "true", "false"], default="both", help="false: no peer compiles either")
     add("--micro-batch-tokens", type=count, help="looptrain's train.micro_batch_tokens (default: auto)")
     add("--steps", type=count, help="timed steps, after as many untimed (default: 3 for long, else 6)")
+    add("--methods", action="store_true", help="race DPO, GRPO and the other methods with TRL instead")
+    add("--no-sampler", action="store_true", help="leave out the race of generating answers")
     add("--minutes", type=float, default=7.5, help="stop this long after the start (default: 7.5)")
     if parser.parse_known_args()[0].small:  # one race runs every part, and each further one takes long
         parser.set_defaults(models=["1b"], only=["gsm8k"], steps=2)
@@ -233,6 +255,17 @@ def main():
     deadline = started + 60 * options.minutes
     if not options.small and hardware.cuda_capability is None:
         raise SystemExit("PyTorch finds no CUDA device. --small checks this program on a CPU.")
+    if options.methods:
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.methods",
+            "--synthetic",
+            "tiny" if options.small else "1b",
+        ]
+        return subprocess.run(
+            [*command, "--sizes", "8", "--only", *TRL], cwd=Path(__file__).parents[1]
+        ).returncode
     placement = choose(hardware, "cpu" if options.small else "cuda")
     device = placement.device.value
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as running:
@@ -247,7 +280,8 @@ def main():
         show(machine.describe(placement, peak, product))
         if options.small:
             show("- Small form: tiny shapes, and graphs are traced but not built. Its speeds mean nothing.")
-        failed = run_races(benchmark, peak, deadline)
+        failed = not options.no_sampler and race_sampler(options.small)
+        failed |= run_races(benchmark, peak, deadline)
     show(f"\nIn all, {time.monotonic() - started:.0f} s.")
     return failed
 

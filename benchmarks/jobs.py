@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import AutoConfig
+
 import looptrain
 
 RANK, ALPHA, SEED = 16, 32, 42
@@ -26,6 +28,16 @@ class Job:
     @property
     def lora(self):
         return "lora.rank" in self.config
+
+    @property
+    def adapts_experts(self):
+        return "experts" in self.config.get("lora.targets", ())
+
+    @property
+    def is_recurrent(self):
+        """Whether a peer's padding-free rows would leak into each other, which is not the same update."""
+        config = AutoConfig.from_pretrained(self.config["model.name"]).get_text_config()
+        return "linear_attention" in (getattr(config, "layer_types", None) or ())
 
     @property
     def batch(self):

@@ -50,7 +50,11 @@ def load(job):
         base = frozen_base(*source)
         model = copy.deepcopy(base, memo={id(weight): weight for weight in base.parameters()})
     torch.manual_seed(SEED)
-    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+    targets = {"target_modules": "all-linear"}
+    if job.adapts_experts:  # PEFT's own all-linear would add the router, and double the experts' rank
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": experts}
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, **targets)
     model = peft.get_peft_model(model, adapter)
     # looptrain draws these a second time. With the same start, the same steps must give the same loss.
     for key, weight in model.named_parameters():

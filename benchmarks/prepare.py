@@ -10,28 +10,38 @@ import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-TEXT = (
-    "the a of to and in is that for it with as on by this from which river harbour engine garden winter "
-    "letter market teacher answer number distance morning simple careful bright narrow measure explain "
-    "compare carry build travel return 12 305 1987 because although between quickly thermodynamics"
-)
-WORDS = TEXT.split()
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = 50_000
 
 
 def write_chats(path, count):
-    """Chats of one to three exchanges, a third of them with a system message."""
-    draw = random.Random(0)
+    """Chats of one to three exchanges, a third of them with a system message.
+
+    Words are drawn by Zipf's law, as in real text, since looptrain tokenizes each distinct word only once.
+    """
+    from tokenizers import Tokenizer
+
+    draw, tokenizer = random.Random(0), Tokenizer.from_pretrained(MODEL)
+    pieces = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
+    words = [text[1:] for text in pieces if re.fullmatch(" [a-z]+", text)]
+    endings = [text for text in pieces if re.fullmatch("[a-z]{1,4}", text)]
+    words += [draw.choice(words) + draw.choice(endings) for _ in range(WORDS - len(words))]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
     sentences = [
-        " ".join(draw.choices(WORDS, k=draw.randint(6, 16))).capitalize() + "." for _ in range(50_000)
+        " ".join(draw.choices(words, cum_weights=weights, k=draw.randint(6, 16))).capitalize() + "."
+        for _ in range(200_000)
     ]
 
     def message(role, most):
@@ -45,12 +55,13 @@ def write_chats(path, count):
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def with_looptrain(model, path):
+def with_looptrain(model, path, template="auto"):
     from looptrain.config.load import build_config
     from looptrain.data.prepare import prepare_data
 
     def prepare():
-        config = build_config({"model": {"name": model}, "data": {"path": path, "eval_size": 0}})
+        tables = {"model": {"name": model, "chat_template": template}, "data": {"path": path, "eval_size": 0}}
+        config = build_config(tables)
         return prepare_data(config, model, None).report.tokens
 
     return prepare
@@ -83,6 +94,12 @@ def with_trl(model, path, processes=None):
     return prepare
 
 
+def with_init(model, path):
+    from looptrain.cli import main
+
+    return lambda: main(["init", path, "--model", model, "--out", f"{path}.toml"]) and sys.exit(1)
+
+
 TOOLS = {
     "looptrain": with_looptrain,
     "TRL": with_trl,
@@ -90,15 +107,30 @@ TOOLS = {
 }
 
 
+# For benchmarks/prepare_scaling.py
+OTHER_WORK = {
+    "init": with_init,
+    "with its template": lambda model, path: with_looptrain(model, path, f"{path}.jinja"),
+}
+
+
+class Figures(NamedTuple):
+    tokens: int
+    seconds: float
+    cpu_seconds: float
+    seconds_with_imports: float
+    peak_gigabytes: float  # of the process and all that it starts
+
+
 def work(tool, model, path, result):
-    prepare = TOOLS[tool](model, path)
+    prepare = (TOOLS | OTHER_WORK)[tool](model, path)
     start, before = time.perf_counter(), sum(os.times()[:4])
     tokens = prepare()
     figures = [tokens, time.perf_counter() - start, sum(os.times()[:4]) - before]
     Path(result).write_text(json.dumps(figures), encoding="utf-8")
 
 
-def measure(label, tool, model, path, cache):
+def measure(tool, model, path, cache):
     result, log = path.with_suffix(".result"), path.with_suffix(".log")
     environment = os.environ | {"LOOPTRAIN_CACHE": str(cache), "HF_DATASETS_CACHE": str(cache)}
     command = [sys.executable, __file__, "--work", tool, model, str(path), str(result)]
@@ -111,15 +143,19 @@ def measure(label, tool, model, path, cache):
             time.sleep(0.1)
     if child.returncode:
         sys.exit(f"{tool} failed:\n{log.read_text(encoding='utf-8')[-3000:]}")
-    tokens, seconds, cpu = json.loads(result.read_text(encoding="utf-8"))
-    whole = time.perf_counter() - start
-    times = " | ".join(f"{figure:.1f}" for figure in (seconds, cpu, whole))
-    print(f"| {label} | {int(path.stem):,} | {tokens:,} | {times} | {peak / 1e9:.2f} |", flush=True)
+    return Figures(*json.loads(result.read_text(encoding="utf-8")), time.perf_counter() - start, peak / 1e9)
+
+
+def print_row(label, count, figures):
+    times = " | ".join(f"{figure:.1f}" for figure in figures[1:4])
+    print(
+        f"| {label} | {count:,} | {figures.tokens:,} | {times} | {figures.peak_gigabytes:.2f} |", flush=True
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=100_000, help="for every tool")
     parser.add_argument(
         "--large-rows", type=int, default=1_000_000, help="for looptrain alone; 0 leaves it out"
@@ -140,9 +176,9 @@ def main():
             write_chats(path, count)
             for index, tool in enumerate(tools):
                 cache = Path(folder) / f"cache-{index}"
-                measure(tool, tool, args.model, path, cache)
+                print_row(tool, count, measure(tool, args.model, path, cache))
                 if tool == "looptrain":
-                    measure("looptrain, second start", tool, args.model, path, cache)
+                    print_row("looptrain, second start", count, measure(tool, args.model, path, cache))
 
 
 if __name__ == "__main__":

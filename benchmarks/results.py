@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.jobs import RANK, targets_in, tokens_in
+from looptrain.model.experts import fused_experts
 
 COLUMNS = [
     "Contender",
@@ -36,6 +37,8 @@ def operations(job):
     head = model.get_output_embeddings()
     layers = [each for each in model.modules() if isinstance(each, torch.nn.Linear | Conv1D)]
     shapes = [each.weight.shape for each in layers if each is not head]
+    used = getattr(model.config, "num_experts_per_tok", 0)
+    shapes += [weight.shape[1:] for weight in fused_experts(model).values()] * used
     each_weight = 4 if job.lora else 6  # a frozen weight needs no gradient
     adapter = 6 * RANK * sum(map(sum, shapes)) * job.lora
     per_token = each_weight * sum(shape.numel() for shape in shapes) + adapter

@@ -17,7 +17,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, whatever is installed
 
-from benchmarks import machine
+from transformers import AutoTokenizer
+
+from benchmarks import machine, synthetic
 from benchmarks.jobs import ALPHA, RANK, as_rows, length, make_job, prepared, tokens_in
 from benchmarks.race import PEERS, ROOT, Contender, choose_peers, fastest, take_turns
 from benchmarks.results import Table, header, lead, line, show
@@ -28,6 +30,7 @@ from looptrain.runtime.device import choose, detect
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT = 16, 8
 FLOOR = 1.1  # times the earlier commit, on a CPU
+HYBRID_FLOORS = {"hybrid-alpaca": "1.4× both", "hybrid-tools": "3× both"}
 # A CPU's products are at full speed by this many tokens a micro-batch, and longer trials would take minutes.
 TRIAL_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 PRODUCTS = [(1024,) * 3, (2048,) * 3, (1024, 576, 1536), (1024, 1536, 576), (256, 576, 1536)]
@@ -40,12 +43,17 @@ class Workload:
     data: dict = field(default_factory=dict)
     template: str | None = None  # one of those that come with trl
     lora: bool = True
+    shape: synthetic.ModelShape | None = None  # of a random model with SmolLM2's tokenizer, in its place
 
 
 WORKLOADS = {
     "gsm8k": Workload("gsm8k_train.jsonl"),
     "alpaca": Workload("alpaca_en.json"),
     "tools": Workload("messages_tool_calls.jsonl", template="qwen2_5.jinja"),
+    "hybrid-alpaca": Workload("alpaca_en.json", shape=synthetic.CPU_HYBRID),
+    "hybrid-tools": Workload(
+        "messages_tool_calls.jsonl", template="qwen2_5.jinja", shape=synthetic.CPU_HYBRID
+    ),
     "gsm8k-nf4": Workload("gsm8k_train.jsonl", model={"model.quantization": "nf4"}),
     "distilgpt2": Workload("prompt_completion.jsonl", {"model.name": "distilbert/distilgpt2"}, lora=False),
     "shakespeare": Workload("tiny_shakespeare.txt", data={"data.max_length": 256}),
@@ -56,6 +64,11 @@ def job_for(workload, options, placement, folder):
     settings = (
         {"model.name": SMOL} | workload.model | ({"model.name": options.model} if options.model else {})
     )
+    if workload.shape and not options.model:
+        settings["model.name"] = str(folder.with_name(f"{folder.name}-model"))
+        synthetic.save_model(
+            workload.shape, settings["model.name"], "cpu", AutoTokenizer.from_pretrained(SMOL)
+        )
     if workload.lora:
         settings |= {"lora.rank": RANK, "lora.alpha": ALPHA}
     reading = workload.data | {"data.path": str(options.data / workload.file), "data.eval_size": HELD_OUT}
@@ -76,7 +89,8 @@ def try_settings(contender, job):
     """The tokens a second to expect of each setting, from one step on a few rows of the usual length."""
     device = job.config["train.device"]
     sizes = sorted({2, *micro_batch_sizes(job, TRIAL_TOKENS[device])})[-3:]
-    settings = [Setting.least_padded(job, size) for size in reversed(sizes)] + [Setting("flat", sizes[1])]
+    settings = [Setting.least_padded(job, size) for size in reversed(sizes)]
+    settings += [Setting("flat", sizes[1])] * (not job.is_recurrent)
     by_length = sorted(job.timed_rows, key=length)
     rows = by_length[(len(by_length) - sizes[-1]) // 2 :][: sizes[-1]]
     speeds = {}
@@ -132,7 +146,7 @@ def race(name, options, placement, peak, folder):
     return table.results
 
 
-def leads(results, options, placement):
+def leads(name, results, options, placement):
     """looptrain's ratios in one race, by the name of their column."""
     ours, peers, found = results[0], [each for each in results if each.name in PEERS], {}
     if peers:
@@ -141,7 +155,7 @@ def leads(results, options, placement):
     if options.commit:
         found[f"Against {options.commit}"] = lead(ours, results[1])
         if placement.device.value == "cpu":
-            found["Floor"] = f"{FLOOR}× {options.commit}"
+            found["Floor"] = HYBRID_FLOORS.get(name, f"{FLOOR}× {options.commit}")
     return found
 
 
@@ -219,7 +233,7 @@ def main():
         for name in dict.fromkeys(options.only):
             results = race(name, options, placement, peak, folder)
             failed |= any(each.error for each in results)
-            summary[name] = leads(results, options, placement)
+            summary[name] = leads(name, results, options, placement)
             show(*(f"- {column}: {ratio}" for column, ratio in summary[name].items()))
     if summary[name]:
         show("\n## Summary", header(["Workload", *summary[name]]))

@@ -1,12 +1,12 @@
 """Models with random weights and rows of random tokens, in the shapes of real ones."""
 
 import gc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.tiny import make_tokenizer
 
@@ -20,6 +20,20 @@ class ModelShape:
     key_heads: int
     vocabulary: int
     tied: bool = False
+    family: str = "llama"
+    more: dict = field(default_factory=dict)  # the family's own settings
+
+
+def _hybrid(head_width, linear_heads, linear_width):
+    """Qwen3.5: three layers of the gated delta rule for each layer of attention."""
+    heads = {"linear_num_key_heads": linear_heads, "linear_num_value_heads": linear_heads}
+    widths = {"linear_key_head_dim": linear_width, "linear_value_head_dim": linear_width}
+    return {"family": "qwen3_5_text", "more": heads | widths | {"head_dim": head_width}}
+
+
+def _mixture(head_width, experts, used, inner):
+    more = {"num_experts": experts, "num_experts_per_tok": used, "moe_intermediate_size": inner}
+    return {"family": "qwen3_moe", "more": more | {"head_dim": head_width}}
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,21 @@ class RowShape:
         return replace(self, shared=self.shared // factor, prompt=tuple(prompt), answer=tuple(answer))
 
 
-# Llama 3 8B and Llama 3.2 1B.
+# Llama 3 8B, Llama 3.2 1B, Qwen3.5 2B, and 8 of the 48 layers of Qwen3-30B-A3B.
 MODELS = {
     "8b": ModelShape(4096, 14336, 32, 32, 8, 128256),
     "1b": ModelShape(2048, 8192, 16, 32, 8, 128256, tied=True),
+    "hybrid": ModelShape(2048, 6144, 24, 8, 2, 248320, tied=True, **_hybrid(256, 16, 128)),
+    "moe": ModelShape(2048, 6144, 8, 32, 4, 151936, **_mixture(128, 128, 8, 768)),
 }
 SMALL_MODELS = {
     "8b": ModelShape(64, 224, 3, 4, 1, 1024),
     "1b": ModelShape(32, 128, 2, 4, 1, 1024, tied=True),
+    "hybrid": ModelShape(32, 96, 4, 2, 1, 1024, tied=True, **_hybrid(32, 2, 16)),
+    "moe": ModelShape(32, 96, 2, 4, 1, 1024, **_mixture(8, 8, 2, 16)),
 }
+# Qwen3.5 0.8B at half its width, with SmolLM2's vocabulary: 153M weights.
+CPU_HYBRID = ModelShape(512, 1792, 24, 4, 1, 49152, tied=True, **_hybrid(256, 8, 128))
 # The last three are statistics of the workloads in speed.py, under SmolLM2's tokenizer.
 ROWS = {
     "long": RowShape(0, (0, 0), (4096, 0)),
@@ -53,10 +73,12 @@ ROWS = {
 }
 
 
-def save_model(shape, folder, device):
+def save_model(shape, folder, device, tokenizer=None):
     """Draw the weights on the device, which for billions is far quicker, and save them in bf16."""
-    tokenizer = make_tokenizer()
-    config = LlamaConfig(
+    tokenizer = tokenizer or make_tokenizer()
+    config = AutoConfig.for_model(
+        shape.family,
+        **shape.more,
         hidden_size=shape.width,
         intermediate_size=shape.inner,
         num_hidden_layers=shape.layers,

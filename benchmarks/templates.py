@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.formats.convert import to_records
+from looptrain.data.formats.convert import FileRecords
 from looptrain.data.read.row import Row
 from looptrain.data.render.renderer import Renderer, RenderSettings
 from looptrain.data.render.sandbox import FIXED_DATE
@@ -89,8 +89,8 @@ def tokenizer_for(template):
 def trained_turns(tokenizer, chat, tools):
     """For each run of targets, the ids before it and its text; what was adapted; and the stop tokens."""
     source, template = SourceSettings(), Template(tokenizer)
-    records, _ = to_records(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source)
-    [row] = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).rows(records)
+    [record] = FileRecords(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source)
+    row = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).row(record)
     turns = []
     for example in row.examples:
         ids, start = example.input_ids.tolist(), 0

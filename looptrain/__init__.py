@@ -6,18 +6,33 @@ The names in `__all__` are the public API. Every sub-module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from looptrain.config.load import build_config, load_config
 from looptrain.config.schema import Config
 from looptrain.errors import InputError, LooptrainError
+from looptrain.runtime.run_folder import load_config
+from looptrain.storage.python_rows import build_config
 
 if TYPE_CHECKING:
     from looptrain.api import TrainResult, train
+    from looptrain.trained_model import Evaluation, TrainedModel, load
 
-__all__ = ["Config", "InputError", "LooptrainError", "TrainResult", "build_config", "load_config", "train"]
+__all__ = [
+    "Config",
+    "Evaluation",
+    "InputError",
+    "LooptrainError",
+    "TrainResult",
+    "TrainedModel",
+    "build_config",
+    "load",
+    "load_config",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
-    # These two import torch, which `--help` and a config error must not wait for.
+    # These import torch, which `--help` and a config error must not wait for.
     if name in ("TrainResult", "train"):
         return getattr(importlib.import_module("looptrain.api"), name)
+    if name in ("Evaluation", "TrainedModel", "load"):
+        return getattr(importlib.import_module("looptrain.trained_model"), name)
     raise AttributeError(f"module 'looptrain' has no attribute {name!r}")

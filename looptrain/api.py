@@ -1,7 +1,7 @@
 """A run from start to end: prepare the data, train, write the result, export. The CLI calls this too."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,23 +11,28 @@ from looptrain.checkpoint.final import final_is_intact
 from looptrain.checkpoint.load import checkpoint_path
 from looptrain.checkpoint.signature import refuse_changes, run_signature
 from looptrain.config.load import as_tables, build_config
-from looptrain.config.schema import Config, ExportConfig
-from looptrain.data.prepare import prepare_data
+from looptrain.config.schema import Config
 from looptrain.export.formats import export_run, refuse_unexportable
 from looptrain.model.base import find_base
+from looptrain.model.earlier_stage import with_earlier_stage
+from looptrain.model.saved_adapter import with_adapters_tokens
+from looptrain.model.stored.processor import fetch_processor
 from looptrain.reporting.history import read_lines
+from looptrain.reporting.report import result_html
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped, StopRequests
-from looptrain.terminal import quoted, say
+from looptrain.terminal import say
 from looptrain.training.claim import claimed
+from looptrain.training.conclusion import refuse_to_lengthen, say_conclusion, say_how_to_train_on
 from looptrain.training.lifecycle import (
     recording_status,
     save_result,
     saving_on_interruption,
     try_to_write_report,
 )
+from looptrain.training.run_data import run_data
 from looptrain.training.start import start_run, sweep_trial
 
 
@@ -39,8 +44,11 @@ class TrainResult:
     output_dir: Path
     final: Path | None  # the adapter or model, once the run has finished
     report: Path
-    summary: dict[str, Any]  # summary.json
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    summary: dict[str, Any] = field(repr=False)  # summary.json
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+
+    def _repr_html_(self) -> str:
+        return result_html(self.status, self.output_dir, self.summary)
 
 
 def train(config: Config) -> TrainResult:
@@ -58,6 +66,8 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
             with stop.handling_signals():
                 finished = _train(config, folder, processes, stop)
         except Stopped as reason:
+            if reason.on_every_rank:
+                folder.stop_file.unlink(missing_ok=True)
             say(f"Stopped by {reason} while starting. Run the same command again to continue.")
             finished = False
     summary = folder.summary.read()
@@ -76,23 +86,28 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
     checkpoints = folder.checkpoints(config.checkpoint)
     with stop.interruptible(alone=True):
         processes.on_main(folder.refuse_foreign)
+        config = with_earlier_stage(config)
         base = find_base(config.model)
-        refuse_unexportable(config, base)
-        data = prepare_data(config, base.location, base.max_positions)
+        config = with_adapters_tokens(config, base)
+        processes.on_main(lambda: refuse_unexportable(config, base))
+        if config.lora is None or config.export.formats:
+            fetch_processor(base)  # now, since the network may be gone by the end of training
+        data = run_data(config, base, folder, processes)
         trained = processes.on_main(lambda: folder.summary.read() if folder.final.exists() else None)
         if trained and trained.final_files:
+            processes.on_main(lambda: refuse_to_lengthen(config, folder))
             signature = run_signature(config, base, data)
             refuse_changes(trained.learning, signature, checkpoint_path(checkpoints, trained.final_step))
         if trained and trained.status == "finished" and processes.on_main(lambda: final_is_intact(folder)):
             say(f"This run has already finished, and nothing was changed. Its result is in {folder.final}.")
+            if processes.is_main:
+                say_how_to_train_on(config, folder)
             return True
 
     with claimed(folder, config.checkpoint, processes) as checkpoint:
-        if (
-            trained and not checkpoint
-        ):  # only an export failed, and the user has deleted the checkpoints since
+        if trained and not checkpoint:  # only an export failed, and the checkpoints were deleted since
             if processes.is_main:
-                _export(config.export, folder, stop)
+                _export(config, folder, stop)
                 folder.summary.record_status("finished", None)
                 try_to_write_report(folder)
             return True
@@ -100,30 +115,27 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             stop.interruptible(alone=True),
             explaining_lack_of_memory(config.model, config.train, processes.device),
         ):
-            run = start_run(config, folder, processes, stop, base, data, checkpoint)
+            run = start_run(config, folder, processes, stop, base, data, checkpoint, loop.take_step)
         with recording_status(folder, checkpoints, run.plan.total_steps, run.state, run.reporter, processes):
             with saving_on_interruption(run, folder):
                 loop.train(run)
-            save_result(run, folder)
+            save_result(run, folder, base)
             # An export loads the result from the disk, so the trained model's memory is freed first.
             del run
             processes.accelerator.free_memory()
             reclaim_memory(processes.device)
             if processes.is_main:
-                _export(config.export, folder, stop)
+                _export(config, folder, stop)
             return True
     return False
 
 
-def _export(settings: ExportConfig, folder: RunFolder, stop: StopRequests) -> None:
+def _export(config: Config, folder: RunFolder, stop: StopRequests) -> None:
     """Make the exports that the config asks for, and print the closing lines."""
-    for format in settings.formats:
+    for format in config.export.formats:
         with stop.interruptible(alone=True):
             export_run(folder, format)
-    summary = folder.read_summary()
-    skipped = f", of which {summary.skipped_steps} were skipped" if summary.skipped_steps else ""
-    say(f"Finished after {summary.step} steps{skipped}. The result is in {folder.final}.")
-    say(f"Next: open {folder.report}, or run: looptrain chat {quoted(folder.path)}")
+    say_conclusion(config, folder)
 
 
 def _for_this_trial(config: Config) -> Config:

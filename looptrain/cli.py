@@ -4,16 +4,20 @@ Slow imports such as torch wait until the arguments and the config have been che
 """
 
 import argparse
+import gc
 import importlib
 import io
 import sys
 import time
 from collections.abc import Sequence
+from types import ModuleType
 from typing import get_args
 
-from looptrain.config.load import load_config, parse_overrides
-from looptrain.config.schema import ExportFormat, GgufType, Score
+from looptrain.config.data_flags import data_settings
+from looptrain.config.load import parse_overrides
+from looptrain.config.schema import SCORES, ExportFormat, GgufType, MethodName
 from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
+from looptrain.runtime.run_folder import load_config
 from looptrain.terminal import is_main_process, printable
 
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
@@ -33,13 +37,22 @@ def build_parser() -> argparse.ArgumentParser:
         if takes == "config":
             sub.add_argument("--config", required=True, metavar="FILE", help="the run's TOML file")
         if takes == "run":
-            sub.add_argument("run", metavar="RUN", help="a finished run's folder")
+            sub.add_argument("run", metavar="RUN", help="a finished run's folder, or RUN/checkpoints/step-N")
         return sub
 
     init = command("init", "write a config that fits this data and this machine")
     init.add_argument("data", metavar="DATA", help="a file, a folder or a Hub id")
-    init.add_argument("--model", metavar="NAME", help="the base model (default: one that fits)")
+    init.add_argument(
+        "--model", metavar="NAME", help="a base model, or a finished run (default: one that fits)"
+    )
     init.add_argument("--out", metavar="FILE", help="where to write (default: the data's name, as .toml)")
+    init.add_argument("--method", choices=get_args(MethodName), default="sft", help="default: sft")
+    init.add_argument("--teacher", metavar="NAME", help="for distill: a larger model with the same tokenizer")
+    init.add_argument(
+        "--rewards", nargs="+", metavar="NAME", help="for grpo (default: one that suits the answers)"
+    )
+    _add_data_flags(init)
+    init.add_argument("--completion", metavar="TEXT", help="the answer's template, as in 'It is {correct}.'")
 
     inspect = command("inspect", "show what will be trained, without loading weights", takes="config")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -51,18 +64,33 @@ def build_parser() -> argparse.ArgumentParser:
     doctor.add_argument("--config", metavar="FILE", help="also try this run's own model and settings")
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
 
-    evaluate = command("eval", "measure a run's result beside its base model", takes="run")
+    evaluate = command("eval", "tell whether a run's result is better than its base model", takes="run")
+    evaluate.add_argument("other", nargs="?", metavar="OTHER", help="a second run, to compare with the first")
     evaluate.add_argument("--data", metavar="FILE", help="rows to use in place of the held-out ones")
-    evaluate.add_argument(
-        "--scores", nargs="*", choices=get_args(Score), help="default: the run's own, or all"
+    names = f"{', '.join(SCORES)} or file.py:function (default: the run's own, or all that suit)"
+    evaluate.add_argument("--scores", nargs="*", metavar="NAME", help=names)
+    evaluate.add_argument("--limit", type=int, metavar="N", help="measure and answer only N rows")
+    evaluate.add_argument("--max-new-tokens", type=int, metavar="N", help="default: eval.max_new_tokens")
+    forgetting = evaluate.add_mutually_exclusive_group()
+    forgetting.add_argument(
+        "--general", metavar="FILE", help="your own general text, to measure forgetting on"
     )
+    forgetting.add_argument("--no-forgetting", action="store_true", help="do not measure forgetting")
+    evaluate.add_argument("--out", metavar="FILE", help="write each row's result as .jsonl, .csv or .parquet")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
 
+    predict = command("predict", "write each row of a file with the model's answer added", takes="run")
+    predict.add_argument("--data", required=True, metavar="FILE", help="the rows, with or without answers")
+    predict.add_argument("--out", required=True, metavar="FILE", help="a .jsonl, .csv or .parquet file")
+    _add_decoding_flags(predict)
+    _add_data_flags(predict)
+    predict.set_defaults(completion=None)
+
     chat = command("chat", "talk to a run's result", takes="run")
-    chat.add_argument("--prompt", metavar="TEXT", help="print one greedy reply and nothing else")
-    chat.add_argument("--base", action="store_true", help="talk to the base model")
+    chat.add_argument("--prompt", metavar="TEXT", help="print one reply and nothing else")
     chat.add_argument("--system", metavar="TEXT", help="default: the system prompt that was trained")
-    chat.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    chat.add_argument("--tools", metavar="FILE", help="a JSON file of tool schemas to send with each message")
+    _add_decoding_flags(chat)
 
     export = command("export", "write the model for other programs, then check it", takes="run")
     export.add_argument("--format", required=True, choices=get_args(ExportFormat))
@@ -80,6 +108,46 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns", action="append", metavar="MAP", help="as in prompt=Question,completion=Answer"
+    )
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="a template over the columns, as in '{question}\\n{options}'"
+    )
+    parser.add_argument("--transform", metavar="NAME", help="your function for each row, as in prep.py:rows")
+    parser.epilog = "Any other key of [data] can be given too, as in --data.encoding cp1250."
+
+
+def _add_decoding_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", action="store_true", help="use the base model")
+    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy"
+    )
+    parser.add_argument(
+        "--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens"
+    )
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="or the fewest that hold this share"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling (default: 0)")
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Import a module, and hide all objects so far from the garbage collector.
+
+    The libraries' objects live as long as the process. Going through them would take about a second during
+    the import, half a second at each full collection, and another second at the exit.
+    """
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code. Arguments that start with an option mean `train`."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -92,9 +160,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if getattr(args, "config", None) is not None:
             args.config = load_config(args.config, parse_overrides(extra))
+        elif args.command in ("init", "predict"):
+            args.settings = data_settings(args, extra)
+        elif args.command == "eval" and not args.other and len(extra) == 1 and extra[0][:1] != "-":
+            args.other = extra[0]  # argparse does not look for it after a flag
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
-        exit_code: int = importlib.import_module(f"looptrain.commands.{args.command}").run(args)
+        load = _import_for_good if argv is None else importlib.import_module
+        exit_code: int = load(f"looptrain.commands.{args.command}").run(args)
     except LooptrainError as error:
         if isinstance(error, InputError) and not is_main_process():
             # Let rank 0 print first: it usually has the same error, and the launcher then ends this rank.

@@ -12,6 +12,7 @@ class LooptrainError(Exception):
     """A failure whose message says all that there is to say."""
 
     exit_code = EXIT_FAILED
+    on_every_rank = False  # all ranks raise it at the same point, so they can still save together
 
 
 class InputError(LooptrainError):

@@ -19,7 +19,6 @@ from looptrain.batching.plan import Plan
 from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import LooptrainError
-from looptrain.evaluation.evaluate import evaluate_policy
 from looptrain.methods.method import Loss
 from looptrain.runtime.memory import release_cache_if_short
 from looptrain.runtime.sharding import full_tensor
@@ -38,7 +37,7 @@ def train(run: Run) -> None:
         evaluate(run)
     while state.step < run.plan.total_steps:
         if patience and state.evals_since_best >= patience:
-            say(f"No better held-out loss in {patience} evaluations: ending at step {state.step}.")
+            say(f"No new best in {patience} evaluations: ending at step {state.step}.")
             break
         run.raise_if_stop_requested()
         step = take_step(run)
@@ -64,7 +63,7 @@ def take_step(run: Run) -> Step:
         return gather_step_metrics(step, batches, losses, grad_norm, started, run.processes)
 
     metrics = with_retries(compute_gradient, step, run.prefetcher, run.memory, run.state, run.policy.dtype)
-    learning_rate = run.config.learning_rate * schedule(step.number, run.plan, settings)
+    learning_rate = run.learning_rate * schedule(step.number, run.plan, settings)
     update(run, learning_rate, metrics.is_finite)
 
     run.stop.record_step_time(metrics.seconds)
@@ -80,6 +79,8 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
     # DDP and FSDP average gradients over the ranks. Multiplying by their number makes that a sum.
     weight = loss_scale * processes.world_size / step.denominator
     clear_gradients(run.optimizers)
+    for trained in () if batches else run.weights:  # a step with nothing to learn has a gradient of zero
+        trained.grad = torch.zeros_like(trained)
     losses = []
     for batch in batches:
         is_last = batch is batches[-1]
@@ -159,14 +160,12 @@ def evaluation_due(run: Run) -> bool:
 
 def evaluate(run: Run) -> None:
     """Evaluate on the held-out rows, and save a checkpoint if this is the best step so far."""
-    state, settings, layout = run.state, run.config.eval, run.memory.layout
+    state, settings = run.state, run.config.eval
     with run.stop.interruptible():
-        result = evaluate_policy(
-            run.policy, run.method, run.data, settings, layout, run.processes, run.raise_if_stop_requested
-        )
-    metrics = {"step": state.step, **result.metrics}
-    run.reporter.evaluation(metrics, result.samples, result.worst_rows)
-    state.record_evaluation(metrics)
+        result = run.evaluator.evaluate(state.step, run.memory.layout, run.raise_if_stop_requested)
+    run.reporter.evaluation(result.metrics, result.samples, result.worst_rows)
+    run.evaluator.keep_only(0, state.best_step, state.evaluated_step, state.step)  # what a verdict may need
+    state.record_evaluation(result.metrics)
     # Step 0 is the untrained model, and is worth saving only if `patience` may go back to it.
     if state.best_step == state.step and (state.step > 0 or settings.patience):
         run.save()  # Block until it is on disk, since later checkpoints name this step as the best.

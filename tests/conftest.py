@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,13 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["LOOPTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """Each run collects garbage a few times, and would go through every imported library's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -54,5 +62,33 @@ def tiny_run(tiny_model, sums_file, tmp_path):
 
     def config(*changes, name="run"):
         return settings(tiny_model(), sums_file, tmp_path / name, *changes)
+
+    return config
+
+
+@pytest.fixture(scope="session")
+def method_run(tiny_model, tmp_path_factory):
+    """`method_run(case, folder, changes)` is a config. With `adapter`, it continues one that is not zero."""
+    from looptrain.config.schema import LoraConfig
+    from looptrain.model.lora import add_adapter
+    from tests.methods.cases import CASES, EXACT, rows_for
+    from tests.reference import wake_adapter
+    from tests.runs import settings
+    from tests.tiny import make_model, write_jsonl
+
+    root = tmp_path_factory.mktemp("methods")
+    lora = LoraConfig(rank=4, targets=["all-linear", "lm_head"])
+    wake_adapter(add_adapter(make_model(), lora, [])).save_pretrained(
+        root / "adapter", save_embedding_layers=False
+    )
+    teacher = tiny_model("gemma2", vocab_size=320)  # with a soft cap, and a padded vocabulary
+
+    def config(case, folder, *changes, adapter=False):
+        method = {f"method.{key}": value for key, value in CASES[case].items()}
+        method |= {"method.teacher": str(teacher)} if case.startswith("distill") else {}
+        Path(folder).parent.mkdir(exist_ok=True)
+        rows = write_jsonl(Path(f"{folder}.jsonl"), rows_for(CASES[case]["name"], f"{folder}.journal"))
+        start = {"lora.adapter": str(root / "adapter")} if adapter else {}
+        return settings(tiny_model(), rows, folder, EXACT, method, start, *changes)
 
     return config

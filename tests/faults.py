@@ -3,57 +3,55 @@
 They all go in through one seam: the run's method is replaced by one that calls a test's hooks.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
-from transformers import GenerationMixin
 
 import looptrain
 from looptrain.checkpoint.save import CheckpointWriter
+from looptrain.inference import sampler
 from looptrain.methods import METHODS
-from looptrain.methods.sft import SupervisedTuning
 from looptrain.model import assemble
 from looptrain.runtime.sharding import local_shard
-from tests.methods.pairwise import Pairwise
-
-
-def using(method):
-    return patch.dict(METHODS, sft=method)
-
-
-def pairwise():
-    return using(Pairwise)
 
 
 def hooked(on_step=None, on_loss=None, on_held_out=None):
-    """Supervised tuning that calls hooks.
+    """Make the run's method call hooks.
 
     `on_step(number, policy)` runs before each step, `on_loss(number, batch, loss)` may replace the loss of
     each micro-batch, and `on_held_out(batch)` runs before each batch of an evaluation.
     """
 
-    class Hooked(SupervisedTuning):
-        def prepare(self, step, policy):
-            self.number = step.number
+    def with_hooks(build, context):
+        method, numbers = build(context), [0]
+        prepare, own_loss = method.prepare, method.loss
+
+        def hooked_prepare(step, policy):
+            numbers[0] = step.number
             if on_step and step.number:
                 on_step(step.number, policy)
-            return super().prepare(step, policy)
+            return prepare(step, policy)
 
-        def loss(self, policy, batch):
-            if on_held_out and not self.number:
+        def hooked_loss(policy, batch):
+            if on_held_out and not numbers[0]:
                 on_held_out(batch)
-            loss = super().loss(policy, batch)
-            return (on_loss and self.number and on_loss(self.number, batch, loss)) or loss
+            loss = own_loss(policy, batch)
+            return (on_loss and numbers[0] and on_loss(numbers[0], batch, loss)) or loss
 
-    return using(Hooked)
+        method.prepare, method.loss = hooked_prepare, hooked_loss
+        return method
+
+    return patch.dict(METHODS, {name: partial(with_hooks, build) for name, build in METHODS.items()})
 
 
 def rank():
@@ -105,14 +103,14 @@ def out_of_memory_unheard(step, on_rank):
 
 
 @contextmanager
-def around_generate(wrap):
-    """`wrap(generate, input_ids)` stands in for each call of Transformers' `generate`."""
-    own = GenerationMixin.generate
+def around_decoding(wrap):
+    """`wrap(decode, prompts)` stands in for each batch that the sampler answers."""
+    own = sampler.decode
 
-    def generate(model, **options):
-        return wrap(lambda: own(model, **options), options["input_ids"])
+    def decode(policy, prompts, *rest):
+        return wrap(lambda: own(policy, prompts, *rest), prompts)
 
-    with patch.object(GenerationMixin, "generate", generate):
+    with patch.object(sampler, "decode", decode):
         yield
 
 
@@ -126,7 +124,7 @@ def out_of_memory_in_evaluation(above):
 
     with (
         hooked(on_held_out=lambda batch: fail_if_large(batch.examples)),
-        around_generate(lambda generate, prompts: fail_if_large(prompts) or generate()),
+        around_decoding(lambda decode, prompts: fail_if_large(prompts) or decode()),
     ):
         yield
 
@@ -185,17 +183,17 @@ def counting_compilations(file):
 
 @contextmanager
 def counting_gathers(file):
-    """Writes how often weights were gathered inside `generate`, and how many tokens it generated."""
+    """Writes how often weights were gathered inside the sampler, and how many tokens it generated."""
     counts = {"gathers": 0, "tokens": 0}
 
-    def counted(generate, prompts):
+    def counted(decode, prompts):
         with torch.profiler.profile() as profile:
-            output = generate()
+            output = decode()
         counts["gathers"] += sum("_allgather_base" in event.name for event in profile.events())
-        counts["tokens"] += output.shape[1] - prompts.shape[1]
+        counts["tokens"] += max(map(len, output))
         return output
 
-    with around_generate(counted):
+    with around_decoding(counted):
         yield
     _write_on_rank_0(file, counts)
 
@@ -232,6 +230,7 @@ def weighing(file):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # as the command does
     for tables, *fault in json.loads(Path(sys.argv[1]).read_text()):
         with globals()[fault[0]](*fault[1:]) if fault else nullcontext():
             looptrain.train(looptrain.build_config(tables))

@@ -6,11 +6,12 @@ from unittest.mock import patch
 import torch
 
 
-def plain_attention(query, key, value, scale, left=None, softcap=None):
+def plain_attention(query, key, value, scale, left=None, softcap=None, sinks=None):
     """[heads, tokens, width]. The last query lines up with the last key, and sees `left` keys before it."""
-    return _scores(query, key, scale, left, softcap).softmax(-1) @ value.repeat_interleave(
-        len(query) // len(key), 0
-    )
+    scores = _scores(query, key, scale, left, softcap)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, query.shape[1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[1]] @ value.repeat_interleave(len(query) // len(key), 0)
 
 
 def _scores(query, key, scale, left, softcap=None):
@@ -52,10 +53,15 @@ def flash_on_cpu():
     def backward(grad, query, key, value, output, sums, *arguments, **options):
         *sequences, rng_state, _ = arguments
         assert (rng_state.dtype, rng_state.shape) == (torch.uint64, (2,)) and sums.is_contiguous()
-        torch.testing.assert_close((output, sums), _attend(query, key, value, *sequences, **options))
-        return torch.func.vjp(lambda *states: _attend(*states, *sequences, **options)[0], query, key, value)[
-            1
-        ](grad)
+        # The real kernel takes the probabilities as exp(score - sums), and subtracts sum(grad * output) from
+        # their gradient. That is the gradient of this number, whatever `output` and `sums` it is given.
+        along = (grad.float() * output).sum(-1).T
+
+        def objective(*states):
+            own_output, own_sums = _attend(*states, *sequences, **options)
+            return ((own_sums - sums).exp() * ((grad.float() * own_output).sum(-1).T - along)).sum()
+
+        return torch.func.grad(objective, (0, 1, 2))(query, key, value)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", forward, "CPU")

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 COMMIT = "c" * 40
-_REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/\w+/?(.*))?")
+_REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/(\w+)/?(.*))?")
 _QUICK_PAUSES = "import time; pause = time.sleep; time.sleep = lambda seconds: pause(seconds / 500)\n"
 
 
@@ -44,6 +44,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, repositories):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = repositories  # each is a dict of names and bytes
+        self.commits = {"main": COMMIT}  # of each branch or tag
+        self.older_files = {}  # by commit; any other commit has the repository's files
         self.requests, self.downloads = [], []
         self.delay = 0
         self.fail(times=0)
@@ -61,15 +63,21 @@ class Hub(ThreadingHTTPServer):
         match = _REQUEST.fullmatch(path)
         if not match or match[1] not in self.repositories:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        (repository, kind, name), files = match.groups(), self.repositories[match[1]]
-        headers = {"X-Repo-Commit": COMMIT}
+        repository, kind, revision, name = match.groups()
+        commit = self.commits.get(revision or "main", revision)
+        if len(commit) != len(COMMIT):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files, headers = (
+            self.older_files.get(commit, self.repositories[repository]),
+            {"X-Repo-Commit": commit},
+        )
         if kind == "resolve" and name in files:
             self.downloads += [name] * (method == "GET")
             return 200, headers | {"ETag": f'"{_oid(files[name])}"'}, files[name]
         if name:
             return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
         listing = [{"type": "file", "path": n, "size": len(b), "oid": _oid(b)} for n, b in files.items()]
-        about = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        about = {"id": repository, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
         return 200, headers, json.dumps({"tree": listing, "paths-info": []}.get(kind, about)).encode()
 
 

@@ -1,5 +1,6 @@
 """The benchmarks' content: who raced, on which tokens, and to what loss. Never their speed."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from benchmarks.gpu import race_peer, verdict
 from benchmarks.race import OUT_OF_MEMORY, OUT_OF_TIME, Result
 from benchmarks.settings import Setting
+from benchmarks.survey import survey
 from tests.runs import ROOT
 from tests.tiny import write_jsonl
 
@@ -91,3 +93,24 @@ def test_a_race_that_is_cut_short_gives_no_ratio():
     assert verdict("8b", "long", results)[3:] == ["1.00× (1.00 to 1.00)", "1.1×"]
     results.append(Result("trainer", Setting("padded", 1, compiled=True), {"error": OUT_OF_TIME}))
     assert verdict("8b", "long", results)[3] == "cut short for time"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "outcome"),
+    [
+        ("qwen2_5_vl", "right: tree"),
+        ("qwen3_vl", "right: tree"),
+        ("llama4_text", "right: "),  # its router is a linear layer that returns two things
+        ("laguna", "right: tree"),  # PEFT renames its shared experts wrongly as it loads an adapter
+        ("blip-2", "refused: model.name: blip-2 cannot be trained on text"),
+    ],
+)
+def test_the_survey(tmp_path, architecture, outcome):
+    assert ": ".join(survey(architecture, tmp_path)).startswith(outcome)
+
+
+def test_the_sampler_and_generate_are_timed_on_the_same_answers(sections):
+    lines = [json.loads(line) for line in sections["Sampler"].splitlines() if line.startswith("{")]
+    assert [line["contender"] for line in lines] == ["looptrain", "generate, 64 at once"] * 2
+    assert all(line["fault"] is None and line["equal_answers"] > 32 for line in lines)  # bf16 has near ties
+    assert 64 * 10 < lines[0]["tokens"] < 64 * 80  # the answers end at different lengths

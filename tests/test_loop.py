@@ -220,12 +220,12 @@ def test_out_of_memory_in_an_evaluation_gives_the_same_figures(tiny_run, capsys)
     free = looptrain.train(tiny_run(answering, name="free")).output_dir
     with faults.out_of_memory_in_evaluation(above=2):
         tight = looptrain.train(tiny_run(answering)).output_dir
-    assert capsys.readouterr().err.count("batch of 5 is repeated in halves") == 4
+    assert capsys.readouterr().err.count("batch of 5 rows to evaluate or answer is repeated") == 4
     assert curve(tight, "eval/loss") == pytest.approx(curve(free, "eval/loss"), rel=1e-5)
     first, second = ([line["samples"] for line in read_lines(run / "samples.jsonl")] for run in (free, tight))
     assert first == second and len(first[0]) == 5
     with (
         faults.out_of_memory_in_evaluation(above=0),
-        pytest.raises(looptrain.LooptrainError, match=r"evaluation ran out of memory.*data\.max_length"),
+        pytest.raises(looptrain.LooptrainError, match=r"generating ran out of memory.*data\.max_length"),
     ):
         looptrain.train(tiny_run(answering, name="too tight"))

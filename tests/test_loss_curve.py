@@ -9,6 +9,7 @@ from tests.runs import ROOT, curve
 from tests.tiny import SMOL
 
 
+@pytest.mark.slow
 def test_smollm2_follows_the_stored_curve(tmp_path):
     stored = json.loads((ROOT / "tests/fixtures/loss_curve.json").read_text())
     paths = {

@@ -35,11 +35,12 @@ class MemoryBudget:
         settings: TrainConfig,
         processes: Processes,
         longest: Example,
+        group_tokens: int,
         max_step_tokens: int,
         record_path: Path,
     ) -> None:
         self._policy, self._settings, self._processes = policy, settings, processes
-        self._longest, self._longest_tokens = longest, len(input_tokens(longest))
+        self._longest, self._longest_tokens = longest, max(len(input_tokens(longest)), group_tokens)
         self._max_step_tokens, self._record_path = max_step_tokens, record_path
         self._layers = len(policy.layers)
         self._measured = False
@@ -101,7 +102,9 @@ class MemoryBudget:
 
     def fits_largest_micro_batch(self) -> bool:
         """Run forward and backward on the largest micro-batch that the current budget allows."""
-        batch = largest_batch(self._policy, self.layout, self._longest, self._max_step_tokens)
+        batch = largest_batch(
+            self._policy, self.layout, self._longest, self._longest_tokens, self._max_step_tokens
+        )
         seconds = timed_trial(self._policy, batch, self._training_bytes(with_gradients=False))
         if seconds is not None:
             self.seconds_per_token = seconds / batch.size

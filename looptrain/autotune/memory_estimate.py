@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
+from looptrain.model.architecture import skeleton
 from looptrain.model.base import Base
+from looptrain.model.experts import FOUR_BIT, fused_experts
+from looptrain.model.quantization import stored_format
+from looptrain.model.teacher import find_teacher
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.memory import free_bytes
 
@@ -35,30 +39,38 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     """The bytes needed and available for one unsharded process: at the fastest setting, if that fits."""
     placement = choose(detect(), config.train.device, config.train.precision)
     device, width = placement.device.value, placement.dtype.itemsize
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            base.config, trust_remote_code=config.model.trust_remote_code
-        )
+    model = skeleton(base)
     head = model.get_output_embeddings()
     linear = {
         name: layer.weight.shape
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D) and layer is not head
     }
+    experts = [weight.shape for weight in fused_experts(model).values()]
     weights = sum(parameter.numel() for parameter in model.parameters())
     per_trained_weight = 8 + optimizer_bytes_per_weight(config.train.optimizer, device)
     if config.lora is None:
         fixed = weights * (per_trained_weight + (width if width < 4 else 0))
     else:
-        in_linear = sum(shape.numel() for shape in linear.values())
-        stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.model.quantization, width)
-        trained = _adapter_weights(config, model, linear)
-        fixed = in_linear * stored + (weights - in_linear) * width + trained * per_trained_weight
-    fixed += _LIBRARIES[device] + _LOGITS
+        quantization = config.model.quantization
+        packed = [*linear.values()] if stored_format(base.config) != "mxfp4" else []
+        packed += experts if quantization in FOUR_BIT else []
+        in_packed = sum(shape.numel() for shape in packed)
+        stored = _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
+        trained = _adapter_weights(config, model, linear, experts)
+        fixed = in_packed * stored + (weights - in_packed) * width + trained * per_trained_weight
+        if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
+            fixed += 2 * width * max(shape.numel() for shape in experts)
+    fixed += _LIBRARIES[device] + _LOGITS + (_teacher_bytes(config, width) if config.method.teacher else 0)
+    longest_tokens *= 2 if config.method.row_kind == "pairs" else 1
+    longest_tokens += (config.method.max_new_tokens or 0) * config.method.samples_answers
     # Backward needs about one saved value for each input and each output of a linear layer.
-    per_token = width * sum(sum(shape) for shape in linear.values())
     text = base.config.get_text_config()
-    recomputed = per_token / text.num_hidden_layers + width * text.hidden_size * text.num_hidden_layers
+    used_experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 2
+    in_experts = used_experts * sum(sum(shape[1:]) for shape in experts)
+    per_token = width * (sum(sum(shape) for shape in linear.values()) + in_experts)
+    layers = sum(isinstance(each, GradientCheckpointingLayer) for each in model.modules()) or 1
+    recomputed = per_token / layers + width * model.get_input_embeddings().weight.shape[1] * layers
     # On a CPU the libraries are loaded already, so what they take is no longer counted as free.
     available = free_bytes(torch.device(device)) + int(_LIBRARIES[device]) * (device == "cpu")
     budget = config.train.micro_batch_tokens
@@ -72,7 +84,16 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     return {"needed_bytes": int(needed), "available_bytes": available, "device": device}
 
 
-def _adapter_weights(config: Config, model: nn.Module, linear: dict[str, torch.Size]) -> int:
+def _teacher_bytes(config: Config, width: int) -> float:
+    model = skeleton(find_teacher(config))
+    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # never quantized
+    stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.method.teacher_quantization or "", width)
+    return _LOGITS + sum(each.numel() * (width if each in ends else stored) for each in model.parameters())
+
+
+def _adapter_weights(
+    config: Config, model: nn.Module, linear: dict[str, torch.Size], experts: list[torch.Size]
+) -> int:
     assert config.lora is not None
     targets = config.lora.targets
     adapted = [
@@ -83,4 +104,5 @@ def _adapter_weights(config: Config, model: nn.Module, linear: dict[str, torch.S
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if any(f".{module}." in f".{name}" for module in config.lora.train_modules)
     ]
-    return config.lora.rank * sum(sum(shape) for shape in adapted) + sum(whole)
+    in_experts = sum(count * (rows + columns) for count, rows, columns in experts if "experts" in targets)
+    return config.lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)

@@ -8,6 +8,7 @@ from looptrain.batching.layout import Layout
 from looptrain.batching.tree import input_tokens
 from looptrain.data.example import Example
 from looptrain.kernels.attention.flash import KEYS_PER_NODE
+from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.model.policy import FLASH, Policy
 from looptrain.runtime.device import now
 from looptrain.runtime.memory import is_out_of_memory
@@ -26,7 +27,8 @@ def _saved_bytes(policy: Policy, sample: Example, tokens: int) -> int:
     storages = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        if not isinstance(tensor, FourBitTensor):  # a weight, which has no storage of its own
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
     example = Example(np.resize(sample.input_ids, tokens + 1), np.arange(tokens + 1) > 0)
@@ -38,11 +40,13 @@ def _saved_bytes(policy: Policy, sample: Example, tokens: int) -> int:
     return saved
 
 
-def largest_batch(policy: Policy, layout: Layout, longest: Example, max_step_tokens: int) -> Batch:
+def largest_batch(
+    policy: Policy, layout: Layout, longest: Example, group_tokens: int, max_step_tokens: int
+) -> Batch:
     """The largest micro-batch that the run can have: copies of the longest example that share no prefix."""
     length = len(input_tokens(longest))
     share = min(max_step_tokens, max_step_tokens // (layout.min_micro_batches * layout.world_size) + length)
-    copies, rest = divmod(max(length, min(layout.max_tokens, share)), length)
+    copies, rest = divmod(max(length, group_tokens, min(layout.max_tokens, share)), length)
     lengths = [length] * copies + ([rest] if rest and layout.packing != "padded" else [])
     vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     rows = [(longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]

@@ -26,26 +26,34 @@ class Plan:
         # An epoch always has as many rows as the training split. Weights decide each source's share of them.
         self.rows_per_epoch = self._source_sizes
         if any(data.source_weights):
-            self.rows_per_epoch = apportion(len(data.train), [weight or 1 for weight in data.source_weights])
+            weighted = zip(data.source_weights, self._source_sizes, strict=True)  # dedupe can empty a source
+            self.rows_per_epoch = apportion(
+                len(data.train), [(weight or 1) * bool(n) for weight, n in weighted]
+            )
         self._order = lru_cache(maxsize=2)(self._epoch_order)
 
     def step(self, number: int) -> Step:
         """The step before its method has prepared it: each example is a group, and counts once."""
-        epoch, index = divmod(number - 1, self.steps_per_epoch)
-        rows = self._order(epoch)[index * self._batch_size : (index + 1) * self._batch_size]
-        groups = ungrouped(example for row in rows.tolist() for example in self._split.examples(row))
+        groups = ungrouped(example for row in self.rows(number) for example in self._split.examples(row))
         return Step(
             groups,
             denominator=len(groups),
             number=number,
             epoch=number / self.steps_per_epoch,
-            ends_epoch=index + 1 == self.steps_per_epoch,
+            ends_epoch=number % self.steps_per_epoch == 0,
         )
+
+    def rows(self, number: int) -> list[int]:
+        """A step's rows, by their indices in the training split."""
+        epoch, index = divmod(number - 1, self.steps_per_epoch)
+        return list(self._order(epoch)[index * self._batch_size : (index + 1) * self._batch_size].tolist())
 
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         """An epoch's shuffled rows. A source repeats no row until all of its rows have been used."""
         drawn = []
         for source, (size, count) in enumerate(zip(self._source_sizes, self.rows_per_epoch, strict=True)):
+            if not size:
+                continue
             first_lap, offset = divmod(epoch * count, size)  # a lap goes once through the source's rows
             laps = range(first_lap, first_lap + (offset + count) // size + 1)
             stream = np.concatenate([shuffled(np.arange(size), self._seed, source, lap) for lap in laps])

@@ -1,7 +1,7 @@
 """A step: the examples of one optimizer update."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from looptrain.data.example import Example
 
@@ -18,6 +18,7 @@ class Step:
     number: int = 0  # from 1; held-out rows are evaluated as step 0
     epoch: float = 0  # the epochs done once this step is taken
     ends_epoch: bool = False
+    metrics: Mapping[str, float | None] = field(default_factory=dict)  # what the method found in preparing it
 
     @property
     def examples(self) -> list[Example]:
@@ -35,6 +36,16 @@ class Step:
 def ungrouped(examples: Iterable[Example]) -> list[Group]:
     """Each example as a group of its own."""
     return [(example,) for example in examples]
+
+
+def by_rows(examples: Iterable[Example]) -> list[Group]:
+    """The examples of each row as one group."""
+    rows: list[list[Example]] = []
+    for example in examples:
+        if not example.continues:
+            rows.append([])
+        rows[-1].append(example)
+    return list(rows)
 
 
 def examples_of(groups: Iterable[Group]) -> list[Example]:

@@ -24,6 +24,17 @@ class TreeShape:
         starts = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
         return [slice(start, stop) for start, stop in pairwise(starts)]
 
+    def parents(self) -> Indices:
+        """Each node's parent, or -1 for a root."""
+        parents = np.arange(len(self.positions)) - 1
+        latest = np.full(
+            self.positions.max() + 2, -1
+        )  # the last node so far at each position, shifted by one
+        for chain in self.chains():
+            parents[chain.start] = latest[self.positions[chain.start]]
+            latest[self.positions[chain] + 1] = np.arange(chain.start, chain.stop)
+        return parents
+
     def keys(self, queries: slice, window: int) -> Indices:
         """The nodes that these queries may attend to: the first one's ancestors, then themselves."""
         ancestors = np.flatnonzero(self.subtree_ends[: queries.start] > queries.start)
@@ -45,9 +56,12 @@ def input_tokens(example: Example) -> NDArray[np.int32]:
 
 def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
     """The examples' order by their tokens, and how many each shares with the one before it."""
-    contexts = [input_tokens(example) for example in examples]
-    order = sorted(range(len(examples)), key=lambda index: contexts[index].astype(">u4").tobytes())
-    shared = [_common_length(contexts[a], contexts[b]) for a, b in zip(order, order[1:], strict=False)]
+    return _sorted([input_tokens(example) for example in examples])
+
+
+def _sorted(sequences: Sequence[NDArray[np.int32]]) -> tuple[list[int], list[int]]:
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    shared = [_common_length(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False)]
     return order, [0, *shared][: len(order)]
 
 
@@ -57,14 +71,18 @@ def count_nodes(examples: Sequence[Example]) -> int:
 
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     """Merge the examples' common prefixes. Without `share` nothing is merged, which is ordinary packing."""
-    order, shared = sort_by_prefix(examples)
+    return tree_of_sequences([input_tokens(example) for example in examples], share)
+
+
+def tree_of_sequences(sequences: Sequence[NDArray[np.int32]], share: bool = True) -> Tree:
+    order, shared = _sorted(sequences)
     shared = shared if share else [0] * len(order)
-    size = sum(len(input_tokens(example)) for example in examples) - sum(shared)
+    size = sum(map(len, sequences)) - sum(shared)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path = np.empty(0, np.int64)
-    paths, count = [path] * len(examples), 0
+    paths, count = [path] * len(sequences), 0
     for index, common in zip(order, shared, strict=True):
-        ids = input_tokens(examples[index])
+        ids = sequences[index]
         own = np.arange(count, count + len(ids) - common)
         tokens[own], positions[own] = ids[common:], np.arange(common, len(ids))
         count += len(own)

@@ -5,21 +5,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from looptrain.checkpoint.load import checkpoint_path, open_or_set_aside
+from looptrain.config.schema import ModelConfig
 from looptrain.data.prepare import PreparedData
+from looptrain.data.prompting import Prompting
 from looptrain.errors import InputError, LooptrainError
-from looptrain.inference.result import PROMPTING_FILE
+from looptrain.model.base import Base
+from looptrain.model.stored.model import StoredModel
+from looptrain.model.stored.processor import save_tokenizer
+from looptrain.model.stored.write import write_model
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.runtime.sharding import full_tensor
 from looptrain.storage.files import (
     atomic_folder,
     entries_of,
-    is_upload_marker,
     remedy_for,
     set_aside,
     sha256,
@@ -34,11 +39,11 @@ def load_best_weights(
     """Load the best checkpoint, if it is intact. Returns the step that the weights are from. A collective."""
     if best_step is None or best_step == last_step:
         return last_step
-    consequence = f"It had the best held-out loss. The weights of step {last_step} are the result instead"
+    consequence = f"It did best on the held-out rows. The weights of step {last_step} are the result instead"
     best = open_or_set_aside(checkpoint_path(checkpoints, best_step), consequence, processes)
     if best is None:
         return last_step
-    say(f"Step {best_step} had the best held-out loss, so its weights are the result.")
+    say(f"Step {best_step} did best on the held-out rows, so its weights are the result.")
     if processes.is_sharded or processes.is_main:
         best.load(model)
     return best_step
@@ -47,25 +52,20 @@ def load_best_weights(
 def write_final(
     target: Path,
     model: Any,
+    base: Base,
+    settings: ModelConfig,
     data: PreparedData,
-    has_added_tokens: bool,
     add_card: Callable[[Path], None],
     processes: Processes,
 ) -> dict[str, str]:
     """Save the model, tokenizer and model card. Returns the files' hashes on rank 0. A collective."""
-    # No base model has the embeddings of added tokens, so an adapter must include them.
-    is_adapter = isinstance(model, PeftModel)
-    options: dict[str, Any] = {"save_embedding_layers": has_added_tokens} if is_adapter else {}
-    if processes.is_sharded:
-        options["state_dict"] = _gather_weights(model, has_added_tokens, processes.is_main)
+    has_added_tokens = bool(settings.added_tokens)
+    gathered = _gather_weights(model, has_added_tokens, processes.is_main) if processes.is_sharded else None
     if not processes.is_main:
         return {}
     try:
         with atomic_folder(target) as draft:
-            model.save_pretrained(draft, **options)
-            model.generation_config.save_pretrained(draft)
-            data.tokenizer.save_pretrained(draft)
-            write_json(draft / PROMPTING_FILE, asdict(data.prompting))
+            write_result(draft, model, gathered, base, settings, data.tokenizer, data.prompting)
             add_card(draft)
             # The model card has no hash, since people edit it.
             hashed = [file for file in entries_of(draft) if file.is_file() and file.name != "README.md"]
@@ -76,12 +76,36 @@ def write_final(
         ) from None
 
 
+def write_result(
+    out: Path,
+    model: Any,
+    weights: dict[str, Tensor] | None,
+    base: Base,
+    settings: ModelConfig,
+    tokenizer: Any,
+    prompting: Prompting,
+) -> None:
+    """The files that load the model and prompt it. `weights` replace the model's own."""
+    if isinstance(model, PeftModel):
+        # An adapter that was continued would still name the base as its first run found it.
+        model.active_peft_config.base_model_name_or_path = base.location
+        for name, value in vars(model.active_peft_config).items():
+            if isinstance(value, set):  # its order, and so the file's hash, would differ between processes
+                setattr(model.active_peft_config, name, sorted(value))
+        # No base model has the embeddings of added tokens, so an adapter must include them.
+        model.save_pretrained(out, state_dict=weights, save_embedding_layers=bool(settings.added_tokens))
+    else:
+        weights = weights or model.state_dict(keep_vars=True)
+        write_model(StoredModel(base, settings), weights, model.config, torch.float32, out)
+    model.generation_config.save_pretrained(out)
+    save_tokenizer(tokenizer, out)
+    write_json(out / PROMPTING_FILE, asdict(prompting))
+
+
 def final_is_intact(folder: RunFolder) -> bool:
     """Whether final/ has every file that was written, unchanged."""
-    hashes = _recorded_hashes(folder)
-    # The summary of a run that an earlier release made on SageMaker can list upload markers.
-    files = {folder.final / name: digest for name, digest in hashes.items() if not is_upload_marker(name)}
-    return bool(files) and all(file.is_file() and sha256(file) == digest for file, digest in files.items())
+    summary = folder.summary.read()
+    return bool(summary and summary.final_files) and not folder.changed_in_final()
 
 
 def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> bool:

@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.checkpoint.shards import Scalars, read_shards
+from looptrain.checkpoint.released_names import adapts_experts
+from looptrain.checkpoint.shards import Scalars, read_shards, stored_names
 from looptrain.checkpoint.signature import Signature
 from looptrain.checkpoint.state import TrainingState
 from looptrain.errors import InputError
@@ -34,10 +36,13 @@ class Checkpoint:
     scalars: Scalars
     hashes: dict[str, str]
 
+    @property
+    def shard_files(self) -> list[Path]:
+        return [self.path / shard_name(rank) for rank in range(self.shards)]
+
     def load(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         """Copy its weights into the model, and its optimizer state into any optimizers given."""
-        shards = [self.path / shard_name(rank) for rank in range(self.shards)]
-        read_shards(shards, model, optimizers, self.scalars)
+        read_shards(self.shard_files, model, optimizers, self.scalars)
 
 
 def checkpoint_path(folder: Path, step: int | None) -> Path:
@@ -51,6 +56,14 @@ def saved_steps(folder: Path) -> list[int]:
 
 def shard_name(rank: int) -> str:
     return f"shard-{rank}.safetensors"
+
+
+def has_expert_adapters(path: Path) -> bool:
+    """Whether the checkpoint at this path has them. If it cannot be read, opening it will say why."""
+    try:
+        return adapts_experts(stored_names(path / shard_name(0)))
+    except (OSError, SafetensorError):
+        return False
 
 
 def open_checkpoint(path: Path, known: KnownHashes = ()) -> Checkpoint:

@@ -4,7 +4,6 @@ The library's writer wants every tensor in host memory at once, and the file wou
 """
 
 import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+from looptrain.model.stored.header import lay_out
+
 _PIECE_BYTES = 2**25
 
 
@@ -54,21 +44,9 @@ def _in_batches(pieces: Iterator[memoryview]) -> Iterator[list[memoryview]]:
 
 
 def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
-    # With the widest types first, and a header padded to 8 bytes, every tensor is aligned.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    entries, end = {}, 0
-    for name in names:
-        tensor = tensors[name]
-        start, end = end, end + tensor.nbytes
-        entries[name] = {
-            "dtype": _DTYPE_NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, end],
-        }
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    yield memoryview(len(header).to_bytes(8, "little") + header)
-    for name in names:
+    header, starts = lay_out(tensors)
+    yield memoryview(header)
+    for name in starts:
         if tensors[name].numel():
             for piece in tensors[name].contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
                 yield piece.cpu().numpy().data

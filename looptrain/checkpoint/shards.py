@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from looptrain.checkpoint.released_names import is_newly_trained, todays_names
 from looptrain.checkpoint.safetensors_writer import write_tensors
 from looptrain.errors import InputError
+from looptrain.model.stored.lazy import LazyTensor
 from looptrain.runtime.sharding import local_shard, own_rows, sharded_like
 
 Scalars = dict[str, int | float]  # optimizer state that is not a tensor
@@ -35,6 +38,11 @@ def write_shard(file: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -
     return write_tensors(file, tensors), {key: value for key, value in values.items() if key not in tensors}
 
 
+def stored_names(file: Path) -> list[str]:
+    with safe_open(file, "pt") as shard:
+        return list(shard.keys())
+
+
 @torch.no_grad()
 def read_shards(
     files: Sequence[Path], model: nn.Module, optimizers: Sequence[Optimizer], scalars: Scalars
@@ -44,11 +52,12 @@ def read_shards(
     with ExitStack() as stack:
         shards = [stack.enter_context(safe_open(file, "pt")) for file in files]
         keys = list(shards[0].keys())
-        _refuse_mismatch(
-            files[0].parent, weights, {key: _shape(shards, key) for key in keys if "/" not in key}
-        )
-        for name, weight in weights.items():
-            local_shard(weight).copy_(_rows(shards, name, weight))
+        names = todays_names((key for key in keys if "/" not in key), model)
+        for name in filter(is_newly_trained, weights.keys() - names.values()):
+            del weights[name]
+        _refuse_mismatch(files[0].parent, weights, {name: _shape(shards, key) for key, name in names.items()})
+        for key, name in names.items():
+            local_shard(weights[name]).copy_(_rows(shards, key, weights[name]))
         owners = {
             weight: (each, group)
             for each in optimizers
@@ -57,11 +66,27 @@ def read_shards(
         }
         for key in [*keys, *scalars]:
             name, _, part = key.partition("/")
-            if part and optimizers:
-                weight = weights[name]
+            if part and optimizers and name in names:
+                weight = weights[names[name]]
                 optimizer, group = owners[weight]
                 value = scalars[key] if key in scalars else _state(shards, key, weight, optimizer, group)
                 optimizer.state[weight][part] = value
+
+
+def lazy_weights(files: Sequence[Path], model: nn.Module) -> dict[str, Tensor]:
+    """The stored weights by their names in the model. Each is joined from the shards when it is used."""
+
+    def read(key: str, like: Tensor) -> Tensor:
+        with ExitStack() as stack:
+            return _rows([stack.enter_context(safe_open(file, "pt")) for file in files], key, like)
+
+    own = model.state_dict(keep_vars=True)
+    names = todays_names((key for key in stored_names(files[0]) if "/" not in key), model)
+    if unknown := [name for name in names.values() if name not in own]:
+        raise InputError(
+            f"{files[0].parent} holds {unknown[0]}, which the base model lacks. Put the original back."
+        )
+    return {name: LazyTensor(own[name], partial(read, key, own[name])) for key, name in names.items()}
 
 
 def _state(shards: list[Any], key: str, weight: Tensor, optimizer: Any, group: dict[str, Any]) -> Tensor:

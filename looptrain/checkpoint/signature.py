@@ -8,12 +8,32 @@ from typing import Any
 from looptrain.config.load import dotted
 from looptrain.config.on_resume import changed_settings
 from looptrain.config.schema import Config, OnResume
+from looptrain.data.cache_key import code_digest
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.base import WEIGHTS, Base, weights_digest
-from looptrain.terminal import quoted
+from looptrain.model.base import Base, fetch_weights
+from looptrain.model.identity import (
+    IDENTITY,
+    UNIDENTIFIED,
+    WEIGHTS,
+    identify,
+    identity_changes,
+    weights_digest,
+)
+from looptrain.model.teacher import find_teacher
+from looptrain.storage.files import sha256
+from looptrain.terminal import quoted, warn
 
-Signature = dict[str, Any]  # `settings` by dotted key, and `content`: the hashes below. Stored as "learning".
+# `settings` by dotted key, `content` with the hashes below, the base's identity, and the keys below.
+# It is stored as "learning".
+Signature = dict[str, Any]
+COMMITS = "data_commits"  # of the Hub data sets
+READER = "data_reader"  # a hash of the code that made the tokens
+RATE_SEARCH = "rate_search"  # what `learning_rate = "auto"` became, with its reason and its trials
+SCORE_CODE = "scores"  # a hash of each of the user's own
+REWARDS = "rewards"  # the weight of each, and a hash of its code
+_START = "start"  # a hash of the adapter or checkpoint that is a method's reference
+_TEACHER = "teacher"  # a hash of its weights
 _TOKENS = "the data's tokens"
 # For each hash: the settings that may change only while it stays the same, and the one to name in a message.
 _CONTENT = {WEIGHTS: (OnResume.SAME_WEIGHTS, "model.name"), _TOKENS: (OnResume.SAME_TOKENS, "data.path")}
@@ -21,7 +41,63 @@ _CONTENT = {WEIGHTS: (OnResume.SAME_WEIGHTS, "model.name"), _TOKENS: (OnResume.S
 
 def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
     tokens = hashlib.sha256(json.dumps([data.fingerprint, data.source_weights]).encode()).hexdigest()
-    return {"settings": dotted(config), "content": {WEIGHTS: weights_digest(base), _TOKENS: tokens}}
+    content = {WEIGHTS: weights_digest(base), _TOKENS: tokens}
+    origin: Signature = {IDENTITY: identify(base), COMMITS: data.commits, READER: code_digest()}
+    if digest := _start_digest(config):
+        origin[_START] = digest
+    if config.method.teacher:
+        teacher = find_teacher(config, data.tokenizer)
+        fetch_weights(teacher)
+        origin[_TEACHER] = weights_digest(teacher)
+    return {"settings": dotted(config), "content": content, **origin}
+
+
+def _start_digest(config: Config) -> str | None:
+    """None in supervised tuning, which never looks back, and where there are no such files."""
+    start = Path(config.starting_point or "").expanduser()
+    files = [
+        start / name for name in ("manifest.json", "adapter_model.safetensors") if (start / name).is_file()
+    ]
+    return sha256(files[0]) if files and config.starting_point and config.method.name != "sft" else None
+
+
+def refuse_other_start(saved: Signature, config: Config) -> None:
+    if _START in saved and saved[_START] != _start_digest(config):
+        raise InputError(
+            f"{config.starting_point} is gone or has changed, and this run is measured against it. Put it "
+            "back, or compare with another run: looptrain eval OTHER RUN"
+        )
+
+
+def changed_rewards(saved: Signature, now: Signature) -> list[str]:
+    before, after = saved.get(REWARDS) or {}, now.get(REWARDS) or saved.get(REWARDS) or {}
+    return [name for name in before | after if before.get(name) != after.get(name)]
+
+
+def with_chosen_rate(signature: Signature, search: dict[str, Any] | None) -> Signature:
+    """The signature with an earlier search's rate in place of "auto". Another number in the config stays."""
+    if not search or signature["settings"]["train.learning_rate"] not in ("auto", search["value"]):
+        return signature
+    settings = signature["settings"] | {"train.learning_rate": search["value"]}
+    return signature | {"settings": settings, RATE_SEARCH: search}
+
+
+def other_reader(saved: Signature) -> str:
+    """A sentence for a run whose data no longer gives its tokens, if the cause may be an upgrade."""
+    if saved.get(READER) == code_digest():
+        return ""
+    return (
+        " The run began with other versions of looptrain or its libraries. If the files are as they were, "
+        "the way they are read has been corrected since."
+    )
+
+
+def how_to_go_on(checkpoint: Path, has_own_folder: bool) -> str:
+    folders = "train.output_dir" + " and checkpoint.dir" * has_own_folder
+    return (
+        f"choose another {folders}; to start a new run from these weights, "
+        f"also add --train.init_from {quoted(checkpoint)}"
+    )
 
 
 def differences(first: Signature, second: Signature, for_values: str, for_content: str) -> list[str]:
@@ -36,18 +112,34 @@ def differences(first: Signature, second: Signature, for_values: str, for_conten
         return [f"{key} {for_values.format(*values)}" for key, values in found.items()]
 
     phrases = changed(OnResume.FIXED)
+    if first.get(_START) != second.get(_START):
+        phrases.append(f"the weights under lora.adapter or train.init_from {for_content}")
+    if first.get(_TEACHER) != second.get(_TEACHER):
+        phrases.append(f"the weights under method.teacher {for_content}")
+    in_base = identity_changes(first[IDENTITY], second[IDENTITY]) if IDENTITY in first.keys() & second else []
     for content, (rule, key) in _CONTENT.items():
         old, new = first["content"][content], second["content"][content]
-        if old and new and old != new:
+        if content == WEIGHTS and in_base:
+            phrases += changed(rule)
+            phrases.append(
+                f"the base model's config or weights under {key} {for_content} ({', '.join(in_base)})"
+            )
+        elif old and new and old != new:
             phrases += changed(rule) or [f"{content} under {key} {for_content}"]
     return phrases
 
 
 def refuse_changes(saved: Signature, now: Signature, checkpoint: Path) -> None:
+    now = with_chosen_rate(now, saved.get(RATE_SEARCH))
     if changes := differences(saved, now, "was {} and is {}", "have changed"):
-        folders = "train.output_dir" + " and checkpoint.dir" * bool(now["settings"].get("checkpoint.dir"))
+        has_own_folder = bool(now["settings"].get("checkpoint.dir"))
+        cause = other_reader(saved) if any(change.startswith(_TOKENS) for change in changes) else ""
         raise InputError(
-            f"This run cannot continue with different settings or data: {'; '.join(changes)}. Nothing was "
-            f"deleted. Put that back, or choose another {folders}; to start a new run from these weights, "
-            f"also add --train.init_from {quoted(checkpoint)}"
+            f"This run cannot continue with different settings or data: {'; '.join(changes)}.{cause} "
+            f"Nothing was deleted. Put that back, or {how_to_go_on(checkpoint, has_own_folder)}"
         )
+    for name, digest in now.get(SCORE_CODE, {}).items():
+        if saved.get(SCORE_CODE, {}).get(name, digest) != digest:
+            warn(f"the code of the score {name} has changed. Its earlier figures stay as they were logged.")
+    if IDENTITY in now and IDENTITY not in saved:
+        warn(f"not checked: {UNIDENTIFIED}.")

@@ -3,40 +3,59 @@
 import sys
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from pathlib import Path
 
+import torch
 from transformers import TextStreamer
 
+from looptrain.checkpoint.as_result import open_result
+from looptrain.data.formats.messages.tool_file import read_tool_file
+from looptrain.data.formats.records import Message
+from looptrain.data.render.template import REMEDY, Tools
 from looptrain.errors import InputError
-from looptrain.inference.generate import generate
-from looptrain.inference.prompter import Prompter
-from looptrain.inference.result import Result, load_result
+from looptrain.evaluation.tool_calls import calls_as_written
+from looptrain.inference.predictor import Decoding, Predictor
+from looptrain.inference.prompter import Prompter, conversation
+from looptrain.inference.sampling import Sampling, Seed
+from looptrain.runtime.memory import reclaim_memory
+from looptrain.runtime.processes import Processes, inference_job
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import read_json
 from looptrain.terminal import printable, say, warn
 
 _HELP = (
     "/base and /tuned switch the model, /new forgets the chat, /quit ends it. End a line with \\ to go on."
 )
+_TOOLS_HELP = " /result TEXT answers a tool call."
 
 
 def run(args: Namespace) -> int:
-    folder = RunFolder.existing(args.run)
-    if args.max_new_tokens < 1:
-        raise InputError("--max-new-tokens must be 1 or more.")
+    decoding = Decoding(args.max_new_tokens, Sampling(args.temperature, args.top_k, args.top_p), args.seed)
+    folder = open_result(args.run)
     if args.prompt == "":
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
-    on_base = args.base
-    result = load_result(folder, base_only=on_base)
-    if args.system is not None and result.prompting.style == "text":
+    with inference_job() as processes:
+        return _chat(folder, processes, decoding, args)
+
+
+def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Namespace) -> int:
+    tools = None if args.tools is None else read_tool_file(Path(args.tools).expanduser())
+    on_base, seeds = args.base, ((decoding.seed, number) for number in count())
+    predictor = Predictor.load(folder, processes, on_base)
+    prompter = predictor.prompter
+    if args.system is not None and prompter.prompting.style == "text":
         raise InputError(f"{folder.path} was trained on plain text, so leave --system out.")
-    prompter = Prompter(result, [row["prompt"] for row in read_json(folder.prompts)])
+    if tools and not prompter.is_chat:
+        raise InputError(f"{folder.path} was not trained on chats, so leave --tools out.")
+    if tools:
+        _refuse_unlistable(prompter, tools, args.tools)
     if args.prompt is not None:
-        _reply(result, prompter, [args.prompt], args)
+        _reply(predictor, conversation([args.prompt], None), tools, decoding, next(seeds), args)
         return 0
 
-    say(_HELP)
-    turns: list[str] = []
+    help_text = _HELP + _TOOLS_HELP * bool(tools)
+    say(help_text)
+    turns: list[Message] = []
     while (text := _read_message("base" if on_base else "tuned")) is not None:
         word = text.strip()
         if word == "/quit":
@@ -46,18 +65,46 @@ def run(args: Namespace) -> int:
         elif word in ("/base", "/tuned"):
             if on_base != (word == "/base"):
                 on_base = not on_base
-                del result  # free it first, since both models may not fit in memory
-                result = load_result(folder, base_only=on_base)
+                del predictor  # free it first, since both models may not fit in memory
+                reclaim_memory(processes.device)
+                predictor = Predictor.load(folder, processes, on_base)
         elif word[:1] == "/" and word[1:].isalpha():
-            say(_HELP)
+            say(help_text)
         elif word:
+            message = {"role": "user", "content": text}
+            if tools and word.startswith("/result "):
+                message = {"role": "tool", "content": word.removeprefix("/result ")}
+                turns = _ready_for(message, turns, prompter, tools)
             try:
-                turns = _reply(result, prompter, [*turns, text], args)
+                turns = _reply(predictor, [*turns, message], tools, decoding, next(seeds), args)
             except InputError as error:
                 warn(str(error))
             except KeyboardInterrupt:
                 say("\n(interrupted, and left out of the chat)")
     return 0
+
+
+def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools: Tools) -> list[Message]:
+    """The turns, with the last answer's calls parsed if the template takes a result only after such calls."""
+    try:
+        prompter.chat_tokens([*turns, result], None, tools)
+    except InputError:
+        if calls := calls_as_written(turns[-1]["content"]) if turns else []:
+            functions = [
+                {"type": "function", "function": {"name": name, "arguments": given}} for name, given in calls
+            ]
+            return [*turns[:-1], {"role": "assistant", "content": "", "tool_calls": functions}]
+    return turns
+
+
+def _refuse_unlistable(prompter: Prompter, tools: Tools, file: str) -> None:
+    try:
+        prompter.chat_tokens(conversation(["a"], None), None, tools)
+    except InputError as error:
+        why = str(error).partition(": ")[2].partition(REMEDY)[0].rstrip(". ")
+        raise InputError(
+            f"{file}: {why}. Give each tool a description and a JSON schema of parameters."
+        ) from None
 
 
 def _read_message(label: str) -> str | None:
@@ -74,37 +121,37 @@ def _read_message(label: str) -> str | None:
     return text
 
 
-def _reply(result: Result, prompter: Prompter, turns: list[str], args: Namespace) -> list[str]:
+def _reply(
+    predictor: Predictor, turns: list[Message], tools: Tools, decoding: Decoding, seed: Seed, args: Namespace
+) -> list[Message]:
     """Print the answer while it is generated, and return the conversation with it added."""
-    prompt = prompter.tokens(turns, args.system)
-    limit = result.base.max_positions
-    while limit and len(turns) > 1 and len(prompt) + min(args.max_new_tokens, limit // 4) > limit:
+    prompter, sampler = predictor.prompter, predictor.sampler
+    prompt, limit = prompter.chat_tokens(turns, args.system, tools), sampler.positions
+    while len(prompt) + min(args.max_new_tokens, limit // 4) > limit:
+        questions = [index for index, message in enumerate(turns) if message["role"] == "user"]
+        if len(questions) < 2:
+            break
         say("(the oldest question and its answer are dropped, to fit the model's context)")
-        turns = turns[2:]
-        prompt = prompter.tokens(turns, args.system)
-    stops = result.prompting.stop_token_ids
-    [tokens] = generate(
-        result.model, [prompt], stops, args.max_new_tokens, _AnswerStreamer(result.tokenizer, stops)
+        turns = turns[questions[1] :]
+        prompt = prompter.chat_tokens(turns, args.system, tools)
+    streamer = _AnswerStreamer(prompter.tokenizer, clean_up_tokenization_spaces=False)
+
+    def show_token(token: int) -> None:
+        if token not in sampler.stop_ids:
+            streamer.put(torch.tensor([token]))
+
+    [tokens] = sampler.answer(
+        [prompt], decoding.max_new_tokens, decoding.sampling, [seed], on_token=show_token
     )
-    if tokens[-1] in stops:
-        tokens.pop()
-    elif args.prompt is None:
+    streamer.end()
+    answer = predictor.as_prediction(tokens)
+    if answer.is_cut and args.prompt is None:
         say("(cut at the token limit)")
-    if result.prompting.style != "chat":
+    if not prompter.is_chat:
         return []  # it was not trained on conversations, so no history is kept
-    return [*turns, result.tokenizer.decode(tokens)]
+    return [*turns, {"role": "assistant", "content": answer.text}]
 
 
 class _AnswerStreamer(TextStreamer):
-    """Prints an answer without its stop token. Other special tokens stay: they may mark a tool call."""
-
-    def __init__(self, tokenizer: Any, stop_token_ids: list[int]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
-        self._stop_token_ids = stop_token_ids
-
-    def put(self, value: Any) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self._stop_token_ids:
-            super().put(value)
-
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text), stream_end)

@@ -8,19 +8,29 @@ from rich.console import Console
 
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.batching.plan import Plan
-from looptrain.config.schema import DataConfig
+from looptrain.config.schema import DataConfig, ModelConfig
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.read.files import named_files
 from looptrain.errors import InputError
-from looptrain.model.base import find_base
+from looptrain.evaluation.rewards import Rewards
+from looptrain.model.base import Base, find_base
+from looptrain.model.earlier_stage import with_earlier_stage
+from looptrain.model.saved_adapter import with_adapters_tokens
+from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
+from looptrain.terminal import show
 
 
 def run(args: Namespace) -> int:
-    config = args.config
+    config = with_earlier_stage(args.config)
     base = find_base(config.model)
+    config = with_adapters_tokens(config, base)
     data = prepare_data(config, base.location, base.max_positions)
+    data.refuse_ids_beyond(_vocabulary_size(config.model, base, data), config.model.name)
+    if config.method.teacher:
+        find_teacher(config, data.tokenizer)
+    Rewards(config.method, data).refuse_unusable()
     memory = estimate_memory(config, base, len(data.train.longest()))
     report = preflight(config, data, Plan(data, config.train), memory)
     if args.dump:
@@ -28,10 +38,16 @@ def run(args: Namespace) -> int:
             raise InputError(f"--dump {args.dump} would overwrite the data. Name another file.")
         write_dump(data, Path(args.dump))
     if args.json:
-        print(json.dumps(report, indent=2))
+        show(json.dumps(report, indent=2))
     else:
         Console(markup=False, emoji=False, highlight=False).print(page(report))
     return 0
+
+
+def _vocabulary_size(settings: ModelConfig, base: Base, data: PreparedData) -> int:
+    """The rows that the model's embedding will have, once it has grown for any added tokens."""
+    own = getattr(base.config.get_text_config(), "vocab_size", None) or len(data.tokenizer)
+    return max(own, len(data.tokenizer)) if settings.added_tokens else own
 
 
 def _data_files(data: DataConfig) -> list[Path]:
@@ -55,6 +71,7 @@ def write_dump(data: PreparedData, path: Path) -> None:
                             "input_ids": example.input_ids.tolist(),
                             "labels": example.labels.tolist(),
                         }
+                        line |= {"side": example.side} if example.side else {}
                         file.write(json.dumps(line) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write --dump {path}: {error.strerror}. Name another file.") from None

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
+from looptrain.checkpoint.as_result import open_result
 from looptrain.export.hub import push
-from looptrain.runtime.run_folder import RunFolder
 
 
 def run(args: Namespace) -> int:
-    print(push(RunFolder.existing(args.run), args.repo, public=args.public))
+    print(push(open_result(args.run), args.repo, public=args.public))
     return 0

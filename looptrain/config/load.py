@@ -1,7 +1,9 @@
 """From a TOML file and overrides to a checked Config, and back to TOML."""
 
 import difflib
+import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,9 +12,11 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
-from looptrain.config.schema import Config, Section, SourceConfig, SystemByColumn
+from looptrain.config.schema import Config, MethodConfig, Section, SourceConfig, SystemByColumn
 from looptrain.config.trainer_names import TRAINER_NAMES
+from looptrain.config.yaml_advice import about_yaml
 from looptrain.errors import InputError
+from looptrain.terminal import printable
 
 
 def sections() -> dict[str, type[Section]]:
@@ -26,12 +30,15 @@ def sections() -> dict[str, type[Section]]:
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
     """Read a TOML file. `overrides` maps dotted keys to values, as in `{"train.epochs": 2}`."""
     try:
-        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        text = Path(path).read_text(encoding="utf-8-sig")
+        tables = tomllib.loads(text)
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. Name a TOML file; `looptrain init DATA` writes one."
         ) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, tomllib.TOMLDecodeError) and (advice := about_yaml(path, text, _known_keys())):
+            raise InputError(advice) from None
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it there.") from None
     if isinstance(tables.setdefault("train", {}), dict):
         tables["train"].setdefault("output_dir", f"runs/{Path(path).stem}")
@@ -62,6 +69,8 @@ def as_tables(config: Config) -> dict[str, Any]:
     """Every setting that has a value, as plain data."""
     tables = config.model_dump(mode="json", exclude_none=True)
     tables["train"]["learning_rate"] = config.learning_rate
+    if config.method.name == "sft":  # so that a supervised run stores what earlier releases can read
+        del tables["method"]
     if config.data.sources:
         sources = config.data.all_sources()
         tables["data"]["sources"] = [each.model_dump(mode="json", exclude_none=True) for each in sources]
@@ -70,6 +79,19 @@ def as_tables(config: Config) -> dict[str, Any]:
 
 def as_toml(config: Config) -> str:
     return tomli_w.dumps(as_tables(config))
+
+
+def toml_value(value: Any) -> str:
+    """A value as TOML on one line, which a terminal shows as it is."""
+    if isinstance(value, dict):
+        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else toml_value(key) for key in value)
+        items = ", ".join(
+            f"{key} = {toml_value(item)}" for key, item in zip(keys, value.values(), strict=True)
+        )
+        return f"{{ {items} }}" if value else "{}"
+    return "".join(
+        c if printable(c) == c else f"\\u{ord(c):04x}" for c in json.dumps(value, ensure_ascii=False)
+    )
 
 
 def dotted(config: Config) -> dict[str, Any]:
@@ -157,14 +179,30 @@ def _key_of(location: tuple[int | str, ...], value: Any) -> str:
     return ".".join(parts)
 
 
+def _known_keys(tables: dict[str, type[Section]] | None = None) -> list[str]:
+    return [
+        f"{table}.{field}"
+        for table, schema in (tables or sections()).items()
+        for field in schema.model_fields
+    ]
+
+
 def _unknown_key(key: str) -> str:
-    name = key.rpartition(".")[2]
+    """Name the right key if it is known, or if this one is misspelt. Anything else gets no guess."""
+    table, _, name = key.rpartition(".")
     if name in TRAINER_NAMES:
         return f"{key} is another tool's name. Here, write {TRAINER_NAMES[name]}."
+    if name in MethodConfig.model_fields and name not in ("name", "max_new_tokens"):
+        return f"{key} is not a setting. Write method.{name}, beside a method.name that takes it."
     tables = sections()
     nested: dict[str, type[Section]] = {"data.sources": SourceConfig, "data.system": SystemByColumn}
-    tables |= {table: schema for table, schema in nested.items() if key.startswith(table)}
-    known = [f"{table}.{field}" for table, schema in tables.items() for field in schema.model_fields]
-    same_name = [candidate for candidate in known if candidate.endswith(f".{name}")]
-    nearest = difflib.get_close_matches(key, same_name or [*known, *tables], n=1, cutoff=0)[0]
-    return f"{key} is not a setting. Did you mean {nearest}?"
+    tables |= {each: schema for each, schema in nested.items() if key.startswith(each)}
+    known = [*_known_keys(tables), *tables]
+    names = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in known], n=1, cutoff=0.75)
+    if nearest := difflib.get_close_matches(
+        key, [each for each in known if each.rpartition(".")[2] in names], 1, 0
+    ):
+        return f"{key} is not a setting. Did you mean {nearest[0]}?"
+    if table not in tables:
+        return f"{key} is not a setting. The tables are: {', '.join(sections())}."
+    return f"{key} is not a setting. The keys of [{table}] are: {', '.join(tables[table].model_fields)}."

@@ -28,7 +28,8 @@ def changed_settings(old: dict[str, Any], new: dict[str, Any], rule: OnResume) -
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Add the settings that did not exist yet in the release that stored these."""
-    present = {key.partition(".")[0] for key in settings}  # a full fine-tune has no [lora] table to fill
+    # A full fine-tune has no [lora] table to fill. A supervised run stores no [method], though it has one.
+    present = {key.partition(".")[0] for key in settings} | {"method"}
     defaults = {
         f"{section}.{name}": to_jsonable_python(field.default)
         for section, schema in sections().items()

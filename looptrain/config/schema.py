@@ -4,9 +4,33 @@ import re
 from enum import Enum
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    model_validator,
+)
+
+from looptrain.user_code import name_for
 
 _DURATION = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?")
+# What a chat template gets from each row.
+TEMPLATE_INPUTS = ("messages", "tools", "documents", "add_generation_prompt")
+SCORES: tuple[str, ...] = (
+    "exact_match",
+    "accuracy",
+    "f1",
+    "macro_f1",
+    "token_f1",
+    "rouge_l",
+    "final_number",
+    "valid_json",
+)
+SCORES += ("tool_call", "tool_valid", "tool_name", "tool_arguments", "tool_invented", "stops")
+REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
 
 
 def seconds(duration: str) -> float:
@@ -35,6 +59,55 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _callable_by_name(value: Any) -> Any:
+    return name_for(value) if callable(value) else value
+
+
+def _function_name(name: str) -> str:
+    origin, _, function = name.rpartition(":")
+    if not origin or not function.isidentifier():
+        raise ValueError('name a function as "file.py:function" or "module:function"')
+    return name
+
+
+def score_name(score: str) -> str:
+    """What a score is logged as: `short` for `mine.py:short`."""
+    return score.rpartition(":")[2]
+
+
+def _scores(scores: list[str]) -> list[str]:
+    taken = {*SCORES, "loss", "perplexity", "token_accuracy", "best_loss", "commonest_share"}
+    taken |= {"source", "row", "prompt", "reference", "answer", "cut"}  # the other columns of `eval --out`
+    taken |= {"ranked_rightly", "agreement", "reward"}  # the methods' own figures
+    for score in dict.fromkeys(scores):
+        if ":" not in score and score not in SCORES:
+            raise ValueError(f'name one of {", ".join(SCORES)}, or your own as "file.py:function"')
+        if score not in SCORES:
+            if (name := score_name(_function_name(score))) in taken:
+                raise ValueError(
+                    f"rename your function {name}, since that name is taken (a lambda is named custom)"
+                )
+            taken.add(name)
+    return scores
+
+
+def _rewards(rewards: list[str]) -> list[str]:
+    for reward in rewards:
+        if ":" not in reward and reward not in REWARDS:
+            raise ValueError(f'name one of {", ".join(REWARDS)}, or your own as "file.py:function"')
+    names = [score_name(_function_name(each) if ":" in each else each) for each in rewards]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two rewards are named {repeated[0]}: rename one (a lambda is named custom)")
+    return rewards
+
+
+def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables:
+        if name in TEMPLATE_INPUTS or not name.isidentifier():
+            raise ValueError(f"remove {name}, which is not a variable that a setting can give to a template")
+    return variables
+
+
 def _sequence(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
@@ -58,8 +131,10 @@ Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Duration = Annotated[str, AfterValidator(_duration)]
+FunctionName = Annotated[str, BeforeValidator(_callable_by_name), AfterValidator(_function_name)]
+Scores = Annotated[list[Annotated[str, BeforeValidator(_callable_by_name)]], AfterValidator(_scores)]
+Rewards = Annotated[list[Annotated[str, BeforeValidator(_callable_by_name)]], AfterValidator(_rewards)]
 ShareOrCount = Annotated[int | float, Field(ge=0), AfterValidator(_share_or_count)]
-Score = Literal["exact_match", "final_number", "valid_json", "tool_call", "stops"]
 ExportFormat = Literal["merged", "gguf", "ollama"]
 GgufType = Literal["F16", "Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"]
 
@@ -72,7 +147,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     name: SameWeights[Name]
-    """A Hub id, a folder, a .gguf file, or `ollama:NAME`."""
+    """A Hub id, a folder, a .gguf file, `ollama:NAME`, or [a finished run](methods.md#stages)."""
     revision: SameWeights[Name | None] = None
     """A branch, tag or commit on the Hub."""
     quantization: Literal["none", "nf4", "fp4", "int8"] = "none"
@@ -81,6 +156,8 @@ class ModelConfig(Section):
     """Quantize the 4-bit scales too."""
     chat_template: SameTokens[Name] = "auto"
     """`auto` is the model's own; or a .jinja file; or `none` for plain text."""
+    template_kwargs: SameTokens[Annotated[dict[str, JsonValue], AfterValidator(_template_variables)]] = {}
+    """Variables for the chat template, as in `{ enable_thinking = false }`. A row's own win over these."""
     attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
     """The model's own attention, used for flat and padded batches and for generation."""
     added_tokens: SameTokens[list[Name]] = []
@@ -97,7 +174,7 @@ class LoraConfig(Section):
     dropout: Share = 0.0
     """Dropout on the adapter's input."""
     targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
-    """Module names. `all-linear` leaves the head out, and may stand in the list beside `lm_head`."""
+    """Module names. `all-linear` leaves out the head and fused experts: list `lm_head` or `experts` too."""
     train_modules: list[Name] = []
     """Modules that are trained in full."""
     dora: bool = False
@@ -124,14 +201,22 @@ class SourceSettings(Section):
     """The rows' format, where detection is not wanted."""
     columns: SameTokens[dict[str, str]] = {}
     """Which column holds the prompt, the completion and so on, as in `{ prompt = "Q", completion = "A" }`."""
+    prompt: SameTokens[str | None] = None
+    """The prompt, as a template over the columns, as in `"{question} {options}"`."""
+    completion: SameTokens[str | None] = None
+    """The answer, as a template over the columns, as in `"It is {correct}."`."""
+    transform: SameTokens[FunctionName | None] = None
+    """Your function from a row to a row, a list of rows or None, as in `prep.py:rows`."""
     encoding: SameTokens[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
     """The encoding of text files, such as `cp1250` or `gbk`. Unset: UTF-8, -16, -32 or Windows-1252."""
     subset: SameTokens[Name | None] = None
     """The subset of a Hub data set or of a folder, or the sheet of a workbook."""
     split: SameTokens[Name] = "train"
-    """The split of a Hub data set or a `save_to_disk` folder."""
+    """The split of a Hub data set, a folder or a JSON file."""
+    revision: SameTokens[Name | None] = None
+    """A branch, tag or commit of a Hub data set. A run stays on the commit that it began with."""
     limit: SameTokens[Count | None] = None
-    """Read only the first N rows."""
+    """Use only the first N rows."""
     system: SameTokens[str | SystemByColumn | None] = None
     """A system prompt, which may name columns as `{category}`; or a table of column, values and default."""
     separator: SameTokens[str | None] = None
@@ -142,6 +227,10 @@ class SourceSettings(Section):
     """Drop rows that repeat an earlier row."""
     bad_rows: SameTokens[Literal["error", "skip"]] = "error"
     """Stop at a row that cannot be read or rendered, or skip it and count it."""
+    split_by: SameTokens[Name | None] = None
+    """`prompt`, or a column. Rows that share their first prompt, or that value, stay on one side."""
+    workers: Free[Count | Auto] = "auto"
+    """The processes that tokenize. `auto` is one a core, up to eight. Never changes the tokens."""
 
 
 class SourceConfig(SourceSettings):
@@ -195,8 +284,8 @@ class TrainConfig(Section):
     """The fewest micro-batches in a step, on each process that has rows enough. Never changes the update."""
     micro_batch_tokens: Free[Count | Auto] = "auto"
     """The most tokens in a micro-batch; a longer example runs alone. On a GPU, `auto` times a few sizes."""
-    learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate. Unset: 2e-4 with LoRA, 2e-5 without."""
+    learning_rate: Annotated[float, Field(ge=0)] | Auto | None = None
+    """The peak rate. `auto` chooses it by short trials. Unset: [by the method](learning-rate.md)."""
     schedule: Literal["cosine", "cosine_with_restarts", "linear", "wsd", "constant"] = "cosine"
     """What the rate does after the warmup."""
     warmup: ShareOrCount = 0.05
@@ -219,6 +308,8 @@ class TrainConfig(Section):
     """Never applied to norms and biases."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
+    router_loss_weight: Annotated[float, Field(ge=0)] | None = None
+    """The weight of a mixture's balancing loss. Unset: the model's own, if its config turns that loss on."""
     precision: Free[Literal["auto", "bf16", "fp16", "fp32"]] = "auto"
     """For arithmetic and frozen weights. Trainable weights are always fp32."""
     tf32: Free[bool] = True
@@ -250,12 +341,14 @@ class EvalConfig(Section):
     """Held-out prompts that are answered and shown at each evaluation."""
     max_new_tokens: Free[Count | Auto] = "auto"
     """The longest generated answer. `auto` is twice the longest reference, from 32 to 512."""
-    scores: Free[list[Score]] = []
-    """Task scores, from generated answers."""
+    scores: Free[Scores] = []
+    """Scores of generated answers: [built-in ones](evaluation.md#scores), or yours as `file.py:function`."""
     score_rows: Free[Count] = 200
     """The most held-out rows that are answered for the scores."""
+    forgetting: Free[bool | Name] = False
+    """Measure the change on general text: `true` for the base's own answers, or the path of a file."""
     patience: Free[Count | None] = None
-    """Stop after this many evaluations without a new best loss, and keep the best weights."""
+    """Stop after this many evaluations without a new best loss or reward, and keep the best weights."""
 
 
 class CheckpointConfig(Section):
@@ -291,12 +384,112 @@ class ExportConfig(Section):
     """The model's name in Ollama. Unset: the run folder's name."""
 
 
+MethodName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
+# What a method needs of each row: an answer, two answers, an answer that is good or bad, or only a prompt.
+RowKind = Literal["answers", "pairs", "labelled", "prompts"]
+_SAMPLING = {"temperature": 1.0, "max_new_tokens": 256}
+# The keys that each method takes, with their defaults.
+METHOD_KEYS: dict[str, dict[str, Any]] = {
+    "sft": {},
+    "dpo": {"beta": 0.1},
+    "ipo": {"beta": 0.1},
+    "simpo": {"beta": 0.1, "gamma": 0.5},
+    "orpo": {"beta": 0.1},
+    "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
+    "distill": {"teacher": None, "teacher_quantization": "none", "divergence": "forward_kl", "on_policy": 0.0}
+    | _SAMPLING,
+    "grpo": {"rewards": None, "reward_weights": None, "group_size": 8, "beta": 0.0, "weighting": "advantage"}
+    | _SAMPLING,
+}
+_RATE_SHARES = {"sft": 1.0, "distill": 1.0, "orpo": 0.5}  # of the supervised rate; the others take a tenth
+
+
+class MethodConfig(Section):
+    name: MethodName = "sft"
+    """What is learnt from the rows: see [Methods](methods.md)."""
+    beta: Annotated[float, Field(ge=0)] | None = None
+    """The preference methods' scale, 0.1 if unset. In `grpo`, the weight of a KL term, 0 if unset."""
+    gamma: Annotated[float, Field(ge=0)] | None = None
+    """`simpo`: the margin by which the chosen answer should win. Unset: 0.5."""
+    desirable_weight: Annotated[float, Field(gt=0)] | None = None
+    """`kto`: the weight of a good answer. Unset: 1."""
+    undesirable_weight: Annotated[float, Field(gt=0)] | None = None
+    """`kto`: the weight of a bad answer. Unset: 1."""
+    teacher: SameWeights[Name | None] = None
+    """`distill`: a model with the same tokenizer, named as in `model.name`."""
+    teacher_quantization: Literal["none", "nf4", "fp4", "int8"] | None = None
+    """`distill`: how the teacher's weights are stored. Unset: `none`."""
+    divergence: Literal["forward_kl", "reverse_kl", "jensen_shannon"] | None = None
+    """`distill`: the loss. Unset: `forward_kl`."""
+    on_policy: Annotated[float, Field(ge=0, le=1)] | None = None
+    """`distill`: the share of rows that the student answers itself. Unset: 0."""
+    rewards: Free[Rewards | None] = None
+    """`grpo`: [built-in rewards](methods.md#rewards), or yours as `file.py:function`."""
+    reward_weights: Free[list[float] | None] = None
+    """`grpo`: a weight for each reward. Unset: all 1."""
+    group_size: Annotated[int, Field(ge=2)] | None = None
+    """`grpo`: the answers that are sampled for each prompt. Unset: 8."""
+    weighting: Literal["advantage", "rejection"] | None = None
+    """`grpo`: `rejection` trains only each group's best answers. Unset: `advantage`."""
+    temperature: Annotated[float, Field(gt=0)] | None = None
+    """`distill` and `grpo`: divides the logits, in sampling and in the loss. Unset: 1."""
+    max_new_tokens: Count | None = None
+    """`distill` and `grpo`: the longest sampled answer. Unset: 256."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_methods_defaults(cls, table: Any) -> Any:
+        name = table.get("name", "sft") if isinstance(table, dict) else None
+        if not isinstance(name, str) or name not in METHOD_KEYS:
+            return table
+        given = {key: value for key, value in table.items() if value is not None}
+        for key in given.keys() - METHOD_KEYS[name].keys():
+            if owners := [other for other, keys in METHOD_KEYS.items() if key in keys]:
+                raise ValueError(
+                    f"method.{key} belongs to {', '.join(owners)}, and method.name is {name}. "
+                    "Remove it, or name that method"
+                )
+        return METHOD_KEYS[name] | given
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.name == "distill" and not self.teacher:
+            raise ValueError("distill needs method.teacher: name a larger model with the same tokenizer")
+        if self.name == "grpo" and not self.rewards:
+            raise ValueError('grpo needs method.rewards, as in ["final_number"] or ["mine.py:reward"]')
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards or ()):
+            raise ValueError("give method.reward_weights one number for each of method.rewards")
+        if self.beta == 0 and self.name != "grpo":
+            raise ValueError(f"{self.name} needs a method.beta above 0")
+        return self
+
+    @property
+    def row_kind(self) -> RowKind:
+        kinds: dict[str, RowKind] = {
+            "sft": "answers",
+            "distill": "answers",
+            "kto": "labelled",
+            "grpo": "prompts",
+        }
+        return kinds.get(self.name, "pairs")
+
+    @property
+    def samples_answers(self) -> bool:
+        return self.name == "grpo" or bool(self.on_policy)
+
+    @property
+    def rate_share(self) -> float:
+        """Its usual learning rate, as a share of supervised tuning's."""
+        return _RATE_SHARES.get(self.name, 0.1)
+
+
 class Config(Section):
     """The settings of one run."""
 
     model: ModelConfig
     lora: LoraConfig | None = None
     data: DataConfig
+    method: MethodConfig = MethodConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -304,10 +497,15 @@ class Config(Section):
     export: ExportConfig = ExportConfig()
 
     @property
-    def learning_rate(self) -> float:
+    def starting_point(self) -> str | None:
+        """Internal. The checkpoint or adapter that the run starts from, where that is not just the base."""
+        return self.train.init_from or (self.lora.adapter if self.lora else None)
+
+    @property
+    def learning_rate(self) -> float | Auto:
         if self.train.learning_rate is not None:
             return self.train.learning_rate
-        return 2e-4 if self.lora else 2e-5
+        return round((2e-4 if self.lora else 2e-5) * self.method.rate_share, 12)
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -324,4 +522,17 @@ class Config(Section):
             raise ValueError(f'{self.train.optimizer} cannot be sharded: set train.optimizer = "adamw"')
         if (self.eval.patience or self.eval.scores) and not (self.data.eval_size or self.data.eval_path):
             raise ValueError("eval.patience and eval.scores need held-out rows: set data.eval_size above 0")
+        if self.method.name == "grpo" and self.eval.scores:
+            raise ValueError(
+                "grpo measures its rewards in place of eval.scores: list those in method.rewards"
+            )
+        only_in_sft = {
+            "lora.dropout": self.lora and self.lora.dropout,
+            "train.router_loss_weight": self.train.router_loss_weight,
+            'data.train_on = "all"': self.method.row_kind != "answers"
+            and any(source.train_on == "all" for source in self.data.all_sources()),
+        }
+        for setting, is_set in only_in_sft.items():
+            if is_set and self.method.name != "sft":
+                raise ValueError(f"{setting} does not go with the method {self.method.name}: remove it")
         return self

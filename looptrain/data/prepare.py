@@ -1,25 +1,30 @@
 """The entry point of the data layer: from the config to tokenized training and held-out rows."""
 
 import hashlib
-import re
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
-from pathlib import Path
+from functools import reduce
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
-from looptrain.config.schema import Config, DataConfig, SourceConfig, SourceSettings
+from looptrain.config.schema import Config, ModelConfig
+from looptrain.data.formats.columns.ask import UnclearColumns
 from looptrain.data.prompting import Prompting
-from looptrain.data.read.files import file_type, uncompressed_name
+from looptrain.data.read.sources import Source
 from looptrain.data.render.renderer import RenderSettings
 from looptrain.data.render.sandbox import FIXED_DATE
+from looptrain.data.render.saved_template import saved_template
 from looptrain.data.render.template import Template
 from looptrain.data.render.tokenizer import load_tokenizer, plain_template
-from looptrain.data.report import DataReport, describe
-from looptrain.data.source import load_source
+from looptrain.data.report import DataReport, LoadedSource, describe
+from looptrain.data.source import SourceLoader
+from looptrain.data.source_list import Commits, commit_key, eval_readings, source_names, training_sources
 from looptrain.data.store.cache import Store
+from looptrain.data.store.counts import TOOLS_KEPT, in_common
+from looptrain.data.store.overlap import without_repeats
 from looptrain.data.store.split import SourceRows, Split, hold_out
 from looptrain.errors import InputError
 
@@ -38,67 +43,124 @@ class PreparedData:
     prompting: Prompting
     max_length: int
     fingerprint: str  # a hash of the tokens, the targets and the split
-    max_token_id: int
     report: DataReport
+    loaded: list[LoadedSource]  # with that of `eval_path` last
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit that was read of each Hub data set."""
+        return {
+            commit_key(config): commit for _, config, store in self.loaded if (commit := store.summary.commit)
+        }
+
+    def refuse_ids_beyond(self, vocabulary_size: int, model_name: str) -> None:
+        for _, config, store in self.loaded:
+            if found := store.first_row_beyond(vocabulary_size):
+                raise InputError(
+                    f"{config.path}, row {found[0]}: it holds token id {found[1]}, and {model_name} has "
+                    f"{vocabulary_size} tokens. Tokenize it with this model's tokenizer, or list the "
+                    "new tokens in model.added_tokens."
+                )
 
 
-def prepare_data(config: Config, location: str, max_positions: int | None) -> PreparedData:
+def prepare_data(
+    config: Config,
+    location: str,
+    max_positions: int | None,
+    *,
+    commits: Commits | None = None,
+    sampled: bool = False,
+    eval_only: bool = False,
+) -> PreparedData:
     """Tokenize every source, hold some rows out, and report on the result.
 
     `location` holds the model's tokenizer. Every rank calls this: one fills the cache and the rest wait.
+    `commits` are those that the run has read before. With `sampled`, only the start of each source is read.
+    With `eval_only`, the rows of `eval_path` stand in for the training rows too.
     """
-    max_length = _max_length(config.data.max_length, config.model.name, max_positions)
+    data = config.data
+    max_length = _max_length(data.max_length, config.model.name, max_positions)
     tokenizer = load_tokenizer(config.model, location)
     own_template = tokenizer.chat_template or None
     tokenizer.chat_template = own_template or plain_template(tokenizer)
-    template = Template(tokenizer)
+    template = Template(tokenizer, config.model.template_kwargs)
     settings = RenderSettings(
-        tokenizer, template, config.model.added_tokens, max_length, config.data.too_long, bool(own_template)
+        tokenizer, template, config.model.added_tokens, max_length, data.too_long, bool(own_template)
     )
     chat_stop_ids = _chat_stop_ids(tokenizer, template)
-    sources = config.data.all_sources()
-    with_eval = [*sources, *_eval_sources(config.data)]
-    names = _source_names(with_eval)
-    stores = [load_source(source, settings, chat_stop_ids) for source in with_eval]
-    if not own_template and {"chat", "completion"} <= _styles(stores):
-        # A model can be prompted in only one way, so pairs that are mixed with chats become chats too.
-        settings = replace(settings, pairs_are_chats=True)
-        stores = [load_source(source, settings, chat_stop_ids) for source in with_eval]
-
-    trained = stores[: len(sources)]
-    train, held_out = hold_out(
-        trained, 0 if config.data.eval_path else config.data.eval_size, config.train.seed
+    sources = [] if eval_only else training_sources(data, commits or {}, sampled)
+    readings = eval_readings(data, commits or {}, sampled)
+    sources, readings = (
+        [replace(each, kind=config.method.row_kind) for each in listed] for listed in (sources, readings)
     )
-    if config.data.eval_path:
-        index = len(sources) if len(sources) > 1 else 0
-        held_out = Split([SourceRows(index, stores[-1], np.arange(len(stores[-1])))])
+    loaded = _load(SourceLoader(settings, chat_stop_ids), sources, readings)
+    if not own_template and {"chat", "completion"} <= _styles([each.store for each in loaded]):
+        # A model can be prompted in only one way, so pairs that are mixed with chats become chats too.
+        loaded = _load(
+            SourceLoader(replace(settings, pairs_are_chats=True), chat_stop_ids), sources, readings
+        )
+
+    names, configs, trained = zip(*loaded[: len(sources) or 1], strict=True)
+    eval_size = 0 if data.eval_path else data.eval_size
+    train, held_out = hold_out(
+        trained, eval_size, config.train.seed, [bool(each.split_by) for each in configs]
+    )
+    if data.eval_path:
+        store = loaded[-1].store
+        held_out = Split([SourceRows(len(names) if len(names) > 1 else 0, store, np.arange(len(store)))])
     style = _prompt_style(trained, bool(own_template))
+    variables = reduce(in_common, [store.summary.counts.variables for store in trained])
     prompting = Prompting(
         style,
         stop_token_ids=chat_stop_ids if style == "chat" else [tokenizer.eos_token_id],
         system=_shared_system_prompt(trained),
-        separator=sources[0].separator if style == "completion" else None,
+        separator=configs[0].separator if style == "completion" else None,
+        tools=_trained_tools(trained),
+        template_kwargs=template.variables | (variables or {}),
     )
-    report = describe(
-        dict(zip(names, stores, strict=True)), train, held_out, max_length, config.data.eval_size
-    )
+    report = describe(loaded, train, held_out, max_length, data)
     if style == "chat":
-        template_warnings = _template_warnings(tokenizer, template, bool(own_template))
+        template_warnings = _template_warnings(tokenizer, template, bool(own_template), config.model)
         report = replace(report, warnings=[*report.warnings, *template_warnings])
+        rows = len(train) + len(held_out)
+        tokenizer.chat_template = saved_template(tokenizer, report.changed, rows, prompting.template_kwargs)
     else:
         tokenizer.chat_template = own_template
     return PreparedData(
         tokenizer=tokenizer,
         train=train,
         eval=held_out,
-        sources=names if len(sources) > 1 else names[:1],
-        source_weights=[source.weight for source in sources],
+        sources=[each.name for each in loaded] if len(names) > 1 else list(names),
+        source_weights=[each.weight for each in configs],
         prompting=prompting,
         max_length=max_length,
         fingerprint=_fingerprint(train, held_out),
-        max_token_id=max(store.summary.counts.max_token_id for store in stores),
         report=report,
+        loaded=loaded,
     )
+
+
+def _load(loader: SourceLoader, sources: list[Source], eval_readings: list[Source]) -> list[LoadedSource]:
+    configs = [source.config for source in sources]
+    names = source_names([*configs, *(reading.config for reading in eval_readings[:1])])
+    try:
+        stores = without_repeats(list(map(loader.load, sources)), [each.dedupe for each in configs])
+    except UnclearColumns as error:
+        raise error.in_a_mixture() if len(sources) > 1 else error from None
+    loaded = list(map(LoadedSource, names, configs, stores))
+    # A small file for evaluation may happen to have only the classes 0 and 1.
+    verdicts = not any(store.summary.has_class_labels for store in stores) or any(
+        "label" in store.summary.columns for store in stores
+    )
+    faults = []
+    for reading in eval_readings:
+        try:
+            return [*loaded, LoadedSource(names[-1], reading.config, loader.load(reading, verdicts))]
+        except InputError as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0].in_eval_path() if isinstance(faults[0], UnclearColumns) else faults[0]
+    return loaded
 
 
 def _max_length(length: int | Literal["auto"], model_name: str, max_positions: int | None) -> int:
@@ -112,32 +174,7 @@ def _max_length(length: int | Literal["auto"], model_name: str, max_positions: i
     return length
 
 
-def _eval_sources(data: DataConfig) -> list[SourceConfig]:
-    """The source that `eval_path` names, if any. It is read with the same settings as the training data."""
-    if not data.eval_path:
-        return []
-    sources = data.all_sources()
-    settings = (sources[0] if len(sources) == 1 else data).model_dump(
-        include=set(SourceSettings.model_fields)
-    )
-    own = {"path": data.eval_path, "split": data.eval_split, "limit": None}
-    return [SourceConfig.model_validate(settings | own)]
-
-
-def _source_names(sources: list[SourceConfig]) -> list[str]:
-    """A unique name for each source: its `name`, or else one made from its path."""
-    names: list[str] = []
-    for source in sources:
-        path = Path(source.path)
-        stem = uncompressed_name(path).stem if file_type(path) else path.name
-        name = source.name or re.sub(r"[^\w.-]+", "_", stem).strip("_.-") or path.parent.name or "data"
-        if source.name in names:
-            raise InputError(f"Two sources are named {name}. Give each a name of its own.")
-        names.append(next(n for n in chain([name], (f"{name}_{i}" for i in count(2))) if n not in names))
-    return names
-
-
-def _styles(stores: list[Store]) -> set[str]:
+def _styles(stores: Sequence[Store]) -> set[str]:
     return {style for store in stores for style in store.summary.counts.styles}
 
 
@@ -148,21 +185,28 @@ def _chat_stop_ids(tokenizer: Any, template: Template) -> list[int]:
     return list(dict.fromkeys([*ends, tokenizer.eos_token_id]))
 
 
-def _prompt_style(stores: list[Store], has_template: bool) -> Literal["chat", "completion", "text"]:
+def _prompt_style(stores: Sequence[Store], has_template: bool) -> Literal["chat", "completion", "text"]:
     styles = _styles(stores)
     # Rows that came tokenized count as chats if they train a stop token and the model has a template.
-    trains_stop = any(store.summary.counts.rows_with_stop for store in stores)
+    trains_stop = any(store.rows["trains_stop"].any() for store in stores)
     if "chat" in styles or (styles == {"tokenized"} and has_template and trains_stop):
         return "chat"
     return "completion" if "completion" in styles else "text"
 
 
-def _shared_system_prompt(stores: list[Store]) -> str | None:
+def _shared_system_prompt(stores: Sequence[Store]) -> str | None:
     systems = {system for store in stores for system in store.summary.counts.systems}
     return systems.pop() if len(systems) == 1 else None
 
 
-def _template_warnings(tokenizer: Any, template: Template, has_template: bool) -> Iterator[str]:
+def _trained_tools(stores: Sequence[Store]) -> list[dict[str, Any]]:
+    tools = (tool for store in stores for tool in store.summary.counts.tools)
+    return [json.loads(tool) for tool in islice(dict.fromkeys(tools), TOOLS_KEPT)]
+
+
+def _template_warnings(
+    tokenizer: Any, template: Template, has_template: bool, settings: ModelConfig
+) -> Iterator[str]:
     if not has_template:
         yield "The model has no chat template. A plain built-in one is trained, and saved with the result."
     if template.end_of_turn not in tokenizer.get_added_vocab():
@@ -170,7 +214,9 @@ def _template_warnings(tokenizer: Any, template: Template, has_template: bool) -
             f"The template ends a turn with {template.end_of_turn}, which is not one of this model's "
             "tokens, so generation cannot stop there. Add it to model.added_tokens."
         )
-    if template.reads_date:
+    for name in sorted(settings.template_kwargs.keys() - template.words):
+        yield f"model.template_kwargs has {name}, which the chat template does not read. Check its spelling."
+    if "strftime_now" in template.words:
         yield f"The template can print today's date. In training that is always {FIXED_DATE:%Y-%m-%d}."
 
 

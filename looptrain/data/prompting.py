@@ -1,7 +1,7 @@
 """How a trained model expects to be prompted."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -12,3 +12,5 @@ class Prompting:
     stop_token_ids: list[int]  # what ends an answer: the end-of-turn token first, then EOS
     system: str | None = None  # the system prompt, if every trained chat has the same one
     separator: str | None = None  # `data.separator`, for the completion style
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the first distinct ones in the rows
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # those of the config, or of every chat

@@ -2,17 +2,25 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.config.schema import DataConfig, SourceConfig
 from looptrain.data.render.renderer import TRUNCATED, UNREADABLE
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import Tally
+from looptrain.data.store.overlap import Overlap, overlap
 from looptrain.data.store.split import Split
 
 HISTOGRAM_BARS = 10
+
+
+class LoadedSource(NamedTuple):
+    name: str
+    config: SourceConfig
+    store: Store
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,8 @@ class DataReport:
     dropped: dict[str, int]
     changed: dict[str, int]
     duplicates: int  # rows that repeat another and were kept
-    eval_overlap: int  # held-out rows that equal a training row
+    eval_overlap: int  # held-out rows that equal a training row, lie inside one or have its prompt
+    eval_overlap_by_kind: Overlap
     stop_trained: float  # the share of rows that train a stop token
     lengths: dict[str, int]  # min, median, p99 and max, in tokens before truncation
     histogram: list[dict[str, int]]
@@ -41,20 +50,21 @@ class DataReport:
 
 
 def describe(
-    stores: dict[str, Store], train: Split, held_out: Split, max_length: int, eval_size: float
+    loaded: list[LoadedSource], train: Split, held_out: Split, max_length: int, settings: DataConfig
 ) -> DataReport:
-    """Add up the counts of all sources, which `stores` holds by name."""
+    """Add up the counts of all sources."""
+    stores = [source.store for source in loaded]
     dropped: Counter[str] = Counter()
     changed: Counter[str] = Counter()
-    for store in stores.values():
+    for store in stores:
         dropped.update({reason: tally["count"] for reason, tally in store.summary.counts.dropped.items()})
         changed.update({reason: tally["count"] for reason, tally in store.summary.counts.changed.items()})
-    lengths = np.concatenate([store.uncut_lengths for store in stores.values()])
+    lengths = np.concatenate([store.uncut_lengths for store in stores])
     percentiles = np.percentile(lengths, [0, 50, 99, 100], method="inverted_cdf").tolist()
     train_digests, eval_digests = train.row_field("digest"), held_out.row_field("digest")
-    kept = len(train) + len(held_out)
+    kept, given_away = len(train) + len(held_out), overlap(train, held_out)
     report = DataReport(
-        rows=sum(store.summary.counts.rows for store in stores.values()),
+        rows=sum(store.summary.counts.rows for store in stores),
         train_rows=len(train),
         eval_rows=len(held_out),
         train_examples=len(train.example_lengths),
@@ -67,14 +77,15 @@ def describe(
         dropped=dict(dropped),
         changed=dict(changed),
         duplicates=kept - len(np.unique(train_digests)) - len(np.unique(eval_digests)),
-        eval_overlap=int(np.isin(eval_digests, train_digests).sum()),
-        stop_trained=sum(store.summary.counts.rows_with_stop for store in stores.values()) / kept,
+        eval_overlap=given_away["equal"] + given_away["inside"] + given_away["same_prompt"],
+        eval_overlap_by_kind=given_away,
+        stop_trained=sum(int(split.row_field("trains_stop").sum()) for split in (train, held_out)) / kept,
         lengths=dict(zip(("min", "median", "p99", "max"), map(int, percentiles), strict=True)),
         histogram=_histogram(lengths, int(percentiles[2])),
-        sources=[_source_report(name, store, train, held_out) for name, store in stores.items()],
+        sources=[_source_report(source, train, held_out) for source in loaded],
         warnings=[],
     )
-    return replace(report, warnings=_warnings(report, max_length, eval_size))
+    return replace(report, warnings=_warnings(report, max_length, settings))
 
 
 def counted(count: int, noun: str = "row") -> str:
@@ -89,7 +100,8 @@ def row_numbers(tally: Tally) -> str:
     return f"row{'s' if len(rows) > 1 else ''} {', '.join(map(str, rows))}{more}"
 
 
-def _source_report(name: str, store: Store, train: Split, held_out: Split) -> dict[str, Any]:
+def _source_report(source: LoadedSource, train: Split, held_out: Split) -> dict[str, Any]:
+    name, config, store = source
     summary = store.summary
     notices = list(summary.notices)
     if marked := store.rows["held_out"].sum():
@@ -103,6 +115,10 @@ def _source_report(name: str, store: Store, train: Split, held_out: Split) -> di
         "format": summary.format,
         "columns": summary.columns,
         "unused_columns": summary.unused_columns,
+        "transform": config.transform,
+        "split_by": config.split_by,
+        "revision": config.revision,
+        "commit": summary.commit,
         "rows": summary.counts.rows,
         "train_rows": sum(len(part.positions) for part in train.parts if part.store is store),
         "eval_rows": sum(len(part.positions) for part in held_out.parts if part.store is store),
@@ -122,7 +138,7 @@ def _histogram(lengths: NDArray[Any], p99: int) -> list[dict[str, int]]:
     return [{"from": a, "to": b - 1, "count": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
 
 
-def _warnings(report: DataReport, max_length: int, eval_size: float) -> list[str]:
+def _warnings(report: DataReport, max_length: int, settings: DataConfig) -> list[str]:
     warnings = []
     for source in report.sources:
         name = source["name"]
@@ -140,10 +156,34 @@ def _warnings(report: DataReport, max_length: int, eval_size: float) -> list[str
     if report.duplicates:
         warnings.append(f"Duplicates: {counted(report.duplicates)}. data.dedupe = true drops them.")
     if report.eval_overlap:
-        warnings.append(
-            f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)}, "
-            "so the evaluation loss will look better than it is."
-        )
-    if eval_size and not report.eval_rows:
-        warnings.append("There are too few different rows to hold any out, so nothing is evaluated.")
+        warnings.append(_overlap_warning(report, settings))
+    if settings.eval_size and not report.eval_rows:
+        what = "values of data.split_by" if any(source["split_by"] for source in report.sources) else "rows"
+        warnings.append(f"There are too few different {what} to hold any out, so nothing is evaluated.")
     return warnings
+
+
+def describe_overlap(report: DataReport) -> str:
+    """As in `2 equal to a training row, 5 with a training row's prompt`."""
+    kinds = report.eval_overlap_by_kind
+    counts = {
+        "equal to a training row": kinds["equal"],
+        "inside training rows": kinds["inside"],
+        "with a training row's prompt": kinds["same_prompt"],
+    }
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+
+
+def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
+    by_column = "a column that tells which chat or document a row is from"
+    remedy = f'Set data.split_by to "prompt", or to {by_column}.'
+    if settings.eval_path:
+        remedy = (
+            "Take those rows out of data.eval_path, or hold rows out with data.eval_size and data.split_by."
+        )
+    elif all(source["split_by"] == "prompt" for source in report.sources):
+        remedy = f"Set data.split_by to {by_column}."
+    return (
+        f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)} "
+        f"({describe_overlap(report)}), so the evaluation loss will look better than it is. {remedy}"
+    )

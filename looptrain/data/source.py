@@ -1,95 +1,84 @@
 """One source, from its files to its rows in the cache. The four stages are chained here."""
 
-import hashlib
-import json
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-import jinja2
-import tokenizers
-import transformers
-from tqdm import tqdm
-
-from looptrain.config.schema import SourceConfig
-from looptrain.data.formats.convert import FileFormat, to_records
-from looptrain.data.formats.detect import known_columns
-from looptrain.data.formats.records import Record
-from looptrain.data.read.row import Row
-from looptrain.data.read.sources import SourceFiles, find_source
-from looptrain.data.render.renderer import Renderer, RenderSettings
+from looptrain.data.cache_key import cache_key, rendering_digest
+from looptrain.data.formats.columns.mappings import known_columns
+from looptrain.data.formats.converter import BAD_ANSWER, ClassLabels
+from looptrain.data.formats.transform import DROPPED_BY_TRANSFORM
+from looptrain.data.read.sources import Source, find_source
+from looptrain.data.render.renderer import RenderedRow, Renderer, RenderSettings
+from looptrain.data.render.workers import render_all
 from looptrain.data.report import counted, row_numbers
+from looptrain.data.source_records import SourceRecords
 from looptrain.data.store.cache import Store, open_store, write_rows
-from looptrain.data.store.counts import SourceSummary
+from looptrain.data.store.counts import SourceSummary, notice_texts
 from looptrain.errors import InputError
+from looptrain.terminal import with_progress
+from looptrain.user_code import UserFunction, load_function
 
 _UNUSED_COLUMNS_LISTED = 30
 
 
-def load_source(source: SourceConfig, settings: RenderSettings, stop_ids: list[int]) -> Store:
-    """Return a source's tokenized rows, from the cache if they are there."""
-    files = find_source(source, known_columns(source))
-    key = _cache_key(source, files, settings)
-    store = open_store(key, lambda folder: _build(folder, source, files, settings, stop_ids))
-    if not len(store):
-        raise InputError(_why_empty(source.path, store, settings.max_length))
-    return store
+class SourceLoader:
+    """Tokenizes sources that share a tokenizer and a template."""
+
+    def __init__(self, settings: RenderSettings, stop_ids: list[int]) -> None:
+        self._settings, self._stop_ids, self._digest = settings, stop_ids, rendering_digest(settings)
+
+    def load(self, source: Source, verdicts: bool = True) -> Store:
+        """A source's rows, from the cache if they are there. Without `verdicts`, no label drops one."""
+        config = source.config
+        files = find_source(source, known_columns(config))
+
+        def fresh_transform() -> UserFunction | None:  # since it may keep state
+            return load_function(config.transform, "data.transform") if config.transform else None
+
+        transform = fresh_transform()
+
+        def build(folder: Path) -> SourceSummary:
+            try:
+                summary = self._build(folder, source, SourceRecords(source, files, transform, verdicts))
+            except ClassLabels:
+                summary = self._build(folder, source, SourceRecords(source, files, fresh_transform(), False))
+                summary = replace(summary, has_class_labels=True)
+            return replace(summary, commit=files.commit)
+
+        key = cache_key(source, files, self._digest, transform and transform.digest, verdicts)
+        store = open_store(key, build)
+        if not len(store):
+            raise InputError(_why_empty(config.path, store, self._settings.max_length))
+        return store
+
+    def _build(self, folder: Path, source: Source, records: SourceRecords) -> SourceSummary:
+        """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
+        config, renderer = source.config, Renderer(self._settings, source.config)
+        with closing(
+            render_all(renderer, with_progress(records, "Tokenizing", records.share_read), config.workers)
+        ) as rendered:
+            rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
+            counts = write_rows(folder, rows, self._stop_ids, config.dedupe)
+        return SourceSummary(
+            format=", ".join(records.formats),
+            columns=records.columns,
+            unused_columns=records.unused_columns[:_UNUSED_COLUMNS_LISTED],
+            notices=notice_texts(records.notices | counts.notices),
+            counts=counts,
+            share_read=records.share_read() if source.sampled else 1.0,
+        )
 
 
-def _build(
-    folder: Path, source: SourceConfig, files: SourceFiles, settings: RenderSettings, stop_ids: list[int]
-) -> SourceSummary:
-    """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
-    formats: list[FileFormat] = []
-    notices = list(files.notices)
-    rows_read = 0
-
-    def numbered(rows: Iterator[Row]) -> Iterator[tuple[int, Row]]:
-        """Number a file's rows, counting on from the file before it, and stop at `limit`."""
-        nonlocal rows_read
-        for row in islice(rows, source.limit and source.limit - rows_read):
-            rows_read += 1
-            yield rows_read, row
-
-    def records() -> Iterator[Record]:
-        for open_file in files.openers:
-            if rows_read == source.limit:
-                return
-            file = open_file()
-            notices.extend(file.notices)
-            file_records, file_format = to_records(numbered(file.rows), source)
-            if file_format:
-                formats.append(file_format)
-                notices.extend(filter(None, [file_format.notice]))
-            yield from file_records
-
-    # The limit applies again, since one passage of a text file becomes many rows.
-    rendered = islice(Renderer(settings, source).rows(records()), source.limit)
-    with tqdm(rendered, "Tokenizing", unit=" rows", delay=1, leave=False, disable=None) as progress:
-        counts = write_rows(folder, progress, stop_ids, source.dedupe)
-    columns = {field: column for found in formats for field, column in found.columns.items()}
-    unused = [name for found in formats[-1:] for name in found.all_columns if name not in columns.values()]
-    return SourceSummary(
-        format=", ".join(dict.fromkeys(found.name for found in formats)),
-        columns=columns,
-        unused_columns=unused[:_UNUSED_COLUMNS_LISTED],
-        notices=list(dict.fromkeys([*notices, *counts.notices])),
-        counts=counts,
-    )
-
-
-def _cache_key(source: SourceConfig, files: SourceFiles, settings: RenderSettings) -> str:
-    """Hash everything that decides the tokens, including all code in this folder and its subfolders."""
-    tokenizer = settings.tokenizer
-    parts = [
-        [files.content_hashes, files.notices],
-        source.model_dump(exclude={"path", "name", "weight"}),
-        [settings.max_length, settings.too_long, settings.pairs_are_chats, settings.added_tokens],
-        [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
-        [library.__version__ for library in (tokenizers, transformers, jinja2)],
-        [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))],
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+def _within_limit(
+    rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None
+) -> Iterator[RenderedRow]:
+    """A nested tree is read as one row and gives many, so there `limit` also counts those."""
+    for count, row in enumerate(rows, 1):
+        yield row
+        if count == limit and "oasst_trees" in records.formats:
+            return
 
 
 def _why_empty(path: str, store: Store, max_length: int) -> str:
@@ -101,4 +90,8 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
     if "max_length" in reasons:
         shortest = store.uncut_lengths.min()
         remedy = f"Raise data.max_length from {max_length:,}: the shortest row has {shortest:,} tokens."
+    elif BAD_ANSWER in counts.dropped:
+        remedy = 'If the label is a class, add label = "" to data.columns.'
+    elif counts.dropped.keys() == {DROPPED_BY_TRANSFORM}:
+        remedy = "Check that the function returns its row."
     return f"{path}: nothing is left to train on, of {counted(counts.rows)}: {reasons}. {remedy}"

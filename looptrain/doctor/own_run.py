@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.autotune.setup import Setup, set_up
 from looptrain.batching.collators import batches_for_rank
@@ -10,17 +12,24 @@ from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
 from looptrain.data.prepare import prepare_data
 from looptrain.doctor.check import Failed, Skipped
+from looptrain.evaluation.rewards import Rewards
 from looptrain.export.formats import refuse_unexportable
+from looptrain.inference.probe import probed_sampler
 from looptrain.kernels.compilation import missing_compiler
+from looptrain.methods import METHODS
+from looptrain.methods.context import Context, Rows
 from looptrain.model.assemble import assemble
 from looptrain.model.base import find_base
+from looptrain.model.earlier_stage import with_earlier_stage
 from looptrain.model.policy import COMPILED
+from looptrain.model.saved_adapter import with_adapters_tokens
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
 
 # These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
 _TREE_FAMILIES = {"llama", "gpt2", "phi", "gpt_neox", "mistral", "mixtral", "cohere", "granite"}
-_TREE_FAMILIES |= {"qwen2", "qwen3", "gemma2", "gemma3_text"}
+_TREE_FAMILIES |= {"qwen2", "qwen3", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_moe"}
+_TREE_FAMILIES |= {"qwen3_5_text", "qwen3_next", "lfm2", "falcon_h1", "nemotron_h", "granitemoehybrid"}
 
 
 @dataclass
@@ -62,22 +71,44 @@ class OwnRun:
         return "the compiled layers match the model's own"
 
     def _start(self, processes: Processes) -> str:
-        config, train, device = self.config, self.config.train, processes.device
+        config, train, device = with_earlier_stage(self.config), self.config.train, processes.device
         base = find_base(config.model)
         refuse_unexportable(config, base)
+        config = with_adapters_tokens(config, base)
         data = prepare_data(config, base.location, base.max_positions)
         policy, _ = assemble(config.model, config.lora, train.seed, base, data, processes)
-        # Set up as for a run with no step left, so that no time goes into timing trials.
         plan = Plan(data, train)
-        setup = set_up(policy, train, data, plan, plan.total_steps, processes, self.folder / "memory.json")
+        rewards = Rewards(config.method, data, plan.total_steps)
+        rewards.refuse_unusable()
+        context = Context(
+            config,
+            data,
+            processes,
+            sampler=lambda: sampler,
+            layout=lambda: layout,
+            all_rows=lambda: [Rows(data.train, plan.rows(1))],
+            reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
+        )
+        method = METHODS[config.method.name](context)
+        # Set up as for a run with no step left, so that no time goes into timing trials.
+        setup = set_up(
+            policy, train, config.method, data, plan, plan.total_steps, processes, self.folder / "memory.json"
+        )
         layout = setup.memory.layout
-        result = policy.cross_entropy(batches_for_rank(plan.step(1).groups, layout, processes.rank)[0])
-        result.total.backward()
+        if config.method.samples_answers:
+            sampler = probed_sampler(policy, processes, data.prompting.stop_token_ids)
+        policy.temperature = config.method.temperature or 1.0
+        method.begin(policy)
+        with torch.no_grad():
+            step = method.prepare(plan.step(1), policy)
+        for batch in batches_for_rank(step.groups, layout, processes.rank)[:1]:  # equal rewards leave none
+            total = method.loss(policy, batch).total
+            total.backward()
+            if not bool(total.isfinite()):
+                raise Failed("the loss of its first rows is not finite")
         for optimizer in build_optimizers(policy.model, train):
             optimizer.step()
-        if not bool(result.losses.isfinite().all()):
-            raise Failed("the loss of its first rows is not finite")
-        self._family = base.config.model_type
+        self._family = base.config.get_text_config().model_type
         self._setup, self._missing_compiler = setup, missing_compiler(device)
         return (
             f"{base.config.model_type} loads in {processes.placement.precision.value} and takes a step of "

@@ -11,16 +11,20 @@ from torch import Tensor, nn
 
 from looptrain.batching.collators import collate
 from looptrain.batching.layout import Packing
+from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.config.schema import TrainConfig
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
+from looptrain.inference.probe import sampler_fault
 from looptrain.kernels import loss
 from looptrain.kernels.attention import flash
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.kernels.compilation import missing_compiler
-from looptrain.kernels.fused import possible_fusions
-from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLASH, Policy
+from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
+from looptrain.kernels.fused_experts import has_grouped_products
+from looptrain.kernels.recurrence import fla
+from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLA, FLASH, Policy
 from looptrain.model.probes import compilation_fault, path_fault
 from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
@@ -55,14 +59,37 @@ class Paths:
         return self._against_the_cpu(self._policy("llama", DTYPES[name]), name)
 
     def tree_attention(self) -> str:
-        return self._attention(["llama", "mistral", "gemma2"], [])
+        return self._attention(["llama", "mistral", "gemma2", "gpt_oss"], [])
 
     def flash_attention(self) -> str:
         if not flash.has_flash_kernel(self.device, self.dtype):
             raise Skipped(
                 "it needs an NVIDIA GPU of compute capability 8 or more, 16 bits, and a build with it"
             )
-        return self._attention(["llama", "mistral"], [FLASH])
+        return self._attention(["llama", "mistral", "gpt_oss"], [FLASH])
+
+    def hybrid(self) -> str:
+        self._probe(self._policy("qwen3_5_text"), "tree", [])
+        return "Qwen3.5's convolution and delta rule follow the tree, and match the model's own"
+
+    def flash_linear_attention(self) -> str:
+        if not fla.suits_fla(self.device, self.dtype):
+            raise Skipped("it needs a CUDA GPU and 16 bits")
+        if not fla.has_fla():
+            raise Skipped('it would make hybrid models faster: pip install "looptrain[fla]"')
+        self._probe(self._policy("qwen3_5_text"), "tree", [FLA])
+        return "its delta rule follows the tree, and matches the model's own"
+
+    def experts(self) -> str:
+        if missing := lack("An adapter on experts", "peft", PEFT_FOR_EXPERTS):
+            raise Skipped(missing)
+        if not has_grouped_products(self.device):
+            raise Skipped("grouped matrix products need a CPU, or a GPU of compute capability 8 or more")
+        kinds = ["none", *(["nf4"] if importlib.util.find_spec("bitsandbytes") else [])]
+        for kind in kinds:
+            policy = self._policy("qwen3_moe", quantization=kind)
+            self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
+        return f"adapted experts match PEFT's own{', in 4 bits too' if 'nf4' in kinds else ''}"
 
     def chunked_loss(self) -> str:
         for architecture in "llama", "gemma2":
@@ -89,6 +116,15 @@ class Paths:
                 self._probe(policy, "padded", [name], f"{name}: ")
                 checked[name] = None
         return f"{', '.join(checked)} match the layers that they replace"
+
+    def sampler(self) -> str:
+        for architecture in "llama", "mistral", "gpt_oss", "qwen3_5_text":
+            policy = self._policy(architecture)
+            policy.packing = "tree"
+            policy.use_paths(policy.possible_paths())
+            if fault := sampler_fault(policy, prefix_tokens=64):  # so that the rows cross a window of 70
+                raise Failed(f"on {architecture}, {fault}")
+        return "matches `generate`, with a sliding window, attention sinks, experts and a hybrid"
 
     def recomputation(self) -> str:
         policy = self._policy("gpt2", dropout=0.2).train()

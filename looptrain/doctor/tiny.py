@@ -32,12 +32,25 @@ _COMMON: dict[str, Any] = {
     "pad_token_id": None,
 }
 _GROUPED = _COMMON | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+# Every token takes every expert, so that rounding cannot change a token's route.
+_EXPERTS = {"num_experts_per_tok": 4}
+_DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 _ARCHITECTURES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 70},
     "gemma2": _GROUPED
     | {"sliding_window": 70, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gpt2": _COMMON,  # with dropout in its attention and its residuals
+    "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 70, "num_local_experts": 4, "rope_parameters": _ROPE},
+    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64},
+    "qwen3_5_text": _GROUPED | _DELTA_RULE,
 }
 
 
@@ -77,9 +90,10 @@ def policy(
 ) -> Policy:
     """A policy loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
-    attention = "eager" if folder.name == "gemma2" else "sdpa"  # SDPA lacks Gemma 2's soft cap
+    attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # it lacks soft caps and sinks
     model = load_model(find_base(settings), settings, attention, dtype, device)
-    model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout), [])
+    targets = ["all-linear", *(["experts"] if folder.name == "qwen3_moe" else [])]
+    model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout, targets=targets), [])
     built = Policy(model, dtype, device).eval()
     set_dtypes(built)
     generator = torch.Generator().manual_seed(0)

@@ -1,21 +1,16 @@
 """Generating answers to held-out prompts, to show as samples and to score."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
-from looptrain.data.store.split import Split
-from looptrain.evaluation.retry_smaller import retry_smaller
-from looptrain.evaluation.scores import Answer
-from looptrain.inference.generate import generate
-from looptrain.model.policy import Policy
-from looptrain.runtime.processes import Processes
-from looptrain.runtime.sharding import staying_gathered
+from looptrain.data.store.split import RowKey, Split
+from looptrain.evaluation.scores import Answer, wants_a_call
+from looptrain.inference.sampler import Sampler
 
-_MAX_BATCH_PROMPTS, _MAX_BATCH_TOKENS = 32, 8192
 _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run the command again."
 
 
@@ -26,64 +21,57 @@ class Question:
 
 
 def questions(split: Split, count: int) -> list[Question]:
-    """Up to `count` rows as questions, spread evenly over the split so that every source has its share."""
-    rows = np.linspace(0, len(split), min(count, len(split)), endpoint=False).astype(int)
-    return [_question(split.examples(row)[-1]) for row in rows.tolist()]
+    """The last turn of up to `count` rows."""
+    return [_turns(_preferred(split.examples(row))[-1])[-1] for row in split.spread(count).tolist()]
 
 
-def _question(example: Example) -> Question:
-    """Cut an example before its last answer. Plain text, where every token is a target, is cut in half."""
-    end = int(np.flatnonzero(example.is_target)[-1]) + 1
-    start = int(np.flatnonzero(~example.is_target[:end])[-1]) + 1
-    start = start if start > 1 else max(1, end // 2)
-    return Question(example.input_ids[:start].tolist(), example.input_ids[start:end].tolist())
+def _preferred(examples: list[Example]) -> list[Example]:
+    """Of a pair, the chosen side."""
+    return [example for example in examples if example.side == examples[0].side]
 
 
-def generate_answers(
-    policy: Policy,
-    asked: Sequence[Question],
-    data: PreparedData,
-    max_new_tokens: int | str,
-    processes: Processes,
-    check_for_stop: Callable[[], None] = lambda: None,
-) -> list[Answer]:
-    """A greedy answer to each question, on every rank. A collective."""
-    if not asked:
-        return []
-    stop_ids = data.prompting.stop_token_ids
-    usual_limit = min(512, max([32, *(2 * len(question.reference) for question in asked)]))
-    limit = max_new_tokens if isinstance(max_new_tokens, int) else usual_limit
-
-    def answer(prompts: Sequence[list[int]]) -> list[list[int]]:
-        return policy.call_model(lambda model: generate(model, prompts, stop_ids, limit))
-
-    # Ranks take different batches, except under FSDP, where all must run every forward pass together.
-    batches, workers = _batches_by_length(asked), 1 if processes.is_sharded else processes.world_size
-    model_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
-    own: dict[int, list[int]] = {}
-    with staying_gathered(policy.layers.modules, model_bytes, policy.device, processes.any_rank):
-        for start in range(0, len(batches), workers):
-            check_for_stop()
-            for batch in batches[start + processes.rank % workers :][:1]:
-                prompts = [asked[index].prompt for index in batch]
-                own |= zip(batch, retry_smaller(answer, prompts, processes, _REMEDY), strict=True)
-    generated = {index: tokens for of_rank in processes.all_gather(own) for index, tokens in of_rank.items()}
-
-    def text(tokens: list[int]) -> str:
-        return str(data.tokenizer.decode(tokens[:-1] if tokens[-1] in stop_ids else tokens))
-
+def _turns(example: Example) -> list[Question]:
+    """Cut an example before each answer. Plain text, where every token is a target, is cut in half."""
+    edges = np.flatnonzero(np.diff(np.r_[False, example.is_target, False])).reshape(-1, 2).tolist()
+    spans = [(start if start > 1 else max(1, end // 2), end) for start, end in edges]
     return [
-        Answer(text(generated[index]), text(question.reference), stopped=generated[index][-1] in stop_ids)
-        for index, question in enumerate(asked)
+        Question(example.input_ids[:at].tolist(), example.input_ids[at:end].tolist()) for at, end in spans
     ]
 
 
-def _batches_by_length(asked: Sequence[Question]) -> list[list[int]]:
-    """The questions' indices, in batches of prompts of similar length."""
-    batches: list[list[int]] = []
-    for index in sorted(range(len(asked)), key=lambda index: len(asked[index].prompt)):
-        size = len(batches[-1]) + 1 if batches else _MAX_BATCH_PROMPTS + 1
-        if size > _MAX_BATCH_PROMPTS or size * len(asked[index].prompt) > _MAX_BATCH_TOKENS:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
+def answer_rows(
+    sampler: Sampler,
+    data: PreparedData,
+    count: int,
+    max_new_tokens: int | str,
+    with_calls: bool,
+    check_for_stop: Callable[[], None] = lambda: None,
+) -> dict[RowKey, Answer]:
+    """Greedy answers to `questions(data.eval, count)`, on every rank. A collective.
+
+    `with_calls` also answers each row's last turn that calls a tool, where that is not its last turn.
+    """
+
+    def text(tokens: list[int]) -> str:
+        return str(data.tokenizer.decode(tokens[:-1] if tokens[-1] in sampler.stop_ids else tokens))
+
+    rows, asked = data.eval.spread(count).tolist(), questions(data.eval, count)
+    calling: dict[int, Question] = {}
+    for index, row in enumerate(rows if with_calls else ()):
+        turns = [turn for example in _preferred(data.eval.examples(row)) for turn in _turns(example)]
+        last_call = next((turn for turn in reversed(turns) if wants_a_call(text(turn.reference))), turns[-1])
+        calling |= {} if last_call is turns[-1] else {index: last_call}
+    asked += calling.values()
+    limit = max_new_tokens if isinstance(max_new_tokens, int) else _usual_limit(asked)
+    prompts = [question.prompt for question in asked]
+    generated = sampler.answer(prompts, limit, remedy=_REMEDY, before_batch=check_for_stop)
+    answers = [
+        Answer(text(tokens), text(question.reference), stopped=tokens[-1] in sampler.stop_ids)
+        for question, tokens in zip(asked, generated, strict=True)
+    ]
+    at_calls, keys = dict(zip(calling, answers[len(rows) :], strict=True)), data.eval.row_keys()
+    return {keys[row]: replace(answers[at], at_call=at_calls.get(at)) for at, row in enumerate(rows)}
+
+
+def _usual_limit(asked: Sequence[Question]) -> int:
+    return min(512, max([32, *(2 * len(question.reference) for question in asked)]))

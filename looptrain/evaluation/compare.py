@@ -1,83 +1,111 @@
-"""For `looptrain eval`: measuring a finished run's model or its base, with an interval for each figure."""
+"""Two measurements side by side, and the change between them row by row, as `eval --json` prints it."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
-from looptrain.config.schema import Score, TrainConfig
-from looptrain.data.prepare import PreparedData
-from looptrain.evaluation.answers import generate_answers, questions
-from looptrain.evaluation.held_out_loss import by_row, measure_loss
-from looptrain.evaluation.scores import score
-from looptrain.inference.result import Result, load_result
-from looptrain.methods.metrics import GroupMetrics
-from looptrain.methods.sft import SupervisedTuning, perplexity
-from looptrain.model.policy import Policy
-from looptrain.model.probes import choose_paths
-from looptrain.runtime.device import detect
-from looptrain.runtime.processes import Processes, distributed_job
-from looptrain.runtime.run_folder import RunFolder
+import numpy as np
+
+from looptrain.evaluation import intervals
+from looptrain.evaluation.classes import describe_classes, macro_f1
+from looptrain.evaluation.intervals import Estimate
+from looptrain.evaluation.measurement import Measurement, RowLoss
+from looptrain.evaluation.scorer import Answers, Scorer
+from looptrain.methods.grpo import REWARD
+from looptrain.methods.pairs import RANKED_RIGHTLY
+from looptrain.methods.sft import perplexity
+
+Comparison = dict[str, Any]
+LOWER_IS_BETTER = ("loss", "tool_invented")
+_SUPERVISED = "token_accuracy"  # its figure only follows the loss, so it gets no say in the verdict
+ROUNDING = 1e-4  # a smaller change in a row's loss is no change
 
 
-def measure_result(
-    folder: RunFolder, data: PreparedData, scores: Sequence[Score], base_only: bool
-) -> dict[str, Any]:
-    """The loss, perplexity, token accuracy and scores on `data.eval`, as `eval --json` prints them."""
-    with distributed_job(TrainConfig(device="cpu" if detect().gpu_fault else "auto")) as processes:
-        return _measure(load_result(folder, base_only=base_only), data, scores, processes)
+def compare(before: Measurement, after: Measurement, scorer: Scorer) -> Comparison:
+    """Only the rows that both have count. Answers that had different token limits are not compared."""
+    same_limit = before.max_new_tokens == after.max_new_tokens
+    rows = [key for key in after.losses if key in before.losses]
+    answered = [key for key in after.answers if key in before.answers and same_limit]
+    before, after = (
+        replace(
+            each,
+            losses={key: each.losses[key] for key in rows},
+            answers={key: each.answers[key] for key in answered},
+        )
+        for each in (before, after)
+    )
+    difference = {"loss": loss_change(before, after)}
+    if after.figure != _SUPERVISED:
+        difference[after.figure] = _figure_change(before, after)
+    for name in scorer.names(after.answers):
+        difference[name] = _score_change(name, before.answers, after.answers, scorer)
+    sides = {"base": _figures(before, scorer), "tuned": _figures(after, scorer)}
+    own = {} if after.figure == _SUPERVISED else {"figure": after.figure}
+    return {"rows": len(rows), **sides, "difference": difference, **own}
 
 
-def _measure(
-    result: Result, data: PreparedData, scores: Sequence[Score], processes: Processes
-) -> dict[str, Any]:
-    policy, settings = _fast_policy(result.model, data), result.config.eval
-    tokens = min(2048, DEFAULT_MICRO_BATCH_TOKENS[policy.device.type])
-    layout = Layout(policy.packing, tokens, world_size=processes.world_size)
-    groups = measure_loss(policy, SupervisedTuning(), data.eval, layout, processes)
-    loss = _mean_with_interval(groups, "loss", upper_bound=math.inf)
-    exponentiated = {
-        "value": perplexity(loss["value"]),
-        "interval": loss["interval"] and [*map(perplexity, loss["interval"])],
-    }
-    figures = {
-        "loss": loss,
-        "perplexity": loss | exponentiated,
-        "token_accuracy": _mean_with_interval(groups, "token_accuracy", upper_bound=1),
-    }
-    asked = questions(data.eval, settings.score_rows if scores else 0)
-    answers = generate_answers(policy, asked, data, settings.max_new_tokens, processes)
-    for name in scores:
-        rate = score(name, answers)
-        figures[name] = {"value": rate.value, "count": rate.count, "interval": list(rate.interval)}
-    return {"loss": loss["value"], "perplexity": exponentiated["value"], "scores": figures}
-
-
-def _fast_policy(model: Any, data: PreparedData) -> Policy:
-    """The model with every fast path that passes the probes."""
-    policy = Policy(model, model.dtype, model.device).eval()
-    # The probes compare gradients, so one small weight near the input is left trainable.
-    model.requires_grad_(False)
-    vectors = (weight for weight in model.parameters() if weight.ndim == 1)
-    next(vectors, model.get_input_embeddings().weight).requires_grad_()
-    choose_paths(policy, data.eval.longest(), "auto", data.max_length)
-    return policy
-
-
-def _mean_with_interval(groups: list[GroupMetrics], name: str, upper_bound: float) -> dict[str, Any]:
-    """A mean over tokens, with a 95% interval over rows, since the tokens of one row are not independent."""
-    rows = [
-        (sum(group.sums[name] for group in of_row), sum(group.count for group in of_row))
-        for of_row in by_row(groups).values()
+def loss_change(before: Measurement, after: Measurement) -> dict[str, Any]:
+    """The change for each of `before`'s target tokens, which stays fair where the tokenizers differ."""
+    pairs = [(old, after.losses[key]) for key, old in before.losses.items()]
+    sums, targets = [new.loss - old.loss for old, new in pairs], [old.terms for old, _ in pairs]
+    gains = [
+        -math.inf if math.isnan(each) else -each / count for each, count in zip(sums, targets, strict=True)
     ]
-    count, targets = len(rows), sum(of_row for _, of_row in rows)
-    mean = sum(total for total, _ in rows) / targets
-    if not math.isfinite(mean) or count < 2:
-        return {"value": mean if math.isfinite(mean) else None, "count": count, "interval": None}
-    squares = sum((total - mean * of_row) ** 2 for total, of_row in rows)
-    margin = 1.96 * math.sqrt(squares * count / (count - 1)) / targets
-    return {
-        "value": mean,
-        "count": count,
-        "interval": [max(0, mean - margin), min(upper_bound, mean + margin)],
-    }
+    return _with_counts(intervals.ratio(sums, targets), [gain * (abs(gain) > ROUNDING) for gain in gains])
+
+
+def _figure_change(before: Measurement, after: Measurement) -> dict[str, Any]:
+    olds, news = ([side.losses[key] for key in before.losses] for side in (before, after))
+    changes = [new.figure - old.figure for old, new in zip(olds, news, strict=True)]
+    if after.figure == RANKED_RIGHTLY and _are_all([0.5], olds) and _are_all([0, 1], news):
+        # From chance, so the change has the interval of the share itself, which holds near 100% too.
+        share = intervals.mean([each.figure for each in news])
+        estimate = Estimate(
+            fmean(changes), len(changes), share.interval and [end - 0.5 for end in share.interval]
+        )
+    elif all(each.terms == 1 for each in olds):
+        estimate = intervals.paired_change(*([each.figure for each in side] for side in (olds, news)))
+    else:
+        estimate = intervals.ratio(changes, [each.terms for each in olds])
+    return _with_counts(estimate, changes)
+
+
+def _are_all(figures: list[float], rows: list[RowLoss]) -> bool:
+    return all(row.terms == 1 and row.figure in figures for row in rows)
+
+
+def _score_change(name: str, before: Answers, after: Answers, scorer: Scorer) -> dict[str, Any]:
+    old, new = scorer.by_row(name, before), scorer.by_row(name, after)
+    olds, news = ([side[key] for key in old if key in new] for side in (old, new))
+    if after and scorer.is_macro_f1(name, after):
+        (first, firsts), (second, seconds) = (macro_f1(list(each.values())) for each in (before, after))
+        estimate = intervals.jackknife(second - first, np.subtract(seconds, firsts).tolist()).within(-1, 1)
+    else:
+        estimate = intervals.paired_change(olds, news)
+    return _with_counts(estimate, (np.subtract(news, olds) * (-1 if name in LOWER_IS_BETTER else 1)).tolist())
+
+
+def _with_counts(estimate: Estimate, gains: Sequence[float]) -> dict[str, Any]:
+    counts = {"improved": sum(bool(gain > 0) for gain in gains), "regressed": sum(bool(g < 0) for g in gains)}
+    return estimate.as_dict() | counts
+
+
+def _figures(measured: Measurement, scorer: Scorer) -> dict[str, Any]:
+    sums, own, terms = zip(*measured.losses.values(), strict=True)
+    loss, figure = intervals.ratio(sums, terms), intervals.ratio(own, terms)
+    if measured.figure != REWARD:  # a reward may have any scale
+        loss, figure = loss.within(0, math.inf), figure.within(0, 1)
+    estimates = {"loss": loss}
+    figures: dict[str, Any] = {"loss": loss.value}
+    if measured.figure == _SUPERVISED:
+        ends = loss.interval and [perplexity(end) or 0 for end in loss.interval]
+        estimates["perplexity"] = Estimate(perplexity(loss.value), loss.count, ends)
+        figures["perplexity"] = perplexity(loss.value)
+    estimates[measured.figure] = figure
+    estimates |= {name: scorer.estimate(name, measured.answers) for name in scorer.names(measured.answers)}
+    figures["scores"] = {name: estimate.as_dict() for name, estimate in estimates.items()}
+    if scorer.has_classes(measured.answers):
+        figures["classes"] = describe_classes(list(measured.answers.values()))
+    return figures

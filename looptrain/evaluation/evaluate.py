@@ -1,52 +1,98 @@
-"""One evaluation during training: the held-out loss, task scores, sample answers and the worst rows."""
+"""Evaluating during training: the held-out loss, scores, sample answers and the worst rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from looptrain.batching.layout import Layout
-from looptrain.config.schema import EvalConfig
+from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
-from looptrain.evaluation.answers import generate_answers, questions
+from looptrain.data.store.split import RowKey
+from looptrain.evaluation.answers import Question, answer_rows, questions
+from looptrain.evaluation.classes import describe_classes
+from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_base_predictions
 from looptrain.evaluation.held_out_loss import measure_loss, worst_rows
-from looptrain.evaluation.scores import score
+from looptrain.evaluation.measurement import Measurement
+from looptrain.evaluation.scorer import Scorer
+from looptrain.evaluation.scores import Answer
+from looptrain.inference.result import TrainedFormat
+from looptrain.inference.sampler import Sampler
 from looptrain.methods.method import Method
 from looptrain.methods.metrics import logged_means
-from looptrain.model.policy import Policy
-from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, float | None]  # by their logged names, such as `eval/loss`
-    samples: list[dict[str, str]]  # each has a prompt, its reference and the model's answer
+    metrics: dict[str, Any]  # its line of metrics.jsonl
+    samples: list[dict[str, Any]]  # each has a prompt, its reference and the model's answer
     worst_rows: list[dict[str, Any]]
 
 
-def evaluate_policy(
-    policy: Policy,
-    method: Method,
-    data: PreparedData,
-    settings: EvalConfig,
-    layout: Layout,
-    processes: Processes,
-    check_for_stop: Callable[[], None],
-) -> Evaluation:
-    """Evaluate without dropout. `check_for_stop` is called between batches, on every rank. A collective."""
-    asked = questions(data.eval, max(settings.samples, settings.score_rows if settings.scores else 0))
-    policy.eval()
-    groups = measure_loss(policy, method, data.eval, layout, processes, check_for_stop)
-    answers = generate_answers(policy, asked, data, settings.max_new_tokens, processes, check_for_stop)
-    policy.train()
+@dataclass(frozen=True)
+class Evaluator:
+    config: Config
+    folder: RunFolder
+    data: PreparedData
+    method: Method
+    sampler: Sampler
+    scorer: Scorer
+    general_texts: list[Question] | None  # from the file that `eval.forgetting` names
 
-    metrics = logged_means("eval", groups, method, data.sources)
-    metrics |= {f"eval/{name}": score(name, answers).value for name in settings.scores}
-    samples = [
-        {
-            "prompt": data.tokenizer.decode(question.prompt),
-            "reference": answer.reference,
-            "answer": answer.text,
-        }
-        for question, answer in zip(asked[: settings.samples], answers, strict=False)
-    ]
-    return Evaluation(metrics, samples, worst_rows(groups, data.eval, data.sources, data.tokenizer))
+    def evaluate(self, step: int, layout: Layout, check_for_stop: Callable[[], None]) -> Evaluation:
+        """Evaluate without dropout, and store each row's result for the verdict. A collective.
+
+        `check_for_stop` is called between batches, on every rank.
+        """
+        settings, data = self.config.eval, self.data
+        policy, processes, limit = self.sampler.policy, self.sampler.processes, settings.max_new_tokens
+        policy.eval()
+        groups = measure_loss(policy, self.method, data.eval, layout, processes, check_for_stop)
+        own_samples = [group.sample for group in groups if group.sample][: settings.samples]
+        count = max(
+            0 if own_samples else settings.samples, 0 if self.scorer.is_empty else settings.score_rows
+        )
+        answers = answer_rows(self.sampler, data, count, limit, self.scorer.needs_calls, check_for_stop)
+        if step == 0 and settings.forgetting:
+            self._record_general_text()
+        policy.train()
+
+        metrics = {"step": step} | logged_means("eval", groups, self.method, data.sources)
+        metrics |= processes.on_main(lambda: self._scores(answers))
+        if processes.is_main:
+            Measurement.of(groups, answers, limit, self.method.figure).write(self.folder.measurement(step))
+        shown = zip(questions(data.eval, count)[: settings.samples], answers.values(), strict=False)
+        samples = own_samples or [
+            {
+                "prompt": data.tokenizer.decode(question.prompt),
+                "reference": answer.reference,
+                "answer": answer.text,
+                "cut": not answer.stopped,
+            }
+            for question, answer in shown
+        ]
+        return Evaluation(metrics, samples, worst_rows(groups, data.eval, data.sources, data.tokenizer))
+
+    def keep_only(self, *steps: int | None) -> None:
+        """Delete the stored rows of all other evaluations."""
+        kept = [self.folder.measurement(step) for step in steps if step is not None]
+        for file in kept[0].parent.glob("step-*.json") if self.sampler.processes.is_main else ():
+            if file not in kept:
+                file.unlink()
+
+    def _scores(self, answers: dict[RowKey, Answer]) -> dict[str, float | None]:
+        scorer = self.scorer
+        scores = {f"eval/{name}": scorer.estimate(name, answers).value for name in scorer.names(answers)}
+        if scorer.has_classes(answers):
+            scores["eval/commonest_share"] = describe_classes(list(answers.values()))["commonest_share"]
+        return scores
+
+    def _record_general_text(self) -> None:
+        trained = TrainedFormat(self.data.tokenizer, self.data.prompting, self.config)
+        prompts = [question.prompt for question in questions(self.data.eval, 8)]
+        of_base = predict_as_base(
+            self.sampler.policy, self.general_texts or own_answers(self.sampler, trained, prompts)
+        )
+        if self.sampler.processes.is_main:
+            self.folder.general_text.parent.mkdir(exist_ok=True)
+            write_base_predictions(self.folder.general_text, of_base)

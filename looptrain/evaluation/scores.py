@@ -1,21 +1,22 @@
-"""Task scores: the share of generated answers that are right, with its interval."""
+"""The built-in scores of one answer. Each gives None where the reference makes it meaningless."""
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterable
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
-from looptrain.config.schema import Score
-from looptrain.evaluation.tool_calls import tool_calls
+from looptrain.evaluation.tool_calls import Call, attempts_a_call, tool_calls
 
-_Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 _REASONING = re.compile(r"\A.*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]*\|>")
 # A dash after a digit or a letter is a subtraction or a hyphen, and not a minus sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)")
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_UNSPACED = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")  # Chinese and Japanese count a character as a word
 
 
 @dataclass(frozen=True)
@@ -23,36 +24,46 @@ class Answer:
     text: str
     reference: str
     stopped: bool  # ended with a stop token, and not at the token limit
-
-
-@dataclass(frozen=True)
-class Rate:
-    hits: int
-    count: int  # the rows that the score applies to
-
-    @property
-    def value(self) -> float | None:
-        return self.hits / self.count if self.count else None
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """The 95% Wilson interval, which is reliable near 0 and 1 and on few rows."""
-        if not self.count:
-            return 0.0, 1.0
-        middle = self.hits + _Z**2 / 2
-        spread = _Z * math.sqrt(self.hits * (self.count - self.hits) / self.count + _Z**2 / 4)
-        low, high = ((middle + sign * spread) / (self.count + _Z**2) for sign in (-1, 1))
-        return (low if self.hits else 0.0), (high if self.hits < self.count else 1.0)
-
-
-def score(name: Score, answers: Iterable[Answer]) -> Rate:
-    verdicts = [verdict for answer in answers if (verdict := _JUDGES[name](answer)) is not None]
-    return Rate(sum(verdicts), len(verdicts))
+    # A chat that uses tools mostly ends in prose. This is the answer at its last turn that calls one.
+    at_call: "Answer | None" = None
 
 
 def _conclusion(text: str) -> str:
     """What follows the reasoning, if there is any."""
     return _REASONING.sub("", text).strip()
+
+
+def class_name(text: str) -> str:
+    """An answer as the name of a class, in which case, spacing and a final full stop do not count."""
+    return " ".join(_conclusion(text).casefold().split()).removesuffix(".")
+
+
+def _words(text: str, for_punctuation: str) -> list[str]:
+    def is_punctuation(character: str) -> bool:
+        return character in string.punctuation or unicodedata.category(character).startswith("P")
+
+    plain = "".join(for_punctuation if is_punctuation(each) else each for each in _conclusion(text).lower())
+    return _UNSPACED.sub(r" \1 ", plain).split()
+
+
+def _f1(common: int, answer: list[str], reference: list[str]) -> float:
+    return 2 * common / (len(answer) + len(reference)) if answer or reference else 1.0
+
+
+def _token_f1(answer: Answer) -> float:
+    """As SQuAD defines it: the words in common, without punctuation and English articles."""
+    text, reference = (
+        [word for word in _words(each, "") if word not in ("a", "an", "the")]
+        for each in (answer.text, answer.reference)
+    )
+    return _f1((Counter(text) & Counter(reference)).total(), text, reference)
+
+
+def _rouge_l(answer: Answer) -> float:
+    from rapidfuzz.distance import LCSseq
+
+    text, reference = _words(answer.text, " "), _words(answer.reference, " ")
+    return _f1(LCSseq.similarity(text, reference), text, reference)
 
 
 def _exact_match(answer: Answer) -> bool:
@@ -84,18 +95,54 @@ def _valid_json(answer: Answer) -> bool | None:
     return _is_json(text) if _is_json(reference) else None
 
 
-def _tool_call(answer: Answer) -> bool | None:
-    wanted, made = (tool_calls(_conclusion(text)) for text in (answer.reference, answer.text))
-    if not wanted:
-        return None
+def wants_a_call(reference: str) -> bool:
+    return bool(tool_calls(_conclusion(reference)))
+
+
+def _of_calls(judge: Callable[[list[Call], list[Call]], bool]) -> Callable[[Answer], bool | None]:
+    """A score that compares the wanted calls with those that were made, on a turn that wants any."""
+
+    def score(answer: Answer) -> bool | None:
+        turn = answer.at_call or answer
+        wanted, made = (tool_calls(_conclusion(text)) for text in (turn.reference, turn.text))
+        return judge(wanted, made) if wanted else None
+
+    return score
+
+
+def _are_valid(_wanted: list[Call], made: list[Call]) -> bool:
+    return bool(made) and all(isinstance(arguments, dict) for _, arguments in made)
+
+
+def _have_the_names(wanted: list[Call], made: list[Call]) -> bool:
+    return sorted(name for name, _ in wanted) == sorted(name for name, _ in made)
+
+
+def _are_the_same(wanted: list[Call], made: list[Call]) -> bool:
     return len(made) == len(wanted) and all(made.count(call) == wanted.count(call) for call in wanted)
 
 
-# Each says whether an answer is right, or None where its reference makes the score meaningless.
-_JUDGES: dict[Score, Callable[[Answer], bool | None]] = {
+def _tool_invented(answer: Answer) -> bool | None:
+    return None if wants_a_call(answer.reference) else attempts_a_call(_conclusion(answer.text))
+
+
+def _tool_call(answer: Answer) -> bool | None:
+    """A row that wants no call counts only if one is invented, so that never calling earns nothing."""
+    return False if _tool_invented(answer) else _of_calls(_are_the_same)(answer)
+
+
+JUDGES: dict[str, Callable[[Answer], float | None]] = {
     "exact_match": _exact_match,
+    "accuracy": lambda answer: class_name(answer.text) == class_name(answer.reference),
+    "token_f1": _token_f1,
+    "rouge_l": _rouge_l,
     "final_number": _final_number,
     "valid_json": _valid_json,
     "tool_call": _tool_call,
+    "tool_valid": _of_calls(_are_valid),
+    "tool_name": _of_calls(_have_the_names),
+    "tool_arguments": _of_calls(_are_the_same),
+    "tool_invented": _tool_invented,
     "stops": lambda answer: answer.stopped,
 }
+TOOL_SCORES = [name for name in JUDGES if name.startswith("tool_")]

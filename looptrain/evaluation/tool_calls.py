@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-Call = tuple[str, Any]  # a tool's name and its arguments; booleans are wrapped, so that True != 1
+Call = tuple[str, Any]  # a tool's name and its arguments
 
 # Where the name stands outside the arguments: Qwen3-Coder, XML invocations, Mistral, DeepSeek, gpt-oss,
 # Gemma and GLM.
@@ -23,11 +23,22 @@ _TAGGED_ARGUMENT = re.compile(
 _PYTHON_CALLS = re.compile(
     r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end|</func|\Z)", re.S
 )
+_OPENING = re.compile(r"<\|?tool_call|<function(=|_calls>)|\[TOOL_CALLS\]|<｜tool▁call|to=functions\.")
 _GEMMA_STRING = re.compile(r'<\|"\|>(.*?)<\|"\|>', re.DOTALL)
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def tool_calls(text: str) -> list[Call]:
+    """The calls in a form that can be compared."""
+    return [(name, _comparable(arguments)) for name, arguments in calls_as_written(text)]
+
+
+def attempts_a_call(text: str) -> bool:
+    """Whether the text has a call, or the opening of one that is broken or cut off."""
+    return bool(_OPENING.search(text) or calls_as_written(text))
+
+
+def calls_as_written(text: str) -> list[Call]:
     calls: list[Call]
     if blocks := _PYTHON_CALLS.findall(text):
         calls = [call for block in blocks for call in _python_calls(block)]
@@ -35,7 +46,7 @@ def tool_calls(text: str) -> list[Call]:
         calls = [(name, _arguments(body)) for name, body in zip(parts[::2], parts[1::2], strict=True)]
     else:
         calls = [call for value in _json_objects(text) if (call := _json_call(value))]
-    return [(name, _comparable(arguments)) for name, arguments in calls]
+    return calls
 
 
 def _json_objects(text: str) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,8 @@
 """The model card: what a result was made from, how, and how well it did. It quotes no data."""
 
+import html
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -9,13 +11,17 @@ from huggingface_hub import ModelCardData
 
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
+from looptrain.model.architecture import is_multimodal
+from looptrain.model.base import Base
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.summary import Summary
-from looptrain.storage.files import write_text
+from looptrain.storage.files import read_json, write_text
+from looptrain.terminal import printable
 
-_SHOWN_SECTIONS = ("model.", "lora.", "train.")
+_SHOWN_SECTIONS = ("model.", "lora.", "method.", "train.")
 _SHOWN_DATA_KEYS = ("data.train_on", "data.too_long")
-_PATH_KEYS = ("model.name", "model.chat_template", "lora.adapter")
-_UNSHOWN_KEYS = ("train.output_dir", "train.peer_timeout", "train.time_limit")
+_PATH_KEYS = ("model.name", "model.chat_template", "lora.adapter", "train.init_from", "method.teacher")
+_UNSHOWN_KEYS = ("train.output_dir", "train.peer_timeout", "train.time_limit", "method.rewards")
 _COUNTS = (
     "rows",
     "max_length",
@@ -28,36 +34,53 @@ _COUNTS = (
 )
 
 
-def write_card(final: Path, config: Config, summary: Summary, preflight: dict[str, Any]) -> None:
-    """Write README.md into `final`, with the header that the Hub reads."""
+def write_card_of(
+    final: Path, config: Config, summary: Summary, run: RunFolder, base: Base, model: Any
+) -> None:
+    size = model.config.get_text_config().vocab_size
+    grown_to = size if size > base.config.get_text_config().vocab_size else None
+    preflight, multimodal = read_json(run.preflight), is_multimodal(base.config)
+    write_card(final, config, summary, preflight, multimodal=multimodal, grown_to=grown_to)
+
+
+def write_card(
+    final: Path,
+    config: Config,
+    summary: Summary,
+    preflight: dict[str, Any],
+    *,
+    multimodal: bool = False,
+    grown_to: int | None = None,
+) -> None:
+    """Write README.md into `final`, with the header that the Hub reads.
+
+    `grown_to` is the size of the vocabulary, where added tokens have enlarged the base's.
+    """
     base = config.model.name
     sources = [source.path for source in config.data.all_sources()]
     header = ModelCardData(
         base_model=base if _is_hub_id(base) else None,
         datasets=[path for path in sources if _is_hub_id(path)] or None,
         library_name="peft" if config.lora else "transformers",
-        pipeline_tag="text-generation",
-        tags=["looptrain", *(["lora"] if config.lora else [])],
+        pipeline_tag="image-text-to-text" if multimodal else "text-generation",
+        tags=["looptrain", *(["lora"] if config.lora else []), *{config.method.name} - {"sft"}],
     )
     method = "A full fine-tune"
     if config.lora:
         method = "A LoRA adapter" if config.model.quantization == "none" else "A QLoRA adapter"
-    data = ", ".join(f"`{public_name(path)}`" for path in sources)
+    data = ", ".join(_code(public_name(path)) for path in sources)
     step = summary.step if summary.final_step is None else summary.final_step
     counts = [(name.replace("_", " "), preflight[name]) for name in _COUNTS if name in preflight]
     counts.append(("dropped", sum(preflight.get("dropped", {}).values())))
-    loader = ("peft", "AutoPeftModelForCausalLM") if config.lora else ("transformers", "AutoModelForCausalLM")
     parts = [
         f"---\n{header.to_yaml()}\n---",
-        f"# {Path(config.train.output_dir).resolve().name}",
-        f"{method} of `{public_name(base)}`, trained on {data} with looptrain. These are the weights of "
-        f"step {step} of {summary.total_steps}. The terms of the base model and of the data apply.",
+        f"# {_plain(Path(config.train.output_dir).resolve().name)}",
+        f"{method} of {_code(public_name(base))}, trained on {data} with looptrain. These are the weights "
+        f"of step {step} of {summary.total_steps}. The terms of the base model and of the data apply.",
         "## Results",
         _results_table(summary, step),
         "## Use",
-        "```python\nfrom {0} import {1}\n\nmodel = {1}.from_pretrained(folder_or_hub_id)\n```".format(
-            *loader
-        ),
+        f"```python\n{_usage(config.lora is not None, multimodal, grown_to)}\n```",
         "The tokenizer in this folder has the template that was trained.",
         "## Data",
         _table(("Count", "Value"), counts),
@@ -79,6 +102,41 @@ def _is_hub_id(name: str) -> bool:
     return looks_like_one and not Path(owner).exists()
 
 
+def _usage(is_adapter: bool, multimodal: bool, grown_to: int | None) -> str:
+    """The lines that load the result with stock libraries."""
+    auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+    if not is_adapter:
+        return f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+    if not multimodal:
+        auto = "AutoPeftModelForCausalLM"
+        return f"from peft import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+    # PEFT's automatic class would load the causal class, whose weights may have other names.
+    lines = [
+        f"from peft import PeftConfig, PeftModel\nfrom transformers import {auto}\n",
+        "base_name = PeftConfig.from_pretrained(folder_or_hub_id).base_model_name_or_path",
+        f"base = {auto}.from_pretrained(base_name)",
+        *([f"base.resize_token_embeddings({grown_to})"] if grown_to else []),
+        "model = PeftModel.from_pretrained(base, folder_or_hub_id)",
+    ]
+    return "\n".join(lines)
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows this text as it is. An underscore inside a word has no meaning, and stays."""
+    return re.sub(r"[\\`*\[\]#~$]|\b_|_\b", r"\\\g<0>", html.escape(_one_line(text), quote=False))
+
+
+def _code(text: str) -> str:
+    """A code span, fenced by more backticks than the text has in a row."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence, space = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{space}{_one_line(text)}{space}{fence}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def _results_table(summary: Summary, step: int | None) -> str:
     """The held-out metrics before training and at `step`, whose weights were kept."""
     first = summary.first_eval
@@ -87,7 +145,7 @@ def _results_table(summary: Summary, step: int | None) -> str:
     if not final:
         return "These weights were not evaluated on held-out rows."
     names = [name for name in final if name.startswith("eval/")]
-    rows = [(name.removeprefix("eval/"), (first or {}).get(name), final[name]) for name in names]
+    rows = [(_plain(name.removeprefix("eval/")), (first or {}).get(name), final[name]) for name in names]
     return _table(("On held-out rows", "Before", "After"), rows)
 
 
@@ -100,7 +158,7 @@ def _shown_settings(config: Config, choices: dict[str, Any]) -> Iterable[tuple[s
             if value == "auto":
                 value = choices.get(key.partition(".")[2], {}).get("value", value)
             shown = public_name(str(value)) if key in _PATH_KEYS else value
-            yield key, f"`{json.dumps(shown, ensure_ascii=False)}`"
+            yield key, _code(json.dumps(shown, ensure_ascii=False))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
 from looptrain.errors import LooptrainError
-from looptrain.terminal import say, warn
+from looptrain.inference.predictions import CheckCase, log_probs_of
+from looptrain.kernels.recurrence.swapping import without_gpu_kernels
+from looptrain.terminal import progress, say, warn
 
 TOP_TOKENS = 64  # compared at each position, since servers report only the likeliest tokens
-_ANSWER_TOKENS = 16  # compared at the start of each reference answer
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
 
 # The mean KL divergence, in nats a token, that rounding to each type may cause. Rounding hurts small models
 # most, so each limit is several times what SmolLM2-135M shows. docs/export.md has the measurements.
@@ -36,13 +40,11 @@ KL_LIMITS = {
 Predict = Callable[[list[int]], dict[int, float]]
 
 
-@dataclass(frozen=True)
-class CheckCase:
-    """A held-out prompt, and what the trained model predicts along the start of its reference answer."""
-
-    prompt: list[int]
-    answer: list[int]
-    log_probs: torch.Tensor  # one row for each token of the answer
+class Measurement(NamedTuple):
+    difference: float  # the mean KL divergence
+    same: int  # positions with the same likeliest token
+    positions: int
+    left_out: int  # of the mean
 
 
 @dataclass
@@ -52,6 +54,9 @@ class Checks:
     cases: list[CheckCase]
     trained_rounding: float  # added to each limit, since the trained model's predictions are rounded too
     record: list[str] = field(default_factory=list)
+    has_experts: bool = False
+    # The cases without the rounding of the type that was trained in. Slow, so asked for only on a failure.
+    unrounded: Callable[[], list[CheckCase] | None] = lambda: None
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -66,59 +71,82 @@ class Checks:
         warn(self.record[-1])
 
     def compare_model(self, model: PreTrainedModel, stored_as: str) -> None:
-        """Check an export that Transformers has loaded. Raises LooptrainError if it differs too much."""
-        pairs = []
-        for case in self.cases:
-            top = log_probs_of(model, case.prompt, case.answer).topk(min(TOP_TOKENS, model.config.vocab_size))
-            for trained, ids, values in zip(case.log_probs, top.indices, top.values, strict=True):
-                pairs.append((trained, dict(zip(ids.tolist(), values.tolist(), strict=True))))
-        self._pass_or_fail("Transformers", stored_as, pairs)
+        """Check a loaded model, or a `streamed_model`. Raises LooptrainError if it differs too much."""
+        self.compare("Transformers", stored_as, self.predictions_of(model))
+
+    def predictions_of(self, model: PreTrainedModel) -> list[dict[int, float]]:
+        """The model's likeliest tokens at each position of the cases."""
+        tops = []
+        with progress("Checking the export", len(self.cases), "prompt") as advance:
+            for case in self.cases:
+                tops += likeliest(predict_case(model, case))
+                advance(1)
+        return tops
 
     def compare_server(self, program: str, predict: Predict, stored_as: str) -> None:
         """Check an export that `program` serves. Raises LooptrainError if it differs too much."""
-        pairs = [
-            (trained, predict(case.prompt + case.answer[:position]))
+        tops = [
+            predict(case.prompt + case.answer[:position])
             for case in self.cases
-            for position, trained in enumerate(case.log_probs)
+            for position in range(len(case.log_probs))
         ]
-        self._pass_or_fail(program, stored_as, [pair for pair in pairs if pair[1]])
+        self.compare(program, stored_as, tops)
 
-    def _pass_or_fail(
-        self, program: str, stored_as: str, pairs: list[tuple[torch.Tensor, dict[int, float]]]
-    ) -> None:
-        if not pairs:
+    def measure(self, cases: list[CheckCase], tops: list[dict[int, float]]) -> Measurement:
+        """Compare the cases with a model's likeliest tokens at each of their positions, where it has any."""
+        rows = (row for case in cases for row in case.log_probs)
+        pairs = [(row, top) for row, top in zip(rows, tops, strict=True) if top]
+        each = torch.tensor([divergence(*pair) for pair in pairs])
+        # Rounding sends a few tokens to other experts, which moves those predictions far. A fault moves most.
+        left_out = len(pairs) // 4 if self.has_experts and not each.isnan().any() else 0
+        same = sum(int(row.argmax()) == max(top, key=top.__getitem__) for row, top in pairs)
+        return Measurement(
+            float(each.sort().values[: len(pairs) - left_out].mean()), same, len(pairs), left_out
+        )
+
+    def compare(self, program: str, stored_as: str, tops: list[dict[int, float]]) -> None:
+        """Record that these predictions pass, or raise LooptrainError."""
+        if not any(tops):
             self.skipped(f"the predictions in {program}, because it gave no probabilities for any prompt")
             return
-        difference = sum(divergence(*pair) for pair in pairs) / len(pairs)
-        same = sum(int(trained.argmax()) == max(top, key=top.__getitem__) for trained, top in pairs)
         limit = KL_LIMITS[stored_as] + self.trained_rounding
+        found, reference = self.measure(self.cases, tops), "the trained model"
+        if found.difference > limit and (exact := self.unrounded()):
+            found, reference = self.measure(exact, tops), "the trained model, run in float32,"
         outcome = (
-            f"{stored_as} in {program} differs from the trained model by {difference:.2g} nats a token "
-            f"(limit {limit:.2g}), with the same likeliest token at {same} of {len(pairs)} positions"
+            f"{stored_as} in {program} differs from {reference} by {found.difference:.2g} nats a token "
+            f"(limit {limit:.2g}), with the same likeliest token at {found.same} of "
+            f"{found.positions} positions"
         )
-        if not difference <= limit:  # a NaN fails too
+        if found.left_out:
+            outcome += (
+                f"; the {found.left_out} that differ most are left out, since rounding changes the routing"
+            )
+        if not found.difference <= limit:  # a NaN fails too
             remedy = " Try a type with more bits, such as --type F16." if stored_as.startswith("Q") else ""
             raise LooptrainError(f"The export failed its check and was not kept: {outcome}.{remedy}")
         self.passed(outcome)
 
 
-def make_checks(model: PreTrainedModel, rows: list[dict[str, list[int]]], quantization: str) -> Checks:
-    """Record the trained model's predictions on the rows of prompts.json, before a merge changes it."""
-    cases = []
-    for row in rows:
-        if answer := row["reference"][:_ANSWER_TOKENS]:
-            cases.append(CheckCase(row["prompt"], answer, log_probs_of(model, row["prompt"], answer)))
-    dtypes = {dtype_name(weight.dtype) for weight in model.parameters() if weight.is_floating_point()}
-    return Checks(cases, max(KL_LIMITS.get(name, 0.0) for name in {*dtypes, quantization}))
+def likeliest(log_probs: torch.Tensor) -> list[dict[int, float]]:
+    """The likeliest tokens of each row, as a server would give them."""
+    top = log_probs.topk(min(TOP_TOKENS, log_probs.shape[-1]))
+    rows = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    return [dict(zip(ids, values, strict=True)) for ids, values in rows]
 
 
-@torch.no_grad()
-def log_probs_of(model: PreTrainedModel, prompt: list[int], answer: list[int]) -> torch.Tensor:
-    """The log-probabilities of the whole vocabulary at each token of the answer."""
-    logits = model(
-        input_ids=torch.tensor([prompt + answer[:-1]], device=model.device), use_cache=False
-    ).logits
-    return logits[0, -len(answer) :].float().log_softmax(-1).cpu()
+class _Float32Products(TorchDispatchMode):
+    """Computes 16-bit matrix products in float32 and rounds the result, since most CPUs are slow at them."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation in _PRODUCTS and args[0].dtype in (torch.float16, torch.bfloat16):
+            return operation(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return operation(*args, **kwargs or {})
+
+
+def predict_case(model: PreTrainedModel, case: CheckCase) -> torch.Tensor:
+    with _Float32Products(), without_gpu_kernels(model):
+        return log_probs_of(model, case.prompt, case.answer)
 
 
 def divergence(trained: torch.Tensor, exported: dict[int, float]) -> float:

@@ -3,30 +3,26 @@
 An export is written to a temporary folder, and is moved into place only after it has passed its checks.
 """
 
+import shutil
 from pathlib import Path
 from typing import assert_never
 
-import torch
-from transformers import AutoTokenizer
-
 from looptrain.config.schema import Config, ExportFormat, GgufType
+from looptrain.data.render.tokenizer import load_tokenizer
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export import ollama
-from looptrain.export.check import Checks, make_checks
 from looptrain.export.destination import refuse_unreplaceable, write_record
-from looptrain.export.gguf.llama_cpp import check_gguf
-from looptrain.export.gguf.support import refuse_unwritable
-from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.gguf.write import write_gguf
-from looptrain.export.merge import check_merged, merge, save_merged, widen_if_overflowing
-from looptrain.export.modelfile import TextPrompter, modelfile
-from looptrain.inference.result import Result, final_as_model, load_result
-from looptrain.model.base import Base, find_base
+from looptrain.export.merge import plan_merge, write_merged
+from looptrain.export.ollama.install import model_name
+from looptrain.export.reference import make_checks, trained_dtype
+from looptrain.export.served.formats import export_gguf, export_ollama, refuse_unservable
+from looptrain.inference.result import base_change, final_as_model, read_format
+from looptrain.model.base import Base, fetch_weights, find_base
+from looptrain.model.stored.model import StoredModel
+from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import atomic_folder, read_json, write_text
-from looptrain.terminal import say
+from looptrain.storage.files import atomic_folder
+from looptrain.terminal import quoted, say
 
-GGUF_FILE = "model.gguf"
 _GGUF_FORMATS = {"gguf", "ollama"}
 
 
@@ -35,10 +31,12 @@ def refuse_unexportable(config: Config, base: Base) -> None:
     run = Path(config.train.output_dir)
     for format in config.export.formats:
         refuse_unreplaceable(run / format, config.model.name)
-    if _GGUF_FORMATS & set(config.export.formats):
-        _refuse_unwritable_gguf(base, config.model.name, config.export.gguf_type, "export.formats")
+        if format in _GGUF_FORMATS:
+            # With the template that will be trained. A miniature of the base has no room for added tokens.
+            tokenizer = load_tokenizer(config.model.model_copy(update={"added_tokens": []}), base.location)
+            refuse_unservable(base, tokenizer, format, config.export.gguf_type, before_training=True)
     if "ollama" in config.export.formats:
-        ollama.model_name(config.export.ollama_name, run, config.model.name)
+        model_name(config.export.ollama_name, run, config.model.name)
 
 
 def export_run(
@@ -50,77 +48,70 @@ def export_run(
     ollama_name: str | None = None,
 ) -> Path:
     """Write and check one export, and return its folder. An option left out comes from the run's config."""
-    out = out or folder.path / format
+    out = out or folder.path / (format + folder.suffix)
     config = folder.read_config()
     gguf_type = gguf_type or config.export.gguf_type
     refuse_unreplaceable(out, config.model.name)
+    edited = _refuse_changed_model(folder)
+    trained = read_format(folder)
+    # A full fine-tune needs no base.
+    settings = config.model if config.lora else final_as_model(config.model, folder.final)
+    base = find_base(settings)
     if format in _GGUF_FORMATS:
-        has_own_weights = config.lora is None and folder.final.is_dir()  # a full fine-tune needs no base
-        base = find_base(final_as_model(config.model, folder.final) if has_own_weights else config.model)
-        _refuse_unwritable_gguf(base, config.model.name, gguf_type, f"--format {format}")
+        refuse_unservable(base, trained.tokenizer, format, gguf_type, before_training=False)
     name = None
     if format == "ollama":
-        name = ollama.model_name(ollama_name or config.export.ollama_name, folder.path, config.model.name)
+        configured = None if folder.suffix else config.export.ollama_name
+        name = model_name(
+            ollama_name or configured, Path(f"{folder.path.resolve()}{folder.suffix}"), config.model.name
+        )
 
-    say(f"Exporting {folder.path} as {format}.")
-    # Without a GPU, a full fine-tune is loaded in float32, so that its weights are rounded only once.
-    result = load_result(folder, precision=None if config.lora or torch.cuda.is_available() else "fp32")
-    checks = make_checks(result.model, read_json(folder.prompts), config.model.quantization)
+    if config.lora:
+        fetch_weights(base)
+        if change := base_change(folder, settings, base):
+            raise InputError(f"{change} Nothing was exported.")
+
+    say(f"Exporting {folder.name} as {format}.")
+    tune_cpu(returns_memory=True)
+    summary = folder.read_summary()
+    stored = StoredModel(base, settings, trained_dtype(summary), summary.packs_experts)
+    merge = plan_merge(stored, trained, folder.final)
+    checks = make_checks(folder, trained, merge)
+    if edited:
+        checks.skipped(f"what was edited after training, in {folder.final}: {', '.join(edited)}")
     installed = False
     try:
         with atomic_folder(out.resolve()) as draft:
+            merged = draft if format == "merged" else draft / "merged"
+            write_merged(merge, trained, folder.final, merged, checks)
             match format:
                 case "merged":
-                    _write_merged(result, folder.final, draft, checks)
+                    pass
                 case "gguf":
-                    _write_gguf(result, folder.final, draft, gguf_type, checks)
+                    export_gguf(merged, trained, draft, gguf_type, checks)
                 case "ollama":
                     assert name
-                    installed = _write_ollama(result, folder.final, draft, gguf_type, name, checks)
+                    installed = export_ollama(merged, trained, draft, gguf_type, name, checks)
                 case _:
                     assert_never(format)
+            if merged != draft:
+                shutil.rmtree(merged)
             write_record(draft, format, checks.record)
     except OSError as error:
         raise LooptrainError(f"The export to {out} stopped, and nothing of it was kept: {error}") from None
     say(f"Wrote {out}.")
     if name:
-        create = "" if installed else f"ollama create {name} --file {out / 'Modelfile'} && "
+        create = "" if installed else f"ollama create {name} --file {quoted(out / 'Modelfile')} && "
         say(f"Next: {create}ollama run {name}")
     return out
 
 
-def _write_merged(result: Result, final: Path, out: Path, checks: Checks) -> None:
-    model = merge(result.model, final)
-    widen_if_overflowing(model, checks)
-    save_merged(model, result.tokenizer, final, out)
-    model.to("meta")  # frees its memory for the copy that the check loads
-    check_merged(out, checks, result.config.model.trust_remote_code)
-
-
-def _write_gguf(
-    result: Result, final: Path, out: Path, gguf_type: GgufType, checks: Checks
-) -> LlamaCppTokenizer:
-    """Write and check the GGUF file. Returns the tokenizer as llama.cpp applies it to that file."""
-    model, file = merge(result.model, final), out / GGUF_FILE
-    write_gguf(model, result.tokenizer, final, checks.prompts, gguf_type, file)
-    model.to("meta")
-    server_tokenizer = LlamaCppTokenizer.of_file(file, result.tokenizer)
-    check_gguf(file, server_tokenizer, gguf_type, checks)
-    return server_tokenizer
-
-
-def _write_ollama(
-    result: Result, final: Path, out: Path, gguf_type: GgufType, name: str, checks: Checks
-) -> bool:
-    """Write the GGUF file and a Modelfile. Returns whether a running Ollama now has the model."""
-    prompter = TextPrompter(result, _write_gguf(result, final, out, gguf_type, checks), checks.prompts)
-    write_text(out / "Modelfile", modelfile(prompter, GGUF_FILE))
-    return ollama.install(out / "Modelfile", name, prompter, gguf_type, checks)
-
-
-def _refuse_unwritable_gguf(base: Base, base_name: str, gguf_type: GgufType, asked_by: str) -> None:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(base.location, **base.options)
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.name: the tokenizer of {base_name} did not load: {error}") from None
-    refuse_unwritable(base.config, tokenizer, gguf_type, asked_by)
+def _refuse_changed_model(folder: RunFolder) -> list[str]:
+    """Refuse a final/ with other weights or tokens than were trained. Returns its other edited files."""
+    changed = folder.changed_in_final() if folder.final.exists() else []
+    if essential := [name for name in changed if name.endswith(".safetensors") or name == "tokenizer.json"]:
+        raise InputError(
+            f"{folder.final / essential[0]} is gone, or is not what training wrote. Put it back, or run the "
+            "training command again, which makes final/ anew from the last checkpoint. Nothing was exported."
+        )
+    return changed

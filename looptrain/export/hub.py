@@ -56,8 +56,8 @@ def _without_local_path(path: Path, folder: RunFolder) -> Path | bytes:
     if path.name != "adapter_config.json":
         return path
     settings = read_json(path)
-    if not Path(settings["base_model_name_or_path"]).is_absolute():
-        return path
     base = public_name(folder.read_config().model.name)
+    if settings["base_model_name_or_path"] == base:  # a model on the Hub
+        return path
     warn(f"The adapter's base, {base}, is on this machine only. Whoever loads the adapter needs a copy.")
     return json.dumps(settings | {"base_model_name_or_path": base}, indent=2).encode()

@@ -1,92 +1,74 @@
-"""Fold an adapter into its base, and write the result as an ordinary 16-bit model."""
+"""A run's result as an ordinary 16-bit model, in the files and under the names of its base."""
 
+import math
 import shutil
-import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from looptrain.export.check import Checks, dtype_name, log_probs_of
+from looptrain.export.adapter import adapt, grow_streamed
+from looptrain.export.check import Checks, dtype_name
+from looptrain.inference.result import TrainedFormat
+from looptrain.model.stored.empty import empty_model
+from looptrain.model.stored.lazy import LazyTensor, loaded
+from looptrain.model.stored.model import StoredModel, loaded_types, streamed_model
+from looptrain.model.stored.processor import save_tokenizer
+from looptrain.model.stored.write import write_model
+from looptrain.runtime.run_folder import PROMPTING_FILE
 from looptrain.terminal import say
 
 
-def merge(model: PreTrainedModel | PeftModel, final: Path) -> PreTrainedModel:
-    """Add the adapter, if any, to the weights. Returns a float16 model on the CPU, and destroys `model`.
+@dataclass(frozen=True)
+class Merge:
+    """A finished run whose weights are still in their files."""
+
+    stored: StoredModel  # the base, or a full fine-tune's final/
+    model: Any  # streamed, with the adapter unmerged
+    weights: Mapping[str, Tensor]  # merged as they are read
+
+
+def plan_merge(
+    stored: StoredModel, trained: TrainedFormat, final: Path, dtype: torch.dtype = torch.float32
+) -> Merge:
+    """In float32, each weight is rounded only once, when it is written."""
+    model = stored.streamed(dtype)
+    if trained.config.lora is None:
+        return Merge(stored, model, model.state_dict(keep_vars=True))
+    if trained.config.model.added_tokens:
+        grow_streamed(model, len(trained.tokenizer))
+    return Merge(stored, *adapt(model, final))
+
+
+def write_merged(merge: Merge, trained: TrainedFormat, final: Path, out: Path, checks: Checks) -> None:
+    """Write and check a standalone Transformers folder, with the stop tokens and prompt settings of `final`.
 
     The type is float16 because bfloat16 has three bits fewer, and would round much of a small update away.
     """
-    if not isinstance(model, PeftModel):
-        return model.to("cpu", torch.float16)
-    base = model.unload()
-    _dequantize(base)
-    base.to("cpu", torch.float32 if base.dtype == torch.float32 else torch.float16)
-    head = base.get_output_embeddings()
-    was_tied = head.weight is base.get_input_embeddings().weight
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="peft")  # PEFT warns of tied weights, which are handled here
-        adapted = PeftModel.from_pretrained(base, str(final), torch_device="cpu")
-        if was_tied:  # untie them, or the head's update would change the embeddings too
-            head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        merged = adapted.merge_and_unload().to(torch.float16).eval()
-    head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
-    tied = was_tied and torch.equal(head.weight, embeddings.weight)
-    merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = tied
-    if tied:
-        head.weight = embeddings.weight
-    return merged
-
-
-def _dequantize(model: PreTrainedModel) -> None:
-    """Replace each bitsandbytes layer with a plain one that holds the same rounded weights.
-
-    The adapter was trained on top of those weights, so it must be added to them and not to the originals.
-    """
-    from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
-
-    for name in [name for name, _ in model.named_modules()]:
-        layer = model.get_submodule(name)
-        if not get_bnb_param_type(getattr(layer, "weight", None)):
-            continue
-        weight = dequantize_module_weight(layer).to("cpu", model.dtype)
-        transposed = getattr(layer, "source_cls", None) is Conv1D  # GPT-2 stores its weights transposed
-        with torch.device("meta"):
-            plain = (
-                Conv1D(*weight.shape)
-                if transposed
-                else torch.nn.Linear(layer.in_features, layer.out_features)
-            )
-        plain.weight = torch.nn.Parameter(weight.T.contiguous() if transposed else weight)
-        plain.bias = layer.bias
-        model.set_submodule(name, plain)
-    if quantizer := getattr(model, "hf_quantizer", None):
-        quantizer.remove_quantization_config(model)
-
-
-def save_merged(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, final: Path, out: Path) -> None:
-    """Save a standalone Transformers folder, with the stop tokens and prompt settings from `final`."""
-    model.config.use_cache = True
-    model.generation_config = GenerationConfig()  # a placeholder, since the base's may fail to save
-    model.save_pretrained(out)
-    tokenizer.save_pretrained(out)
-    for name in ("generation_config.json", "prompting.json"):
+    out.mkdir(exist_ok=True)
+    trust, stored_as = trained.config.model.trust_remote_code, torch.float16
+    _write_weights(merge, stored_as, out)
+    tops = checks.predictions_of(streamed_model(out, trust))
+    if any(math.isnan(value) for top in tops for value in top.values()):  # as Gemma's activations do
+        say("This model overflows in float16, so it is written in bfloat16.")
+        _write_weights(merge, stored_as := torch.bfloat16, out)
+        # Run in float32, or the rounding of its activations would hide a fault in its weights.
+        tops = checks.predictions_of(streamed_model(out, trust, torch.float32))
+    checks.compare("Transformers", dtype_name(stored_as), tops)
+    save_tokenizer(trained.tokenizer, out)
+    for name in ("generation_config.json", PROMPTING_FILE):
         shutil.copyfile(final / name, out / name)
 
 
-def widen_if_overflowing(model: PreTrainedModel, checks: Checks) -> None:
-    """Convert the model to bfloat16 if its activations overflow float16, as Gemma's do."""
-    for case in checks.cases[:1]:
-        if log_probs_of(model, case.prompt, case.answer).isnan().any():
-            say("This model overflows in float16, so it is written in bfloat16.")
-            model.to(torch.bfloat16)
-
-
-def check_merged(out: Path, checks: Checks, trust_remote_code: bool) -> None:
-    """Load the saved model again, and compare it with the trained one."""
-    device_map = "auto" if torch.cuda.is_available() else None
-    model = AutoModelForCausalLM.from_pretrained(
-        out, device_map=device_map, trust_remote_code=trust_remote_code
-    )
-    checks.compare_model(model, dtype_name(model.dtype))
+def _write_weights(merge: Merge, dtype: torch.dtype, out: Path) -> None:
+    types = loaded_types(empty_model(merge.stored.base, dtype), dtype)
+    cast: dict[int, Tensor] = {}  # so that tied weights stay one object
+    for name, weight in merge.weights.items():
+        like = torch.empty(weight.shape, dtype=types[name], device="meta")
+        cast.setdefault(id(weight), LazyTensor(like, partial(loaded, weight)))
+    weights = {name: cast[id(weight)] for name, weight in merge.weights.items()}
+    write_model(merge.stored, weights, merge.model.config, dtype, out)

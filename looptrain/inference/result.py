@@ -1,5 +1,6 @@
 """Load a finished run's model, with the tokenizer and the prompt format that it was trained with."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,31 +10,58 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prompting import Prompting
-from looptrain.errors import InputError
-from looptrain.model.base import WEIGHTS, Base, find_base, weights_digest
+from looptrain.data.render.saved_template import saved_template
+from looptrain.inference.probe import SAMPLER, probed_sampler
+from looptrain.inference.sampler import Sampler
+from looptrain.model.base import Base, find_base
+from looptrain.model.identity import IDENTITY, changes_since
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
+from looptrain.model.policy import FLA, Policy
 from looptrain.runtime.device import choose, detect
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.storage.files import read_json
 from looptrain.terminal import warn
 
-PROMPTING_FILE = "prompting.json"
-
 
 @dataclass(frozen=True)
-class Result:
-    """A finished run, loaded for inference."""
+class TrainedFormat:
+    """What a finished run's prompts are built from."""
 
-    model: Any  # a PeftModel or a PreTrainedModel, in eval mode
     tokenizer: Any
     prompting: Prompting
     config: Config
+
+
+@dataclass(frozen=True)
+class Result(TrainedFormat):
+    """A finished run, loaded for inference."""
+
+    model: Any  # a PeftModel or a PreTrainedModel, in eval mode
     base: Base
+
+
+def read_format(folder: RunFolder) -> TrainedFormat:
+    folder.require_final()
+    config = folder.read_config()
+    tokenizer = AutoTokenizer.from_pretrained(folder.final, trust_remote_code=config.model.trust_remote_code)
+    prompting = read_prompting(folder.final)
+    is_of_first_release = IDENTITY not in folder.read_summary().learning  # which saved no adaptations
+    if is_of_first_release and prompting.style == "chat" and folder.preflight.exists():
+        report = read_json(folder.preflight)
+        rows = report["train_rows"] + report["eval_rows"]
+        tokenizer.chat_template = saved_template(tokenizer, report["changed"], rows)
+    return TrainedFormat(tokenizer, prompting, config)
 
 
 def read_prompting(final: Path) -> Prompting:
     return Prompting(**read_json(final / PROMPTING_FILE))
+
+
+def trained_prompts(folder: RunFolder) -> list[list[int]]:
+    """A few of the run's prompts, as token ids."""
+    return [row["prompt"] for row in read_json(folder.prompts)]
 
 
 def final_as_model(settings: ModelConfig, final: Path) -> ModelConfig:
@@ -41,32 +69,58 @@ def final_as_model(settings: ModelConfig, final: Path) -> ModelConfig:
     return settings.model_copy(update={"name": str(final), "revision": None})
 
 
+def base_change(folder: RunFolder, settings: ModelConfig, base: Base) -> str | None:
+    """What has changed in the base since the run was trained, and the remedy. None if nothing has."""
+    signature = folder.read_summary().learning
+    if not (changes := changes_since(signature, base)):
+        return None
+    commit = signature.get(IDENTITY, {}).get("commit")
+    setting = f'model.revision = "{commit}"' if commit else "model.name"
+    return (
+        f"{settings.name} no longer has the weights and config that {folder.path} was trained on: "
+        f"{'; '.join(changes)}. Put the original back, or name it with {setting} in {folder.config}."
+    )
+
+
 def load_result(
     folder: RunFolder, *, device: str | None = None, precision: str | None = None, base_only: bool = False
 ) -> Result:
     """Load the run's final/. With `base_only`, load the model before training, with the trained tokenizer."""
-    if not (folder.final / PROMPTING_FILE).exists():
-        raise InputError(f"{folder.path} has no final/ yet. Run its training command to the end first.")
-    config = folder.read_config()
+    trained = read_format(folder)
+    config, tokenizer = trained.config, trained.tokenizer
     has_own_weights = config.lora is None and not base_only
     settings = config.model.model_copy(update={"attention": "auto"})
     base = find_base(final_as_model(settings, folder.final) if has_own_weights else settings)
     # This machine may lack the 16-bit type that the run was trained in, so only fp32 is carried over.
     precision = precision or ("fp32" if config.train.precision == "fp32" else "auto")
-    # flash-attn is left off because it needs a GPU, and an export moves the model to the CPU.
+    # flash-attn is left off, since it may be built for another torch and gains little in generation.
     placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
-    model = load_model(base, settings, attention, placement.dtype, torch.device(placement.device.value))
-    trained_digest = folder.read_summary().learning.get("content", {}).get(WEIGHTS)
-    if trained_digest and not has_own_weights and weights_digest(base) not in (trained_digest, None):
-        warn(
-            f"{settings.name} no longer has the weights that {folder.path} was trained on, so what follows "
-            f"may be wrong. Set model.name or model.revision in {folder.config} to the original."
-        )
-    tokenizer = AutoTokenizer.from_pretrained(folder.final, trust_remote_code=settings.trust_remote_code)
+    loaded_on, pack_experts = torch.device(placement.device.value), folder.read_summary().packs_experts
+    model = load_model(base, settings, attention, placement.dtype, loaded_on, pack_experts=pack_experts)
+    if not has_own_weights and (change := base_change(folder, settings, base)):
+        warn(f"{change} Until then, what follows may be wrong.")
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     model.generation_config = GenerationConfig.from_pretrained(folder.final)
     if config.lora and not base_only:
         model = load_adapter(model, str(folder.final))
-    return Result(model.eval(), tokenizer, read_prompting(folder.final), config, base)
+    return Result(tokenizer, trained.prompting, config, model.eval(), base)
+
+
+def inference_sampler(model: Any, processes: Processes, stop_ids: list[int], tree: bool = True) -> Sampler:
+    """A sampler for a model that is not trained. Its probe alone checks the paths, with no backward pass."""
+    policy = Policy(model, model.dtype, model.device).eval()
+    if tree:
+        with suppress(
+            Exception
+        ):  # without the chunked loss the head runs on every token, which is only slower
+            policy.packing = "tree"
+            policy.use_paths([path for path in policy.possible_paths() if path != FLA])
+    sampler = probed_sampler(policy, processes, stop_ids)
+    if sampler.fault:
+        policy.packing = "padded"
+        policy.use_paths([])
+        if tree:
+            warn(f"{SAMPLER} is off, so answers may be slower: {sampler.fault}.")
+    return sampler

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from looptrain.kernels.attention.tree_attention import TreeAttention
 from looptrain.kernels.compilation import compiled
+from looptrain.kernels.tree_scope import TreeScope
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 
 class DecoderLayers:
     """Replaces each layer's `forward`, so that hooks such as FSDP's are neither compiled nor run twice."""
 
-    def __init__(self, model: nn.Module, attention: TreeAttention, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, scope: TreeScope, device: torch.device) -> None:
         self.modules = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
         self.recomputed = 0  # the first this many layers keep only their inputs, and run again in backward
         self.compile = False
-        self._attention, self._device = attention, device
+        self._scope, self._device = scope, device
         for index, layer in enumerate(self.modules):
             layer.forward = partial(self._forward, index)
 
@@ -29,7 +29,7 @@ class DecoderLayers:
         return len(self.modules)
 
     def _forward(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        layer, tree = self.modules[index], self._attention.tree
+        layer, tree = self.modules[index], self._scope.tree
         if not torch.is_grad_enabled():  # compiling for evaluation and generation would take further graphs
             return _own_forward(layer, *args, **kwargs)
         forward = self._compiled if self.compile else _own_forward
@@ -38,7 +38,7 @@ class DecoderLayers:
 
         def repeatable(*args: Any) -> Any:
             # Another batch may have run by the time of backward, so the layer keeps this batch's tree.
-            with self._attention.following(tree):
+            with self._scope.following(tree):
                 return forward(layer, *args, **kwargs)
 
         return checkpoint(repeatable, *args, use_reentrant=False, context_fn=self._same_random_state)
@@ -48,7 +48,7 @@ class DecoderLayers:
             return _own_forward(layer, hidden, *args, **kwargs)
         if not hidden.requires_grad:  # after a frozen embedding; the first layer would need a separate graph
             hidden = hidden.detach().requires_grad_()
-        inputs = [self._attention.tree, hidden, *args, *kwargs.values()]
+        inputs = [self._scope.tree, hidden, *args, *kwargs.values()]
         return compiled(_own_forward, inputs, varying=2)(layer, hidden, *args, **kwargs)
 
     def _same_random_state(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:

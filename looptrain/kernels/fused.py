@@ -12,12 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from looptrain.kernels.fused_experts import experts_forward, is_fusable_experts
 from looptrain.kernels.fused_lora import has_dropout, is_plain_lora, lora_forward, mlp_forward
+
+FUSED_EXPERTS = "fused experts"
 
 
 class Fusion(NamedTuple):
     applies: Callable[[Any], bool]
-    forward: Callable[[Any, Tensor], Tensor]
+    forward: Callable[..., Tensor]
 
 
 def possible_fusions(model: nn.Module) -> list[str]:
@@ -113,5 +116,6 @@ FUSIONS = {
     "fused norm": Fusion(_is_usual_norm, _norm_forward),
     "fused gate": Fusion(_is_gated_mlp, _gate_forward),
     "fused MLP": Fusion(_is_adapted_mlp, mlp_forward),
+    FUSED_EXPERTS: Fusion(is_fusable_experts, experts_forward),
     "fused GELU": Fusion(lambda module: type(module).__name__ == "NewGELUActivation", _gelu_forward),
 }

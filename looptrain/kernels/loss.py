@@ -1,7 +1,7 @@
 """Exact cross-entropy and log-probabilities, a chunk of targets at a time, so that all logits never exist."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,26 @@ class LogitTransform:
     scale: float = 1.0
     cap: float | None = None
 
+    def apply(self, logits: Tensor) -> Tensor:
+        """The model's own logits in fp32, from the head's."""
+        scores = logits.float() if self.scale == 1 else logits.float() * self.scale
+        return (scores / self.cap).tanh_().mul_(self.cap) if self.cap else scores
+
+    def at(self, temperature: float) -> "LogitTransform":
+        """The transform that also divides by a temperature."""
+        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
+
+    def backward(self, scores: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
+        """From each row's gradient for its scores to the weighted one for the head's logits, in place."""
+        if self.cap:
+            gradient *= 1 - (scores / self.cap).square_()
+        return gradient.mul_(weights[:, None] * self.scale)
+
+
+# Takes a chunk of the head's logits, its rows and their weights. Gives each row's loss, and whether its
+# likeliest token was the right one. Given weights, it instead overwrites the logits with their gradient.
+ChunkLoss = Callable[[Tensor, slice, Tensor | None], tuple[Tensor, Tensor | None]]
+
 
 def chunked_loss(
     hidden: Tensor,
@@ -41,7 +61,14 @@ def chunked_loss(
 
     The last is found only while gradients are off.
     """
-    task = _Task(head, transform, target_ids, compile)
+    return chunked_sum(hidden, head, transform, _of_targets(transform, target_ids, compile), weights)
+
+
+def chunked_sum(
+    hidden: Tensor, head: nn.Module, transform: LogitTransform, of_chunk: ChunkLoss, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `chunked_loss`, for any loss of one row's logits."""
+    task = _Task(head, transform.vocabulary, of_chunk)
     results: tuple[Tensor, Tensor, Tensor]
     results = _ChunkedLoss.apply(hidden, task, weights, torch.is_grad_enabled(), *_trainable(head))
     return results
@@ -51,16 +78,19 @@ def chunked_log_probs(
     hidden: Tensor, head: nn.Module, transform: LogitTransform, target_ids: Tensor, compile: bool = False
 ) -> Tensor:
     """Each target's log-probability in fp32, with a gradient."""
-    task = _Task(head, transform, target_ids, compile)
-    log_probs: Tensor = _ChunkedLogProbs.apply(hidden, task, *_trainable(head))
+    task = _Task(head, transform.vocabulary, _of_targets(transform, target_ids, compile))
+    log_probs: Tensor
+    if trainable := _trainable(head):
+        log_probs = _TrainedHeadLogProbs.apply(hidden, task, *trainable)
+    else:
+        log_probs = _FrozenHeadLogProbs.apply(hidden, task, torch.is_grad_enabled())
     return log_probs
 
 
 class _Task(NamedTuple):
     head: nn.Module
-    transform: LogitTransform
-    target_ids: Tensor
-    compile: bool
+    vocabulary: int
+    of_chunk: ChunkLoss
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -81,8 +111,24 @@ class _ChunkedLoss(torch.autograd.Function):
         return grad_hidden, None, None, None, *grad_trainable
 
 
-class _ChunkedLogProbs(torch.autograd.Function):
-    """Each target's weight is known only in backward, which therefore computes the logits again."""
+class _FrozenHeadLogProbs(torch.autograd.Function):
+    """A row's gradient comes from its own target alone. Forward takes it, and backward only scales it."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, task: _Task, needs_grad: bool) -> Tensor:
+        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
+        losses, _, gradients = _sweep(hidden, task, ones if needs_grad else None, ())
+        ctx.save_for_backward(*gradients)
+        return -losses
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (of_losses,) = ctx.saved_tensors
+        return (of_losses * -grads[0][:, None]).to(of_losses.dtype), None, None
+
+
+class _TrainedHeadLogProbs(torch.autograd.Function):
+    """The head's gradient needs each target's weight, so backward computes the logits again."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, task: _Task, *trainable: Tensor) -> Tensor:
@@ -113,26 +159,39 @@ def _sweep(
     With `weights`, the gradients are those of the weighted sum of the losses, for `hidden` and `trainable`.
     Without them there are no gradients, and the likeliest tokens are found instead.
     """
-    head, transform, target_ids, compile = task
+    head, vocabulary, of_chunk = task
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     correct, grad_hidden = torch.zeros_like(losses), torch.empty_like(hidden)
     projection = (_PlainHead if type(head) is nn.Linear else _AnyHead)(
         head, () if weights is None else trainable
     )
-    for rows in _even_slices(len(hidden), max(1, CHUNK[hidden.device.type] // transform.vocabulary)):
+    for rows in _even_slices(len(hidden), max(1, CHUNK[hidden.device.type] // vocabulary)):
         logits = projection.logits(hidden[rows], needs_grad=weights is not None)
-        if weights is None:
-            correct[rows] = logits.max(-1).indices == target_ids[rows]
-            losses[rows] = _in_slices(logits, transform, target_ids[rows], None)
-        else:
-            arguments = logits, transform, target_ids[rows], weights[rows]
-            # The compiled kernel holds nothing in fp32, so it needs no slices.
-            function = compiled(_cross_entropy, arguments, 1) if compile and len(logits) > 1 else _in_slices
-            losses[rows] = function(*arguments)
+        losses[rows], is_right = of_chunk(logits, rows, None if weights is None else weights[rows])
+        if is_right is None:
             grad_hidden[rows] = projection.backward(logits)
-            del arguments
+        else:
+            correct[rows] = is_right
         del logits  # before the next chunk's are computed
     return losses, correct, [] if weights is None else [grad_hidden, *projection.gradients]
+
+
+def _of_targets(transform: LogitTransform, target_ids: Tensor, compile: bool) -> ChunkLoss:
+    def of_chunk(logits: Tensor, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        arguments = logits, transform, target_ids[rows], weights
+        if weights is None:
+            is_right = logits.max(-1).indices == target_ids[rows]
+            return _in_slices(*arguments), is_right
+        # The compiled kernel holds nothing in fp32, so it needs no slices.
+        function = compiled(_cross_entropy, arguments, 1) if compile and len(logits) > 1 else _in_slices
+        return function(*arguments), None
+
+    return of_chunk
+
+
+def fp32_slices(logits: Tensor) -> list[slice]:
+    """The rows that are held in fp32 at once."""
+    return _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1]))
 
 
 def _in_slices(
@@ -140,7 +199,7 @@ def _in_slices(
 ) -> Tensor:
     losses = [
         _cross_entropy(logits[rows], transform, target_ids[rows], None if weights is None else weights[rows])
-        for rows in _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1]))
+        for rows in fp32_slices(logits)
     ]
     return torch.cat(losses)
 
@@ -149,11 +208,7 @@ def _cross_entropy(
     logits: Tensor, transform: LogitTransform, target_ids: Tensor, weights: Tensor | None
 ) -> Tensor:
     """Each row's loss. Given weights, it overwrites the logits with the gradient of the weighted sum."""
-    scores, targets = logits.float(), target_ids[:, None]
-    if transform.scale != 1:
-        scores = scores * transform.scale
-    if transform.cap:
-        scores = (scores / transform.cap).tanh_().mul_(transform.cap)
+    scores, targets = transform.apply(logits), target_ids[:, None]
     # The gradient is the softmax, less 1 at the target. `expm1` keeps that exact where the target is likely.
     if torch.compiler.is_compiling():  # written without `scatter`, which the compiler cannot fuse
         log_sum = scores.logsumexp(-1, keepdim=True)
@@ -164,9 +219,7 @@ def _cross_entropy(
         losses, gradient = _losses_and_probabilities(scores, targets)
         gradient.scatter_(1, targets, (-losses).expm1())
     if weights is not None:
-        if transform.cap:
-            gradient *= 1 - (scores / transform.cap).square_()
-        logits.copy_(gradient.mul_(weights[:, None] * transform.scale))
+        logits.copy_(transform.backward(scores, gradient, weights))
     return losses[:, 0]
 
 

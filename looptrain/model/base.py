@@ -1,6 +1,5 @@
 """Find the base model, and refuse one that cannot be fine-tuned before its weights download."""
 
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -10,26 +9,22 @@ from typing import Any
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
-from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
 from looptrain.config.schema import ModelConfig
-from looptrain.errors import InputError
-from looptrain.model.gguf_base import converted_folder, is_gguf
+from looptrain.errors import InputError, cause_of
+from looptrain.model.architecture import is_decoder_only
+from looptrain.model.gguf.base import converted_folder, is_gguf
+from looptrain.model.quantization import refuse_unloadable
 from looptrain.storage.files import read_json
 from looptrain.storage.hub import Download, causes, fetch_ahead, with_hub_retries
 
-WEIGHTS = "the base model's weights"  # the key of their digest in summary.json and in checkpoints
-_SAMPLED_BYTES = 2**16
 _OPTIONAL_FILES = (  # Transformers looks for each of these, and goes on without it
     "adapter_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
     "chat_template.jinja",
+    "chat_template.json",
     "special_tokens_map.json",
     "added_tokens.json",
 )
@@ -74,13 +69,14 @@ def find_base(settings: ModelConfig) -> Base:
     options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     try:
         config = with_hub_retries(location, partial(AutoConfig.from_pretrained, location, **options))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, hub_errors.StrictDataclassError) as error:
         raise InputError(f"model.name: {_why_not_found(settings, error)}") from None
-    if not _is_causal(config):
+    if not is_decoder_only(config):
         raise InputError(
             f"model.name: {settings.name} is a {config.model_type} model and not a causal language model; "
             "choose a decoder such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
+    refuse_unloadable(config, settings.name)
     if not folder.is_dir():
         fetch_ahead(location, settings.revision, lambda get: [get(file) for file in _OPTIONAL_FILES])
         options["revision"] = _cached_commit(location, settings.revision) or settings.revision
@@ -116,29 +112,6 @@ def _hide_loading_bars() -> None:
     set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
 
 
-def weights_digest(base: Base) -> str | None:
-    """A hash of 16 samples from each weight file, which is quick at any size. None if there are no files."""
-    config = cached_file(base.location, "config.json", revision=base.options["revision"])
-    folder, digest = Path(config).parent, hashlib.sha256()
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    for file in files:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for part in range(16):
-                stream.seek(size * part // 16)
-                digest.update(stream.read(_SAMPLED_BYTES))
-    return digest.hexdigest() if files else None
-
-
-def _is_causal(config: PreTrainedConfig) -> bool:
-    if getattr(config, "is_encoder_decoder", False):
-        return False
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
-        return False  # encoders have a causal class too, but their weights were not trained for it
-    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    return remote or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-
 def _why_not_found(settings: ModelConfig, error: BaseException) -> str:
     """Turn an error from loading the config into a message with a remedy."""
     name = settings.name
@@ -151,6 +124,8 @@ def _why_not_found(settings: ModelConfig, error: BaseException) -> str:
         return f"{name} comes with code of its own: read it, then set model.trust_remote_code = true."
     if isinstance(error, ValueError) and "model type" in str(error).replace("_", " "):
         return f"{name} has an architecture that Transformers does not know: upgrade transformers."
+    if Path(name).expanduser().is_dir():
+        return f"the config.json of {name} is not valid ({cause_of(error)}). Correct it, or fetch it again."
     return (
         f"{name} is not a folder, and the Hub did not supply it: check the spelling and the network, "
         "and run `hf auth login` if it is private or gated."

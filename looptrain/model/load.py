@@ -1,57 +1,117 @@
 """Load a model's weights, and fit its vocabulary and stop tokens to the tokenizer."""
 
+import copy
+import re
+from contextlib import nullcontext, suppress
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
-from looptrain.errors import InputError
+from looptrain.errors import InputError, LooptrainError, cause_of
+from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH
+from looptrain.model.architecture import (
+    is_multimodal,
+    model_class,
+    skeleton,
+    token_embeddings,
+    without_towers,
+)
 from looptrain.model.base import Base, fetch_weights
+from looptrain.model.experts import FOUR_BIT, fused_experts, packing_experts
 from looptrain.model.quantization import dequantizing_options, keep_trainable_layout, loading_options
 from looptrain.runtime.device import Choice, Placement
+from looptrain.runtime.memory import is_out_of_memory
 
 
 def load_model(
-    base: Base, settings: ModelConfig, attention: str, dtype: torch.dtype | None, device: torch.device
+    base: Base,
+    settings: ModelConfig,
+    attention: str,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    *,
+    pack_experts: bool = True,
 ) -> PreTrainedModel:
-    """Load the base model onto `device`, quantized if the settings say so.
+    """Load the base model onto `device`, without any towers, and quantized if the settings say so.
 
     Without a `dtype`, weights on the CPU stay memory-mapped, and take no memory until they are used.
+    Without `pack_experts`, fused experts stay unquantized.
     """
     if settings.quantization != "none" or getattr(base.config, "quantization_config", None):
         import_bitsandbytes()
     fetch_weights(base)
     options = base.options | loading_options(settings, dtype or torch.float32, device)
+    options |= dequantizing_options(base.config, settings)
+    own = model_class(base.config) if is_multimodal(base.config) else None
+    packs = pack_experts and settings.quantization in FOUR_BIT and bool(fused_experts(skeleton(base)))
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            base.location,
-            dtype=dtype or "auto",
-            attn_implementation=attention,
-            output_loading_info=True,
-            **options,
-            **dequantizing_options(base.config, settings),
+        with packing_experts(settings, dtype) if packs else nullcontext():
+            model, report = (without_towers(own) if own else AutoModelForCausalLM).from_pretrained(
+                base.location,
+                dtype=dtype or "auto",
+                attn_implementation=_for_text_alone(attention, base.config),
+                use_kernels=False,  # those are code from the Hub
+                ignore_mismatched_sizes=True,  # so that they are in the report, and named below
+                output_loading_info=True,
+                **options,
+            )
+    except Exception as error:  # each format and architecture fails in a way of its own
+        if is_out_of_memory(error) or isinstance(error, LooptrainError):
+            raise
+        is_of_a_file = isinstance(
+            error, OSError | SafetensorError | EOFError | UnpicklingError | RuntimeError
         )
-    except OSError as error:
-        raise InputError(f"model.name: the weights of {settings.name} did not load: {error}") from None
-    if missing := sorted(report["missing_keys"]):
+        remedy = (
+            "If a file is damaged or cut short, fetch it again" if is_of_a_file else "Choose another model"
+        )
+        remedy = "Install what it asks for" if isinstance(error, ImportError) else remedy
         raise InputError(
-            f"model.name: {settings.name} lacks {len(missing)} weights, such as {missing[0]}, which would "
-            "start at random. Name a complete causal language model."
-        )
+            f"model.name: the weights of {settings.name} did not load ({cause_of(error)}). {remedy}."
+        ) from None
+    _refuse_incomplete(report, settings.name)
+    if model.get_output_embeddings() is None:
+        raise InputError(f"model.name: {settings.name} has no head that predicts text. Choose another model.")
+    if own:
+        model.__class__ = own
     keep_trainable_layout(model)
     return model
 
 
+def _for_text_alone(attention: str, config: PreTrainedConfig) -> str | dict[str, str]:
+    """Ask this attention of the decoder only. A tower is built before it is removed, and may not have it."""
+    if not is_multimodal(config):
+        return attention
+    text = config.get_text_config()
+    parts = {key: attention if getattr(config, key, None) is text else "eager" for key in config.sub_configs}
+    return parts | {"": attention}
+
+
+def _refuse_incomplete(report: dict[str, Any], name: str) -> None:
+    if mismatched := sorted(report["mismatched_keys"]):
+        key, stored, wanted = mismatched[0]
+        raise InputError(
+            f"model.name: the config.json of {name} does not fit its weights: {key} is {list(stored)} in the "
+            f"file, and {list(wanted)} by the config. Correct config.json, or fetch the model again."
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model.name: {name} lacks {len(missing)} weights, such as {missing[0]}, which would "
+            "start at random. Name a complete causal language model."
+        )
+
+
 def usable_attention(base: Base, settings: ModelConfig, placement: Placement) -> Choice[str]:
     """The attention implementation chosen for this machine, or the next best that the model supports."""
-    architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(base.config), None)
+    architecture = model_class(base.config)
     soft_cap = getattr(base.config.get_text_config(), "attn_logit_softcapping", None)
     usable = {
         "flash_attention_2": getattr(architecture, "_supports_flash_attn", False)
-        and not getattr(base.config, "alibi", False),
+        and _suits_flash_attn(architecture, base.config),
         "sdpa": getattr(architecture, "_supports_sdpa", False) and not soft_cap,
         "eager": True,
     }
@@ -63,18 +123,28 @@ def usable_attention(base: Base, settings: ModelConfig, placement: Placement) ->
     return Choice("sdpa" if usable["sdpa"] else "eager", f"{base.config.model_type} cannot use {wanted}")
 
 
+def _suits_flash_attn(architecture: Any, config: PreTrainedConfig) -> bool:
+    """Whether flash-attn has all that the model needs. For sinks, Transformers would fetch other code."""
+    text = config.get_text_config()
+    widths = map(int, re.findall(r'head_dim": (\d+)', text.to_json_string(use_diff=False)))  # of any layer
+    kernels = getattr(architecture, "_compatible_flash_implementations", None) or ["flash_attention_2"]
+    needs_a_mask = getattr(config, "alibi", False) or getattr(text, "use_bidirectional_attention", False)
+    return "flash_attention_2" in kernels and max(widths, default=0) <= MAX_HEAD_WIDTH and not needs_a_mask
+
+
 def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:
     """Enlarge the embeddings and the head to `size` tokens. Returns whether they were smaller.
 
     New rows start at the mean of the old ones, so they are the same on every rank and at every load.
     """
-    old_size = model.get_input_embeddings().weight.shape[0]
-    if size <= old_size:
+    if size <= model.get_input_embeddings().weight.shape[0]:
         return False
+    old_sizes = [len(layer.weight) for layer in (*token_embeddings(model), model.get_output_embeddings())]
     model.resize_token_embeddings(size, mean_resizing=False)
+    layers = *token_embeddings(model), model.get_output_embeddings()
     with torch.no_grad():
-        for layer in model.get_input_embeddings(), model.get_output_embeddings():
-            layer.weight[old_size:] = layer.weight[:old_size].mean(0)
+        for layer, rows in zip(layers, old_sizes, strict=True):
+            layer.weight[rows:] = layer.weight[:rows].mean(0)
     return True
 
 
@@ -85,17 +155,22 @@ def known_stop_ids(model: PreTrainedModel) -> list[int]:
 
 
 def set_stop_tokens(model: PreTrainedModel, stop_token_ids: list[int], pad_token_id: int) -> None:
-    """Give the model a generation config with these stop tokens, followed by its own.
+    """Put these stop tokens before the generation config's own. Its other settings stay.
 
-    The config is built anew, because some base models come with one that Transformers refuses to save.
+    Some bases come with settings that Transformers refuses to save, such as a temperature without sampling.
+    Those have no effect, and are dropped.
     """
-    old = model.generation_config
-    sampling: dict[str, Any] = {}
-    if old.do_sample:
-        sampling = {key: getattr(old, key) for key in ("do_sample", "temperature", "top_p", "top_k")}
-    model.generation_config = GenerationConfig(
-        bos_token_id=old.bos_token_id,
+    kept = GenerationConfig(
+        do_sample=model.generation_config.do_sample,
         eos_token_id=list(dict.fromkeys([*stop_token_ids, *known_stop_ids(model)])) or None,
         pad_token_id=pad_token_id,
-        **sampling,
     )
+    for key, value in model.generation_config.to_diff_dict().items():
+        if key.startswith("_") or getattr(kept, key, None) is not None or key.startswith("output_"):
+            continue
+        trial = copy.copy(kept)
+        setattr(trial, key, value)
+        with suppress(ValueError):
+            trial.validate(strict=True)
+            kept = trial
+    model.generation_config = kept

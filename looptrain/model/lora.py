@@ -1,28 +1,46 @@
 """Put a PEFT adapter on a model: a new one, or a saved one."""
 
+import copy
+import os
+import re
 import warnings
 from typing import Any
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.compat import import_bitsandbytes
+from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, require
 from looptrain.config.schema import LoraConfig
-from looptrain.errors import InputError
+from looptrain.errors import InputError, cause_of
+from looptrain.model.architecture import causal_names, token_embeddings
+from looptrain.model.lora_targets import (
+    Targets,
+    choose_targets,
+    module_names,
+    target_parameters,
+)
 from looptrain.storage.hub import fetch_ahead
+from looptrain.terminal import warn
+
+# None of these applies: PEFT sets fan_in_fan_out for each layer, and export unties a trained head.
+_HARMLESS = ".*(fan_in_fan_out|tie_word_embeddings|Unsupported layer type)"
 
 
-def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[int]) -> peft.PeftModel:
+def add_adapter(
+    model: PreTrainedModel, settings: LoraConfig, token_rows: list[int], as_first_release: bool = False
+) -> peft.PeftModel:
     """Add a trainable adapter: the saved one that `lora.adapter` names, or else a new one.
 
-    `token_rows` are the ids of added tokens, whose embedding rows are trained in full.
+    `token_rows` are the ids of added tokens, whose embedding rows are trained in full. With
+    `as_first_release`, PEFT may take a layer's name to mean the fused experts of that name too.
     """
     import_bitsandbytes()
     if settings.adapter:
-        adapted = load_adapter(model, settings.adapter, trainable=True)
+        adapted = load_adapter(model, os.path.expanduser(settings.adapter), trainable=True)
         trained = adapted.active_peft_config
         if token_rows and not (trained.trainable_token_indices or trained.modules_to_save):
             raise InputError(
@@ -30,37 +48,35 @@ def add_adapter(model: PreTrainedModel, settings: LoraConfig, token_rows: list[i
                 "not be learnt. Export it as a merged model, and name that as model.name."
             )
         return adapted
-    fully_trained = _find_modules(model, settings.train_modules, "lora.train_modules", (nn.Module,))
-    names = ["all-linear"] if settings.targets == "all-linear" else settings.targets
-    named = [name for name in names if name != "all-linear"]
-    targets = _find_modules(model, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
-    if "all-linear" in names:
-        head = model.get_output_embeddings()
-        linear = {
-            name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
-        }
-        targets |= {name: module for name, module in linear.items() if module is not head}
-    targets = {name: module for name, module in targets.items() if not _inside(name, fully_trained)}
-    if not targets:
-        raise InputError(
-            "lora.targets leaves nothing to adapt outside lora.train_modules. Name another module."
-        )
+    targets = choose_targets(model, settings)
+    if targets.experts:
+        require('lora.targets = "experts"', "peft", PEFT_FOR_EXPERTS)
+    if names := sorted({path.rpartition(".")[2] for path in targets.refused}):
+        warn(f"all-linear leaves {', '.join(names)} out, since PEFT does not adapt it in this model.")
+    names_of_modules = module_names(model, targets.modules, as_first_release)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=_shortest_names(model, targets),
-        modules_to_save=_shortest_names(model, fully_trained) or None,
-        trainable_token_indices=_token_rows_by_layer(model, token_rows, targets | fully_trained) or None,
+        target_modules=names_of_modules,
+        target_parameters=target_parameters(model, targets.experts) or None,
+        modules_to_save=module_names(model, targets.fully_trained) or None,
+        trainable_token_indices=_token_rows_by_layer(model, token_rows, targets) or None,
         use_dora=settings.dora,
         use_rslora=settings.rslora,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.modules.values()),
     )
-    with warnings.catch_warnings():
-        # Neither warning applies: PEFT sets fan_in_fan_out for each layer, and export unties a trained head.
-        warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")
-        adapted = peft.get_peft_model(model, config)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=_HARMLESS)
+            adapted = peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"lora.targets: PEFT could not adapt this model ({cause_of(error)}). Name other modules."
+        ) from None
+    if not as_first_release:
+        _hold_to_targets(adapted, targets, names_of_modules)
     # PEFT rounds the random A to the base's dtype. Redraw it, so that every precision starts from the same A.
     for name, weight in adapted.named_parameters():
         if ".lora_A." in name:
@@ -72,57 +88,117 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
     """Load a saved adapter from a folder or the Hub. One that lacks any weight is refused."""
     import_bitsandbytes()
     fetch_ahead(location, None, lambda get: [get("adapter_config.json"), get("adapter_model.safetensors")])
+    renaming = causal_names(model)
+    config: Any = None
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings)")
+        warnings.filterwarnings("ignore", message=_HARMLESS)
         # PEFT only warns of missing weights, and leaves them untrained.
         warnings.filterwarnings("error", message=".*missing adapter keys")
+        if renaming:  # the towers' adapters, of which there is a shorter warning below
+            warnings.filterwarnings("ignore", message=".*Found unexpected adapter keys")
         try:
-            device = str(model.device)
-            return peft.PeftModel.from_pretrained(
-                model, location, is_trainable=trainable, torch_device=device
+            config = _renamed(peft.PeftConfig.from_pretrained(location), renaming)
+            names_of_modules = copy.copy(getattr(config, "target_modules", None))
+            adapted = peft.PeftModel.from_pretrained(
+                model,
+                location,
+                config=config,
+                is_trainable=trainable,
+                torch_device=str(model.device),
+                key_mapping=renaming or None,
             )
-        except (OSError, ValueError, RuntimeError, KeyError, UserWarning) as error:
+        except (OSError, ValueError, RuntimeError, KeyError, TypeError, UserWarning) as error:
+            if getattr(config, "target_parameters", None):
+                require(f"The adapter {location}, which is on experts,", "peft", PEFT_FOR_EXPERTS)
             raise InputError(
                 f"The adapter {location} did not load on {model.name_or_path}: {str(error)[:300]} "
                 "Name a complete adapter that was trained on this model."
             ) from None
+    if renaming:
+        _warn_of_towers(adapted, location, renaming)
+    if names_of_modules:  # undo PEFT's shortening, as for a new adapter
+        config.target_modules = names_of_modules
+    return adapted
 
 
-def _find_modules(
-    model: nn.Module, names: list[str], key: str, kinds: tuple[type, ...]
-) -> dict[str, nn.Module]:
-    """The modules that the names match, by path. Every name must match, though PEFT requires only one."""
-    modules = {path: module for path, module in model.named_modules() if path and isinstance(module, kinds)}
-    found: dict[str, nn.Module] = {}
-    for name in names:
-        matches = {path: module for path, module in modules.items() if f".{path}".endswith(f".{name}")}
-        if not matches:
-            weighted = {
-                path.rpartition(".")[2] for path, module in modules.items() if hasattr(module, "weight")
-            }
-            raise InputError(f"{key}: the model has no {name!r}. It has: {', '.join(sorted(weighted))}.")
-        found |= matches
-    return found
+def _warn_of_towers(adapted: peft.PeftModel, location: str, renaming: dict[str, str]) -> None:
+    """Say where an adapter also changes the towers, which are not loaded."""
+    loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    stored = peft.load_peft_weights(location, "cpu", key_mapping=renaming)
+    if left := [
+        name for name, weight in stored.items() if name not in loaded and "lora_B" in name and weight.any()
+    ]:
+        warn(
+            f"{location} adapts {len(left)} layers outside the decoder, such as {left[0]}. Those are dropped."
+        )
 
 
-def _inside(path: str, parents: dict[str, nn.Module]) -> bool:
-    return any(f"{path}.".startswith(f"{parent}.") for parent in parents)
+def _renamed(config: Any, renaming: dict[str, str]) -> Any:
+    """The adapter's config, with the whole paths in it renamed."""
+
+    def rename(name: str) -> str:
+        for pattern, replacement in renaming.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    for key in "target_modules", "modules_to_save", "trainable_token_indices":
+        names = getattr(config, key, None)
+        if isinstance(names, dict):
+            setattr(config, key, {rename(name): rows for name, rows in names.items()})
+        elif isinstance(names, list | set) and key != "trainable_token_indices":
+            setattr(config, key, type(names)(map(rename, names)))
+    return config
 
 
-def _shortest_names(model: nn.Module, chosen: dict[str, nn.Module]) -> list[str]:
-    """Names for the adapter's config: a short one such as `q_proj`, unless it matches other modules too."""
-    others = [path for path, _ in model.named_modules() if path not in chosen]
-    short = {path.rpartition(".")[2] for path in chosen}
-    exact = {name for name in short if not any(f".{path}".endswith(f".{name}") for path in others)}
-    return sorted(exact | {path for path in chosen if path.rpartition(".")[2] not in exact})
+def _hold_to_targets(adapted: peft.PeftModel, targets: Targets, names: list[str]) -> None:
+    """Make sure that the adapter is on the chosen layers, now and whenever it is loaded."""
+    model, config = adapted.get_base_model(), adapted.active_peft_config
+    _refuse_other_layers(model, targets)
+    # PEFT shortens a long list, to names that the absent towers or fused experts may answer to as well.
+    config.target_modules = set(names)
+    if lost := _lost_on_loading(adapted):
+        if not lost < targets.modules.keys():
+            raise InputError(
+                f"lora: this PEFT cannot load an adapter for {model.config.model_type} again. "
+                "Upgrade peft, or remove [lora] for a full fine-tune."
+            )
+        for path in lost:
+            model.set_submodule(path, targets.modules[path])
+        config.target_modules = targets.modules.keys() - lost
+        warn(f"{len(lost)} layers such as {min(lost)} get no adapter, since PEFT could not load it again.")
 
 
-def _token_rows_by_layer(
-    model: PreTrainedModel, rows: list[int], already_trained: dict[str, nn.Module]
-) -> dict[str, Any]:
-    """The rows to train in the embedding and in an untied head, unless that layer is already trained."""
+def _lost_on_loading(adapted: peft.PeftModel) -> set[str]:
+    """The layers whose adapter PEFT would drop, by renaming it as if it came from an older Transformers."""
+    with warnings.catch_warnings(action="ignore"):
+        saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        try:
+            missing = peft.set_peft_model_state_dict(adapted, saved).missing_keys
+        except (TypeError, RuntimeError, AttributeError):  # this PEFT does not fit this Transformers
+            missing = [name for name, _ in adapted.named_parameters()]
+    return {
+        name.removeprefix("base_model.model.").partition(".lora_")[0] for name in missing if ".lora_" in name
+    }
+
+
+def _refuse_other_layers(model: nn.Module, targets: Targets) -> None:
+    """Refuse an adapter that is not on the chosen layers. Some versions of PEFT reinterpret their names."""
+    adapted = {
+        path.replace(".base_layer", "") for path, each in model.named_modules() if isinstance(each, LoraLayer)
+    }
+    chosen = {*targets.modules, *(path.rpartition(".")[0] for path in targets.experts)}
+    if differing := sorted(adapted ^ chosen):
+        raise InputError(
+            f"lora.targets: this PEFT adapts other layers than those named, such as {differing[0]}. "
+            "Run `pip install --upgrade peft`."
+        )
+
+
+def _token_rows_by_layer(model: PreTrainedModel, rows: list[int], targets: Targets) -> dict[str, Any]:
+    """The rows to train in each embedding and in an untied head, unless that layer is already trained."""
     if not rows:
         return {}
+    already_trained = targets.modules | targets.fully_trained
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = head.weight is embedding.weight
     if tied and head in already_trained.values() and embedding not in already_trained.values():
@@ -130,9 +206,6 @@ def _token_rows_by_layer(
             "model.added_tokens cannot be trained row by row under an adapted head that is tied to the "
             "embedding. Add the embedding to lora.train_modules, or leave the head out of [lora]."
         )
-    layers = [
-        layer
-        for layer in ([embedding] if tied else [embedding, head])
-        if layer not in already_trained.values()
-    ]
+    tables = token_embeddings(model) + ([] if tied else [head])
+    layers = [layer for layer in tables if layer not in already_trained.values()]
     return {path: rows for path, module in model.named_modules() if module in layers}

@@ -2,24 +2,33 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from looptrain.batching.collators import Batch
+from looptrain.batching.collators import Batch, collate_groups, to_device
 from looptrain.batching.layout import Packing
+from looptrain.batching.tree import Indices
 from looptrain.compat import reset_fsdp
 from looptrain.kernels.attention import flash
-from looptrain.kernels.attention.tree_attention import TreeAttention, as_tensor
+from looptrain.kernels.attention.tree_attention import TreeAttention
+from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.decoder_layers import DecoderLayers
+from looptrain.kernels.divergence import TeacherLogits, chunk_divergence
 from looptrain.kernels.fused import possible_fusions, use_fusions
-from looptrain.kernels.loss import LogitTransform, chunked_log_probs, chunked_loss
+from looptrain.kernels.linear import linear
+from looptrain.kernels.loss import LogitTransform, chunked_log_probs, chunked_loss, chunked_sum
+from looptrain.kernels.recurrence import fla
+from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
+from looptrain.kernels.tree_scope import TreeScope, as_tensor
 
 CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"  # names of fast paths
+FLA = "flash-linear-attention"
 Result = TypeVar("Result")
 
 
@@ -33,12 +42,15 @@ class Policy(nn.Module):
     """DDP and FSDP wrap this and not the model, since the chunked loss calls the model's head by itself."""
 
     ddp: nn.Module | None = None
+    has_dropout = True  # without it, the model stays in evaluation mode while it trains
+    temperature = 1.0  # divides the logits in every loss; generation has a temperature of its own
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.model, self.dtype, self.device = model, dtype, device
-        self.tree_attention = TreeAttention(model.config)
-        self.layers = DecoderLayers(model, self.tree_attention, device)
+        self.tree_attention, self.tree_recurrence = TreeAttention(model.config), TreeRecurrence(model, device)
+        self._scope = TreeScope(self.tree_attention, self.tree_recurrence)
+        self.layers = DecoderLayers(model, self._scope, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
         self.transform: LogitTransform | None = None  # the head's scale and cap, if the chunked loss is on
@@ -46,31 +58,48 @@ class Policy(nn.Module):
         balances = getattr(text, "output_router_logits", False)
         self.balancing_weight = getattr(text, "router_aux_loss_coef", 0.0) if balances else 0.0
 
-    def cross_entropy(self, batch: Batch) -> CrossEntropy:
-        """The summed cross-entropy of the batch's targets. It runs the head once; `log_probs` needs twice."""
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in () if self.has_dropout else self.model.modules():
+            # An int8 layer keeps what backward needs only in training mode.
+            module.training = mode and type(module).__name__ == "Linear8bitLt"
+        return self
+
+    def cross_entropy(self, batch: Batch, weights: Tensor | None = None) -> CrossEntropy:
+        """The summed cross-entropy of the batch's targets. `weights` has one for each, on the host.
+
+        It runs the head once. `log_probs` runs it twice if the head is trained.
+        """
+        if weights is not None:
+            summed = torch.zeros_like(batch.repeats).index_add(0, batch.prediction_of_target, weights.float())
+            batch = replace(batch, repeats=summed)
         return self._run(partial(self._cross_entropy, batch.to(self.device)))
 
-    def log_probs(self, batch: Batch, adapter: bool = True) -> Tensor:
-        """The differentiable log-probability of each target, in the order of the batch's examples.
+    def log_probs(self, batch: Batch) -> Tensor:
+        """The differentiable log-probability of each target, in the order of the batch's examples."""
+        return self._run(partial(self._log_probs, batch.to(self.device)))
 
-        With `adapter=False` they are the frozen base model's, without dropout and without a gradient.
-        """
-        work = partial(self._log_probs, batch.to(self.device))
-        if adapter:
-            return self._run(work)
-        if not hasattr(self.model, "disable_adapter"):
-            raise ValueError("a full fine-tune has no adapter to turn off")
-        was_training = self.training
-        try:
-            with torch.no_grad(), self.model.disable_adapter():
-                return self.eval()._run(work)
-        finally:
-            self.train(was_training)
+    def divergence(self, batch: Batch, kind: str, teacher: "Policy") -> CrossEntropy:
+        """As `cross_entropy`, against the teacher's whole prediction at each target."""
+        return self._run(partial(self._divergence, batch.to(self.device), kind, teacher._logits_for(batch)))
 
     @torch.no_grad()
     def call_model(self, function: Callable[[Any], Result]) -> Result:
         """Call `function(model)` without gradients, under autocast, and with FSDP's weights gathered."""
-        return self._run(partial(function, self.model))
+        with self._scope.following(None):
+            return self._run(partial(function, self.model))
+
+    def next_logits(
+        self, tokens: Indices, positions: Indices, wanted: Indices, tree: Tensor, cache: DecodeCache
+    ) -> Tensor:
+        """One forward pass of generation: the fp32 logits at the `wanted` inputs. Call it in `call_model`."""
+        ids, places, rows = (to_device(torch.from_numpy(a), self.device) for a in (tokens, positions, wanted))
+        self.tree_attention.cache = self.tree_recurrence.cache = cache
+        try:
+            states, _ = self._states({"input_ids": ids[None], "position_ids": places[None]}, tree, rows)
+        finally:
+            self.tree_attention.cache = self.tree_recurrence.cache = None
+        return self._logits(states)
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """All work on the model goes through here, since this is where DDP and FSDP put their hooks."""
@@ -93,14 +122,29 @@ class Policy(nn.Module):
     def possible_paths(self) -> list[str]:
         """The fast paths to probe. Compilation is left out, since it is chosen by timing."""
         paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
-        return [*paths, FLASH] if flash.has_flash_kernel(self.device, self.dtype) else paths
+        if flash.has_flash_kernel(self.device, self.dtype):
+            paths.append(FLASH)
+        return [*paths, FLA] if self.gains_from_fla and fla.has_fla() else paths
+
+    @property
+    def gains_from_fla(self) -> bool:
+        return self.tree_recurrence.has_delta_rule and fla.suits_fla(self.device, self.dtype)
 
     def use_paths(self, paths: Sequence[str]) -> None:
         """Turn these fast paths on, and all the others off."""
         self.paths = list(paths)
         use_fusions(self.model, paths)
         self.tree_attention.use_flash, self.layers.compile = FLASH in paths, COMPILED in paths
+        self.tree_recurrence.use_fla = FLA in paths
         self.transform = self.measure_transform() if CHUNKED_LOSS in paths else None
+
+    def has_balancing_loss(self) -> bool:
+        def ask(model: Any) -> bool:
+            tokens = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+            output = model(input_ids=tokens, use_cache=False, output_router_logits=True)
+            return isinstance(getattr(output, "aux_loss", None), Tensor)
+
+        return hasattr(self.model.config.get_text_config(), "output_router_logits") and self.call_model(ask)
 
     def measure_transform(self) -> LogitTransform:
         """Find the scale and soft cap that the model applies to its logits, by giving it known ones."""
@@ -125,9 +169,9 @@ class Policy(nn.Module):
     def _cross_entropy(self, batch: Batch) -> CrossEntropy:
         states, output = self._predict(batch)
         if self.transform:
-            head, compile = self.model.get_output_embeddings(), self.layers.compile
+            head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
             total, losses, correct = chunked_loss(
-                states, head, self.transform, batch.target_ids, batch.repeats, compile
+                states, head, transform, batch.target_ids, batch.repeats, self.layers.compile
             )
         else:
             losses = F.cross_entropy(states, batch.target_ids, reduction="none")
@@ -141,24 +185,57 @@ class Policy(nn.Module):
     def _log_probs(self, batch: Batch) -> Tensor:
         states, _ = self._predict(batch)
         if self.transform:
-            head = self.model.get_output_embeddings()
-            log_probs = chunked_log_probs(states, head, self.transform, batch.target_ids, self.layers.compile)
+            head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
+            log_probs = chunked_log_probs(states, head, transform, batch.target_ids, self.layers.compile)
         else:
             log_probs = -F.cross_entropy(states, batch.target_ids, reduction="none")
         return log_probs.index_select(0, batch.prediction_of_target)
 
+    def _divergence(self, batch: Batch, kind: str, teacher_logits: TeacherLogits) -> CrossEntropy:
+        states, _ = self._predict(batch)
+        head, transform = nn.Identity(), LogitTransform(states.shape[1])
+        if self.transform:
+            head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
+        of_chunk = chunk_divergence(kind, transform, teacher_logits)
+        total, losses, agrees = chunked_sum(states, head, transform, of_chunk, batch.repeats)
+        each = batch.prediction_of_target
+        return CrossEntropy(total, losses[each], None if torch.is_grad_enabled() else agrees[each])
+
+    @torch.no_grad()
+    def _logits_for(self, batch: Batch) -> TeacherLogits:
+        """Run this model on another's batch. The logits at its predictions are then computed on demand."""
+        own = collate_groups(batch.groups, self.packing)  # the other model may take another packing
+        ours = torch.empty_like(batch.predictors)
+        ours[batch.prediction_of_target] = own.predictors[own.prediction_of_target]
+        states, _ = self._run(partial(self._predict, replace(own, predictors=ours).to(self.device)))
+        return lambda rows: self._logits(states[rows], self.temperature)
+
+    def _logits(self, states: Tensor, temperature: float = 1.0) -> Tensor:
+        if not self.transform:
+            return states
+        head = self.model.get_output_embeddings()
+        logits = linear(states, head.weight, head.bias) if type(head) is nn.Linear else head(states)
+        return self.transform.at(temperature).apply(logits)
+
     def _predict(self, batch: Batch) -> tuple[Tensor, Any]:
-        """Run the model. Returns a row for each prediction, and the model's own output.
+        inputs: dict[str, Any] = dict(batch.inputs)
+        if self.balancing_weight and self.training:
+            inputs["output_router_logits"] = True
+        states, output = self._states(inputs, as_tensor(batch.tree) if batch.tree else None, batch.predictors)
+        return states if self.transform or self.temperature == 1 else states / self.temperature, output
+
+    def _states(self, inputs: dict[str, Any], tree: Tensor | None, wanted: Tensor) -> tuple[Tensor, Any]:
+        """Run the model. Returns a row for each wanted position, and the model's own output.
 
         A row is the head's input while the chunked loss is on, and otherwise the fp32 logits.
         """
-        with self.tree_attention.following(as_tensor(batch.tree) if batch.tree else None):
+        with self._scope.following(tree):
             if not self.transform:
-                output = self.model(**batch.inputs, use_cache=False)
-                return output.logits.flatten(0, 1).index_select(0, batch.predictors).float(), output
+                output = self.model(**inputs, use_cache=False)
+                return output.logits.flatten(0, 1).index_select(0, wanted).float(), output
             with self._head_replaced(torch.zeros(1, 1, 1, device=self.device)) as head_inputs:
-                output = self.model(**batch.inputs, use_cache=False)
-            return head_inputs[0].flatten(0, 1).index_select(0, batch.predictors), output
+                output = self.model(**inputs, use_cache=False)
+            return head_inputs[0].flatten(0, 1).index_select(0, wanted), output
 
     @contextmanager
     def _head_replaced(self, logits: Tensor) -> Iterator[list[Tensor]]:

@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from looptrain.config.schema import ModelConfig
-from looptrain.errors import InputError
+from looptrain.errors import InputError, cause_of
+from looptrain.model.experts import FOUR_BIT
+
+_UNPACKED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+_NAME_THE_ORIGINAL = 'Name the unquantized model, and set model.quantization = "nf4" to save memory.'
 
 
 def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -36,16 +41,49 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
 
 def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
     """Keywords for `from_pretrained` that unpack an MXFP4 or FP8 base, whose kernels have no backward."""
-    stored = getattr(config, "quantization_config", None) or {}
-    kind = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(stored.get("quant_method", ""))
+    stored = stored_format(config)
+    kind = _UNPACKED.get(stored or "")
     if kind is None:
         return {}
-    if settings.quantization != "none":
+    # MXFP4 holds the experts alone, which we quantize ourselves. The few other weights then stay in 16 bits.
+    if settings.quantization != "none" and not (stored == "mxfp4" and settings.quantization in FOUR_BIT):
         raise InputError(
-            f"{settings.name} is stored in {stored['quant_method']}, and cannot be quantized again. Remove "
-            "model.quantization: its weights are then unpacked to 16 bits."
+            f"{settings.name} is stored in {stored}, and cannot be quantized to {settings.quantization}. "
+            "Remove model.quantization: its weights are then unpacked to 16 bits."
         )
     return {"quantization_config": kind(dequantize=True)}
+
+
+def stored_format(config: PreTrainedConfig) -> str | None:
+    """The quantized format that the base is stored in, if any. MLX is the one that does not name itself."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    has_bnb_keys = stored.get("load_in_4bit") or stored.get("load_in_8bit")
+    return str(stored.get("quant_method") or ("bitsandbytes" if has_bnb_keys else "MLX"))
+
+
+def refuse_unloadable(config: PreTrainedConfig, name: str) -> None:
+    """Refuse a quantized format that Transformers does not know, or whose library is not installed."""
+    kind = stored_format(config)
+    if kind in (None, "bitsandbytes", *_UNPACKED):
+        return
+    try:
+        AutoHfQuantizer.from_config(dict(config.quantization_config)).validate_environment(device_map=None)
+    except (ImportError, ValueError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"model.name: {name} is stored in {kind}, which does not load here ({cause_of(error)}). "
+            f"{_NAME_THE_ORIGINAL}"
+        ) from None
+
+
+def refuse_full_tuning(config: PreTrainedConfig, name: str) -> None:
+    """Refuse to train every weight of a base that stays quantized when it is loaded."""
+    if (kind := stored_format(config)) not in (None, *_UNPACKED):
+        raise InputError(
+            f"model.name: {name} is stored quantized ({kind}), and such weights cannot be trained. "
+            "Add a [lora] table, or name the unquantized model."
+        )
 
 
 def refuse_untrainable(model: Any, name: str) -> None:
@@ -58,7 +96,7 @@ def refuse_untrainable(model: Any, name: str) -> None:
         method = quantizer.quantization_config.quant_method
         raise InputError(
             f"model.name: {name} is stored in {getattr(method, 'value', method)}, whose kernels pass no "
-            'gradient back. Name the unquantized model, and set model.quantization = "nf4" to save memory.'
+            f"gradient back. {_NAME_THE_ORIGINAL}"
         )
 
 

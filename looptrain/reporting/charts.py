@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 Points = list[tuple[float, float]]
 
@@ -46,8 +47,32 @@ class Chart:
         return round(LEFT + (RIGHT - LEFT) * step / self._last_step, 1)
 
     def y(self, value: float) -> float:
-        low, *_, high = self.y_ticks
-        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
+        return _height(value, self.y_ticks)
+
+
+@dataclass(frozen=True)
+class RateChart:
+    """The trials of `learning_rate = "auto"`, with the rate on a logarithmic axis."""
+
+    search: dict[str, Any]
+
+    @cached_property
+    def y_ticks(self) -> list[float]:
+        losses = [trial["loss"] for trial in self.search["trials"] if trial["loss"] is not None] or [1.0]
+        return _ticks(min(losses), max(losses))
+
+    def x(self, rate: float) -> float:
+        rates = [self.search["value"], *(trial["rate"] for trial in self.search["trials"])]
+        low, high = min(rates) / 1.5, max(rates) * 1.5
+        return round(LEFT + (RIGHT - LEFT) * math.log(rate / low) / math.log(high / low), 1)
+
+    def y(self, loss: float | None) -> float:
+        """A trial that was ended early stands at the top."""
+        return TOP if loss is None else _height(loss, self.y_ticks)
+
+
+def _height(value: float, ticks: list[float]) -> float:
+    return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
 
 
 def downsample(points: Points) -> Points:
@@ -60,7 +85,7 @@ def downsample(points: Points) -> Points:
 def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
     """Round values that enclose the range."""
     if math.isclose(low, high, rel_tol=1e-3):
-        low, high = min(0, low), high * 1.25 or 1
+        low, high = min(0, low * 1.25), max(0, high * 1.25) if high else 1
     rough = max((high - low) / 5, min_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

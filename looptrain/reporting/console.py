@@ -5,14 +5,17 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from tqdm import tqdm
 
 from looptrain.reporting.history import Line
 from looptrain.reporting.text import CHAT_MARKER, excerpt, format_value
-from looptrain.terminal import say
+from looptrain.terminal import say, shows_bars
 
 _SECONDS_BETWEEN_LINES = 10
+_CUT = {"before": "before_cut", "answer": "cut"}  # whether it ended at the token limit
+_REWARD = {"before": "before_reward", "answer": "reward"}
 
 
 class Progress:
@@ -37,9 +40,10 @@ class Progress:
     def step(self, line: Line) -> None:
         step, now = line["step"], self._clock()
         left = (now - self._started) / max(step - self._first_step, 1) * (self._total_steps - step)
-        loss, speed = format_value(line["train/loss"]), line["train/tokens_per_second"] or 0
+        name, speed = "reward" if "train/reward" in line else "loss", line["train/tokens_per_second"] or 0
         text = (
-            f"step {step}/{self._total_steps}  loss {loss}  lr {line['train/lr']:.1e}  "
+            f"step {step}/{self._total_steps}  {name} {format_value(line[f'train/{name}'])}  "
+            f"lr {line['train/lr']:.1e}  "
             f"{speed:,.0f} tok/s  {tqdm.format_interval(left)} left"
         )
         if not self._bar.disable:
@@ -59,7 +63,7 @@ class Progress:
 def _on_terminal() -> bool:
     # `accelerate launch` pipes a single process's stderr, so there only stdout shows that it is a terminal.
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ
-    return sys.stderr.isatty() or (launched and sys.stdout.isatty())
+    return shows_bars() or (launched and sys.stdout.isatty())
 
 
 def _terminal_width() -> int:
@@ -71,7 +75,7 @@ def _terminal_width() -> int:
     return 79
 
 
-def show_evaluation(line: Line, first: Line, samples: list[dict[str, str]]) -> None:
+def show_evaluation(line: Line, first: Line, samples: list[dict[str, Any]]) -> None:
     """Print the metrics beside those of the `first` evaluation, then each sample's answers."""
     metrics = []
     for key, value in line.items():
@@ -83,5 +87,8 @@ def show_evaluation(line: Line, first: Line, samples: list[dict[str, str]]) -> N
     for sample in samples if line["step"] else []:
         rows.append(f"  prompt     {excerpt(CHAT_MARKER.sub(' ', sample['prompt']), from_end=True)}")
         for label, key in (("reference", "reference"), ("before", "before"), ("now", "answer")):
-            rows.append(f"    {label:<9}  {excerpt(sample[key])}")
+            marks = " [cut]" * sample.get(_CUT.get(key, ""), False)
+            if _REWARD.get(key) in sample:
+                marks += f" [reward {format_value(sample[_REWARD[key]])}]"
+            rows.append(f"    {label:<9}  {excerpt(sample[key])}{marks}")
     say("\n".join(rows))

@@ -49,8 +49,12 @@ def replace_non_finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, str]]:
-    """The samples of `current`, each with `before`: the answer that its prompt got at step 0."""
+def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:
+    """The samples of `current`, each with `before` and `before_cut`, from its prompt's answer at step 0."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
-    before = {sample["prompt"]: sample["answer"] for sample in first}
-    return [sample | {"before": before.get(sample["prompt"], "")} for sample in current["samples"]]
+    before = {
+        each["prompt"]: {"before": each["answer"], "before_cut": each.get("cut", False)}
+        | ({"before_reward": each["reward"]} if "reward" in each else {})
+        for each in first
+    }
+    return [sample | before.get(sample["prompt"], {"before": ""}) for sample in current["samples"]]

@@ -1,5 +1,6 @@
 """The preflight report: what a run is about to train on, as one JSON object and as a few lines."""
 
+import json
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
@@ -15,6 +16,8 @@ from looptrain.data.report import counted
 from looptrain.terminal import say, warn
 
 _SAMPLED_STEPS = 20
+_MANY_REPEATS = 5  # of a row in one epoch
+_NEARLY_ALWAYS = 0.85
 
 
 def preflight(
@@ -24,11 +27,18 @@ def preflight(
     report = asdict(data.report)
     for source, rows in zip(report["sources"], plan.rows_per_epoch, strict=False):
         source["rows_per_epoch"] = rows
+        if rows >= _MANY_REPEATS * source["train_rows"] > 0:
+            report["warnings"].append(
+                f"{source['name']}: its weight repeats each of its {counted(source['train_rows'])} about "
+                f"{round(rows / source['train_rows']):,} times an epoch, so they may be learnt by heart. "
+                "Lower its weight."
+            )
     stop_ids = data.prompting.stop_token_ids
     report |= {
         "model": config.model.name,
         "format": ", ".join(dict.fromkeys(source["format"] for source in report["sources"])),
         "style": data.prompting.style,
+        "template_kwargs": config.model.template_kwargs,
         "max_length": data.max_length,
         "stop_token": data.tokenizer.decode(stop_ids[:1]),
         "steps": plan.total_steps,
@@ -40,7 +50,10 @@ def preflight(
         "fingerprint": data.fingerprint,
         "examples": [_as_marked_text(example, data) for example in _sample_examples(data)],
     }
-    if data.prompting.style != "text" and report["stop_trained"] < 0.5:
+    if config.method.name != "sft":
+        report["method"] = config.method.name
+        report["warnings"] += lopsided(data)
+    if data.prompting.style != "text" and config.method.name != "grpo" and report["stop_trained"] < 0.5:
         report["warnings"].append(
             f"Only {report['stop_trained']:.0%} of the rows train a stop token, "
             "so the model may not learn to stop."
@@ -57,6 +70,24 @@ def preflight(
             "Use [lora], model.quantization or a lower data.max_length."
         )
     return report
+
+
+def lopsided(data: PreparedData) -> list[str]:
+    """A warning where something else than quality tells the good answers from the bad."""
+    chosen, rejected = data.train.by_side("targets").T
+    good, bad, is_pair = int((chosen > 0).sum()), int((rejected > 0).sum()), (chosen > 0) & (rejected > 0)
+    if is_pair.sum() >= 10 and (share := (chosen > rejected)[is_pair].mean()) >= _NEARLY_ALWAYS:
+        return [
+            f"The chosen answer is the longer in {share:.0%} of the pairs, so the model may learn only to "
+            "say more. Add pairs in which it is the shorter, or try simpo, which judges the mean over tokens."
+        ]
+    if max(good, bad) > 2 * min(good, bad):
+        rarer = "desirable" if good < bad else "undesirable"
+        return [
+            f"{good:,} answers are good and {bad:,} are bad. Add some of the rarer kind, or raise "
+            f"method.{rarer}_weight until both kinds weigh about the same."
+        ]
+    return []
 
 
 def print_short(report: dict[str, Any]) -> None:
@@ -78,9 +109,19 @@ def print_short(report: dict[str, Any]) -> None:
 
 def describe_source(source: dict[str, Any]) -> str:
     """One line, such as `faq: 213 rows as prompt_completion (prompt = question, completion = answer)`."""
-    columns = [part if part == name else f"{part} = {name}" for part, name in source["columns"].items()]
+    columns = [
+        part if part == name else f"{part} = {_on_one_line(name)}" for part, name in source["columns"].items()
+    ]
     text = f"{source['name']}: {counted(source['rows'])} as {source['format']}"
-    return text if columns in ([], [source["format"]]) else f"{text} ({', '.join(columns)})"
+    if columns not in ([], [source["format"]]):
+        text += f" ({', '.join(columns)})"
+    settings = {"transform": "through", "commit": "at commit", "split_by": "split by"}
+    return text + "".join(f", {words} {source[key]}" for key, words in settings.items() if source.get(key))
+
+
+def _on_one_line(column: str) -> str:
+    """A column's name, or a template in quotes."""
+    return json.dumps(column, ensure_ascii=False) if "{" in column or "\n" in column else column
 
 
 def gigabytes(count: float) -> str:
@@ -97,22 +138,27 @@ def _prefix_saving(plan: Plan) -> float:
 
 
 def _sample_examples(data: PreparedData) -> list[Example]:
-    """The first training row of each source, and the middle one too if there is only one source."""
-    starts = data.train.starts[:-1].tolist()
+    """Each side of each source's first training row, and of the middle one if there is only one source."""
+    starts = np.unique(data.train.starts)[:-1].tolist()
     rows = starts if len(starts) > 1 else np.unique([0, len(data.train) // 2]).tolist()
-    return [data.train.examples(row)[-1] for row in rows]
+    return [each for row in rows for each in {one.side: one for one in data.train.examples(row)}.values()]
 
 
 def _as_marked_text(example: Example, data: PreparedData) -> dict[str, Any]:
     """The example as pieces of text, each marked as a target or not."""
-    pieces, done, end = [], 0, 0
+
+    def decoded(first: int, last: int) -> str:
+        text: str = data.tokenizer.decode(
+            example.input_ids[first:last].tolist(), clean_up_tokenization_spaces=False
+        )
+        return text.rstrip("\ufffd") if last < len(example) else text
+
+    pieces, before, start = [], 0, 0
     for is_target, run in groupby(example.is_target.tolist()):
-        end += len(list(run))
-        # Decode from the start, since a piece alone can lose its leading space or half of a character.
-        text = data.tokenizer.decode(example.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
-        text = text.rstrip("\ufffd") if end < len(example) else text
-        pieces.append({"text": text[done:], "target": is_target})
-        done = len(text)
+        end = start + len(list(run))
+        # Decode it after the piece before, since a piece alone can lose its leading space.
+        pieces.append({"text": decoded(before, end)[len(decoded(before, start)) :], "target": is_target})
+        before, start = start, end
     source = data.sources[example.source]
     return {
         "source": source,
@@ -120,4 +166,4 @@ def _as_marked_text(example: Example, data: PreparedData) -> dict[str, Any]:
         "tokens": len(example),
         "targets": example.targets,
         "pieces": pieces,
-    }
+    } | ({"side": example.side} if example.side else {})

@@ -1,5 +1,6 @@
 """The preflight report as the page that `looptrain inspect` shows in the terminal."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,12 @@ def page(report: dict[str, Any]) -> Group:
     """Lay out the report that `preflight` built."""
     sections = [("Data", _table(_data_lines(report)))]
     for example in report["examples"]:
-        title = f"{example['source']}, row {example['row']}: {counted(example['tokens'], 'token')}"
+        side = f", {example['side']}" if "side" in example else ""
+        title = f"{example['source']}, row {example['row']}{side}: {counted(example['tokens'], 'token')}"
+        role = "to be replaced by sampled answers," if report.get("method") == "grpo" else "trained"
         sections.append(
             (
-                f"{title}, {example['targets']:,} trained {OPEN}like this{CLOSE}",
+                f"{title}, {example['targets']:,} {role} {OPEN}like this{CLOSE}",
                 _with_targets_marked(example["pieces"]),
             )
         )
@@ -74,7 +77,8 @@ def _data_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     )
     yield (
         "Repeats",
-        f"{counted(report['duplicates'], 'duplicate')}, {counted(report['eval_overlap'])} in both splits",
+        f"{counted(report['duplicates'], 'duplicate')}, "
+        f"{counted(report['eval_overlap'], 'held-out row')} that training gives away",
     )
     share = report["stop_trained"]
     where = "every row" if share == 1 else f"{min(share, 0.999):.1%} of the rows"
@@ -83,6 +87,8 @@ def _data_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _run_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Model", report["model"]
+    if variables := report["template_kwargs"]:
+        yield "Template", ", ".join(f"{name} = {json.dumps(value)}" for name, value in variables.items())
     steps = f"{report['steps']:,} of {counted(report['global_batch_size'])}"
     yield "Steps", f"{steps}; {report['steps_per_epoch']:,} an epoch, {report['warmup_steps']:,} to warm up"
     yield "Prefixes", f"sharing them saves {report['prefix_saving']:.0%} of the tokens"

@@ -1,7 +1,9 @@
 """One self-contained HTML page for one run or several, made from the run folders' files alone."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,8 +13,9 @@ from jinja2 import Environment, PackageLoader
 from looptrain.config.load import dotted
 from looptrain.reporting import charts
 from looptrain.reporting.charts import Chart, Points, Series, downsample
+from looptrain.reporting.comparison import confusion_table, figures_table, remarks
 from looptrain.reporting.history import Line, is_evaluation, read_lines, with_initial_answers
-from looptrain.reporting.text import CHAT_MARKER, format_value
+from looptrain.reporting.text import CHAT_MARKER, format_value, is_share
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json, write_text
@@ -61,6 +64,10 @@ class ReportedRun:
         final = [line for line in lines if line["step"] == self.summary.final_step]
         return (final or lines or [{}])[-1]
 
+    @property
+    def rate_search(self) -> dict[str, Any]:
+        return dict(self.summary.learning.get("rate_search", {}))
+
     def values(self, key: str) -> list[float]:
         """A training metric at each step that has it."""
         return [value for _, value in _points(self.steps, key)]
@@ -73,6 +80,37 @@ def write_report(folders: list[RunFolder], out: Path) -> None:
         names = [str(folder.path) for folder in folders]
     runs = [_read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
     keys = list(dict.fromkeys(key for run in runs for line in run.evaluations for key in line))
+    page = (
+        _templates()
+        .get_template("report.html.jinja")
+        .render(
+            runs=runs,
+            measures=_measures(keys),
+            charts=_charts(runs, keys),
+            plot=charts,
+            data_counts=_DATA_COUNTS,
+            samples=_samples(runs),
+            differing=_differing_settings(runs),
+        )
+    )
+    write_text(out, page)
+
+
+def comparison_html(comparison: dict[str, Any], warnings: Sequence[str] = ()) -> str:
+    """The top of the report, without styles, for a notebook."""
+    macros: Any = _templates().get_template("comparison.html.jinja").module
+    return str(macros.verdict(comparison, warnings))
+
+
+def result_html(status: str, folder: Path, summary: dict[str, Any]) -> str:
+    """Where a run stands, for a notebook."""
+    lines = [f"The run in {folder} has {status} at step {summary.get('step', 0):,}."]
+    comparison, warnings = summary.get("comparison"), summary.get("warnings", [])
+    page = "".join(f"<p>{escape(printable(line))}</p>" for line in lines + ([] if comparison else warnings))
+    return page + (comparison_html(comparison, warnings) if comparison else "")
+
+
+def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("looptrain.reporting", "."),
         autoescape=True,
@@ -81,17 +119,13 @@ def write_report(folders: list[RunFolder], out: Path) -> None:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"figure": format_value, "setting": _setting, "label": _label, "median": median}
-    environment.filters["split_at_markers"] = CHAT_MARKER.split
-    page = environment.get_template("report.html.jinja").render(
-        runs=runs,
-        measures=[key for key in keys if key.startswith("eval/")],
-        charts=_charts(runs, keys),
-        plot=charts,
-        data_counts=_DATA_COUNTS,
-        samples=_samples(runs),
-        differing=_differing_settings(runs),
-    )
-    write_text(out, page)
+    environment.filters |= {each.__name__: each for each in (figures_table, confusion_table, remarks)}
+    environment.filters |= {"split_at_markers": CHAT_MARKER.split, "is_share": _is_share}
+    return environment
+
+
+def _is_share(key: str) -> bool:
+    return is_share(key.removeprefix("eval/"))
 
 
 def _read_run(folder: RunFolder, name: str) -> ReportedRun:
@@ -111,6 +145,13 @@ def _points(lines: list[Line], key: str) -> Points:
     return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
 
 
+def _measures(keys: list[str]) -> list[str]:
+    """The held-out figures. Beside a reward, the loss is only its negative."""
+    return [
+        key for key in keys if key.startswith("eval/") and (key != "eval/loss" or "eval/reward" not in keys)
+    ]
+
+
 def _charts(runs: list[ReportedRun], keys: list[str]) -> list[Chart]:
     def chart(title: str, train_key: str = "", eval_key: str = "") -> Chart:
         series = []
@@ -118,12 +159,15 @@ def _charts(runs: list[ReportedRun], keys: list[str]) -> list[Chart]:
             evaluated = _points(run.evaluations, eval_key)
             series.append(Series(index, downsample(_points(run.steps, train_key)), faint=bool(evaluated)))
             series.append(Series(index, evaluated, has_dots=True))
-        is_percentage = bool(eval_key) and not train_key.startswith("train/loss")
+        is_percentage = _is_share(eval_key)
         return Chart(title, [each for each in series if each.points], is_percentage, from_zero=not eval_key)
 
-    others = [key for key in keys if key.startswith("eval/") and key not in ("eval/loss", "eval/perplexity")]
+    undrawn = "eval/loss", "eval/perplexity", "eval/commonest_share"
+    others = [key for key in keys if key.startswith("eval/") and key not in undrawn]
+    first = "reward" if "train/reward" in keys or "eval/reward" in keys else "loss"
+    others = [key for key in others if key != "eval/reward"]
     all_charts = [
-        chart("Loss: training (line), held out (dots)", "train/loss", "eval/loss"),
+        chart(f"{first.capitalize()}: training (line), held out (dots)", f"train/{first}", f"eval/{first}"),
         *(chart(_label(key), key.replace("eval/", "train/", 1), key) for key in others),
         *(chart(title, key) for key, title in _STEP_CHARTS.items()),
     ]
@@ -149,7 +193,9 @@ def _differing_settings(runs: list[ReportedRun]) -> list[str]:
 def _label(key: str) -> str:
     """A metric's title: `eval/valid_json` becomes "Valid JSON"."""
     measure, _, source = key.removeprefix("eval/").partition("/")
-    return measure.replace("_", " ").capitalize().replace("json", "JSON") + (f": {source}" if source else "")
+    return measure.replace("_", " ").capitalize().replace("json", "JSON").replace(" f1", " F1").replace(
+        "Rouge l", "ROUGE-L"
+    ) + (f": {source}" if source else "")
 
 
 def _setting(value: Any) -> str:

@@ -22,6 +22,8 @@ from looptrain.terminal import is_main_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
 
+_TEXT_KEYS = ("system", "prompt", "completion")
+
 
 class Reporter:
     """Reports a run from `step` on. Every rank has one, but only rank 0's does anything.
@@ -71,7 +73,7 @@ class Reporter:
         ):
             self._track_metrics(line)
 
-    def evaluation(self, line: Line, samples: list[dict[str, str]], worst: list[dict[str, Any]]) -> None:
+    def evaluation(self, line: Line, samples: list[dict[str, Any]], worst: list[dict[str, Any]]) -> None:
         """Report one evaluation: its metrics, its sample answers and the rows with the worst loss."""
         if not self._active:
             return
@@ -121,13 +123,26 @@ class Reporter:
             thread.send(call)
 
 
+class StepRecorder(Reporter):
+    """Reports nothing, and keeps each step's line on every rank. It serves trials, which leave no trace."""
+
+    def __init__(self) -> None:
+        self._active = False
+        self.lines: list[Line] = []
+
+    def step(self, line: Line) -> None:
+        self.lines.append(line)
+
+
 def _tracked_settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:
-    """The settings by dotted name, as a sweep names them. `log.data_text` decides on system prompts."""
+    """The settings by dotted name, as a sweep names them. `log.data_text` decides on those that hold text."""
     settings = dotted(config) | {f"chosen.{name}": choice["value"] for name, choice in choices.items()}
     if not config.log.data_text:
-        settings.pop("data.system", None)
-        for source in settings["data.sources"]:
-            source.pop("system", None)
+        for key in _TEXT_KEYS:
+            settings.pop(f"data.{key}", None)
+            for source in settings.get("data.sources", ()):
+                source.pop(key, None)
+        settings.pop("model.template_kwargs")
     return settings
 
 

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from looptrain.config.schema import SCORES
+
 _EXCERPT_CHARACTERS = 160
 CHAT_MARKER = re.compile(r"(<\|[^<>\s]+\|>)")  # a special token such as <|im_start|>
 
@@ -14,6 +16,30 @@ def format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else str(value)
+
+
+def is_share(name: str) -> bool:
+    """Whether a figure is shown as a percentage. A score of the user's may have any scale."""
+    return name in (
+        *SCORES,
+        "token_accuracy",
+        "commonest_share",
+        "ranked_rightly",
+        "agreement",
+        "rewards/accuracies",
+    )
+
+
+def format_figure(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if is_share(name) else format_value(float(value))
+
+
+def format_change(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:+.1%}" if is_share(name) else f"{value:+.3g}" if abs(value) < 1000 else f"{value:+,.0f}"
 
 
 def excerpt(text: str, *, from_end: bool = False) -> str:

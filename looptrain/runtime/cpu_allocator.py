@@ -8,15 +8,19 @@ import platform
 import psutil
 
 
-def tune_cpu(sharded: bool = False) -> None:
-    """Apply the settings, except any that the user has made. Call it before the first matrix product."""
+def tune_cpu(returns_memory: bool = False) -> None:
+    """Apply the settings, except any that the user has made. Call it before the first matrix product.
+
+    With `returns_memory`, large blocks go back to the system as soon as they are freed.
+    """
     # oneDNN caches a kernel for each shape. Shapes seldom repeat, and the default cache takes hundreds of MB.
     for variable in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(variable, "128")
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     trim_threshold, mapping_threshold, max_mappings = -1, -3, -4  # mallopt's names for its options
-    if sharded:  # return large blocks at once, or FSDP's gathered layers would fragment the heap
+    if returns_memory:  # or FSDP's gathered layers, or an export's tensors, would fragment the heap
+        ctypes.CDLL(None).mallopt(max_mappings, 2**16)  # the default, which training may have changed
         ctypes.CDLL(None).mallopt(mapping_threshold, 2**20)
     else:  # keep freed memory, or each micro-batch would pay for page faults again
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)

@@ -12,6 +12,7 @@ from accelerate.utils import GradientAccumulationPlugin, gather_object
 
 from looptrain.config.schema import TrainConfig, seconds
 from looptrain.errors import InputError, LooptrainError
+from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.device import Choice, Placement, choose, detect
 from looptrain.runtime.launcher import (
     check_launcher_settings,
@@ -45,6 +46,15 @@ def distributed_job(settings: TrainConfig, attention: str = "auto") -> Iterator[
         for state, saved in zip(states, callers, strict=True):
             state.clear()
             state.update(saved)
+
+
+@contextmanager
+def inference_job() -> Iterator["Processes"]:
+    """As `distributed_job`, for a trained model. A GPU that cannot be used only makes that slower."""
+    with distributed_job(TrainConfig(device="cpu" if detect().gpu_fault else "auto")) as processes:
+        if processes.device.type == "cpu":
+            tune_cpu()
+        yield processes
 
 
 class Processes:
@@ -108,6 +118,7 @@ class Processes:
         outcomes = self.all_gather(outcome)
         for outcome in outcomes:
             if isinstance(outcome, LooptrainError):
+                outcome.on_every_rank = True
                 raise outcome
         return outcomes
 

@@ -82,9 +82,17 @@ class StopRequests:
         """Every rank must pass the same duration, so that all of them decide alike."""
         self._longest_step = max(self._longest_step or 0, duration)
 
+    def forget_step_times(self) -> None:
+        self._longest_step = None
+
     def raise_if_requested(self, save_seconds: float = 0) -> None:
         """Raise `Stopped` on every rank if any rank has a reason to stop. A collective."""
-        reason = self._reason(save_seconds)
+        # Each start takes one step at least, or a short limit would never let the run finish.
+        self.raise_before(None if self._longest_step is None else self._longest_step + 2 * save_seconds)
+
+    def raise_before(self, work_seconds: float | None) -> None:
+        """The same, before work that takes this long. With None, the time limit does not count."""
+        reason = self._reason(work_seconds)
         if self._processes.any_rank(reason is not None):
             raise Stopped(next(filter(None, self._processes.all_gather(reason))), on_every_rank=True)
 
@@ -95,18 +103,16 @@ class StopRequests:
         if processes.world_size > 1 and long_steps and processes.any_rank(self._signal is not None):
             self.raise_if_requested()
 
-    def _reason(self, save_seconds: float) -> str | None:
+    def _reason(self, work_seconds: float | None) -> str | None:
         if self._signal:
             return self._signal
         if self._file.exists():
             return "the STOP file"
         if self._launcher is not None and os.getppid() != self._launcher.pid:
             return "the launcher's end"
-        # Each start takes one step at least, or a short limit would never let the run finish.
-        if self._deadline is None or self._longest_step is None:
+        if self._deadline is None or work_seconds is None:
             return None
-        out_of_time = time.time() + self._longest_step + 2 * save_seconds > self._deadline
-        return "train.time_limit" if out_of_time else None
+        return "train.time_limit" if time.time() + work_seconds > self._deadline else None
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # With several processes, the launcher forwards a second Ctrl-C as SIGTERM.

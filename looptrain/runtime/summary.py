@@ -48,8 +48,16 @@ class Summary(BaseModel):
     last_eval: Metrics | None = None
 
     # Known once final/ is written.
+    verdict: str | None = None
+    comparison: dict[str, Any] | None = None  # with step 0, in the form that `eval --json` prints
+    warnings: list[str] = []  # that the run got worse, overfitted or skipped most steps
     final_step: int | None = None
     final_files: dict[str, str] | None = None  # each file's SHA-256
+
+    @property
+    def packs_experts(self) -> bool:
+        """Whether 4-bit quantization covers this run's fused experts. The first release left them out."""
+        return not self.choices or "experts" in self.choices
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True)
@@ -97,6 +105,9 @@ class SummaryFile:
 
     def record_status(self, status: Status, progress: Progress | None, error: str | None = None) -> None:
         self._update(status=status, error=error, **dict(progress or {}))
+
+    def record_verdict(self, comparison: dict[str, Any] | None, warnings: list[str]) -> None:
+        self._update(verdict=comparison and comparison["verdict"], comparison=comparison, warnings=warnings)
 
     def record_final(self, step: int, files: dict[str, str]) -> None:
         self._update(final_step=step, final_files=files)

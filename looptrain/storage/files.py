@@ -44,10 +44,20 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace the file atomically, once its new content is on the disk."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_file(path) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a draft's path. When the block ends, the draft is flushed and replaces the file."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")  # several ranks may write at once
     try:
-        draft.write_text(text, encoding="utf-8", newline="\n")
+        yield draft
         flush(draft)
         move(draft, path)
     finally:

@@ -3,9 +3,11 @@
 import warnings
 
 import numpy as np
+from torch.nn.parallel import DistributedDataParallel
 
 from looptrain.batching.collators import collate
 from looptrain.data.example import Example
+from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import Processes
 
@@ -17,6 +19,9 @@ def wrap_in_ddp(policy: Policy, processes: Processes, has_unused_weights: bool) 
     if processes.world_size == 1 or processes.is_sharded:
         return
     processes.ddp_options.find_unused_parameters = has_unused_weights
+    # DDP would overwrite these with rank 0's, which cannot be done. Every rank has loaded the same ones.
+    packed = [name for name, weight in policy.named_parameters() if isinstance(weight, FourBitTensor)]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(policy, packed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="`broadcast_buffers`")  # Accelerate lacks its new name
         policy.use_ddp(processes.accelerator.prepare_model(policy))

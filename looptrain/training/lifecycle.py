@@ -7,15 +7,21 @@ from pathlib import Path
 from looptrain.checkpoint.final import load_best_weights, write_final
 from looptrain.checkpoint.load import checkpoint_path
 from looptrain.checkpoint.state import TrainingState
-from looptrain.export.card import write_card
+from looptrain.errors import InputError, LooptrainError, cause_of
+from looptrain.export.card import write_card_of
+from looptrain.inference.predictions import predict_cases, write_predictions
+from looptrain.model.base import Base
+from looptrain.model.identity import changes_since
 from looptrain.reporting.report import write_report
 from looptrain.reporting.reporter import Reporter
+from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped
 from looptrain.runtime.summary import Status
 from looptrain.storage.files import read_json
 from looptrain.terminal import say, warn
+from looptrain.training.conclusion import record_verdict
 from looptrain.training.run import Run
 
 
@@ -69,27 +75,33 @@ def saving_on_interruption(run: Run, folder: RunFolder) -> Iterator[None]:
         except Stopped:
             run.save()
             raise
+        except LooptrainError as error:  # such as a reward's; sharded weights can be saved only together
+            if error.on_every_rank and run.processes.is_sharded and run.state.step:
+                run.save()
+            raise
     except Exception as error:
         if _may_write(folder, run.state, run.processes):
             _save_after_failure(run, error)
         raise
 
 
-def save_result(run: Run, folder: RunFolder) -> None:
+def save_result(run: Run, folder: RunFolder, base: Base) -> None:
     """Write final/ from the last step's weights, or from the best step's with `patience`. A collective."""
     config, state, model, processes = run.config, run.state, run.policy.model, run.processes
     processes.barrier()  # rank 0 may still be flushing the last checkpoint
     step = state.step
     if config.eval.patience:
         step = load_best_weights(model, state.best_step, state.step, run.checkpoints.folder, processes)
+    if config.lora is None:
+        processes.on_main(lambda: _refuse_changed_base(folder, base, config.model.name))
+    _record_predictions(run, folder)
+    record_verdict(run, folder, step)
 
     def add_card(draft: Path) -> None:
         summary = folder.read_summary().model_copy(update={**state.progress(), "final_step": step})
-        write_card(draft, config, summary, read_json(folder.preflight))
+        write_card_of(draft, config, summary, folder, base, model)
 
-    if hashes := write_final(
-        folder.final, model, run.data, bool(config.model.added_tokens), add_card, processes
-    ):
+    if hashes := write_final(folder.final, model, base, config.model, run.data, add_card, processes):
         folder.summary.record_status("running", state.progress())
         folder.summary.record_final(step, hashes)
 
@@ -99,6 +111,38 @@ def try_to_write_report(folder: RunFolder) -> None:
         write_report([folder], folder.report)
     except OSError as error:
         warn(f"{folder.report} could not be written: {error.strerror}")
+
+
+def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
+    """A full fine-tune's final/ takes its layout, and any towers, from the base's files."""
+    try:
+        changes = changes_since(folder.read_summary().learning, base)
+    except (OSError, ValueError):
+        changes = ["its files are gone"]
+    if changes:
+        raise InputError(
+            f"model.name: {name} has changed during training: {'; '.join(changes)}. The last step is saved. "
+            "Put the original back, and run the same command again."
+        )
+
+
+def _record_predictions(run: Run, folder: RunFolder) -> None:
+    """Store what the weights that become final/ predict, for checking exports. A collective."""
+    processes = run.processes
+    rows = processes.on_main(lambda: read_json(folder.prompts))
+    if not processes.is_main and not processes.is_sharded:
+        return
+    try:
+        cases = run.policy.eval().call_model(lambda model: predict_cases(model, rows))
+    except Exception as error:
+        # The model's own attention can need more memory than the tree's. No fault here may cost the result.
+        run.policy.recover_from_exception()
+        folder.predictions.unlink(missing_ok=True)
+        cause = "out of memory" if is_out_of_memory(error) else cause_of(error)
+        warn(f"{cause}: the model's predictions are not stored, so exports are compared with final/.")
+        return
+    if processes.is_main:
+        write_predictions(folder.predictions, cases)
 
 
 def _save_after_failure(run: Run, error: Exception) -> None:

@@ -12,6 +12,7 @@ from looptrain.checkpoint.save import CheckpointWriter
 from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.evaluation.evaluate import Evaluator
 from looptrain.methods.method import Method
 from looptrain.model.policy import Policy
 from looptrain.reporting.reporter import Reporter
@@ -31,6 +32,8 @@ class Run:
     policy: Policy
     weights: list[Parameter]  # the trained ones, listed once since a walk over the model is slow
     optimizers: list[Optimizer]
+    learning_rate: float  # the peak
+    evaluator: Evaluator
     memory: MemoryBudget
     checkpoints: CheckpointWriter
     reporter: Reporter

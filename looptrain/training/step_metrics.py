@@ -10,8 +10,8 @@ import torch
 
 from looptrain.batching.collators import Batch
 from looptrain.batching.step import Step
-from looptrain.methods.method import Loss, Method
-from looptrain.methods.metrics import GroupMetrics, logged_means, mean, metrics_by_group
+from looptrain.methods.method import GroupMetrics, Loss, Method
+from looptrain.methods.metrics import logged_means, mean, metrics_by_group
 from looptrain.runtime.memory import memory_in_use
 from looptrain.runtime.processes import Processes
 
@@ -41,6 +41,9 @@ class StepMetrics:
     ) -> dict[str, Any]:
         """The step's line of metrics.jsonl. Its speed counts the time up to this call."""
         means, (current, peak) = logged_means("train", self.groups, method, sources), memory_in_use(device)
+        if means["train/loss"]:  # terms that needed no work are zero, and count too
+            means["train/loss"] *= sum(group.count for group in self.groups) / self.step.denominator
+        means |= {f"train/{name}": value for name, value in self.step.metrics.items()}
         return {
             "step": self.step.number,
             "epoch": self.step.epoch,

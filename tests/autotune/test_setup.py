@@ -41,7 +41,7 @@ def test_a_fast_path_that_raises_is_a_warning_and_the_tree_stays(tiny_run, monke
 
 
 def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys):
-    result = looptrain.train(tiny_run(ONE_STEP, {"model.name": str(tiny_model("lfm2"))}))
+    result = looptrain.train(tiny_run(ONE_STEP, {"model.name": str(tiny_model("bloom"))}))
     assert list(result.summary["fallbacks"]) == ["tree packing", "flat packing"]
     assert "warning: tree packing is off" in capsys.readouterr().err
 
@@ -50,7 +50,7 @@ def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys
     "where", ["looptrain.model.assemble.load_model", "looptrain.model.policy.chunked_loss"]
 )
 def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monkeypatch, where):
-    monkeypatch.setattr(where, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(where, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(
         looptrain.InputError, match=r'does not fit on cpu\. To fit: use \[lora\] with .*"nf4"'
     ):

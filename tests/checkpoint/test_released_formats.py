@@ -3,11 +3,22 @@
 import json
 import shutil
 
+import peft
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import looptrain
+from looptrain.checkpoint.shards import read_shards, write_shard
+from looptrain.compat import lack
+from looptrain.config.schema import LoraConfig, ModelConfig
+from looptrain.model import assemble
+from looptrain.model.base import find_base
+from looptrain.model.load import load_model
+from looptrain.model.lora import add_adapter
 from looptrain.runtime.summary import FORMAT_VERSION
-from tests.runs import ROOT, curve
+from tests.reference import branching_examples, summed_loss
+from tests.runs import LORA, ROOT, curve, final_weights
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -17,3 +28,47 @@ def test_a_stored_run_resumes(version, tmp_path, monkeypatch, capsys):
     assert "Resuming from run/checkpoints/step-3" in capsys.readouterr().err
     for key, expected in json.loads((tmp_path / "stored/expected.json").read_text()).items():
         assert curve(result.output_dir, key) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("is_adapter", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma3"])
+def test_a_multimodal_checkpoint_of_the_first_release_loads(tiny_model, tmp_path, architecture, is_adapter):
+    """That release used Transformers' causal class, which renames Qwen3.5 and keeps Gemma's tower."""
+    settings = ModelConfig(name=str(tiny_model(architecture)))
+    old = AutoModelForCausalLM.from_pretrained(settings.name)
+    new = load_model(find_base(settings), settings, "eager", torch.float32, torch.device("cpu"))
+    if is_adapter:
+        old = peft.get_peft_model(old, peft.LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj"]))
+        new = add_adapter(new, LoraConfig(rank=4, targets=["q_proj"]), [])
+    optimizers = [torch.optim.AdamW(each.parameters(), 0.01) for each in (old, new)]
+
+    def step(model, optimizer):
+        loss = summed_loss(model, branching_examples())
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    step(old, optimizers[0])
+    _, scalars = write_shard(tmp_path / "shard", old, optimizers[:1])
+    read_shards([tmp_path / "shard"], new, optimizers[1:], scalars)
+    for _ in range(2):
+        assert step(new, optimizers[1]) == pytest.approx(step(old, optimizers[0]), rel=1e-4)
+
+
+@pytest.mark.skipif(bool(lack("", "peft", "0.22")), reason="older versions do not reach these experts")
+def test_experts_that_all_linear_reached_in_the_first_release_stay_adapted(tiny_run, tiny_model, monkeypatch):
+    config = tiny_run(LORA, {"model.name": str(tiny_model("qwen3_next")), "checkpoint.every": 2})
+    with monkeypatch.context() as released:
+        released.setattr(
+            assemble, "add_adapter", lambda *given: add_adapter(*given[:3], as_first_release=True)
+        )
+        whole = looptrain.train(config)
+    weights = final_weights(whole.output_dir)
+    start = {"train.init_from": str(whole.output_dir / "checkpoints/step-4"), "train.max_steps": 1}
+    further = looptrain.train(tiny_run(LORA, {"model.name": config.model.name}, start, name="further"))
+    assert final_weights(further.output_dir).keys() == weights.keys()
+    shutil.rmtree(whole.final)
+    shutil.rmtree(whole.output_dir / "checkpoints/step-5")
+    resumed = final_weights(looptrain.train(config).output_dir)
+    assert any(".experts." in name for name in weights) and resumed.keys() == weights.keys()
+    assert all(torch.equal(resumed[name], weights[name]) for name in weights)

@@ -335,7 +335,7 @@ def test_a_failed_export_needs_no_checkpoint_and_no_training(tiny_run, tmp_path,
 
     exported, run = LORA | {"export.formats": ["merged"], "train.max_steps": 2}, tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(looptrain.LooptrainError, match="No space left"):
-        patch.setattr("looptrain.export.formats.save_merged", fill)
+        patch.setattr("looptrain.export.formats.write_merged", fill)
         looptrain.train(tiny_run(exported))
     shutil.rmtree(run / "checkpoints")
     before = contents(run / "final"), (run / "metrics.jsonl").read_bytes()

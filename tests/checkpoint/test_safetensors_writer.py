@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from looptrain.checkpoint import safetensors_writer as tensor_file
+from looptrain.model.stored.header import DTYPES
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
@@ -15,7 +16,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 def test_the_library_reads_back_every_type_and_shape(tmp_path, monkeypatch, device):
     monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 10)
     values = torch.arange(15.0, device=device).reshape(3, 5)
-    tensors = {str(dtype): values.to(dtype) for dtype in reversed(tensor_file._DTYPE_NAMES)}
+    tensors = {str(dtype): values.to(dtype) for dtype in reversed(DTYPES.values())}
     tensors |= {
         "scalar": values[1, 2],
         "no rows": values[:0],

@@ -37,7 +37,9 @@ def test_a_marker_that_vanishes_does_not_fail_a_save(tmp_path, monkeypatch):
 
 
 def test_markers_are_no_part_of_the_result(tiny_run, monkeypatch):
-    monkeypatch.setattr("looptrain.training.lifecycle.write_card", lambda draft, *_: mark(draft))
+    monkeypatch.setattr(
+        "looptrain.training.lifecycle.write_card_of", lambda draft, *_, **options: mark(draft)
+    )
     result = looptrain.train(tiny_run(LORA, {"train.max_steps": 1}))
     folder, hashes = RunFolder(result.output_dir), result.summary["final_files"]
     assert "adapter_model.safetensors" in hashes and not set(MARKERS) & set(hashes)

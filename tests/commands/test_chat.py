@@ -1,17 +1,26 @@
 import importlib.util
 import io
+import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from looptrain.cli import main
 from looptrain.commands import chat
+from looptrain.inference.prompter import Prompter
+from looptrain.inference.result import read_format
+from looptrain.inference.sampler import Sampler
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import read_json
-from tests.tiny import make_tokenizer, write_jsonl
+from tests.data.bench import chat as chat_row
+from tests.export.runs import finished_run
+from tests.tiny import TEMPLATE, make_tokenizer, write_jsonl
+from tests.tool_rows import tool
 
 ANSWER = "Blue \x1b[0m é"
+TOOL = tool("f", "Gives é.", [])
 STYLES = {
     "chat": ({"prompt": "Colour?", "completion": ANSWER}, ["--data.system=Be brief."]),
     "completion": (
@@ -19,6 +28,7 @@ STYLES = {
         ["--model.chat_template=none", "--data.separator=>>"],
     ),
     "spaced": ({"prompt": "Colour?", "completion": f" {ANSWER}"}, ["--model.chat_template=none"]),
+    "tools": (chat_row("Colour?", ANSWER, tools=[TOOL]), []),
     "text": ({"text": f"Colour?{ANSWER}"}, []),
 }
 PRINTED = "Blue \\x1b[0m é\n"
@@ -47,13 +57,13 @@ def trained(tmp_path_factory, tiny_model):
 @pytest.fixture
 def prompts(monkeypatch):
     """The prompts that reach the model."""
-    seen, real = [], chat.generate
+    seen, real = [], Sampler.answer
 
-    def generate(model, batch, *rest):
+    def answer(model, batch, *rest, **options):
         seen.append(batch[0])
-        return real(model, batch, *rest)
+        return real(model, batch, *rest, **options)
 
-    monkeypatch.setattr(chat, "generate", generate)
+    monkeypatch.setattr(Sampler, "answer", answer)
     return seen
 
 
@@ -64,7 +74,7 @@ def converse(run, lines, monkeypatch, capsys, *options):
     return capsys.readouterr()
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", [style for style in STYLES if style != "tools"])
 def test_one_prompt_is_asked_as_in_training_and_only_the_reply_is_printed(trained, prompts, capsys, style):
     run = trained(style)
     capsys.readouterr()
@@ -119,3 +129,76 @@ def test_a_full_context_drops_old_turns_and_survives_a_long_message(trained, pro
 def test_bad_options(trained, capsys, option):
     assert main(["chat", trained("text"), "--prompt=Colour?", option]) == 2
     assert option.partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("saved", "encoding"),
+    [([TOOL], "utf-8"), ([TOOL["function"]], "utf-16"), ({"tools": [TOOL]}, "utf-8-sig"), (TOOL, "utf-8")],
+)
+def test_tools_are_sent_as_in_training(trained, prompts, tmp_path, capsys, saved, encoding):
+    run = trained("tools")
+    (tmp_path / "tools.json").write_text(json.dumps(saved, indent=2, ensure_ascii=False), encoding=encoding)
+    capsys.readouterr()
+    assert main(["chat", run, "--prompt=Colour?", f"--tools={tmp_path / 'tools.json'}"]) == 0
+    assert capsys.readouterr().out == PRINTED
+    assert prompts == [read_json(RunFolder.existing(run).prompts)[0]["prompt"]]
+
+
+def test_a_tools_result_goes_back_to_the_model(trained, prompts, tmp_path, monkeypatch, capsys):
+    file = write_jsonl(tmp_path / "tools.jsonl", [TOOL, {"name": "g"}])
+    converse(trained("tools"), ["Colour?", "/result 42"], monkeypatch, capsys, f"--tools={file}")
+    last = make_tokenizer().decode(prompts[-1])
+    assert '{"name": "g"}' in last and "user\n<tool_response>\n42\n</tool_response>" in last
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot be read"),
+        (b"", "holds no tool"),
+        (b'[{"name": "f"},\n oops]', "line 2: not valid JSON"),
+        (b'[{"description": "d"}]', "has no name"),
+        (b"7", "has no name"),
+        (bytes(range(256)) * 4 + bytes(200), "Save it as UTF-8"),
+    ],
+    ids=["missing", "empty", "broken", "nameless", "number", "binary"],
+)
+def test_a_bad_tools_file_is_named(trained, tmp_path, capsys, content, message):
+    run, file = trained("tools"), tmp_path / "tools.json"
+    if content is not None:
+        file.write_bytes(content)
+    capsys.readouterr()
+    assert main(["chat", run, "--prompt=Colour?", f"--tools={file}"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert str(file) in line and message in line and "data.encoding" not in line
+
+
+def test_a_tool_that_the_template_refuses_is_named(tmp_path, tiny_model, capsys):
+    picky = "{% if tools and not tools[0].function.description %}{{ raise_exception('vague') }}{% endif %}"
+    run, _ = finished_run(tmp_path / "run", tiny_model(template=picky + "{{ tools }}" + TEMPLATE))
+    file = write_jsonl(tmp_path / "t.json", [{"name": "f"}])
+    assert main(["chat", str(run.path), "--prompt=a", f"--tools={file}"]) == 2
+    assert f"{file}: the chat template rejects it (vague). Give each" in capsys.readouterr().err
+
+
+def test_tools_need_a_chat_model(trained, tmp_path, capsys):
+    assert main(["chat", trained("text"), f"--tools={write_jsonl(tmp_path / 't.json', [TOOL])}"]) == 2
+    assert "leave --tools out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [
+        ("gemma4", "<|tool_call>call:f{on:true}<tool_call|>"),
+        ("gptoss", ' to=functions.f<|channel|>commentary json<|message|>{"on": true}'),
+    ],
+)
+def test_a_result_follows_a_call_where_the_template_needs_it_parsed(trained, template, call):
+    source = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja"
+    known = read_format(RunFolder.existing(trained("tools")))
+    prompter = Prompter(replace(known, tokenizer=make_tokenizer(source.read_text(encoding="utf-8"))), [])
+    turns = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": call}]
+    result = {"role": "tool", "content": "42"}
+    turns = chat._ready_for(result, turns, prompter, [TOOL])
+    prompt = make_tokenizer().decode(prompter.chat_tokens([*turns, result], None, [TOOL]))
+    assert "true" in prompt.partition("42")[0].partition("Colour?")[2] and "42" in prompt

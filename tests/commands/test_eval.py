@@ -1,14 +1,17 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.cli import main
 from tests.reference import summed_loss
-from tests.runs import LORA, curve, planned
-from tests.tiny import save_model, sums, write_jsonl
+from tests.runs import LORA, curve, planned, settings, summary
+from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
 
 SHORT = {"eval.max_new_tokens": 4}
 
@@ -34,7 +37,8 @@ def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method,
     gradient = np.array([1, -mean]) / targets.mean()
     error = np.sqrt(gradient @ np.cov(losses, targets) @ gradient / len(held_out))
     assert figures["base"]["scores"]["loss"]["interval"] == pytest.approx(
-        [mean - 1.96 * error, mean + 1.96 * error], rel=1e-4
+        [mean - 2.7764 * error, mean + 2.7764 * error],  # Student's quantile for 5 rows
+        rel=1e-4,
     )
 
 
@@ -53,6 +57,19 @@ def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     assert main(["eval", folder, "--data", str(other), "--scores"]) == 0
 
 
+def test_a_files_rows_are_all_accounted_for_and_never_overwritten(tiny_run, sums_file, tmp_path, capsys):
+    folder = looptrain.train(tiny_run(LORA, SHORT)).output_dir
+    model, rows, quick = looptrain.load(folder), sums(23), {"scores": [], "forgetting": False}
+    held_out = [rows[each["row"] - 1] for each in model.evaluate(**quick).row_results]
+    [lost] = model.evaluate([*held_out, {"prompt": "Why?", "completion": ""}], **quick)["warnings"]
+    assert lost.startswith("Not measured (") and lost.endswith("1 row (row 6).")
+    assert model.evaluate(rows, **quick)["warnings"][0].startswith("18 of these rows were also trained on")
+    file = write_jsonl(tmp_path / "test.jsonl", held_out)
+    for out in file, sums_file:
+        assert main(["eval", str(folder), "--data", str(file), "--out", str(out)]) == 2
+    assert capsys.readouterr().err.count("is a file that is read") == 2
+
+
 def test_a_run_with_relative_paths_opens_from_another_folder(tiny_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save_model(tmp_path / "base")
@@ -64,3 +81,82 @@ def test_a_run_with_relative_paths_opens_from_another_folder(tiny_run, tmp_path,
         curve(".", "eval/loss")[-1], rel=1e-5
     )
     assert len({file.stat().st_mode for file in (tmp_path / "run/final").iterdir()}) == 1
+
+
+@pytest.fixture(scope="module")
+def two_runs(tiny_model, tmp_path_factory):
+    """On the same 21 held-out rows, and the second trained faster."""
+    folder = tmp_path_factory.mktemp("runs")
+    data = write_jsonl(folder / "rows.jsonl", sums(60))
+    changes = [LORA | SHORT | {"data.eval_size": 21, "train.learning_rate": rate} for rate in (2e-5, 5e-3)]
+    configs = [
+        settings(tiny_model(), data, folder / name, own) for name, own in zip("ab", changes, strict=True)
+    ]
+    return [str(looptrain.train(config).output_dir) for config in configs]
+
+
+def evaluated(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["eval", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_when_every_row_improves_the_verdict_is_better_though_the_intervals_overlap(
+    two_runs, tmp_path, capsys
+):
+    figures = evaluated(capsys, two_runs[0], "--out", tmp_path / "rows.jsonl")
+    change, base, tuned = figures["difference"]["loss"], figures["base"], figures["tuned"]
+    assert tuned["scores"]["loss"]["interval"][1] > base["scores"]["loss"]["interval"][0]
+    assert (figures["verdict"], change["improved"], change["count"]) == ("better", 21, 21)
+    assert change["value"] == pytest.approx(tuned["loss"] - base["loss"]) and change["interval"][1] < 0
+    assert summary(two_runs[0])["comparison"]["difference"]["loss"]["interval"] == pytest.approx(
+        change["interval"], rel=1e-3
+    )
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert len(rows) == 21 and all(row["loss"] < row["base_loss"] and row["cut"] for row in rows)
+    assert figures["worst"][0] == max(rows, key=lambda row: row["loss"])
+    assert f"What is {rows[0]['row'] - 1} plus" in rows[0]["prompt"]
+
+
+def test_two_runs_are_compared_and_a_run_never_beats_itself(two_runs, capsys):
+    slow, fast = two_runs
+    figures = evaluated(capsys, slow, fast, "--scores")
+    gap = curve(fast, "eval/loss")[-1] - curve(slow, "eval/loss")[-1]
+    assert (figures["verdict"], figures["runs"]) == ("better", two_runs)
+    assert figures["difference"]["loss"]["value"] == pytest.approx(gap, rel=1e-3)
+    assert evaluated(capsys, fast, slow, "--scores")["verdict"] == "worse"
+    assert evaluated(capsys, slow, slow)["verdict"] == "no change"
+    few = evaluated(capsys, slow, fast, "--limit", 3)
+    assert (few["verdict"], few["rows"], few["difference"]["stops"]["count"]) == (
+        "too few rows to tell",
+        3,
+        3,
+    )
+
+
+def test_runs_with_other_splits_are_compared_only_on_rows_that_neither_trained(two_runs, tiny_run, capsys):
+    data = {"data.path": str(Path(two_runs[0]).parent / "rows.jsonl"), "train.seed": 1, "data.eval_size": 21}
+    configs = [tiny_run(LORA, data, {"train.seed": 42}), tiny_run(LORA, data)]
+    common = set.intersection(*({each.row for each in planned(config)[1]} for config in configs))
+    figures = evaluated(capsys, two_runs[0], looptrain.train(configs[1]).output_dir, "--scores")
+    assert 0 < figures["rows"] == len(common) < 21 and "in common" in figures["notes"][0]
+
+
+def test_forgetting_is_the_change_in_loss_and_the_divergence_on_general_text(two_runs, tmp_path, capsys):
+    texts = ["The sea is calm tonight, and the tide is full.", "Nothing will come of nothing: speak again."]
+    file = write_jsonl(tmp_path / "general.jsonl", [{"text": text} for text in texts])
+    found = evaluated(capsys, two_runs[1], "--scores", "--general", file)["forgetting"]
+    model = AutoPeftModelForCausalLM.from_pretrained(Path(two_runs[1], "final"))
+    changes, divergences = [], []
+    for text in texts:
+        ids = torch.tensor([make_tokenizer().encode(text + "<|im_end|>")])
+        half = ids.shape[1] // 2
+        with torch.no_grad():
+            tuned = model(ids).logits[0, half - 1 : -1].log_softmax(-1)
+            with model.disable_adapter():
+                base = model(ids).logits[0, half - 1 : -1].log_softmax(-1)
+        changes.append((base - tuned).gather(1, ids[0, half:, None]))
+        divergences.append((base.exp() * (base - tuned)).sum(-1))
+    assert found["loss"]["value"] == pytest.approx(float(torch.cat(changes).mean()), rel=1e-3)
+    assert found["divergence"]["value"] == pytest.approx(float(torch.cat(divergences).mean()), rel=0.02)
+    assert evaluated(capsys, two_runs[1], "--scores")["forgetting"]["loss"]["count"] == 24

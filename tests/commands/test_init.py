@@ -4,8 +4,11 @@ import pytest
 
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.cli import main
-from looptrain.commands import init
+from looptrain.commands import init, init_settings
 from looptrain.config.load import load_config
+from looptrain.data import source_records
+from looptrain.data.prepare import prepare_data
+from tests.data.bench import chat, exchanges
 from tests.tiny import sums, write_jsonl
 
 
@@ -18,10 +21,13 @@ def test_the_printed_command_trains(tmp_path, tiny_model, capsys):
     data = write_jsonl(tmp_path / "it's my 数据.jsonl", sums(40))
     (tmp_path / "runs/my run").mkdir(parents=True)
     assert main(["init", data.name, "--model", str(tiny_model()), "--out", "my run.toml"]) == 0
-    words = shlex.split(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert "Training should take roughly 1 minute on this" in printed.err
+    words = shlex.split(printed.out)
     assert words == ["accelerate", "launch", "-m", "looptrain", "--config", "my run.toml"]
     config = load_config("my run.toml")
     assert (config.data.eval_size, config.data.max_length, config.model.quantization) == (4, 256, "none")
+    assert config.train.learning_rate == "auto"
     assert main([*words[4:], "--train.max_steps=2", "--log.trackers=[]", "--eval.samples=0"]) == 0
     assert (tmp_path / "runs/my run-2/final/adapter_config.json").exists()
 
@@ -52,7 +58,7 @@ def test_short_memory_quantizes_then_shortens_then_refuses(tmp_path, tiny_model,
             needed.append(estimate_memory(*arguments)["needed_bytes"])
             return {"needed_bytes": needed[-1], "available_bytes": available, "device": "cpu"}
 
-        monkeypatch.setattr(init, "estimate_memory", on_this_machine)
+        monkeypatch.setattr(init_settings, "estimate_memory", on_this_machine)
         if main([*command, "--out", out]) == 0:
             return load_config(out).model.quantization, load_config(out).data.max_length
 
@@ -65,7 +71,10 @@ def test_short_memory_quantizes_then_shortens_then_refuses(tmp_path, tiny_model,
 
 def test_bad_data_writes_nothing_and_says_how_to_go_on(tmp_path, tiny_model, capsys):
     write_jsonl(tmp_path / "odd.jsonl", [{"left": f"a{n}", "right": "b", "middle": "c"} for n in range(9)])
-    for name, remedy in (("odd.jsonl", 'path = "odd.jsonl"'), ("absent.jsonl", "absent.jsonl")):
+    for name, remedy in (
+        ("odd.jsonl", "--columns prompt=left,completion=right"),
+        ("absent.jsonl", "absent.jsonl"),
+    ):
         assert main(["init", name, "--model", str(tiny_model())]) == 2
         assert remedy in capsys.readouterr().err
     assert not list(tmp_path.glob("*.toml"))
@@ -76,3 +85,42 @@ def test_bad_data_writes_nothing_and_says_how_to_go_on(tmp_path, tiny_model, cap
 )
 def test_the_default_model_follows_the_machine(device, gigabytes, size):
     assert size in init.default_model(device, gigabytes * 2**30)
+
+
+def written(name):
+    config = load_config(name)
+    return config, prepare_data(config, config.model.name, 512)
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("question,A,B,correct\nLoop?,bowline,hitch,A\n", ("Loop?\nA. bowline\nB. hitch", "A")),
+        ('"it\'s, asked",$aid\nIs it a loop?,It is one.\n', ("Is it a loop?", "It is one.")),
+    ],
+)
+def test_the_flags_that_it_offers_write_the_config(tmp_path, tiny_model, capsys, table, expected):
+    (tmp_path / "quiz.csv").write_text(table)
+    command = ["init", "quiz.csv", "--model", str(tiny_model())]
+    assert main(command) == 2
+    flags = capsys.readouterr().err.partition("run init again with:\n")[2].splitlines()[0]
+    assert main([*command, *shlex.split(flags)]) == 0
+    assert exchanges(written("quiz.toml")[1]) == [expected]
+
+
+@pytest.mark.parametrize("answers", [1, 3])
+def test_it_writes_split_by_only_where_rows_share_prompts(tmp_path, tiny_model, answers):
+    write_jsonl(
+        tmp_path / "boats.jsonl",
+        [chat(f"Boat {n}?", f"Pier {k}.") for n in range(30) for k in range(answers)],
+    )
+    assert main(["init", "boats.jsonl", "--model", str(tiny_model())]) == 0
+    config, data = written("boats.toml")
+    assert config.data.split_by == ("prompt" if answers > 1 else None) and not data.report.eval_overlap
+
+
+def test_it_reads_a_sample_and_says_so(tmp_path, tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(source_records, "SAMPLE_ROWS", 50)
+    write_jsonl(tmp_path / "many.jsonl", [*sums(200), {"messages": "broken, and never read"}])
+    assert main(["init", "many.jsonl", "--model", str(tiny_model())]) == 0
+    assert "This comes from a sample: the first 50 rows" in capsys.readouterr().err

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -89,3 +91,40 @@ def test_a_dump_never_replaces_a_file_of_a_folder_or_a_glob(inspect, tmp_path, p
     before = (file := write_jsonl(tmp_path / "set/a.jsonl", sums(3))).read_bytes()
     assert "overwrite" in inspect(tmp_path / pattern, "--dump", file, code=2)
     assert file.read_bytes() == before
+
+
+def test_an_id_beyond_the_vocabulary_is_named_with_its_row_here_and_in_training(inspect, tmp_path, capsys):
+    rows = [{"input_ids": [5, 6, 7]}, {"input_ids": [5, 9000, 7]}]
+    assert "rows.jsonl, row 2: it holds token id 9000" in inspect(rows, code=2)
+    assert main(["--config", str(tmp_path / "run.toml"), f"--train.output_dir={tmp_path / 'run'}"]) == 2
+    assert "rows.jsonl, row 2: it holds token id 9000" in capsys.readouterr().err
+
+
+def test_a_weight_that_repeats_a_few_rows_is_warned_of(tiny_model, tmp_path, capsys):
+    paths = [
+        write_jsonl(tmp_path / f"{name}.jsonl", sums(count)) for name, count in (("few", 4), ("many", 96))
+    ]
+    sources = "".join(f"[[data.sources]]\npath = '{path}'\nweight = 1\n" for path in paths)
+    (tmp_path / "run.toml").write_text(f"[model]\nname = '{tiny_model()}'\n[data]\neval_size = 0\n{sources}")
+    assert main(["inspect", "--config", str(tmp_path / "run.toml"), "--json"]) == 0
+    warnings = json.loads(capsys.readouterr().out)["warnings"]
+    assert any("few: its weight repeats each of its 4 rows about 12 times" in each for each in warnings)
+
+
+def test_the_page_shows_how_the_rows_were_read(inspect, tmp_path):
+    (tmp_path / "prep.py").write_text("def rows(row): return row")
+    flags = [
+        "--data.prompt=Say {prompt}",
+        f"--data.transform={tmp_path}/prep.py:rows",
+        "--data.split_by=prompt",
+    ]
+    page = "".join(inspect(sums(9), *flags).split())  # lines may wrap anywhere
+    assert all(text in page for text in ("Say{prompt}", "prep.py:rows", "splitbyprompt"))
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(inspect, tmp_path):
+    inspect(sums(9))
+    command = [sys.executable, "-m", "looptrain", "inspect", "--config", tmp_path / "run.toml", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "Error" not in process.stderr.read()

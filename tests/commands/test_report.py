@@ -88,6 +88,15 @@ def test_one_run(tmp_path):
     assert re.search("Held-out loss +1 ", page.text["results"]) and "answer 3" in page.text["generations"]
 
 
+def test_only_an_answer_that_was_cut_is_marked(tmp_path):
+    reporter = open_reporter(tmp_path)
+    for step, answer in enumerate(["on and on", "done"]):
+        sample = {"prompt": "p", "reference": "r", "answer": answer, "cut": not step}
+        reporter.evaluation({"step": step, "eval/loss": 1.0}, [sample], [])
+    text = report(tmp_path, out=tmp_path / "page.html").text["generations"]
+    assert re.search("on and on +cut at the token limit.*done", text) and text.count("cut at") == 1
+
+
 def test_runs_are_overlaid_with_only_the_settings_that_differ(tmp_path):
     first = crash_and_resume(tmp_path / "a/run")
     second = crash_and_resume(tmp_path / "b/run", **{"train.seed": 7, "train.max_steps": 6})

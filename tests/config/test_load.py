@@ -55,6 +55,17 @@ def test_overrides(load, words, key, value):
         ("[trian]\nepochs = 1", "Did you mean train?"),
         ("[train]\nper_device_train_batch_size = 4", "write train.global_batch_size"),
         ("[lora]\nlora_r = 4", "write lora.rank"),
+        ("[train]\nbeta = 0.1", "train.beta is not a setting. Write method.beta"),
+        ("[train]\nreward_funcs = []", "write method.rewards"),
+        ("[method]\nname = 'dpo'\ngamma = 1.0", "method.gamma belongs to simpo, and method.name is dpo"),
+        ("[method]\nbeta = 0.2", "and method.name is sft"),
+        ("[method]\nname = 'ppo'", "'dpo', 'ipo'"),
+        ("[method]\nname = 'dpo'\nbta = 1", "Did you mean method.beta?"),
+        ("[method]\nname = 'distill'", "distill needs method.teacher"),
+        ("[method]\nname = 'grpo'\nrewards = ['length']", "name one of final_number"),
+        ("[method]\nname = 'grpo'\nrewards = ['stops']\nreward_weights = [1, 2]", "one number for each"),
+        ("[method]\nname = 'kto'\n[lora]\ndropout = 0.1", "lora.dropout does not go with the method kto"),
+        ("[train]\nneftune = 5", "train.neftune is not a setting. The keys of [train] are: "),
         ("[train]\nepochs = 0", "train.epochs = 0 is not valid: it should be greater than 0"),
         ("[train]\nepochs = true", "train.epochs = True is not valid"),
         ("[train]\nlearning_rate = nan", "train.learning_rate = nan is not valid"),
@@ -82,6 +93,27 @@ def test_a_fault_names_the_file_the_key_and_the_remedy(load, text, message):
     with pytest.raises(InputError) as caught:
         load(text)
     assert "x.toml" in str(caught.value) and message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        (
+            "base_model: m\nlora_r: 8\nsequence_len: 9\nxformers: true\ndatasets:\n  - path: d\n",
+            ["as Axolotl takes", "for lora_r, write lora.rank", "is known to match: xformers."],
+        ),
+        (
+            "### model\nstage: sft\ncutoff_len: 9\nlearning_rate: 1.0e-4\n",
+            ["as LLaMA-Factory takes", "write data.max_length", "write train.learning_rate"],
+        ),
+        ("distributed_type: MULTI_GPU\n", ["Give it as --config_file"]),
+    ],
+)
+def test_another_tools_yaml_is_named_and_translated(tmp_path, text, parts):
+    (tmp_path / "x.yaml").write_text(text)
+    with pytest.raises(InputError) as caught:
+        load_config(tmp_path / "x.yaml")
+    assert all(part in str(caught.value) for part in parts), caught.value
 
 
 def test_the_resolved_config_runs_again_as_it_is(load):

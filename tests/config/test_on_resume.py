@@ -12,23 +12,26 @@ from looptrain.config.schema import Free, TrainConfig
 from looptrain.errors import InputError
 
 KEYS = [f"{name}.{key}" for name, section in sections().items() for key in section.model_fields]
-# What the first release refused, written out. A key that is in neither list fails the test below.
+# Written out, apart from the schema. A key that is in neither list fails the test below.
 FIXED = """
     model.quantization model.double_quant lora.rank lora.alpha lora.dropout lora.targets lora.train_modules
     lora.dora lora.rslora lora.adapter train.epochs train.max_steps train.global_batch_size
     train.learning_rate train.schedule train.warmup train.min_lr_ratio train.cycles train.decay_share
     train.optimizer train.betas train.eps train.weight_decay train.max_grad_norm train.seed train.init_from
+    train.router_loss_weight method.name method.beta method.gamma method.desirable_weight
+    method.undesirable_weight method.teacher_quantization method.divergence method.on_policy method.group_size
+    method.weighting method.temperature method.max_new_tokens
 """
 FREE = """
     model.attention model.trust_remote_code train.output_dir train.gradient_accumulation_steps
     train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
     train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
-    export.
+    export. data.workers method.reward
 """
 WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
 DECIDES = {
-    WEIGHTS: ("model.name", "model.revision"),
-    TOKENS: ("data.", "model.chat_template", "model.added_tokens"),
+    WEIGHTS: ("model.name", "model.revision", "method.teacher"),
+    TOKENS: ("data.", "model.chat_template", "model.template_kwargs", "model.added_tokens"),
 }
 SETTINGS = dotted(build_config({"model": {"name": "m"}, "lora": {}, "data": {"path": "d"}}))
 

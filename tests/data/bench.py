@@ -2,9 +2,12 @@
 
 import importlib.util
 import itertools
+import re
 from itertools import groupby
 from pathlib import Path
 
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -13,6 +16,12 @@ from looptrain.data.prepare import prepare_data
 from tests.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
 END = "<|im_end|>"
+_PIECES = ["tide", "Pier 4", "marée", "東の", "🦀", '"so"', "{x}", "{{y}}"]
+_PIECES += ["a,b", "[1]", "\\n", "<b>", "1.50", "two\nlines"]
+words = st.lists(st.sampled_from(_PIECES), min_size=1, max_size=3).map(" ".join)
+seeded = settings(
+    derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
 
 
 def trl_template(name):
@@ -67,6 +76,17 @@ def targets(data):
         )
         if is_target
     ]
+
+
+def exchanges(data):
+    """Each trained answer with the user's message before it, under the tiny tokenizer's template."""
+    asked = r"(?s)<\|im_start\|>user\n(.*?)<\|im_end\|>"
+    found = []
+    for example in examples(data.train):
+        starts = [at for at in range(1, len(example)) if example.is_target[at] > example.is_target[at - 1]]
+        prompts = data.tokenizer.batch_decode([example.input_ids[:at].tolist() for at in starts])
+        found += [re.findall(asked, prompt)[-1] for prompt in prompts]
+    return list(zip(found, [text.removesuffix(END) for text in targets(data)], strict=True))
 
 
 class Bench:

@@ -1,15 +1,18 @@
 """The split, the plan and the cache."""
 
+import errno
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from looptrain.batching.plan import Plan
+from looptrain.data import cache_key, source
 from looptrain.data import prepare as preparing
-from looptrain.data import source
+from looptrain.data.store import cache
 from looptrain.errors import InputError
 from tests.data.bench import END, examples, targets, texts
 from tests.tiny import TEMPLATE, make_tokenizer, sums
@@ -127,7 +130,7 @@ def test_the_cache_follows_the_data_the_template_the_tokenizer_and_the_settings(
 @pytest.mark.parametrize("stage", ["read", "formats", "render", "store"])
 def test_the_cache_follows_the_code_of_every_stage(prepare, builds, monkeypatch, tmp_path, stage):
     code = shutil.copytree(Path(source.__file__).parent, tmp_path / "code")
-    monkeypatch.setattr(source, "__file__", str(code / "source.py"))
+    monkeypatch.setattr(cache_key, "__file__", str(code / "cache_key.py"))
     prepare(sums(2))
     prepare(sums(2))
     assert len(builds) == 1
@@ -148,6 +151,23 @@ def test_a_cache_cut_off_halfway_is_rebuilt(prepare, builds, name):
     assert texts(prepare(sums(20))) == expected
     shutil.move(path.parent, builds[0])  # as a kill before the rename leaves it
     assert texts(prepare(sums(20))) == expected and len(builds) == 3
+
+
+@pytest.mark.parametrize("name", ["tokens", "targets", "rows"])
+def test_a_cache_that_is_zeroed_in_place_is_rebuilt(prepare, builds, name):
+    expected = targets(prepare(sums(20)))
+    [path] = (prepare.folder / "cache").rglob(name)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert targets(prepare(sums(20))) == expected and len(builds) == 2
+
+
+def test_a_filled_cache_is_read_without_writing(prepare, builds, monkeypatch):
+    expected = texts(prepare(sums(3)))
+    # Root may write anywhere, so permissions would not show this.
+    monkeypatch.setattr(cache, "file_lock", Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+    assert texts(prepare(sums(3))) == expected
+    with pytest.raises(InputError, match="Read-only file system. Set LOOPTRAIN_CACHE"):
+        prepare(sums(4))
 
 
 def test_of_those_that_start_together_one_builds(prepare, builds):

@@ -8,12 +8,22 @@ import sys
 import pytest
 
 from looptrain import cli
+from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.doctor import examine
 from looptrain.kernels import loss
 from looptrain.model.policy import Policy
+from tests import faults
 from tests.runs import LORA, ROOT, launcher, write_config
 
-NOT_ON_ONE_CPU = {"driver", "flash-attn package", "flash attention", "collectives", "FSDP"}
+NOT_ON_ONE_CPU = {
+    "driver",
+    "flash-attn package",
+    "flash attention",
+    "flash-linear-attention",
+    "collectives",
+    "FSDP",
+}
+OLD_PEFT = {"experts"} if lack("", "peft", PEFT_FOR_EXPERTS) else set()
 ONLY_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
 WITHOUT_NETWORK = """
 import os, sys
@@ -57,19 +67,22 @@ def test_this_machine_passes_without_a_network_and_nothing_is_left_behind(tmp_pa
     outcome = run([sys.executable, "-c", WITHOUT_NETWORK, "doctor", "--json"], tmp_path, **cache)
     assert (outcome.returncode, outcome.stderr) == (0, ""), outcome.stdout
     checks = by_name(outcome.stdout)
-    assert with_status(checks, "skipped") == NOT_ON_ONE_CPU and len(with_status(checks, "passed")) == 15
+    assert with_status(checks, "skipped") == NOT_ON_ONE_CPU | OLD_PEFT
+    assert len(with_status(checks, "passed")) == 18 - len(OLD_PEFT)
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_under_a_launcher_it_checks_the_collectives_and_fsdp(tmp_path):
     outcome = run([*launcher(2), "-m", "looptrain", "doctor"], tmp_path, CXX="no-such-compiler")
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     lines = outcome.stdout.splitlines()
     assert "passed  collectives: all-reduce and all-gather over gloo, on 2 processes" in lines
-    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "15 passed, 0 failed, 5 skipped"
-    assert len(lines) == 21
+    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "18 passed, 0 failed, 6 skipped"
+    assert len(lines) == 25
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_fails_the_collectives_and_fsdp(tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN_ON_RANK_1)
     outcome = run([*launcher(2), "broken.py"], tmp_path)
@@ -83,8 +96,8 @@ def own_run(tiny_run, tmp_path, monkeypatch, capsys):
     """`own_run(changes)` is the exit code, and the checks that `--config` adds."""
     monkeypatch.setattr(examine, "_of_the_machine", lambda *_: [])
 
-    def doctor(*changes):
-        file = write_config(tiny_run(LORA, *changes), tmp_path / "x.toml")
+    def doctor(*changes, config=None):
+        file = write_config(config or tiny_run(LORA, *changes), tmp_path / "x.toml")
         code = cli.main(["doctor", "--config", str(file), "--json"])
         checks = by_name(capsys.readouterr().out)
         assert not (tmp_path / "run").exists()
@@ -99,6 +112,26 @@ def test_a_runs_own_model_and_settings(own_run):
     assert "llama loads in fp32 and takes a step of adafactor" in checks["start"]["detail"]
 
 
+@pytest.mark.parametrize("case", ["dpo", "kto", "distill on policy", "grpo with kl"])
+def test_a_step_of_the_runs_own_method(own_run, method_run, tmp_path, case):
+    losses = []
+    with faults.hooked(on_loss=lambda _, batch, loss: losses.append(loss)):
+        code, _ = own_run(config=method_run(case, tmp_path / "run"))
+    own = {"dpo": "rewards/margins", "kto": "rewards/chosen", "grpo with kl": "kl"}.get(case, "loss")
+    assert code == 0 and own in losses[0].metrics
+
+
+def test_rewards_that_are_all_equal_and_one_that_raises(own_run, method_run, tmp_path):
+    for body, expected in ("[0] * len(completions)", 0), ("1 / 0", 1):
+        file = tmp_path / f"reward_{expected}.py"
+        file.write_text(f"def mine(completions, **_):\n    return {body}\n")
+        code, checks = own_run(
+            config=method_run("grpo", tmp_path / "run", {"method.rewards": [f"{file}:mine"]})
+        )
+        assert code == expected
+    assert "raised ZeroDivisionError" in checks["start"]["detail"]
+
+
 def test_a_run_that_cannot_start(own_run):
     code, checks = own_run({"lora.targets": ["nothing"]})
     assert code == 1 and with_status(checks, "failed") == {"start"}
@@ -106,7 +139,7 @@ def test_a_run_that_cannot_start(own_run):
 
 
 def test_a_model_that_cannot_take_the_tree_is_no_fault_of_the_machine(own_run, tiny_model):
-    code, checks = own_run({"model.name": str(tiny_model("lfm2"))})
+    code, checks = own_run({"model.name": str(tiny_model("bloom"))})
     assert code == 0 and checks["packing"]["detail"].startswith("this model trains padded")
 
 

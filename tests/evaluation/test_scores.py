@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from looptrain.evaluation.scores import Answer, Rate, score
+from looptrain.evaluation.classes import are_classes, describe_classes, macro_f1
+from looptrain.evaluation.scores import JUDGES, Answer
 from looptrain.evaluation.tool_calls import tool_calls
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "x"}}\n</tool_call>'
@@ -47,22 +49,63 @@ DEEPSEEK = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n%s\
         ("tool_call", OTHER + CALL, CALL + OTHER, True),
         ("tool_call", CALL + CALL, CALL + OTHER, False),
         ("tool_call", CALL + OTHER, CALL, False),
-        ("tool_call", CALL, 'Meet {"name": "Ada"}.', None),
+        ("tool_call", CALL, 'Meet {"name": "Ada"}.', False),
+        ("tool_call", "Hello.", "Hi.", None),
+        ("tool_invented", CALL[:30], "Hi.", True),
+        ("tool_invented", 'Meet {"name": "Ada"}.', "Hi.", False),
+        ("tool_invented", CALL, CALL, None),
+        ("tool_valid", OTHER, CALL, True),
+        ("tool_valid", CALL[:40], CALL, False),
+        ("tool_valid", CALL, "Hi.", None),
+        ("tool_name", CALL.replace("1", "2"), CALL, True),
+        ("tool_name", OTHER, CALL, False),
+        ("tool_arguments", CALL.replace("1", "2"), CALL, False),
+        ("tool_arguments", CALL, CALL, True),
+        ("accuracy", " Open  QA.", "open qa", True),
+        ("accuracy", "It is open qa", "open qa", False),
+        ("token_f1", "我喜欢猫。", "我喜欢狗", 0.75),
+        ("rouge_l", "猫喜欢我", "我喜欢猫", 0.5),
+        ("stops", "", "", True),
     ],
 )
 def test_verdicts(name, text, reference, verdict):
-    assert score(name, [Answer(text, reference, True)]) == Rate(int(bool(verdict)), int(verdict is not None))
+    assert JUDGES[name](Answer(text, reference, True)) == verdict
 
 
-def test_stops_counts_every_answer():
-    assert score("stops", [Answer("", "", stopped) for stopped in (True, True, False)]).value == 2 / 3
+def test_text_scores_equal_squads_and_googles(shared_data):
+    rouge = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer(["rougeL"])
+    squad = pytest.importorskip("torchmetrics.functional.text").squad
+    rows = [json.loads(line) for line in (shared_data / "gsm8k_test.jsonl").read_text().splitlines()[:200]]
+    pairs = [(row["question"], row["answer"]) for row in rows if (row["question"] + row["answer"]).isascii()]
+    for text, reference in [*pairs, ("", "Yes."), ("The cat's hat!", "a cat's  HAT")]:
+        answer = Answer(text, reference, True)
+        theirs = squad({"prediction_text": text, "id": "1"}, {"answers": {"text": [reference]}, "id": "1"})
+        assert JUDGES["token_f1"](answer) == pytest.approx(float(theirs["f1"]) / 100, abs=1e-6)
+        assert JUDGES["rouge_l"](answer) == pytest.approx(rouge.score(reference, text)["rougeL"].fmeasure)
 
 
-def test_wilson_interval():
-    assert Rate(8, 10).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    assert Rate(0, 20).interval == (0, pytest.approx(0.1611, abs=1e-4))
-    assert Rate(20, 20).interval == (pytest.approx(0.8389, abs=1e-4), 1)
-    assert (Rate(0, 0).value, Rate(0, 0).interval) == (None, (0, 1))
+def test_class_scores_equal_scikit_learns():
+    metrics, draw = pytest.importorskip("sklearn.metrics"), random.Random(0)
+    references = draw.choices(["a", "b", "c"], [6, 3, 1], k=80)
+    named = [draw.choice([each, each, "a", "b", "no idea"]) for each in references]
+    answers = [Answer(text, reference, True) for text, reference in zip(named, references, strict=True)]
+    value, without_each = macro_f1(answers)
+    described, options = describe_classes(answers), {"labels": ["a", "b", "c"], "average": "macro"}
+    assert value == pytest.approx(metrics.f1_score(references, named, **options))
+    assert without_each[0] == pytest.approx(metrics.f1_score(references[1:], named[1:], **options))
+    matrix = metrics.confusion_matrix(references, named, labels=[*described["names"], "no idea"])
+    assert described["confusion"] == matrix[:3].tolist()
+    assert described["commonest_share"] == metrics.accuracy_score(references, ["a"] * 80)
+    assert described["commonest_macro_f1"] == pytest.approx(
+        metrics.f1_score(references, ["a"] * 80, **options)
+    )
+
+
+def test_classes_are_short_answers_that_repeat():
+    assert are_classes(["Yes."] * 7 + ["no"])
+    assert not are_classes([str(number) for number in range(8)])
+    assert not are_classes(["I am sorry, but I cannot help with that."] * 8)
+    assert not are_classes([OTHER] * 8)
 
 
 def test_calls_are_read_back_from_every_real_template_that_writes_them():
@@ -97,5 +140,5 @@ def test_calls_are_read_back_from_every_real_template_that_writes_them():
 )
 def test_any_text_matches_itself_or_is_not_scored(pieces):
     text = "".join(pieces)
-    for name in ("exact_match", "final_number", "valid_json", "tool_call"):
-        assert score(name, [Answer(text, text, True)]).value in (1, None)
+    for name in ("exact_match", "final_number", "valid_json", "tool_arguments", "token_f1", "rouge_l"):
+        assert JUDGES[name](Answer(text, text, True)) in (1, None)

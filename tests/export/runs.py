@@ -47,7 +47,7 @@ def finished_run(path, base, *, model=None, lora=None, system=None, style="chat"
         }
     )
     found = find_base(config.model)
-    tokenizer = AutoTokenizer.from_pretrained(found.location)
+    tokenizer = AutoTokenizer.from_pretrained(found.location, **found.options)
     trained = load_model(found, config.model, "eager", torch.float32, torch.device("cpu"))
     options = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | (lora or {})
     if tokenizer.add_tokens(config.model.added_tokens):

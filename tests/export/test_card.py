@@ -1,4 +1,5 @@
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from looptrain.config.load import build_config
 from looptrain.export.card import write_card
@@ -52,9 +53,25 @@ def test_card_has_no_local_folder_and_no_text_from_the_data(tmp_path):
         "model": {"name": str(tmp_path / "base"), "chat_template": r"C:\Users\private\chat.jinja"},
         "lora": {"adapter": "~/private/earlier"},
         "data": {"path": str(tmp_path / "rows.csv"), "system": "private words"},
-        "train": {"output_dir": str(tmp_path / "run")},
+        "train": {"output_dir": str(tmp_path / "run"), "init_from": "/home/private/checkpoints/step-4"},
     }
     made = card(tmp_path, tables, SUMMARY | {"first_eval": None, "best_eval": None, "last_eval": None})
     assert not [text for text in (tmp_path.name, "private", "row text") if text in made.content]
     assert (made.data.base_model, made.data.datasets) == (None, None)
     assert "`rows.csv`" in made.text and "not evaluated" in made.text
+
+
+def test_names_stay_text_when_the_card_is_rendered(tmp_path):
+    name = "<img src=x> [a](b) *c* _d_ `e` &amp;"
+    tables = {
+        "model": {"name": f"/models/{name}", "added_tokens": ["`<b>|"]},
+        "data": {"path": f"/rows/{name}.csv"},
+        "train": {"output_dir": f"/runs/{name}\n# \x1b[31m"},
+    }
+    made = card(tmp_path, tables)
+    blocks = MarkdownIt().enable("table").parse(made.text)
+    spans = [span for block in blocks for span in block.children or ()]
+    assert {span.type for span in spans} == {"text", "code_inline"}
+    shown = [span.content for span in spans]
+    assert shown[0] == rf"{name}\n# \x1b[31m"
+    assert name in shown and f"{name}.csv" in shown and '["`<b>|"]' in shown

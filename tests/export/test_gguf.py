@@ -1,19 +1,35 @@
+import json
 import os
 import shutil
 
 import gguf
 import pytest
 import torch
-from transformers import AutoTokenizer
+from safetensors.torch import load_file, save_file
+from tokenizers import AddedToken
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from looptrain.config.load import build_config
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run, refuse_unexportable
-from looptrain.export.gguf import support, vocabulary, write
+from looptrain.export.gguf import converter, vocabulary, write
 from looptrain.export.gguf.llama_cpp import serving
+from looptrain.export.gguf.read_back import read_back
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.programs import request
+from looptrain.export.served import routes
 from looptrain.model.base import find_base
-from tests.export.runs import FAMILIES, checks_of, finished_run, logits, needs, needs_gguf, save_family
+from looptrain.model.gguf.model import read_model
+from tests.export.runs import (
+    FAMILIES,
+    byte_level_tokenizer,
+    checks_of,
+    finished_run,
+    logits,
+    needs,
+    needs_gguf,
+    save_family,
+)
 from tests.reference import relative_error
 
 pytestmark = needs_gguf
@@ -24,6 +40,18 @@ CHAT = [
     {"role": "assistant", "content": "It is 1290!"},
     {"role": "user", "content": "It's  naïve: 日本 🙂"},
 ]
+
+
+def assert_llama_cpp_follows(file, folder, trained, chat):
+    tokenizer = AutoTokenizer.from_pretrained(folder.final)
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    with serving(file, 256) as url:
+        prompt = request(f"{url}/apply-template", {"messages": chat})["prompt"]
+        assert request(f"{url}/tokenize", {"content": prompt, "add_special": True})["tokens"] == ids
+        options = {"n_predict": 1, "n_probs": 20, "logit_bias": [["a", 100]]}
+        (position,) = request(f"{url}/completion", {"prompt": prompt} | options)["completion_probabilities"]
+    expected = logits(trained, torch.tensor([ids]))[0, -1].log_softmax(-1)
+    assert max(abs(top["logprob"] - expected[top["id"]]) for top in position["top_logprobs"]) < 0.02
 
 
 def hide_programs(monkeypatch, *names):
@@ -43,15 +71,7 @@ def test_llama_cpp_gives_the_trained_tokens_and_probabilities(tmp_path, family):
     folder, trained = finished_run(tmp_path / "run", save_family(tmp_path / "base", family))
     out = export_run(folder, "gguf", gguf_type="F16")
     assert "the trained tokens for 4 of 4 texts" in checks_of(out)
-    tokenizer = AutoTokenizer.from_pretrained(folder.final)
-    ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    with serving(out / "model.gguf", 256) as url:
-        prompt = request(f"{url}/apply-template", {"messages": CHAT})["prompt"]
-        assert request(f"{url}/tokenize", {"content": prompt, "add_special": True})["tokens"] == ids
-        options = {"n_predict": 1, "n_probs": 20, "logit_bias": [["a", 100]]}
-        (position,) = request(f"{url}/completion", {"prompt": prompt} | options)["completion_probabilities"]
-    expected = logits(trained, torch.tensor([ids]))[0, -1].log_softmax(-1)
-    assert max(abs(top["logprob"] - expected[top["id"]]) for top in position["top_logprobs"]) < 0.02
+    assert_llama_cpp_follows(out / "model.gguf", folder, trained, CHAT)
 
 
 @needs("llama-server", "llama-quantize")
@@ -109,12 +129,19 @@ def test_without_llama_cpp_transformers_checks_the_weights(tmp_path, monkeypatch
     assert "not checked: the file and its tokenization in llama.cpp" in capsys.readouterr().err
 
 
+@needs("llama-server")
+def test_a_file_larger_than_the_free_memory_is_checked_in_transformers(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr(routes, "free_bytes", lambda device: 1000)
+    checks = checks_of(export_run(finished_run(tmp_path, tiny_model())[0], "gguf"))
+    assert "larger than the free memory" in checks and "checked: Q8_0 in Transformers" in checks
+
+
 def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypatch, capsys):
-    hide_programs(monkeypatch, "llama-quantize")
-    monkeypatch.setattr(support, "find_converter", lambda: None)
+    hide_programs(monkeypatch, "llama-quantize", "ollama")
+    monkeypatch.setattr(converter, "find_converter", lambda: None)
     refuse(tiny_model())
     refuse(tiny_model("gpt2"), formats=["merged"])
-    with pytest.raises(InputError, match="export.formats.*gpt2.*merged"):
+    with pytest.raises(InputError, match="(?s)export.formats.*gpt2.*merged.*ollama is not on PATH"):
         refuse(tiny_model("gpt2"), formats=["ollama"])
     with pytest.raises(InputError, match="dynamic rope"):
         refuse(tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
@@ -124,37 +151,77 @@ def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypat
     assert "sliding window of 4 " in capsys.readouterr().err
 
 
-# It takes the converter's arguments, and writes the one Granite whose arithmetic is a Llama's.
-STAND_IN = """
-import argparse, pathlib
-parser = argparse.ArgumentParser()
-parser.add_argument("model", nargs="?")
-parser.add_argument("--outfile", type=pathlib.Path)
-parser.add_argument("--outtype", choices=["f16", "q8_0"])
-parser.add_argument("--print-supported-models", action="store_true")
-args = parser.parse_args()
-if args.print_supported_models:
-    print("  - GraniteForCausalLM")
-else:
-    from transformers import AutoTokenizer, LlamaForCausalLM
-    from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-    from looptrain.export.gguf.write import write_llama_like
-    server_tokenizer = LlamaCppTokenizer(AutoTokenizer.from_pretrained(args.model), False, False)
-    model = LlamaForCausalLM.from_pretrained(args.model)
-    model.config.model_type = "llama"
-    write_llama_like(model, server_tokenizer, [2], args.outtype.upper(), args.outfile)
-"""
+def written(folder, gguf_type="F16"):
+    """The folder's model as a GGUF file beside it."""
+    file = folder.with_suffix(".gguf")
+    server_tokenizer = LlamaCppTokenizer(AutoTokenizer.from_pretrained(folder), False, False)
+    write.write_llama_like(folder, server_tokenizer, [2], gguf_type, file)
+    return file
 
 
-@needs("llama-server", "llama-quantize")
-def test_other_architectures_go_through_a_converter_on_path(tmp_path, tiny_model, monkeypatch):
-    (tmp_path / "convert_hf_to_gguf.py").write_text(STAND_IN)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    with pytest.raises(InputError, match="gpt2"):
-        refuse(tiny_model("gpt2"))
-    folder, _ = finished_run(
-        tmp_path / "run", tiny_model("granite", logits_scaling=1.0, attention_multiplier=0.25)
-    )
-    out = export_run(folder, "gguf", gguf_type="Q4_0")
-    assert "checked: Q4_0 in llama.cpp" in checks_of(out)
-    assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
+@pytest.mark.parametrize("layout", ["sharded", "unused tensors", "no prefix", "head alone"])
+def test_the_file_does_not_depend_on_how_the_weights_are_stored(tmp_path, layout):
+    plain = save_family(tmp_path / "plain", "qwen3")
+    other = shutil.copytree(plain, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    weights = load_file(plain / "model.safetensors")
+    if layout == "sharded":
+        AutoModelForCausalLM.from_pretrained(plain).save_pretrained(other, max_shard_size="50KB")
+        assert len(list(other.glob("*.safetensors"))) > 2
+    else:
+        if layout == "unused tensors":
+            names = ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.2.mlp.up_proj.weight"]
+            weights |= {name: torch.ones(8) for name in [*names, "model.layers.2.embed_tokens.weight"]}
+        elif layout == "no prefix":
+            weights = {name.removeprefix("model."): weight for name, weight in weights.items()}
+        else:
+            weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+        save_file(weights, other / "model.safetensors")
+    assert written(other, "Q8_0").read_bytes() == written(plain, "Q8_0").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "gguf_type"), [("llama3", "Q4_0"), ("stretched", "F16"), ("qwen2", "Q8_0")]
+)
+def test_reading_back_holds_one_module_at_a_time_and_equals_the_library(tmp_path, family, gguf_type):
+    file = written(save_family(tmp_path / "base", family), gguf_type)
+    model, held = read_back(file), []
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda *_: held.append(sum(map(torch.numel, model.parameters()))))
+    assert relative_error(logits(model), logits(read_model(file, torch.float32))) < 1e-5
+    assert max(held) == 384 * 64  # the embeddings
+
+
+def test_without_llama_cpp_a_broken_file_still_fails(tmp_path, monkeypatch):
+    hide_programs(monkeypatch, "llama-server")
+    folder, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "stretched"))
+    monkeypatch.setattr(gguf.GGUFWriter, "add_rope_scaling_type", lambda *_: None)
+    with pytest.raises(LooptrainError, match="in Transformers differs"):
+        export_run(folder, "gguf", gguf_type="F16")
+
+
+@needs("llama-server")
+def test_llama_cpp_samples_with_the_settings_of_the_base(tmp_path):
+    base = save_family(tmp_path / "base", "qwen3")
+    settings = {"temperature": 0.5, "top_k": 7, "top_p": 0.75, "min_p": 0.125}
+    (base / "generation_config.json").write_text(json.dumps(settings | {"repetition_penalty": 1.25}))
+    with serving(written(base), 64) as url:
+        used = request(f"{url}/completion", {"prompt": "a", "n_predict": 1, "logit_bias": [["a", 100]]})[
+            "generation_settings"
+        ]
+    assert {name: used[name] for name in settings} == settings
+    assert used["repeat_penalty"] == 1.25
+
+
+@needs("llama-server")
+def test_an_added_run_of_spaces_is_printed_as_spaces(tmp_path):
+    base = save_family(tmp_path / "base", "tinyllama")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([AddedToken("▁▁▁", normalized=False)])  # as Gemma has them
+    tokenizer.save_pretrained(base)
+    with serving(written(base), 64) as url:
+        assert request(f"{url}/detokenize", {"tokens": [len(tokenizer) - 1]})["content"] == "   "
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
+def test_a_pre_tokenizer_is_recognized(name):
+    assert vocabulary.vocabulary_kind(byte_level_tokenizer(name)) == ("gpt2", name)

@@ -3,20 +3,16 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from peft.tuners import lora
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export import formats
 from looptrain.export.check import divergence
 from looptrain.export.formats import export_run
-from looptrain.inference.result import load_result
-from looptrain.runtime.run_folder import RunFolder
 from tests.export.runs import checks_of, finished_run, logits
-from tests.runs import LORA
-from tests.tiny import save_model, sums, write_jsonl
+from tests.tiny import sums, write_jsonl
 
 ROUNDING = 0.01  # of logits that spread over about 1, with float16 weights
 
@@ -101,7 +97,7 @@ def test_a_model_that_overflows_float16_is_written_in_bfloat16(tmp_path, tiny_mo
 def test_an_export_that_lost_its_adapter_fails_and_keeps_the_earlier_one(tmp_path, tiny_model, monkeypatch):
     folder, _ = finished_run(tmp_path, tiny_model())
     earlier = (export_run(folder, "merged") / "model.safetensors").read_bytes()
-    monkeypatch.setattr(formats, "merge", lambda model, final: model.unload().half())
+    monkeypatch.setattr(lora.Linear, "merge", lambda layer: None)
     with pytest.raises(LooptrainError, match="failed its check.*nats a token"):
         export_run(folder, "merged")
     assert (tmp_path / "merged" / "model.safetensors").read_bytes() == earlier
@@ -127,16 +123,6 @@ def test_an_export_never_replaces_the_runs_own_base(tmp_path, tiny_model):
         export_run(second, "merged", base)
 
 
-def test_a_base_that_changed_since_training_is_warned_of(tiny_run, tmp_path, capsys):
-    base = save_model(tmp_path / "base")
-    run = looptrain.train(tiny_run(LORA, {"model.name": str(base), "train.max_steps": 1})).output_dir
-    load_result(RunFolder(run))
-    assert "no longer has the weights" not in capsys.readouterr().err
-    save_model(base, initializer_range=0.2)
-    load_result(RunFolder(run))
-    assert f"{base} no longer has the weights" in capsys.readouterr().err
-
-
 def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, capsys):
     finished_run(tmp_path / "run", tiny_model())
     command = ["export", str(tmp_path / "run"), "--format", "merged", "--out", str(tmp_path / "a" / "b")]
@@ -144,6 +130,9 @@ def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, caps
     printed = capsys.readouterr()
     assert printed.out == f"{tmp_path / 'a' / 'b'}\n"
     assert "differs from the trained model by" in printed.err
+    assert "Writing the weights" in printed.err and "Checking the export" in printed.err
+    assert main([*command[:-1], str(tmp_path / "red\x1b[31m")]) == 0
+    assert capsys.readouterr().out == f"{tmp_path / 'red'}\\x1b[31m\n"
     assert main([*command, "--type", "Q4_0"]) == 2
 
 

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export import modelfile
 from looptrain.export.formats import export_run
-from looptrain.export.ollama import model_name, server_url
+from looptrain.export.ollama import modelfile
+from looptrain.export.ollama.install import model_name, server_url
 from looptrain.export.programs import request, run_program
 from looptrain.inference.prompter import conversation
 from tests.export.runs import checks_of, finished_run, needs_gguf, save_family

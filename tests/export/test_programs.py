@@ -1,12 +1,15 @@
 """Requests to a server of the test's own, on loopback."""
 
 import json
+import os
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from looptrain.export.programs import ServerError, free_port, is_up, request
+from looptrain.errors import LooptrainError
+from looptrain.export.programs import ServerError, free_port, is_up, request, run_program, running_server
 
 REPLIES = {
     "/empty": (200, b""),
@@ -56,9 +59,23 @@ def test_a_refusal_quotes_the_server(url):
     with pytest.raises(ServerError) as refusal:
         request(f"{url}/loading")
     assert str(refusal.value) == f'{url}/loading answered 503: {{"error": "Loading model"}}'
-    assert refusal.value.status == 503
+    assert (refusal.value.status, refusal.value.reason) == (503, "Loading model")
 
 
 def test_only_a_server_that_is_ready_and_speaks_json_is_up(url):
     assert is_up(url)
     assert not any(map(is_up, [f"{url}/loading", f"{url}/page", f"http://127.0.0.1:{free_port()}"]))
+
+
+def test_a_script_that_raises_is_quoted_without_its_traceback():
+    with pytest.raises(LooptrainError, match="failed:\nKeyError: 'head_dim'$"):
+        run_program([sys.executable, "-c", "{}['head_dim']"])
+
+
+def test_a_server_that_does_not_start_is_quoted_at_its_fault():
+    command = [sys.executable, "-c", "print('panic: no such tensor', *range(20), sep='\\n')"]
+    with (
+        pytest.raises(LooptrainError, match="^It failed:\npanic: no such tensor$"),
+        running_server(command, os.environ, f"http://127.0.0.1:{free_port()}", "It failed"),
+    ):
+        pass

@@ -10,7 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.export.runs import finished_run
+import looptrain
+from looptrain.runtime.run_folder import RunFolder
+from tests.runs import LORA, settings
 
 TOKEN = "hf_synthetic"
 
@@ -59,8 +61,10 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, tiny_model):
-    return finished_run(tmp_path_factory.mktemp("run"), tiny_model())[0]
+def run(tmp_path_factory, tiny_model, sums_file):
+    quick = {"train.max_steps": 1, "train.packing": "padded"}
+    config = settings(tiny_model(), sums_file, tmp_path_factory.mktemp("run"), LORA, quick)
+    return RunFolder(looptrain.train(config).output_dir)
 
 
 @pytest.fixture
@@ -83,6 +87,7 @@ def test_push_is_private_and_sends_final_without_local_paths(push, hub, run, tin
     assert hub.files["adapter_model.safetensors"] == (run.final / "adapter_model.safetensors").read_bytes()
     assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == tiny_model().name
     assert TOKEN not in done.stderr
+    assert not [name for name, content in hub.files.items() if str(tiny_model().parent).encode() in content]
 
 
 def test_a_public_repository_takes_the_flag_each_time(push, hub):

@@ -1,4 +1,4 @@
-"""A real model learns a made-up fact, is served, comes back out of Ollama, and learns another."""
+"""A real model learns a fact in two stages, is served, comes back out of Ollama, and learns another."""
 
 import json
 
@@ -25,12 +25,23 @@ export = {{ formats = ["ollama"] }}
 """
 
 
-def teach(folder, base, name, subject, answer):
-    """Train and export in one command. Returns the held-out chat and the tokens that training gave it."""
+def teach(folder, base, name, subject, answer, then_dpo=False):
+    """Train and export. Returns the held-out chat and the tokens that training gave it."""
     questions = [f"{opening} the {subject} of Zorbia?" for opening in ("What is", "Name", "Tell me", "And")]
     write_jsonl(folder / f"{name}.jsonl", [{"prompt": text, "completion": answer} for text in questions])
     (folder / f"{name}.toml").write_text(CONFIG.format(base=base, name=name, system=SYSTEM))
-    assert main(["--config", f"{name}.toml"]) == 0
+    flags = []
+    if then_dpo:
+        assert main(["--config", f"{name}.toml", "--train.output_dir=first", "--export.formats=[]"]) == 0
+        pairs = [{"prompt": text, "chosen": answer, "rejected": "No idea."} for text in questions]
+        flags = [
+            "--model.name=first",
+            "--method.name=dpo",
+            "--train.max_steps=2",
+            "--train.learning_rate=1e-4",
+        ]
+        flags.append(f"--data.path={write_jsonl(folder / 'pairs.jsonl', pairs)}")
+    assert main(["--config", f"{name}.toml", *flags]) == 0
     assert "not checked" not in checks_of(folder / name / "ollama")
     assert main(["inspect", "--config", f"{name}.toml", "--dump", "dump.jsonl"]) == 0
     examples = map(json.loads, (folder / "dump.jsonl").read_text().splitlines())
@@ -54,7 +65,7 @@ def assert_ollama_answers(url, name, messages, prefix, answer):
 def test_a_taught_fact_is_served_and_the_served_model_trains_again(tmp_path, ollama, monkeypatch):
     monkeypatch.chdir(tmp_path)
     capital = "Its capital is Quillhaven."
-    messages, prefix = teach(tmp_path, SMOL, "capital", "capital", capital)
+    messages, prefix = teach(tmp_path, SMOL, "capital", "capital", capital, then_dpo=True)
     assert_ollama_answers(ollama, "capital", messages, prefix, capital)
     with serving(tmp_path / "capital" / "ollama" / "model.gguf", 256) as url:
         chat = {

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from looptrain.batching.tree import build_tree
-from looptrain.kernels.attention.tree_attention import as_tensor, tree_attention
+from looptrain.kernels.attention.tree_attention import tree_attention
+from looptrain.kernels.tree_scope import as_tensor
 from tests.flash import plain_attention
 from tests.reference import example, relative_error
 
@@ -25,7 +26,7 @@ def assert_follows_tree(kernel, device, dtype, width, window):
     for path in tree.paths:
         alone = [each[path].float().transpose(0, 1) for each in states]
         expected[:, path] = plain_attention(*alone, width**-0.5, window - 1 if window else None)
-    output, _ = tree_attention(*states, as_tensor(tree), None, kernel, window, width**-0.5, 0.0, 0.0)
+    output, _ = tree_attention(*states, as_tensor(tree), None, kernel, window, width**-0.5, 0.0, 0.0, None)
     found, direction = output.transpose(0, 1).float(), torch.randn_like(expected)
     ours, right = ([each, *torch.autograd.grad(each, states, direction)] for each in (found, expected))
     errors = [

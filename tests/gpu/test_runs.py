@@ -15,12 +15,16 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import looptrain
 from looptrain import loop
 from looptrain.autotune import timing as tuning
+from looptrain.config.schema import LoraConfig
 from looptrain.kernels import compilation
 from looptrain.kernels.attention import tree_attention as attention
+from looptrain.kernels.recurrence.fla import has_fla
+from looptrain.model.lora import add_adapter
 from tests import faults
 from tests.launch.jobs import wait_until
-from tests.reference import mean_loss, naive_training
+from tests.reference import mean_loss, naive_training, wake_adapter
 from tests.runs import ROOT, assert_compiled_once, curve, planned, write_config
+from tests.tiny import make_model, save_model
 
 TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}  # of the gradient's norm; a tenth of it for the loss
 BF16 = {"train.precision": "bf16"}
@@ -100,6 +104,33 @@ def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, metho
     assert calls == {("flash", device, torch.bfloat16)}
     assert_compiled_once(tmp_path / "counts")
     assert curve(result.output_dir) == pytest.approx(curve(eager.output_dir), rel=TOLERANCE["bf16"] / 10)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_moe", "gpt_oss"])
+def test_a_hybrid_and_mixtures_of_experts(
+    gpu_run, device, flash_kernel, tmp_path, monkeypatch, architecture, compiled
+):
+    if device == "cpu":  # traced, and not built
+        monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="eager")))
+    is_mixture = architecture != "qwen3_5_text"
+    # Every token takes every expert, so that rounding cannot change a token's route.
+    shape = {"max_position_embeddings": 2048, "initializer_range": 0.04}
+    shape |= (
+        {"num_experts_per_tok": 4} if is_mixture else {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    )
+    lora = LoraConfig(rank=8, alpha=8, targets=["all-linear", *["experts"] * is_mixture])
+    wake_adapter(add_adapter(make_model(architecture, **shape), lora, [])).save_pretrained(
+        tmp_path / "adapter"
+    )
+    base = {"model.name": str(save_model(tmp_path / "base", architecture, **shape))}
+    config = gpu_run(BF16, base, {"lora.adapter": str(tmp_path / "adapter"), "train.compile": compiled})
+    result, calls = train_watched(config)
+    assert calls == {("flash", device, torch.bfloat16)}
+    paths = result.summary["choices"]["fast_paths"]["value"]
+    assert ("fused experts" in paths) == is_mixture
+    assert ("flash-linear-attention" in paths) == (not is_mixture and device == "cuda" and has_fla())
+    assert_follows(result, config, stock(config), steps=2)
 
 
 def test_sizes_of_pass_are_timed(gpu_run, device, monkeypatch):

@@ -16,7 +16,8 @@ from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.attention.block_kernels import KernelOptions
 from looptrain.kernels.attention.dropout import keep_mask
 from looptrain.kernels.attention.flash import FlashPlan
-from looptrain.kernels.attention.tree_attention import as_tensor, tree_attention
+from looptrain.kernels.attention.tree_attention import tree_attention
+from looptrain.kernels.tree_scope import as_tensor
 from tests.flash import flash_on_cpu, plain_attention
 from tests.reference import example
 
@@ -42,7 +43,9 @@ def with_known_shapes(**others):
     return decorate
 
 
-def assert_follows_tree(kernel, tree, window, softcap=0.0, device=CPU, dtype=torch.float32, tolerance=1e-5):
+def assert_follows_tree(
+    kernel, tree, window, softcap=0.0, device=CPU, dtype=torch.float32, tolerance=1e-5, sinks=None
+):
     torch.manual_seed(0)
     states = [
         torch.randn(len(tree.tokens), heads, 8, device=device).to(dtype).requires_grad_()
@@ -51,17 +54,20 @@ def assert_follows_tree(kernel, tree, window, softcap=0.0, device=CPU, dtype=tor
     expected = torch.zeros(4, len(tree.tokens), 8, device=device)
     for path in tree.paths:
         alone = [each[path].float().transpose(0, 1) for each in states]
-        expected[:, path] = plain_attention(*alone, 0.4, window - 1 if window else None, softcap)
-    found = attend(*states, tree, kernel, window, softcap=softcap).transpose(0, 1).float()
+        expected[:, path] = plain_attention(*alone, 0.4, window - 1 if window else None, softcap, sinks)
+    found = attend(*states, tree, kernel, window, softcap=softcap, sinks=sinks).transpose(0, 1).float()
     direction = torch.randn_like(expected)
+    states += [] if sinks is None else [sinks]
     close = partial(torch.testing.assert_close, atol=tolerance, rtol=tolerance)
     close(found, expected)
     close(torch.autograd.grad(found, states, direction), torch.autograd.grad(expected, states, direction))
 
 
-def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0):
+def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0, sinks=None):
     seed = torch.tensor(7) if dropout else None
-    return tree_attention(query, key, value, as_tensor(tree), seed, kernel, window, 0.4, dropout, softcap)[0]
+    return tree_attention(
+        query, key, value, as_tensor(tree), seed, kernel, window, 0.4, dropout, softcap, sinks
+    )[0]
 
 
 @contextmanager
@@ -84,13 +90,18 @@ def test_every_kernel_follows_the_tree(rows, window, size, kept):
         for kernel in "sdpa", "fused_cpu", "matmul", "flash":
             assert_follows_tree(kernel, tree, window)
         assert_follows_tree("matmul", tree, window, softcap=1.5)
+        for kernel in "fused_cpu", "matmul", "flash":
+            assert_follows_tree(kernel, tree, window, sinks=torch.tensor([-2.0, 0, 1, 3], requires_grad=True))
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "fused_cpu", "matmul", "flash"])
-def test_the_operator_is_what_it_tells_the_compiler(kernel):
+@pytest.mark.parametrize(
+    ("kernel", "sinks"), [("sdpa", False), ("fused_cpu", False), ("matmul", False), ("flash", True)]
+)
+def test_the_operator_is_what_it_tells_the_compiler(kernel, sinks):
     tree = build_tree([example(row) for row in SHAPES[4]])
     by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
     arguments = *(each.transpose(0, 1) for each in by_head), as_tensor(tree), None, kernel, 3, 0.4, 0.0, 0.0
+    arguments += (torch.randn(4, requires_grad=True) if sinks else None,)
     with flash_on_cpu():
         assert set(torch.library.opcheck(tree_attention, arguments).values()) == {"SUCCESS"}
 

@@ -1,16 +1,15 @@
 """Each fast path against the model's own forward pass on one example at a time."""
 
-import inspect
 import math
 
 import pytest
 import torch
 from transformers.models.falcon import modeling_falcon
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssModel
 
 from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
 from looptrain.kernels.loss import LogitTransform, chunked_loss
+from looptrain.model.architecture import remove_towers
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import CHUNKED_LOSS, Policy
 from looptrain.model.probes import choose_paths
@@ -26,22 +25,20 @@ from tests.tiny import ARCHITECTURES, make_model
 
 CPU = torch.device("cpu")
 # In older Transformers, Falcon's attention cannot be replaced.
-PADDED = {"bloom", "lfm2"} | (set() if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS") else {"falcon"})
+PADDED = {"bloom"} | (set() if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS") else {"falcon"})
 
 
 def build(architecture, lora=None, dtype=torch.float32, **changes):
     if architecture == "gemma2":
         changes["attn_implementation"] = "eager"
     model = make_model(architecture, **changes)
+    remove_towers(model)
     if lora is not None:
         model = wake_adapter(add_adapter(model.to(dtype), LoraConfig(rank=4, **lora), []))
     return Policy(model, dtype, CPU)
 
 
 def best_packing(architecture):
-    if architecture == "gpt_oss":  # the tree has no attention sinks
-        # In older Transformers its mask ignores the positions, so packed examples would see each other.
-        return "flat" if '"position_ids"' in inspect.getsource(GptOssModel.forward) else "padded"
     return "padded" if architecture in PADDED else "tree"
 
 
@@ -70,9 +67,12 @@ def test_architecture_equals_its_own_forward(architecture, lora):
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["llama", "gemma2", "qwen3_5", "qwen3_next", "lfm2", "gpt_oss", "qwen3_moe", "gemma4", "falcon_h1"],
+)
 def test_the_tree_with_recomputation_equals_it_too(architecture, lora):
-    assert_equals_stock(build(architecture, lora), branching_examples(), "tree", recomputed=2)
+    assert_equals_stock(build(architecture, lora), branching_examples(), "tree", recomputed=4)
 
 
 @pytest.mark.parametrize("packing", ["flat", "padded"])

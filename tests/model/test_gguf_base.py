@@ -7,10 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
-from looptrain.export.gguf.write import write_gguf
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
+from looptrain.export.gguf.write import write_llama_like
 from looptrain.export.programs import run_program
-from looptrain.model import gguf_base
 from looptrain.model.base import find_base
+from looptrain.model.gguf import base as gguf_base
 from tests.export.runs import FAMILIES, logits, needs, needs_gguf, save_family
 
 pytestmark = needs_gguf
@@ -26,15 +27,9 @@ def as_gguf(folder, family):
     """The model, its tokenizer, and their GGUF file."""
     save_family(folder, family)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    (folder / "prompting.json").write_text(json.dumps({"style": "chat", "stop_token_ids": [0, 2]}))
-    write_gguf(
-        model,
-        tokenizer,
-        folder,
-        [tokenizer.apply_chat_template(CHAT)["input_ids"]],
-        "F16",
-        folder / "model.gguf",
-    )
+    prompts = [tokenizer.apply_chat_template(CHAT)["input_ids"]]
+    server_tokenizer = LlamaCppTokenizer.as_trained(tokenizer, prompts, is_chat=True)
+    write_llama_like(folder, server_tokenizer, [0, 2], "F16", folder / "model.gguf")
     return model, tokenizer, folder / "model.gguf"
 
 

@@ -5,12 +5,19 @@ import torch
 
 from looptrain.batching.collators import collate
 from looptrain.inference.generate import generate
+from looptrain.inference.sampling import GREEDY
 from looptrain.kernels import loss
 from tests.model.test_fast_paths import build
 from tests.reference import branching_examples, example, log_probs, relative_error, summed_loss, take_gradient
 
 HEAD = {"targets": ["all-linear", "lm_head"]}
 OTHERS = [example(range(10, 31)), example([*range(10, 18), *range(50, 70)])]
+
+
+@torch.no_grad()
+def without_adapter(policy, batch):
+    with policy.model.disable_adapter():
+        return policy.log_probs(batch)
 
 
 def fast(architecture, lora, **changes):
@@ -67,6 +74,23 @@ def test_log_probs_never_hold_more_than_a_chunk_of_logits(monkeypatch):
     assert max(heights) == rows < len(batch.target_ids)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_log_probs_run_a_frozen_head_once(dtype, monkeypatch):
+    policy, batch = fast("llama", {}, dtype=dtype), collate(branching_examples(), "tree")
+    weights = torch.randn(len(batch.prediction_of_target), generator=torch.Generator().manual_seed(0))
+    policy.cross_entropy(batch, weights).total.backward()
+    expected, rows, logits = take_gradient(policy), [], loss._PlainHead.logits
+
+    def counted(head, hidden, needs_grad):
+        rows.append(len(hidden))
+        return logits(head, hidden, needs_grad)
+
+    monkeypatch.setattr(loss._PlainHead, "logits", counted)
+    policy.log_probs(batch).backward(-weights)
+    assert sum(rows) == len(batch.target_ids)
+    assert relative_error(take_gradient(policy), expected) < (1e-5 if dtype == torch.float32 else 0.03)
+
+
 @pytest.mark.parametrize(
     "lora", [{}, HEAD, {"dropout": 0.1}, {"dora": True}, {"train_modules": ["norm"]}], ids=str
 )
@@ -77,30 +101,28 @@ def test_with_the_adapter_off_the_fused_layers_give_the_base_model(lora):
             weight.data *= 1.5
     batch, trainable = collate(examples, "tree"), [each.requires_grad for each in policy.parameters()]
     before = policy.log_probs(batch)
-    base = policy.log_probs(batch, adapter=False)
+    base = without_adapter(policy, batch)
     assert relative_error(base, naive(build("llama").model, examples)) < 1e-5 and not base.requires_grad
     assert relative_error(before, base) > 0.01
     assert torch.equal(policy.log_probs(batch), before)
     assert [each.requires_grad for each in policy.parameters()] == trainable
 
 
-def test_the_base_models_log_probs_have_no_dropout():
-    policy = fast("gpt2", {}, resid_pdrop=0.3).train()
-    base = policy.log_probs(collate(OTHERS, "tree"), adapter=False)
-    assert relative_error(base, naive(build("gpt2").model, OTHERS)) < 1e-5 and policy.training
-
-
-def test_a_full_fine_tune_has_no_adapter_to_turn_off():
-    with pytest.raises(ValueError, match="no adapter"):
-        fast("llama", None).log_probs(collate(OTHERS, "tree"), adapter=False)
+def test_dropout_can_be_kept_off_in_training():
+    policy = fast("gpt2", None, resid_pdrop=0.3)
+    policy.has_dropout = False
+    found = policy.train().log_probs(collate(OTHERS, "tree"))
+    assert relative_error(found, naive(build("gpt2").model, OTHERS)) < 1e-5 and policy.training
 
 
 IN_BETWEEN = {
     "another tree": lambda policy: policy.log_probs(collate(OTHERS, "tree")),
     "a padded batch": lambda policy: policy.log_probs(collate(OTHERS, "padded")),
-    "the adapter off": lambda policy: policy.log_probs(collate(OTHERS, "tree"), adapter=False),
+    "the adapter off": lambda policy: without_adapter(policy, collate(OTHERS, "tree")),
     "another model": lambda _: fast("llama", {}).log_probs(collate(OTHERS, "tree")),
-    "generation": lambda policy: policy.call_model(lambda model: generate(model, [[5, 6, 7]], [], 3)),
+    "generation": lambda policy: policy.call_model(
+        lambda model: generate(model, [[5, 6, 7]], [3], [], GREEDY.chooser([]))
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Each probe catches a path that was broken on purpose, and leaves no trace."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
 from looptrain.kernels import fused, fused_lora, loss
 from looptrain.kernels.attention import tree_attention as attention
-from looptrain.model import probes
+from looptrain.model import comparison
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
@@ -55,9 +56,16 @@ def test_leaking_flat_rows_fall_back_to_padding(dtype, monkeypatch):
     assert "not flat" in packing.reason
 
 
+def unknown_convolution(dtype):
+    """A model with a recurrent layer that the tree does not reach."""
+    policy = fresh(dtype, "lfm2")
+    policy.tree_recurrence.following = lambda tree: nullcontext()
+    return policy
+
+
 def test_a_packing_that_was_asked_for_never_falls_back(dtype):
     with pytest.raises(InputError, match=r'train\.packing.*not tree.*"auto"'):
-        probe(fresh(dtype, "lfm2"), "tree")
+        probe(unknown_convolution(dtype), "tree")
 
 
 def test_a_loss_that_forgets_the_scale_is_turned_off(dtype, monkeypatch):
@@ -97,7 +105,7 @@ def test_probes_leave_no_trace(dtype):
 
 
 def test_a_leak_too_faint_to_tell_from_rounding_is_caught(dtype):
-    policy = fresh(dtype, "lfm2")
+    policy = unknown_convolution(dtype)
     for name, weight in policy.named_parameters():
         if name.endswith("conv.conv.weight"):
             weight.data[..., :-1] *= 1e-4
@@ -147,7 +155,7 @@ def test_a_model_that_overflows_in_fp16_alone_is_told_so(dtype):
 def test_a_rank_on_which_a_path_raises_joins_as_many_collectives_as_the_others(dtype, monkeypatch):
     def collectives(raises_here):
         policy, flags = fresh(dtype), []
-        probe = probes._Probe(policy, branching_examples()[0], 512, bool)
+        probe = comparison.Probe(policy, branching_examples()[0], 512, bool)
         probe._any_rank = lambda flag: flags.append(flag) or True  # some rank reports a fault at once
         if raises_here:
             monkeypatch.setattr(policy, "cross_entropy", lambda _: 1 / 0)

@@ -13,7 +13,7 @@ import looptrain
 from looptrain.config.schema import ModelConfig
 from looptrain.model.base import find_base
 from looptrain.model.quantization import dequantizing_options, refuse_untrainable
-from tests.reference import naive_training
+from tests.reference import mean_loss, naive_training
 from tests.runs import curve, planned
 from tests.tiny import save_model
 
@@ -56,9 +56,18 @@ def test_mxfp4_is_unpacked_on_any_device_and_trains_as_the_plain_model(bases, ti
     )
 
 
-def test_mxfp4_cannot_be_quantized_again(bases, tiny_run):
-    with pytest.raises(looptrain.InputError, match=r"stored in mxfp4.*Remove model\.quantization"):
-        looptrain.train(tiny_run({"model.name": str(bases[0]), "model.quantization": "nf4", "lora.rank": 4}))
+def test_mxfp4_experts_go_to_nf4_and_merge_as_they_were_trained(bases, tiny_run):
+    changes = {"model.name": str(bases[0]), "lora.rank": 4, "export.formats": ["merged"]}
+    with pytest.raises(looptrain.InputError, match=r"stored in mxfp4.*to int8\. Remove model\.quantization"):
+        looptrain.train(tiny_run(changes, {"model.quantization": "int8"}))
+    config = tiny_run(changes, {"model.quantization": "nf4"})
+    result, held_out = looptrain.train(config), planned(config)[1]
+    assert result.summary["choices"]["experts"]["value"] == "nf4"
+    before, after = curve(result.output_dir, "eval/loss")
+    unrounded = mean_loss(AutoModelForCausalLM.from_pretrained(bases[1]), held_out)
+    assert 1e-5 < abs(before / unrounded - 1) < 0.02
+    merged = AutoModelForCausalLM.from_pretrained(result.output_dir / "merged", dtype=torch.float32)
+    assert mean_loss(merged, held_out) == pytest.approx(after, rel=2e-4)
 
 
 def test_a_quantizer_that_is_not_trainable_is_refused():

@@ -13,6 +13,7 @@ import wandb
 from accelerate import PartialState
 from accelerate.tracking import WandBTracker
 
+import looptrain
 from looptrain.reporting.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 
@@ -93,6 +94,26 @@ def test_wandb_keeps_one_id_and_logs_the_lost_steps_again(tmp_path):
     # `wandb sync` reads this record to learn whether it continues a run or replaces it.
     for folder in first, second:
         assert run_record(folder)["resume"]
+
+
+def test_wandbs_summary_has_the_verdict(tiny_run):
+    result = looptrain.train(tiny_run(WANDB))
+    [folder] = offline_runs(result.output_dir)
+    tracked, change = leet("summary", folder)["summary"], result.summary["comparison"]["difference"]["loss"]
+    assert tracked["verdict"] == "better" and "5 of 5 rows improved" in tracked["verdict_text"]
+    assert [tracked[f"change/loss{part}"] for part in ("", "_low", "_high", "_rows")] == pytest.approx(
+        [change["value"], *change["interval"], 5]
+    )
+
+
+def test_wandbs_samples_have_their_rewards(method_run, tmp_path):
+    result = looptrain.train(method_run("grpo", tmp_path / "run", WANDB, {"eval.samples": 5}))
+    [folder] = offline_runs(result.output_dir)
+    table = json.loads(
+        (folder / "files" / leet("summary", folder)["summary"]["eval/generations"]["path"]).read_text()
+    )
+    last = [row[table["columns"].index("reward")] for row in table["data"] if row[0] == 2]
+    assert sum(last) / 5 == pytest.approx(result.summary["last_eval"]["eval/reward"])
 
 
 def test_wandbs_files_grow_as_the_evaluations_do(tmp_path):

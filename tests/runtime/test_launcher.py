@@ -56,6 +56,7 @@ def assert_gone(family):
     ],
     ids=["SIGTERM", "launcher killed", "Ctrl-C on two"],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_ends_in_a_checkpoint(tiny_run, tmp_path, processes, send, reason):
     config, log = write_config(tiny_run(ENDLESS), tmp_path / "x.toml"), tmp_path / "log"
     with started([*launcher(processes), "-m", "looptrain", "--config", config], log) as process:
@@ -112,6 +113,7 @@ sys.exit(cli.main())
 """
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_several_processes_in_the_middle_of_a_save(tiny_run, tmp_path):
     config, log = write_config(tiny_run(ENDLESS), tmp_path / "x.toml"), tmp_path / "log"
     (tmp_path / "slow.py").write_text(SLOW_TO_SAVE)
@@ -125,6 +127,7 @@ def test_a_second_ctrl_c_ends_several_processes_in_the_middle_of_a_save(tiny_run
         assert_gone(family)
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_path):
     steady = ENDLESS | {"train.schedule": "constant", "train.warmup": 0}
     config = write_config(tiny_run(steady), tmp_path / "x.toml")

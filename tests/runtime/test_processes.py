@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
+from looptrain.checkpoint.as_result import open_result
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import (
@@ -29,6 +30,8 @@ FSDP = {"train.sharding": "fsdp"}
 DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2}
 ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 2}
 WEIGHED = "cosine", "fsdp", "lora fsdp"
+AUTO = LORA | {"train.learning_rate": "auto", "train.max_steps": 64, "train.global_batch_size": 2}
+AUTO |= {"eval.every": 64, "eval.forgetting": True, "eval.scores": ["token_f1"], "eval.max_new_tokens": 4}
 MOVED = {"train.epochs": 2, "train.weight_decay": 0.1}
 
 
@@ -84,6 +87,7 @@ def runs(tiny_model, sums_file, tmp_path_factory):
         "broken fsdp": DROPOUT | FSDP,
         "unmoved": MOVED,
         "moved": MOVED,
+        "auto": AUTO | {"model.name": str(half)},
     }
 
     def config(processes, name, *changes):
@@ -115,6 +119,7 @@ def runs(tiny_model, sums_file, tmp_path_factory):
             (config(2, name, {"export.formats": ["merged"]}), "weighing", str(root / f"{name}.json"))
             for name in WEIGHED
         ),
+        config(2, "auto", FSDP),
         (config(2, "nan"), "nan", 3, 1),
         (config(2, "broken fsdp"), "signalled", 3, 1),
         config(2, "broken fsdp"),
@@ -232,6 +237,24 @@ def test_fsdp_gathers_once_for_an_evaluations_answers_and_not_for_each_token(run
     evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
     counts = json.loads((runs.root / "gathers.json").read_text())
     assert counts == {"tokens": 4 * evaluations, "gathers": 2 * evaluations}  # one for each layer
+
+
+def test_the_automatic_rate_and_the_verdict_under_fsdp_are_those_of_one_process(runs):
+    alone, sharded = looptrain.train(runs(1, "auto")).summary, summary(runs(2, "auto").train.output_dir)
+    first, second = (each["learning"]["rate_search"] for each in (alone, sharded))
+    assert first["value"] == second["value"] and len(first["trials"]) >= 3
+    assert first["trials"] == [pytest.approx(trial, rel=1e-3) for trial in second["trials"]]
+    assert_same_curves(runs(1, "auto"), runs(2, "auto"), 1e-3)
+    assert alone["verdict"] == sharded["verdict"] == "better"
+    first, second = (each["comparison"]["forgetting"]["divergence"]["value"] for each in (alone, sharded))
+    assert first == pytest.approx(second, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fsdp", "lora fsdp"])
+def test_a_sharded_checkpoint_is_a_result(runs, name):
+    folder = runs(2, name).train.output_dir
+    opened = open_result(f"{folder}/checkpoints/step-5")
+    torch.testing.assert_close(final_weights(opened.final.parent), final_weights(folder), rtol=0, atol=0)
 
 
 def test_a_nan_on_one_rank_is_applied_by_none(runs):

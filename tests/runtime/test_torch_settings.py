@@ -10,8 +10,9 @@ from accelerate.state import AcceleratorState
 import looptrain
 from looptrain.inference import result
 from looptrain.inference.generate import generate
-from looptrain.kernels.attention.tree_attention import TreeAttention
+from looptrain.inference.sampling import GREEDY
 from looptrain.kernels.decoder_layers import DecoderLayers
+from looptrain.kernels.tree_scope import TreeScope
 from looptrain.runtime import processes
 from looptrain.runtime import torch_settings as backends
 from looptrain.runtime.device import Hardware
@@ -61,7 +62,7 @@ def test_cudnn_attention_is_off_in_training_and_in_generation(tiny_run):
         looptrain.train(tiny_run({"train.max_steps": 1}))
     model = make_model()
     model.register_forward_pre_hook(lambda *_: note(None, None))
-    generate(model, [[3, 4]], [], 1)
+    generate(model, [[3, 4]], [1], [], GREEDY.chooser([]))
     assert enabled == [False, False]
 
 
@@ -108,7 +109,7 @@ def test_a_recomputed_layer_draws_the_same_mask_on_mps(monkeypatch):
             layer.mlp.register_forward_hook(
                 lambda _, __, output: output * (torch.rand(output.shape, generator=generator) > 0.5)
             )
-        DecoderLayers(model, TreeAttention(make_model().config), device).recomputed = recomputed
+        DecoderLayers(model, TreeScope(), device).recomputed = recomputed
         generator.manual_seed(0)
         tokens = torch.arange(3, 12)[None]
         model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -128,5 +129,5 @@ def test_a_result_is_never_loaded_with_flash_attn_which_cannot_run_on_the_cpu(ti
     run = looptrain.train(tiny_run(LORA, {"train.max_steps": 1, "train.precision": "bf16"}))
     load = result.load_model
     monkeypatch.setattr(result, "detect", lambda: Hardware(cuda_capability=(9, 0), flash_attention=True))
-    monkeypatch.setattr(result, "load_model", lambda *given: load(*given[:-1], CPU))
+    monkeypatch.setattr(result, "load_model", lambda *given, **named: load(*given[:-1], CPU, **named))
     assert result.load_result(RunFolder(run.output_dir)).model.config._attn_implementation == "sdpa"

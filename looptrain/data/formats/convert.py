@@ -1,25 +1,26 @@
 """Turning the rows of one file into records."""
 
 import json
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
-from looptrain.config.schema import SourceSettings, SystemByColumn
-from looptrain.data.formats.detect import ColumnMapping, detect, matching_columns
-from looptrain.data.formats.known_formats import TEXT_FORMAT
-from looptrain.data.formats.messages import media_error, with_call_ids
-from looptrain.data.formats.openassistant import TreeRecord
-from looptrain.data.formats.records import ChatRecord, DroppedRecord, ErrorRecord, PassageRecord, Record
-from looptrain.data.read.cells import as_bool, as_text, excerpt, is_blank, is_missing
-from looptrain.data.read.known_columns import normalized
-from looptrain.data.read.row import Passage, Row, RowError
+from looptrain.config.schema import RowKind, SourceSettings
+from looptrain.data.formats.columns.ask import ask
+from looptrain.data.formats.columns.detect import Doubt, detect
+from looptrain.data.formats.columns.mappings import ColumnMapping, Sample
+from looptrain.data.formats.columns.notices import structure_as_text, unused_context
+from looptrain.data.formats.columns.paths import root_of
+from looptrain.data.formats.columns.templates import named_paths
+from looptrain.data.formats.converter import RowConverter, names_its_classes, unconverted
+from looptrain.data.formats.records import Record
+from looptrain.data.formats.row_kinds import NO_ANSWER, NO_ANSWER_COLUMN, checked_tokens, refuse_unsuited
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.row import MAX_ROW_CHARACTERS, LeftOut, Notice, Passage, Row, RowError, size_of
+from looptrain.errors import InputError
 
 SAMPLE_ROWS = 100  # how many rows the format is detected from
-_PLACEHOLDER = re.compile(r"\{\{(\w[\w -]*)\}\}|\{(\w[\w -]*)\}")  # {{literal}} or {column}
+_MOST_ROWS_HELD = 10_000  # with the broken ones between them
 
 
 @dataclass(frozen=True)
@@ -27,43 +28,87 @@ class FileFormat:
     """What was detected in one file, for the report."""
 
     name: str
-    columns: dict[str, str]  # the column that each field is read from
-    all_columns: list[str]
-    notice: str | None
+    columns: dict[str, str] = field(default_factory=dict)  # the column or template of each field
+    unused_columns: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
 
-def to_records(
-    rows: Iterator[tuple[int, Row]], settings: SourceSettings
-) -> tuple[Iterator[Record], FileFormat | None]:
-    """Detect the format from the first numbered rows, and return the records with what was detected.
+class FileRecords:
+    """A file's records, made on demand from its numbered rows. With `verdicts`, a false label drops a row."""
 
-    The records are made on demand. A file with no rows has no format.
-    """
-    rows = ((number, _with_columns(row)) for number, row in rows)
-    head, sample = [], []
-    for number, row in rows:
-        head.append((number, row))
-        if isinstance(row.value, dict):
-            sample.append(row)
-        stops_the_run = isinstance(row.value, RowError) and settings.bad_rows == "error"
-        if stops_the_run or isinstance(row.value, Passage) or len(sample) == SAMPLE_ROWS:
-            break
-    if not head:
-        return iter(()), None
-    mapping = detect(sample, settings) if sample else ColumnMapping(TEXT_FORMAT, {})
-    converter = _RowConverter(mapping, settings)
-    records = (converter.record(number, row) for number, row in chain(head, rows))
-    return mapping.format.combine_rows(records), FileFormat(
-        name=mapping.format.name if sample else "document",
-        columns={field: column for field, column in mapping.columns.items() if column},
-        all_columns=list(dict.fromkeys(name for row in sample for name in row.value if name.strip())),
-        notice=mapping.format.notice,
+    def __init__(
+        self,
+        rows: Iterator[tuple[int, Row]],
+        settings: SourceSettings,
+        verdicts: bool = True,
+        kind: RowKind = "answers",
+    ) -> None:
+        self._rows, self._settings, self._kind = rows, settings, kind
+        self._verdicts = verdicts and kind != "prompts"  # beside a prompt, a label is likelier its answer
+        # Both are known once the first record has been made. A file with no rows has neither.
+        self.format: FileFormat | None = None
+        self.converter: RowConverter | None = None
+
+    def __iter__(self) -> Iterator[Record]:
+        head: list[tuple[int, Row]] = []
+        rows_with_columns: list[Row] = []
+        characters = 0
+        for number, row in self._rows:
+            if isinstance(row.value, dict):
+                rows_with_columns.append(row)
+                characters += size_of(row.value)
+            elif not head:
+                if isinstance(row.value, Passage):
+                    self._refuse_columns_of_a_text(row)
+                    refuse_unsuited(self._kind, None, row.place)
+                    self.format = FileFormat("document")
+                yield unconverted(number, row)
+                continue
+            head.append((number, row))
+            stops_the_run = isinstance(row.value, RowError) and self._settings.bad_rows == "error"
+            is_enough = len(rows_with_columns) == SAMPLE_ROWS or len(head) == _MOST_ROWS_HELD
+            if stops_the_run or is_enough or characters > MAX_ROW_CHARACTERS:
+                break
+        if not head:
+            return
+        sample, settings, kind = Sample(rows_with_columns), self._settings, self._kind
+        rows: Iterator[tuple[int, Row]] = chain(head, self._rows)
+        mapping = detect(sample, settings)
+        # A question that is read without its options must still be asked about.
+        may_lack_answers = kind == "prompts" and (not sample.options or settings.prompt or settings.columns)
+        if may_lack_answers and (isinstance(mapping, Doubt) or mapping.format.name == "text"):
+            answered = Sample(list(map(_with_no_answer, sample.rows)))
+            named = settings.model_copy(
+                update={"columns": {"completion": NO_ANSWER_COLUMN} | settings.columns}
+            )
+            if not isinstance(bare := detect(answered, named), Doubt):
+                mapping, rows = bare, ((number, _with_no_answer(row)) for number, row in rows)
+        if isinstance(mapping, Doubt):
+            raise ask(mapping, sample, settings)
+        refuse_unsuited(kind, mapping, sample.usual.place)
+        self.converter = converter = RowConverter(mapping, settings, sample.values, self._verdicts, kind)
+        self.format = _described(mapping, sample, settings, self._verdicts, kind)
+        records = mapping.format.combine_rows(converter.record(*each) for each in rows)
+        is_tokenized = mapping.format.name == "tokenized"
+        yield from (checked_tokens(record, kind) for record in records) if is_tokenized else records
+
+    def _refuse_columns_of_a_text(self, row: Row) -> None:
+        settings = self._settings
+        named = {"prompt": settings.prompt, "completion": settings.completion}
+        named["split_by"] = settings.split_by if settings.split_by != "prompt" else None
+        if key := next((key for key, value in named.items() if value), None):
+            raise InputError(f"{row.place}: data.{key} names columns, and a text file has none. Remove it.")
+
+
+def _with_no_answer(row: Row) -> Row:
+    return (
+        row._replace(value=row.value | {NO_ANSWER_COLUMN: NO_ANSWER}) if isinstance(row.value, dict) else row
     )
 
 
-def _with_columns(row: Row) -> Row:
+def with_columns(row: Row) -> Row:
     """Give a bare list the column name `messages`, and a bare string the name `text`."""
-    if isinstance(row.value, dict | Passage | RowError):
+    if isinstance(row.value, dict | Passage | LeftOut | RowError):
         return row
     if isinstance(row.value, list | str):
         return Row(row.place, {"messages" if isinstance(row.value, list) else "text": row.value})
@@ -72,83 +117,27 @@ def _with_columns(row: Row) -> Row:
     )
 
 
-class _RowConverter:
-    """Converts rows of one format. It does what all formats share: labels, media and system prompts."""
-
-    def __init__(self, mapping: ColumnMapping, settings: SourceSettings) -> None:
-        self._format, self._system_setting = mapping.format, settings.system
-        self._columns = settings.columns | mapping.columns
-        self._columns_for = lru_cache(maxsize=256)(self._find_columns)
-
-    def record(self, number: int, row: Row) -> Record:
-        try:
-            if isinstance(row.value, RowError):
-                raise row.value
-            record = PassageRecord(row.value) if isinstance(row.value, Passage) else self._convert(row.value)
-        except RowError as error:
-            record = ErrorRecord(str(error), error.notice)
-        return replace(record, number=number, place=row.place)
-
-    def _find_columns(self, names: tuple[str, ...]) -> dict[str, str]:
-        """Map fields to one row's keys, which may differ from the sample's in case or in optional columns."""
-        columns = {
-            field: found[0]
-            for field, column in self._columns.items()
-            if (found := matching_columns(column, names))
-        }
-        for field, accepted in self._format.optional.items():
-            found = [name for name in names if normalized(name) in accepted and name not in columns.values()]
-            if found and field not in self._columns:
-                columns[field] = found[0]
-        return columns
-
-    def _convert(self, row: dict[str, Any]) -> Record:
-        fields = {field: row[name] for field, name in self._columns_for(tuple(row)).items()}
-        for field in self._format.required:
-            if is_missing(fields.get(field)):
-                column, name = excerpt(self._columns[field]), self._format.name
-                raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
-        for field in ("images", "audio", "video"):
-            if field in fields and not is_blank(fields[field]):
-                raise media_error(field)
-        record = self._format.to_record(fields)
-        if "label" in fields and as_bool(fields["label"]) is False:
-            return DroppedRecord("labelled as a bad answer")
-        if isinstance(record, ChatRecord):
-            messages, own_system = with_call_ids(record.messages), fields.get("system")
-            if messages and messages[0]["role"] == "system":
-                messages, own_system = messages[1:], messages[0]["content"]
-            if not messages:
-                return DroppedRecord("no answer to train")
-            system, changes = self._system_prompt(row, own_system)
-            if system is None and not changes and messages == record.messages:
-                return record  # the usual case, and copying a record is slow
-            return replace(record, messages=messages, system=system, changes=record.changes | changes)
-        if isinstance(record, TreeRecord):
-            system, changes = self._system_prompt(row, None)
-            return replace(record, system=system, changes=record.changes | changes)
-        return record
-
-    def _system_prompt(self, row: dict[str, Any], own: Any) -> tuple[str | None, set[str]]:
-        """Return the row's own system prompt or else `data.system` filled in, and any change to count."""
-
-        def cell(column: str) -> str:
-            if not (found := matching_columns(column, row)):
-                raise RowError(
-                    f"data.system names the column {excerpt(column)}, which the row lacks. Correct it"
-                )
-            return as_text(row[found[0]])
-
-        setting = self._system_setting
-        if not is_blank(own):
-            overrides = "the row's own system prompt was kept in place of data.system"
-            return as_text(own), set() if setting is None else {overrides}
-        if isinstance(setting, SystemByColumn):
-            setting = setting.values.get(cell(setting.column).strip(), setting.default)
-            if setting is None:
-                return None, {"data.system has no prompt for the row's value"}
-        if setting:
-            setting = _PLACEHOLDER.sub(
-                lambda found: f"{{{found[1]}}}" if found[1] else cell(found[2]), setting
-            )
-        return setting, set()
+def _described(
+    mapping: ColumnMapping, sample: Sample, settings: SourceSettings, verdicts: bool, kind: RowKind
+) -> FileFormat:
+    columns = {
+        field: column for field, column in mapping.columns.items() if column not in ("", NO_ANSWER_COLUMN)
+    }
+    if (not verdicts or names_its_classes(sample.values)) and "label" not in settings.columns:
+        columns.pop("label", None)
+    paths = [*columns.values(), *(path for template in mapping.templates.values() for path in template.paths)]
+    paths += named_paths(settings.system) if isinstance(settings.system, str) else []
+    paths += [settings.split_by] if settings.split_by else []
+    names = dict.fromkeys(name for row in sample.values for name in row if name.strip())
+    used = {root[0] for path in paths if (root := root_of(path, names))}
+    notices = [
+        kind == "answers" and mapping.format.notice and Notice("format", mapping.format.notice),
+        unused_context(mapping, sample, settings),
+        structure_as_text(mapping, sample),
+    ]
+    return FileFormat(
+        name=mapping.format.name,
+        columns={field: template.text for field, template in mapping.templates.items()} | columns,
+        unused_columns=[name for name in names if name not in used and kind != "prompts"],  # rewards get all
+        notices=[notice for notice in notices if notice],
+    )

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from looptrain.data.formats.chats import Fields, chat, pair, preference
+from looptrain.data.formats.chats import Fields, calls, chat, is_chat, pair, preference
 from looptrain.data.formats.openassistant import flat_message, nested_tree, trees_to_chats
 from looptrain.data.formats.records import Record
+from looptrain.data.formats.squad import is_squad, squad
 from looptrain.data.formats.texts import join_continued_rows, segments, text, tokenized
 
 # For each field, such as `prompt`, the column names that are accepted, in lower case with underscores.
@@ -23,6 +24,8 @@ class Format:
     optional: ColumnNames = field(default_factory=dict)
     combine_rows: Callable[[Iterator[Record]], Iterator[Record]] = iter  # if an example spans several rows
     notice: str | None = None  # shown whenever the format is used
+    # For a format whose column names are too common to tell: whether a row's fields, in these columns, fit.
+    fits: Callable[[Fields, dict[str, str]], bool] | None = None
 
     @property
     def fields(self) -> ColumnNames:
@@ -38,6 +41,9 @@ PROMPTS: tuple[str, ...] = ("prompt", "question", "query", "q", "problem", "user
 PROMPTS += ("user_input", "input_text")
 ANSWERS: tuple[str, ...] = ("completion", "response", "output", "answer", "a", "assistant", "reply")
 ANSWERS += ("solution", "target", "outputs", "targets", "bot", "gpt", "output_text", "target_text")
+# These hold the answer too, but often something else. They count only beside `data.prompt`.
+LIKELY_ANSWERS: tuple[str, ...] = ("correct", "correct_answer", "correct_option", "answer_key", "answerkey")
+LIKELY_ANSWERS += ("label", "gold", "cop", "answer_idx", "answer_index", "right_answer")
 TEXTS = ("text", "content")
 
 # Optional fields. Media columns are listed so that a row with media is refused, and not trained without it.
@@ -46,19 +52,26 @@ _MEDIA: ColumnNames = {
     "audio": ("audios", "audio"),
     "video": ("videos", "video"),
 }
-_CHAT_EXTRAS = _MEDIA | {
-    "system": ("system", "system_prompt", "system_message"),
+CHAT_EXTRAS = _MEDIA | {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
+    "tool_config": ("tool_config", "toolconfig"),
+    "documents": ("documents",),
+    "template_kwargs": ("chat_template_kwargs",),
     "label": ("label", "kto_tag"),
 }
-_PAIR_EXTRAS = _CHAT_EXTRAS | {
+_PAIR_EXTRAS = CHAT_EXTRAS | {
     "history": ("history",),
     "context": ("input", "context", "passage", "article", "choices"),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
 }
-
-TEXT_FORMAT = Format("text", 5, text, {"text": TEXTS}, _MEDIA)
+_RESPONSES_SYSTEM = {"system": (*CHAT_EXTRAS["system"], "instructions")}  # as OpenAI's Responses API has it
 _TREES_NOTICE = "messages were rebuilt into threads. Each thread is a row, and each answer is trained once."
+
+
+def _holds_a_chat(fields: Fields, _columns: dict[str, str]) -> bool:
+    return is_chat(fields["messages"])
+
 
 FORMATS = (
     Format(
@@ -66,7 +79,8 @@ FORMATS = (
         0,
         tokenized,
         _own_names("input_ids"),
-        _own_names("labels", "attention_mask", "completion_mask", "assistant_masks", "split", "continues"),
+        _own_names("labels", "attention_mask", "completion_mask", "assistant_masks", "split", "continues")
+        | _own_names("side"),
         combine_rows=join_continued_rows,
     ),
     Format(
@@ -92,10 +106,19 @@ FORMATS = (
         preference,
         {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")},
         _PAIR_EXTRAS | {"prompt": ("instruction", *PROMPTS, "conversations")},
-        notice="these are preference rows. Only the chosen answers are trained.",
+        notice="these are preference rows. Only the chosen answers are trained. "
+        'To learn from the rejected ones too, set method.name = "dpo".',
     ),
-    Format("messages", 2, chat, {"messages": ("messages", "conversation", "chat", "dialog")}, _CHAT_EXTRAS),
-    Format("sharegpt", 2, chat, {"messages": ("conversations",)}, _CHAT_EXTRAS),
+    Format(
+        "squad",
+        1,
+        squad,
+        {"prompt": ("question",), "answers": ("answers", "answer")},
+        CHAT_EXTRAS | {"context": ("context", "passage", "paragraph")},
+        fits=is_squad,
+    ),
+    Format("messages", 2, chat, {"messages": ("messages", "conversation", "chat", "dialog")}, CHAT_EXTRAS),
+    Format("sharegpt", 2, chat, {"messages": ("conversations",)}, CHAT_EXTRAS),
     Format("alpaca", 2, pair, {"prompt": ("instruction",), "completion": ANSWERS}, _PAIR_EXTRAS),
     Format("prompt_completion", 2, pair, {"prompt": PROMPTS, "completion": ANSWERS}, _PAIR_EXTRAS),
     Format(
@@ -103,14 +126,31 @@ FORMATS = (
         3,
         pair,
         {"prompt": ("input", "inputs", "context"), "completion": ANSWERS},
-        _PAIR_EXTRAS,
+        _PAIR_EXTRAS | _RESPONSES_SYSTEM,
     ),
     Format(
-        "source_target", 4, pair, {"prompt": ("source", "src"), "completion": ("target", "tgt")}, _CHAT_EXTRAS
+        "source_target", 4, pair, {"prompt": ("source", "src"), "completion": ("target", "tgt")}, CHAT_EXTRAS
     ),
     Format("summary", 4, pair, {"prompt": ("article", "document", "dialogue"), "completion": ("summary",)}),
     Format("segments", 4, segments, _own_names("segments")),
-    TEXT_FORMAT,
+    Format("text", 5, text, {"text": TEXTS}, _MEDIA),
+    Format(
+        "tool_calls",
+        6,
+        calls,
+        {"prompt": ("instruction", *PROMPTS), "tool_calls": ("tool_calls",)},
+        _PAIR_EXTRAS,
+    ),
+    Format("gemini", 6, chat, {"messages": ("contents",)}, CHAT_EXTRAS, fits=_holds_a_chat),
+    Format(
+        "responses",
+        6,
+        chat,
+        {"messages": ("input", "items")},
+        CHAT_EXTRAS | _RESPONSES_SYSTEM,
+        fits=_holds_a_chat,
+    ),
+    Format("turns", 6, chat, {"messages": ("turns", "dialogue")}, CHAT_EXTRAS, fits=_holds_a_chat),
 )
 ALIASES = {
     "dolly": "alpaca",

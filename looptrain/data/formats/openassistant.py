@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.messages import MAX_MESSAGES, read_messages
+from looptrain.data.formats.messages.turns import read_messages
 from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, Record
 from looptrain.data.read.cells import as_bool, as_text, is_blank
-from looptrain.data.read.row import RowError
+from looptrain.data.read.row import MAX_MESSAGES, RowError
 
 
 class Node(NamedTuple):
@@ -53,7 +53,11 @@ def nested_tree(fields: dict[str, Any]) -> Record:
 
 
 def _node(item: dict[str, Any], node_id: object, parent: object | None, changes: set[str]) -> Node:
-    [message] = read_messages([{"role": item.get("role"), "content": item.get("text")}], changes)
+    *results, message = read_messages(
+        [{"role": item.get("role") or "", "content": item.get("text")}], changes
+    )
+    if results:
+        raise RowError("a message of the tree holds a tool's result. Write its text as a string")
     withdrawn = as_bool(item.get("deleted")) is True or as_bool(item.get("review_result")) is False
     return Node(node_id, parent, message, withdrawn)
 
@@ -97,7 +101,7 @@ def _paths(replies: _Replies) -> Iterator[Record]:
                 messages,
                 system=row.system,
                 # Grouping by text also keeps separate trees with the same first prompt on one side.
-                split_group=path[0].message["content"],
+                split_group=row.split_group or path[0].message["content"],
                 number=row.number,
                 place=row.place,
                 changes=row.changes,

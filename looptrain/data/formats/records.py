@@ -4,7 +4,8 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from looptrain.data.read.row import Passage
+from looptrain.data.example import Side
+from looptrain.data.read.row import Notice, Passage
 
 # Every message has `role` and `content`. An assistant's may add `reasoning`, `tool_calls` and `train`
 # (False keeps it out of the loss), and a tool's may add `name` and `tool_call_id`.
@@ -18,6 +19,9 @@ class Record:
     number: int = 0  # the row's number in its source, from 1
     place: str = ""  # the file and line, for error messages
     changes: Set[str] = frozenset()  # how the row was altered, in phrases that the report counts
+    split_group: str | None = None  # records with the same value are all trained on, or all held out
+    side: Side | None = None
+    row_json: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,9 @@ class ChatRecord(Record):
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     system: str | None = None  # goes before the messages
-    split_group: str | None = None  # records with the same value are all trained on, or all held out
+    documents: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
+    rival_reasons: bool = False  # the other side of its pair has reasoning, so both are prompted to think
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,14 @@ class TokensRecord(Record):
 
 
 @dataclass(frozen=True)
+class PreferenceRecord(Record):
+    """Two answers to one prompt, each as a record of its own."""
+
+    chosen: Record
+    rejected: Record
+
+
+@dataclass(frozen=True)
 class PassageRecord(Record):
     """A piece of a text file, to be cut into blocks of `max_length` tokens."""
 
@@ -71,4 +85,4 @@ class ErrorRecord(Record):
     """A broken row. `data.bad_rows` decides whether it stops the run or is skipped."""
 
     problem: str
-    notice: str | None = None  # a warning to show if it is skipped
+    notice: Notice | None = None  # a warning to show if it is skipped

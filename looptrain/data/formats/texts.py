@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from looptrain.data.example import IGNORED
-from looptrain.data.formats.records import DroppedRecord, Record, TextRecord, TokensRecord
+from looptrain.data.formats.records import DroppedRecord, PreferenceRecord, Record, TextRecord, TokensRecord
 from looptrain.data.read.cells import as_structure, as_text, excerpt, is_blank
 from looptrain.data.read.row import RowError
 
@@ -58,6 +58,7 @@ def tokenized(fields: dict[str, Any]) -> Record:
     return TokensRecord(
         [([ids[i] for i in kept], is_target)],
         held_out=fields.get("split") == "eval",
+        side=fields["side"] if fields.get("side") in ("chosen", "rejected") else None,
         continues=fields.get("continues") is True,
         changes={"padding was removed"} if len(kept) < len(ids) else set(),
     )
@@ -67,11 +68,21 @@ def join_continued_rows(records: Iterator[Record]) -> Iterator[Record]:
     """Join the lines that belong to one row. `inspect --dump` writes a line for each example of a row."""
     row: Record | None = None
     for record in records:
-        if isinstance(record, TokensRecord) and record.continues and isinstance(row, TokensRecord):
-            row = replace(row, sequences=row.sequences + record.sequences)
+        if isinstance(record, TokensRecord) and record.continues and (joined := _joined(row, record)):
+            row = joined
             continue
         if row:
             yield row
         row = record
     if row:
         yield row
+
+
+def _joined(row: Record | None, line: TokensRecord) -> Record | None:
+    if isinstance(row, PreferenceRecord):
+        return replace(row, rejected=_joined(row.rejected, line) or row.rejected)
+    if not isinstance(row, TokensRecord):
+        return None
+    if (row.side, line.side) == ("chosen", "rejected"):
+        return PreferenceRecord(row, line, number=row.number, place=row.place, split_group=row.split_group)
+    return replace(row, sequences=row.sequences + line.sequences)

@@ -5,30 +5,53 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from looptrain.data.read.decoding import open_bytes
+from looptrain.data.read.decoding import CHUNK, open_bytes
 from looptrain.data.read.files import uncompressed_name
-from looptrain.data.read.row import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError
+from looptrain.data.read.row import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    FileRows,
+    Row,
+    RowError,
+)
+
+# Few, since a small Parquet file can hold rows of millions of characters, and nothing in it says so.
+_ROWS_AT_ONCE = 8
 
 
-def arrow_file_rows(path: Path, is_parquet: bool) -> Iterator[Row]:
-    return arrow_rows(path, (row for batch in _batches(path, is_parquet) for row in batch.to_pylist()))
-
-
-def _batches(path: Path, is_parquet: bool) -> Iterator[Any]:
+def arrow_file_rows(path: Path, is_parquet: bool) -> FileRows:
+    """Read a Parquet or an Arrow file."""
     from pyarrow import ipc, parquet
 
-    with open_bytes(path) as opened:
-        # These readers seek, which a compressed stream cannot do, so it is decompressed into memory.
-        file = opened if path == uncompressed_name(path) else io.BytesIO(opened.read())
-        is_random_access = file.read(6) == b"ARROW1"
-        file.seek(0)
-        if is_parquet:
-            yield from parquet.ParquetFile(file).iter_batches(256)
-        elif is_random_access:
-            reader = ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield from ipc.open_stream(file)
+    total = 0
+
+    def batches() -> Iterator[Any]:
+        nonlocal total
+        with open_bytes(path) as opened:
+            # These readers seek, which a compressed stream cannot do, so it is decompressed into memory.
+            file = opened if path == uncompressed_name(path) else io.BytesIO(opened.read())
+            is_random_access = file.read(6) == b"ARROW1"
+            file.seek(0)
+            if is_parquet:  # through a buffer, or a whole row group is read for its first row
+                table = parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+                total = table.metadata.num_rows
+                yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+            elif is_random_access:
+                reader = ipc.open_file(file)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                yield from ipc.open_stream(file)
+
+    values = (row for batch in batches() for row in _values_in(batch))
+    return FileRows(arrow_rows(path, values), share_read=lambda rows: rows / total if total else None)
+
+
+def _values_in(batch: Any) -> Iterator[dict[str, Any]]:
+    step = max(len(batch) * CHUNK // max(batch.get_total_buffer_size(), 1), 1)
+    for start in range(0, len(batch), step):
+        yield from batch.slice(start, step).to_pylist()
 
 
 def arrow_rows(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
@@ -52,8 +75,9 @@ def _without_nulls(value: Any, depth: int) -> Any:
     return value
 
 
-def saved_dataset_rows(folder: Path) -> Iterator[Row]:
-    """Yield the rows of a folder that `Dataset.save_to_disk` wrote."""
+def saved_dataset_rows(folder: Path) -> FileRows:
+    """Read a folder that `Dataset.save_to_disk` wrote."""
     from datasets import load_from_disk
 
-    yield from arrow_rows(folder, load_from_disk(str(folder)).with_format(None))
+    table = load_from_disk(str(folder)).with_format(None)
+    return FileRows(arrow_rows(folder, table), share_read=lambda rows: rows / max(len(table), 1))

@@ -1,10 +1,23 @@
 """Reading a cell's value as text, as a list or object, or as a boolean, whichever file type it came from."""
 
+import ast
 import json
 import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+from warnings import catch_warnings
 
 from looptrain.data.read.json_values import WrittenFloat, parse_json
+from looptrain.data.read.row import RowError
+
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_PYTHON_OPENING = re.compile(r"[\[{]+'")
+
+
+class BrokenCell(str):
+    """A workbook's cell that has no value, but an error or a formula that was never computed."""
 
 
 def is_missing(value: Any) -> bool:
@@ -33,7 +46,39 @@ def as_structure(value: Any, what: str) -> Any:
     """A list or an object. A string is parsed as JSON, since that is how a table's cell holds one."""
     if is_blank(value):
         return []
-    return parse_json(value, what) if isinstance(value, str) else value
+    return (_python_literal(value) or parse_json(value, what)) if isinstance(value, str) else value
+
+
+def parsed_if_json(value: Any) -> Any:
+    """The list or object that a cell holds, as JSON or as pandas writes it. Other values are unchanged."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(RowError):
+            return _python_literal(value) or parse_json(value)
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    """The list or dict that pandas wrote as this text, with single quotes. None for any other text."""
+    if _PYTHON_OPENING.match(text):
+        with suppress(*_NO_LITERAL), catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+            # NumPy writes ['a' 'b'], which Python would read as one text.
+            if repr(value) == text.strip():
+                return parse_json(json.dumps(value))
+    return None
+
+
+def is_flat(value: Any) -> bool:
+    """Whether a value is a text, a number, or a list of those."""
+    return not any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value]))
+
+
+def first_present(item: dict[str, Any], keys: Iterable[str]) -> Any:
+    """The value under the first of these keys that the object has."""
+    for key in keys:
+        if key in item:
+            return item[key]
+    return None
 
 
 def as_bool(value: Any) -> bool | None:

@@ -4,12 +4,12 @@ import codecs
 import gzip
 import io
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from looptrain.data.read.row import MAX_ROW_CHARACTERS
+from looptrain.data.read.row import MAX_ROW_CHARACTERS, Notice
 from looptrain.errors import InputError
 
 CHUNK = 1 << 20
@@ -23,31 +23,48 @@ _BYTE_ORDER_MARKS = {  # UTF-32 comes first, since its mark begins with UTF-16's
 }
 
 
-def open_bytes(path: Path) -> Any:
-    """Open a file for reading, decompressed. The suffix is ignored, since downloads often get it wrong."""
-    with path.open("rb") as file:
-        signature = file.read(4)
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a file for reading, decompressed."""
+    with path.open("rb") as saved, _decompressed(saved) as stream:
+        yield stream
+
+
+def _decompressed(saved: io.BufferedReader) -> Any:
+    """The suffix is ignored, since downloads often get it wrong."""
+    signature = saved.peek(4)[:4]
     if signature == b"\x28\xb5\x2f\xfd":
         import pyarrow
 
-        return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
-    return gzip.open(path) if signature.startswith(b"\x1f\x8b") else path.open("rb")
+        return io.BufferedReader(pyarrow.input_stream(saved, compression="zstd"))
+    return gzip.open(saved) if signature.startswith(b"\x1f\x8b") else saved
 
 
-@dataclass(frozen=True)
 class TextFile:
     """A file whose encoding is settled."""
 
-    path: Path
-    encoding: str
-    notices: tuple[str, ...] = ()
+    def __init__(self, path: Path, encoding: str, notices: Sequence[Notice] = ()) -> None:
+        self.path, self.encoding, self.notices = path, encoding, notices
+        self._saved: IO[bytes] | None = None
 
-    def open(self) -> IO[str]:
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
         """Open the file, with every kind of line end read as a newline.
 
         Invalid bytes become lone surrogates, so that a row fails only if they are in a column that is used.
         """
-        return io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape")
+        with (
+            self.path.open("rb") as saved,
+            io.TextIOWrapper(_decompressed(saved), self.encoding, errors="surrogateescape") as text,
+        ):
+            self._saved = saved
+            yield text
+
+    def share_read(self, _rows: int) -> float | None:
+        """How far the latest reader has come. None once it has reached the end, where it may be far ahead."""
+        size = self.path.stat().st_size
+        position = self._saved.tell() if self._saved and not self._saved.closed else size
+        return position / size if position < size else None
 
 
 def text_file(path: Path, encoding: str | None) -> TextFile:
@@ -58,7 +75,7 @@ def text_file(path: Path, encoding: str | None) -> TextFile:
             f"{path.name} is not UTF-8, and was read as Windows-1252. If its accented letters look wrong, "
             'set data.encoding, as in encoding = "cp1250".'
         )
-        return TextFile(path, name, (notice,))
+        return TextFile(path, name, [Notice("encoding", notice)])
     return TextFile(path, "utf-8-sig" if name == "utf-8" else name)  # -sig drops a byte-order mark
 
 

@@ -4,6 +4,9 @@ import glob
 import re
 from pathlib import Path
 
+from looptrain.data.read.row import Notice
+from looptrain.errors import InputError
+
 FILE_TYPES = {
     "json": (".json", ".jsonl", ".ndjson"),
     "csv": (".csv", ".tsv", ".tab"),
@@ -37,7 +40,7 @@ def named_files(pattern: str) -> list[Path]:
     return sorted((match for match in matches if match.is_file()), key=Path.as_posix)
 
 
-def find_files(pattern: str, split: str, subset: str | None) -> tuple[list[Path], list[str]]:
+def find_files(pattern: str, split: str, subset: str | None) -> tuple[list[Path], list[Notice]]:
     """Return the files to read, and a notice of any that were left out.
 
     From a folder, only the data files of this split and subset are read.
@@ -52,14 +55,28 @@ def find_files(pattern: str, split: str, subset: str | None) -> tuple[list[Path]
     chosen = [name for name in chosen if name.stem.lower() not in _NOT_DATA] or chosen
     chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
     # A folder that holds train.jsonl and test.jsonl must not have its test rows trained on.
-    if any(_words_in(name) & {split.lower(), "train"} for name in chosen):
+    if any(is_named_for(name, split) or is_named_for(name, "train") for name in chosen):
         others = {"train", "test", "val", "valid", "validation", "dev", "eval"} - {split.lower()}
-        chosen = [name for name in chosen if split.lower() in _words_in(name) or not _words_in(name) & others]
+        chosen = [name for name in chosen if is_named_for(name, split) or not _words_in(name) & others]
     notices = []
     if skipped := sorted(name.as_posix() for name in set(names) - set(chosen)):
         listing = ", ".join(skipped[:5]) + ", ..." * (len(skipped) > 5)
-        notices.append(f"not read: {listing}. A glob can name them.")
+        notices.append(Notice("files", f"not read: {listing}. A glob can name them."))
     return [path / name for name in chosen], notices
+
+
+def no_such_split(path: object, split: str, splits: list[str]) -> InputError:
+    setting = "data.split (data.eval_split, for eval_path)"
+    remedy = (
+        f"Set {setting} to one of: {', '.join(splits)}" if splits else f"Remove {setting} to read all of it"
+    )
+    return InputError(f"{path} has no split {split}. {remedy}.")
+
+
+def is_named_for(name: Path, split: str) -> bool:
+    """Whether a file or its folders have the split's name, which may be several words such as `train_sft`."""
+    as_words = rf"(?<![^\W_]){re.escape(split)}(?![^\W_])"
+    return split.lower() in _words_in(name) or bool(re.search(as_words, name.as_posix(), re.IGNORECASE))
 
 
 def _words_in(name: Path) -> set[str]:

@@ -6,33 +6,51 @@ from typing import Any
 
 from looptrain.data.read.cells import as_text
 from looptrain.data.read.decoding import TextFile, bounded_lines
+from looptrain.data.read.files import no_such_split, uncompressed_name
 from looptrain.data.read.json_stream import IGNORED_TEXT, JsonStream
 from looptrain.data.read.json_values import parse_json
-from looptrain.data.read.known_columns import KnownColumns, is_message
-from looptrain.data.read.row import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError
+from looptrain.data.read.known_columns import KnownColumns, is_exchange, is_message, normalized
+from looptrain.data.read.row import MAX_MESSAGES, MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError
 from looptrain.errors import InputError
 
 MAX_WRAPPED_CHARACTERS = 128_000_000  # an object that wraps the rows is parsed all at once
+_WRAPPER_TOO_LARGE = (
+    f"the object is larger than the limit of {MAX_WRAPPED_CHARACTERS:,} characters. "
+    "Save its rows as JSONL, or as a plain array"
+)
+_CHAT_KEYS = ("conversation", "chat", "dialog", "dialogue", "turns", "messages", "history")
 
 
-def json_rows(file: TextFile, split: str, known: KnownColumns) -> Iterator[Row]:
-    """Yield the rows of a JSON or JSONL file. `split` chooses if an object holds several arrays of rows."""
+def json_rows(file: TextFile, split: str, known: KnownColumns, needs_split: bool = False) -> Iterator[Row]:
+    """Yield the rows of a JSON or JSONL file.
+
+    `split` chooses if an object holds several arrays of rows. With `needs_split`, it must be one of them.
+    """
     with file.open() as text:
         filled = (line for line in bounded_lines(text) if line is None or not IGNORED_TEXT.fullmatch(line))
         first = next(filled, None)
         is_jsonl = first is not None and _is_jsonl([first, *islice(filled, 3)])
     with file.open() as text:
         if is_jsonl:
+            if needs_split:
+                raise no_such_split(file.path, split, [])
             for number, line in enumerate(bounded_lines(text), 1):
                 if line is None or not IGNORED_TEXT.fullmatch(line):
                     yield Row(f"{file.path}, line {number}", _parse_line(line))
             return
         stream = JsonStream(file.path, text)
+        is_named_jsonl = uncompressed_name(file.path).suffix.lower() in (".jsonl", ".ndjson")
         while start := stream.peek():
             if start == "[":
+                if needs_split:
+                    raise no_such_split(file.path, split, [])
                 yield from _array_rows(stream)
             else:
-                yield from _unwrap(stream.read_value(MAX_WRAPPED_CHARACTERS), split, known)
+                outer = stream.read_value(MAX_WRAPPED_CHARACTERS, _WRAPPER_TOO_LARGE)
+                keys = _keys_of_rows(outer.value, split, known, is_named_jsonl)
+                if keys != [split] and needs_split:
+                    raise no_such_split(file.path, split, keys)
+                yield from _unwrap(outer, keys)
             stream.skip(",")
 
 
@@ -59,10 +77,15 @@ def _array_rows(stream: JsonStream) -> Iterator[Row]:
     place, count = stream.place, 0
     stream.skip("[")
     while not stream.skip("]"):
-        row = stream.read_value(MAX_ROW_CHARACTERS)
+        row = stream.read_value()
         count += 1
         if conversation or (count == 1 and is_message(row.value)):
             conversation.append(row.value)
+            if len(conversation) > MAX_MESSAGES:
+                raise InputError(
+                    f"{place}: the array is one chat, with more than the limit of {MAX_MESSAGES:,} messages. "
+                    "Save each chat as a list of its own."
+                )
         else:
             yield row._replace(place=f"{row.place} (row {count})")
         if not stream.skip(",") and stream.peek() != "]":
@@ -76,31 +99,51 @@ def _is_turn(item: Any) -> bool:
     return isinstance(item, dict) and is_message({key: item[key] for key in item.keys() - {"message_id"}})
 
 
-def _unwrap(row: Row, split: str, known: KnownColumns) -> Iterator[Row]:
-    """Yield the rows inside an object such as {"version": 1, "data": [...]}, or else the object itself."""
+def _keys_of_rows(outer: Any, split: str, known: KnownColumns, is_named_jsonl: bool) -> list[str]:
+    """The keys that hold rows in an object such as {"version": 1, "data": [...]}. None do if it is a row."""
+
+    def is_chat(key: str, first: Any) -> bool:
+        if is_exchange(first):  # {"conversations": [...]} in a .json file is more likely to be many chats
+            return normalized(key) in _CHAT_KEYS or (is_named_jsonl and normalized(key) == "conversations")
+        return is_message(first) or (known.match([key]) and _is_turn(first))
+
     arrays = {
         key: items
-        for key, items in (row.value.items() if isinstance(row.value, dict) else ())
+        for key, items in (outer.items() if isinstance(outer, dict) else ())
         if isinstance(items, list)
         and items
         and isinstance(items[0], dict | list)
-        and not (is_message(items[0]) or key == "segments" or (known.match([key]) and _is_turn(items[0])))
+        and not (key == "segments" or is_chat(key, items[0]))
     }
+    if split in arrays:
+        return [split]
     # The object may be a single row that has a list of texts in it, such as its sources. In that case a
     # `text` key in the list's items is not enough to make them the rows.
     first_items = {key: items[0] for key, items in arrays.items() if isinstance(items[0], dict)}
     is_row = bool(first_items) and known.match(
-        row.value.keys() - {key for key in arrays if known.match([key])}, ignore_generic=True
+        outer.keys() - {key for key in arrays if known.match([key])}, ignore_generic=True
     )
     fitting = [key for key, first in first_items.items() if known.match(first, ignore_generic=is_row)]
-    if split in arrays:
-        keys = [split]
-    else:
-        keys = fitting or ([] if not arrays or known.match(row.value) else list(arrays))
+    if (
+        fitting
+        or not arrays
+        or (is_named_jsonl and first_items.keys() == arrays.keys())
+        or known.match(outer)
+    ):
+        return fitting
+    has_chat = any(
+        isinstance(items, list) and items and is_chat(key, items[0]) for key, items in outer.items()
+    )
+    return [] if has_chat else list(arrays)
+
+
+def _unwrap(row: Row, keys: list[str]) -> Iterator[Row]:
+    """Yield the rows under the only key, or the object itself if there is none."""
     if len(keys) > 1:
         raise InputError(
             f'{row.place}: rows stand under {", ".join(keys)}. Choose, as in split = "{keys[0]}".'
         )
-    for count, value in enumerate(arrays[keys[0]] if keys else [row.value], 1):
+    for count, value in enumerate(row.value[keys[0]] if keys else [row.value], 1):
         place = f'{row.place} (row {count} of "{keys[0]}")' if keys else row.place
-        yield Row(place, value if len(as_text(value)) <= MAX_ROW_CHARACTERS else RowError(TOO_LARGE))
+        fits = isinstance(value, RowError) or len(as_text(value)) <= MAX_ROW_CHARACTERS
+        yield Row(place, value if fits else RowError(TOO_LARGE))

@@ -11,7 +11,7 @@ from typing import IO
 
 from looptrain.data.read.decoding import CHUNK
 from looptrain.data.read.json_values import DECODER, is_too_deep
-from looptrain.data.read.row import TOO_DEEP, TOO_LARGE, Row, RowError
+from looptrain.data.read.row import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError
 from looptrain.errors import InputError
 
 # Whitespace, comments, and the Markdown code fence around JSON that was copied from a chatbot.
@@ -43,8 +43,8 @@ class JsonStream:
         self._advance(self._position + found)
         return found
 
-    def read_value(self, limit: int) -> Row:
-        """Parse the next value, which may have up to `limit` characters."""
+    def read_value(self, limit: int = MAX_ROW_CHARACTERS, too_large: str = TOO_LARGE) -> Row:
+        """Parse the next value. If it has over `limit` characters, `too_large` says what to do."""
         self.peek()
         while True:
             try:
@@ -54,13 +54,13 @@ class JsonStream:
                 # An error at the end of the buffer may only mean that the rest has not been read yet.
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
                 if unfinished and len(self._buffer) - self._position > limit:
-                    raise InputError(f"{self.place}: {TOO_LARGE}, or save the file as JSONL.") from None
+                    raise InputError(f"{self.place}: {too_large}.") from None
                 if not (unfinished and self._read_more()):
                     self._advance(error.pos)
                     raise InputError(f"{self.place}: not valid JSON ({error.msg}). Correct it.") from None
             except RecursionError:
                 raise InputError(f"{self.place}: {TOO_DEEP}.") from None
-        row = Row(self.place, value if end - self._position <= limit else RowError(TOO_LARGE))
+        row = Row(self.place, value if end - self._position <= limit else RowError(too_large))
         self._advance(end)
         return row._replace(value=RowError(TOO_DEEP)) if is_too_deep(value) else row
 

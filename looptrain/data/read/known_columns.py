@@ -8,6 +8,11 @@ from typing import Any
 
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "message", "parts", "refusal")
+# The two sides of an exchange that is saved as one object, such as {"human": ..., "assistant": ...}.
+ASKING_KEYS = frozenset(("human", "user", "instruction", "prompt", "question", "query", "q", "input"))
+ANSWERING_KEYS = frozenset(
+    ("assistant", "bot", "gpt", "ai", "model", "output", "response", "completion", "answer", "a", "reply")
+)
 _LONGEST_NAME = 200  # a longer cell is data, and is kept out of the cache of `normalized`
 
 
@@ -34,9 +39,23 @@ def normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip("\ufeff\u200b").casefold())
 
 
+def is_group_id(name: str) -> bool:
+    """Whether a column's name says that it tells which chat or document a row is from."""
+    groups = "conversation|conv|chat|dialog|dialogue|session|thread|document|doc"
+    return bool(re.fullmatch(f"({groups})_?id", normalized(name)))
+
+
 def is_message(value: Any) -> bool:
     """Whether a value is a chat message. One with an id is not: OpenAssistant saves those as rows."""
     if not isinstance(value, dict) or "parent_id" in value or "message_id" in value:
         return False
     keys = {str(key).lower() for key in value}
     return not keys.isdisjoint(ROLE_KEYS) and not keys.isdisjoint(CONTENT_KEYS)
+
+
+def is_exchange(value: Any) -> bool:
+    """Whether a value is a prompt and its answer in one object."""
+    keys = {normalized(str(key)) for key in value} if isinstance(value, dict) else set()
+    return keys.isdisjoint(ROLE_KEYS) and not (
+        keys.isdisjoint(ASKING_KEYS) or keys.isdisjoint(ANSWERING_KEYS)
+    )

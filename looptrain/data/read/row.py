@@ -1,18 +1,26 @@
 """What every reader returns, and the limits on one row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 100
+MAX_MESSAGES = 2_000
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
+
+
+class Notice(NamedTuple):
+    """A warning about how a source is read. Of those of one kind, the first is shown and the rest counted."""
+
+    kind: str
+    text: str
 
 
 class RowError(Exception):
     """A problem with one row, which `data.bad_rows` may skip. The file and line are added later."""
 
-    def __init__(self, problem: str, notice: str | None = None) -> None:
+    def __init__(self, problem: str, notice: Notice | None = None) -> None:
         super().__init__(problem)
         self.notice = notice  # a warning to show if the row is skipped
 
@@ -22,6 +30,13 @@ class Row(NamedTuple):
 
     place: str  # the file and line, for error messages
     value: Any  # usually a dict of columns; else any JSON value, a Passage, or the RowError from reading it
+    changes: Set[str] = frozenset()  # how it differs from what was saved, in phrases that the report counts
+
+
+class LeftOut(NamedTuple):
+    """The value of a row that is not wanted. It is only counted."""
+
+    reason: str
 
 
 class Passage(NamedTuple):
@@ -37,4 +52,15 @@ class FileRows(NamedTuple):
     """An opened file: its rows, which are read on demand, and warnings about how it is being read."""
 
     rows: Iterator[Row]
-    notices: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
+    # Given the number of rows that have been read, the share of the file that they are, if that is known.
+    share_read: Callable[[int], float | None] = lambda rows: None
+
+
+def size_of(value: Any) -> int:
+    """About how many characters a value has."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values())) + 8 * len(value)
+    return sum(map(size_of, value)) if isinstance(value, list | tuple) else 4

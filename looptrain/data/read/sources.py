@@ -1,98 +1,140 @@
 """From a source's path to its rows: files of every kind, `save_to_disk` folders and the Hub."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from looptrain.config.schema import SourceConfig
+from looptrain.config.schema import RowKind, SourceConfig
 from looptrain.data.read.arrow_rows import arrow_file_rows, saved_dataset_rows
+from looptrain.data.read.csv_rows import csv_rows
 from looptrain.data.read.decoding import TextFile, cannot_decode, text_file
-from looptrain.data.read.files import FILE_TYPES, file_type, find_files, uncompressed_name
-from looptrain.data.read.hub_rows import hub_commit, hub_rows
+from looptrain.data.read.excel_rows import excel_rows
+from looptrain.data.read.files import (
+    FILE_TYPES,
+    file_type,
+    find_files,
+    is_named_for,
+    no_such_split,
+    uncompressed_name,
+)
+from looptrain.data.read.hub_rows import hub_commit, hub_rows, is_hub_name
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
-from looptrain.data.read.row import FileRows, Row
-from looptrain.data.read.table_rows import csv_rows, excel_rows
+from looptrain.data.read.row import FileRows, Notice, Row
 from looptrain.data.read.text_rows import text_rows
 from looptrain.errors import InputError
-from looptrain.storage.files import sha256
 from looptrain.storage.hub import busy_answer, still_busy
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
 
 
 @dataclass(frozen=True)
+class Source:
+    """A source's settings, and how the run wants it read."""
+
+    config: SourceConfig
+    inherited: Set[str] = frozenset()  # settings that were made for several sources, and need not apply here
+    commit: str | None = None  # of a Hub data set, if the run has already used one
+    sampled: bool = False  # only a few million characters are read
+    kind: RowKind = "answers"
+
+    @property
+    def is_read_in_part(self) -> bool:
+        return self.sampled or self.config.limit is not None
+
+
+@dataclass(frozen=True)
 class SourceFiles:
     """The files of one source, found but not yet parsed."""
 
-    content_hashes: list[str]  # for the cache's key: they change whenever the rows do
-    openers: list[Callable[[], FileRows]]  # one for each file, since each may have its own format
-    notices: Sequence[str] = ()
+    openers: Sequence[Callable[[], FileRows]]  # one for each file, since each may have its own format
+    paths: Sequence[Path] = ()  # none for a Hub data set
+    commit: str | None = None
+    notices: Sequence[Notice] = ()
 
 
-def find_source(source: SourceConfig, known: KnownColumns) -> SourceFiles:
-    """Find what `source.path` names: a `save_to_disk` folder, local files, or else a Hub data set."""
-    folder = Path(source.path).expanduser()
+def find_source(source: Source, known: KnownColumns) -> SourceFiles:
+    """Find what the source's path names: a Hub data set, a `save_to_disk` folder, or files."""
+    config = source.config
+    if is_hub_name(config.path):
+        commit = source.commit or hub_commit(config.path, config.revision)
+        read = partial(hub_rows, config, commit, streaming=source.is_read_in_part)
+        return SourceFiles([partial(_opened, config.path, read)], commit=commit)
+    if config.revision and "revision" not in source.inherited:
+        raise InputError(
+            f"data.revision pins a data set on the Hub, and {config.path} is not one. Remove it."
+        )
+    folder = Path(config.path).expanduser()
     if (folder / "dataset_dict.json").is_file():
         splits = sorted(child.name for child in folder.iterdir() if child.is_dir())
-        if source.split not in splits:
-            raise InputError(f"{folder} has no split {source.split}. Choose one of: {', '.join(splits)}.")
-        folder /= source.split
-    if (folder / "state.json").is_file() and (files := sorted(folder.glob("*.arrow"))):
-        hashes = [_content_hash(file) for file in files]
-        return SourceFiles(hashes, [lambda: FileRows(_explaining_errors(folder, saved_dataset_rows(folder)))])
-    files, notices = find_files(source.path, source.split, source.subset)
-    if files:
-        hashes = [_content_hash(file) for file in files]
-        return SourceFiles(hashes, [partial(_open_file, file, source, known) for file in files], notices)
-    if not folder.exists() and not file_type(folder) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source.path):
-        commit = hub_commit(source.path)
-        return SourceFiles(
-            [source.path, commit],
-            [lambda: FileRows(_explaining_errors(source.path, hub_rows(source, commit)))],
+        if config.split not in splits:
+            raise no_such_split(folder, config.split, splits)
+        folder /= config.split
+    if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
+        return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder))], paths)
+    paths, notices = find_files(config.path, config.split, config.subset)
+    if not paths and config.split != "train" and find_files(config.path, "train", config.subset)[0]:
+        raise InputError(
+            f"{config.path} has no file that is named for the split {config.split}. "
+            "Correct data.split (data.eval_split, for eval_path), or name the files with a glob."
         )
-    raise InputError(f"No data file is at {source.path}. Check the path, which starts from {Path.cwd()}.")
+    if not paths:
+        raise InputError(f"No data file is at {config.path}. Check the path, which starts from {Path.cwd()}.")
+    notices += _check_subset(source, folder, paths)
+    if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
+        source = replace(source, inherited={*source.inherited, "split"})  # no file has to hold it
+    readers = [partial(_opened, path, partial(_read_by_type, path, source, known)) for path in paths]
+    return SourceFiles(readers, paths, notices=notices)
 
 
-def _content_hash(path: Path) -> str:
-    try:
-        return f"{path.name} {sha256(path)}"
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notice]:
+    """Refuse a `subset` that chose none of the subsets. Where nothing can be misread, only give a notice."""
+    subset, name = source.config.subset, source.config.path
+    if not subset or any(subset in path.parts[:-1] or file_type(path) == "excel" for path in paths):
+        return []
+    subsets = sorted({path.relative_to(folder).parts[0] for path in paths if folder in path.parent.parents})
+    is_own = "subset" not in source.inherited  # one that is inherited may be meant for another source
+    if subsets and is_own:
+        raise InputError(f"{name} has no subset {subset}. Set data.subset to one of: {', '.join(subsets)}.")
+    notice = Notice("subset", f"it has no subset {subset}, so all of it was read.")
+    return [notice] if subsets or is_own else []
 
 
-def _open_file(path: Path, source: SourceConfig, known: KnownColumns) -> FileRows:
-    with _errors_explained(path):
-        rows, notices = _read_by_type(path, source, known)
-    return FileRows(_explaining_errors(path, rows), notices)
+def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
+    with _errors_explained(name):
+        file = read()
+    return file._replace(rows=_explaining_errors(name, file.rows))
 
 
-def _read_by_type(path: Path, source: SourceConfig, known: KnownColumns) -> FileRows:
+def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     """Hand the file to the reader for its type."""
-    kind = file_type(path)
-    if kind == "excel":
-        return excel_rows(path, source.subset, known)
-    if kind in ("parquet", "arrow"):
-        return FileRows(arrow_file_rows(path, is_parquet=kind == "parquet"))
-    if source.format == "text":
-        kind = kind or "text"
-    may_hold_rows = source.format != "text" and uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT
-    if kind or may_hold_rows:
-        file = text_file(path, source.encoding)
-        if may_hold_rows:
-            kind = _type_by_content(file, known) or kind
-        if kind == "csv":
-            table = csv_rows(file, known)
-            return FileRows(table.rows, [*file.notices, *table.notices])
-        if kind == "json":
-            return FileRows(json_rows(file, source.split, known), file.notices)
-        if kind == "text":
-            return FileRows(text_rows(file), file.notices)
-    suffixes = ", ".join(suffixes[0] for suffixes in FILE_TYPES.values())
-    raise InputError(f'{path} is of no known kind. Save it as one of {suffixes}, or set format = "text".')
+    config, kind, file = source.config, file_type(path), None
+    if kind not in ("excel", "parquet", "arrow"):
+        kind = kind or ("text" if config.format == "text" else None)
+        may_hold_rows = (
+            config.format != "text" and uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT
+        )
+        file = text_file(path, config.encoding) if kind or may_hold_rows else None
+        kind = (_type_by_content(file, known) if file and may_hold_rows else None) or kind
+    if not kind:
+        suffixes = ", ".join(suffixes[0] for suffixes in FILE_TYPES.values())
+        raise InputError(f'{path} is of no known kind. Save it as one of {suffixes}, or set format = "text".')
+    needs_split = "split" not in source.inherited
+    if needs_split and kind != "json":
+        raise no_such_split(config.path, config.split, [])
+    if file is None:
+        is_excel = kind == "excel"
+        return (
+            excel_rows(path, config.subset, known) if is_excel else arrow_file_rows(path, kind == "parquet")
+        )
+    if kind == "csv":
+        table = csv_rows(file, known, start_only=source.is_read_in_part)
+        return FileRows(table.rows, [*file.notices, *table.notices], file.share_read)
+    rows = json_rows(file, config.split, known, needs_split) if kind == "json" else text_rows(file)
+    return FileRows(rows, file.notices, file.share_read)
 
 
 def _type_by_content(file: TextFile, known: KnownColumns) -> str | None:

@@ -1,15 +1,13 @@
 """From records to examples: write each record as text, tokenize it, and fit it to `max_length`."""
 
-import os
-from collections import deque
-from collections.abc import Iterator, Sequence, Set
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
+from numpy.typing import NDArray
 
 from looptrain.config.schema import SourceSettings
 from looptrain.data.example import Example
@@ -19,20 +17,23 @@ from looptrain.data.formats.records import (
     ErrorRecord,
     PairRecord,
     PassageRecord,
+    PreferenceRecord,
     Record,
     TextRecord,
     TokensRecord,
 )
-from looptrain.data.read.row import Passage, RowError
+from looptrain.data.read.row import Notice, Passage, RowError
 from looptrain.data.render.chat import ChatRenderer
+from looptrain.data.render.digests import Digests, digests_of
+from looptrain.data.render.offsets import Encoded
+from looptrain.data.render.pairs import with_one_prompt
+from looptrain.data.render.spans import MarkedText, SpanTokenizer, Tokens, added_bos
 from looptrain.data.render.template import Template
-from looptrain.data.render.tokenizer import MarkedText, SpanTokenizer, Tokens, added_bos
+from looptrain.data.render.terminators import ENDS_OF_TEXT, REMOVED_TERMINATOR, without_terminators
 from looptrain.errors import InputError
 
 TRUNCATED = "cut at max_length"
 UNREADABLE = "could not be read or rendered"
-_BATCH_CHARACTERS = 100_000
-_THREADS = min(os.cpu_count() or 1, 8)
 
 Style = Literal["chat", "completion", "text", "tokenized"]
 
@@ -48,6 +49,10 @@ class RenderSettings:
     too_long: Literal["truncate", "drop", "error"] = "truncate"
     pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
 
+    @cached_property
+    def span_tokenizer(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer, self.max_length)
+
 
 class RenderedRow(NamedTuple):
     """One row's examples, with what happened to it. A dropped row has no examples and is only counted."""
@@ -56,13 +61,23 @@ class RenderedRow(NamedTuple):
     examples: Sequence[Example] = ()
     style: Style | None = None  # how it was written out; None if it was dropped before that
     system: str | None = None
+    tools: Sequence[dict[str, Any]] = ()
+    variables: dict[str, Any] | None = None  # those that the chat template read
     uncut_length: int = 0  # in tokens
     changes: Set[str] = frozenset()
     dropped: str | None = None  # the reason
     error: str | None = None  # if it was skipped as a bad row: its place and its problem
-    notice: str | None = None
-    split_group: str | None = None
+    notice: Notice | None = None
+    digests: Digests = Digests()
     held_out: bool = False
+    row_json: str = ""
+
+
+class PassageTokens(NamedTuple):
+    """The tokens of a piece of a text file, which `Renderer.blocks` cuts into rows."""
+
+    ids: NDArray[np.int32]
+    is_last: bool
 
 
 class _Draft(NamedTuple):
@@ -76,37 +91,92 @@ class _Draft(NamedTuple):
 
 
 class Renderer:
-    """Renders the records of one source."""
+    """Renders the records of one source. It is sent to the workers, so it keeps nothing of Transformers."""
 
     def __init__(self, settings: RenderSettings, source: SourceSettings) -> None:
         tokenizer = settings.tokenizer
-        self._settings, self._max_length = settings, settings.max_length
+        self._max_length, self._too_long = settings.max_length, settings.too_long
+        self._pairs_are_chats, self._by_prompt = settings.pairs_are_chats, source.split_by == "prompt"
         self._train_on, self._separator, self._bad_rows = source.train_on, source.separator, source.bad_rows
         # Tokenizing needs about 100 times a text's size in memory, so text far past max_length is cut first.
         self._max_characters = max(32 * self._max_length, 200_000)
-        self._chats = ChatRenderer(tokenizer, settings.template, settings.added_tokens, self._max_length)
-        self._tokenizer = SpanTokenizer(tokenizer)
-        self._bos, self._eos = added_bos(tokenizer), tokenizer.eos_token
+        self._tokenizer = settings.span_tokenizer
+        self._chats = ChatRenderer(
+            tokenizer, settings.template, settings.added_tokens, self._tokenizer, self._max_length
+        )
+        self._bos, self._eos, self._eos_id = added_bos(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
         self._bos_ids = [tokenizer.bos_token_id] if self._bos else []
-        self._leftover: list[int] = []  # the tokens of a text file that do not fill a block yet
-        self._block_count = 0
+        self._foreign_endings = tuple(end for end in ENDS_OF_TEXT if end not in settings.added_tokens)
 
-    def rows(self, records: Iterator[Record]) -> Iterator[RenderedRow]:
-        """Yield one row for each record, in order. A text file gives one row for each block."""
-        for draft, encodings in self._tokenized(map(self._draft, records)):
-            record = draft.record
-            if isinstance(record, PassageRecord) and not draft.problem:
-                yield from self._blocks(record.passage, encodings[0])
-            elif isinstance(record, TokensRecord):
-                train_all = self._train_on == "all"
-                sequences = [
-                    (np.array(ids, np.int32), np.array(is_target, bool) | train_all)
-                    for ids, is_target in record.sequences
-                ]
-                yield self._finished(draft, sequences)
-            else:
-                pairs = zip(draft.texts, encodings, strict=True)
-                yield self._finished(draft, [s for pair in pairs for s in self._tokenizer.tokens(*pair)])
+    def render(self, records: Sequence[Record]) -> list[RenderedRow | PassageTokens]:
+        """One result for each record, which depends on no other record."""
+        return [
+            self._pair(record)
+            if isinstance(record, PreferenceRecord)
+            else self._rendered(self._draft(record))
+            for record in records
+        ]
+
+    def row(self, record: Record) -> RenderedRow:
+        [row] = self.blocks(self.render([record]), limit=1)
+        return row
+
+    def blocks(
+        self, rendered: Iterable[RenderedRow | PassageTokens], limit: int | None
+    ) -> Iterator[RenderedRow]:
+        """Cut text files into at most `limit` rows of `max_length` tokens. Other rows pass through."""
+        size, numbers = self._max_length - len(self._bos_ids), count(1)
+        left = np.empty(0, np.int32)  # the tokens that do not fill a block yet
+        for item in rendered:
+            if isinstance(item, RenderedRow):
+                yield item
+                continue
+            left = np.concatenate([left, item.ids])
+            end = len(left) if item.is_last else len(left) // size * size
+            for start in range(0, end, size):
+                block = np.insert(left[start : start + size], 0, self._bos_ids)
+                draft = _Draft(Record(number=next(numbers)), "text")
+                yield self._finished(draft, [(block, np.ones(len(block), bool))])
+                if draft.record.number == limit:
+                    return
+            left = left[end:]
+
+    def _pair(self, record: PreferenceRecord) -> RenderedRow:
+        shared: dict[str, Any] = {"number": record.number, "place": record.place}
+        chosen, rejected = (
+            self.row(replace(side, changes=side.changes | record.changes, **shared))
+            for side in (record.chosen, record.rejected)
+        )
+        row = chosen._replace(
+            changes=chosen.changes | rejected.changes,
+            uncut_length=max(chosen.uncut_length, rejected.uncut_length),
+        )
+        if failed := [side for side in (chosen, rejected) if side.dropped]:
+            return row._replace(examples=(), dropped=failed[0].dropped, error=failed[0].error)
+        examples, changes, dropped = with_one_prompt(
+            chosen.examples, rejected.examples, TRUNCATED in row.changes
+        )
+        digests = digests_of(
+            replace(record.chosen, split_group=record.split_group), examples, self._by_prompt
+        )
+        return row._replace(
+            examples=examples, changes=row.changes | changes, dropped=dropped, digests=digests
+        )
+
+    def _rendered(self, draft: _Draft) -> RenderedRow | PassageTokens:
+        record = draft.record
+        if isinstance(record, TokensRecord):
+            train_all = self._train_on == "all"
+            sequences = [
+                (np.array(ids, np.int32), np.array(is_target, bool) | train_all)
+                for ids, is_target in record.sequences
+            ]
+            return self._finished(draft, sequences)
+        encoded = [self._tokenizer.encode(text.text) for text in draft.texts]
+        if isinstance(record, PassageRecord) and not draft.problem:
+            return self._passage_tokens(record.passage, encoded[0])
+        pairs = zip(draft.texts, encoded, strict=True)
+        return self._finished(draft, [tokens for pair in pairs for tokens in self._tokenizer.tokens(*pair)])
 
     def _draft(self, record: Record) -> _Draft:
         style = self._style(record)
@@ -122,11 +192,13 @@ class Renderer:
             return _Draft(record, style, problem=str(error))
         if not isinstance(record, PassageRecord):
             texts = [text.cut_to(self._max_characters) for text in texts]
+        if record.side or record.row_json:  # any answer must find the same tokens before it
+            texts = [replace(text, follows_prompt=True) for text in texts]
         return _Draft(record, style, texts, record.changes | changes)
 
     def _style(self, record: Record) -> Style | None:
         match record:
-            case PairRecord() if not self._settings.pairs_are_chats:
+            case PairRecord() if not self._pairs_are_chats:
                 return "completion"
             case ChatRecord():
                 return "chat"
@@ -141,20 +213,21 @@ class Renderer:
 
     def _texts(self, record: Record, style: Style | None) -> tuple[list[MarkedText], set[str]]:
         """Write a record as text. Also return the changes that were needed to fit the chat template."""
+        changes: set[str] = set()
         match record:
             case PairRecord() if style == "completion":
-                return self._pair_texts(record), set()
+                return self._pair_texts(record, changes), changes
             case ChatRecord():
                 return self._chats.render(record, self._train_on)
             case TextRecord():
-                return [self._plain_text(record.segments, record.add_eos)], set()
+                return [self._plain_text(record.segments, record.add_eos, changes)], changes
             case PassageRecord():
                 return [MarkedText(record.passage.previous_character + record.passage.text, [])], set()
             case ErrorRecord():
                 raise RowError(record.problem)
         return [], set()
 
-    def _pair_texts(self, pair: PairRecord) -> list[MarkedText]:
+    def _pair_texts(self, pair: PairRecord, changes: set[str]) -> list[MarkedText]:
         """Join a prompt and its completion without a chat template. An empty completion gives no text."""
         prompt = "\n\n".join(filter(None, (pair.system, pair.messages[0]["content"])))
         completion = pair.messages[-1]["content"]
@@ -163,14 +236,15 @@ class Renderer:
         separator = self._separator
         if separator is None:
             separator = "" if prompt[-1:].isspace() or completion[:1].isspace() else "\n"
-        return [self._plain_text([(prompt + separator, False), (completion, True)], add_eos=True)]
+        return [self._plain_text([(prompt + separator, False), (completion, True)], True, changes)]
 
-    def _plain_text(self, segments: list[tuple[str, bool]], add_eos: bool) -> MarkedText:
+    def _plain_text(self, segments: list[tuple[str, bool]], add_eos: bool, changes: set[str]) -> MarkedText:
         """Join segments into a text with one BOS and one EOS, even if the data already has them."""
         if add_eos:
-            last, is_target = segments[-1]
-            while last.rstrip().endswith(self._eos):
-                last = last.rstrip().removesuffix(self._eos)
+            written, is_target = segments[-1]
+            last = without_terminators(written, (self._eos,), self._foreign_endings, len(segments) > 1)
+            if written[len(last) :].strip() not in ("", self._eos):
+                changes.add(REMOVED_TERMINATOR)
             segments = [*segments[:-1], (last + self._eos, is_target)]
         segments = [(segments[0][0].removeprefix(self._bos), segments[0][1]), *segments[1:]]
         ends = accumulate(len(text) for text, _ in segments)
@@ -181,38 +255,15 @@ class Renderer:
         ]
         return MarkedText("".join(text for text, _ in segments), spans, bos_ids=self._bos_ids)
 
-    def _tokenized(self, drafts: Iterator[_Draft]) -> Iterator[tuple[_Draft, list[Encoding]]]:
-        """Tokenize in background threads, which run beside this one since the tokenizer releases the GIL."""
-        running: deque[tuple[list[_Draft], Future[list[Encoding]]]] = deque()
-        with ThreadPoolExecutor(_THREADS) as pool:
-            while (batch := _next_batch(drafts)) or running:
-                if batch:
-                    texts = [text.text for draft in batch for text in draft.texts]
-                    running.append((batch, pool.submit(self._tokenizer.backend.encode_batch, texts)))
-                if not batch or len(running) > _THREADS:
-                    done, future = running.popleft()
-                    encodings = iter(future.result())
-                    for draft in done:
-                        yield draft, [next(encodings) for _ in draft.texts]
-
-    def _blocks(self, passage: Passage, encoding: Encoding) -> Iterator[RenderedRow]:
-        """Add a passage's tokens to those left from earlier passages, and yield each block that is full."""
-        bos, ids = self._bos_ids, encoding.ids
+    def _passage_tokens(self, passage: Passage, encoded: Encoded) -> PassageTokens:
+        ids = encoded.ids
         if skipped := len(passage.previous_character):
-            ids = [token for token, (_, end) in zip(ids, encoding.offsets, strict=True) if end > skipped]
-        elif bos and ids[:1] == bos:
+            ids = ids[encoded.ends > skipped]
+        elif self._bos_ids and ids[:1].tolist() == self._bos_ids:
             ids = ids[1:]
-        self._leftover += ids
         if passage.is_last and not passage.text.rstrip().endswith(self._eos):
-            self._leftover.append(self._settings.tokenizer.eos_token_id)
-        size = self._max_length - len(bos)
-        end = len(self._leftover) if passage.is_last else len(self._leftover) // size * size
-        for start in range(0, end, size):
-            self._block_count += 1
-            block = np.array(bos + self._leftover[start : start + size], np.int32)
-            draft = _Draft(Record(number=self._block_count), "text")
-            yield self._finished(draft, [(block, np.ones(len(block), bool))])
-        del self._leftover[:end]
+            ids = np.insert(ids, len(ids), self._eos_id)
+        return PassageTokens(ids, passage.is_last)
 
     def _finished(self, draft: _Draft, sequences: list[Tokens]) -> RenderedRow:
         """Make the row for a tokenized draft, cut or dropped as `data.too_long` says."""
@@ -222,7 +273,7 @@ class Renderer:
             if text.characters_cut:  # that part was never tokenized, so its length is estimated
                 length = max(length + length * text.characters_cut // len(text.text), self._max_length + 1)
         too_long = length > self._max_length
-        if too_long and self._settings.too_long == "error":
+        if too_long and self._too_long == "error":
             raise InputError(
                 f"{record.place}: it has {length:,} tokens, and data.max_length is {self._max_length:,}. "
                 'Raise it, or set data.too_long to "truncate" or "drop".'
@@ -231,39 +282,32 @@ class Renderer:
         for ids, is_target in sequences:
             is_target[:1] = False  # no token comes before the first, so nothing predicts it
             if is_target[: self._max_length].any():
-                examples.append(Example(ids[: self._max_length], is_target[: self._max_length]))
+                examples.append(
+                    Example(ids[: self._max_length], is_target[: self._max_length], side=record.side)
+                )
         row = RenderedRow(
             number=record.number,
             examples=examples,
             style=draft.style,
             system=record.system if isinstance(record, ChatRecord) else None,
+            tools=record.tools if isinstance(record, ChatRecord) else (),
             uncut_length=length,
             changes=draft.changes | {TRUNCATED} if too_long else draft.changes,
-            split_group=record.split_group if isinstance(record, ChatRecord) else None,
+            variables=self._chats.variables_of(record) if isinstance(record, ChatRecord) else None,
+            digests=digests_of(record, examples, self._by_prompt) if examples else Digests(),
             held_out=isinstance(record, TokensRecord) and record.held_out,
+            row_json=record.row_json,
         )
         if draft.problem:
             notice = record.notice if isinstance(record, ErrorRecord) else None
             return row._replace(dropped=UNREADABLE, error=f"{record.place}: {draft.problem}.", notice=notice)
         if isinstance(record, DroppedRecord):
             return row._replace(dropped=record.reason)
-        if too_long and self._settings.too_long == "drop":
+        if too_long and self._too_long == "drop":
             return row._replace(examples=(), dropped="longer than max_length")
         if not examples:
             return row._replace(dropped="no target within max_length" if too_long else "no answer to train")
         return row
-
-
-def _next_batch(drafts: Iterator[_Draft]) -> list[_Draft]:
-    batch, size = [], 0
-    for draft in drafts:
-        batch.append(draft)
-        size += 100 + sum(len(text.text) for text in draft.texts)  # 100, so that empty rows fill a batch too
-        if isinstance(draft.record, TokensRecord):
-            size += sum(len(ids) for ids, _ in draft.record.sequences)
-        if size >= _BATCH_CHARACTERS:
-            break
-    return batch
 
 
 def _check_unicode(text: str) -> None:

@@ -3,16 +3,19 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
+from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
 
-from looptrain.data.formats.messages import split_thinking
+from looptrain.data.formats.messages.turns import split_thinking
 from looptrain.data.formats.records import Message
 from looptrain.data.read.row import RowError
+from looptrain.data.render.preamble import without_preamble
 from looptrain.data.render.sandbox import compile_template
 from looptrain.errors import InputError
 
@@ -23,47 +26,96 @@ REMEDY = "Change the row, or set model.chat_template to one that takes it"
 _QUESTION = {"role": "user", "content": "Zq1"}
 _ANSWER = {"role": "assistant", "content": "Za1"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "zf1", "arguments": {"zk1": "Zv1"}}}
+_OTHER_CALL = _CALL | {"id": "call00002", "function": {"name": "zf1", "arguments": {"zk1": "Zv2"}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _REPLY = {"role": "tool", "content": "Zt1", "name": "zf1", "tool_call_id": "call00001"}
 _SCHEMA = {"type": "object", "properties": {"zk1": {"type": "string", "description": "Zp1"}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": "zf1", "description": "Zd1", "parameters": _SCHEMA}}]
+PROBE_TOOLS = [{"type": "function", "function": {"name": "zf1", "description": "Zd1", "parameters": _SCHEMA}}]
+_VARIANTS_KEPT = 64
 
 Tools = list[dict[str, Any]] | None
 
 
 class Template:
-    """Renders chats, and says what the template supports.
+    """Renders chats, and says what the template supports. A preamble from an earlier run is left off.
 
     Attributes:
         end_of_turn: the token that ends an answer.
         stops: that token, and the one that ends a tool call.
         turn_markers: the special tokens that start or end a turn.
-        has_system, lists_tools, has_calls, has_reasoning: whether each of these appears in the output.
+        has_system, lists_tools, has_calls, has_parallel_calls, has_reasoning: whether each is in the output.
         needs_thinking_flag: whether reasoning needs `enable_thinking=True`.
-        reads_date: whether the template can print today's date.
+        has_thinking_prompt: whether that flag changes the prompt.
+        needs_content_parts, needs_arguments_as_json: whether a plain text, or an object, is not printed.
+        words: those in its source, among which are the variables that it reads.
+        variables: those that it is given, such as `enable_thinking`.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
         self._eos: str = tokenizer.eos_token
-        self._variables = tokenizer.special_tokens_map | {"documents": None}
+        self._defaults = tokenizer.special_tokens_map | {"documents": None}
         self._tokens = {token for token in tokenizer.get_added_vocab() if token.strip()}
         patterns = map(re.escape, sorted(self._tokens, key=len, reverse=True))
         # A marker is an added token, or any text that looks like one, such as <end> or [INST].
         self._marker = re.compile("|".join([*patterns, r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
-        self._needs_content_parts = self._needs_arguments_as_json = False
-        self._reasoning_delimiters: list[str] = []  # around reasoning, if the template leaves it out
         try:
-            sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, _TOOLS)]
-            self._compiled = [compile_template(source) for source in sources]  # without tools, and with them
-            self._needs_content_parts = not self._prints("Zq1", lambda: self.render([_QUESTION, _ANSWER]))
-            self._probe_turns()
+            self._sources = [  # without tools, and with them
+                without_preamble(tokenizer.get_chat_template(tools=tools)) for tools in (None, PROBE_TOOLS)
+            ]
+            for source in self._sources:
+                compile_template(source)
+            self.words = set(re.findall(r"\w+", " ".join(self._sources)))
+            self._probe(variables or {})
         except (RowError, TemplateError, ValueError) as error:
             why = str(error).removesuffix(REMEDY).rstrip(". ")
+            check = "Check model.template_kwargs, or set" if variables else "Set"
             raise InputError(
                 f"The chat template cannot render a plain chat: {why}. "
-                'Set model.chat_template to another .jinja file, or to "none".'
+                f'{check} model.chat_template to another .jinja file, or to "none".'
             ) from None
-        self.reads_date = any("strftime_now" in source for source in sources)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        """The template with these variables over its own. It is probed again, since they can change it."""
+        variables = self.variables | {name: value for name, value in variables.items() if name in self.words}
+        if variables == self.variables:
+            return self
+        if (key := repr(variables)) not in self._variants:
+            variant = copy(self)
+            try:
+                variant._probe(variables)
+            except (RowError, ValueError) as error:
+                why = str(error).removesuffix(REMEDY).rstrip(". ")
+                raise RowError(f"with its chat_template_kwargs, {why}. Correct those") from None
+            if len(self._variants) == _VARIANTS_KEPT:
+                self._variants.clear()
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def with_documents(
+        self, documents: list[dict[str, Any]], chat: list[Message], tools: Tools
+    ) -> "Template | None":
+        """The template with these documents, or None if this chat would lack the longest text of one."""
+        variant = copy(self)
+        variant._given = self._given | {"documents": documents}
+        with suppress(RowError):
+            system = [{"role": "system", "content": "Zs1"}] * (
+                self.has_system and chat[0]["role"] == "system"
+            )
+            prompt = variant.render([*system, _QUESTION], tools if self.lists_tools else None, prompt=True)
+            texts = (
+                max((part for part in each.values() if isinstance(part, str)), key=len) for each in documents
+            )
+            return variant if all(contains_text(prompt, text) for text in texts) else None
+        return None
+
+    def _probe(self, variables: Mapping[str, Any]) -> None:
+        self.variables = {name: value for name, value in variables.items() if name in self.words}
+        self._given = self._defaults | self.variables
+        self._variants: dict[str, Template] = {}
+        self._reasoning_delimiters: list[str] = []  # around reasoning, if the template leaves it out
+        self.needs_content_parts = self.needs_arguments_as_json = False
+        self.needs_content_parts = not self._prints("Zq1", lambda: self.render([_QUESTION, _ANSWER]))
+        self._probe_turns()
         system = {"role": "system", "content": "Zs1"}
         self.has_system = self._prints("Zs1", lambda: self.render([system, _QUESTION], prompt=True))
         self._probe_tools()
@@ -74,8 +126,8 @@ class Template:
     ) -> str:
         """Render a chat as `apply_chat_template` does. `prompt` adds the generation prompt."""
         try:
-            return self._compiled[bool(tools)].render(
-                self._variables | THINKING if think else self._variables,
+            return compile_template(self._sources[bool(tools)]).render(
+                self._given | THINKING if think else self._given,
                 messages=[self._in_template_form(message) for message in chat],
                 tools=tools or None,
                 add_generation_prompt=prompt,
@@ -133,14 +185,14 @@ class Template:
         """Rewrite a message with the keys and types that this template expects."""
         if "reasoning" in message:
             message = message | dict.fromkeys(("reasoning_content", "thinking"), message["reasoning"])
-        if self._needs_arguments_as_json and "tool_calls" in message:
+        if self.needs_arguments_as_json and "tool_calls" in message:
             calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
             for call in calls:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             message = message | {"tool_calls": calls}
         return (
             message | {"content": [{"type": "text", "text": message["content"]}]}
-            if self._needs_content_parts
+            if self.needs_content_parts
             else message
         )
 
@@ -182,16 +234,24 @@ class Template:
     def _probe_tools(self) -> None:
         """Find whether the template prints tools, calls and replies, and what ends a call."""
         chat: list[Message] = [_QUESTION, _CALLING, _REPLY]
-        self.lists_tools = self._prints("Zd1", lambda: self.render(chat[:1], _TOOLS, prompt=True))
-        self._needs_arguments_as_json = not self._prints("Zv1", lambda: self.last_turn(chat[:2], _TOOLS)[1])
-        self.has_calls = self._prints("Zv1", lambda: self.last_turn(chat[:2], _TOOLS)[1]) and self._prints(
-            "Zt1", lambda: self.render(chat, _TOOLS, prompt=True)
+        self.lists_tools = self._prints("Zd1", lambda: self.render(chat[:1], PROBE_TOOLS, prompt=True))
+        self.needs_arguments_as_json = not self._prints(
+            "Zv1", lambda: self.last_turn(chat[:2], PROBE_TOOLS)[1]
+        )
+        self.has_calls = self._prints(
+            "Zv1", lambda: self.last_turn(chat[:2], PROBE_TOOLS)[1]
+        ) and self._prints("Zt1", lambda: self.render(chat, PROBE_TOOLS, prompt=True))
+        twice = _CALLING | {"tool_calls": [_CALL, _OTHER_CALL]}
+        self.has_parallel_calls = self._prints(
+            "Zv2", lambda: self.last_turn([_QUESTION, twice], PROBE_TOOLS)[1]
         )
         if self.has_calls:
             if self._added_stop:
-                called = self.render(chat[:2], _TOOLS).removesuffix(self._text_after_stop)
-                self._added_call_stop = self._next_turn_token(self.render(chat, _TOOLS).removeprefix(called))
-            self.stops += self._marker.findall(self.last_turn(chat[:2], _TOOLS)[1])[-1:]
+                called = self.render(chat[:2], PROBE_TOOLS).removesuffix(self._text_after_stop)
+                self._added_call_stop = self._next_turn_token(
+                    self.render(chat, PROBE_TOOLS).removeprefix(called)
+                )
+            self.stops += self._marker.findall(self.last_turn(chat[:2], PROBE_TOOLS)[1])[-1:]
 
     def _probe_reasoning(self) -> None:
         """Find whether the template prints reasoning, and whether it needs `enable_thinking` to do so."""
@@ -204,11 +264,14 @@ class Template:
         by_default = self._prints("Zr1", lambda: continued(False))
         when_asked = self._prints("Zr1", lambda: continued(True))
         prompts = {self.render(chat[:1], prompt=True, think=think) for think in (False, True)}
-        self.needs_thinking_flag = not by_default and (when_asked or len(prompts) > 1)
+        self.has_thinking_prompt = len(prompts) > 1
+        self.needs_thinking_flag = not by_default and (when_asked or self.has_thinking_prompt)
         if self.has_calls and not (by_default or when_asked):  # some print it only with a tool call
             with suppress(RowError):
-                call = self.last_turn([_QUESTION, _CALLING], _TOOLS, think=True)[1]
-                reasoned = self.last_turn([_QUESTION, _CALLING | {"reasoning": "Zr1"}], _TOOLS, think=True)[1]
+                call = self.last_turn([_QUESTION, _CALLING], PROBE_TOOLS, think=True)[1]
+                reasoned = self.last_turn(
+                    [_QUESTION, _CALLING | {"reasoning": "Zr1"}], PROBE_TOOLS, think=True
+                )[1]
                 if "Zr1" in reasoned and reasoned.endswith(call):
                     self._reasoning_delimiters = reasoned.removesuffix(call).split("Zr1")
         self.has_reasoning = by_default or when_asked or bool(self._reasoning_delimiters)
@@ -218,7 +281,7 @@ def contains_text(rendered: str, text: str) -> bool:
     """Whether a text is in the output, even if the template trimmed it or wrote it as a JSON string."""
     if text in rendered:
         return True
-    without_spaces = "".join(rendered.split())
+    without_spaces = _without_spaces(rendered)
     return all(
         any(
             "".join(form.split()) in without_spaces
@@ -226,6 +289,11 @@ def contains_text(rendered: str, text: str) -> bool:
         )
         for piece in map(str.strip, re.split("</?think>", text))
     )
+
+
+@lru_cache(maxsize=1)  # a long chat's text is searched for each of its messages
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def contains_calls(rendered: str, calls: list[dict[str, Any]]) -> bool:

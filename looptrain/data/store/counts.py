@@ -1,11 +1,16 @@
 """The counts that are kept about a source's rows, and stored beside them in the cache."""
 
+import json
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Any, TypedDict
 
+from looptrain.data.read.row import Notice
 from looptrain.data.render.renderer import RenderedRow
 
 ROWS_LISTED = 10
+TOOLS_KEPT = 64
+
+NoticeCounts = dict[str, tuple[str, int]]  # for each kind of notice, the first text and how many there were
 
 
 class Tally(TypedDict):
@@ -20,33 +25,39 @@ class RowCounts:
     """Totals over the rows of one source. `write_rows` adds them up and returns them."""
 
     rows: int = 0  # including those that were dropped
-    rows_with_stop: int = 0  # whose last example trains a stop token
     max_token_id: int = 0
     styles: list[str] = field(default_factory=list)  # the distinct values of RenderedRow.style
     systems: list[str | None] = field(default_factory=list)  # at most two, which shows that they differ
+    tools: list[str] = field(default_factory=list)  # as JSON: the first distinct ones, up to TOOLS_KEPT
     dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
     changed: dict[str, Tally] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)  # about single rows that were skipped
+    variables: dict[str, Any] | None = None  # the template variables that are the same in every chat
+    notices: NoticeCounts = field(default_factory=dict)  # about single rows that were skipped
     first_error: str | None = None  # why the first skipped row was skipped; it may quote the data
 
-    def add(self, row: RenderedRow, stop_ids: set[int]) -> None:
+    def add(self, row: RenderedRow) -> None:
         self.rows += 1
         if row.style and row.style not in self.styles:
             self.styles.append(row.style)
         if row.style in ("chat", "completion") and row.system not in self.systems and len(self.systems) < 2:
             self.systems.append(row.system)
         if row.notice:
-            self.notices.append(row.notice)
+            count_notice(self.notices, row.notice)
         self.first_error = self.first_error or row.error
         if row.dropped:
-            _count(self.dropped, row.dropped, row.number)
+            self.drop(row.number, row.dropped)
             return
+        if row.style == "chat":
+            self.variables = in_common(self.variables, row.variables)
+        for tool in row.tools:
+            if len(self.tools) < TOOLS_KEPT and (text := json.dumps(tool, default=str)) not in self.tools:
+                self.tools.append(text)
         for change in sorted(row.changes):
             _count(self.changed, change, row.number)
         self.max_token_id = max(self.max_token_id, *(int(e.input_ids.max()) for e in row.examples))
-        targets = row.examples[-1].input_ids[row.examples[-1].is_target]
-        # The stop token is nearly always the last target, which saves building the list.
-        self.rows_with_stop += int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())
+
+    def drop(self, number: int, reason: str) -> None:
+        _count(self.dropped, reason, number)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,25 @@ class SourceSummary:
     unused_columns: list[str]
     notices: list[str]
     counts: RowCounts
+    has_class_labels: bool = False  # its `label` column was found to hold classes, so it dropped no row
+    commit: str | None = None  # of a Hub data set
+    share_read: float | None = 1.0  # less for a sample, and None if the size of the whole is not known
+
+
+def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The items that both have. None stands for no opinion."""
+    if first is None or second is None or first == second:
+        return second if first is None else first
+    return {name: value for name, value in first.items() if name in second and second[name] == value}
+
+
+def count_notice(notices: NoticeCounts, notice: Notice) -> None:
+    text, count = notices.get(notice.kind, (notice.text, 0))
+    notices[notice.kind] = text, count + 1
+
+
+def notice_texts(notices: NoticeCounts) -> list[str]:
+    return [text + f" ({count - 1:,} more like this.)" * (count > 1) for text, count in notices.values()]
 
 
 def _count(tallies: dict[str, Tally], reason: str, number: int) -> None:

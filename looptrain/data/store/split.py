@@ -1,15 +1,20 @@
 """Which rows are trained on, and which are held out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.data.example import Example
-from looptrain.data.store.cache import Store
+from looptrain.data.store.cache import SIDES, Store
 from looptrain.errors import InputError
+
+# A row's source, its number there, and how many rows before it have that number, as a transform's may.
+RowKey = tuple[int, int, int]
 
 
 class SourceRows(NamedTuple):
@@ -40,6 +45,34 @@ class Split:
         source, store, positions = self.parts[which]
         return store.read(positions[index - self.starts[which]], source)
 
+    def spread(self, count: int) -> NDArray[np.int64]:
+        """The indices of up to `count` rows, evenly spaced so that every source has its share."""
+        return np.linspace(0, len(self), min(count, len(self)), endpoint=False).astype(np.int64)
+
+    def only(self, indices: Sequence[int]) -> "Split":
+        """These rows, in this order."""
+        which = (np.searchsorted(self.starts, indices, side="right") - 1).tolist()
+        parts = []
+        for part, pairs in groupby(zip(which, indices, strict=True), key=lambda pair: pair[0]):
+            own = np.array([index for _, index in pairs]) - self.starts[part]
+            parts.append(self.parts[part]._replace(positions=self.parts[part].positions[own]))
+        return Split(parts)
+
+    def row_keys(self) -> list[RowKey]:
+        keys, seen = [], Counter[tuple[int, int]]()
+        for source, store, positions in self.parts:
+            for number in store.rows["number"][positions].tolist():
+                keys.append((source, number, seen[source, number]))
+                seen[source, number] += 1
+        return keys
+
+    def by_side(self, name: str) -> NDArray[np.int64]:
+        """For each row, the sums of an example's field over its chosen and over its rejected side."""
+        rows = np.repeat(np.arange(len(self)), self.row_field("examples"))
+        sums = np.zeros((len(self), len(SIDES)), np.int64)
+        np.add.at(sums, (rows, self.example_field("side")), self.example_field(name))
+        return sums[:, 1:]
+
     def longest(self) -> Example:
         row = np.searchsorted(
             self.row_field("examples").cumsum(), self.example_lengths.argmax(), side="right"
@@ -56,12 +89,27 @@ class Split:
 
     def example_field(self, name: str) -> NDArray[np.int64]:
         """One stored field, such as `length`, for every example of the split."""
-        fields = []
-        for _, store, positions in self.parts:
-            chosen = np.zeros(len(store), bool)
-            chosen[positions] = True
-            fields.append(store.examples[name][np.repeat(chosen, store.rows["examples"])])
+        fields = [
+            store.examples[name][
+                _ranges(store.rows["first_example"][positions], store.rows["examples"][positions])
+            ]
+            for _, store, positions in self.parts
+        ]
         return np.concatenate(fields).astype(np.int64)
+
+    def part_digests(self) -> NDArray[np.uint64]:
+        """The digests of all the rows' parts, such as a chat's exchanges, one row after another."""
+        return np.concatenate(
+            [
+                store.parts[_ranges(store.rows["first_part"][positions], store.rows["parts"][positions])]
+                for _, store, positions in self.parts
+            ]
+        )
+
+
+def _ranges(firsts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
+    """The `count` indices from each `first` on, joined."""
+    return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
 
 def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
@@ -90,10 +138,15 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts.tolist()
 
 
-def hold_out(stores: Sequence[Store], eval_size: float, seed: int) -> tuple[Split, Split]:
-    """Return the training and the held-out split. Each source with enough rows contributes to both."""
+def hold_out(
+    stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool]
+) -> tuple[Split, Split]:
+    """Return the training and the held-out split. Each source with enough rows contributes to both.
+
+    The sources that `keeps_groups` marks, which are those with `split_by`, put a shared group on one side.
+    """
     sizes = [len(store) for store in stores]
-    spare = [size - 1 for size in sizes]  # each source keeps at least one row to train on
+    spare = [max(size - 1, 0) for size in sizes]  # each source keeps at least one row to train on
     if eval_size > max(sum(spare), 0.999):
         raise InputError(
             f"data.eval_size is {eval_size:,}, but the data has only {sum(sizes):,} usable rows. "
@@ -102,21 +155,37 @@ def hold_out(stores: Sequence[Store], eval_size: float, seed: int) -> tuple[Spli
     if eval_size >= 1:
         quotas = apportion(int(eval_size), spare)
     else:
-        quotas = [min(max(round(eval_size * size), eval_size > 0), size - 1) for size in sizes]
+        quotas = [
+            min(max(round(eval_size * size), eval_size > 0), most)
+            for size, most in zip(sizes, spare, strict=True)
+        ]
     groups, source_counts = np.unique(
         np.concatenate([np.unique(s.rows["group"]) for s in stores]), return_counts=True
     )
-    train, held = [], []
+    train: list[SourceRows] = []
+    held: list[SourceRows] = []
     for source, (store, quota) in enumerate(zip(stores, quotas, strict=True)):
         chosen = store.rows["held_out"] & (eval_size > 0)
         if not chosen.any() or chosen.all():
-            chosen = _choose_groups(store.rows["group"], groups[source_counts > 1], quota, seed)
+            chosen, is_settled = np.zeros(len(store), bool), np.zeros(len(store), bool)
+            if keeps_groups[source]:
+                chosen = _in_groups_of(held, store, keeps_groups)
+                is_settled = chosen | _in_groups_of(train, store, keeps_groups)
+            rest, wanted = store.rows["group"][~is_settled], max(quota - int(chosen.sum()), 0)
+            chosen[~is_settled] = _choose_groups(rest, groups[source_counts > 1], wanted, seed)
+            chosen &= not chosen.all()
         if eval_size >= 1 and not chosen.any():
             # All rows are in one group, but the user asked for a count. The report warns of the overlap.
             chosen[:quota] = True
         train.append(SourceRows(source, store, np.flatnonzero(~chosen)))
         held.append(SourceRows(source, store, np.flatnonzero(chosen)))
     return Split(train), Split(held)
+
+
+def _in_groups_of(parts: list[SourceRows], store: Store, keeps_groups: Sequence[bool]) -> NDArray[np.bool_]:
+    """Mark the store's rows whose group is in these parts of earlier sources."""
+    groups = [part.store.rows["group"][part.positions] for part in parts if keeps_groups[part.source]]
+    return np.isin(store.rows["group"], np.concatenate([np.empty(0, np.uint64), *groups]))
 
 
 def _choose_groups(

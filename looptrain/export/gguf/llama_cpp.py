@@ -1,10 +1,6 @@
-"""Check a GGUF file in llama.cpp, or in Transformers if llama.cpp is not installed."""
+"""Check a GGUF file in llama.cpp."""
 
 import os
-import shutil
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,23 +11,17 @@ from looptrain.errors import LooptrainError
 from looptrain.export.check import TOP_TOKENS, Checks
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.gguf.vocabulary import TRICKY_TEXT
-from looptrain.export.programs import free_port, is_up, last_lines, request
-from looptrain.model.gguf_model import read_model
+from looptrain.export.programs import free_port, request, running_server
 
-_LOAD_SECONDS = 900
+# Each saves memory: repacking copies the weights out of the mapped file, and the cache keeps old prompts.
+# They are variables and not flags, because a version that lacks one ignores the variable.
+_SAVINGS = {"LLAMA_ARG_REPACK": "0", "LLAMA_ARG_CACHE_RAM": "0"}
 
 
-def check_gguf(file: Path, server_tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
+def check_in_llama_cpp(
+    file: Path, server_tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks
+) -> None:
     """Check the file's next-token probabilities and its tokenization against the trained model's."""
-    if not shutil.which("llama-server"):
-        checks.skipped("the file and its tokenization in llama.cpp, because llama-server is not on PATH")
-        try:
-            model = read_model(file, torch.float32)
-        except ValueError as error:
-            checks.skipped(f"the predictions, because Transformers cannot read the file: {error}")
-        else:
-            checks.compare_model(model, gguf_type)
-        return
     longest = max((len(case.prompt + case.answer) for case in checks.cases), default=0)
     with serving(file, context=longest + 64) as url:
         _check_predictions(url, server_tokenizer, gguf_type, checks)
@@ -83,17 +73,6 @@ def serving(file: Path, context: int) -> Iterator[str]:
         str(torch.get_num_threads()),
         *options.split(),
     ]
-    with tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
-        try:
-            deadline = time.monotonic() + _LOAD_SECONDS
-            while not is_up(f"{url}/health"):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    output = last_lines(log.read().decode(errors="replace"))
-                    raise LooptrainError(f"llama.cpp did not load the export, so it was not kept:\n{output}")
-                time.sleep(0.05)
-            yield url
-        finally:
-            server.kill()
-            server.wait()
+    failure = "llama.cpp did not load the export, so it was not kept"
+    with running_server(command, environment | _SAVINGS, f"{url}/health", failure):
+        yield url

@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.model.gguf_tokenizer import known_pre_tokenizers
+from looptrain.model.gguf.tokenizer import known_pre_tokenizers
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -24,17 +24,14 @@ def vocabulary_kind(tokenizer: Any) -> tuple[str, str] | None:
         return None
     if backend.model.byte_fallback:
         return "llama", "default"
-    words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(TRICKY_TEXT)
-    same = (
-        name for name, each in known_pre_tokenizers().items() if each.pre_tokenize_str(TRICKY_TEXT) == words
-    )
+    text = f"{TRICKY_TEXT} हिंदी"  # Qwen3.5 differs from Qwen2 only in keeping a vowel sign with its letter
+    words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(text)
+    same = (name for name, each in known_pre_tokenizers().items() if each.pre_tokenize_str(text) == words)
     return next((("gpt2", name) for name in same), None)
 
 
-def add_vocabulary(
-    writer: "GGUFWriter", server_tokenizer: LlamaCppTokenizer, size: int, stop_token_ids: list[int]
-) -> None:
-    """Add the tokenizer's metadata. Unused tokens pad the vocabulary to `size`, the embedding's rows."""
+def add_vocabulary(writer: "GGUFWriter", server_tokenizer: LlamaCppTokenizer, size: int) -> None:
+    """Add the tokens and how text is split. Unused tokens pad them to `size`, the embedding's rows."""
     from gguf import TokenType
 
     tokenizer = server_tokenizer.original
@@ -46,8 +43,11 @@ def add_vocabulary(
     def type_of(index: int) -> TokenType:
         if index not in by_id:
             return TokenType.UNUSED
-        if index in added:
-            return TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+        if index in added and added[index].special:
+            return TokenType.CONTROL
+        # Gemma lists its runs of spaces as added tokens. As user-defined ones, they would be printed as "▁".
+        if index in added and by_id[index].strip("▁"):
+            return TokenType.USER_DEFINED
         return TokenType.BYTE if kind[0] == "llama" and _BYTE.fullmatch(by_id[index]) else TokenType.NORMAL
 
     tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
@@ -64,6 +64,13 @@ def add_vocabulary(
     else:
         # GGUF cannot store an empty list. The stand-in merges control bytes, so it never applies.
         writer.add_token_merges([" ".join(pair) for pair in merges] or ["\x01 \x01"])
+
+
+def add_stops_and_template(
+    writer: "GGUFWriter", server_tokenizer: LlamaCppTokenizer, stop_token_ids: list[int]
+) -> None:
+    """Add the special tokens, the stop tokens and the chat template that the model was trained with."""
+    tokenizer = server_tokenizer.original
     writer.add_add_bos_token(server_tokenizer.adds_bos)
     writer.add_add_eos_token(False)
 

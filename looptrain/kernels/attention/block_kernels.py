@@ -16,6 +16,7 @@ class KernelOptions(NamedTuple):
     dropout: float
     softcap: float
     seed: int  # for dropout's mask, so that backward can draw the same one
+    has_sinks: bool = False  # forward must then give the log-sum-exp, and backward must use the one it gets
 
     def for_block(self, index: int) -> "KernelOptions":
         return self._replace(seed=self.seed + index) if self.dropout else self
@@ -92,15 +93,21 @@ class Matmul(Kernel):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
-        weights, _ = _probabilities(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
+        scores, _ = _scores(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
+        log_sum_exp = scores.float().logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
+        weights = scores.softmax(-1)
         if settings.dropout:
             weights *= keep_mask(weights, settings.dropout, settings.seed)
-        return weights.bmm(value).view(len(query), -1, value.shape[2]), None
+        return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
         query, key, value, mask, settings = arguments
         queries, grad = _grouped(query, len(key)) * settings.scale, _grouped(grad, len(key))
-        weights, capped = _probabilities(queries, key, mask, settings.softcap)
+        weights, capped = _scores(queries, key, mask, settings.softcap)
+        if settings.has_sinks:
+            weights = (weights - log_sum_exp.reshape(len(key), -1, 1)).exp_().to(weights.dtype)
+        else:
+            weights = weights.softmax(-1)
         kept, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
             keep = keep_mask(weights, settings.dropout, settings.seed)
@@ -120,17 +127,15 @@ def _grouped(states: Tensor, key_heads: int) -> Tensor:
     return states.contiguous().view(key_heads, -1, states.shape[2])
 
 
-def _probabilities(
-    queries: Tensor, keys: Tensor, mask: Tensor, softcap: float
-) -> tuple[Tensor, Tensor | None]:
-    """The attention probabilities; and, under a soft cap, the tanh that its derivative needs."""
+def _scores(queries: Tensor, keys: Tensor, mask: Tensor, softcap: float) -> tuple[Tensor, Tensor | None]:
+    """The masked scores; and, under a soft cap, the tanh that its derivative needs."""
     scores, capped = queries.bmm(keys.mT), None
     if softcap:
         capped = scores.div_(softcap).tanh_()
         scores = capped * softcap
     count, masked = mask.shape
     scores.view(-1, count, scores.shape[2])[..., -masked:].add_(mask)
-    return scores.softmax(-1), capped
+    return scores, capped
 
 
 KERNELS: dict[str, Kernel] = {"sdpa": Sdpa(), "fused_cpu": FusedCpu(), "matmul": Matmul()}

@@ -7,7 +7,8 @@ from torch import Tensor
 from looptrain.batching.tree import Tree, build_tree
 from looptrain.data.example import Example
 from looptrain.kernels.attention.blocks import BLOCK_QUERIES
-from looptrain.kernels.attention.tree_attention import AttentionKind, as_tensor, tree_attention
+from looptrain.kernels.attention.tree_attention import AttentionKind, tree_attention
+from looptrain.kernels.tree_scope import as_tensor
 
 _ALLOWED = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
 _PAST_THE_LIMITS = 333  # extra tokens in a row: two tiles of 128, and a part of a third
@@ -27,11 +28,17 @@ def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype:
 
     heads = _KEY_HEADS * min(kind.group, 4)
     states = [drawn(heads, kind.width), drawn(_KEY_HEADS, kind.width), drawn(_KEY_HEADS, kind.value_width)]
+    if kind.has_sinks:  # large enough to take a good share from a row of hundreds
+        states.append((5 + torch.randn(heads, generator=generator)).to(device, dtype))
     states = [each.requires_grad_() for each in states]
     exact = [each.detach().float().cpu().requires_grad_() for each in states]
-    expected = torch.cat([_by_formula(kind, *(each[path] for each in exact)) for path in tree.paths])
+    expected = torch.cat(
+        [_by_formula(kind, *(each[path] for each in exact[:3]), *exact[3:]) for path in tree.paths]
+    )
     settings = kind.kernel, kind.window, kind.width**-0.5, 0.0, kind.softcap
-    output, _ = tree_attention(*states, as_tensor(tree), None, *settings)
+    output, _ = tree_attention(
+        *states[:3], as_tensor(tree), None, *settings, states[3] if kind.has_sinks else None
+    )
     found = output[torch.from_numpy(np.concatenate([path[-_CHECKED:] for path in tree.paths]))].float().cpu()
     direction = torch.randn(expected.shape, generator=generator)
     gradients = [each.float().cpu() for each in torch.autograd.grad(found, states, direction)]
@@ -58,7 +65,9 @@ def _forked_tree(trunk: int) -> Tree:
     return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
 
 
-def _by_formula(kind: AttentionKind, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _by_formula(
+    kind: AttentionKind, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """The last outputs of one row. States are [tokens, heads, width]."""
     key, value = (each.repeat_interleave(query.shape[1] // _KEY_HEADS, 1) for each in (key, value))
     scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED:], key) * kind.width**-0.5
@@ -67,4 +76,7 @@ def _by_formula(kind: AttentionKind, query: Tensor, key: Tensor, value: Tensor) 
     positions = torch.arange(len(key))
     distance = positions[-_CHECKED:, None] - positions
     hidden = (distance < 0) | (distance >= (kind.window or len(key)))
-    return torch.einsum("hqk,khw->qhw", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1)[..., : len(key)], value)

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from looptrain.batching.tree import Tree, TreeShape
 from looptrain.kernels.attention.block_kernels import KernelOptions
 from looptrain.kernels.attention.blocks import BlockPlan
 from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH, FlashPlan
+from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.kernels.tree_scope import as_key, shape_of
 
 NAME = "looptrain_tree"
 
@@ -30,10 +30,11 @@ class AttentionKind(NamedTuple):
     value_width: int
     window: int  # 0 for none; it counts the query itself
     softcap: float
+    has_sinks: bool = False
 
 
 class TreeAttention:
-    """One model's attention function. Outside of `following`, the model uses its own attention."""
+    """One model's attention function, which is in use while a tree is followed."""
 
     def __init__(self, config: Any) -> None:
         self._config = config.get_text_config()
@@ -41,6 +42,7 @@ class TreeAttention:
         self.use_flash = False
         self.kinds: set[AttentionKind] = set()  # those that the layers have asked for
         self.tree: Tensor | None = None
+        self.cache: DecodeCache | None = None  # set while answers are generated
 
     @contextmanager
     def following(self, tree: Tensor | None) -> Iterator[None]:
@@ -72,9 +74,13 @@ class TreeAttention:
         scaling: float | None = None,
         sliding_window: int | None = None,
         softcap: float | None = None,
+        s_aux: Tensor | None = None,
         **extras: Any,
     ) -> tuple[Tensor, None]:
-        """Transformers' attention interface: from [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        """Transformers' attention interface: from [1, heads, tokens, width] to [1, tokens, heads, width].
+
+        `s_aux` is each head's sink: a logit that takes part in the softmax, and has no value.
+        """
         unknown = [
             name for name, extra in extras.items() if isinstance(extra, Tensor) and name != "position_ids"
         ]
@@ -92,15 +98,20 @@ class TreeAttention:
         elif query.device.type == "cpu":
             # In bf16, PyTorch's fused CPU kernel is less than half as fast as matrix products.
             kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
-        else:
-            kernel = "sdpa"
+        else:  # sinks need the log-sum-exp, which SDPA does not give
+            kernel = "sdpa" if s_aux is None else "matmul"
         window, softcap = sliding_window or 0, softcap or 0.0
         if not torch.compiler.is_compiling():
-            self.kinds.add(AttentionKind(kernel, heads // key.shape[1], width, value_width, window, softcap))
+            group, has_sinks = heads // key.shape[1], s_aux is not None
+            self.kinds.add(AttentionKind(kernel, group, width, value_width, window, softcap, has_sinks))
         scale = width**-0.5 if scaling is None else scaling
+        if self.cache is not None:
+            if self.cache.has_prompts:
+                return self.cache.attend(query, key, value, window, scale, softcap, s_aux)[None], None
+            self.cache.keep_keys_and_values(key, value)
         seed = torch.randint(2**62, ()) if dropout else None
         output, _ = tree_attention(
-            query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap
+            query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap, s_aux
         )
         return output[None], None
 
@@ -112,21 +123,16 @@ def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
 AttentionInterface.register(NAME, _attend)
 
 
-def as_tensor(tree: Tree) -> Tensor:
-    """The tree's shape as [1, tokens, 2]. It stays on the host, where the kernels' work is planned."""
-    return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
-
-
 def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> FlashPlan | BlockPlan:
     """The kernel calls that attend along this tree, for tensors of `like`'s device and dtype."""
-    return _cached_plan(tree.numpy().tobytes(), kernel, window, like.device, like.dtype)
+    return _cached_plan(as_key(tree), kernel, window, like.device, like.dtype)
 
 
 @lru_cache(maxsize=2)  # a batch's layers share one tree, and need a plan with and without a window
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
 ) -> FlashPlan | BlockPlan:
-    shape = TreeShape(*np.frombuffer(tree, np.int32).reshape(-1, 2).T.astype(np.int64))
+    shape = shape_of(tree)
     return (
         FlashPlan(shape, window, device)
         if kernel == "flash"
@@ -146,11 +152,18 @@ def tree_attention(
     scale: float,
     dropout: float,
     softcap: float,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Attend on states of [tokens, heads, width]. Also returns the log-sum-exp, if backward needs it."""
-    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed))
+    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), sinks is not None)
     with torch.autocast(query.device.type, enabled=False):
-        return plan(tree, kernel, window, query).forward(query, key, value, settings)
+        output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
+    if sinks is None:
+        return output, log_sum_exp
+    # A sink only enlarges the softmax's denominator. Backward rebuilds the probabilities from that, so given
+    # the enlarged one and the output that goes with it, every kernel's backward pass is right as it is.
+    with_sinks = torch.logaddexp(log_sum_exp, sinks.float()[:, None])
+    return output.mul_((log_sum_exp - with_sinks).exp().T[..., None]), with_sinks
 
 
 @torch.library.custom_op("looptrain::tree_attention_backward", mutates_args=())
@@ -168,8 +181,9 @@ def _backward(
     scale: float,
     dropout: float,
     softcap: float,
+    has_sinks: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed))
+    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), has_sinks)
     with torch.autocast(query.device.type, enabled=False):
         saved = output, log_sum_exp, query, key, value
         return plan(tree, kernel, window, query).backward(grad.contiguous(), *saved, settings)
@@ -187,15 +201,22 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.save_for_backward(*output, *inputs[:5], inputs[-1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[5:]
+    ctx.settings = inputs[5:-1]
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor) -> tuple[Tensor | None, ...]:
-    of_states = [None] * 3 if grad is None else _backward(grad, *ctx.saved_tensors, *ctx.settings)
-    return *of_states, *[None] * 7
+    if grad is None:
+        return (None,) * 11
+    *saved, sinks = ctx.saved_tensors
+    of_sinks = None
+    if ctx.needs_input_grad[-1]:
+        output, log_sum_exp = saved[:2]
+        taken = (sinks.float()[:, None] - log_sum_exp).exp()  # the sink's probability
+        of_sinks = -(taken * (grad.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
+    return *_backward(grad, *saved, *ctx.settings, sinks is not None), *[None] * 7, of_sinks
 
 
 tree_attention.register_autograd(_differentiate, setup_context=_save)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from looptrain.reporting.history import Line
-from looptrain.reporting.trackers.tracker import SAMPLE_COLUMNS, TrackedRun, sample_rows
+from looptrain.reporting.trackers.tracker import TrackedRun, sample_table
 
 
 class Mlflow:
@@ -38,9 +38,7 @@ class Mlflow:
     def generations(self, history: list[Line]) -> None:
         import mlflow
 
-        mlflow.log_dict(
-            {"columns": SAMPLE_COLUMNS, "data": sample_rows(history, history)}, "generations.json"
-        )
+        mlflow.log_dict(sample_table(history, history), "generations.json")
 
     def finish(self, status: str) -> None:
         import mlflow

@@ -36,10 +36,10 @@ class Tracker(Protocol):
     def finish(self, status: str) -> None: ...
 
 
-def sample_rows(history: list[Line], shown: list[Line]) -> list[list[Any]]:
-    """A table with SAMPLE_COLUMNS for the `shown` lines. `history` supplies the answers at step 0."""
-    return [
-        [line["step"], *(sample[key] for key in SAMPLE_COLUMNS[1:])]
-        for line in shown
-        for sample in with_initial_answers(history, line)
+def sample_table(history: list[Line], shown: list[Line]) -> dict[str, Any]:
+    """The `columns` and `data` of a table for the `shown` lines. `history` supplies the answers at step 0."""
+    samples = [
+        {"step": line["step"]} | each for line in shown for each in with_initial_answers(history, line)
     ]
+    columns = SAMPLE_COLUMNS + ["reward"] * any("reward" in sample for sample in samples)
+    return {"columns": columns, "data": [[sample[key] for key in columns] for sample in samples]}

@@ -7,7 +7,8 @@ from typing import Any
 
 from looptrain.reporting.history import Line, read_lines
 from looptrain.reporting.text import excerpt
-from looptrain.reporting.trackers.tracker import FINISH_SECONDS, SAMPLE_COLUMNS, TrackedRun, sample_rows
+from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun, sample_table
+from looptrain.runtime.summary import Summary
 from looptrain.storage.files import entries_of
 from looptrain.terminal import quoted, say, warn
 
@@ -70,9 +71,7 @@ class Wandb:
 
         latest = history[-1]
         # W&B stores a copy of each table, so only this evaluation's rows are sent. `finish` sends them all.
-        tables = {
-            "eval/generations": wandb.Table(columns=SAMPLE_COLUMNS, data=sample_rows(history, [latest]))
-        }
+        tables = {"eval/generations": wandb.Table(**sample_table(history, [latest]))}
         if worst := latest["worst"]:
             data = [list(row.values()) for row in worst]
             tables["eval/worst_rows"] = wandb.Table(columns=list(worst[0]), data=data)
@@ -84,6 +83,8 @@ class Wandb:
         client = self._tracker.tracker
         try:
             client.summary["status"] = status
+            if status == "finished":
+                client.summary.update(_verdict(self._run.folder.read_summary()))
             if status != "stopped" and self._run.log.data_text:
                 with suppress(Exception):  # the rows were sent before, and the run must still be closed
                     self._log_all_generations()
@@ -100,8 +101,8 @@ class Wandb:
         import wandb
 
         history = read_lines(self._run.folder.samples)
-        if rows := sample_rows(history, history):
-            table = wandb.Table(columns=SAMPLE_COLUMNS, data=rows)
+        if (cells := sample_table(history, history))["data"]:
+            table = wandb.Table(**cells)
             self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
 
     def _upload_final(self) -> None:
@@ -114,3 +115,28 @@ class Wandb:
             if path.is_file() and (is_weights or self._run.log.data_text):
                 artifact.add_file(str(path))
         self._tracker.tracker.log_artifact(artifact)
+
+
+def _verdict(summary: Summary) -> dict[str, Any]:
+    """The verdict and the changes that it rests on. They quote no data."""
+    values: dict[str, Any] = {"warnings": "\n".join(summary.warnings)} if summary.warnings else {}
+    if comparison := summary.comparison:
+        values |= {
+            "verdict": comparison["verdict"],
+            "verdict_text": " ".join([comparison["headline"], *comparison["warnings"]]),
+        }
+        changes = {f"change/{name}": change for name, change in comparison["difference"].items()}
+        changes |= {
+            f"forgetting/{name}": comparison["forgetting"][name]
+            for name in ("loss", "divergence")
+            if "forgetting" in comparison
+        }
+        for name, change in changes.items():
+            low, high = change["interval"] or (None, None)
+            values |= {
+                name: change["value"],
+                f"{name}_low": low,
+                f"{name}_high": high,
+                f"{name}_rows": change["count"],
+            }
+    return values

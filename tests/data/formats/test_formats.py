@@ -194,7 +194,7 @@ def test_reasoning_as_a_field_a_part_or_inline(prepare, answer, template):
         (chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b"), 'media ."image_url"'),
         (chat([{"type": "input_audio"}], "b"), 'media ."input_audio"'),
         (chat("<image>a", "b", images=["a.png"]), 'media ."images"'),
-        ({"prompt": "Hi?", "completion": repr([ANSWER])}, "list of messages is not valid JSON"),
+        ({"prompt": "Hi?", "completion": f"[{ANSWER} {ASK}]"}, "list of messages is not valid JSON"),
         ({"messages": [say("narrator", "a")]}, 'message 1: its role is "narrator"'),
         (openai_row(arguments="{oops"), "message 2: a call's arguments is not valid JSON"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift"),
@@ -284,7 +284,7 @@ def test_no_tree_is_on_both_sides(prepare):
 
 
 def test_the_docs_show_every_format_with_an_example_that_is_read_as_it(prepare):
-    page = (Path(__file__).parents[3] / "docs/data.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/formats.md").read_text(encoding="utf-8")
     shown = dict(re.findall(r"### `(\w+)`\n.*?```json\n(.*?)```", page, re.DOTALL))
     assert set(shown) == {form.name for form in FORMATS}
     for name, lines in shown.items():

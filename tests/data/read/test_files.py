@@ -10,19 +10,19 @@ import tracemalloc
 import openpyxl
 import pyarrow as pa
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
 from looptrain.data.read import json_stream
+from looptrain.data.read.csv_rows import csv_rows
 from looptrain.data.read.decoding import text_file
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
-from looptrain.data.read.table_rows import csv_rows
 from looptrain.data.render.renderer import UNREADABLE
 from looptrain.errors import InputError
-from tests.data.bench import END, chat, examples, targets, texts, word_tokenizer
+from tests.data.bench import END, chat, examples, seeded, targets, texts, word_tokenizer
 
 PAIRS = [
     ("Which café, exactly?", "“Zoë’s”;\nupstairs"),
@@ -171,7 +171,7 @@ def test_lines_that_an_open_quote_swallows_are_counted(prepare):
 
 @pytest.mark.parametrize("rows", ["Wo?,Da.,text\n", "a,b,faq\nc,d,Content\n"])
 def test_a_value_is_not_taken_for_the_header(prepare, rows):
-    with pytest.raises(InputError, match='(?s)Say which is which.*prompt = "Frage"'):
+    with pytest.raises(InputError, match='(?s)Add this under.*prompt = "Frage"'):
         prepare(prepare.file("faq.csv", f"Frage,Antwort,Typ\n{rows}Wann?,Bald.,faq\n"))
 
 
@@ -318,7 +318,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
         ("old.xls", b"\xd0\xcf\x11\xe0", "no known kind"),
         ("two.json", json.dumps({"a": ROWS, "b": ROWS}), 'split = "a"'),
         ("twice.csv", "prompt,answer,answer\na,b,c\n", "more than one way"),
-        ("columns.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "Write it as text"),
+        ("columns.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "not a prompt's text"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(prepare, name, content, message):
@@ -346,6 +346,19 @@ def test_a_huge_row_is_refused_quickly_in_bounded_memory(prepare, name, opening)
     assert peak < 400e6 and time.process_time() - start < 10
 
 
+def test_a_limit_reads_little_of_a_small_parquet_file_with_huge_rows(prepare):
+    path = prepare.folder / "huge.parquet"
+    column = pa.DictionaryArray.from_arrays([0] * 400, ["word " * 400_000])
+    parquet.write_table(pa.table({"text": column}), path, compression="zstd", store_schema=False)
+    pool = pa.proxy_memory_pool(usual := pa.default_memory_pool())
+    pa.set_memory_pool(pool)
+    try:
+        assert len(prepare(path, limit=2).train) == 2
+    finally:
+        pa.set_memory_pool(usual)
+    assert 0 < pool.max_memory() < 100e6  # all rows are 800 MB
+
+
 def test_too_many_messages_are_refused(prepare):
     with pytest.raises(InputError, match="2,002 messages, and the limit is 2,000"):
         prepare([chat(*"ab" * 1001)])
@@ -362,7 +375,6 @@ def test_a_text_file_is_cut_into_full_blocks_of_its_own_tokens(prepare, monkeypa
     assert data.report.targets == data.report.tokens - len(blocks)
 
 
-seeded = settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
 values = st.recursive(
     st.none() | st.integers() | st.text(), lambda inner: st.lists(inner, max_size=3), max_leaves=5

@@ -72,6 +72,16 @@ def test_subset_and_split(hub):
     assert hub.ask(subset="small", eval_path="team/set")[-2:] == ["small-2 2", 3]
 
 
+def test_a_revision_pins_the_rows(hub, monkeypatch):
+    name, old = uncached(hub), "a" * 40
+    monkeypatch.setitem(hub.commits, "v1", old)
+    hub.older_files[old] = hub.repositories[name] | {"other.jsonl": b'{"q": "?", "a": "old"}\n'}
+    for revision in "v1", old:
+        assert hub.ask(path=name, subset="other", revision=revision) == ["old", 0]
+    assert hub.ask(path=name, subset="other", limit=1) == ["other 0", 0]
+    assert f"data.revision: {name} has no revision v2" in hub.ask(path=name, revision="v2")
+
+
 def test_what_the_hub_lacks_is_named(hub):
     assert "['small', 'other']" in hub.ask(subset="large")
     assert "team/absent is not a file or folder here" in hub.ask(path="team/absent")
@@ -109,8 +119,8 @@ def test_without_datasets_the_remedy_is_named(tmp_path, monkeypatch, stand_in, o
     for name in "state.json", "data-0.arrow":
         (tmp_path / name).touch()
     monkeypatch.setitem(sys.modules, "datasets", stand_in)
-    monkeypatch.setattr(sources, "hub_commit", lambda _: COMMIT)
+    monkeypatch.setattr(sources, "hub_commit", lambda *_: COMMIT)
     source = SourceConfig(path="team/set" if on_hub else str(tmp_path))
-    [open_rows] = sources.find_source(source, KnownColumns([])).openers
+    [open_rows] = sources.find_source(sources.Source(source), KnownColumns([])).openers
     with pytest.raises(InputError, match="needs the datasets package.*`pip install --upgrade datasets`"):
         next(open_rows().rows)

@@ -191,7 +191,7 @@ def test_a_row_that_loses_text_or_a_call_is_refused(prepare):
         prepare([openai_row(content="Let me look.")], template=trl_template("llama3_1"))
     row = openai_row()
     row["messages"][1]["tool_calls"] *= 2
-    with pytest.raises(InputError, match="leaves out an answer's tool calls"):
+    with pytest.raises(InputError, match="2 tool calls at once.*a result of each does not follow"):
         prepare([row], template=trl_template("gptoss"))
 
 
@@ -236,7 +236,11 @@ def test_an_end_of_turn_that_is_no_token_is_warned_of_and_can_be_added(prepare):
     template = TEMPLATE.replace(END, "<|done|>")
     assert any("<|done|>" in text for text in prepare([PAIR], template=template).report.warnings)
     data = prepare([PAIR], template=template, model={"added_tokens": ["<|done|>"]})
-    assert (data.prompting.stop_token_ids, data.max_token_id, data.report.warnings) == ([259, 2], 259, [])
+    assert (data.prompting.stop_token_ids, data.train.longest().input_ids.max(), data.report.warnings) == (
+        [259, 2],
+        259,
+        [],
+    )
 
 
 def test_chats_get_a_built_in_template_and_pairs_beside_them_use_it(prepare):

@@ -1,0 +1,135 @@
+"""The settings that `init` chooses, from a sample of the data and the machine's memory."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from looptrain.autotune.memory_estimate import estimate_memory
+from looptrain.config.load import build_config
+from looptrain.data.prepare import DEFAULT_MAX_LENGTH, PreparedData
+from looptrain.data.read.known_columns import is_group_id
+from looptrain.errors import InputError
+from looptrain.evaluation.classes import are_classes
+from looptrain.evaluation.rewards import row_of
+from looptrain.evaluation.scores import JUDGES, Answer, wants_a_call
+from looptrain.model.base import Base
+from looptrain.reporting.preflight import gigabytes
+
+_LENGTH_MULTIPLE = 256  # data.max_length is rounded up to a multiple of this
+_ENOUGH_STEPS = 100  # with fewer, an adapter learns little
+OF_CLASSES = ["accuracy", "macro_f1"]
+
+
+def settings_for_data(data: PreparedData, base: Base) -> dict[str, Any]:
+    """Choose the held-out rows, the length, the batch size and the epochs from the data's size."""
+    read, lengths = len(data.loaded[0].store), data.report.lengths
+    rows, held_out = in_all(read, data), min(read // 10, 200)
+    batch = 16 if rows >= 1000 else 8 if rows >= 200 else 4
+    # A few very long rows should not set the memory that the whole run needs.
+    longest = min(lengths["max"], 2 * lengths["p99"]) if share_read(data) == 1 else 2 * lengths["p99"]
+    longest = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+    return {
+        "data.eval_size": held_out,
+        "data.max_length": min(longest, base.max_positions or longest),
+        "train.global_batch_size": batch,
+        "train.epochs": min(math.ceil(_ENOUGH_STEPS * batch / (rows - held_out)), 5),
+    }
+
+
+def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[str, Any]:
+    """A reward that suits the rows' answers, and room for answers twice as long as most of those."""
+    rows = [data.train.examples(row)[-1] for row in data.train.spread(200).tolist()]
+    texts = [answer for each in rows if (answer := row_of(each).get("answer"))]
+    if not (given or texts):
+        raise InputError(
+            "The rows have no answers to reward. Add --rewards mine.py:reward, or --columns completion=NAME."
+        )
+    suited = ["accuracy"] if are_classes(texts) else [*_suited_scores(texts), "token_f1"]
+    room = 2 * int(np.percentile([len(data.tokenizer.encode(text)) for text in texts], 90)) if texts else 256
+    return {"method.rewards": given or suited[:1], "method.max_new_tokens": max(room, 32), "train.epochs": 1}
+
+
+def fit_memory(
+    tables: dict[str, Any], settings: dict[str, Any], base: Base, longest: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return settings with which the run fits in memory, and their memory estimate.
+
+    Quantizing is tried before a shorter `data.max_length`, since it keeps all of the data.
+    """
+    settings = dict(settings)
+    while True:
+        config = build_config(tables, settings)
+        length = min(
+            DEFAULT_MAX_LENGTH if config.data.max_length == "auto" else config.data.max_length, longest
+        )
+        memory = estimate_memory(config, base, length)
+        if memory["needed_bytes"] <= memory["available_bytes"]:
+            return settings, memory
+        if "model.quantization" not in settings:
+            settings["model.quantization"] = "nf4"
+        elif length > _LENGTH_MULTIPLE:
+            settings["data.max_length"] = max(length // 2, _LENGTH_MULTIPLE)
+        else:
+            raise InputError(
+                f"{tables['model']['name']} needs {gigabytes(memory['needed_bytes'])} even in 4 bits, and "
+                f"{memory['device']} has {gigabytes(memory['available_bytes'])}. Name a smaller --model."
+            )
+
+
+def with_honest_split(
+    settings: dict[str, Any], sample: Callable[[dict[str, Any]], PreparedData]
+) -> tuple[dict[str, Any], PreparedData]:
+    """Add the `split_by` with which training gives the fewest held-out rows away, if any is needed."""
+    data = sample(settings)
+    rows = data.loaded[0].store.rows
+    share_prompts = len(np.unique(rows["prompt"])) < len(np.unique(rows["digest"]))
+    if (
+        "data.split_by" in settings
+        or "data.eval_path" in settings
+        or not (share_prompts or data.report.eval_overlap)
+    ):
+        return settings, data
+    ids = [name for name in data.report.sources[0]["unused_columns"] if is_group_id(name)]
+    best, wanted = (settings, data), data.report.eval_rows
+    for split_by in ["prompt"] * share_prompts + ids[:1]:
+        with suppress(InputError):  # some rows may lack the column
+            tried = sample(settings | {"data.split_by": split_by})
+            overlap, least = tried.report.eval_overlap, best[1].report.eval_overlap
+            # With only a few large groups, too many rows would be held out.
+            if 0 < tried.report.eval_rows <= 2 * wanted + 2 and (overlap < least or not overlap):
+                best = settings | {"data.split_by": split_by}, tried
+                if not overlap:
+                    break
+    return best
+
+
+def suggested_scores(data: PreparedData) -> list[str]:
+    """The scores that suit over 80% of the held-out answers, and `stops`, which suits any."""
+    examples = (data.eval.examples(row)[-1] for row in range(len(data.eval)))
+    texts = [data.tokenizer.decode(each.input_ids[each.is_target][:-1]).strip() for each in examples]
+    if are_classes(texts):
+        return OF_CLASSES
+    return [*(_suited_scores(texts) or ["f1"]), "stops"]
+
+
+def _suited_scores(texts: list[str]) -> list[str]:
+    suitable_rows = {
+        # A fifth of the rows is enough here, since even in tool data most answers are plain text.
+        "tool_call": 4 * sum(map(wants_a_call, texts)),
+        "valid_json": sum(JUDGES["valid_json"](Answer(text, text, True)) is not None for text in texts),
+        "final_number": sum(text.rstrip(".")[-1:].isdigit() for text in texts),
+        "exact_match": sum(len(text.split()) <= 5 for text in texts),
+    }
+    return [name for name, count in suitable_rows.items() if count > 0.8 * len(texts)]
+
+
+def share_read(data: PreparedData) -> float | None:
+    return data.loaded[0].store.summary.share_read
+
+
+def in_all(count: int, data: PreparedData) -> int:
+    """A count from the sample, as an estimate for all of the data."""
+    return round(count / (share_read(data) or 1))

@@ -1,0 +1,186 @@
+"""The ways in which a file's columns fit the known formats, given what the settings already say."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice, product
+from typing import Any
+
+from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.columns.options import find_options
+from looptrain.data.formats.columns.paths import ABSENT, lookup, matching_columns, root_of, steps_of
+from looptrain.data.formats.columns.templates import ColumnTemplate, named_paths
+from looptrain.data.formats.known_formats import ALIASES, FORMATS, LIKELY_ANSWERS, TEXTS, Format
+from looptrain.data.formats.squad import NESTING_KEYS
+from looptrain.data.read.cells import is_blank
+from looptrain.data.read.known_columns import KnownColumns, normalized
+from looptrain.data.read.row import Row
+from looptrain.errors import InputError
+
+_MAX_MAPPINGS = 6  # for one format; more would not help in an error message
+
+
+@dataclass(frozen=True)
+class ColumnMapping:
+    """One way to read a file: a format, and the column or the template for each of its fields."""
+
+    format: Format
+    columns: dict[str, str]  # a name or a dotted path; "" turns a field off
+    templates: dict[str, ColumnTemplate] = field(default_factory=dict)
+
+
+class Sample:
+    """The first rows of a file, which its format is detected from."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self.values: list[dict[str, Any]] = [row.value for row in rows]
+        self.names = list(Counter(map(tuple, self.values)).most_common(1)[0][0])  # of the usual row
+        self.usual = next(row for row in rows if list(row.value) == self.names)
+        self.filled = [n for n in self.names if any(not is_blank(value.get(n)) for value in self.values)]
+        self.options = find_options(self.usual.value)
+
+    def at(self, path: str) -> list[Any]:
+        """The values at a path, from the rows that have one."""
+        values = (lookup(row, path) for row in self.values)
+        return [value for value in values if value is not ABSENT and not is_blank(value)]
+
+
+def known_columns(settings: SourceSettings) -> KnownColumns:
+    """List the headers that these settings accept, so that a reader can find one in a file."""
+    given = {field: _header_names(column) for field, column in settings.columns.items() if column}
+    templates = _template_texts(settings)
+    in_templates = [_header_names(path) for text in templates.values() for path in named_paths(text)]
+    taken = frozenset().union(*given.values())
+    headers = []
+    for form in _allowed_formats(settings):
+        own = {field: frozenset(names) - taken for field, names in form.required.items()} | given
+        header = [names for field, names in own.items() if field not in templates]
+        # A value decides whether a format such as Gemini's fits, so its name alone marks no header.
+        headers += [header] * (not templates and (form.fits is None or len(header) > 1))
+    if templates:  # only one of its names need be there, so that a misspelt one is reported as such
+        headers += [[names] for names in [*in_templates, *given.values()]] or [[frozenset(TEXTS)]]
+    return KnownColumns([*headers, *([frozenset([key])] for key in NESTING_KEYS)], generic_names=TEXTS)
+
+
+def _header_names(path: str) -> frozenset[str]:
+    return frozenset([normalized(path), steps_of(path)[0]])
+
+
+def _template_texts(settings: SourceSettings) -> dict[str, str]:
+    texts = {"prompt": settings.prompt, "completion": settings.completion}
+    return {field: text for field, text in texts.items() if text}
+
+
+def _named_formats(name: str) -> list[Format]:
+    return [form for form in FORMATS if name == "auto" or form.name == ALIASES.get(name, name)]
+
+
+def _allowed_formats(settings: SourceSettings) -> list[Format]:
+    """The formats that `data.format` allows and that have every field that the settings give."""
+    given = settings.columns.keys() | _template_texts(settings).keys()
+    allowed = [form for form in _named_formats(settings.format) if given <= form.fields.keys()]
+    if settings.prompt:  # these formats differ from prompt_completion only in their prompt's column
+        allowed = [form for form in allowed if form.name not in ("alpaca", "oasst_trees")] or allowed
+    return allowed
+
+
+def check_settings(settings: SourceSettings) -> None:
+    """Refuse a format that does not exist, and fields that no format has together."""
+    if not (named := _named_formats(settings.format)):
+        raise InputError(
+            f"There is no format {settings.format}. Choose from: {', '.join(f.name for f in FORMATS)}."
+        )
+    if _allowed_formats(settings):
+        return
+    fields = ", ".join(dict.fromkeys(field for form in named for field in form.fields))
+    if templates := _template_texts(settings):
+        raise InputError(
+            f"data.{next(iter(templates))} is for rows with a prompt and an answer, which does not go with "
+            "data.format or data.columns as they are. Remove one or the other."
+        )
+    raise InputError(
+        f"No format has the columns {', '.join(settings.columns)} together. "
+        f"The keys of data.columns can be: {fields}."
+    )
+
+
+def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
+    """Every way to read the sample, among the formats of the first priority that fits at all."""
+    templates = {
+        field: ColumnTemplate(text, field, sample.values) for field, text in _template_texts(settings).items()
+    }
+    allowed = _allowed_formats(settings)
+    # A format that needs a field which the settings give is more likely meant than one that only allows it.
+    likelier = [form for form in allowed if form.required.keys() & settings.columns.keys()]
+    for forms in filter(None, (likelier, allowed)):
+        # Try without the columns that are always empty, so that they cannot make the choice ambiguous.
+        mappings = _mappings(sample, sample.filled, forms, settings.columns, templates)
+        if not mappings or mappings[0].format.name == "text":
+            mappings = _mappings(sample, sample.names, forms, settings.columns, templates)
+        if mappings:
+            return mappings
+    return []
+
+
+def _mappings(
+    sample: Sample,
+    names: list[str],
+    forms: list[Format],
+    columns: dict[str, str],
+    templates: dict[str, ColumnTemplate],
+) -> list[ColumnMapping]:
+    given = {field: _found(path, names, sample) for field, path in columns.items() if field not in templates}
+    in_columns = {root[0] for found in given.values() for path in found if (root := root_of(path, names))}
+    in_templates = {root[0] for each in templates.values() for p in each.paths if (root := root_of(p, names))}
+    mappings: list[ColumnMapping] = []
+    for form in sorted(forms, key=lambda form: form.priority):
+        if mappings and form.priority > mappings[0].format.priority:
+            break
+        taken = set(in_columns)
+        candidates: dict[str, list[str]] = {}
+        for name, accepted in form.fields.items():
+            if name in templates or (name == "context" and "prompt" in templates and name not in given):
+                continue  # a template is the whole prompt
+            free = [column for column in names if column not in taken]
+            found = given.get(name, [n for n in free if normalized(n) in accepted and n not in in_templates])
+            if name == "completion" and name not in given and "prompt" in templates:
+                found = _answers_beside_template(sample, free, accepted, in_templates)
+            if name in form.required or columns.get(name):
+                taken.update(found)
+                candidates[name] = found  # if this is empty, so is the product below
+            elif found:
+                candidates[name] = found
+        for picked in islice(product(*candidates.values()), _MAX_MAPPINGS):
+            chosen = dict(zip(candidates, picked, strict=True))
+            if all(chosen != mapping.columns for mapping in mappings) and _fits(form, chosen, sample):
+                mappings.append(ColumnMapping(form, chosen, templates))
+    return mappings
+
+
+def _found(path: str, names: list[str], sample: Sample) -> list[str]:
+    """The columns that a setting names, or the path itself if it leads into one."""
+    is_path = root_of(path, names) and any(lookup(row, path) is not ABSENT for row in sample.values)
+    return matching_columns(path, names) or ([path] if is_path else [])
+
+
+def _answers_beside_template(
+    sample: Sample, names: list[str], accepted: tuple[str, ...], in_templates: set[str]
+) -> list[str]:
+    """The answer's column, where the user has written the prompt. A name such as `label` is then enough.
+
+    A column that the prompt names is taken only if no other is as likely, and `detect` then refuses it.
+    """
+    names = [name for name in names if not sample.options or name not in sample.options.columns]
+    for likely in accepted, LIKELY_ANSWERS:
+        if found := [name for name in names if normalized(name) in likely]:
+            return [name for name in found if name not in in_templates] or found
+    return []
+
+
+def _fits(form: Format, columns: dict[str, str], sample: Sample) -> bool:
+    """Whether the values are of this format, where its column names alone do not show that."""
+    if form.fits is None:
+        return True
+    rows = ({field: lookup(row, path) for field, path in columns.items()} for row in sample.values)
+    return any(form.fits(fields, columns) for fields in rows)

@@ -1,0 +1,161 @@
+"""Templates over a row's columns: `data.prompt`, `data.completion` and `data.system`."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from looptrain.data.formats.columns.paths import ABSENT, lookup, matching_columns, root_of
+from looptrain.data.formats.messages.content import ANSWER_AS_JSON, OBJECT_AS_JSON
+from looptrain.data.formats.messages.turns import holds_messages
+from looptrain.data.read.cells import as_text, excerpt, is_blank, is_flat, parsed_if_json
+from looptrain.data.read.row import RowError
+from looptrain.errors import InputError
+
+_BRACED = re.compile(r"\{\{\{([^{}]+)\}\}\}|\{\{([^{}]+)\}\}|\{([^{}]+)\}")
+_NAME = re.compile(r"\w[\w -]*")
+_PATH = re.compile(r"\w[\w -]*(\.-?\w[\w -]*|\[-?\d+\])*")
+_LABELLED = re.compile(r"(.+):([A01])")
+_LOOKUP = re.compile(r"\{(\w+)(\.$|\[$|\[\w+\]\})")  # what is left of {a.{b}}, {a[{b}]} and {a[b]}
+_AFTER_COMMAND = re.compile(r"(\\[a-z]{2,})\{([^{}]+)\}")  # as in \boxed{answer}
+_WITH_FORMAT = re.compile(r"([^:!]+)[:!][<>^=+,#\d.]*[a-z%]?")  # as in Python's {price:.2f}
+
+Columns = dict[str, Any]
+
+
+class Placeholder(NamedTuple):
+    path: str
+    first_label: str = ""  # A, 0 or 1, as in {options:A}
+
+
+class ColumnTemplate:
+    """A text in which `{name}` stands for a column, `{{name}}` for those braces, and `{{{name}}}` for both.
+
+    Other braces are text, so JSON and LaTeX need no escaping. `sample` holds rows of the file, since a column
+    may have any name, such as `Price ($)`.
+    """
+
+    def __init__(self, text: str, field: str, sample: Sequence[Columns]) -> None:
+        self.text, self.field = text, field
+        self._pieces: list[str | Placeholder] = []
+        done = 0
+        for found in _BRACED.finditer(text):
+            name, braces = found[found.lastindex or 0], len(found[0]) - len(found[0].lstrip("{"))
+            labelled = _LABELLED.fullmatch(name) if braces == 1 and field != "system" else None
+            if labelled and _is_in(labelled[1], sample):
+                self._pieces += [text[done : found.start()], Placeholder(*labelled.groups())]
+                done = found.end()
+            elif self._is_column(name, sample):
+                written: dict[int, list[str | Placeholder]] = {
+                    1: [Placeholder(name)],
+                    2: [f"{{{name}}}"],
+                    3: ["{", Placeholder(name), "}"],
+                }
+                if braces == 3 and not _is_in(name, sample):
+                    written[3] = [f"{{{{{name}}}}}"]
+                self._pieces += [text[done : found.start()], *written[braces]]
+                done = found.end()
+        self._pieces.append(text[done:])
+        self.paths = list(dict.fromkeys(p.path for p in self._pieces if isinstance(p, Placeholder)))
+
+    def _is_column(self, name: str, sample: Sequence[Columns]) -> bool:
+        if _NAME.fullmatch(name) or (name == name.strip() and _is_in(name, sample)):
+            return True
+        if not _PATH.fullmatch(name):
+            return False
+        # A system prompt may speak of {user.name} as text. It is a path only if it leads into an object.
+        roots = (parsed_if_json(row[root[0]]) for row in sample if (root := root_of(name, row)))
+        return self.field != "system" or any(isinstance(value, dict | list) for value in roots)
+
+    def fill(self, row: Columns, changes: set[str]) -> str:
+        """The text for a row. It is empty if all the values are, so that such a row counts as empty."""
+        values = {p: self._value(row, p, changes) for p in self._pieces if isinstance(p, Placeholder)}
+        blank = [not value.strip() for value in values.values()]
+        if self.field != "system" and blank and all(blank):
+            return ""
+        if self.field == "completion" and any(blank):
+            changes.add("a column that data.completion names is empty")
+        return "".join(values[p] if isinstance(p, Placeholder) else p for p in self._pieces)
+
+    def _value(self, row: Columns, placeholder: Placeholder, changes: set[str]) -> str:
+        """A value as text. A list is one item a line."""
+        path, first_label = placeholder
+        if (value := lookup(row, path)) is ABSENT:
+            raise RowError(
+                f"data.{self.field} names the column {excerpt(path)}, which the row lacks. Correct it"
+            )
+        # A table holds a list as text. An answer may be meant as JSON, so that is left as it is.
+        if self.field == "prompt" or first_label:
+            listed = parsed_if_json(value)
+            is_texts = isinstance(listed, list) and all(isinstance(item, str) for item in listed)
+            value = listed if is_texts or first_label else value
+        if isinstance(value, list) and holds_messages(value):
+            raise RowError(
+                f"data.{self.field} names {excerpt(path)}, which holds messages and not text. "
+                f"Name one message's text, as in {{{path}.0.content}}, or name the column in data.columns"
+            )
+        if not is_flat(value) and not is_blank(value):
+            changes.add(ANSWER_AS_JSON if self.field == "completion" else OBJECT_AS_JSON)
+        if first_label and not is_blank(value):
+            if not isinstance(value, list):
+                raise RowError(
+                    f"{excerpt(path)} is no list, so its items cannot be labelled. Write it as JSON"
+                )
+            labels = ascii_uppercase if first_label == "A" else range(int(first_label), len(value) + 1)
+            if len(value) > len(labels):
+                raise RowError(f"{excerpt(path)} has more items than there are letters. Write {{{path}:1}}")
+            value = [f"{label}. {as_text(item)}" for label, item in zip(labels, value, strict=False)]
+        return "" if value == {} else as_lines(value)
+
+    def refuse_mistakes(self, sample: Sequence[Columns], place: str) -> None:
+        """Raise an InputError if the template is not what its writer can have meant."""
+        key, names = f"data.{self.field}", list(sample[0])
+        for path in self.paths:
+            if not _is_in(path, sample):
+                listing = ", ".join(excerpt(name, 30) for name in names[:30])
+                raise InputError(
+                    f"{place}: {key} names {{{path}}}, which the rows lack. The columns are {listing}. "
+                    f"For the braces themselves, write {{{{ }}}}, as in {{{{{path}}}}}."
+                )
+        braced = [found[found.lastindex or 0].strip() for found in _BRACED.finditer(self.text)]
+        for name in [] if self.paths else [self.text.strip(), *braced]:
+            if _is_in(name, sample):
+                raise InputError(
+                    f"{key} names no column, so it is the same in every row. Write {{{name}}} in it."
+                )
+        for name in set(braced) - set(self.paths):
+            found = None if _LABELLED.fullmatch(name) else _WITH_FORMAT.fullmatch(name)
+            if found and matching_columns(found[1], names):
+                raise InputError(
+                    f"{key} cannot format {{{name}}}. Write {{{found[1]}}}, or use data.transform."
+                )
+        literals = [piece for piece in self._pieces if isinstance(piece, str)]
+        for found in filter(None, map(_LOOKUP.search, literals)):
+            if matching_columns(found[1], names):
+                raise InputError(f"{key} cannot pick from {found[1]} by another column. Use data.transform.")
+        if (
+            self.field == "completion"
+            and (found := _AFTER_COMMAND.search(self.text))
+            and found[2] in self.paths
+        ):
+            raise InputError(
+                f"{key} would lose the braces of {found[0]}. Write {found[1]}{{{{{{{found[2]}}}}}}}."
+            )
+        if '{{"' in self.text:
+            raise InputError(
+                f'{key} has {{{{", which would be trained as it stands. Write JSON with single braces.'
+            )
+
+
+def as_lines(value: Any) -> str:
+    return "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+
+
+def _is_in(path: str, sample: Sequence[Columns]) -> bool:
+    return any(lookup(row, path) is not ABSENT for row in sample)
+
+
+def named_paths(text: str | None) -> list[str]:
+    """What a template may name, before any row is known."""
+    names = [found[found.lastindex or 0] for found in _BRACED.finditer(text or "") if found.lastindex != 2]
+    return [labelled[1] if (labelled := _LABELLED.fullmatch(name)) else name for name in names]

@@ -1,0 +1,107 @@
+"""Tool schemas and tool calls, converted to OpenAI's form."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from looptrain.data.formats.records import Message
+from looptrain.data.read.cells import as_structure, as_text, excerpt, first_present
+from looptrain.data.read.row import RowError
+
+# Where Anthropic, Bedrock and Gemini keep what OpenAI calls `parameters`.
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_GEMINI_TYPES = ("OBJECT", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "NULL")
+
+
+def read_tools(value: Any) -> list[dict[str, Any]]:
+    """Convert a list of tools, or its JSON text."""
+    tools = []
+    for tool in _listed_tools(as_structure(value, "the list of tools") or []):
+        function = first_present(tool, ("function", "toolSpec")) or tool if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RowError(f"the tool {excerpt(tool)} has no name. Give it a name and parameters")
+        function = {
+            "parameters" if key in _SCHEMA_KEYS else key: part
+            for key, part in function.items()
+            if key not in ("type", "cache_control") and not (key in _SCHEMA_KEYS and part is None)
+        }
+        if isinstance(function.get("parameters"), str):
+            function["parameters"] = as_structure(function["parameters"], "a tool's parameters") or {}
+        if (
+            isinstance(schema := function.get("parameters"), dict)
+            and schema.keys() == {"json"}
+            and "toolSpec" in tool
+        ):
+            function["parameters"] = as_structure(schema["json"], "a tool's parameters")
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def _listed_tools(items: Any) -> Iterator[Any]:
+    """Each tool, also from inside Gemini's groups and Bedrock's `toolConfig`."""
+    for item in items if isinstance(items, list) else [items]:
+        tool = as_structure(item, "a tool")
+        if not isinstance(tool, dict) or "name" in tool:
+            yield tool
+        elif group := first_present(tool, ("functionDeclarations", "function_declarations")):
+            yield from _listed_tools(_with_json_schema_types(group))
+        elif "tools" in tool:
+            yield from _listed_tools(tool["tools"] or [])
+        elif not tool.get("cachePoint"):
+            yield tool
+
+
+def _with_json_schema_types(value: Any) -> Any:
+    """Gemini writes `STRING` where JSON Schema, and so a chat template, has `string`."""
+    if isinstance(value, dict):
+        return {
+            key: item.lower() if key == "type" and item in _GEMINI_TYPES else _with_json_schema_types(item)
+            for key, item in value.items()
+        }
+    return [_with_json_schema_types(item) for item in value] if isinstance(value, list) else value
+
+
+def read_calls(value: Any) -> list[dict[str, Any]]:
+    """Convert one tool call, a list of them, or the JSON text of either."""
+    calls = []
+    items = as_structure(value, "a tool call")
+    for item in items if isinstance(items, list) else [items]:
+        call = as_structure(item, "a tool call")
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RowError(f"the tool call {excerpt(call)} has no name. Give it a name and arguments")
+        written = first_present(function, ("arguments", "parameters", "input", "args"))
+        arguments = as_structure(written, "a call's arguments") or {}
+        if not isinstance(arguments, dict):
+            raise RowError(f"a call's arguments are {excerpt(arguments)}. Write them as a JSON object")
+        # A Responses item has two ids, and its result refers to `call_id`.
+        call_id = call.get("call_id") or call.get("toolUseId") or call.get("id")
+        identity = {"id": as_text(call_id)} if call_id else {}
+        calls.append(
+            {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        )
+    return calls
+
+
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """Give each tool call an id, and each tool reply its call's id and name. Some templates need them."""
+    linked = []
+    unanswered: list[dict[str, Any]] = []
+    numbers = count(1)
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            calls = [_with_defaults(call, id=f"call{next(numbers):05}") for call in calls]
+            message, unanswered = message | {"tool_calls": calls}, list(calls)
+        elif message["role"] == "tool" and unanswered:
+            with_its_id = (call for call in unanswered if call["id"] == message.get("tool_call_id"))
+            with_its_name = (call for call in unanswered if call["function"]["name"] == message.get("name"))
+            call = next(with_its_id, None) or next(with_its_name, unanswered[0])
+            unanswered.remove(call)
+            message = _with_defaults(message, tool_call_id=call["id"], name=call["function"]["name"])
+        linked.append(message)
+    return linked
+
+
+def _with_defaults(item: dict[str, Any], **defaults: str) -> dict[str, Any]:
+    """Add missing keys at the end. Key order matters, since some templates print the object as JSON."""
+    return item | {key: value for key, value in defaults.items() if key not in item}

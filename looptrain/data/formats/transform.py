@@ -1,0 +1,94 @@
+"""`data.transform`: the user's own function, applied to each row as it is read."""
+
+import datetime
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from looptrain.data.read.cells import BrokenCell, excerpt
+from looptrain.data.read.row import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    LeftOut,
+    Passage,
+    Row,
+    RowError,
+    size_of,
+)
+from looptrain.errors import InputError
+from looptrain.user_code import UserFunction, shown_name
+
+DROPPED_BY_TRANSFORM = "data.transform returned no row"
+ADDED_BY_TRANSFORM = "added by data.transform"
+_SCALARS = (str, int, float, bytes, datetime.date, datetime.time, Decimal, type(None))
+
+
+def transformed(row: Row, function: UserFunction) -> list[Row]:
+    """The rows that the function makes of one. A row that it drops or fails on is still there to count."""
+    if not isinstance(row.value, dict):
+        return [row]
+    try:
+        values = _results(row.value, function)
+    except RowError as error:
+        return [Row(row.place, RowError(f"data.transform {shown_name(function.name)} {error}"))]
+    added = (Row(row.place, value, {ADDED_BY_TRANSFORM}) for value in values[1:])
+    return [Row(row.place, values[0] if values else LeftOut(DROPPED_BY_TRANSFORM)), *added]
+
+
+def as_one_row(passages: Iterator[Row]) -> Iterator[Row]:
+    """Join a text file's passages into the row {"text": ...}. Other rows pass through."""
+    pieces: list[Row] = []
+    for row in passages:
+        if not isinstance(row.value, Passage):
+            yield row
+            continue
+        pieces.append(row)
+        if sum(len(piece.value.text) for piece in pieces) > MAX_ROW_CHARACTERS:
+            yield Row(
+                pieces[0].place, RowError(f"data.transform gets a text file as one row, and {TOO_LARGE}")
+            )
+            return
+        if row.value.is_last:
+            yield Row(pieces[0].place, {"text": "".join(piece.value.text for piece in pieces)})
+
+
+def _results(row: dict[str, Any], function: UserFunction) -> list[dict[str, Any]]:
+    try:
+        result = function(row)
+        several = isinstance(result, list | tuple | Iterator)
+        # Each is copied as it comes, since a generator may change one dict and yield it again.
+        values = [_plain(value, 0) for value in (result if several else [result]) if value is not None]
+    except RowError as error:
+        raise RowError(f"returned a row that cannot be used: {error}") from None
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise RowError(f"raised {function.explain(error)}. Correct the function or the row") from None
+    for value in values:
+        if not isinstance(value, dict):
+            raise RowError(f"returned {excerpt(value)}. Return a dict of columns, a list of them, or None")
+        if size_of(value) > MAX_ROW_CHARACTERS:
+            raise RowError(f"returned a row that cannot be used: {TOO_LARGE}")
+    return values
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """A copy with only the types that a file can hold."""
+    if depth > MAX_NESTING:
+        raise RowError(TOO_DEEP)
+    if isinstance(value, Enum):
+        return _plain(value.value, depth)
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
+        return _plain(value.tolist(), depth + 1)
+    if isinstance(value, str) and not isinstance(value, BrokenCell):
+        return "".join(value) if type(value) is not str else value  # a worker lacks the user's own classes
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    raise RowError(f"it holds a {type(value).__name__}. Return only text, numbers, lists and dicts")

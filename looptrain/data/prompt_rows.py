@@ -1,0 +1,285 @@
+"""Reading a file of prompts to answer. Its rows need no answers, and any that they have are set aside."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from looptrain.config.schema import SourceConfig, SourceSettings, SystemByColumn
+from looptrain.data.formats.chats import chat
+from looptrain.data.formats.columns.mappings import ColumnMapping, Sample, check_settings, fitting_mappings
+from looptrain.data.formats.columns.paths import ABSENT, lookup
+from looptrain.data.formats.columns.templates import ColumnTemplate, named_paths
+from looptrain.data.formats.convert import SAMPLE_ROWS, with_columns
+from looptrain.data.formats.converter import RowConverter, unconverted
+from looptrain.data.formats.known_formats import FORMATS, PROMPTS, TEXTS
+from looptrain.data.formats.records import ChatRecord, Record
+from looptrain.data.formats.squad import one_for_each_question
+from looptrain.data.formats.texts import text
+from looptrain.data.formats.transform import transformed
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.known_columns import KnownColumns, normalized
+from looptrain.data.read.row import Passage, Row, RowError
+from looptrain.data.read.sources import Source, SourceFiles, find_source
+from looptrain.errors import InputError
+from looptrain.terminal import say, warn
+from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
+
+# Formats are built around an answer, so each row gets this one. Only what comes before it is used.
+_STAND_IN, _STAND_IN_TEXT = "\0answer", '["a"]'
+_ANSWER_FIELDS = ("completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label")
+_PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
+_FORMATS = {form.name: form for form in FORMATS}
+
+
+class TrainedSource(NamedTuple):
+    """How a run read one of its sources."""
+
+    settings: SourceSettings
+    format: str
+    columns: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    mapping: ColumnMapping
+    settings: SourceSettings
+    transform: UserFunction | None = None
+
+
+def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
+    named = [*given.columns.values(), *named_paths(given.prompt or "")]
+    named += [column for source in trained for column in source.columns.values()]
+    names = frozenset(map(normalized, [*named, *PROMPTS, *_PROMPT_FIELDS, "instruction", "input"]))
+    source = Source(SourceConfig(path=path, **given.model_dump(include=set(SourceSettings.model_fields))))
+    return find_source(source, KnownColumns([[names]], generic_names=TEXTS))
+
+
+def rows_in(files: SourceFiles) -> Iterator[Row]:
+    """Each row as it was saved. A text file has a prompt on each line."""
+    for open_file in files.openers:
+        unfinished = ""
+        for row in open_file().rows:
+            if not isinstance(row.value, Passage):
+                yield from one_for_each_question(with_columns(row))
+                continue
+            *lines, unfinished = (unfinished + row.value.text + "\n" * row.value.is_last).split("\n")
+            yield from (Row(row.place, {"prompt": line}) for line in lines if line.strip())
+
+
+def whole_prompt(row: Row) -> Record:
+    """The record for a text, or for a list of messages."""
+    if not isinstance(row.value, str | list):
+        problem = "it is neither a text nor a list of messages. Give only those, or only rows"
+        return unconverted(0, row._replace(value=RowError(problem)))
+    try:
+        record = chat({"messages": row.value}) if isinstance(row.value, list) else text({"text": row.value})
+    except RowError as error:
+        return unconverted(0, row._replace(value=error))
+    if isinstance(record, ChatRecord) and record.messages and record.messages[0]["role"] == "system":
+        record = replace(record, system=record.messages[0]["content"], messages=record.messages[1:])
+    return replace(record, place=row.place)
+
+
+class PromptReader:
+    """Gives each row's own columns with its record, as often as it is iterated."""
+
+    def __init__(
+        self,
+        open_rows: Callable[[], Iterator[Row]],
+        trained: Sequence[TrainedSource],
+        given: SourceSettings,
+        has_title: bool = False,
+    ) -> None:
+        """`given` has the user's own settings, which replace the run's. `has_title` is for a table's."""
+        head = list(islice(open_rows(), SAMPLE_ROWS))
+        with_values = [row for row in head if isinstance(row.value, dict)]
+        if not with_values:
+            raise InputError(
+                f"{head[0].place}: {head[0].value}." if head else "The data has no rows to answer."
+            )
+        reading = _choose_reading(with_values, trained, given, has_title)
+        sample = _sample(with_values, reading.transform)
+        settings = _without_unfillable_system(reading.settings, sample)
+        self._open_rows, self._transform = open_rows, reading.transform
+        self._keeps_broken = given.bad_rows == "skip"
+        self._converter = RowConverter(reading.mapping, settings, sample.values, verdicts=False)
+        # All that decides the prompts, apart from the rows.
+        self.key = repr(
+            [settings, given, reading.mapping.columns, reading.transform and reading.transform.digest]
+        )
+
+    def __iter__(self) -> Iterator[tuple[dict[str, Any], Record]]:
+        # Loaded afresh, since it may keep state, and each pass must give the same rows.
+        function = self._transform and load_function(self._transform.name, "data.transform")
+        for number, row in enumerate(self._open_rows(), 1):
+            if isinstance(row.value, RowError) and not self._keeps_broken:
+                raise InputError(
+                    f"{row.place}: {row.value}. Or add --data.bad_rows skip, which leaves that row empty."
+                )
+            own = row.value if isinstance(row.value, dict) else {}
+            made = _transformed(row, function)
+            for each in made:
+                if isinstance(each.value, dict):
+                    record = self._converter.record(number, each._replace(value=_with_stand_in(each.value)))
+                    added = {name: cell for name, cell in each.value.items() if name not in own}
+                    yield own | added if len(made) > 1 else own, record
+                else:
+                    yield own, unconverted(number, each)
+
+
+def _with_stand_in(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {_STAND_IN: _STAND_IN_TEXT}
+
+
+class _AnyColumn(dict[str, Any]):
+    """A row in which a column that is missing reads as a NUL character."""
+
+    def __missing__(self, _: str) -> str:
+        return "\0"
+
+
+def _transformed(row: Row, function: UserFunction | None) -> list[Row]:
+    """The function gets a copy, since the row's own columns are written out as they were."""
+    if not function:
+        return [row]
+    made = transformed(row._replace(value=deepcopy(row.value)), function)
+    if isinstance(row.value, dict) and isinstance(made[0].value, RowError):
+        # It may only lack the answer. Whatever it makes of a column that is not there is taken out again.
+        again = transformed(row._replace(value=_AnyColumn(deepcopy(row.value))), function)
+        if isinstance(again[0].value, dict):
+            return [each._replace(value=_without_nul(each.value)) for each in again]
+    return made
+
+
+def _without_nul(row: dict[str, Any]) -> dict[str, Any]:
+    """Without each column that holds a NUL. A chat loses only its last message, if that is the one."""
+
+    def holds_nul(value: Any) -> bool:
+        return "\\u0000" in json.dumps(value, default=str)
+
+    cut = {name: cell[:-1] for name, cell in row.items() if isinstance(cell, list) and holds_nul(cell[-1:])}
+    return {name: cell for name, cell in (row | cut).items() if cell != [] and not holds_nul(cell)}
+
+
+def _sample(rows: list[Row], function: UserFunction | None) -> Sample:
+    made = [each for row in rows for each in _transformed(row, function)]
+    if not (usable := [row for row in made if isinstance(row.value, dict)]):
+        raise RowError(f"{made[0].place}: {getattr(made[0].value, 'reason', made[0].value)}")
+    return Sample([row._replace(value=_with_stand_in(row.value)) for row in usable])
+
+
+def _choose_reading(
+    rows: list[Row], trained: Sequence[TrainedSource], given: SourceSettings, has_title: bool
+) -> _Reading:
+    """The run's own columns where the rows have them, and else whatever column is known to hold a prompt."""
+    settings = given if given.system else given.model_copy(update={"system": trained[0].settings.system})
+    why_not = ""
+    for source in () if given.columns or given.prompt or given.transform else trained:
+        try:
+            function = _transform_of(source.settings)
+            sample = _sample(rows, function)
+        except RowError as error:
+            why_not = why_not or f"the run's transform fails on these rows ({error})"
+            continue
+        if mapping := _trained_mapping(source, sample):
+            system = {"system": given.system} if given.system else {}
+            return _Reading(mapping, source.settings.model_copy(update=system), function)
+        if source.settings.prompt or "context" in source.columns or function:
+            why_not = why_not or "these rows lack the columns that the run made its prompts from"
+    try:
+        function = _transform_of(given)
+        mapping = _known_mapping(_sample(rows, function), given, why_not, has_title)
+    except RowError as error:
+        raise InputError(f"{error}.") from None
+    if why_not:
+        used = next(
+            mapping.columns[field] for field in (*_PROMPT_FIELDS, "chosen") if field in mapping.columns
+        )
+        warn(f"{why_not}, so the column {excerpt(used)} is taken as the whole prompt.")
+    return _Reading(mapping, settings, function)
+
+
+def _transform_of(settings: SourceSettings) -> UserFunction | None:
+    if not settings.transform:
+        return None
+    if not is_loadable(settings.transform):
+        raise RowError("it was given as a Python function, which only that process had")
+    say(f"Reading the rows runs {shown_name(settings.transform)}, which data.transform names.")
+    return load_function(settings.transform, "data.transform")
+
+
+def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | None:
+    def is_there(path: str) -> bool:
+        return any(lookup(row, path) is not ABSENT for row in sample.values)
+
+    form, template = _FORMATS.get(source.format.partition(", ")[0]), source.settings.prompt
+    if form is None or form.name.startswith("oasst"):
+        return None
+    templates = {"prompt": ColumnTemplate(template, "prompt", sample.values)} if template else {}
+    columns = {field: column for field, column in source.columns.items() if field not in templates}
+    needed = [column for field, column in columns.items() if field in _PROMPT_FIELDS]
+    needed += [path for each in templates.values() for path in each.paths]
+    needed = needed or [columns[field] for field in ("context", "chosen") if field in columns][:1]
+    if not all(map(is_there, needed)):
+        return None
+    if "context" in columns and not is_there(columns["context"]):
+        warn(f"the rows have no {excerpt(columns['context'])}, which the run added to its prompts.")
+    return _without_answers(ColumnMapping(form, columns, templates))
+
+
+def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_title: bool) -> ColumnMapping:
+    """A format that the rows fit, as they are or with an answer added. Or else their only column."""
+    check_settings(given)
+    if given.prompt:
+        ColumnTemplate(given.prompt, "prompt", sample.values).refuse_mistakes(
+            sample.values, sample.usual.place
+        )
+    answered = given.model_copy(update={"columns": given.columns | {"completion": _STAND_IN}})
+    found = fitting_mappings(sample, given)
+    if not found or found[0].format.name == "text":
+        found = fitting_mappings(sample, answered) or found
+    first, *others = map(_without_answers, found) if found else [None]
+    names = [name for name in sample.names if name != _STAND_IN]
+    if first and all(other and other.columns == first.columns for other in others):
+        return first
+    if absent := [name for name in given.columns.values() if name and name not in names]:
+        why_not = f"no column is named {excerpt(absent[0])}"
+    elif has_title:  # in a list of texts, the first one with a comma passes for the header
+        why_not = why_not or "the header is unclear. If each line is one prompt, save the file as .txt"
+    elif len(names) == 1 and not (given.columns or why_not):
+        return ColumnMapping(_FORMATS["prompt_completion"], {"prompt": names[0], "completion": _STAND_IN})
+    listed = ", ".join(excerpt(name, 30) for name in names[:30])
+    raise InputError(
+        f"{sample.usual.place}: {why_not or 'it is not clear which column is the prompt'}. The columns are "
+        f"{listed}. Name the prompt's with --columns prompt=NAME, or join some with --prompt '{{a}} {{b}}'."
+    )
+
+
+def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
+    """The same prompts, with the stand-in as every answer."""
+    form, columns = mapping.format, mapping.columns
+    kept = {field: column for field, column in columns.items() if field not in _ANSWER_FIELDS}
+    kept |= {"label": "", "reasoning": ""}
+    if form.name == "preference" and not kept.keys() & {"prompt", "context"} and not mapping.templates:
+        return ColumnMapping(_FORMATS["messages"], kept | {"messages": columns["chosen"]})
+    answers = dict.fromkeys((field for field in form.required if field in _ANSWER_FIELDS), _STAND_IN)
+    if form.name == "tool_calls":
+        form, answers = _FORMATS["prompt_completion"], {"completion": _STAND_IN}
+    return replace(mapping, format=form, columns=kept | answers)
+
+
+def _without_unfillable_system(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """Drop a system prompt that needs a column which the rows lack. Any default then serves."""
+    system = settings.system
+    if isinstance(system, SystemByColumn):
+        paths = [system.column]
+    else:
+        paths = ColumnTemplate(system, "system", sample.values).paths if system else []
+    for path in paths:
+        if all(lookup(row, path) is ABSENT for row in sample.values):
+            warn(f"the rows have no {excerpt(path)}, which the run's system prompt is made from.")
+            return settings.model_copy(update={"system": None})
+    return settings

@@ -1,0 +1,45 @@
+"""Rows that repeat others: across sources, and between the held-out rows and the training rows."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+import numpy as np
+
+from looptrain.data.store.cache import Store
+from looptrain.data.store.split import Split
+
+
+class Overlap(TypedDict):
+    """How many held-out rows the training rows give away. Each is counted under the first kind that fits."""
+
+    equal: int
+    inside: int  # each of its exchanges, or sentences, is in a training row
+    same_prompt: int
+
+
+def overlap(train: Split, held_out: Split) -> Overlap:
+    if not len(held_out):
+        return Overlap(equal=0, inside=0, same_prompt=0)
+    equal, same_prompt = (
+        np.isin(held_out.row_field(name), train.row_field(name)) for name in ("digest", "prompt")
+    )
+    counts = held_out.row_field("parts")
+    is_new = ~np.isin(held_out.part_digests(), train.part_digests())
+    inside = counts > 0
+    inside[np.repeat(np.arange(len(counts)), counts)[is_new]] = False
+    return Overlap(
+        equal=int(equal.sum()),
+        inside=int((inside & ~equal).sum()),
+        same_prompt=int((same_prompt & ~inside & ~equal).sum()),
+    )
+
+
+def without_repeats(stores: Sequence[Store], dedupes: Sequence[bool]) -> list[Store]:
+    """From each source that has `dedupe`, drop the rows that an earlier source has."""
+    kept: list[Store] = []
+    for store, dedupe in zip(stores, dedupes, strict=True):
+        if dedupe and kept:
+            earlier = np.concatenate([each.rows["digest"] for each in kept])
+            store = store.without(np.isin(store.rows["digest"], earlier), "duplicate")
+        kept.append(store)
+    return kept

@@ -1,0 +1,184 @@
+"""For `looptrain eval`: a run's result beside its base model, or beside another run's."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
+from looptrain.config.schema import SCORES, Config
+from looptrain.data.prepare import PreparedData
+from looptrain.errors import InputError
+from looptrain.evaluation.answers import answer_rows
+from looptrain.evaluation.common_rows import on_common_rows, with_row_keys_of, with_rows
+from looptrain.evaluation.compare import Comparison, compare
+from looptrain.evaluation.forgetting import (
+    BaseOnText,
+    measure_forgetting,
+    own_answers,
+    predict_as_base,
+    texts_of_file,
+)
+from looptrain.evaluation.held_out_loss import in_chunks, measure_loss
+from looptrain.evaluation.measurement import Measurement
+from looptrain.evaluation.rewards import Rewards
+from looptrain.evaluation.row_results import row_results, worst_answers
+from looptrain.evaluation.scorer import Scorer, holds_classes
+from looptrain.evaluation.verdict import CHOSEN_ON_THESE_ROWS, with_verdict
+from looptrain.inference.probe import probed_sampler
+from looptrain.inference.result import load_result, read_format, trained_prompts
+from looptrain.inference.sampler import Sampler
+from looptrain.methods import METHODS
+from looptrain.methods.context import Context
+from looptrain.model.base import find_base
+from looptrain.model.frozen import frozen_policy
+from looptrain.model.lora import load_adapter
+from looptrain.runtime.memory import reclaim_memory
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.terminal import say, warn
+from looptrain.user_code import is_loadable
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two models, with the rows as its run tokenizes them."""
+
+    folder: RunFolder
+    data: PreparedData
+    warnings: Sequence[str] = ()  # about those rows
+    is_base: bool = False
+    start: RunFolder | None = None  # the checkpoint that stands in for the base
+
+
+@dataclass(frozen=True)
+class Options:
+    scores: Sequence[Any] | None = None  # None for the run's own, or else all that suit the rows
+    limit: int | None = None
+    max_new_tokens: int | None = None
+    forgetting: bool | str = True  # as the setting
+    on_own_rows: bool = True  # the rows are the run's own
+
+
+def evaluate_sides(
+    before: Side, after: Side, options: Options, processes: Processes
+) -> tuple[Comparison, list[dict[str, Any]]]:
+    """The comparison with its verdict, and each row's result. One model is loaded at a time. A collective."""
+    config = after.folder.read_config()
+    notes: list[str] = []
+    is_supervised = config.method.name == "sft"
+    if before.is_base and (start := config.starting_point):
+        own = f"This run started from {start}. To compare with that, give it to `eval` first."
+        notes.append(own if is_supervised else f"Here the base is what this run started from: {start}")
+    if not before.is_base and not (is_supervised and before.folder.read_config().method.name == "sft"):
+        if before.data.tokenizer.get_vocab() != after.data.tokenizer.get_vocab():
+            raise InputError("These runs have different tokenizers. Evaluate each by itself.")
+        before = replace(before, data=after.data)
+        notes.append(
+            f"Both are measured by the method of {after.folder.name}, on rows that the first may know."
+        )
+    elif not before.is_base:
+        ours, theirs, notes = on_common_rows(before.data, after.data)
+        before, after = replace(before, data=ours), replace(after, data=theirs)
+    if options.limit:
+        before, after = (
+            replace(side, data=with_rows(side.data, side.data.eval.spread(options.limit)))
+            for side in (before, after)
+        )
+    scores = _default_scores(config, after.data) if options.scores is None else options.scores
+    scorer = Scorer(scores, after.data)
+    count = (options.limit or config.eval.score_rows) if scores else 0
+    limit = options.max_new_tokens or config.eval.max_new_tokens
+    texts = None
+    if isinstance(options.forgetting, str):
+        texts = texts_of_file(options.forgetting, config, find_base(config.model))
+
+    measured, forgetting, method = [], None, None
+    of_base: list[BaseOnText] = []
+    samplers: list[Sampler] = []  # that of the model which is loaded now
+    for side in before, after:
+        name = "the base model" if side.is_base else side.folder.name
+        say(f"Measuring {name} on {len(side.data.eval):,} rows.")
+        sampler = _sampler(side, config, processes)
+        samplers[:], layout = [sampler], _layout(sampler)
+        if method is None:  # the first model is the reference of both
+            context = _context(config, side.data, processes, samplers)
+            method = METHODS[config.method.name](context)
+            method.begin(sampler.policy)
+        groups = measure_loss(sampler.policy, method, side.data.eval, layout, processes)
+        answers = answer_rows(sampler, side.data, count, limit, scorer.needs_calls)
+        measured.append(Measurement.of(groups, answers, limit, method.figure))
+        if side.is_base and options.forgetting:
+            texts = texts or own_answers(sampler, read_format(side.folder), trained_prompts(side.folder))
+            of_base = predict_as_base(sampler.policy, texts)
+        elif of_base:
+            forgetting = measure_forgetting(sampler.policy, of_base)
+        del sampler, samplers[0]
+        reclaim_memory(processes.device)
+    first, second = with_row_keys_of(measured[0], before.data, after.data), measured[1]
+
+    def conclude() -> tuple[Comparison, list[dict[str, Any]]]:
+        was_chosen = options.on_own_rows and any(_was_chosen(each) for each in (before, after))
+        comparison = with_verdict(compare(first, second, scorer), notes + [CHOSEN_ON_THESE_ROWS] * was_chosen)
+        rows = row_results(first, second, scorer, after.data)
+        comparison["warnings"] += dict.fromkeys([*before.warnings, *after.warnings])
+        comparison |= {"rows": len(after.data.eval), "worst": worst_answers(rows)}
+        comparison |= {"forgetting": forgetting} if forgetting else {}
+        return comparison | (
+            {} if before.is_base else {"runs": [before.folder.name, after.folder.name]}
+        ), rows
+
+    return processes.on_main(conclude)
+
+
+def _default_scores(config: Config, data: PreparedData) -> list[str]:
+    own = config.eval.scores
+    if absent := [name.rpartition(":")[2] for name in own if not is_loadable(name)]:
+        warn(f"{', '.join(absent)} was given as a Python function. To use it, add --scores FILE.py:NAME.")
+    unsuited = ("token_f1", "rouge_l") if holds_classes(data) else ("accuracy", "macro_f1")
+    suited = [name for name in SCORES if name not in ("f1", *unsuited) and config.method.name == "sft"]
+    return list(filter(is_loadable, own)) or suited
+
+
+def _was_chosen(side: Side) -> bool:
+    """Whether the weights are from the step with the best held-out loss, and that is not the last step."""
+    summary = side.folder.read_summary()
+    return not side.is_base and (summary.best_eval or {}).get("step") == summary.final_step != summary.step
+
+
+def _sampler(side: Side, config: Config, processes: Processes) -> Sampler:
+    """The model, with every fast path that passes the probes."""
+    result = load_result(
+        side.start or side.folder, device=processes.device.type, base_only=side.is_base and not side.start
+    )
+    model, data = result.model, side.data
+    if (
+        side.is_base
+        and not side.start
+        and config.method.name != "sft"
+        and config.lora
+        and config.lora.adapter
+    ):
+        model = load_adapter(model, os.path.expanduser(config.lora.adapter))
+    policy = frozen_policy(model, model.dtype, data.eval.longest(), data.max_length, processes.any_rank)
+    sampler = probed_sampler(policy, processes, result.prompting.stop_token_ids)
+    policy.temperature = config.method.temperature or 1.0
+    return sampler
+
+
+def _layout(sampler: Sampler) -> Layout:
+    tokens = min(2048, DEFAULT_MICRO_BATCH_TOKENS[sampler.policy.device.type])
+    return Layout(sampler.policy.packing, tokens, world_size=sampler.processes.world_size)
+
+
+def _context(config: Config, data: PreparedData, processes: Processes, samplers: list[Sampler]) -> Context:
+    rewards = Rewards(config.method, data)
+    return Context(
+        config,
+        data,
+        processes,
+        sampler=lambda: samplers[0],
+        layout=lambda: _layout(samplers[0]),
+        all_rows=lambda: in_chunks(data.eval),
+        reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
+    )

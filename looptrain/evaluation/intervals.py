@@ -1,0 +1,83 @@
+"""95% intervals. A row is the unit in each, since the tokens of one row are not independent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+Z_95 = 1.959964  # 95% of a normal distribution lies within this many deviations
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None  # None where it is not finite, or no row counts
+    count: int
+    interval: list[float] | None  # None for a single row
+
+    def within(self, low: float, high: float) -> "Estimate":
+        return replace(self, interval=self.interval and [min(max(end, low), high) for end in self.interval])
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def ratio(sums: Sequence[float], weights: Sequence[float]) -> Estimate:
+    """The sum of `sums` over the sum of `weights`, such as a loss over tokens, by the delta method."""
+    count, total = len(sums), sum(weights)
+    if not count or not all(map(math.isfinite, sums)):
+        return Estimate(None, count, None)
+    value = math.fsum(sums) / total
+    residuals = np.array(sums) - value * np.array(weights)
+    return _around(value, count, math.sqrt((residuals**2).sum() * count / max(count - 1, 1)) / total)
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    """Wilson's interval where each value is 0 or 1, since that holds near either end. Otherwise Student's."""
+    count, hits = len(values), sum(values)
+    if not _are_binary(values):
+        return ratio(values, [1] * count)
+    if not count:
+        return Estimate(None, 0, [0.0, 1.0])
+    spread = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4)
+    low, high = ((hits + Z_95**2 / 2 + sign * spread) / (count + Z_95**2) for sign in (-1, 1))
+    return Estimate(hits / count, count, [low if hits else 0.0, high if hits < count else 1.0])
+
+
+def paired_change(before: Sequence[float], after: Sequence[float]) -> Estimate:
+    """The mean change of each row's value."""
+    changes, count = [new - old for old, new in zip(before, after, strict=True)], len(before)
+    if not count or not _are_binary([*before, *after]):
+        return ratio(changes, [1] * count)
+    # Bonett and Price's interval. It adds a row that rose and one that fell, so it never shrinks to a point.
+    rose, fell = ((changes.count(sign) + 1) / (count + 2) for sign in (1, -1))
+    margin = Z_95 * math.sqrt((rose + fell - (rose - fell) ** 2) / (count + 2))
+    value = sum(changes) / count
+    return Estimate(
+        value, count, [min(rose - fell - margin, value), max(rose - fell + margin, value)]
+    ).within(-1, 1)
+
+
+def jackknife(value: float, without_each_row: Sequence[float]) -> Estimate:
+    """For a figure that is no mean over rows, from how it moves as each row is left out."""
+    count = len(without_each_row)
+    return _around(value, count, float(np.std(without_each_row)) * math.sqrt(count - 1))
+
+
+def student_quantile(freedom: int) -> float:
+    """95% of Student's distribution lies within this. With t = √f tan a, its density is cos(a)^(f - 1)."""
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
+    mass = np.r_[0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))]
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))
+
+
+def _around(value: float, count: int, standard_error: float) -> Estimate:
+    if count < 2:
+        return Estimate(value, count, None)
+    margin = student_quantile(count - 1) * standard_error
+    return Estimate(value, count, [value - margin, value + margin])
+
+
+def _are_binary(values: Sequence[float]) -> bool:
+    return all(value in (0, 1) for value in values)

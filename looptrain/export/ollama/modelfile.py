@@ -1,0 +1,105 @@
+"""Write a Modelfile that makes Ollama build the same prompts as training did, and parse the answers."""
+
+from functools import cached_property, partial
+
+from looptrain.data.formats.records import Message
+from looptrain.data.render.template import Tools
+from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
+from looptrain.export.ollama.go_template.gaps import Gaps, read_gaps
+from looptrain.export.ollama.go_template.notation import QUESTION, JsonCall, Notation, Tool
+from looptrain.export.ollama.go_template.write import chat_template, last_message_template
+from looptrain.inference.prompter import Prompter, conversation
+from looptrain.inference.result import TrainedFormat
+
+SIGNATURE = "{{- /* written by looptrain */ -}}"  # marks a model in Ollama that a later export may replace
+_THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]  # those that Ollama looks for in Jinja
+
+# Ollama finds calls in JSON by itself, and has a parser for each of these other notations. By the text before
+# the call's name: the parser, and the one for a prompt that ends inside a reasoning block.
+_PARSERS = {
+    "<tool_call>\n<function=": ("qwen3-coder", "qwen3.5"),
+    "<tool_call>": (None, "glm-4.7"),
+    "<|tool_call_start|>[": ("lfm2", "lfm2-thinking"),
+    "<|tool_call>call:": ("gemma4", None),
+}
+
+
+class TextPrompter(Prompter):
+    """A Prompter that also gives each prompt as text, which is what Ollama must build."""
+
+    def __init__(
+        self, result: TrainedFormat, server_tokenizer: LlamaCppTokenizer, trained: list[list[int]]
+    ) -> None:
+        super().__init__(result, trained)
+        self.server_tokenizer = server_tokenizer
+        # Ollama 0.30 and later take the GGUF file's Jinja in place of a Go template that has fewer of these
+        # two features. They tell what the Jinja has by these same words.
+        jinja = str(result.tokenizer.chat_template)
+        self.mentions_tools = "tools" in jinja or "tool_call" in jinja
+        self.think_tags = next((tags for tags in _THINK_TAGS if all(tag in jinja for tag in tags)), None)
+
+    def text(self, turns: list[str], system: str | None = None) -> str:
+        return self.chat_text(conversation(turns, None), system)
+
+    def chat_text(self, messages: list[Message], system: str | None = None, tools: Tools = None) -> str:
+        return self.server_tokenizer.decode(self.chat_tokens(messages, system, tools))
+
+    def question_in(self, prompt: str, tools: Tools = None) -> str | None:
+        """The user's message in a prompt, or None if it and the tools would not give this prompt."""
+        before, _, after = self.chat_text([QUESTION], None, tools).partition(QUESTION["content"])
+        fits = prompt.startswith(before) and prompt.endswith(after)
+        return prompt.removeprefix(before).removesuffix(after) if fits else None
+
+    def tools_in(self, prompt: str) -> list[Tool]:
+        """The trained tools that a prompt lists, in its order."""
+        known = self.gaps.notation.listing.trained if self.gaps.notation else []
+        by_position = {prompt.index(text): tool for tool, text in known if text in prompt}
+        return [by_position[position] for position in sorted(by_position)]
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        """What the Go template is made from. It has no notation for tools whose calls Ollama cannot parse."""
+        with_thoughts = self.is_chat and bool(self.think_tags or self.template.has_reasoning)
+        read = partial(read_gaps, self.chat_text, is_chat=self.is_chat, with_thoughts=with_thoughts)
+        gaps = read(tools=self.prompting.tools if self.is_chat and self.mentions_tools else None)
+        needs_parser = gaps.notation and not isinstance(gaps.notation.call, JsonCall)
+        return read(tools=None) if needs_parser and not _parser(self, gaps.notation) else gaps
+
+
+def modelfile(prompter: TextPrompter, weights: str, sampling: dict[str, float]) -> str:
+    """The text of the Modelfile for the GGUF file named `weights`."""
+    lines = [f"FROM ./{weights}", f'TEMPLATE """{go_template(prompter)}"""']
+    if not prompter.is_chat and (prompter.mentions_tools or prompter.think_tags):
+        lines.append("PARSER passthrough")  # any parser keeps Ollama from taking the base's chat template
+    elif parser := _parser(prompter, prompter.gaps.notation):
+        lines.append(f"PARSER {parser}")
+    # A Modelfile cannot escape quotes. A system prompt that is left out here is still part of the template.
+    if (system := prompter.system) and _fits_quotes(system):
+        lines.append(f'SYSTEM """{system}"""')
+    stops = prompter.server_tokenizer.original.convert_ids_to_tokens(prompter.prompting.stop_token_ids)
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
+    # The penalty is off unless the model asks for it: Ollama's default would change the trained answers.
+    for name, value in ({"repetition_penalty": 1} | sampling).items():
+        lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
+    return "\n".join(lines) + "\n"
+
+
+def _fits_quotes(text: str) -> bool:
+    return '"""' not in text and not text.endswith('"') and text.replace("\n", "").isprintable()
+
+
+def go_template(prompter: TextPrompter) -> str:
+    """Ollama's template for this model."""
+    if not prompter.is_chat:
+        return f"{SIGNATURE}\n{last_message_template(prompter.gaps)}"
+    return f"{SIGNATURE}\n{chat_template(prompter.gaps, prompter.think_tags)}"
+
+
+def _parser(prompter: TextPrompter, notation: Notation | None) -> str | None:
+    """The name of Ollama's parser for this notation, if it needs one and has one."""
+    if not notation:
+        return None
+    if isinstance(notation.call, JsonCall):
+        return "harmony" if notation.call_tag == "to=functions." else None  # it also reads gpt-oss's channels
+    is_thinking = prompter.text(["a"]).rstrip().endswith("<think>")
+    return _PARSERS.get(notation.call_tag, (None, None))[is_thinking]

@@ -1,0 +1,100 @@
+"""Answering rows with a run's result, a few batches at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.records import Record
+from looptrain.data.prompt_rows import TrainedSource
+from looptrain.errors import InputError
+from looptrain.inference.prompter import Prompter
+from looptrain.inference.result import inference_sampler, load_result, trained_prompts
+from looptrain.inference.sampler import Sampler
+from looptrain.inference.sampling import GREEDY, Sampling
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.files import read_json
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int = 512
+    sampling: Sampling = GREEDY
+    seed: int = 0  # a row's draws come from this and its place among the rows
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1 or self.seed < 0:
+            raise InputError("--max-new-tokens must be 1 or more, and --seed 0 or more.")
+
+
+class Prediction(NamedTuple):
+    text: str | None  # None for a row that could not be answered
+    is_cut: bool = False  # at the token limit
+    problem: str | None = None  # the row's place, and why it has no answer
+
+
+@dataclass(frozen=True)
+class Predictor:
+    sampler: Sampler
+    prompter: Prompter
+
+    @classmethod
+    def load(cls, folder: RunFolder, processes: Processes, base_only: bool = False) -> "Predictor":
+        result = load_result(folder, device=processes.device.type, base_only=base_only)
+        takes_tree = "tree packing" not in folder.read_summary().fallbacks
+        sampler = inference_sampler(result.model, processes, result.prompting.stop_token_ids, takes_tree)
+        return cls(sampler, Prompter(result, trained_prompts(folder)))
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.sampler.max_rows * self.sampler.processes.world_size
+
+    def predict(self, records: Sequence[Record], first_row: int, decoding: Decoding) -> list[Prediction]:
+        """A prediction for each record, on every rank. A collective."""
+        prompts, problems = {}, {}
+        for row, record in enumerate(records, first_row):
+            try:
+                prompt = self.prompter.record_tokens(record)
+                self.sampler.room(prompt, decoding.max_new_tokens)
+                prompts[row] = prompt
+            except InputError as error:
+                problems[row] = f"{record.place}: {error}"
+        seeds = [(decoding.seed, row) for row in prompts]
+        answers = self.sampler.answer([*prompts.values()], decoding.max_new_tokens, decoding.sampling, seeds)
+        predictions = {row: self.as_prediction(tokens) for row, tokens in zip(prompts, answers, strict=True)}
+        predictions |= {row: Prediction(None, problem=problem) for row, problem in problems.items()}
+        return [predictions[row] for row in sorted(predictions)]
+
+    def as_prediction(self, tokens: list[int]) -> Prediction:
+        """The text without its stop token. Other special tokens stay, since they may mark a tool call."""
+        is_cut = tokens[-1] not in self.sampler.stop_ids
+        text = self.prompter.tokenizer.decode(
+            tokens if is_cut else tokens[:-1], clean_up_tokenization_spaces=False
+        )
+        return Prediction(text, is_cut)
+
+
+def trained_sources(folder: RunFolder) -> list[TrainedSource]:
+    settings: Sequence[SourceSettings] = folder.read_config().data.all_sources()
+    reports = read_json(folder.preflight)["sources"]  # that of `eval_path` comes last
+    return [
+        TrainedSource(own, each["format"], each["columns"])
+        for own, each in zip(settings, reports, strict=False)
+    ]
+
+
+def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) -> list[str]:
+    """Warnings that count the rows without an answer, and the answers that were cut."""
+    cut = failed = 0
+    first = None
+    for prediction in predictions:
+        cut, failed, first = (
+            cut + prediction.is_cut,
+            failed + bool(prediction.problem),
+            first or prediction.problem,
+        )
+    warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
+    return warnings + [f"answers that were cut at the token limit of {max_new_tokens:,}: {cut:,}."] * bool(
+        cut
+    )

@@ -1,0 +1,65 @@
+"""A frozen tensor that is stored in 4 bits. bitsandbytes' own layers cover linear weights only."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+_SLICE_VALUES = 2**30  # bitsandbytes counts a tensor's values in 32 bits
+
+
+class FourBitTensor(Tensor):
+    """It has the shape and dtype of the values that it stands for, and any operation on it unpacks them.
+
+    So the model's own forward pass and PEFT use it as they would a plain weight.
+    """
+
+    slices: list[tuple[Tensor, Any]]  # the packed values and their scales, for some rows each
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, slices: list[tuple[Tensor, Any]]) -> Any:
+        tensor = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        tensor.slices = slices
+        return tensor
+
+    @classmethod
+    def of(cls, values: Tensor, kind: str, double_quant: bool) -> "FourBitTensor":
+        from bitsandbytes.functional import quantize_4bit
+
+        parts = values.detach().split(max(1, _SLICE_VALUES // values[0].numel()))
+        options = {"quant_type": kind, "compress_statistics": double_quant}
+        # Flat, since on a CPU bitsandbytes 0.50 is wrong for rows that are no multiple of its blocks.
+        return cls(values, [quantize_4bit(part.flatten(), **options) for part in parts])
+
+    def unpacked(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        parts = [dequantize_4bit(packed, scales).view(-1, *self.shape[1:]) for packed, scales in self.slices]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A plain weight, since PEFT copies a module in order to train it in full."""
+        return torch.nn.Parameter(self.unpacked(), requires_grad=False)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"FourBitTensor({list(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0]
+        if isinstance(first, cls):
+            if operator is _aten.detach.default:  # nn.Parameter calls this, and needs the same type back
+                return cls(first, first.slices)
+            if operator is _aten.set_.source_Tensor and args[1] is first:  # PEFT's parametrization does this
+                return first
+            if operator._schema.is_mutable:
+                raise RuntimeError(f"{operator} cannot change a tensor that is stored in 4 bits")
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, list):
+                return [plain(each) for each in value]
+            return value.unpacked() if isinstance(value, cls) else value
+
+        return operator(*map(plain, args), **(kwargs or {}))

@@ -1,0 +1,148 @@
+"""Convolutions and scans that follow a prefix tree, plugged into the model's own layers."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.kernels.recurrence.cached import cached_convolution, cached_scan
+from looptrain.kernels.recurrence.convolution import tree_convolution
+from looptrain.kernels.recurrence.fla import fla_delta_rule
+from looptrain.kernels.recurrence.scan import tree_scan
+from looptrain.kernels.recurrence.swapping import in_plain_pytorch, own_functions, swapped
+
+_DELTA, _DELTA_RULE = "gated_delta_rule", "torch_chunk_gated_delta_rule"
+
+
+class TreeRecurrence:
+    """One model's stand-ins. Each has the arguments of Transformers' function, with a batch of one row."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.use_fla = False
+        self.cache: DecodeCache | None = None  # set while answers are generated
+        self._tree: Any = None
+        ours: dict[str, Callable[..., Any]] = {
+            "causal_conv1d_fn": self._convolve,
+            _DELTA_RULE: self._delta_rule,
+            "mamba2_chunk_scan": self._mamba2_scan,
+            # This runs a whole mixer in one kernel. Given None, the mixer takes its steps one by one.
+            "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
+        }
+        own = own_functions(model)
+        if own:  # Transformers would warn that its own forms are slow, where only the probes run them
+            logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
+        # The compiler would build a graph for each shape of tree, so it is kept out of these.
+        self._on_tree = {place: torch.compiler.disable(ours[place[1]]) for place in own if place[1] in ours}
+        # Transformers takes any kernel that is installed, in older versions on any device.
+        plain = in_plain_pytorch(own)
+        self._with_fla = own if device.type == "cuda" else plain
+        self._without_fla = {**self._with_fla, **{each: plain[each] for each in own if _DELTA in each[1]}}
+
+    @property
+    def has_delta_rule(self) -> bool:
+        return any(name == _DELTA_RULE for _, name in self._on_tree)
+
+    @contextmanager
+    def following(self, tree: Tensor | None) -> Iterator[None]:
+        """Run along this tree inside the block. With None, use the model's own functions."""
+        on_rows = self._with_fla if self.use_fla else self._without_fla
+        outer, self._tree = self._tree, tree
+        try:
+            with swapped(on_rows if tree is None else self._on_tree):
+                yield
+        finally:
+            self._tree = outer
+
+    def _convolve(
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        dilation: int = 1,
+        **_: Any,
+    ) -> Tensor:
+        states = _one_row(hidden_states.mT)
+        convolve = partial(cached_convolution, self.cache) if self.cache else tree_convolution
+        output = convolve(states.to(weight.dtype), weight, bias, dilation, self._tree)
+        return (ACT2FN[activation](output) if activation else output).to(states.dtype)[None].mT
+
+    def _delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        use_qk_l2norm_in_kernel: bool = False,
+        **_: Any,
+    ) -> tuple[Tensor, None]:
+        query, key, value, g, beta = map(_one_row, (query, key, value, g, beta))
+        if self.use_fla and not self.cache:
+            return fla_delta_rule(query, key, value, g, beta, use_qk_l2norm_in_kernel, self._tree)[None], None
+        scale = query.shape[-1] ** -0.5
+        if use_qk_l2norm_in_kernel:
+            query, key = _Unit.apply(query, scale), _Unit.apply(key, 1.0)
+        else:
+            query = query * scale
+        return self._scan(query, key, value, g, beta)[None], None
+
+    def _mamba2_scan(
+        self,
+        hidden_states: Tensor,
+        dt: Tensor,
+        A: Tensor,
+        B: Tensor,
+        C: Tensor,
+        chunk_size: int,
+        D: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        dt_softplus: bool = False,
+        dt_limit: tuple[float, float] = (0.0, float("inf")),
+        **_: Any,
+    ) -> Tensor:
+        inputs, step, keys, queries = map(_one_row, (hidden_states, dt.float(), B, C))
+        step = step if dt_bias is None else step + dt_bias
+        step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
+        values = (inputs * step[..., None]).to(
+            torch.float32 if inputs.dtype == torch.float16 else inputs.dtype
+        )
+        output = self._scan(queries, keys, values, A * step, None).float()
+        return (output if D is None else torch.addcmul(output, D[..., None], inputs))[None]
+
+    def _scan(self, *inputs: Any) -> Tensor:
+        scan: Callable[..., Tensor] = partial(cached_scan, self.cache) if self.cache else tree_scan
+        return scan(*inputs, self._tree)
+
+
+def _one_row(batch: Tensor) -> Tensor:
+    if len(batch) != 1:
+        raise NotImplementedError("the model runs a recurrent layer on several rows at once")
+    return batch.squeeze(0)
+
+
+class _Unit(torch.autograd.Function):
+    """Scale each vector to the given length. For backward it keeps the result, and no fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, length: float) -> Tensor:
+        exact = vectors.to(torch.float32, copy=True)
+        factor = exact.norm(dim=-1, keepdim=True).square_().add_(1e-6).rsqrt_().mul_(length)
+        output = exact.mul_(factor).to(vectors.dtype)
+        ctx.save_for_backward(output, factor)
+        ctx.length = length
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        output, factor = ctx.saved_tensors
+        exact, grad = output.float(), grads[0].to(torch.float32, copy=True)
+        along = (grad * exact).sum(-1, keepdim=True)
+        return grad.addcmul_(exact, along, value=-(ctx.length**-2)).mul_(factor).to(output.dtype), None

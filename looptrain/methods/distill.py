@@ -1,0 +1,53 @@
+"""Distillation: at each target, learn the teacher's probabilities for all tokens, and not only the one token.
+
+The forward KL makes the student cover all that the teacher might say. The reverse KL makes it keep to what
+the teacher finds likely. On its own answers, the student also learns to recover from its own mistakes.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from looptrain.batching.collators import Batch
+from looptrain.batching.step import Step, by_rows, ungrouped
+from looptrain.methods.context import Context
+from looptrain.methods.method import Loss, Method
+from looptrain.methods.rollouts import with_own_answers
+from looptrain.model.policy import Policy
+from looptrain.model.teacher import load_teacher
+
+
+class Distillation(Method):
+    figure = "agreement"
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.config.method
+        self._teacher = load_teacher(context.config, context.data, context.processes)
+
+    def prepare(self, step: Step, policy: Policy) -> Step:
+        if step.number and self._settings.on_policy:  # held-out rows keep their own answers
+            step = self._with_students_answers(step)
+        return replace(step, denominator=step.targets)
+
+    def loss(self, policy: Policy, batch: Batch) -> Loss:
+        result = policy.divergence(batch, self._settings.divergence or "", self._teacher)
+        metrics = {"loss": batch.sum_by_example(result.losses)}
+        if result.correct is not None:
+            metrics["agreement"] = batch.sum_by_example(result.correct)
+        return Loss(result.total, metrics, counts=[example.targets for example in batch.examples])
+
+    def _with_students_answers(self, step: Step) -> Step:
+        rows, seed = by_rows(step.examples), self._context.config.train.seed
+        draws = np.random.default_rng([seed, step.number]).random(len(rows))
+        own = np.flatnonzero(draws < (self._settings.on_policy or 0)).tolist()
+        seeds = [(seed, step.number, at) for at in own]
+        highest = self._teacher.model.get_input_embeddings().weight.shape[0] - 1
+        for at, each in zip(
+            own, with_own_answers(self._context, [rows[at][-1] for at in own], seeds), strict=True
+        ):
+            # A student may sample an id from the padding of its vocabulary, which the teacher's lacks.
+            ids, start = each.input_ids.clip(max=highest), each.prompt_length
+            is_target = np.r_[rows[at][-1].is_target[:start], each.is_target[start:]]  # earlier answers stay
+            rows[at] = [*rows[at][:-1], replace(each, input_ids=ids, is_target=is_target)]
+        groups = ungrouped(example for row in rows for example in row)
+        return replace(step, groups=groups, metrics={"on_policy": len(own) / len(rows)})

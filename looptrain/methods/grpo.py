@@ -1,0 +1,136 @@
+"""GRPO: sample several answers to each prompt, and make the better ones of that group likelier.
+
+Each batch of samples gets one update. The policy is then still the one that sampled, so PPO's ratio is 1 and
+its clipping does nothing. What remains is a cross-entropy in which each answer has its advantage as a weight.
+"""
+
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from looptrain.batching.collators import Batch, to_device
+from looptrain.batching.step import Step, by_rows, ungrouped
+from looptrain.data.example import Example
+from looptrain.methods.context import Context, Rewarded
+from looptrain.methods.method import GroupMetrics, Loss, Method
+from looptrain.methods.rollouts import with_own_answers
+from looptrain.model.policy import Policy
+from looptrain.runtime.weights import copy_to_host, overwrite, restoring
+
+REWARD = "reward"
+
+
+class Grpo(Method):
+    figure = REWARD
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.config.method
+        self._size, self._beta = self._settings.group_size or 1, self._settings.beta or 0.0
+        self._start: list[Tensor] = []  # the trained weights as the run began, for the KL term
+
+    def begin(self, policy: Policy) -> None:
+        if self._beta:
+            self._context.load_start()
+            self._start = copy_to_host(_trained(policy))
+
+    def prepare(self, step: Step, policy: Policy) -> Step:
+        rows, seed = by_rows(step.examples), self._context.config.train.seed
+        seeds = [(seed, step.number, row, copy) for row in range(len(rows)) for copy in range(self._size)]
+        samples = with_own_answers(self._context, [rows[row][-1] for _, _, row, _ in seeds], seeds)
+        rewarded = self._context.reward(samples, step)
+        rewards = np.reshape(rewarded.totals, (len(rows), self._size))
+        are_equal = np.ptp(rewards, axis=1) == 0
+        weights = (self._weights(rewards) * ~are_equal[:, None]).ravel().tolist()
+        # An answer without weight has no gradient, unless there is a KL term.
+        trained = [
+            replace(sample, extras={**sample.extras, "weight": weight})
+            for sample, weight in zip(samples, weights, strict=True)
+            if weight or self._beta
+        ]
+        metrics = _described(samples, rewarded) | {"equal_groups": float(are_equal.mean())}
+        counted = compress(samples, weights) if self._settings.weighting == "rejection" else samples
+        tokens = max(sum(each.targets for each in counted), 1)
+        trained = self._with_reference(trained, policy) if self._beta else trained
+        return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics)
+
+    def _weights(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For rewards as [prompts, answers]. The group's mean stands in for a value model."""
+        if self._settings.weighting == "rejection":
+            return np.array(rewards == rewards.max(1, keepdims=True), float)
+        deviation = rewards.std(1, ddof=1, keepdims=True)
+        return np.array((rewards - rewards.mean(1, keepdims=True)) / (deviation + 1e-4))
+
+    def loss(self, policy: Policy, batch: Batch) -> Loss:
+        def of_targets(name: str) -> Tensor:
+            values = [np.broadcast_to(each.extras[name], each.targets) for each in batch.examples]
+            return torch.from_numpy(np.concatenate(values)).float()
+
+        weights, metrics = to_device(of_targets("weight"), policy.device), {}
+        if self._beta:
+            log_probs = policy.log_probs(batch)
+            ratios = (log_probs - to_device(of_targets("reference"), policy.device)).detach()
+            # The gradient of the KL divergence is that of a reward of minus the log-ratio at each token.
+            total, log_probs = ((self._beta * ratios - weights) * log_probs).sum(), log_probs.detach()
+            metrics["kl"] = (-ratios).expm1() + ratios
+        else:
+            total, losses, _ = policy.cross_entropy(batch, of_targets("weight"))
+            log_probs = -losses
+        # What is logged is PPO's objective, as elsewhere. Its gradient is the same, and its value is near 0.
+        objective = -weights * log_probs if self._settings.weighting == "rejection" else -weights
+        metrics["loss"] = objective + self._beta * metrics.get("kl", 0)
+        metrics["sampler_gap"] = (log_probs - to_device(of_targets("sampler"), policy.device)).abs()
+        sums = {name: batch.sum_by_example(values) for name, values in metrics.items()}
+        return Loss(total, sums, counts=[each.targets for each in batch.examples])
+
+    def evaluate(self, step: Step, policy: Policy) -> list[GroupMetrics]:
+        """The reward of each row's greedy answer. The loss is minus that, so that the lowest is the best."""
+        samples = with_own_answers(self._context, [row[-1] for row in by_rows(step.examples)], None)
+        rewarded, decode = self._context.reward(samples, step), self._context.data.tokenizer.decode
+        measured = []
+        for at, (sample, total) in enumerate(zip(samples, rewarded.totals, strict=True)):
+            sums = {"loss": -total, REWARD: total}
+            sums |= {
+                f"rewards/{name}": value
+                for name, own in rewarded.parts.items()
+                if (value := own[at]) is not None
+            }
+            prompt, answer = np.split(sample.input_ids, [sample.prompt_length])
+            shown = {
+                "prompt": decode(prompt.tolist()),
+                "reference": rewarded.references[at] or "",
+                "answer": decode(answer[: len(answer) - sample.extras["stopped"]].tolist()),
+                "cut": not sample.extras["stopped"],
+                REWARD: total,
+            }
+            measured.append(GroupMetrics(sample.source, sample.row, 1, sums, shown))
+        return measured
+
+    def _with_reference(self, samples: list[Example], policy: Policy) -> list[Example]:
+        """The starting weights are swapped in for one pass, so that the device holds no second model."""
+        with restoring(weights := _trained(policy)):
+            overwrite(weights, self._start)
+            references = self._context.log_probs(policy, ungrouped(samples))
+        pairs = zip(samples, references, strict=True)
+        return [replace(each, extras={**each.extras, "reference": own}) for each, own in pairs]
+
+
+def _trained(policy: Policy) -> list[Tensor]:
+    return [weight for weight in policy.parameters() if weight.requires_grad]
+
+
+def _described(samples: list[Example], rewarded: Rewarded) -> dict[str, float | None]:
+    parts = {
+        name: [value for value in values if value is not None] for name, values in rewarded.parts.items()
+    }
+    return {
+        REWARD: float(np.mean(rewarded.totals)),
+        "reward_std": float(np.std(rewarded.totals, ddof=1)),
+        **{f"rewards/{name}": float(np.mean(values)) if values else None for name, values in parts.items()},
+        "answer_tokens": float(np.mean([each.targets for each in samples])),
+        "answers_cut": float(np.mean([not each.extras["stopped"] for each in samples])),
+        **{f"rewards/{name}": value for name, value in rewarded.metrics.items() if name not in parts},
+    }

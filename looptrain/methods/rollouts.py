@@ -1,0 +1,55 @@
+"""Examples whose answers the policy samples itself."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from looptrain.data.example import Example
+from looptrain.inference.sampling import GREEDY, Sampling, Seed
+from looptrain.methods.context import Context
+
+_REMEDY = "Start a new run with a lower method.max_new_tokens."
+
+
+def with_own_answers(
+    context: Context, examples: Sequence[Example], seeds: Sequence[Seed] | None
+) -> list[Example]:
+    """Each example with its last answer replaced by a sampled one, or without `seeds` a greedy one.
+
+    The sampled ids become the targets, since their text might tokenize otherwise. `extras` gets the sampler's
+    log-probability of each, and whether the answer stopped. A collective.
+    """
+    settings, sampler = context.config.method, context.sampler()
+    temperature, prompts = settings.temperature or 1.0, list(map(_prompt, examples))
+    log_probs: dict[tuple[int, int], float] = {}
+
+    def note(logits: Tensor, tokens: Tensor, rows: list[int], position: int) -> None:
+        scores = logits / temperature
+        chosen = scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(1)
+        log_probs.update(zip(((row, position) for row in rows), chosen.tolist(), strict=True))
+
+    sampling = GREEDY if seeds is None else Sampling(temperature)
+    limit = settings.max_new_tokens or 1
+    answers = sampler.answer(prompts, limit, sampling, seeds or (), remedy=_REMEDY, on_choice=note)
+    for of_rank in context.processes.all_gather(log_probs):
+        log_probs |= of_rank
+    return [
+        replace(
+            example,
+            input_ids=np.array(prompt + answer, np.int32),
+            is_target=np.arange(len(prompt) + len(answer)) >= len(prompt),
+            extras={
+                "sampler": np.array([log_probs[row, position] for position in range(len(answer))]),
+                "stopped": answer[-1] in sampler.stop_ids,
+            },
+        )
+        for row, (example, prompt, answer) in enumerate(zip(examples, prompts, answers, strict=True))
+    ]
+
+
+def _prompt(example: Example) -> list[int]:
+    """All before the last answer. Plain text, which is all targets, gives its first half."""
+    start = int(np.flatnonzero(example.is_target[1:] & ~example.is_target[:-1])[-1]) + 1
+    return list(example.input_ids[: start if start > 1 else max(1, len(example) // 2)].tolist())

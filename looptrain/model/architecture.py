@@ -1,0 +1,148 @@
+"""Which class a checkpoint is loaded as, and which of its modules text goes through.
+
+A multimodal checkpoint keeps its own class, so that every weight keeps its own name. Its towers, which read
+images or sound, are left out.
+"""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+
+from looptrain.errors import InputError
+
+if TYPE_CHECKING:
+    from looptrain.model.base import Base
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Whether Transformers has an image-text class for this checkpoint, and it was not saved as another."""
+    own = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    saved_as_causal = causal != own and causal in (config.architectures or ())
+    return own is not None and not saved_as_causal and not _is_remote(config)
+
+
+def is_decoder_only(config: PreTrainedConfig) -> bool:
+    """Whether the model predicts each token of a text from the tokens before it."""
+    text = config.get_text_config()
+    if any(getattr(each, "is_encoder_decoder", False) for each in (config, text)):
+        return False
+    if text.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(text, "is_decoder", False):
+        return False  # encoders have a causal class too, but their weights were not trained for it
+    return model_class(config) is not None or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The checkpoint's own class. None where that comes with the checkpoint's code, or does not exist."""
+    if _is_remote(config):
+        return None
+    if is_multimodal(config):
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The class of Transformers that builds the checkpoint's own class, with its own code too."""
+    return transformers.AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def _is_remote(config: PreTrainedConfig) -> bool:
+    return not type(config).__module__.startswith("transformers.")
+
+
+def skeleton(base: "Base") -> PreTrainedModel:
+    """The model that training loads, on the meta device: every module and shape, and no values."""
+    config = copy.deepcopy(base.config)
+    try:
+        with torch.device("meta"):
+            model = auto_class(config).from_config(
+                config, trust_remote_code=base.options["trust_remote_code"]
+            )
+    except ImportError as error:  # as Gemma 3n's tower needs timm, though it is removed at once
+        why = " ".join(str(error).split())
+        raise InputError(f"model.name: {config.model_type} needs another library. {why}") from None
+    remove_towers(model)
+    return model
+
+
+def without_towers(own: Any) -> Any:
+    """A subclass that removes the towers as it is built, so that `from_pretrained` never reads them."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        own.__init__(self, *args, **kwargs)
+        removed = "|".join(name.rpartition(".")[2] for name in remove_towers(self))
+        if removed:  # or Transformers would list each of their weights in a warning
+            ignored = self._keys_to_ignore_on_load_unexpected or ()
+            self._keys_to_ignore_on_load_unexpected = {*ignored, rf"(^|\.)({removed})\."}
+
+    # Transformers finds a class's weight conversions by its name and its module.
+    return type(own.__name__, (own,), {"__init__": __init__, "__module__": own.__module__})
+
+
+def remove_towers(model: PreTrainedModel) -> list[str]:
+    """Remove the modules that stand beside the decoder and that no text reaches. Returns their paths."""
+    if not is_multimodal(model.config):
+        return []
+    decoder, head = decoder_of(model), model.get_output_embeddings()
+    removed = []
+
+    def prune(parent: nn.Module, prefix: str) -> None:
+        for name, child in list(parent.named_children()):
+            inside = list(child.modules())
+            if child is decoder or child is head:
+                continue
+            if decoder in inside or head in inside:
+                prune(child, f"{prefix}{name}.")
+            elif any(True for _ in child.parameters()) and not _looks_up_tokens(inside):
+                setattr(parent, name, None)
+                removed.append(prefix + name)
+
+    if decoder is not model and head is not None:
+        prune(model, "")
+    return removed
+
+
+def _looks_up_tokens(modules: list[nn.Module]) -> bool:
+    """Whether these are a further embedding of tokens, as in Gemma 3n. A tower is a model of its own."""
+    is_tower = any(isinstance(each, PreTrainedModel) for each in modules)
+    return not is_tower and any(isinstance(each, nn.Embedding) for each in modules)
+
+
+def decoder_of(model: Any) -> nn.Module:
+    """The part of a multimodal model that holds the embedding and the layers. Any other model is all text."""
+    if not is_multimodal(model.config):
+        return model
+    embedding = model.get_input_embeddings()
+    holders = [
+        each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()
+    ]
+    return holders[-1]
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules of the decoder and the head, by their paths in the model."""
+    inside = {*decoder_of(model).modules(), model.get_output_embeddings()}
+    return {path: module for path, module in model.named_modules() if path and module in inside}
+
+
+def causal_names(model: Any) -> dict[str, str]:
+    """A pattern that renames the weights of a multimodal model's text-only class to the model's own."""
+    decoder = decoder_of(model)
+    path = next(path for path, each in model.named_modules() if each is decoder)
+    children = "|".join(name for name, _ in decoder.named_children())
+    return {rf"^model\.(?=({children})\b)": f"{path}."} if path else {}
+
+
+def token_embeddings(model: Any) -> list[Any]:
+    """Each table with a row for every token. Gemma 4 has a second one, which feeds all of its layers."""
+    per_layer = getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None)
+    return [model.get_input_embeddings(), *([model.get_per_layer_input_embeddings()] if per_layer else [])]

@@ -1,0 +1,138 @@
+"""Which weights `[lora]` reaches, and how the adapter's config names them."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from looptrain.config.schema import LoraConfig
+from looptrain.errors import InputError
+from looptrain.model.architecture import is_multimodal, text_modules
+from looptrain.model.experts import fused_experts
+
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
+Modules = dict[str, nn.Module]  # by path
+
+
+@dataclass(frozen=True)
+class Targets:
+    modules: Modules  # get an adapter
+    experts: dict[str, nn.Parameter]  # fused experts that get one
+    fully_trained: Modules
+    refused: Modules  # linear layers that `all-linear` skips, since PEFT does not adapt them
+
+
+def choose_targets(model: Any, settings: LoraConfig) -> Targets:
+    """Match the settings' names against the decoder and the head. Every name must match something."""
+    modules = text_modules(model)
+    fully_trained = _find(modules, settings.train_modules, "lora.train_modules", (nn.Module,))
+    names = [ALL_LINEAR] if settings.targets == ALL_LINEAR else settings.targets
+    named = [name for name in names if name not in (ALL_LINEAR, EXPERTS)]
+    adapted = _find(modules, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
+    head = model.get_output_embeddings()
+    linear = {
+        path: each
+        for path, each in modules.items()
+        if isinstance(each, nn.Linear | Conv1D) and each is not head
+    }
+    refused = _refused_by_peft(model, linear) | {path: each for path, each in linear.items() if _is_odd(each)}
+    if asked := sorted(adapted.keys() & refused.keys()):
+        raise InputError(
+            f"lora.targets: PEFT does not adapt {_last(asked[0])} in {model.config.model_type}. Remove it."
+        )
+    if ALL_LINEAR in names:
+        adapted |= {path: each for path, each in linear.items() if path not in refused}
+    experts = fused_experts(model) if EXPERTS in names else {}
+    if EXPERTS in names:  # some models keep each expert as a layer of its own
+        separate = {path: each for path, each in linear.items() if f".{EXPERTS}." in path}
+        if not experts and not separate:
+            raise InputError(f'lora.targets: {model.config.model_type} has no experts. Remove "experts".')
+        adapted |= separate
+
+    def not_fully_trained(found: dict[str, Any]) -> dict[str, Any]:
+        return {path: each for path, each in found.items() if not _inside(path, fully_trained)}
+
+    adapted, experts = not_fully_trained(adapted), not_fully_trained(experts)
+    if not adapted and not experts:
+        raise InputError(
+            "lora.targets leaves nothing to adapt outside lora.train_modules. Name another module."
+        )
+    if experts and (settings.dropout or settings.dora):
+        key = "lora.dora" if settings.dora else "lora.dropout"
+        raise InputError(
+            f'{key}: PEFT lacks it for fused experts. Remove it, or "experts" from lora.targets.'
+        )
+    return Targets(adapted, experts, fully_trained, not_fully_trained(refused) if ALL_LINEAR in names else {})
+
+
+def module_names(model: Any, chosen: Modules, may_reach_experts: bool = False) -> list[str]:
+    """Names for the adapter's config: a short one such as `q_proj`, unless it matches anything else too."""
+    if is_multimodal(model.config):  # the towers are absent here, and have layers of the same names
+        return sorted(chosen)
+    taken = {_last(path) for path, _ in model.named_modules() if path not in chosen}
+    experts = set() if may_reach_experts else set(map(_last, fused_experts(model)))
+    # PEFT would take the name of an experts' weight, or of its halves, to mean those experts too.
+    taken |= experts | ({"gate_proj", "up_proj"} if "gate_up_proj" in experts else set())
+    return sorted({path if _last(path) in taken else _last(path) for path in chosen})
+
+
+def target_parameters(model: Any, chosen: dict[str, nn.Parameter]) -> list[str]:
+    """Names such as `experts.down_proj` where all experts are chosen, and whole paths otherwise."""
+    if len(chosen) < len(fused_experts(model)):
+        return sorted(chosen)
+    return sorted({".".join(path.split(".")[-2:]) for path in chosen})
+
+
+def _find(modules: Modules, names: list[str], key: str, kinds: tuple[type, ...]) -> Modules:
+    """The modules that the names match. Every name must match, though PEFT requires only one."""
+    candidates = {path: module for path, module in modules.items() if isinstance(module, kinds)}
+    found: Modules = {}
+    for name in names:
+        matches = {path: module for path, module in candidates.items() if f".{path}".endswith(f".{name}")}
+        if not matches:
+            known = {_last(path) for path, module in candidates.items() if hasattr(module, "weight")}
+            known |= {EXPERTS} & set(map(_last, modules))
+            raise InputError(f"{key}: the model has no {name!r}. It has: {', '.join(sorted(known))}.")
+        found |= matches
+    return found
+
+
+def _refused_by_peft(model: Any, linear: Modules) -> Modules:
+    """The layers of Mamba mixers that PEFT refuses to adapt. It is asked about each name, on a stand-in."""
+    mixers = {path.rpartition(".")[0] for path, each in model.named_modules() if isinstance(each, nn.Conv1d)}
+    beside = {path: each for path, each in linear.items() if path.rpartition(".")[0] in mixers}
+    refused = set()
+    for name in set(map(_last, beside)):
+        stand_in: Any = nn.ModuleDict({name: nn.Linear(1, 1, device="meta")})
+        stand_in.config = model.config
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                peft.inject_adapter_in_model(peft.LoraConfig(target_modules=[name]), stand_in, "a", True)
+        except ValueError:
+            refused.add(name)
+    return {path: each for path, each in linear.items() if _last(path) in refused}
+
+
+def _is_odd(layer: Any) -> bool:
+    """Whether a model's own subclass of the linear layer gives something else, as Llama 4's router does."""
+    if not type(layer).__module__.startswith("transformers.models."):
+        return False
+    try:
+        with torch.no_grad():
+            return bool(
+                layer(layer.weight.new_zeros(1, 1, layer.in_features)).shape != (1, 1, len(layer.weight))
+            )
+    except (AttributeError, RuntimeError, ValueError, TypeError):
+        return True
+
+
+def _inside(path: str, parents: Modules) -> bool:
+    return any(f"{path}.".startswith(f"{parent}.") for parent in parents)
+
+
+def _last(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -1,0 +1,186 @@
+"""A trained run in Python: `load(run)` gives its `predict`, `evaluate` and `export`. The CLI shares this."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from looptrain.checkpoint.as_result import open_result
+from looptrain.checkpoint.signature import refuse_other_start
+from looptrain.config.load import build_config
+from looptrain.config.schema import Config, ExportFormat, GgufType, SourceSettings
+from looptrain.data.formats.records import Record
+from looptrain.data.prompt_rows import PromptReader, whole_prompt
+from looptrain.data.read.row import Row
+from looptrain.errors import InputError
+from looptrain.evaluation.after_training import Options, Side, evaluate_sides
+from looptrain.evaluation.compare import Comparison
+from looptrain.export.formats import export_run
+from looptrain.inference.predictor import (
+    Decoding,
+    Prediction,
+    Predictor,
+    prediction_warnings,
+    trained_sources,
+)
+from looptrain.inference.sampling import Sampling
+from looptrain.reporting.comparison import comparison_text
+from looptrain.reporting.report import comparison_html
+from looptrain.runtime.processes import inference_job
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.storage.locks import locked_folder
+from looptrain.storage.python_rows import plain_rows, save_rows
+from looptrain.terminal import printable, progress, warn
+from looptrain.training.eval_data import eval_data
+
+Location = str | os.PathLike[str]
+
+
+class Evaluation(dict[str, Any]):
+    """What `looptrain eval --json` prints. It shows as a table, in a terminal and in a notebook."""
+
+    def __init__(self, comparison: Comparison, row_results: list[dict[str, Any]]) -> None:
+        super().__init__(comparison)
+        self.verdict: str = comparison["verdict"]
+        self.row_results = row_results  # as `eval --out` writes them
+
+    def __repr__(self) -> str:
+        return printable(comparison_text(self))
+
+    def _repr_html_(self) -> str:
+        return comparison_html(self)
+
+
+class TrainedModel:
+    """A run's result. Its weights are loaded by the first `predict`, and then stay."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._predictor: Predictor | None = None
+
+    def __repr__(self) -> str:
+        return f"TrainedModel({self._folder.name!r})"
+
+    def predict(
+        self,
+        prompts: Any,
+        max_new_tokens: int = 512,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> Any:
+        """A list with each prompt's answer, or one answer for one text or one list of messages.
+
+        A prompt is a text, a list of messages, or a row with the run's columns. A DataFrame or a `Dataset`
+        serves as rows. A prompt that cannot be answered gets None, with a warning.
+        """
+        decoding = Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed)
+        is_one = isinstance(prompts, str) or _is_a_chat(prompts)
+        values = list(plain_rows([prompts] if is_one else prompts))
+        if not values:
+            return []
+        records = self._records(values)
+        predictions: list[Prediction] = []
+        with inference_job() as processes:
+            predictor = self._predictor = self._predictor or Predictor.load(self._folder, processes)
+            predictor = replace(predictor, sampler=replace(predictor.sampler, processes=processes))
+            with progress("Predicting", len(values), " rows") as advance:
+                while chunk := list(islice(records, predictor.rows_at_once)):
+                    predictions += predictor.predict(chunk, len(predictions), decoding)
+                    advance(len(chunk))
+        for warning in prediction_warnings(iter(predictions), max_new_tokens):
+            warn(warning)
+        return predictions[0].text if is_one else [each.text for each in predictions]
+
+    def _records(self, values: list[Any]) -> Iterator[Record]:
+        """A text or a chat is a whole prompt, as in `looptrain chat`. Rows are read as the run's were."""
+        rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
+        trained = trained_sources(self._folder)
+        if all(isinstance(value, dict) for value in values):
+            return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
+        if all(source.settings.prompt or source.settings.transform for source in trained):
+            warn("each text is taken as a whole prompt. For the run's template or transform, give rows.")
+        return map(whole_prompt, rows)
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        scores: Sequence[str | Callable[..., float | None]] | None = None,
+        limit: int | None = None,
+        max_new_tokens: int | None = None,
+        forgetting: bool | Location = True,
+        against: "TrainedModel | Location | None" = None,
+    ) -> Evaluation:
+        """Compare it with its base or another model, on the held-out rows or on `data`: rows or a path."""
+        if data is not None:
+            data = os.fspath(data if isinstance(data, str | os.PathLike) else save_rows(data))
+        general = os.fspath(forgetting) if isinstance(forgetting, str | os.PathLike) else bool(forgetting)
+        scores = [scores] if isinstance(scores, str) or callable(scores) else scores
+        against = load(against) if isinstance(against, str | os.PathLike) else against
+        self._predictor = None  # two models may not fit in memory
+        folders = [against._folder, self._folder] if against else [self._folder]
+        return Evaluation(*evaluate_runs(folders, data, Options(scores, limit, max_new_tokens, general)))
+
+    def export(
+        self,
+        format: ExportFormat = "merged",
+        out: Location | None = None,
+        *,
+        gguf_type: GgufType | None = None,
+        ollama_name: str | None = None,
+    ) -> Path:
+        """Write and check an export, and return its folder."""
+        _checked({"export.formats": [format], "export.gguf_type": gguf_type or "Q8_0"})
+        folder, target = self._folder, Path(out).expanduser() if out else None
+        # A checkpoint has been copied already, so it can be exported while its run goes on.
+        with nullcontext() if folder.suffix else locked_folder(folder.path):
+            return export_run(folder, format, target, gguf_type=gguf_type, ollama_name=ollama_name)
+
+
+def load(run: Location) -> TrainedModel:
+    """The result of a finished run, or of a checkpoint such as `RUN/checkpoints/step-40`."""
+    folder = open_result(run)
+    folder.require_final()
+    return TrainedModel(folder)
+
+
+def evaluate_runs(
+    folders: list[RunFolder], path: str | None, options: Options
+) -> tuple[Comparison, list[dict[str, Any]]]:
+    """Compare one run with its base, or the second of two with the first. Also gives each row's result."""
+    if any(count is not None and count < 1 for count in (options.limit, options.max_new_tokens)):
+        raise InputError("--limit and --max-new-tokens must be 1 or more.")
+    if len(folders) > 1 and isinstance(options.forgetting, str):
+        raise InputError("Forgetting is measured against the base. Give --general with one run at a time.")
+    if options.scores is not None:
+        options = replace(options, scores=_checked({"eval.scores": list(options.scores)}).eval.scores)
+    for folder in folders:
+        folder.require_final()
+    if options.scores and folders[-1].read_config().method.name == "grpo":
+        raise InputError("A grpo run is measured by its rewards. Remove --scores.")
+    sides = [Side(folder, *eval_data(folder, path)) for folder in folders]
+    before, config = sides[0], folders[0].read_config()
+    if len(sides) == 1:  # a method with a reference is judged against that
+        refuse_other_start(folders[0].read_summary().learning, config)
+        start = config.train.init_from if config.method.name != "sft" else None
+        before = replace(before, is_base=True, start=open_result(start) if start else None)
+    with inference_job() as processes:
+        return evaluate_sides(before, sides[-1], replace(options, on_own_rows=not path), processes)
+
+
+def _is_a_chat(prompts: Any) -> bool:
+    is_filled = isinstance(prompts, list) and bool(prompts)
+    return is_filled and all(
+        isinstance(each, dict) and {"role", "content"} <= each.keys() for each in prompts
+    )
+
+
+def _checked(settings: dict[str, Any]) -> Config:
+    """Check arguments by the settings that they stand for."""
+    return build_config({"model": {"name": "any"}, "data": {"path": "any"}}, settings)

@@ -1,0 +1,216 @@
+import csv
+import json
+import subprocess
+from unittest.mock import patch
+
+import pytest
+from pyarrow import parquet
+
+import looptrain
+from looptrain.cli import main
+from looptrain.inference import sampler
+from looptrain.inference.predictor import Predictor
+from tests.runs import LORA, ROOT, launcher, settings
+from tests.tiny import make_tokenizer, write_jsonl
+
+QUESTIONS = [f"What is {number} plus {number * 37 % 11}?" for number in range(7)]
+ASKED = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def trained(model, folder, rows, changes):
+    file = write_jsonl(folder / "train.jsonl", rows)
+    return str(
+        looptrain.train(
+            settings(model, file, folder / "run", LORA, {"data.eval_size": 0}, changes)
+        ).output_dir
+    )
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    rows = [{"Frage": question, "Antwort": "Many."} for question in QUESTIONS]
+    data = {"data.columns": {"prompt": "Frage", "completion": "Antwort"}, "data.system": "Be brief."}
+    return trained(tiny_model(), tmp_path_factory.mktemp("run"), rows, data)
+
+
+def arguments(run, file, out, *more):
+    return ["predict", run, "--data", str(file), "--out", str(out), "--max-new-tokens", "6", *more]
+
+
+def predicted(run, file, *more):
+    out = file.with_name("out.jsonl")
+    assert main(arguments(run, file, out, *more)) == 0
+    return [json.loads(line) for line in out.read_text().split("\n")[:-1]]
+
+
+def prompts_for(run, file, *more):
+    prompts, answer = [], sampler.Sampler.answer
+    with patch.object(
+        sampler.Sampler, "answer", lambda self, own, *rest: prompts.extend(own) or answer(self, own, *rest)
+    ):
+        predicted(run, file, *more)
+    return list(map(make_tokenizer().decode, prompts))
+
+
+def test_rows_keep_their_order_and_columns_and_agree_with_chat(run, tmp_path, capsys):
+    rows = [{"id": -number, "Frage": question, "tags": ["a"]} for number, question in enumerate(QUESTIONS)]
+    written = predicted(run, write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert [{key: row[key] for key in rows[0]} for row in written] == rows
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out.jsonl"}
+    assert "cut at the token limit of 6: 7" in capsys.readouterr().err
+    for row in written[:2]:
+        assert main(["chat", run, "--prompt", row["Frage"], "--max-new-tokens", "6"]) == 0
+        assert capsys.readouterr().out == looptrain.terminal.printable(row["prediction"]) + "\n"
+    assert looptrain.load(run).predict(QUESTIONS, 6) == [row["prediction"] for row in written]
+
+
+USER = {"role": "user", "content": "Why?"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags"),
+    [
+        ("a.csv", "id,Frage,Antwort\n1,Why?,Because.\n", []),
+        ("a.csv", "Question;source\nWhy?;web\n", []),
+        ("a.csv", "anything\nWhy?\n", []),
+        ("a.csv", "text,label\nWhy?,0\n", []),
+        ("a.csv", "x,y\nWhy?,Not this\n", ["--columns", "prompt=x"]),
+        ("a.csv", "x,y\nWh,y\n", ["--prompt", "{x}{y}?"]),
+        ("a.txt", "\nWhy?\n\n", []),
+        ("a.json", json.dumps([{"instruction": "Why?", "input": "", "output": ""}]), []),
+        ("a.jsonl", json.dumps({"messages": [USER]}), []),
+        ("a.jsonl", json.dumps({"messages": [USER, {"role": "assistant", "content": "So."}]}), []),
+        ("a.jsonl", json.dumps({"prompt": [USER], "chosen": "a", "rejected": "b"}), []),
+        ("a.jsonl", json.dumps({"prompt": "Why?", "completion": "So.", "label": False}), []),
+    ],
+)
+def test_any_file_gives_the_trained_prompt(run, tmp_path, name, text, flags):
+    (tmp_path / name).write_text(text)
+    assert prompts_for(run, tmp_path / name, *flags) == [ASKED.format("Why?")]
+
+
+def test_the_runs_templates_and_transform_apply_where_the_rows_allow(tiny_model, tmp_path, capsys):
+    (tmp_path / "prep.py").write_text(
+        "def rows(row):\n    row['word'] = row.pop('raw').upper()\n    return row\n"
+    )
+    data = {"data.prompt": "Define {word}", "data.completion": "{meaning}", "data.system": "In {language}."}
+    data["data.transform"] = f"{tmp_path}/prep.py:rows"
+    run = trained(tiny_model(), tmp_path, [{"raw": "a", "meaning": "b", "language": "Dutch"}], data)
+    file = write_jsonl(tmp_path / "new.jsonl", [{"raw": "knot", "language": "Welsh"}])
+    assert prompts_for(run, file) == [ASKED.format("Define KNOT").replace("Be brief", "In Welsh")]
+    assert list(predicted(run, file)[0]) == ["raw", "language", "prediction"]
+    assert "user\nWhy?<" in prompts_for(run, write_jsonl(file, [{"prompt": "Why?"}]))[0]
+    assert 'the column "prompt" is taken as the whole prompt' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        '{"prompt": "Team? " + row["ticket"], "completion": row["team"].upper()}',
+        '{"messages": [{"role": "user", "content": "Team? " + row["ticket"]},'
+        ' {"role": "assistant", "content": row["team"]}]}',
+    ],
+    ids=["pair", "chat"],
+)
+def test_a_transform_serves_rows_that_lack_the_answer(tiny_model, tmp_path, capsys, made):
+    (tmp_path / "prep.py").write_text(f"def rows(row):\n    return {made}\n")
+    data = {"data.transform": f"{tmp_path}/prep.py:rows", "data.system": "Be brief."}
+    run = trained(tiny_model(), tmp_path, [{"ticket": "a", "team": "b"}], data)
+    file = write_jsonl(tmp_path / "new.jsonl", [{"ticket": "Lost key"}])
+    assert prompts_for(run, file) == [ASKED.format("Team? Lost key")]
+    assert main(arguments(run, write_jsonl(file, [{"issue": "Lost key"}]), tmp_path / "out.csv")) == 2
+    assert "lack the columns that the run made its prompts from" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "message"),
+    [
+        (b"review\nnice\nfine\nok\ngood, really\nbad\n", 2, "save the file as .txt"),
+        (b"Exported today\nid,Frage\n1,Why?\n", 0, "1 line above the header was not read"),
+        ("id,Frage\n1,Gdzie jest łódź?\n".encode("cp1250"), 0, "data.encoding"),
+        (b"id,Frage\n1,\n", 2, "No row could be answered"),
+    ],
+)
+def test_no_row_is_lost_or_garbled_in_silence(run, tmp_path, capsys, content, code, message):
+    (tmp_path / "rows.csv").write_bytes(content)
+    assert main(arguments(run, tmp_path / "rows.csv", tmp_path / "out.csv")) == code
+    assert message in capsys.readouterr().err
+
+
+def test_a_row_that_cannot_be_answered_keeps_its_place_and_is_counted(run, tmp_path, capsys):
+    rows = [{"Frage": "", "prediction": "old"}, {"Frage": "x" * 600}, {"Frage": "Why?"}]
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+    file.write_text(file.read_text() + "{broken\n")
+    assert main(arguments(run, file, tmp_path / "out.jsonl")) == 2
+    assert "rows.jsonl, line 4: " in capsys.readouterr().err
+    written = predicted(run, file, "--data.bad_rows", "skip")
+    assert [row["prediction"] is None for row in written] == [True, True, False, True]
+    assert written[0]["prediction_1"] == "old"
+    assert (
+        "rows without a prediction: 3. The first is " + f"{file}, line 1: empty prompt"
+        in capsys.readouterr().err
+    )
+
+
+def test_text_stays_text_in_a_spreadsheet_and_types_stay_in_parquet(run, tmp_path, capsys):
+    rows = [
+        {"Frage": "=1+1", "n": -5, "tags": ["é"], "odd": 1},
+        {"Frage": "@x", "n": 2.5, "odd": "a", "late": True},
+    ]
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+    for name in "out.csv", "out.parquet":
+        assert main(arguments(run, file, tmp_path / name)) == 0
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as opened:
+        cells = [(row["Frage"], row["n"], row["tags"], row["late"]) for row in csv.DictReader(opened)]
+    assert cells == [("'=1+1", "-5", '["é"]', ""), ("'@x", "2.5", "", "true")]
+    table = parquet.read_table(tmp_path / "out.parquet").to_pydict()
+    assert [table[name] for name in ("Frage", "n", "tags", "odd")] == [
+        ["=1+1", "@x"],
+        [-5, 2.5],
+        [["é"], None],
+        ["1", "a"],
+    ]
+    assert table["prediction"] == [row["prediction"] for row in predicted(run, file)]
+    assert "would run as formulas" in capsys.readouterr().err
+
+
+def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypatch, capsys):
+    file, flags = (
+        write_jsonl(tmp_path / "rows.jsonl", [{"Frage": each} for each in QUESTIONS]),
+        ["--temperature", "1"],
+    )
+    whole = predicted(run, file, *flags)
+    command, predict = arguments(run, file, tmp_path / "again.jsonl", *flags), Predictor.predict
+
+    def dying(self, records, first_row, decoding):
+        if first_row == 4:
+            raise KeyboardInterrupt
+        return predict(self, records, first_row, decoding)
+
+    monkeypatch.setattr(sampler, "_MAX_ROWS", 2)
+    monkeypatch.setattr(Predictor, "predict", dying)
+    assert main([*command, "--seed", "1"]) == main(command) == 130
+    assert "is begun anew" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
+    with (tmp_path / ".again.jsonl.journal").open("a") as journal:
+        journal.write('[["half a li')
+    ended = subprocess.run(
+        [*launcher(2), "-m", "looptrain", *command], cwd=ROOT, capture_output=True, text=True, timeout=200
+    )
+    assert ended.returncode == 0 and "Continuing after 4 rows" in ended.stderr, ended.stderr
+    assert [json.loads(line) for line in (tmp_path / "again.jsonl").read_text().split("\n")[:-1]] == whole
+
+
+@pytest.mark.parametrize(
+    ("out", "flags", "message"),
+    [
+        ("out.xlsx", [], "ends in .jsonl, .csv, .parquet"),
+        ("rows.jsonl", [], "is a file that is read"),
+        ("out.csv", [], 'The columns are "x", "y". Name the prompt\'s with --columns'),
+        ("out.csv", ["--columns", "prompt=z"], 'no column is named "z"'),
+        ("out.csv", ["--top-k", "5"], "Give a temperature"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(run, tmp_path, capsys, out, flags, message):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"x": "a", "y": "b"}])
+    assert main(arguments(run, file, tmp_path / out, *flags)) == 2
+    assert message in capsys.readouterr().err and list(tmp_path.iterdir()) == [file]

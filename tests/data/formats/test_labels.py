@@ -1,0 +1,44 @@
+"""A `label` column drops rows only where the whole source shows that it is a verdict."""
+
+import json
+
+import pytest
+
+from tests.data.bench import exchanges
+
+
+def rows(labels):
+    return [{"question": f"Q{n}", "answer": f"A{n}", "label": label} for n, label in enumerate(labels)]
+
+
+@pytest.mark.parametrize("limit", [None, 150])
+@pytest.mark.parametrize("third", [2, "other", -1, 0.5])
+def test_a_sorted_class_label_drops_nothing_wherever_its_third_value_stands(prepare, third, limit):
+    data = prepare(rows([0] * 120 + [1] * 900 + [third]), limit=limit)
+    assert len(data.train) == (limit or 1021) and not data.report.warnings
+
+
+def test_the_third_value_may_be_in_a_later_file(prepare):
+    prepare.file("parts/1.jsonl", rows([0, 1]))
+    assert len(prepare(prepare.file("parts/2.jsonl", rows([2])).parent, limit=2).train) == 2
+
+
+def test_a_verdict_drops_its_false_rows_and_names_the_line_that_keeps_them(prepare):
+    data = prepare(rows([True, False, "true", 0]))
+    assert exchanges(data) == [("Q0", "A0"), ("Q2", "A2")] and 'label = ""' in data.report.warnings[0]
+    assert len(prepare(rows([True, False, "true", 0]), columns={"label": ""}).train) == 4
+
+
+def test_a_small_file_for_evaluation_follows_the_training_file(prepare):
+    held_out = prepare.file("held.jsonl", rows([0, 1]))
+    assert len(prepare(rows([0, 1, 2]), eval_path=str(held_out)).eval) == 2
+
+
+def test_labels_that_have_names_are_classes(prepare):
+    named = [row | {"label_text": ("no", "yes")[row["label"]]} for row in rows([0, 1])]
+    assert exchanges(prepare(named, completion="{label_text}")) == [("Q0", "no"), ("Q1", "yes")]
+
+
+def test_a_fault_past_the_limit_does_not_stop_the_search_for_a_third_value(prepare):
+    cut_short = prepare.file("cut.json", json.dumps(rows([0, 1] * 200))[:-30])
+    assert len(prepare(cut_short, limit=10).train) == 5

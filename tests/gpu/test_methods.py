@@ -1,0 +1,23 @@
+"""Each method in the device's own precision, against the same run in fp32 on the CPU."""
+
+import math
+
+import pytest
+
+import looptrain
+from tests.runs import curve
+
+
+@pytest.mark.parametrize("case", ["dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo with kl"])
+def test_a_first_step_in_bf16(method_run, device, flash_kernel, tmp_path, case):
+    one = {"train.max_steps": 1, "train.compile": False}
+    on_device = {"train.device": device, "train.precision": "bf16"}
+    result = looptrain.train(method_run(case, tmp_path / "run", one, on_device, adapter=True))
+    assert result.summary["fallbacks"] == {} and result.summary["skipped_steps"] == 0
+    [norm] = curve(tmp_path / "run", "train/grad_norm")
+    if case.startswith("grpo"):  # rounding may change a sample, so the two runs need not agree
+        assert curve(tmp_path / "run", "train/sampler_gap")[0] < 0.05 and 0 < norm < math.inf
+        return
+    looptrain.train(method_run(case, tmp_path / "exact", one, adapter=True))
+    assert curve(tmp_path / "run") == pytest.approx(curve(tmp_path / "exact"), rel=0.01)
+    assert [norm] == pytest.approx(curve(tmp_path / "exact", "train/grad_norm"), rel=0.05)

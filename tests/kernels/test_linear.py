@@ -1,0 +1,20 @@
+"""Each way of taking a product on AMD's processors, against `F.linear`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from looptrain.kernels import linear as module
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 33, 300])
+def test_any_number_of_rows(monkeypatch, has_avx512, rows):
+    monkeypatch.setattr(module, "_IS_AMD", True)
+    monkeypatch.setattr(module, "_CPU", {"avx512_f": has_avx512})
+    inputs, weight, bias = torch.randn(1, rows, 256), torch.randn(300, 256), torch.randn(300)
+    for arguments in (weight, bias), (weight, None), (weight.T.contiguous().T, None):
+        found = module.linear(inputs, *arguments)
+        assert found.is_contiguous()
+        torch.testing.assert_close(found, F.linear(inputs, *arguments), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,201 @@
+"""Every method against a naive loop, in every layout, and across a kill."""
+
+import copy
+import math
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.numpy import load_file
+from transformers import AutoModelForCausalLM
+
+import looptrain
+from looptrain.methods.context import Context
+from tests import faults
+from tests.methods import naive
+from tests.methods.cases import CASES, EPSILON, RATE, sampled
+from tests.reference import take_gradient
+from tests.runs import (
+    LORA,
+    ROOT,
+    curve,
+    final_weights,
+    history,
+    launch_jobs,
+    planned,
+    same_weights,
+    write_config,
+)
+
+WITH_A_NAIVE_LOOP = [case for case in CASES if case != "distill on policy"]
+KILLED = ["dpo", "ipo", "simpo", "orpo", "kto", "distill on policy", "grpo with kl"]
+THREE = {"train.gradient_accumulation_steps": 3, "train.gradient_checkpointing": True}
+# Each family on two ranks in both ways, and in one and three micro-batches.
+ON_TWO = {
+    "dpo": [{}, THREE | {"train.sharding": "fsdp"}],
+    "ipo": [THREE],
+    "simpo": [{}],
+    "orpo": [THREE],
+    "kto": [THREE, {"train.sharding": "fsdp"}],
+    "distill": [THREE],
+    "distill on policy": [{"train.sharding": "fsdp"}],
+    "grpo": [{}],
+    "grpo with kl": [THREE | {"train.sharding": "fsdp"}],
+}
+
+
+def loaded(config):
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    return PeftModel.from_pretrained(model, config.lora.adapter, is_trainable=True) if config.lora else model
+
+
+def naive_losses(config, model):
+    """Yield each step's loss under the model as it is by then."""
+    method, start = config.method, copy.deepcopy(model)
+    if method.name == "grpo":
+        options = method.group_size, method.beta, method.temperature, method.weighting
+        yield from (naive.grpo_loss(model, start, *step, *options) for step in sampled(config))
+        return
+    for examples in planned(config)[0]:
+        if method.name == "distill":
+            teacher = AutoModelForCausalLM.from_pretrained(method.teacher, attn_implementation="eager")
+            yield naive.distill_loss(model, teacher, examples, method.divergence, method.temperature)
+        elif method.name == "kto":
+            yield naive.kto_loss(model, start, examples)
+        else:
+            yield naive.pair_loss(method.name, model, start, examples)
+
+
+def assert_follows_the_naive_loop(config):
+    model, folder = loaded(config), config.train.output_dir
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    before = {name: weight.detach().clone() for name, weight in trained.items()}
+    optimizer, losses, norms = torch.optim.AdamW(trained.values(), RATE, eps=EPSILON, weight_decay=0), [], []
+    for loss in naive_losses(config, model):
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        norms.append(take_gradient(model).norm().item())
+    assert curve(folder) == pytest.approx(losses, rel=1e-4, abs=1e-6)
+    assert curve(folder, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
+    stored = final_weights(folder)
+    ours = torch.cat([(stored[name.replace(".default", "")] - before[name]).flatten() for name in trained])
+    right = torch.cat([(weight.detach() - before[name]).flatten() for name, weight in trained.items()])
+    assert (ours - right).norm() < 1e-3 * right.norm()
+
+
+@pytest.mark.parametrize("case", WITH_A_NAIVE_LOOP)
+@pytest.mark.parametrize("adapter", [False, True], ids=["full in one micro-batch", "an adapter in three"])
+def test_one_rank(method_run, tmp_path, case, adapter):
+    config = method_run(case, tmp_path / "run", THREE if adapter else {}, adapter=adapter)
+    looptrain.train(config)
+    assert curve(tmp_path / "run", "train/passes")[0] == (3 if adapter else 1)
+    assert_follows_the_naive_loop(config)
+    if case == "dpo":
+        assert curve(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_two_ranks(method_run, tmp_path):
+    configs = [
+        (case, method_run(case, tmp_path / f"{case} {at}", layout, adapter=at == 0))
+        for case, layouts in ON_TWO.items()
+        for at, layout in enumerate(layouts)
+    ]
+    failing = {
+        "train.sharding": "fsdp",
+        "method.rewards": [f"{ROOT}/tests/methods/rewards.py:fails_at_step_2"],
+    }
+    last = method_run("grpo", tmp_path / "failing", failing), "refused", str(tmp_path / "refusal")
+    outcome = launch_jobs(2, [*(config for _, config in configs), last], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr[-6000:]
+    assert "raised ZeroDivisionError" in (tmp_path / "refusal").read_text()
+    assert (tmp_path / "failing/checkpoints/step-1/shard-1.safetensors").exists()
+    for at, (case, config) in enumerate(configs):
+        if case in WITH_A_NAIVE_LOOP:
+            assert_follows_the_naive_loop(config)
+        if config.method.samples_answers:
+            alone = looptrain.train(method_run(case, tmp_path / f"alone {at}", adapter=bool(config.lora)))
+            for key in "train/tokens", "train/loss", "train/grad_norm", "train/reward", "eval/loss":
+                assert curve(config.train.output_dir, key) == pytest.approx(
+                    curve(alone.output_dir, key), rel=1e-4, abs=1e-6
+                )
+            if case.startswith("grpo"):
+                journals = (Path(f"{each}.journal") for each in (config.train.output_dir, alone.output_dir))
+                assert len({journal.read_text() for journal in journals}) == 1
+
+
+@pytest.fixture(scope="module")
+def killed(method_run, tmp_path_factory):
+    """For each method, the config of a full fine-tune that was killed in its second epoch."""
+    root, longer = tmp_path_factory.mktemp("killed"), {"train.max_steps": 4, "checkpoint.every": 1}
+    configs = {case: method_run(case, root / case / "run", longer) for case in KILLED}
+    files = [write_config(config, root / f"{case}.toml") for case, config in configs.items()]
+    command = [sys.executable, "-m", "tests.methods.killed", *files]
+    outcome = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert outcome.stdout.split() == [str(-signal.SIGKILL)] * len(files), outcome.stderr[-6000:]
+    return configs
+
+
+@pytest.mark.parametrize("case", KILLED)
+def test_a_killed_run_ends_as_an_unbroken_one(killed, tmp_path, capsys, case):
+    folder = Path(killed[case].train.output_dir)
+    if case == "kto":  # it is then computed again, from the starting weights
+        (folder / "reference.safetensors").unlink()
+    resumed = looptrain.train(killed[case]).output_dir.rename(tmp_path / "resumed")
+    assert "Resuming from" in capsys.readouterr().err
+    looptrain.train(killed[case])
+    assert history(resumed) == history(folder) and same_weights(resumed, folder)
+
+
+def test_a_time_limit_ends_the_references_pass_and_each_start_gets_further(method_run, tmp_path):
+    stored = []
+    for _ in range(2):
+        result = looptrain.train(method_run("dpo", tmp_path / "run", {"train.time_limit": "0.001s"}))
+        assert result.status == "stopped" and not result.metrics
+        stored.append(len(load_file(tmp_path / "run/reference.safetensors")["sums"]))
+    assert stored == [2 * 6, 2 * 12]
+    looptrain.train(config := method_run("dpo", tmp_path / "run"))
+    assert_follows_the_naive_loop(config)
+
+
+def test_the_reference_runs_once_and_another_starts_is_not_used(method_run, tmp_path, monkeypatch):
+    measured, log_probs = [], Context.log_probs
+    monkeypatch.setattr(
+        Context,
+        "log_probs",
+        lambda self, policy, groups: measured.extend(groups) or log_probs(self, policy, groups),
+    )
+    first = method_run("dpo", tmp_path / "run", LORA, {"train.max_steps": 6})
+    with faults.crash(1), pytest.raises(ZeroDivisionError):
+        looptrain.train(first)
+    assert len(measured) == 17
+    second = method_run("dpo", tmp_path / "run", {"train.max_steps": 6}, adapter=True)
+    with faults.signalled(4):
+        looptrain.train(second)
+    looptrain.train(second)
+    assert len(measured) == 17 + 6 + 17  # one step's rows showed that the file was another model's
+    assert curve(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.parametrize("case", ["dpo", "kto", "distill", "grpo"])
+@pytest.mark.parametrize("model", ["nf4", "hybrid", "padded with dropout"])
+def test_other_models_out_of_memory(method_run, tiny_model, tmp_path, case, model):
+    changes = {
+        "nf4": LORA
+        | {"model.quantization": "nf4"}
+        | ({"method.teacher_quantization": "nf4"} if case == "distill" else {}),
+        "hybrid": {"model.name": str(tiny_model("qwen3_5_text"))},
+        "padded with dropout": {"model.name": str(tiny_model("bloom", hidden_dropout=0.3))},
+    }[model]
+    config = method_run(case, tmp_path / "run", changes, {"train.micro_batch_tokens": 600})
+    with faults.out_of_memory(2, above=170):
+        result = looptrain.train(config)
+    assert result.summary["skipped_steps"] == 0 and result.summary["verdict"]
+    if model != "nf4":
+        assert_follows_the_naive_loop(config)
+    elif case == "dpo":
+        assert curve(result.output_dir)[0] == pytest.approx(math.log(2), abs=1e-5)
