@@ -9,6 +9,7 @@ import pytest
 from tests.runs import LORA, ROOT, summary, write_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_package_trains(origin, tiny_run, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]

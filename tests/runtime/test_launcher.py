@@ -20,7 +20,8 @@ from tests.launch.jobs import wait_until
 from tests.runs import LORA, curve, free_port, launcher, summary, write_config
 from tests.tiny import write_jsonl
 
-ENDLESS = LORA | {"train.max_steps": 10**6, "eval.every": 10**6}
+# Left to itself, so long a run would first wait for the compiler.
+ENDLESS = LORA | {"train.max_steps": 10**6, "eval.every": 10**6, "train.compile": False}
 
 
 @contextmanager
