@@ -15,7 +15,7 @@ def _own_cache(tmp_path_factory):
     os.environ["LOOPTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _quick_garbage_collection():
     """Each run collects garbage a few times, and would go through every imported library's objects."""
     gc.collect()

@@ -230,8 +230,9 @@ def weighing(file):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # as the command does
     for tables, *fault in json.loads(Path(sys.argv[1]).read_text()):
+        gc.collect()
+        gc.freeze()  # or each collection goes through all that earlier jobs imported
         with globals()[fault[0]](*fault[1:]) if fault else nullcontext():
             looptrain.train(looptrain.build_config(tables))
     torch.distributed.destroy_process_group()

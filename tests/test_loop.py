@@ -136,6 +136,7 @@ def test_a_run_that_stays_non_finite_fails(tiny_run):
     assert summary(config.train.output_dir)["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_adapter_in_fresh_processes(tiny_run, tmp_path):
     for name, seed in ("a", 5), ("b", 5), ("c", 6):
         config = tiny_run(LORA, {"lora.dropout": 0.1, "train.seed": seed, "train.max_steps": 2}, name=name)

@@ -114,6 +114,7 @@ def test_predict_takes_texts_messages_and_rows(config):
     assert len(set(model.predict(["Why?"] * 3, 5, temperature=1.0))) == 3
 
 
+@pytest.mark.slow
 def test_the_example_notebook_goes_from_a_frame_to_a_verdict(tiny_model, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(ROOT / "examples/dataframe.ipynb", 4)

@@ -179,6 +179,7 @@ looptrain.train(looptrain.load_config(sys.argv[1]))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.slow
 def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_model, tmp_path):
     rows = [{"input_ids": [3 + row] + [3 + (row * n) % 250 for n in range(255)]} for row in range(16)]
     wide = {
