@@ -24,3 +24,7 @@ class InputError(LooptrainError):
 def cause_of(error: BaseException) -> str:
     """An exception's type and the start of its message, on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+class NotFiniteError(LooptrainError):
+    """The model's logits were NaN or infinite, so it has no answer."""
