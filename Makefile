@@ -28,7 +28,9 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 
-.PHONY: install demo test test-slow test-oldest lint
+CARD_TESTS := tests/gpu tests/simulated_gpu tests/test_recipes.py
+
+.PHONY: install demo test test-simulated test-h100 test-t4 test-slow test-oldest lint
 
 install: .venv/.looptrain
 
@@ -40,6 +42,14 @@ demo: .venv/.looptrain
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(MAKE) test-simulated
+
+# A simulated card changes its process for good, so each has its own, on one core.
+test-simulated: .venv/.dev
+	$(MAKE) -j 2 -k test-h100 test-t4
+
+test-h100 test-t4: test-%: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -o cache_dir=.pytest_cache/$* --simulate $* $(CARD_TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow

@@ -10,6 +10,65 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate",
+        choices=["h100", "t4"],
+        help="run only the tests that need a GPU, on this simulated card",
+    )
+
+
+def pytest_configure(config):
+    if name := config.getoption("simulate"):
+        from tests.simulated_gpu import install
+
+        install(name)
+
+
+def pytest_generate_tests(metafunc):
+    if "card" in metafunc.fixturenames:
+        from tests.gpu.card import present_card
+
+        if found := present_card(metafunc.config):
+            metafunc.parametrize("card", [found], ids=[found.name], indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A simulated card changes the whole process, so the tests that do not ask for a card stay out of it."""
+    if config.getoption("simulate"):
+        config.hook.pytest_deselected(items=[item for item in items if "card" not in item.fixturenames])
+        items[:] = [item for item in items if "card" in item.fixturenames]
+        return
+    has_none = {
+        item: "card" in item.fixturenames
+        and "card" not in getattr(getattr(item, "callspec", None), "params", ())
+        for item in items
+    }
+    config.hook.pytest_deselected(items=[item for item in items if has_none[item]])
+    items[:] = [item for item in items if not has_none[item]]
+    if has_none and not items:
+        raise pytest.UsageError("these tests need a GPU, and PyTorch finds none: add --simulate h100 or t4")
+
+
+@pytest.fixture(scope="session")
+def card(request):
+    """The real GPU, or the one that `--simulate` names. With neither, a test that asks for it is left out."""
+    from looptrain.runtime.gpu_driver import gpu_fault
+
+    assert gpu_fault() is None
+    return request.param
+
+
+@pytest.fixture
+def counts(card):
+    """The simulator's live counts. They last for the process, so a test looks at how they change."""
+    from tests.simulated_gpu import counts
+
+    if not card.simulated:
+        pytest.skip("only a simulated card keeps counts")
+    return counts
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["LOOPTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -24,6 +24,12 @@ def device(request):
 
 
 @pytest.fixture
+def ampere(card):
+    if not card.is_ampere:
+        pytest.skip("flash attention and bf16 need compute capability 8 or more")
+
+
+@pytest.fixture
 def flash_kernel(device):
     if device == "cpu":
         with flash_on_cpu():

@@ -1,0 +1,81 @@
+"""Device memory: which storages count as being on the card, and how much they take."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+from tests.simulated_gpu.state import card, counts, thread
+
+
+@dataclass(eq=False)
+class Block:
+    storage: weakref.ref
+    size: int
+    capture: object  # a weak reference to the capture that made it, if one did
+
+
+_blocks = {}
+
+
+def tensors(value):
+    """Every tensor in nested lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, torch.Tensor):
+                yield item
+            elif isinstance(item, (list, tuple, dict)):
+                yield from tensors(item)
+
+
+def storage(tensor):
+    with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) and not tensor.is_meta else None
+
+
+def block_of(tensor):
+    held = storage(tensor)
+    return None if held is None else _blocks.get(held._cdata)
+
+
+def on_device(tensor):
+    return block_of(tensor) is not None
+
+
+def on_host(tensor):
+    held = storage(tensor)
+    return held is not None and held._cdata not in _blocks
+
+
+def is_cuda(device):
+    return isinstance(device, int) or torch.device(device).type == "cuda"
+
+
+def allocate(tensor):
+    held = storage(tensor)
+    if held is None or held._cdata in _blocks:
+        return
+    size = 0 if tensor._python_dispatch else held.nbytes()  # a wrapper subclass has no values of its own
+    take(size)
+    key = held._cdata
+    reference = weakref.ref(held, lambda _, blocks=_blocks, free=release: free(blocks.pop(key).size))
+    _blocks[key] = Block(reference, size, thread.capture and weakref.ref(thread.capture))
+
+
+def take(size):
+    if size and counts.allocated + size > card.memory * card.fraction:
+        raise torch.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB (simulated)"
+        )
+    counts.allocated += size
+    counts.peak, counts.highest = max(counts.peak, counts.allocated), max(counts.highest, counts.allocated)
+    if thread.capture:
+        thread.capture.peak = max(thread.capture.peak, counts.allocated)
+
+
+def release(size, counts=counts):  # it is still called while the interpreter clears this module
+    counts.allocated -= size
