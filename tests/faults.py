@@ -19,7 +19,7 @@ import torch
 
 import looptrain
 from looptrain.checkpoint.save import CheckpointWriter
-from looptrain.inference import sampler
+from looptrain.inference.sampler import Sampler
 from looptrain.methods import METHODS
 from looptrain.model import assemble
 from looptrain.runtime.sharding import local_shard
@@ -104,13 +104,13 @@ def out_of_memory_unheard(step, on_rank):
 
 @contextmanager
 def around_decoding(wrap):
-    """`wrap(decode, prompts)` stands in for each batch that the sampler answers."""
-    own = sampler.decode
+    """`wrap(decode, requests)` stands in for each queue that the sampler answers."""
+    own = Sampler._answer
 
-    def decode(policy, prompts, *rest):
-        return wrap(lambda: own(policy, prompts, *rest), prompts)
+    def answer(*arguments):
+        return wrap(lambda: own(*arguments), arguments[-1])
 
-    with patch.object(sampler, "decode", decode):
+    with patch.object(Sampler, "_answer", answer):
         yield
 
 
@@ -183,15 +183,15 @@ def counting_compilations(file):
 
 @contextmanager
 def counting_gathers(file):
-    """Writes how often weights were gathered inside the sampler, and how many tokens it generated."""
-    counts = {"gathers": 0, "tokens": 0}
+    """Writes the collectives between a sampler's first token and its last, and how many it generated."""
+    counts = {"collectives": 0, "tokens": 0}
 
-    def counted(decode, prompts):
+    def counted(decode, _):
         with torch.profiler.profile() as profile:
-            output = decode()
-        counts["gathers"] += sum("_allgather_base" in event.name for event in profile.events())
-        counts["tokens"] += max(map(len, output))
-        return output
+            answers = decode()
+        counts["collectives"] += sum(event.name.startswith("c10d::") for event in profile.events())
+        counts["tokens"] += max(len(each.tokens) for each in answers)
+        return answers
 
     with around_decoding(counted):
         yield

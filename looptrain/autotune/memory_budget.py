@@ -17,6 +17,7 @@ from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
 from looptrain.data.example import Example
 from looptrain.errors import InputError, LooptrainError
+from looptrain.inference.cache_budget import CacheBudget
 from looptrain.model.policy import Policy
 from looptrain.runtime.device import Choice, configured
 from looptrain.runtime.memory import free_bytes, reclaim_memory
@@ -47,6 +48,8 @@ class MemoryBudget:
         self.budget = Budget(0, 0)
         self.is_recorded = False  # the budget comes from an earlier start on this hardware
         self.compile: bool | None = None  # whether compiling was faster; None unless it was timed
+        self._cache: CacheBudget | None = None
+        self._recorded_cache_bytes: int | None = None
         self.seconds_per_token = 0.0  # in the latest trial of the largest micro-batch
 
     @property
@@ -85,6 +88,16 @@ class MemoryBudget:
             for key, choice in found.items()
         }
 
+    def cache_budget(self) -> CacheBudget:
+        """The sampler's share. Its cache stays between steps only in memory that training leaves unused."""
+        policy, training = self._policy, self._training_bytes(with_gradients=True)
+        self._cache = cache = CacheBudget.for_device(policy.device, self._processes.is_sharded, training)
+        cache.limit, cache.on_shrink = self._recorded_cache_bytes or cache.limit, self.write_record
+        if cache.spare and not self._processes.is_sharded:
+            per_token = activation_bytes_per_token(policy, self._longest)
+            cache.spare = int(self._room() - self._activation_bytes(self.budget, per_token))
+        return cache
+
     def make_room(self, growth: float) -> None:
         """Lower the budget if activations this many times as large would not fit. A collective."""
         self._agree_on(self._estimated_to_fit(self.budget, growth))
@@ -122,6 +135,9 @@ class MemoryBudget:
     def shrink(self, failed_tokens: int) -> None:
         """Lower the budget after running out of memory. With other ranks no retry can work: it raises."""
         self._policy.zero_grad()
+        if self._cache:
+            self._cache.spare = 0
+            self._cache.release()
         reclaim_memory(self._policy.device)
         # Start from the size that failed. The budget may be far above it, and would take many steps down.
         tokens = min(self.budget.tokens, max(failed_tokens, self._longest_tokens))
@@ -137,7 +153,8 @@ class MemoryBudget:
         warn(f"out of memory: the step is repeated in {setting}.")
 
     def write_record(self, after_failure: bool = False) -> None:
-        record = MemoryRecord(self.budget, self.compile, self._measured, after_failure)
+        cache_bytes = self._cache.limit if self._cache else self._recorded_cache_bytes
+        record = MemoryRecord(self.budget, self.compile, self._measured, after_failure, cache_bytes)
         write_record(self._record_path, self._conditions(), record)
 
     def _adopt_records(self, resuming: bool) -> Budget | None:
@@ -149,6 +166,7 @@ class MemoryBudget:
         records = [record for record in self._processes.all_gather(own) if record]
         self.is_recorded = bool(records)
         self.compile = next((record.compile for record in records if record.compile is not None), None)
+        self._recorded_cache_bytes = own.cache_bytes if own else None
         self._measured = any(record.measured for record in records)
         return _smallest([record.budget for record in records]) if records else None
 
@@ -184,14 +202,21 @@ class MemoryBudget:
     def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
         """Lower a budget until it should fit. A trial is not enough: a CPU process is killed, not refused."""
         per_token = growth * activation_bytes_per_token(self._policy, self._longest)
-        room = _USABLE_SHARE * free_bytes(self._policy.device) - self._training_bytes(with_gradients=True)
+        room = self._room()
         while True:
-            # Two layers more than are kept: one is being recomputed, and the inputs of all are stored.
-            kept_share = min(1, (self._layers - budget.recomputed_layers + 2) / (self._layers or 1))
-            fits = max(budget.tokens, self._longest_tokens) * per_token * kept_share <= room
+            fits = self._activation_bytes(budget, per_token) <= room
             if fits or (smaller := self._next_smaller(budget, at_start=True)) is None:
                 return budget
             budget = smaller
+
+    def _room(self) -> float:
+        """The bytes that activations may take."""
+        return _USABLE_SHARE * free_bytes(self._policy.device) - self._training_bytes(with_gradients=True)
+
+    def _activation_bytes(self, budget: Budget, per_token: float) -> float:
+        # Two layers more than are kept: one is being recomputed, and the inputs of all are stored.
+        kept_share = min(1, (self._layers - budget.recomputed_layers + 2) / (self._layers or 1))
+        return max(budget.tokens, self._longest_tokens) * per_token * kept_share
 
     def _training_bytes(self, with_gradients: bool) -> int:
         """What training will allocate besides activations: the optimizer's state, and DDP's buckets."""

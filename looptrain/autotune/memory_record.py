@@ -20,6 +20,7 @@ class MemoryRecord:
     compile: bool | None = None  # whether compiling was faster; None unless it was timed
     measured: bool = False  # the settings come from timing trials
     after_failure: bool = False  # memory ran out with a larger budget
+    cache_bytes: int | None = None  # the most that the sampler's cache may take
 
 
 def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
@@ -27,9 +28,8 @@ def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = read_json(path)
         if stored["for"] == conditions:
-            flags = {
-                name: stored[name] for name in ("compile", "measured", "after_failure") if name in stored
-            }
+            names = "compile", "measured", "after_failure", "cache_bytes"
+            flags = {name: stored[name] for name in names if name in stored}
             # A run from a release that never compiled by itself goes on as it began.
             return MemoryRecord(Budget(**stored["budget"]), **{"compile": False} | flags)
     return None

@@ -7,9 +7,9 @@ from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import Layout
 from looptrain.batching.tree import input_tokens
 from looptrain.data.example import Example
-from looptrain.kernels.attention.flash import KEYS_PER_NODE
+from looptrain.kernels.attention.varlen import KEYS_PER_NODE
 from looptrain.kernels.four_bit import FourBitTensor
-from looptrain.model.policy import FLASH, Policy
+from looptrain.model.policy import ATTENTION_KERNELS, Policy
 from looptrain.runtime.device import now
 from looptrain.runtime.memory import is_out_of_memory
 
@@ -50,8 +50,8 @@ def largest_batch(
     lengths = [length] * copies + ([rest] if rest and layout.packing != "padded" else [])
     vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     rows = [(longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
-    if FLASH in policy.paths:
-        # The flash kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
+    if ATTENTION_KERNELS.keys() & policy.paths:
+        # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
         branches = range(1, KEYS_PER_NODE * sum(lengths) // length + 2)
         rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
     return collate([Example(row, np.arange(len(row)) > 0) for row in rows], layout.packing)

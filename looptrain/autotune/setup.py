@@ -17,7 +17,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
 from looptrain.kernels.recurrence import fla
-from looptrain.model.policy import FLASH, Policy
+from looptrain.model.policy import ATTENTION_KERNELS, Policy
 from looptrain.model.probes import choose_paths, compilation_fault
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
@@ -75,9 +75,10 @@ def set_up(
     policy.tree_attention.kinds.clear()
     fitted = memory.choose(first_step, resuming=resumed_at is not None)
     # The probes ran without dropout. The memory trials were the first to show the kernel that training takes.
-    if FLASH in policy.paths and all(kind.kernel != "flash" for kind in policy.tree_attention.kinds):
-        probed = replace(probed, faults=probed.faults | {FLASH: "the model has attention dropout"})
-        policy.use_paths([path for path in policy.paths if path != FLASH])
+    for path, kernel in ATTENTION_KERNELS.items():
+        if path in policy.paths and all(kind.kernel != kernel for kind in policy.tree_attention.kinds):
+            probed = replace(probed, faults=probed.faults | {path: "the model has attention dropout"})
+            policy.use_paths([other for other in policy.paths if other != path])
 
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
     steps_left = plan.total_steps - (resumed_at or 0)

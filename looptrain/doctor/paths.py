@@ -16,7 +16,7 @@ from looptrain.config.schema import TrainConfig
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.inference.probe import sampler_fault
+from looptrain.inference.probe import probe_sampler
 from looptrain.kernels import loss
 from looptrain.kernels.attention import flash
 from looptrain.kernels.attention.probe import kernel_fault
@@ -122,7 +122,9 @@ class Paths:
             policy = self._policy(architecture)
             policy.packing = "tree"
             policy.use_paths(policy.possible_paths())
-            if fault := sampler_fault(policy, prefix_tokens=64):  # so that the rows cross a window of 70
+            if fault := probe_sampler(
+                policy, False, prefix_tokens=64
+            ).fault:  # so that the rows cross a window of 70
                 raise Failed(f"on {architecture}, {fault}")
         return "matches `generate`, with a sliding window, attention sinks, experts and a hybrid"
 

@@ -1,7 +1,7 @@
 """The model's own `generate`: the reference for the sampler's probe, and its fallback."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,46 +10,64 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from looptrain.errors import InputError, cause_of
-from looptrain.inference.sampling import Choose
+from looptrain.inference.sampling import Answer, Choose, Request
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.torch_settings import without_cudnn_attention
 
 
 @torch.no_grad()
 def generate(
-    model: Any, prompts: Sequence[list[int]], rooms: Sequence[int], stop_ids: list[int], choose: Choose
-) -> list[list[int]]:
-    """As `decode`. `generate` has one limit for a whole batch, so each size of room gets a call."""
-    answers: dict[int, list[int]] = {}
-    for room in sorted(set(rooms)):
-        rows = [row for row, own in enumerate(rooms) if own == room]
-        answers |= zip(rows, _generate(model, prompts, rows, room, stop_ids, choose), strict=True)
-    return [_until_stop(answers[row], stop_ids) for row in range(len(prompts))]
+    model: Any,
+    requests: Sequence[Request],
+    stop_ids: list[int],
+    choose: Choose,
+    on_token: Callable[[int], None] | None = None,
+) -> list[Answer]:
+    """Answer a batch of requests. `generate` has one limit for all, so each size of room gets a call."""
+    answers: dict[int, Answer] = {}
+    for room in sorted({each.room for each in requests}):
+        rows = [row for row, each in enumerate(requests) if each.room == room]
+        batch = [requests[row] for row in rows]
+        answers |= zip(rows, _generate(model, batch, stop_ids, choose, on_token), strict=True)
+    return [answers[row] for row in range(len(requests))]
 
 
 def _generate(
-    model: Any, prompts: Sequence[list[int]], rows: list[int], room: int, stop_ids: list[int], choose: Choose
-) -> list[list[int]]:
-    width = max(len(prompts[row]) for row in rows)
-    padded = [[0] * (width - len(prompts[row])) + prompts[row] for row in rows]
-    attention_mask = [[0] * (width - len(prompts[row])) + [1] * len(prompts[row]) for row in rows]
+    model: Any,
+    requests: list[Request],
+    stop_ids: list[int],
+    choose: Choose,
+    on_token: Callable[[int], None] | None,
+) -> list[Answer]:
+    prompts, rooms, keys = zip(*requests, strict=True)
+    width = max(map(len, prompts))
+    padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    noise_keys, last_positions = torch.tensor(
+        [keys, [len(each) - 1 for each in prompts]], device=model.device
+    )
+    log_probs: list[Tensor] = []
 
-    def leave_only_the_chosen(input_ids: Tensor, logits: Tensor) -> Tensor:
-        chosen = choose(logits, rows, input_ids.shape[1] - width)
+    def leave_only_the_chosen(_: Tensor, logits: Tensor) -> Tensor:
+        chosen, of_chosen = choose(logits, noise_keys, last_positions + len(log_probs))
+        log_probs.append(of_chosen)
+        if on_token and not of_chosen[0].isnan():
+            on_token(int(chosen[0]))
         return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
 
     with without_cudnn_attention(), _without_own_settings(model), _explaining_failure(model):
         output = model.generate(
             input_ids=torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(attention_mask, device=model.device),
-            max_new_tokens=room,
+            max_new_tokens=rooms[0],
             do_sample=False,
             logits_processor=LogitsProcessorList([leave_only_the_chosen]),
             eos_token_id=stop_ids or None,
             pad_token_id=stop_ids[0] if stop_ids else 0,
             use_cache=True,
         )
-    return list(output[:, width:].tolist())
+    rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
+    return [_until_stop(*row, stop_ids) for row in rows]
 
 
 @contextmanager
@@ -76,6 +94,6 @@ def _explaining_failure(model: Any) -> Iterator[None]:
         ) from None
 
 
-def _until_stop(tokens: list[int], stop_token_ids: list[int]) -> list[int]:
-    end = next((index + 1 for index, token in enumerate(tokens) if token in stop_token_ids), len(tokens))
-    return tokens[:end]
+def _until_stop(tokens: list[int], log_probs: list[float], stop_ids: list[int]) -> Answer:
+    end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+    return Answer(tokens[:end], log_probs[:end])

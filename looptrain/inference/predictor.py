@@ -48,7 +48,7 @@ class Predictor:
 
     @property
     def rows_at_once(self) -> int:
-        return self.sampler.max_rows * self.sampler.processes.world_size
+        return self.sampler.prompts_at_once
 
     def predict(self, records: Sequence[Record], first_row: int, decoding: Decoding) -> list[Prediction]:
         """A prediction for each record, on every rank. A collective."""

@@ -12,12 +12,12 @@ from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.saved_template import saved_template
 from looptrain.inference.probe import SAMPLER, probed_sampler
-from looptrain.inference.sampler import Sampler
+from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.model.base import Base, find_base
 from looptrain.model.identity import IDENTITY, changes_since
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
-from looptrain.model.policy import FLA, Policy
+from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
@@ -111,13 +111,17 @@ def load_result(
 def inference_sampler(model: Any, processes: Processes, stop_ids: list[int], tree: bool = True) -> Sampler:
     """A sampler for a model that is not trained. Its probe alone checks the paths, with no backward pass."""
     policy = Policy(model, model.dtype, model.device).eval()
-    if tree:
-        with suppress(
-            Exception
-        ):  # without the chunked loss the head runs on every token, which is only slower
-            policy.packing = "tree"
-            policy.use_paths([path for path in policy.possible_paths() if path != FLA])
-    sampler = probed_sampler(policy, processes, stop_ids)
+    wanted = [path for path in policy.possible_paths() if path != FLA]
+    # Without the fast paths, the tree is still much faster than `generate`.
+    for paths in wanted, [CHUNKED_LOSS]:
+        if tree:
+            with suppress(Exception):  # without the chunked loss, the head runs on every token
+                policy.packing = "tree"
+                policy.use_paths(paths)
+        if not (sampler := probed_sampler(policy, processes, stop_ids)).fault:
+            break
+    if sampler.graph_fault:
+        warn(f"{GRAPHS} is off, so answers may be slower: {sampler.graph_fault}.")
     if sampler.fault:
         policy.packing = "padded"
         policy.use_paths([])

@@ -1,45 +1,51 @@
-"""The sampler: answers to any number of prompts, in batches that the ranks share."""
+"""The sampler: answers to any number of prompts, which the ranks share."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from os.path import commonprefix
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from looptrain.errors import InputError
-from looptrain.inference.decode import decode
+from looptrain.errors import InputError, NotFiniteError
+from looptrain.inference.cache_budget import MAX_ROWS, CacheBudget, estimated_row_size
+from looptrain.inference.decode import MAX_READ_TOKENS
 from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY, Sampling, Seed
-from looptrain.kernels.attention.block_kernels import KERNELS
+from looptrain.inference.sampling import GREEDY, Answer, Request, Sampling, Seed, noise_key
+from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.policy import Policy
+from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.retry_smaller import retry_smaller
 from looptrain.runtime.sharding import staying_gathered
+from looptrain.terminal import warn
 
-# For one batch. They do not follow the free memory, so that a run's batches are the same at every start.
-_MAX_ROWS, _MAX_CACHE_BYTES, _MAX_READ_TOKENS = 64, 3 * 2**29, 8192
-_TIMES_ON_CUDA = 4
+GRAPHS = "decoding by CUDA graphs"
+_QUEUED_BATCHES = 4  # a rank's queue is this many times its rows; a stop is looked for between queues
 _SHORT, _LONG, _CROSSING = range(3)  # where an answer lies beside the length at which `longrope` switches
+OnToken = Callable[[int], None] | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampler:
     """Build it with `probed_sampler`."""
 
     policy: Policy
     processes: Processes
     stop_ids: list[int]
+    budget: CacheBudget
     fault: str | None = None  # why the model's own `generate` answers in place of the fast path
+    row_size: RowSize | None = None  # as the probe measured it
+    use_graphs: bool = False
+    graph_fault: str | None = None  # why graphs are off, where they were tried
 
     @property
-    def max_rows(self) -> int:
-        """The most prompts that one rank answers at once."""
-        return _MAX_ROWS * self._scale
+    def prompts_at_once(self) -> int:
+        """How many prompts keep every rank's rows filled."""
+        return _QUEUED_BATCHES * MAX_ROWS[self.policy.device.type] * self.processes.world_size
 
     def fits(self, prompt: Sequence[int]) -> bool:
         """Whether the prompt leaves room for an answer."""
@@ -53,7 +59,11 @@ class Sampler:
             )
         return min(max_new_tokens, self.positions - len(prompt))
 
-    def answer(
+    def answer(self, *arguments: Any, **options: Any) -> list[list[int]]:
+        """As `sample`, with the tokens alone."""
+        return [each.tokens for each in self.sample(*arguments, **options)]
+
+    def sample(
         self,
         prompts: Sequence[list[int]],
         max_new_tokens: int,
@@ -61,124 +71,132 @@ class Sampler:
         seeds: Sequence[Seed] = (),
         *,
         remedy: str = "Lower --max-new-tokens.",
-        on_token: Callable[[int], None] | None = None,
+        on_token: OnToken = None,
         before_batch: Callable[[], None] = lambda: None,
-        on_choice: Callable[[Tensor, Tensor, list[int], int], None] | None = None,
-    ) -> list[list[int]]:
-        """Every prompt's answer on every rank, with its stop token if it reached one. A collective.
+    ) -> list[Answer]:
+        """Every prompt's answer, on every rank. A collective.
 
         `remedy` is the advice if memory runs out. `on_token` sees a single prompt's answer as it grows.
-        `on_choice` sees this rank's logits and tokens, with their prompts' indices and their position.
         """
         if not prompts:
             return []
         policy, processes = self.policy, self.processes
+        keys = map(noise_key, seeds) if sampling.temperature else [0] * len(prompts)
         rooms = [self.room(prompt, max_new_tokens) for prompt in prompts]
-        choose = sampling.chooser(seeds)
+        requests = [Request(*each) for each in zip(prompts, rooms, keys, strict=True)]
+        answers: dict[int, Answer] = {}
 
-        def answer_batch(batch: Sequence[int]) -> list[list[int]]:
-            def choose_in_batch(logits: Tensor, rows: list[int], position: int) -> Tensor:
-                tokens = choose(logits, indices := [batch[row] for row in rows], position)
-                if on_choice:
-                    on_choice(logits, tokens, indices, position)
-                if on_token:
-                    on_token(int(tokens[0]))
-                return tokens
+        def answer_queue(indices: Sequence[int], is_alone: bool, model: Any) -> None:
+            answer_batch = partial(self._answer, model, sampling, on_token)
+            with nullcontext() if is_alone else self._in_step_with_other_ranks(model):
+                for batch in self._batches({index: requests[index] for index in indices}):
+                    found = retry_smaller(answer_batch, [requests[at] for at in batch], processes, remedy)
+                    answers.update(zip(batch, found, strict=True))
 
-            def work(model: Any) -> list[list[int]]:
-                own = [prompts[index] for index in batch], [rooms[index] for index in batch]
-                with self._in_step_with_other_ranks(model):
-                    if self.fault or _CROSSING in map(self._rope_side, *own):
-                        return generate(model, *own, self.stop_ids, choose_in_batch)
-                    return decode(policy, *own, self.stop_ids, choose_in_batch) if batch else []
-
-            return policy.call_model(work)
-
-        batches = self._batches(prompts, rooms)
         model_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
-        answers: dict[int, list[int]] = {}
-        with staying_gathered(policy.layers.modules, model_bytes, policy.device, processes.any_rank):
-            for start in range(0, len(batches), processes.world_size):
+        with staying_gathered(policy.layers.modules, model_bytes, policy.device, processes.any_rank) as alone:
+            for queue in self._own_queues(requests):
                 before_batch()
-                batch = batches[start + processes.rank] if start + processes.rank < len(batches) else []
-                answers |= zip(batch, retry_smaller(answer_batch, batch, processes, remedy), strict=True)
+                policy.call_model(partial(answer_queue, queue, alone))
         for of_rank in processes.all_gather(answers):
             answers |= of_rank
+        if any(math.isnan(value) for each in answers.values() for value in each.log_probs):
+            raise _not_finite(policy.dtype)
         return [answers[index] for index in range(len(prompts))]
 
     @cached_property
     def positions(self) -> int:
         return getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
+    def _own_queues(self, requests: list[Request]) -> list[list[int]]:
+        """This rank's share of the requests. They are sorted by prefix, or for `generate` by length."""
+        ranks, total = self.processes.world_size, len(requests)
+        prompts = [each.prompt for each in requests]
+        order = sorted(range(total), key=lambda at: (len(prompts[at]) if self.fault else 0, prompts[at]))
+        count = math.ceil(total / self.prompts_at_once) * ranks
+        starts = [math.ceil(total * number / count) for number in range(count + 1)]
+        return [order[starts[at] : starts[at + 1]] for at in range(self.processes.rank, count, ranks)]
+
+    def _batches(self, requests: dict[int, Request]) -> Iterator[list[int]]:
+        """The indices of the requests that can share a cache."""
+        sides = {index: self._rope_side(request) for index, request in requests.items()}
+        for side, of_side in groupby(sorted(requests, key=sides.__getitem__), sides.__getitem__):
+            left = list(of_side)
+            while left:
+                batch = left[:1] if side == _CROSSING else self._next_batch({at: requests[at] for at in left})
+                yield batch
+                left = sorted(set(left) - set(batch), key=left.index)
+
+    def _next_batch(self, requests: dict[int, Request]) -> list[int]:
+        """Every row is as wide as the longest. Where that costs rows, the long requests go by themselves."""
+        lengths = {index: len(each.prompt) + each.room for index, each in requests.items()}
+        rows, longest = self._shape([*requests.values()]).rows, max(lengths.values())
+        is_short_of_memory = 2 * rows <= min(len(requests), MAX_ROWS[self.policy.device.type])
+        batch = [index for index in requests if 2 * lengths[index] > longest or not is_short_of_memory]
+        if not self.fault:
+            return batch
+        # `generate` has no queue, and reads its padded prompts in one pass.
+        return batch[: min(rows, max(1, MAX_READ_TOKENS // max(len(requests[at].prompt) for at in batch)))]
+
+    def _shape(self, requests: Sequence[Request]) -> CacheShape:
+        return self.budget.shape_for(requests, self._size, MAX_ROWS[self.policy.device.type], not self.fault)
+
     @property
-    def _scale(self) -> int:
-        """A GPU takes larger batches, except under FSDP, where one that is too large cannot be repeated."""
-        return _TIMES_ON_CUDA if self.policy.device.type == "cuda" and not self.processes.is_sharded else 1
+    def _size(self) -> RowSize:
+        return self.row_size or estimated_row_size(self.policy)
 
-    @cached_property
-    def _cache_bytes_a_token(self) -> int:
-        """From the config, and too high for a model in which not every layer has full attention."""
-        text = self.policy.model.config.get_text_config()
-        heads = getattr(text, "num_attention_heads", None) or 1
-        width = self.policy.model.get_input_embeddings().weight.shape[1]
-        shares = getattr(text, "num_key_value_heads", None)
-        kept = width * shares // heads if isinstance(shares, int) and isinstance(heads, int) else width
-        itemsize = KERNELS["matmul"].dtype(self.policy.dtype).itemsize
-        return int(2 * max(len(self.policy.layers.modules), 1) * kept * itemsize)
+    def _answer(
+        self, model: Any, sampling: Sampling, on_token: OnToken, requests: Sequence[Request]
+    ) -> list[Answer]:
+        shape = self._shape(requests)
+        try:
+            if self.fault or self._rope_side(requests[0]) == _CROSSING:
+                return generate(model, requests, self.stop_ids, sampling, on_token)
+            decoder = self.budget.decoder(self.policy, shape, self._size, self.use_graphs)
+            answers = decoder.run(requests, shape.rows, self.stop_ids, sampling, on_token)
+        except BaseException as error:
+            self.budget.release()
+            if is_out_of_memory(error) and shape.rows > 1:
+                self.budget.shrink(self._size.bytes_for(shape))
+            raise
+        if decoder.graphs and decoder.graphs.fault:
+            self.use_graphs, self.graph_fault = False, decoder.graphs.fault
+            self.budget.release()
+            warn(f"{GRAPHS} is off, so answers may be slower: {self.graph_fault}.")
+        elif any(math.isnan(each.log_probs[-1]) for each in answers):
+            self.budget.release()  # or the NaN in its cache would reach later answers
+        return answers
 
-    def _rope_side(self, prompt: list[int], room: int) -> int:
+    def _rope_side(self, request: Request) -> int:
         """`longrope` rotates a whole pass by its highest position, so the two sides never share a batch.
 
         Where an answer crosses the switch, its cached keys go stale, which only `generate` mends.
         """
         rope = getattr(self.policy.model.config.get_text_config(), "rope_parameters", None) or {}
         switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
-        return _LONG if len(prompt) > switch else _CROSSING if len(prompt) + room - 1 > switch else _SHORT
-
-    def _batches(self, prompts: Sequence[list[int]], rooms: list[int]) -> list[list[int]]:
-        """The prompts' indices in batches: by common prefixes, or by length for `generate`, which pads."""
-        sides, room = list(map(self._rope_side, prompts, rooms)), max(rooms)
-        order = sorted(
-            range(len(prompts)),
-            key=lambda at: (sides[at], len(prompts[at]) if self.fault else 0, prompts[at]),
-        )
-        count = (
-            math.ceil(len(prompts) / self.max_rows / self.processes.world_size) * self.processes.world_size
-        )
-        batches: list[list[int]] = []
-        read = longest = 0
-        for index in order:
-            prompt, batch = prompts[index], batches[-1] if batches else []
-            with_first, with_last = (
-                _common_length(prompt, prompts[batch[at]]) if batch and not self.fault else 0
-                for at in (0, -1)
-            )
-            read, longest = read + len(prompt) - with_last, max(longest, len(prompt))
-            cached = (len(batch) + 1) * (longest - with_first + room) * self._cache_bytes_a_token
-            is_full = read > _MAX_READ_TOKENS * self._scale or cached > _MAX_CACHE_BYTES * self._scale
-            may_join = batch and sides[batch[0]] == sides[index] != _CROSSING
-            if not may_join or is_full or len(batch) >= len(prompts) / count:
-                batches.append([])
-                read = longest = len(prompt)
-            batches[-1].append(index)
-        return batches
+        length = len(request.prompt)
+        return _LONG if length > switch else _CROSSING if length + request.room - 1 > switch else _SHORT
 
     @contextmanager
     def _in_step_with_other_ranks(self, model: Any) -> Iterator[None]:
-        """FSDP needs every rank in each forward pass, so one that is done goes on with a dummy token."""
-        any_rank, layers = self.processes.any_rank, self.policy.layers.modules
-        if not (self.processes.is_sharded and layers):
-            yield
-            return
+        """Sharded layers need every rank in each pass, so a rank that is done goes on with a dummy token."""
+        any_rank = self.processes.any_rank
 
         def announce_a_pass(*_: Any) -> None:
             any_rank(True)
 
-        with layers[0].register_forward_pre_hook(announce_a_pass, prepend=True):
+        with self.policy.layers.modules[0].register_forward_pre_hook(announce_a_pass, prepend=True):
             yield
         while any_rank(False):
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.policy.device), use_cache=False)
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    return len(commonprefix([first, second]))
+def _not_finite(dtype: torch.dtype) -> NotFiniteError:
+    cause = (
+        'It overflows in fp16: set train.precision = "fp32".'
+        if dtype == torch.float16
+        else "Its weights may be damaged, or training diverged: try a lower train.learning_rate."
+    )
+    error = NotFiniteError(f"The model's logits are NaN or infinite, so it has no answer. {cause}")
+    error.on_every_rank = True
+    return error

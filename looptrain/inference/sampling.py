@@ -1,26 +1,46 @@
-"""Choosing each row's next token: the likeliest, or a draw that depends on the row's own seed alone."""
+"""Choosing each row's next token: the likeliest, or a draw that depends on its seed and position alone."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
 from looptrain.errors import InputError
 
 Seed = Sequence[int]
-# Takes the logits as [rows, vocabulary], the prompt that each row answers, and how many tokens the answers
-# have so far. Gives a token for each row.
-Choose = Callable[[Tensor, list[int], int], Tensor]
+# Takes the logits as [rows, vocabulary], and each row's noise key and the position of its last token. Gives
+# each row's next token, and its log-probability. It runs inside a CUDA graph, so it must stay on the device.
+Choose = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# SplitMix64's constants, as the signed integers that a tensor holds.
+_INCREMENT, _FIRST_FACTOR, _SECOND_FACTOR = (
+    each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+_UNIFORM_BITS = 23  # with half a step added, fp32 still holds them exactly
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    room: int  # the most tokens that its answer may have
+    key: int = 0  # of its noise
+
+
+class Answer(NamedTuple):
+    tokens: list[int]  # with the stop token, if it reached one
+    log_probs: list[float]  # with which each was chosen; NaN where the logits were not finite
+
+
+def noise_key(seed: Seed) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)[0])
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy. The model's own generation config plays no part."""
+    """A `Choose`. A temperature of 0 is greedy. The model's own generation config plays no part."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
@@ -32,15 +52,22 @@ class Sampling:
         if not self.temperature and (self.top_k or self.top_p < 1):
             raise InputError("Top-k and top-p do nothing in greedy decoding. Give a temperature above 0 too.")
 
-    def chooser(self, seeds: Sequence[Seed]) -> Choose:
-        """`seeds` has one for each prompt. Greedy decoding needs none."""
+    def __call__(self, logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Choose a block of tokens, and then a token in it. That takes little noise, and few passes.
 
-        def choose(logits: Tensor, rows: list[int], position: int) -> Tensor:
-            if not self.temperature:
-                return logits.argmax(-1)
-            return _draw(self._filtered(logits / self.temperature), [(*seeds[row], position) for row in rows])
-
-        return choose
+        A draw is the largest score once Gumbel noise is added, so rounding changes it only in a near tie.
+        """
+        if self.temperature:
+            logits = self._filtered(logits if self.temperature == 1 else logits / self.temperature)
+        width = math.isqrt(logits.shape[1] - 1) + 1
+        blocks = F.pad(logits, (0, width**2 - logits.shape[1]), value=-math.inf).view(-1, width, width)
+        of_blocks = blocks.logsumexp(-1) if self.temperature else blocks.amax(-1)
+        noise = gumbel_noise(keys, positions, 2 * width).chunk(2, 1) if self.temperature else (0, 0)
+        block = (of_blocks + noise[0]).argmax(-1, keepdim=True)
+        inside = blocks.take_along_dim(block[..., None], 1)[:, 0]
+        place = (inside + noise[1]).argmax(-1, keepdim=True)
+        total = of_blocks.logsumexp(-1) if self.temperature else of_blocks.amax(-1)
+        return (block * width + place)[:, 0], inside.gather(1, place)[:, 0] - total
 
     def _filtered(self, logits: Tensor) -> Tensor:
         """Rule out all but the `top_k` likeliest, then all but the fewest that hold `top_p` of those."""
@@ -55,15 +82,15 @@ class Sampling:
 GREEDY = Sampling()
 
 
-def _draw(logits: Tensor, seeds: list[Seed]) -> Tensor:
-    """Draw from each row's softmax: the largest logit, once Gumbel noise is added.
+def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
+    """[rows, count]. It is a hash of integers, so it has no state and is the same on every device."""
+    numbers = positions[:, None] * count + torch.arange(count, device=keys.device)
+    bits = keys[:, None] + numbers * _INCREMENT
+    bits = (bits ^ _top_bits(bits, 34)) * _FIRST_FACTOR
+    bits = (bits ^ _top_bits(bits, 37)) * _SECOND_FACTOR
+    uniform = (_top_bits(bits, _UNIFORM_BITS).float() + 0.5) / 2**_UNIFORM_BITS
+    return -(-uniform.log()).log()
 
-    Rounding changes such a draw only in a near tie. Drawing a block of tokens first, and then a token in it,
-    takes so little noise that the host can make it, and so it is the same on every device.
-    """
-    width = math.isqrt(logits.shape[1] - 1) + 1
-    blocks = F.pad(logits, (0, width**2 - logits.shape[1]), value=-math.inf).view(-1, width, width)
-    drawn = np.stack([np.random.default_rng(seed).gumbel(size=(2, width)) for seed in seeds])
-    noise = to_device(torch.from_numpy(drawn).float(), logits.device)
-    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
-    return block * width + (blocks.take_along_dim(block[:, None, None], 1)[:, 0] + noise[:, 1]).argmax(-1)
+
+def _top_bits(integers: Tensor, count: int) -> Tensor:
+    return (integers >> (64 - count)) & (2**count - 1)  # the mask removes the copies of the sign

@@ -5,15 +5,24 @@ gradient of a compiled autograd function that works in place.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from looptrain.kernels.activations import ACTIVATIONS, GELU, Activation, activation_of
 from looptrain.kernels.fused_experts import experts_forward, is_fusable_experts
-from looptrain.kernels.fused_lora import has_dropout, is_plain_lora, lora_forward, mlp_forward
+from looptrain.kernels.fused_lora import (
+    can_join,
+    compute_ahead,
+    forget_computed,
+    is_plain_lora,
+    lora_forward,
+    mlp_forward,
+)
+from looptrain.kernels.norm import rms_norm, weight_offset
 
 FUSED_EXPERTS = "fused experts"
 
@@ -46,74 +55,107 @@ def _own_class(module: nn.Module) -> Any:
     return getattr(type(module), "_unfused_class", type(module))
 
 
-def _is_usual_norm(module: Any) -> bool:
-    named = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
-    return named and getattr(module, "weight", None) is not None and module.weight.ndim == 1
+def joined_layers(model: nn.Module) -> list[tuple[Any, ...]]:
+    """The LoRA layers that run fused at present, in the groups in which they are computed."""
+    groups: list[tuple[Any, ...]] = []
+    for module in model.modules():
+        if type(module).forward is _attention_forward:
+            groups.append(_projections(module))
+        elif type(module).forward is mlp_forward:
+            groups += [(module.gate_proj, module.up_proj), (module.down_proj,)]
+    joined = {layer for group in groups for layer in group}
+    fused = (each for each in model.modules() if type(each).forward is lora_forward)
+    return groups + [(layer,) for layer in fused if layer not in joined]
+
+
+def _is_norm(offset: int, module: Any) -> bool:
+    return weight_offset(module, _own_class(module)) == offset
 
 
 def _norm_forward(module: Any, inputs: Tensor) -> Tensor:
-    """RMSNorm that saves its input for backward in the input's dtype, and not as an fp32 copy."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
-    output: Tensor = module.weight * _Normalize.apply(inputs, module.variance_epsilon)
-    return output
+    return rms_norm(module, inputs, offset=0)
 
 
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, epsilon: float) -> Tensor:
-        exact = inputs.to(torch.float32, copy=True)
-        factor = exact.norm(dim=-1, keepdim=True).square_().div_(exact.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, factor)
-        return exact.mul_(factor).to(inputs.dtype)
+def _offset_norm_forward(module: Any, inputs: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _own_class(module).forward(module, inputs)
+    return rms_norm(module, inputs, offset=1)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, factor = ctx.saved_tensors
-        exact, grad = inputs.float(), grads[0].to(torch.float32, copy=True)
-        along = (grad * exact).mean(-1, keepdim=True).mul_(factor.square())
-        return grad.addcmul_(exact, along, value=-1).mul_(factor).to(inputs.dtype), None
+
+def _projections(attention: Any) -> tuple[Any, ...]:
+    """Those of the query, key and value layers that have an adapter."""
+    layers = (attention._modules.get(name) for name in ("q_proj", "k_proj", "v_proj"))
+    return tuple(layer for layer in layers if isinstance(layer, LoraLayer))
+
+
+def _is_adapted_attention(module: Any) -> bool:
+    layers = _projections(module)
+    borrows_keys = getattr(module, "is_kv_shared_layer", False)
+    return len(layers) > 1 and can_join(layers) and not borrows_keys
+
+
+def _attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's own attention layer, with its queries, keys and values computed together beforehand."""
+    if torch.compiler.is_compiling():
+        return _own_class(module).forward(module, *args, **kwargs)
+    layers = _projections(module)
+    if not layers[0].disable_adapters:
+        compute_ahead(layers, args[0] if args else kwargs["hidden_states"])
+    try:
+        return _own_class(module).forward(module, *args, **kwargs)
+    finally:
+        forget_computed(layers)
 
 
 def _is_gated_mlp(module: Any) -> bool:
     # Only a `forward` that uses just these names qualifies. Another may clamp, which a probe could miss.
     parts = set(getattr(getattr(_own_class(module).forward, "__code__", None), "co_names", ()))
-    return parts == {"gate_proj", "up_proj", "down_proj", "act_fn"} and "SiLU" in type(module.act_fn).__name__
+    is_usual = parts == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    return is_usual and type(module.act_fn).__name__ in ACTIVATIONS
 
 
 def _is_adapted_mlp(module: Any) -> bool:
-    layers = (module.gate_proj, module.up_proj, module.down_proj) if _is_gated_mlp(module) else ()
-    return bool(layers) and all(is_plain_lora(layer) and not has_dropout(layer) for layer in layers)
+    return (
+        _is_gated_mlp(module)
+        and can_join([module.gate_proj, module.up_proj])
+        and can_join([module.down_proj])
+    )
 
 
 def _gate_forward(module: Any, inputs: Tensor) -> Tensor:
     """A gated MLP that computes its activation again in backward, and so saves one wide tensor less."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
-    output: Tensor = module.down_proj(_Gate.apply(module.gate_proj(inputs), module.up_proj(inputs)))
+    gated = _Gate.apply(module.gate_proj(inputs), module.up_proj(inputs), activation_of(module))
+    output: Tensor = module.down_proj(gated)
     return output
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return activation.forward(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grads[0] * up, gate), F.silu(gate).mul_(grads[0])
+        return ctx.activation.backward(grads[0] * up, gate), ctx.activation.forward(gate).mul_(grads[0]), None
 
 
 def _gelu_forward(module: Any, inputs: Tensor) -> Tensor:
     """GELU's tanh form as one kernel. GPT-2 and Phi write it as eight operations."""
-    return F.gelu(inputs, approximate="tanh")
+    return GELU.forward(inputs)
 
 
 FUSIONS = {
     "fused LoRA": Fusion(is_plain_lora, lora_forward),
-    "fused norm": Fusion(_is_usual_norm, _norm_forward),
+    "joined projections": Fusion(_is_adapted_attention, _attention_forward),
+    "fused norm": Fusion(partial(_is_norm, 0), _norm_forward),
+    "fused offset norm": Fusion(partial(_is_norm, 1), _offset_norm_forward),
     "fused gate": Fusion(_is_gated_mlp, _gate_forward),
     "fused MLP": Fusion(_is_adapted_mlp, mlp_forward),
     FUSED_EXPERTS: Fusion(is_fusable_experts, experts_forward),

@@ -1,6 +1,7 @@
-"""LoRA layers with hand-written backward passes: a single projection, and a whole gated MLP."""
+"""LoRA layers with hand-written backward passes: projections of one input, and a whole gated MLP."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,19 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.kernels.linear import compute_dtype, dequantized, is_four_bit, linear
+from looptrain.kernels.activations import Activation, activation_of
+from looptrain.kernels.adapter_copies import Matrices, matrices_of, trained_weights
+from looptrain.kernels.linear import (
+    add_product,
+    compute_dtype,
+    dequantized,
+    is_four_bit,
+    linear,
+    scaled_linear,
+    weight_gradient,
+)
+
+_COMPUTED = "_looptrain_computed"  # a layer's input, with the output that was computed ahead for it
 
 
 def is_plain_lora(module: Any) -> bool:
@@ -22,26 +35,41 @@ def is_plain_lora(module: Any) -> bool:
     return module.lora_B[name].bias is None and not any(weight.requires_grad for weight in base.parameters())
 
 
-def has_dropout(module: Any) -> bool:
-    return any(isinstance(each, nn.Dropout) for each in module.lora_dropout.values())
+def can_join(layers: Sequence[Any]) -> bool:
+    """Whether these layers can share their products. With dropout, each would see another input."""
+    if not all(map(is_plain_lora, layers)):
+        return False
+    has_dropout = any(
+        isinstance(each, nn.Dropout) for layer in layers for each in layer.lora_dropout.values()
+    )
+    return not has_dropout and len(set(map(_scale, layers))) == 1
 
 
 def lora_forward(module: Any, inputs: Tensor) -> Tensor:
     """A LoRA layer's forward pass, without PEFT's casts to fp32 and its three copies of the output."""
     if module.disable_adapters:
         return module.base_layer(inputs)
-    name = module.active_adapters[0]
-    down, up, scale, base = (
-        module.lora_A[name].weight,
-        module.lora_B[name].weight,
-        module.scaling[name],
-        module.base_layer,
-    )
+    is_compiling, name = torch.compiler.is_compiling(), module.active_adapters[0]
+    if not is_compiling and (computed := vars(module).pop(_COMPUTED, None)) and computed[0] is inputs:
+        return computed[1]
     inputs = inputs.to(compute_dtype(inputs))
     dropped = module.lora_dropout[name](inputs)
-    if torch.compiler.is_compiling():
-        return base(inputs) + F.linear(F.linear(dropped, down) * scale, up)
-    return _Lora.apply(inputs, None if dropped is inputs else dropped, down, up, scale, base)
+    if is_compiling:
+        down, up = module.lora_A[name].weight, module.lora_B[name].weight
+        return module.base_layer(inputs) + F.linear(F.linear(dropped, down) * module.scaling[name], up)
+    return _project([module], inputs, None if dropped is inputs else dropped)[0]
+
+
+def compute_ahead(layers: Sequence[Any], inputs: Tensor) -> None:
+    """Run these layers together. Each then returns its output, when it is called with these very inputs."""
+    outputs = _project(layers, inputs.to(compute_dtype(inputs)), None)
+    for layer, output in zip(layers, outputs, strict=True):
+        vars(layer)[_COMPUTED] = inputs, output
+
+
+def forget_computed(layers: Sequence[Any]) -> None:
+    for layer in layers:
+        vars(layer).pop(_COMPUTED, None)
 
 
 def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
@@ -49,108 +77,137 @@ def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
     layers = module.gate_proj, module.up_proj, module.down_proj
     if torch.compiler.is_compiling() or any(layer.disable_adapters for layer in layers):
         gate, up = (lora_forward(layer, inputs) for layer in layers[:2])
-        return lora_forward(layers[2], F.silu(gate) * up)
-    name = layers[0].active_adapters[0]
-    weights = [each[name].weight for layer in layers for each in (layer.lora_A, layer.lora_B)]
-    bases, scales = [layer.base_layer for layer in layers], [layer.scaling[name] for layer in layers]
-    return _LoraMlp.apply(inputs.to(compute_dtype(inputs)), bases, scales, *weights)
+        return lora_forward(layers[2], module.act_fn(gate) * up)
+    inputs = inputs.to(compute_dtype(inputs))
+    first, second = _Joined.of(layers[:2], inputs.dtype), _Joined.of(layers[2:], inputs.dtype)
+    activation = activation_of(module)
+    if not torch.is_grad_enabled():
+        (gate, up), _ = first.forward(inputs, inputs)
+        gated = activation.forward(gate).mul_(up)
+        return second.forward(gated, gated)[0][0]
+    weights = *trained_weights(layers[:2]), *trained_weights(layers[2:])
+    return _LoraMlp.apply(inputs, first, second, activation, *weights)
+
+
+def _project(layers: Sequence[Any], inputs: Tensor, dropped: Tensor | None) -> Sequence[Tensor]:
+    joined = _Joined.of(layers, inputs.dtype)
+    if not torch.is_grad_enabled():
+        return joined.forward(inputs, inputs if dropped is None else dropped)[0]
+    outputs: Sequence[Tensor] = _Lora.apply(inputs, dropped, joined, *trained_weights(layers))
+    return outputs
+
+
+def _scale(layer: Any) -> float:
+    return float(layer.scaling[layer.active_adapters[0]])
+
+
+class _Joined(NamedTuple):
+    """LoRA layers with one input. Each is `base(x) + low_rank @ B.T`, with `low_rank = scale * x @ A.T`."""
+
+    bases: list[Any]
+    matrices: Matrices
+    scale: float
+
+    @classmethod
+    def of(cls, layers: Sequence[Any], dtype: torch.dtype) -> "_Joined":
+        return cls([each.base_layer for each in layers], matrices_of(layers, dtype), _scale(layers[0]))
+
+    def forward(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each layer's output, and their low-rank states side by side."""
+        low_rank = scaled_linear(adapter_inputs.flatten(0, -2), self.matrices.down, self.scale)
+        outputs = [_base_output(base, inputs) for base in self.bases]
+        for output, own, up in zip(outputs, self._split(low_rank, 1), self.matrices.ups, strict=True):
+            output.view(-1, output.shape[-1]).addmm_(own, up.T)
+        return outputs, low_rank
+
+    def adapter_gradients(
+        self, grads: Sequence[Tensor], adapter_rows: Tensor, low_rank: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The gradient of `x @ A.T`, and those of the trained weights in their own dtype."""
+        parts = [
+            scaled_linear(grad, up.T, self.scale) for grad, up in zip(grads, self.matrices.ups, strict=True)
+        ]
+        grad_low_rank = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        of_downs = self._split(weight_gradient(grad_low_rank, adapter_rows, dtype), 0)
+        pairs = zip(grads, self._split(low_rank, 1), strict=True)
+        return grad_low_rank, [*of_downs, *(weight_gradient(grad, own, dtype) for grad, own in pairs)]
+
+    def through_bases(self, grads: Sequence[Tensor]) -> Tensor:
+        """The frozen layers' share of the input's gradient. A 4-bit weight is unpacked, and never kept."""
+        total = None
+        for grad, base in zip(grads, self.bases, strict=True):
+            weight = dequantized(base) if is_four_bit(base) else base.weight
+            total = add_product(
+                total, grad, (weight.T if isinstance(base, Conv1D) else weight).to(grad.dtype)
+            )
+        assert total is not None
+        return total
+
+    def _split(self, tensor: Tensor, dim: int) -> Sequence[Tensor]:
+        ups = self.matrices.ups
+        return [tensor] if len(ups) == 1 else tensor.split_with_sizes([up.shape[1] for up in ups], dim)
 
 
 class _Lora(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, dropped: Tensor | None, down: Tensor, up: Tensor, scale: float, base: Any
-    ) -> Tensor:
-        down, up = down.to(inputs.dtype), up.to(inputs.dtype)
-        adapter_rows = (inputs if dropped is None else dropped).flatten(0, -2)
-        low_rank = linear(adapter_rows, down)
-        ctx.save_for_backward(adapter_rows, low_rank, down, up)
-        ctx.scale, ctx.base, ctx.has_dropout = scale, base, dropped is not None
-        return _adapted(base, inputs, low_rank, up, scale)
+        ctx: Any, inputs: Tensor, dropped: Tensor | None, joined: _Joined, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        adapter_inputs = inputs if dropped is None else dropped
+        outputs, low_rank = joined.forward(inputs, adapter_inputs)
+        ctx.save_for_backward(adapter_inputs, low_rank)
+        ctx.joined, ctx.has_dropout, ctx.dtype = joined, dropped is not None, weights[0].dtype
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        adapter_rows, low_rank, down, up = ctx.saved_tensors
-        grad, shape = grads[0].flatten(0, -2).contiguous(), (*grads[0].shape[:-1], -1)
-        grad_low_rank, grad_up = _through_up(grad, low_rank, up, ctx.scale)
+        (adapter_inputs, low_rank), joined = ctx.saved_tensors, ctx.joined
+        rows, shape = [_rows(grad) for grad in grads], adapter_inputs.shape
+        grad_low_rank, of_weights = joined.adapter_gradients(rows, _rows(adapter_inputs), low_rank, ctx.dtype)
         grad_inputs = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_rows = _through_base(grad, ctx.base)
-            if ctx.has_dropout:
-                grad_dropped = (grad_low_rank @ down).view(shape)
-            else:
-                grad_rows.addmm_(grad_low_rank, down)
-            grad_inputs = grad_rows.view(shape)
-        return grad_inputs, grad_dropped, grad_low_rank.T @ adapter_rows, grad_up, None, None
+        if ctx.needs_input_grad[0] and ctx.has_dropout:
+            grad_inputs = joined.through_bases(rows).view(shape)
+            grad_dropped = (grad_low_rank @ joined.matrices.down).view(shape)
+        elif ctx.needs_input_grad[0]:
+            grad_inputs = joined.through_bases(rows).addmm_(grad_low_rank, joined.matrices.down).view(shape)
+        return grad_inputs, grad_dropped, None, *of_weights
 
 
 class _LoraMlp(torch.autograd.Function):
-    """A and B are LoRA's matrices. The gate and up layers have one input, so their As are concatenated."""
-
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, bases: list[Any], scales: list[float], *weights: Tensor) -> Tensor:
-        gate_a, gate_b, up_a, up_b, down_a, down_b = (weight.to(inputs.dtype) for weight in weights)
-        rows, both_a = inputs.flatten(0, -2), torch.cat([gate_a, up_a])
-        gate_low, up_low = (
-            each.contiguous() for each in linear(rows, both_a).split([len(gate_a), len(up_a)], 1)
-        )
-        gate = _adapted(bases[0], inputs, gate_low, gate_b, scales[0])
-        up = _adapted(bases[1], inputs, up_low, up_b, scales[1])
-        gated = F.silu(gate).mul_(up)
-        down_low = linear(gated.flatten(0, -2), down_a)
-        ctx.save_for_backward(
-            rows, gate, up, gate_low, up_low, down_low, both_a, down_a, gate_b, up_b, down_b
-        )
-        ctx.bases, ctx.scales = bases, scales
-        return _adapted(bases[2], gated, down_low, down_b, scales[2])
+    def forward(
+        ctx: Any, inputs: Tensor, first: _Joined, second: _Joined, activation: Activation, *weights: Tensor
+    ) -> Tensor:
+        (gate, up), first_low_rank = first.forward(inputs, inputs)
+        gated = activation.forward(gate).mul_(up)
+        (output,), second_low_rank = second.forward(gated, gated)
+        ctx.save_for_backward(inputs, gate, up, first_low_rank, second_low_rank)
+        ctx.parts, ctx.dtype = (first, second, activation), weights[0].dtype
+        return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        rows, gate, up, gate_low, up_low, down_low, both_a, down_a, gate_b, up_b, down_b = ctx.saved_tensors
-        grad, gate, up = (each.flatten(0, -2).contiguous() for each in (grads[0], gate, up))
-        grad_down_low, grad_down_b = _through_up(grad, down_low, down_b, ctx.scales[2])
-        grad_gated = _through_base(grad, ctx.bases[2]).addmm_(grad_down_low, down_a)
-        activated = F.silu(gate)
-        grad_down_a = grad_down_low.T @ (activated * up)
-        grad_up = activated.mul_(grad_gated)
-        grad_gate = torch.ops.aten.silu_backward(grad_gated.mul_(up), gate)
-
-        grad_gate_low, grad_gate_b = _through_up(grad_gate, gate_low, gate_b, ctx.scales[0])
-        grad_up_low, grad_up_b = _through_up(grad_up, up_low, up_b, ctx.scales[1])
-        grad_both_low = torch.cat([grad_gate_low, grad_up_low], 1)
-        grad_gate_a, grad_up_a = (grad_both_low.T @ rows).split([gate_b.shape[1], up_b.shape[1]])
-        grad_rows = _through_base(grad_gate, ctx.bases[0]).add_(_through_base(grad_up, ctx.bases[1]))
-        grad_inputs = grad_rows.addmm_(grad_both_low, both_a).view(*grads[0].shape[:-1], -1)
-        return (
-            grad_inputs,
-            None,
-            None,
-            grad_gate_a,
-            grad_gate_b,
-            grad_up_a,
-            grad_up_b,
-            grad_down_a,
-            grad_down_b,
+        inputs, gate, up, first_low_rank, second_low_rank = map(_rows, ctx.saved_tensors)
+        first, second, activation = ctx.parts
+        grad, activated = _rows(grads[0]), activation.forward(gate)
+        grad_low_rank, of_second = second.adapter_gradients(
+            [grad], activated * up, second_low_rank, ctx.dtype
         )
+        grad_gated = second.through_bases([grad]).addmm_(grad_low_rank, second.matrices.down)
+        grad_up = activated.mul_(grad_gated)
+        of_both = activation.backward(grad_gated.mul_(up), gate), grad_up
+
+        grad_low_rank, of_first = first.adapter_gradients(of_both, inputs, first_low_rank, ctx.dtype)
+        grad_inputs = first.through_bases(of_both).addmm_(grad_low_rank, first.matrices.down)
+        return grad_inputs.view(*grads[0].shape[:-1], -1), None, None, None, *of_first, *of_second
 
 
-def _adapted(base: Any, inputs: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> Tensor:
-    """The base layer's output, with the LoRA update added in place."""
-    output: Tensor
+def _base_output(base: Any, inputs: Tensor) -> Tensor:
     if type(base) is nn.Linear and base.weight.dtype == inputs.dtype:
-        output = linear(inputs, base.weight, base.bias)
-    else:
-        output = base(inputs)
-    output.view(-1, output.shape[-1]).addmm_(low_rank, up.T, alpha=scale)
+        return linear(inputs, base.weight, base.bias)
+    output: Tensor = base(inputs)
     return output
 
 
-def _through_up(grad: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The gradients of `low_rank` and of `up`. The second is faster to compute transposed."""
-    return linear(grad, up.T).mul_(scale), (low_rank.T @ grad).mul_(scale).T
-
-
-def _through_base(grad: Tensor, base: Any) -> Tensor:
-    """The gradient of a frozen layer's input. A 4-bit weight is unpacked each time, and never kept."""
-    weight: Tensor = dequantized(base) if is_four_bit(base) else base.weight
-    return linear(grad, (weight if isinstance(base, Conv1D) else weight.T).to(grad.dtype))
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2).contiguous()

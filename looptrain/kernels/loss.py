@@ -209,6 +209,8 @@ def _cross_entropy(
 ) -> Tensor:
     """Each row's loss. Given weights, it overwrites the logits with the gradient of the weighted sum."""
     scores, targets = transform.apply(logits), target_ids[:, None]
+    if weights is None:
+        return -scores.log_softmax(-1).gather(1, targets)[:, 0]
     # The gradient is the softmax, less 1 at the target. `expm1` keeps that exact where the target is likely.
     if torch.compiler.is_compiling():  # written without `scatter`, which the compiler cannot fuse
         log_sum = scores.logsumexp(-1, keepdim=True)
@@ -218,8 +220,7 @@ def _cross_entropy(
     else:
         losses, gradient = _losses_and_probabilities(scores, targets)
         gradient.scatter_(1, targets, (-losses).expm1())
-    if weights is not None:
-        logits.copy_(transform.backward(scores, gradient, weights))
+    logits.copy_(transform.backward(scores, gradient, weights))
     return losses[:, 0]
 
 

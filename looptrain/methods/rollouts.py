@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from looptrain.data.example import Example
 from looptrain.inference.sampling import GREEDY, Sampling, Seed
@@ -23,29 +22,16 @@ def with_own_answers(
     """
     settings, sampler = context.config.method, context.sampler()
     temperature, prompts = settings.temperature or 1.0, list(map(_prompt, examples))
-    log_probs: dict[tuple[int, int], float] = {}
-
-    def note(logits: Tensor, tokens: Tensor, rows: list[int], position: int) -> None:
-        scores = logits / temperature
-        chosen = scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(1)
-        log_probs.update(zip(((row, position) for row in rows), chosen.tolist(), strict=True))
-
     sampling = GREEDY if seeds is None else Sampling(temperature)
-    limit = settings.max_new_tokens or 1
-    answers = sampler.answer(prompts, limit, sampling, seeds or (), remedy=_REMEDY, on_choice=note)
-    for of_rank in context.processes.all_gather(log_probs):
-        log_probs |= of_rank
+    answers = sampler.sample(prompts, settings.max_new_tokens or 1, sampling, seeds or (), remedy=_REMEDY)
     return [
         replace(
             example,
-            input_ids=np.array(prompt + answer, np.int32),
-            is_target=np.arange(len(prompt) + len(answer)) >= len(prompt),
-            extras={
-                "sampler": np.array([log_probs[row, position] for position in range(len(answer))]),
-                "stopped": answer[-1] in sampler.stop_ids,
-            },
+            input_ids=np.array(prompt + tokens, np.int32),
+            is_target=np.arange(len(prompt) + len(tokens)) >= len(prompt),
+            extras={"sampler": np.array(log_probs), "stopped": tokens[-1] in sampler.stop_ids},
         )
-        for row, (example, prompt, answer) in enumerate(zip(examples, prompts, answers, strict=True))
+        for example, prompt, (tokens, log_probs) in zip(examples, prompts, answers, strict=True)
     ]
 
 

@@ -11,24 +11,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from looptrain.batching.collators import Batch, collate_groups, to_device
+from looptrain.batching.collators import Batch, collate_groups
 from looptrain.batching.layout import Packing
-from looptrain.batching.tree import Indices
 from looptrain.compat import reset_fsdp
-from looptrain.kernels.attention import flash
+from looptrain.kernels.adapter_copies import AdapterCopies
+from looptrain.kernels.attention import efficient, flash
 from looptrain.kernels.attention.tree_attention import TreeAttention
+from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.divergence import TeacherLogits, chunk_divergence
-from looptrain.kernels.fused import possible_fusions, use_fusions
+from looptrain.kernels.fused import joined_layers, possible_fusions, use_fusions
 from looptrain.kernels.linear import linear
 from looptrain.kernels.loss import LogitTransform, chunked_log_probs, chunked_loss, chunked_sum
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
+from looptrain.kernels.rotary import FusedRotary
 from looptrain.kernels.tree_scope import TreeScope, as_tensor
 
 CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"  # names of fast paths
-FLA = "flash-linear-attention"
+EFFICIENT, FLA = "efficient attention", "flash-linear-attention"
+COMPILED_LOSS, ROTARY = "compiled loss", "fused rotary"
+ATTENTION_KERNELS = {FLASH: "flash", EFFICIENT: "efficient"}  # the kernel that each of these paths turns on
 Result = TypeVar("Result")
 
 
@@ -49,10 +53,12 @@ class Policy(nn.Module):
         super().__init__()
         self.model, self.dtype, self.device = model, dtype, device
         self.tree_attention, self.tree_recurrence = TreeAttention(model.config), TreeRecurrence(model, device)
-        self._scope = TreeScope(self.tree_attention, self.tree_recurrence)
+        self._rotary, self._adapter_copies = FusedRotary(model), AdapterCopies()
+        self._scope = TreeScope(self.tree_attention, self.tree_recurrence, self._rotary, self._adapter_copies)
         self.layers = DecoderLayers(model, self._scope, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
+        self.paths_version = 0  # rises whenever they are set
         self.transform: LogitTransform | None = None  # the head's scale and cap, if the chunked loss is on
         text = model.config.get_text_config()
         balances = getattr(text, "output_router_logits", False)
@@ -90,19 +96,20 @@ class Policy(nn.Module):
             return self._run(partial(function, self.model))
 
     def next_logits(
-        self, tokens: Indices, positions: Indices, wanted: Indices, tree: Tensor, cache: DecodeCache
+        self, tokens: Tensor, positions: Tensor, wanted: Tensor, tree: Tensor, cache: DecodeCache
     ) -> Tensor:
         """One forward pass of generation: the fp32 logits at the `wanted` inputs. Call it in `call_model`."""
-        ids, places, rows = (to_device(torch.from_numpy(a), self.device) for a in (tokens, positions, wanted))
         self.tree_attention.cache = self.tree_recurrence.cache = cache
         try:
-            states, _ = self._states({"input_ids": ids[None], "position_ids": places[None]}, tree, rows)
+            inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+            states, _ = self._states(inputs, tree, wanted)
         finally:
             self.tree_attention.cache = self.tree_recurrence.cache = None
         return self._logits(states)
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """All work on the model goes through here, since this is where DDP and FSDP put their hooks."""
+        self._adapter_copies.refresh()
         with self.autocast():
             return work()
 
@@ -122,8 +129,14 @@ class Policy(nn.Module):
     def possible_paths(self) -> list[str]:
         """The fast paths to probe. Compilation is left out, since it is chosen by timing."""
         paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
+        if self._rotary.functions:
+            paths.append(ROTARY)
+        if self.device.type == "cuda" and not missing_compiler(self.device):
+            paths.append(COMPILED_LOSS)  # it takes seconds to compile, and moves a sixth of the bytes
         if flash.has_flash_kernel(self.device, self.dtype):
             paths.append(FLASH)
+        elif efficient.has_efficient_kernel(self.device):
+            paths.append(EFFICIENT)
         return [*paths, FLA] if self.gains_from_fla and fla.has_fla() else paths
 
     @property
@@ -132,11 +145,20 @@ class Policy(nn.Module):
 
     def use_paths(self, paths: Sequence[str]) -> None:
         """Turn these fast paths on, and all the others off."""
-        self.paths = list(paths)
+        self.paths, self.paths_version = list(paths), self.paths_version + 1
         use_fusions(self.model, paths)
-        self.tree_attention.use_flash, self.layers.compile = FLASH in paths, COMPILED in paths
+        # FSDP casts each layer's weights by itself, as it gathers them.
+        self._adapter_copies.keep(
+            [] if isinstance(self, FSDPModule) else joined_layers(self.model), self.dtype
+        )
+        self.tree_attention.use_flash, self.tree_attention.use_efficient = FLASH in paths, EFFICIENT in paths
+        self.layers.compile, self._rotary.is_on = COMPILED in paths, ROTARY in paths
         self.tree_recurrence.use_fla = FLA in paths
-        self.transform = self.measure_transform() if CHUNKED_LOSS in paths else None
+        self.transform = self.measure_transform() if {CHUNKED_LOSS, COMPILED_LOSS} & {*paths} else None
+
+    @property
+    def _compiles_loss(self) -> bool:
+        return COMPILED in self.paths or COMPILED_LOSS in self.paths
 
     def has_balancing_loss(self) -> bool:
         def ask(model: Any) -> bool:
@@ -171,7 +193,7 @@ class Policy(nn.Module):
         if self.transform:
             head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
             total, losses, correct = chunked_loss(
-                states, head, transform, batch.target_ids, batch.repeats, self.layers.compile
+                states, head, transform, batch.target_ids, batch.repeats, self._compiles_loss
             )
         else:
             losses = F.cross_entropy(states, batch.target_ids, reduction="none")
@@ -186,7 +208,7 @@ class Policy(nn.Module):
         states, _ = self._predict(batch)
         if self.transform:
             head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
-            log_probs = chunked_log_probs(states, head, transform, batch.target_ids, self.layers.compile)
+            log_probs = chunked_log_probs(states, head, transform, batch.target_ids, self._compiles_loss)
         else:
             log_probs = -F.cross_entropy(states, batch.target_ids, reduction="none")
         return log_probs.index_select(0, batch.prediction_of_target)

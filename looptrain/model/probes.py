@@ -9,11 +9,11 @@ from looptrain.batching.layout import Packing
 from looptrain.data.example import Example
 from looptrain.errors import InputError
 from looptrain.model.comparison import AnyRank, Probe, trial_weights
-from looptrain.model.policy import COMPILED, FLA, FLASH, Policy
+from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
-_OF_THE_TREE = FLASH, FLA  # fast paths that must not decide whether the tree is taken
+_OF_THE_TREE = *ATTENTION_KERNELS, FLA  # fast paths that must not decide whether the tree is taken
 _MATCHES = "matches the model's own forward pass"
 
 
@@ -54,7 +54,9 @@ def choose_paths(
         probe.refuse_foresight()
         # Everything is tried together first. Only if that fails is each part tried alone.
         if probe.fault(packings[0], working()):
-            faults |= {path: probe.fault("padded", [path]) for path in faults if path != FLASH}
+            faults |= {
+                path: probe.fault("padded", [path]) for path in faults if path not in ATTENTION_KERNELS
+            }
             others = [path for path in working() if path not in _OF_THE_TREE]
             for packing in packings:
                 if not (found := probe.fault(packing, others)):
@@ -64,9 +66,9 @@ def choose_paths(
                 faults |= {
                     path: probe.fault("tree", [*others, path]) for path in _OF_THE_TREE if path in working()
                 }
-        used_flash = not refused and "flash" in probe.kernels
-        if FLASH in working() and not used_flash:
-            del faults[FLASH]  # no layer called it, so it is reported neither as on nor as failed
+        for path, kernel in ATTENTION_KERNELS.items():
+            if path in working() and (refused or kernel not in probe.kernels):
+                del faults[path]  # no layer called it, so it is reported neither as on nor as failed
         untrained = probe.weights_without_gradient()
         policy.use_paths(working())
     reasons = "; ".join(f"not {packing}, as {found}" for packing, found in refused.items())

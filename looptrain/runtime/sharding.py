@@ -25,15 +25,20 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, devi
 @contextmanager
 def staying_gathered(
     layers: Sequence[nn.Module], model_bytes: int, device: torch.device, any_rank: Callable[[bool], bool]
-) -> Iterator[None]:
-    """Keep layers unsharded between forward passes, if the model fits on every rank. A collective."""
+) -> Iterator[bool]:
+    """Keep the layers unsharded, if the model fits on every rank. A collective.
+
+    Yields whether a rank may now run the layers without the others.
+    """
     sharded = [layer for layer in layers if isinstance(layer, FSDPModule)]
     if sharded and any_rank(2 * model_bytes > free_bytes(device)):  # half is left for the key-value cache
-        sharded = []
-    for layer in sharded:
-        layer.set_reshard_after_forward(False)
+        yield False
+        return
     try:
-        yield
+        for layer in sharded:
+            layer.set_reshard_after_forward(False)
+            layer.unshard()
+        yield True
     finally:
         for layer in sharded:
             layer.set_reshard_after_forward(True)

@@ -43,7 +43,7 @@ from looptrain.evaluation.held_out_loss import in_chunks
 from looptrain.evaluation.rewards import Rewards
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.inference.probe import SAMPLER, probed_sampler
-from looptrain.inference.sampler import Sampler
+from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context, Rows
 from looptrain.model.assemble import ExpertsSoFar, assemble
@@ -233,12 +233,18 @@ def _with_sampler(
     """The sampler, and the setup with its outcome added. A run that generates nothing skips its probe."""
     stop_ids, settings = data.prompting.stop_token_ids, config.eval
     shows_answers = len(data.eval) and (settings.samples or settings.scores or settings.forgetting is True)
+    budget = setup.memory.cache_budget()
     if not (shows_answers or config.method.samples_answers):
-        return Sampler(policy, processes, stop_ids, "it was not probed"), setup
-    sampler = probed_sampler(policy, processes, stop_ids)
-    choice = Choice("generate", sampler.fault) if sampler.fault else Choice("tree", "matches `generate`")
-    has_failed = sampler.fault and policy.packing == "tree"  # the lack of the tree is warned of already
-    fallbacks = setup.fallbacks | ({SAMPLER: choice.reason} if has_failed else {})
+        return Sampler(policy, processes, stop_ids, budget, "it was not probed"), setup
+    sampler, fallbacks = probed_sampler(policy, processes, stop_ids, budget), dict(setup.fallbacks)
+    graphs = ", as CUDA graphs" if sampler.use_graphs else ""
+    choice = Choice("tree", f"matches `generate`{graphs}; a cache of up to {budget.limit / 1e9:.1f} GB")
+    if sampler.fault:
+        choice = Choice("generate", sampler.fault)
+        if policy.packing == "tree":  # the lack of the tree is warned of already
+            fallbacks[SAMPLER] = sampler.fault
+    if sampler.graph_fault:
+        fallbacks[GRAPHS] = sampler.graph_fault
     return sampler, replace(setup, choices=setup.choices | {"sampler": choice}, fallbacks=fallbacks)
 
 

@@ -187,7 +187,7 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
             raise KeyboardInterrupt
         return predict(self, records, first_row, decoding)
 
-    monkeypatch.setattr(sampler, "_MAX_ROWS", 2)
+    monkeypatch.setattr(sampler.Sampler, "prompts_at_once", 2)
     monkeypatch.setattr(Predictor, "predict", dying)
     assert main([*command, "--seed", "1"]) == main(command) == 130
     assert "is begun anew" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()

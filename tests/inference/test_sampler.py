@@ -9,12 +9,13 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from looptrain.config.schema import LoraConfig, TrainConfig
 from looptrain.doctor import tiny
-from looptrain.errors import InputError
-from looptrain.inference import sampler as sampler_module
+from looptrain.errors import InputError, NotFiniteError
+from looptrain.inference import decode
+from looptrain.inference.cache_budget import MAX_ROWS, estimated_row_size
 from looptrain.inference.probe import probed_sampler
 from looptrain.inference.result import inference_sampler
-from looptrain.inference.sampling import Sampling
-from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.inference.sampling import Request, Sampling, gumbel_noise, noise_key
+from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import distributed_job
@@ -48,7 +49,7 @@ def own_answers(model, rows, limit=12, stops=STOPS):
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gemma3", "qwen3_5"])
-def test_greedy_answers_are_those_of_generate(architecture, processes):
+def test_greedy_answers_are_those_of_generate(architecture, processes, monkeypatch):
     model = make_model(architecture).eval()
     if architecture == "gemma2":
         model.set_attn_implementation("eager")  # SDPA has no soft cap
@@ -58,6 +59,10 @@ def test_greedy_answers_are_those_of_generate(architecture, processes):
     assert bool(sampler.fault) == (architecture == "bloom") or architecture == "falcon"  # by the version
     assert [sampler.answer(rows, 12) for rows in batches] == wanted
     assert sampler.answer(batches[0][:1], 12) == wanted[0][:1]
+    # As on a GPU: ended rows run on for a while, and then go to the prompts that wait.
+    monkeypatch.setitem(MAX_ROWS, "cpu", 3)
+    monkeypatch.setitem(decode._STEPS_BETWEEN_WAITS, "cpu", 5)
+    assert [sampler.answer(rows, 12) for rows in batches] == wanted
 
 
 def test_with_an_adapter_and_the_fused_layers(processes):
@@ -114,8 +119,9 @@ def test_a_sampled_answer_depends_on_its_seed_and_not_on_its_batch(processes, mo
     assert together[1] != together[6]  # the same prompt
     assert sampler.answer(rows[::-1], 12, sampling, seeds[::-1]) == together[::-1]
     assert replace(sampler, fault="for the test").answer(rows, 12, sampling, seeds) == together
-    monkeypatch.setattr(sampler_module, "_MAX_ROWS", 1)
-    assert sampler.answer(rows, 12, sampling, seeds) == together
+    for at_once in 1, 3:
+        monkeypatch.setitem(MAX_ROWS, "cpu", at_once)
+        assert sampler.answer(rows, 12, sampling, seeds) == together
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.6, top_k=20), Sampling(0.5, 100, 0.7)])
@@ -142,10 +148,7 @@ def test_the_probe_finds_a_wrong_cache_and_generate_answers_instead(processes, m
     policy = Policy(model, dtype, CPU).eval()
     policy.packing = "tree"
     assert probed_sampler(policy, processes, STOPS).fault is None
-    next_pass = DecodeCache.next_pass
-    monkeypatch.setattr(
-        DecodeCache, "next_pass", lambda self, order: next_pass(self, list(range(len(order))))
-    )
+    monkeypatch.setattr(DecodeCache, "move", lambda *_: None)
     sampler = probed_sampler(policy, processes, STOPS)
     assert "its logits differed from those of `generate`" in sampler.fault
     assert sampler.answer(prompts()[:1], 12) == own_answers(model, prompts()[:1])
@@ -155,3 +158,90 @@ def test_the_probe_finds_a_wrong_cache_and_generate_answers_instead(processes, m
 def test_settings_that_make_no_sense_are_refused(options):
     with pytest.raises(InputError, match="temperature"):
         Sampling(*options)
+
+
+def test_ended_rows_are_refilled_and_the_prefix_is_still_read_once(processes, monkeypatch):
+    monkeypatch.setitem(MAX_ROWS, "cpu", 4)
+    sampler, sizes = inference_sampler(make_model().eval(), processes, STOPS), []
+    rows = [[5] * 70 + [10 + number] * 6 for number in range(16)]
+    embedding = sampler.policy.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
+        lengths = list(map(len, sampler.answer(rows, 12)))
+    assert sum(sizes) == 70 + 16 * 6 + sum(lengths) - 16
+    last_read = max(index for index, size in enumerate(sizes) if size > 4)
+    assert {size for size in sizes[:last_read] if size <= 4} == {4}
+
+
+def test_long_prompts_are_read_in_several_passes(processes, monkeypatch):
+    model = make_model("qwen3_5_text").eval()
+    wanted, sampler = own_answers(model, prompts()), inference_sampler(model, processes, STOPS)
+    monkeypatch.setattr(decode, "MAX_READ_TOKENS", 10)
+    assert sampler.answer(prompts(), 12) == wanted
+
+
+@pytest.mark.parametrize("fault", [None, "for the test"])
+def test_log_probabilities_are_the_models_at_the_temperature(processes, fault):
+    model, rows = make_model().eval(), prompts()
+    sampler = replace(inference_sampler(model, processes, STOPS), fault=fault)
+    answers = sampler.sample(rows, 12, Sampling(0.7), [(number,) for number in range(len(rows))])
+    for prompt, (tokens, log_probs) in zip(rows, answers, strict=True):
+        logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        right = (logits / 0.7).log_softmax(-1)[range(len(tokens)), tokens]
+        assert log_probs == pytest.approx(right.tolist(), abs=1e-4)
+
+
+def test_the_noise_is_gumbels_and_independent_across_rows_positions_and_tokens():
+    keys = torch.tensor([noise_key((0, row)) for row in range(200)]).repeat_interleave(50)
+    noise = gumbel_noise(keys, torch.arange(50).repeat(200), 100).view(200, 50, 100)
+    uniform = (-(-noise.double()).exp()).exp()
+    assert (uniform.flatten().sort().values - torch.linspace(0, 1, noise.numel())).abs().max() < 0.002
+    for dim in range(3):
+        assert ((uniform - 0.5) * (uniform.roll(1, dim) - 0.5)).mean().abs() * 12 < 0.004
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0), Sampling(1.0, 5, 0.9)])
+@pytest.mark.parametrize("fault", [None, "for the test"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_no_answer_comes_from_logits_that_are_not_finite(processes, sampling, fault, value):
+    sampler, shown = replace(inference_sampler(make_model().eval(), processes, []), fault=fault), []
+    sampler.policy.model.lm_head.weight.data[7] = value
+    with pytest.raises(NotFiniteError, match="NaN or infinite"):
+        sampler.answer([[5, 6]], 4, sampling, [(0,)], on_token=shown.append)
+    assert not shown
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text", "qwen3_5_text", "gemma4_text"])
+def test_the_caches_size_is_known_beforehand_and_has_16_bits(processes, architecture, dtype):
+    sampler = inference_sampler(make_model(architecture, head_dim=32).to(dtype).eval(), processes, [])
+    decoder = decode.Decoder(sampler.policy, shape := CacheShape(3, 40, 7), use_graphs=False)
+    sampler.policy.call_model(lambda _: decoder.run([Request([5, 6], 2)], 1, [], Sampling()))
+    assert sampler.row_size.bytes_for(shape) == sum(each.nbytes for each in decoder.cache._tensors)
+    if architecture == "qwen3":  # two layers, keys and values, two heads of 32, two bytes
+        assert sampler.row_size == estimated_row_size(sampler.policy) == ([(2 * 2 * 32 * 2, 0)] * 2, 0, 0)
+
+
+def test_batches_are_even_and_one_long_prompt_does_not_narrow_the_others(processes):
+    sampler, shapes = inference_sampler(make_model().eval(), processes, []), []
+    sampler.budget.limit = sampler.row_size.bytes_for(CacheShape(60, 4, 0))
+    decoder = sampler.budget.decoder
+    sampler.budget.decoder = lambda policy, shape, *rest: (
+        shapes.append(shape) or decoder(policy, shape, *rest)
+    )
+    sampler.answer([[5 + row, 6, 7] for row in range(64)] + [[4] * 100], 2)
+    assert shapes == [CacheShape(1, 101, 0), CacheShape(32, 4, 0)]
+
+
+def test_a_cache_that_ran_out_of_memory_is_not_tried_again(processes, monkeypatch):
+    sampler, run, tried = inference_sampler(make_model().eval(), processes, STOPS), decode.Decoder.run, []
+    asked = [[5 + row, 6, 7] for row in range(8)]
+    wanted = sampler.answer(asked, 12)
+
+    def run_if_small(self, requests, rows, *rest):
+        tried.append(rows)
+        torch.empty(2**56 * (rows > 4), dtype=torch.uint8)
+        return run(self, requests, rows, *rest)
+
+    monkeypatch.setattr(decode.Decoder, "run", run_if_small)
+    assert sampler.answer(asked, 12) == sampler.answer(asked, 12) == wanted
+    assert tried == [8, 4, 4, 4]

@@ -233,10 +233,10 @@ def test_ddp_and_fsdp_generate_the_same_answers(runs):
     assert answers(2) == answers(3) and len(answers(2)[0]) == 3
 
 
-def test_fsdp_gathers_once_for_an_evaluations_answers_and_not_for_each_token(runs):
+def test_layers_that_stay_gathered_decode_without_a_collective(runs):
     evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
     counts = json.loads((runs.root / "gathers.json").read_text())
-    assert counts == {"tokens": 4 * evaluations, "gathers": 2 * evaluations}  # one for each layer
+    assert counts == {"tokens": 4 * evaluations, "collectives": 0}
 
 
 def test_the_automatic_rate_and_the_verdict_under_fsdp_are_those_of_one_process(runs):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looptrain.kernels.attention.dropout import keep_mask
+from looptrain.kernels.linear import product_in_fp32
 
 
 class KernelOptions(NamedTuple):
@@ -27,7 +28,7 @@ class Kernel(ABC):
 
     needs_whole_mask = True  # if False, the mask may omit the first keys, which every query sees
 
-    def dtype(self, given: torch.dtype) -> torch.dtype:
+    def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
         """The dtype that it computes in."""
         return given
 
@@ -43,7 +44,7 @@ class Kernel(ABC):
 
 
 class Sdpa(Kernel):
-    """PyTorch's memory-efficient attention, for GPUs that lack the flash kernel."""
+    """PyTorch's own choice of attention, for MPS, and for a GPU whose own kernels are off."""
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
@@ -62,7 +63,7 @@ class Sdpa(Kernel):
 class FusedCpu(Kernel):
     """The kernel behind SDPA on a CPU. Called directly, it needs no second forward pass in backward."""
 
-    def dtype(self, given: torch.dtype) -> torch.dtype:
+    def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
         return torch.float32
 
     def forward(
@@ -87,27 +88,27 @@ class Matmul(Kernel):
 
     needs_whole_mask = False
 
-    def dtype(self, given: torch.dtype) -> torch.dtype:
-        return torch.float32 if given == torch.float16 else given  # some models' scores overflow fp16
+    def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
+        return torch.float32 if given == torch.float16 and device.type == "cpu" else given  # which is faster
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor | None]:
-        scores, _ = _scores(_grouped(query, len(key)) * settings.scale, key, mask, settings.softcap)
-        log_sum_exp = scores.float().logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
-        weights = scores.softmax(-1)
+        scores, _ = _scores(_grouped(query, len(key)), key, mask, settings)
+        log_sum_exp = scores.logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
+        weights = scores.softmax(-1).to(value.dtype)
         if settings.dropout:
             weights *= keep_mask(weights, settings.dropout, settings.seed)
         return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
         query, key, value, mask, settings = arguments
-        queries, grad = _grouped(query, len(key)) * settings.scale, _grouped(grad, len(key))
-        weights, capped = _scores(queries, key, mask, settings.softcap)
+        queries, grad = _grouped(query, len(key)), _grouped(grad, len(key))
+        scores, capped = _scores(queries, key, mask, settings)
         if settings.has_sinks:
-            weights = (weights - log_sum_exp.reshape(len(key), -1, 1)).exp_().to(weights.dtype)
+            weights = scores.sub_(log_sum_exp.reshape(len(key), -1, 1)).exp_().to(value.dtype)
         else:
-            weights = weights.softmax(-1)
+            weights = scores.softmax(-1).to(value.dtype)
         kept, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
             keep = keep_mask(weights, settings.dropout, settings.seed)
@@ -117,7 +118,7 @@ class Matmul(Kernel):
             grad_scores *= 1 - capped.square()
         return (
             grad_scores.bmm(key).mul_(settings.scale).view(query.shape),
-            grad_scores.mT.bmm(queries),
+            grad_scores.mT.bmm(queries).mul_(settings.scale),
             kept.mT.bmm(grad),
         )
 
@@ -127,12 +128,12 @@ def _grouped(states: Tensor, key_heads: int) -> Tensor:
     return states.contiguous().view(key_heads, -1, states.shape[2])
 
 
-def _scores(queries: Tensor, keys: Tensor, mask: Tensor, softcap: float) -> tuple[Tensor, Tensor | None]:
-    """The masked scores; and, under a soft cap, the tanh that its derivative needs."""
-    scores, capped = queries.bmm(keys.mT), None
-    if softcap:
-        capped = scores.div_(softcap).tanh_()
-        scores = capped * softcap
+def _scores(queries: Tensor, keys: Tensor, mask: Tensor, settings: KernelOptions) -> tuple[Tensor, Any]:
+    """The masked scores in fp32; and, under a soft cap, the tanh that its derivative needs."""
+    scores, capped = product_in_fp32(queries, keys, settings.scale / (settings.softcap or 1)), None
+    if settings.softcap:
+        capped = scores.tanh_()
+        scores = capped * settings.softcap
     count, masked = mask.shape
     scores.view(-1, count, scores.shape[2])[..., -masked:].add_(mask)
     return scores, capped

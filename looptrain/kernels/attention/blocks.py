@@ -1,4 +1,4 @@
-"""Tree attention without a flash kernel: a block of queries at a time, on the keys it may see."""
+"""Tree attention without a variable-length kernel: a block of queries at a time, on the keys it may see."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -36,7 +36,7 @@ class BlockPlan:
         self, shape: TreeShape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
     ) -> None:
         self.kernel, self._window = KERNELS[kernel], window
-        self._dtype = self.kernel.dtype(dtype)
+        self._dtype = self.kernel.dtype(dtype, device)
         nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends])
         self._nodes = to_device(torch.from_numpy(nodes), device)
         self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
@@ -110,7 +110,8 @@ class BlockPlan:
         if self._window:
             hidden |= key_position <= query_position - self._window
         hidden[:, hidden.shape[1] - block.padding :] = True
-        mask = hidden.new_zeros(hidden.shape, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
+        dtype = self._dtype if self.kernel.needs_whole_mask else torch.float32  # that of the scores
+        mask = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
         if mask.nbytes <= self._room:
             block.mask, self._room = mask, self._room - mask.nbytes
         return mask

@@ -9,12 +9,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from looptrain.kernels.attention.block_kernels import KernelOptions
 from looptrain.kernels.attention.blocks import BlockPlan
-from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH, FlashPlan
+from looptrain.kernels.attention.decoding import attend_to_cache
+from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH
+from looptrain.kernels.attention.varlen import VARLEN_KERNELS, VarlenPlan
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.tree_scope import as_key, shape_of
 
@@ -24,7 +27,7 @@ NAME = "looptrain_tree"
 class AttentionKind(NamedTuple):
     """What a layer asks of attention, apart from the number of tokens."""
 
-    kernel: str  # "flash", or one of block_kernels.KERNELS
+    kernel: str  # one of VARLEN_KERNELS, or of block_kernels.KERNELS
     group: int  # query heads for each key head
     width: int
     value_width: int
@@ -39,7 +42,7 @@ class TreeAttention:
     def __init__(self, config: Any) -> None:
         self._config = config.get_text_config()
         self._own_attention = self._config._attn_implementation
-        self.use_flash = False
+        self.use_flash = self.use_efficient = False
         self.kinds: set[AttentionKind] = set()  # those that the layers have asked for
         self.tree: Tensor | None = None
         self.cache: DecodeCache | None = None  # set while answers are generated
@@ -95,6 +98,8 @@ class TreeAttention:
             kernel = "matmul"
         elif self.use_flash and width == value_width <= MAX_HEAD_WIDTH and width % 8 == 0:
             kernel = "flash"
+        elif (self.use_flash or self.use_efficient) and query.is_cuda and width % 8 == value_width % 8 == 0:
+            kernel = "efficient"
         elif query.device.type == "cpu":
             # In bf16, PyTorch's fused CPU kernel is less than half as fast as matrix products.
             kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
@@ -105,15 +110,17 @@ class TreeAttention:
             group, has_sinks = heads // key.shape[1], s_aux is not None
             self.kinds.add(AttentionKind(kernel, group, width, value_width, window, softcap, has_sinks))
         scale = width**-0.5 if scaling is None else scaling
-        if self.cache is not None:
-            if self.cache.has_prompts:
-                return self.cache.attend(query, key, value, window, scale, softcap, s_aux)[None], None
-            self.cache.keep_keys_and_values(key, value)
+        if self.cache and not self.cache.is_reading:
+            cached = self.cache.add_key_and_value(key, value, window)
+            return attend_to_cache(query, *cached, kernel, scale, softcap, s_aux)[None], None
+        if self.cache:  # a prefix that was read before has its keys in the cache, and needs no queries
+            key, value = self.cache.keep_keys_and_values(key, value, window)
+            query = F.pad(query, (0, 0, 0, 0, self.cache.skipped, 0))
         seed = torch.randint(2**62, ()) if dropout else None
         output, _ = tree_attention(
             query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap, s_aux
         )
-        return output[None], None
+        return (output[self.cache.skipped :] if self.cache else output)[None], None
 
 
 def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +130,7 @@ def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
 AttentionInterface.register(NAME, _attend)
 
 
-def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> FlashPlan | BlockPlan:
+def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> VarlenPlan | BlockPlan:
     """The kernel calls that attend along this tree, for tensors of `like`'s device and dtype."""
     return _cached_plan(as_key(tree), kernel, window, like.device, like.dtype)
 
@@ -131,13 +138,15 @@ def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> FlashPlan | Bl
 @lru_cache(maxsize=2)  # a batch's layers share one tree, and need a plan with and without a window
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
-) -> FlashPlan | BlockPlan:
+) -> VarlenPlan | BlockPlan:
     shape = shape_of(tree)
-    return (
-        FlashPlan(shape, window, device)
-        if kernel == "flash"
-        else BlockPlan(shape, window, device, dtype, kernel)
-    )
+    window = window if window <= shape.positions.max() else 0  # no row reaches it
+    # The efficient kernel's backward pass misplaces a window where a chain has more keys than queries.
+    if kernel == "efficient" and window and any(shape.positions[each.start] for each in shape.chains()):
+        kernel = "matmul"
+    if kernel in VARLEN_KERNELS:
+        return VarlenPlan(shape, window, device, kernel)
+    return BlockPlan(shape, window, device, dtype, kernel)
 
 
 @torch.library.custom_op("looptrain::tree_attention", mutates_args=())

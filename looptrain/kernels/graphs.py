@@ -1,0 +1,83 @@
+"""CUDA graphs: the kernels of a function are recorded once, and then launched together without Python."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from looptrain.errors import cause_of
+
+
+class Graphs:
+    """Graphs that run one at a time, and so share their working memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.fault: str | None = None  # why a capture failed; after that, functions are only called
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, Any] = {}
+
+    def run(self, key: Hashable, function: Callable[[], None]) -> None:
+        """Replay the graph of this key. The first time, call `function` and then capture it.
+
+        It may depend only on the key, and on tensors that outlive the graph and are changed in place.
+        """
+        if graph := self._graphs.get(key):
+            graph.replay()
+        elif self.fault:
+            function()
+        else:
+            with _on_the_capturing_stream(self._device) as stream, _without_kept_casts():
+                function()  # libraries set themselves up in a first call, which a capture forbids
+                self._capture(key, function, stream)
+
+    def _capture(self, key: Hashable, function: Callable[[], None], stream: Any) -> None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
+            capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+            with capturing, _refusing_waits():
+                function()
+            self._graphs[key] = graph
+        except Exception as error:  # a capture computes nothing, so nothing is lost
+            self.fault = f"the capture raised {cause_of(error)}"
+
+
+@contextmanager
+def _on_the_capturing_stream(device: torch.device) -> Iterator[Any]:
+    stream, main = _stream_for(device), torch.cuda.current_stream(device)
+    stream.wait_stream(main)
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        main.wait_stream(stream)
+
+
+@cache
+def _stream_for(device: torch.device) -> Any:
+    """One for the process, since cuBLAS keeps memory for every stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
+def _without_kept_casts() -> torch.autocast:
+    """Autocast keeps its copy of a trained weight. A graph must make it anew, since the weight changes."""
+    dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    return torch.autocast("cuda", dtype, is_on, cache_enabled=False)
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """Raise before CUDA sees a wait. A capture that CUDA has refused leaves PyTorch's generator unusable."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,74 @@
+"""The rotary embedding in three kernels each way for a tensor, where Transformers' takes five and nine."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from looptrain.kernels.recurrence.swapping import swapped
+
+_NAME = "apply_rotary_pos_emb"
+
+
+class FusedRotary:
+    """Stands in for the function of that name in the model's module, where it gives the same result."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.is_on = False
+        sources = {
+            sys.modules.get(kind.__module__) for each in model.modules() for kind in type(each).__mro__
+        }
+        own = {source: vars(source)[_NAME] for source in sources if source and _NAME in vars(source)}
+        self.functions = {(source, _NAME): _stand_in(each) for source, each in own.items() if _is_usual(each)}
+
+    def following(self, tree: Tensor | None) -> AbstractContextManager[None]:
+        return swapped(self.functions if self.is_on else {})
+
+
+def _is_usual(function: Callable[..., Any]) -> bool:
+    """Some models rotate neighbouring values together, and not the two halves of a head."""
+    numbers = torch.arange(24.0, device="cpu").sin()
+    states, cos, sin = numbers.view(1, 2, 3, 4), *numbers.cos().view(2, 1, 3, 4)
+    with suppress(Exception):
+        right = _rotated(states, cos[:, None], sin[:, None])
+        return all(torch.allclose(each, right, atol=1e-5) for each in function(states, states, cos, sin))
+    return False
+
+
+@cache  # the compiler would take a new function for a reason to compile again
+def _stand_in(own: Callable[..., Any]) -> Callable[..., Any]:
+    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any) -> Any:
+        is_plain = not (more or options or cos.requires_grad) and cos.shape[2:] == query.shape[3:]
+        if torch.compiler.is_compiling() or not is_plain:
+            return own(query, key, cos, sin, *more, **options)
+        apply = _Rotate.apply if torch.is_grad_enabled() else _rotated
+        cos, sin = cos[:, None], sin[:, None]
+        return apply(query, cos, sin), apply(key, cos, sin)
+
+    return rotate
+
+
+def _rotated(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool = False) -> Tensor:
+    """States are [rows, heads, tokens, width], and keep their order in memory."""
+    output, sign = states * cos, -1 if is_backward else 1
+    (first, second), (of_first, of_second) = states.chunk(2, -1), output.chunk(2, -1)
+    sines = sin.chunk(2, -1)[::sign]
+    of_first.addcmul_(second, sines[0], value=-sign)
+    of_second.addcmul_(first, sines[1], value=sign)
+    return output
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotated(states, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotated(grads[0], cos, sin, is_backward=True), None, None
