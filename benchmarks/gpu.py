@@ -201,7 +201,7 @@ def run_races(benchmark, peak, deadline):
 def race_sampler(small):
     """Print the sampler's race. Returns whether it failed. It has a process of its own, to free the card."""
     show("\n## Sampler: synthetic prompts")
-    options = ["tiny", "--no-continuous"] if small else ["1b"]
+    options = ["tiny" if small else "1b", "--no-continuous", "--rounds", "1" if small else "3"]
     command = [sys.executable, "-m", "benchmarks.sampler", "--sizes", "64", "--synthetic", *options]
     try:
         return subprocess.run(command, cwd=Path(__file__).parents[1], timeout=SAMPLER_SECONDS).returncode != 0

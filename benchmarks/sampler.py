@@ -2,9 +2,11 @@
 
     python -m benchmarks.sampler alpaca_en.json
     python -m benchmarks.sampler --synthetic 1b   # random weights and tokens, with no network
+    python -m benchmarks.sampler --synthetic 8b --token-time   # a token of 128 answers, with no peer
 
 looptrain runs a LoRA adapter unmerged. The peers get the merged model, and looptrain's allocator settings.
-`generate` is timed at several batch sizes on prompts sorted by length, and its best counts.
+`generate` is timed at several batch sizes on prompts sorted by length, and its best counts. The contenders
+take turns, and each one's time is the median of its rounds.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -22,14 +25,16 @@ from benchmarks import synthetic
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import cause_of
 from looptrain.inference.result import inference_sampler
+from looptrain.inference.sampling import Sampling
 from looptrain.model.lora import add_adapter
-from looptrain.runtime.device import now
+from looptrain.runtime.device import DTYPES, now
 from looptrain.runtime.processes import inference_job
 from looptrain.runtime.torch_settings import without_cudnn_attention
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SYSTEM_TOKENS = 64, 600
 SHAPES = synthetic.MODELS | {"tiny": synthetic.SMALL_MODELS["1b"]}
+TIMED_ANSWERS, TIMED_TOKENS = 128, 128
 MEAN_ANSWER = 35  # tokens, for SmolLM2 on the Alpaca prompts
 
 
@@ -95,13 +100,39 @@ def greedy(limit, stops):
     return GenerationConfig(max_new_tokens=limit, do_sample=False, eos_token_id=stops, pad_token_id=stops[0])
 
 
-def race(model, processes, stops, work, sizes, continuous=True):
-    """Yield a line for each contender on each workload. `model` gets an adapter."""
+def with_adapter(model):
     torch.manual_seed(0)
     adapted = add_adapter(model, LoraConfig(), []).eval()
     for name, weight in adapted.named_parameters():
         if "lora_B" in name:
             weight.data.copy_(0.002 * torch.randn(weight.shape))
+    return adapted
+
+
+def timed(function, device):
+    started = now(device)
+    return function(), now(device) - started
+
+
+def faults(sampler):
+    return {"fault": sampler.fault or sampler.graph_fault, "graphs": sampler.use_graphs}
+
+
+def token_time(adapted, processes, prompt, rounds):
+    """The milliseconds for one sampled token of many answers, apart from reading their prompts."""
+    sampler, rows = inference_sampler(adapted, processes, []), range(TIMED_ANSWERS)
+
+    def seconds(tokens):
+        arguments = [[*prompt, row] for row in rows], tokens, Sampling(1.0), [(row,) for row in rows]
+        return timed(partial(sampler.answer, *arguments), processes.device)[1]
+
+    seconds(1 + TIMED_TOKENS)  # this captures the graphs
+    times = [1000 * (seconds(1 + TIMED_TOKENS) - seconds(1)) / TIMED_TOKENS for _ in range(rounds)]
+    return {"answers": TIMED_ANSWERS, "milliseconds_a_token": round(median(times), 2)} | faults(sampler)
+
+
+def race(adapted, processes, stops, work, sizes, continuous, rounds):
+    """Yield a line for each contender on each workload."""
     merged = copy.deepcopy(adapted).merge_and_unload()
     sampler = inference_sampler(adapted, processes, stops)
     by_generate(merged, [[1, 2, 3]], 2, stops, 1)  # the sampler's probe has warmed it up as much
@@ -112,21 +143,28 @@ def race(model, processes, stops, work, sizes, continuous=True):
         }
         if continuous:
             contenders["continuous batching"] = partial(by_continuous_batching, merged, prompts, limit, stops)
-        for contender, answer in contenders.items():
-            line, started = {"work": name, "contender": contender}, now(processes.device)
+        results = {contender: [] for contender in contenders}
+        for contender in [*contenders] * rounds:
             try:
-                answers = answer()
+                if contender in results:
+                    results[contender].append(timed(contenders[contender], processes.device))
             except Exception as error:
-                yield line | {"failed": cause_of(error)}
-                continue
-            seconds = now(processes.device) - started
-            if contender == "looptrain":
-                ours, our_seconds = answers, seconds
-            equal = sum(own == other for own, other in zip(ours, answers, strict=True))
-            counts = {"tokens": sum(map(len, answers)), "equal_answers": equal, "fault": sampler.fault}
-            yield (
-                line | {"seconds": round(seconds, 2), "times_ours": round(seconds / our_seconds, 2)} | counts
-            )
+                if contender == "looptrain":
+                    raise
+                del results[contender]
+                yield {"work": name, "contender": contender, "failed": cause_of(error)}
+        seconds = {contender: median(each[1] for each in runs) for contender, runs in results.items()}
+        for contender, ((answers, _), *_) in results.items():
+            pairs = zip(results["looptrain"][0][0], answers, strict=True)
+            yield {
+                "work": name,
+                "contender": contender,
+                "seconds": round(seconds[contender], 2),
+                "times_ours": round(seconds[contender] / seconds["looptrain"], 2),
+                "tokens": sum(map(len, answers)),
+                "equal_answers": sum(ours == theirs for ours, theirs in pairs),
+                **faults(sampler),
+            }
 
 
 def main():
@@ -137,15 +175,24 @@ def main():
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--sizes", type=int, nargs="*", default=[8, 16, 32, 64], help="for `generate`")
     parser.add_argument("--no-continuous", action="store_true")
+    parser.add_argument("--only", choices=["plain", "system prompt"])
+    parser.add_argument("--precision", choices=DTYPES, help="default: the device's own")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--token-time", action="store_true", help="time one token, and race nobody")
     args = parser.parse_args()
     with inference_job() as processes, tempfile.TemporaryDirectory() as folder:
         if args.synthetic:
             location, stops, work = synthetic_case(SHAPES[args.synthetic], folder, processes.device)
         else:
             location, stops, work = real_case(args.model, args.alpaca)
-        model = AutoModelForCausalLM.from_pretrained(location, dtype=processes.placement.dtype)
-        model.to(processes.device)
-        for line in race(model, processes, stops, work, args.sizes, not args.no_continuous):
+        dtype = DTYPES.get(args.precision, processes.placement.dtype)
+        model = with_adapter(AutoModelForCausalLM.from_pretrained(location, dtype=dtype).to(processes.device))
+        if args.token_time:
+            lines = [token_time(model, processes, work["plain"][0][0], args.rounds)]
+        else:
+            work = {args.only: work[args.only]} if args.only else work
+            lines = race(model, processes, stops, work, args.sizes, not args.no_continuous, args.rounds)
+        for line in lines:
             print(json.dumps(line), flush=True)
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from os.path import commonprefix
+from typing import Any
 
 import numpy as np
 import torch
@@ -120,7 +121,7 @@ class Decoder:
         tokens.copy_(chosen)
         positions.copy_(torch.minimum(positions + 1, limits))
 
-    def _on_device(self, table: Sequence[Sequence[int] | np.ndarray] | np.ndarray) -> Tensor:
+    def _on_device(self, table: Any) -> Tensor:
         return to_device(torch.from_numpy(np.array(table, np.int64, order="C")), self._policy.device)
 
 

@@ -71,7 +71,7 @@ def _by_kernel(
     query: Tensor, own: Cached, shared: Cached | None, kernel: str, scale: float, sinks: Tensor | None
 ) -> Tensor:
     def attend(query: Tensor, cached: Cached) -> tuple[Tensor, Tensor]:
-        sequences = cached.lengths.sequences(*query.shape[1:3], cached.keys.shape[2])
+        sequences = cached.lengths.sequences(query.shape[1], query.shape[2], cached.keys.shape[2])
         states = (each.reshape(-1, 1, each.shape[3]) for each in (query, cached.keys, cached.values))
         output, log_sum_exp = VARLEN_KERNELS[kernel].forward(*states, sequences, scale)
         return output.view(*query.shape[:3], -1), log_sum_exp.view(*query.shape[:3], 1)

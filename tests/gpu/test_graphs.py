@@ -1,0 +1,155 @@
+"""Decoding by CUDA graphs: the same answers as the eager pass, with few launches and waits."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import looptrain
+from looptrain.config.schema import LoraConfig, TrainConfig
+from looptrain.doctor import tiny
+from looptrain.inference import cache_budget
+from looptrain.inference.cache_budget import CacheBudget
+from looptrain.inference.probe import probed_sampler
+from looptrain.inference.result import inference_sampler
+from looptrain.inference.sampler import GRAPHS
+from looptrain.inference.sampling import GREEDY, Sampling, gumbel_noise
+from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.model.lora import add_adapter
+from looptrain.model.policy import Policy
+from looptrain.runtime.processes import distributed_job
+from looptrain.storage.files import read_json
+from tests import faults
+from tests.reference import wake_adapter
+from tests.runs import curve
+from tests.tiny import make_model
+
+STOPS = list(range(3, 250, 19))
+PROMPTS = [[7] * 9 + [10 + row] * (1 + row % 5) for row in range(7)]
+SEEDS = [(0, row) for row in range(len(PROMPTS))]
+
+
+@pytest.fixture
+def processes(card):
+    with distributed_job(TrainConfig(device="cuda", tf32=False)) as joined:
+        yield joined
+
+
+def adapted(architecture, dtype, **changes):
+    model = make_model(architecture, **changes).to("cuda", dtype)
+    return wake_adapter(add_adapter(model, LoraConfig(rank=4), [])).eval()
+
+
+def without_graphs(sampler):
+    return replace(sampler, use_graphs=False, budget=CacheBudget(2**30, 0))
+
+
+def assert_close(found, right, tolerance):
+    """Two answers may part at a near tie, so their log-probabilities are compared up to there."""
+    for ours, theirs in zip(found, right, strict=True):
+        pairs = enumerate(zip(ours.tokens, theirs.tokens, strict=False))
+        same = next((at for at, (one, other) in pairs if one != other), len(ours.tokens))
+        assert ours.log_probs[:same] == pytest.approx(theirs.log_probs[:same], abs=tolerance)
+    assert sum(ours.tokens == theirs.tokens for ours, theirs in zip(found, right, strict=True)) > len(found) / 2
+
+
+@pytest.mark.parametrize(
+    "architecture", ["llama", "gemma2", "gemma4_text", "gpt_oss", "qwen3_next", "falcon_h1", "nf4"]
+)
+def test_graphs_with_refilled_rows_give_the_eager_answers(card, processes, tmp_path, monkeypatch, architecture):
+    if architecture == "nf4":
+        model = tiny.policy(tiny.saved_model(tmp_path, "llama"), processes.device, card.dtype, "nf4").model
+    else:
+        eager = {"attn_implementation": "eager"} if architecture in ("gemma2", "gpt_oss") else {}
+        model = adapted(architecture, card.dtype, **eager)
+    sampler = inference_sampler(model, processes, STOPS)
+    assert (sampler.fault, sampler.graph_fault, sampler.use_graphs) == (None, None, True)
+    right = without_graphs(sampler).sample(PROMPTS, 8, Sampling(0.8), SEEDS)
+    monkeypatch.setitem(cache_budget.MAX_ROWS, "cuda", 4)
+    assert_close(sampler.sample(PROMPTS, 8, Sampling(0.8), SEEDS), right, 0.1)
+    assert sampler.use_graphs
+
+
+@pytest.mark.parametrize("trained", ["an adapter", "every weight"])
+def test_a_graph_lasts_while_the_weights_and_the_prompts_change(card, counts, processes, trained):
+    model = adapted("llama", card.dtype) if trained == "an adapter" else make_model().cuda()
+    policy = Policy(model, card.dtype, processes.device).eval()
+    policy.packing = "tree"
+    policy.use_paths(policy.possible_paths())
+    sampler = probed_sampler(policy, processes, [])
+    before, captures = sampler.sample(PROMPTS, 6, Sampling(1.0), SEEDS), counts.captures
+    for weight in policy.parameters():
+        if weight.requires_grad:
+            weight.detach().mul_(3)
+    longer = [[8] * 5 + prompt for prompt in PROMPTS]
+    after, others = (sampler.sample(each, 6, Sampling(1.0), SEEDS) for each in (PROMPTS, longer))
+    assert counts.captures == captures and after != before
+    for found, prompts in (after, PROMPTS), (others, longer):
+        assert_close(found, without_graphs(sampler).sample(prompts, 6, Sampling(1.0), SEEDS), 0.1)
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.7, 40, 0.9)], ids=["greedy", "sampled"])
+def test_a_token_takes_under_two_launches_and_hardly_a_wait(card, counts, processes, sampling, layers):
+    sampler = inference_sampler(adapted("llama", card.dtype, num_hidden_layers=layers), processes, [])
+
+    def cost(tokens):
+        launches, waits = counts.launches, counts.waits.total()
+        sampler.answer(PROMPTS, tokens, sampling, SEEDS)
+        return counts.launches - launches, counts.waits.total() - waits
+
+    cost(3)
+    (launches, waits), (more_launches, more_waits) = cost(1), cost(33)
+    assert (more_launches - launches) / 32 < 2 and (more_waits - waits) / 32 < 0.07
+
+
+def test_a_model_that_waits_for_the_device_decodes_eagerly(card, processes, capsys):
+    model = adapted("llama", card.dtype)
+    right = inference_sampler(model, processes, STOPS).sample(PROMPTS, 6)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, output: output * bool(output.any()))
+    sampler = inference_sampler(model, processes, STOPS)
+    assert not sampler.fault and not sampler.use_graphs and "the capture raised" in sampler.graph_fault
+    assert f"{GRAPHS} is off" in capsys.readouterr().err
+    assert_close(sampler.sample(PROMPTS, 6), right, 0.1)
+    assert torch.rand(2, device="cuda").isfinite().all()  # a spoilt capture would have broken the generator
+
+
+def test_a_capture_that_fails_after_the_probe_loses_no_token(card, processes, capsys):
+    model = adapted("qwen3_5_text", card.dtype)
+    sampler = inference_sampler(model, processes, STOPS)
+    right = without_graphs(sampler).sample(PROMPTS, 6, Sampling(1.0), SEEDS)
+    # The wait comes after every layer has touched its state.
+    model.get_decoder().norm.register_forward_hook(lambda _, __, output: output * bool(output.any()))
+    assert_close(sampler.sample(PROMPTS, 6, Sampling(1.0), SEEDS), right, 0.1)
+    assert not sampler.use_graphs and capsys.readouterr().err.count(f"{GRAPHS} is off") == 1
+
+
+def test_the_probe_finds_a_replay_that_differs(card, processes, monkeypatch):
+    """Python does not run in a replay, so a position that comes from the host is frozen."""
+    begin_step = DecodeCache.begin_step
+
+    def with_frozen_positions(self, positions, highest):
+        begin_step(self, positions if highest else torch.full_like(positions, self.shared), highest)
+
+    monkeypatch.setattr(DecodeCache, "begin_step", with_frozen_positions)
+    sampler = inference_sampler(adapted("llama", card.dtype), processes, STOPS)
+    assert not sampler.fault and not sampler.use_graphs
+    assert "differed from those of the eager pass" in sampler.graph_fault
+
+
+def test_the_noise_is_the_cpus(card):
+    keys, positions = torch.tensor([-(2**63), -1, 0, 2**63 - 1]), torch.tensor([0, 5, 10**6, 3])
+    on_card = gumbel_noise(keys.cuda(), positions.cuda(), 700)
+    torch.testing.assert_close(on_card.cpu(), gumbel_noise(keys, positions, 700), atol=1e-4, rtol=1e-4)
+
+
+def test_grpo_captures_in_its_first_step_and_records_its_cache(card, counts, method_run, tmp_path):
+    settings = {"train.device": "cuda", "train.precision": "auto", "train.max_steps": 3, "data.eval_size": 0}
+    config, captures = method_run("grpo with kl", tmp_path / "run", settings, adapter=True), []
+    with faults.hooked(on_loss=lambda *_: captures.append(counts.captures)):
+        result = looptrain.train(config)
+    assert result.summary["fallbacks"] == {} and "CUDA graphs" in result.summary["choices"]["sampler"]["reason"]
+    assert len(captures) >= 3 and len(set(captures)) == 1
+    assert max(curve(tmp_path / "run", "train/sampler_gap")) < 0.05
+    total = torch.cuda.mem_get_info()[1]
+    assert 0.4 * total < read_json(tmp_path / "run/memory.json")["cache_bytes"] < 0.5 * total
