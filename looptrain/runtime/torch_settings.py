@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+_ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
+
 
 @contextmanager
 def training_settings(device: torch.device) -> Iterator[None]:
-    """Inside the block: exact fp32 products, no cuDNN attention, and a cap on the device's memory."""
+    """Inside the block: exact fp32 products, no cuDNN attention, and the device's allocator set up."""
     with ExitStack() as stack:
         stack.enter_context(_exact_products())
         stack.enter_context(without_cudnn_attention())
@@ -30,7 +32,33 @@ def training_settings(device: torch.device) -> Iterator[None]:
             stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
             usable = 0.97 * (free + torch.cuda.memory_reserved(device))  # libraries allocate beside PyTorch
             torch.cuda.set_per_process_memory_fraction(min(before, usable / total), device)
+        elif device.type == "cuda" and not torch.version.hip and not _is_allocator_configured():
+            stack.enter_context(_expandable_segments(device))
         yield
+
+
+def _is_allocator_configured() -> bool:
+    set_in_python = getattr(torch._C, "_accelerator_getAllocatorSettings", str)()  # torch 2.11 cannot tell
+    return bool(set_in_python) or any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
+
+
+@contextmanager
+def _expandable_segments(device: torch.device) -> Iterator[None]:
+    """Let CUDA's allocator grow its segments, since micro-batches of ever new sizes fragment fixed ones.
+
+    PyTorch reads its variables once, perhaps long before. This call holds from the next allocation on.
+    """
+    configure = torch._C._accelerator_setAllocatorSettings
+    try:
+        configure("expandable_segments:True")
+        try:
+            torch.empty(2**21, dtype=torch.uint8, device=device)
+        except Exception:  # the driver of a virtual GPU may lack the calls that this needs
+            configure("expandable_segments:False")
+        yield
+    finally:
+        configure("expandable_segments:False")
+        configure("")  # or the next run would take the line above for the user's
 
 
 def _has_windows_driver() -> bool:

@@ -97,6 +97,41 @@ def test_windows_gets_a_cap_at_the_gpus_free_memory(monkeypatch, system, release
     assert caps == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("release", "variable", "is_supported", "expected"),
+    [
+        ("6.8", None, True, ["True"]),
+        ("6.8", None, False, ["True", "False"]),
+        ("6.8", "PYTORCH_ALLOC_CONF", True, []),
+        ("6.8", "PYTORCH_CUDA_ALLOC_CONF", True, []),
+        ("6.6-microsoft-standard-WSL2", None, True, []),
+    ],
+)
+def test_segments_are_expandable_during_a_run(monkeypatch, release, variable, is_supported, expected):
+    calls, configure = [], torch._C._accelerator_setAllocatorSettings
+
+    def allocate(*_, **__):
+        if not is_supported:
+            raise RuntimeError("CUDA driver error: operation not supported")
+
+    for name in backends._ALLOCATOR_VARIABLES:
+        monkeypatch.setenv(name, "max_split_size_mb:64" if name == variable else "")
+    monkeypatch.setattr(platform, "system", lambda: "Linux")
+    monkeypatch.setattr(platform, "release", lambda: release)
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(
+        torch._C, "_accelerator_setAllocatorSettings", lambda text: calls.append(text) or configure(text)
+    )
+    answers = {"get_per_process_memory_fraction": 1.0, "mem_get_info": (3, 8), "memory_reserved": 1}
+    for name, value in (answers | {"set_per_process_memory_fraction": None}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    for _ in range(2):
+        calls.clear()
+        with backends.training_settings(torch.device("cuda", 0)):
+            assert calls == [f"expandable_segments:{each}" for each in expected]
+        assert calls[len(expected) :] == (["expandable_segments:False", ""] if expected else [])
+
+
 def test_a_recomputed_layer_draws_the_same_mask_on_mps(monkeypatch):
     """The stand-in for MPS's generator is one that `torch.utils.checkpoint` knows nothing of."""
     generator = torch.Generator()
