@@ -19,9 +19,11 @@ from looptrain.methods.context import Context, Rewarded
 from looptrain.methods.method import GroupMetrics, Loss, Method
 from looptrain.methods.rollouts import with_own_answers
 from looptrain.model.policy import Policy
-from looptrain.runtime.weights import copy_to_host, overwrite, restoring
+from looptrain.runtime.memory import free_bytes
+from looptrain.runtime.weights import copies_of, overwrite, restoring
 
 REWARD = "reward"
+_SHARE_FOR_START = 1 / 8  # of the free memory; an adapter with whole embeddings or on experts may need more
 
 
 class Grpo(Method):
@@ -31,11 +33,15 @@ class Grpo(Method):
         self._context, self._settings = context, context.config.method
         self._size, self._beta = self._settings.group_size or 1, self._settings.beta or 0.0
         self._start: list[Tensor] = []  # the trained weights as the run began, for the KL term
+        self._is_on_device = False  # where those are kept
 
     def begin(self, policy: Policy) -> None:
         if self._beta:
             self._context.load_start()
-            self._start = copy_to_host(_trained(policy))
+            weights = _trained(policy)
+            fits = sum(weight.nbytes for weight in weights) <= _SHARE_FOR_START * free_bytes(policy.device)
+            self._is_on_device = self._context.config.lora is not None and fits
+            self._start = copies_of(weights, self._is_on_device)
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         rows, seed = by_rows(step.examples), self._context.config.train.seed
@@ -111,7 +117,7 @@ class Grpo(Method):
 
     def _with_reference(self, samples: list[Example], policy: Policy) -> list[Example]:
         """The starting weights are swapped in for one pass, so that the device holds no second model."""
-        with restoring(weights := _trained(policy)):
+        with restoring(weights := _trained(policy), self._is_on_device):
             overwrite(weights, self._start)
             references = self._context.log_probs(policy, ungrouped(samples))
         pairs = zip(samples, references, strict=True)
