@@ -1,6 +1,7 @@
 """A causal convolution in which each node reads its ancestors, and not the nodes that precede it."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looptrain.batching.collators import to_device
+from looptrain.kernels.linear import compute_dtype
 from looptrain.kernels.rows import Rearrangement
 from looptrain.kernels.tree_scope import as_key, shape_of
 
@@ -22,10 +24,39 @@ def tree_convolution(
     reach = (weight.shape[1] - 1) * dilation
     sources, blanks, to_nodes = _plan(as_key(tree), reach, states.device)
     spread = states.index_select(0, sources).index_fill_(0, blanks, 0)
+    if states.is_cuda:
+        return to_nodes(_ShiftedProducts.apply(spread.to(compute_dtype(spread)), weight, bias, dilation))
     # As an image one pixel high with its channels last, which is the order that the states have in memory.
     image, kernel = spread[None, None].permute(0, 3, 1, 2), weight[:, None, None]
     output = F.conv2d(image, kernel, bias, dilation=(1, dilation), groups=len(weight))
     return to_nodes(output.permute(0, 2, 3, 1).flatten(0, 2))
+
+
+class _ShiftedProducts(torch.autograd.Function):
+    """The convolution as one product for each tap, summed in fp32. cuDNN would plan anew for each length."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
+        taps = weight.T.to(torch.promote_types(inputs.dtype, torch.float32)).contiguous()
+        length = len(inputs) - (len(taps) - 1) * dilation
+        ctx.windows = [slice(at * dilation, at * dilation + length) for at in range(len(taps))]
+        ctx.save_for_backward(inputs, taps)
+        total = inputs[ctx.windows[0]] * taps[0]
+        for window, tap in zip(ctx.windows[1:], taps[1:], strict=True):
+            total.addcmul_(inputs[window], tap)
+        return (total if bias is None else total.add_(bias)).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, taps = ctx.saved_tensors
+        grad, of_inputs = grads[0].to(taps.dtype), torch.zeros_like(inputs, dtype=taps.dtype)
+        for window, tap in zip(ctx.windows, taps, strict=True):
+            of_inputs[window].addcmul_(grad, tap)
+        _, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        of_weight = (
+            torch.stack([(grad * inputs[at]).sum(0) for at in ctx.windows], 1) if needs_weight else None
+        )
+        return of_inputs, of_weight, grad.sum(0) if needs_bias else None, None
 
 
 @lru_cache(maxsize=2)
