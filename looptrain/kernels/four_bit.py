@@ -39,6 +39,31 @@ class FourBitTensor(Tensor):
         parts = [dequantize_4bit(packed, scales).view(-1, *self.shape[1:]) for packed, scales in self.slices]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
 
+    def unpacked_rows(self, rows: Tensor) -> Tensor:
+        """`unpacked()[rows]`, without unpacking the others, and without waiting for the device."""
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        size, first = self.shape[1:].numel(), self.slices[0][1]
+        if size % first.blocksize or len(rows) * size > _SLICE_VALUES:  # rows share a scale, or are too many
+            return self.unpacked().index_select(0, rows)
+        chosen: list[Tensor] = []  # the rows' codes, and their scales
+        start = 0
+        for packed, state in self.slices:
+            count = state.shape[0] // size
+            own = (rows - start).clamp_(0, count - 1)
+            found = [each.view(count, -1).index_select(0, own) for each in (packed, _scales(state))]
+            if chosen:
+                found = [
+                    torch.where(rows[:, None] < start, *pair) for pair in zip(chosen, found, strict=True)
+                ]
+            chosen, start = found, start + count
+        shape = torch.Size([len(rows) * size])
+        state = QuantState(
+            chosen[1].flatten(), shape, first.code, first.blocksize, first.quant_type, first.dtype
+        )
+        values: Tensor = dequantize_4bit(chosen[0].view(-1, 1), state)
+        return values.view(-1, *self.shape[1:]).to(self.dtype)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """A plain weight, since PEFT copies a module in order to train it in full."""
         return torch.nn.Parameter(self.unpacked(), requires_grad=False)
@@ -63,3 +88,13 @@ class FourBitTensor(Tensor):
             return value.unpacked() if isinstance(value, cls) else value
 
         return operator(*map(plain, args), **(kwargs or {}))
+
+
+def _scales(state: Any) -> Tensor:
+    """The scale of each block. With double quantization they are packed too, across the borders of rows."""
+    from bitsandbytes.functional import dequantize_blockwise
+
+    scales: Tensor = (
+        dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
+    return scales

@@ -1,9 +1,12 @@
-"""A mixture's experts as grouped matrix products, where they have an adapter, are in 4 bits or are trained.
+"""A mixture's experts as grouped matrix products, and as batched ones for the few tokens of decoding.
 
 PEFT adds an adapter to a copy of all the experts' weights, keeps that copy for backward, and computes its
-whole gradient. Transformers keeps unpacked weights likewise, and runs trained ones in fp32.
+whole gradient. Transformers keeps unpacked weights likewise, and runs trained ones in fp32. On most
+GPUs it also waits for the device, which a CUDA graph cannot do.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,28 +18,45 @@ from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.kernels.linear import compute_dtype
 
 _ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
+_FEW_TOKENS = 256  # up to these, a pass without gradients never waits for a GPU
+_COST_OF_A_COPY = 3  # a chosen matrix is read, written and read again
+Product = Callable[
+    [Tensor, Tensor, bool], Tensor
+]  # of rows, the experts' weight, and whether it is transposed
 
 
 def has_grouped_products(device: torch.device) -> bool:
-    return device.type == "cpu" or (
-        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
+    return device.type in ("cpu", "cuda")
 
 
 def is_fusable_experts(module: Any) -> bool:
     """Whether these are experts of Transformers' common form, which the fused form would improve on."""
-    is_adapted = isinstance(module, ParamWrapper)
-    experts = module.get_base_layer() if is_adapted else module
+    experts = module.get_base_layer() if isinstance(module, ParamWrapper) else module
     if not hasattr(experts, "has_gate") or not hasattr(experts, "down_proj"):
         return False
     weight = experts.down_proj
-    gains = is_adapted or weight.requires_grad or isinstance(weight, FourBitTensor)
-    return gains and has_grouped_products(weight.device)
+    if _is_plain(module):
+        return bool(weight.is_cuda and weight.dtype.itemsize > 1)  # 8-bit floats come with scales
+    return has_grouped_products(weight.device)
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether the experts are frozen, and neither adapted nor in 4 bits. Only decoding gains on those."""
+    if isinstance(module, ParamWrapper):
+        return False
+    return not module.down_proj.requires_grad and not isinstance(module.down_proj, FourBitTensor)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Each token of [tokens, width] goes through its chosen experts, and gets their weighted sum."""
+    forward: Callable[..., Tensor] = partial(_forward, module)
+    if torch.compiler.is_compiling() and torch.is_grad_enabled() and _is_plain(module):
+        forward = super(type(module), module).forward  # Transformers' own, which can be compiled
+    return forward(hidden_states, top_k_index, top_k_weights)
 
 
 @torch.compiler.disable  # the number of tokens for each expert is known only as it runs
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Each token of [tokens, width] goes through its chosen experts, and gets their weighted sum."""
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     adapters, experts = {}, module
     while isinstance(experts, ParamWrapper):
         if not experts.disable_adapters:
@@ -47,10 +67,22 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     numbers = torch.arange(count, device=order.device)
     ends = torch.searchsorted(expert_of_row, numbers, right=True, out_int32=True)
 
+    def product(rows: Tensor, weight: Tensor, is_transposed: bool) -> Tensor:
+        if torch.is_grad_enabled() or tokens > _FEW_TOKENS:
+            return _grouped(rows, weight, is_transposed, ends)
+        is_packed = isinstance(weight, FourBitTensor)
+        if is_packed and len(rows) < count:
+            return _with_chosen(rows, weight, is_transposed, expert_of_row)
+        if not _grouped_product_waits(rows):
+            return _grouped(rows, weight, is_transposed, ends)
+        if _COST_OF_A_COPY * len(rows) < count:
+            return _with_chosen(rows, weight, is_transposed, expert_of_row)
+        return _with_all(rows, weight, is_transposed, expert_of_row * tokens + order // chosen, tokens)
+
     def project(rows: Tensor, name: str) -> Tensor:
-        output = _grouped(rows, getattr(experts, name), experts.is_transposed, ends)
+        output = product(rows, getattr(experts, name), experts.is_transposed)
         if name in adapters:
-            output = output + _low_rank(rows, adapters[name], count, ends)
+            output = output + _low_rank(rows, adapters[name], count, product)
         if experts.has_bias:
             output = output + getattr(experts, f"{name}_bias").to(rows.dtype).index_select(0, expert_of_row)
         return output
@@ -77,13 +109,38 @@ def _grouped(rows: Tensor, weight: Tensor, is_transposed: bool, ends: Tensor) ->
     return F.grouped_mm(rows, weight if is_transposed else weight.mT, offs=ends)
 
 
-def _low_rank(rows: Tensor, adapter: Any, count: int, ends: Tensor) -> Tensor:
+def _grouped_product_waits(rows: Tensor) -> bool:
+    """Whether `grouped_mm` would read the groups' ends from a GPU, and loop over them on the host."""
+    if not rows.is_cuda:
+        return False
+    has_kernel = not torch.version.hip and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    return not (has_kernel and rows.dtype == torch.bfloat16)
+
+
+def _with_chosen(rows: Tensor, weight: Tensor, is_transposed: bool, expert_of_row: Tensor) -> Tensor:
+    """As `_grouped`, with a copy of its expert's matrix for each row."""
+    if isinstance(weight, FourBitTensor):
+        matrices = weight.unpacked_rows(expert_of_row).to(rows.dtype)
+    else:
+        matrices = weight.index_select(0, expert_of_row).to(rows.dtype)
+    return torch.bmm(rows[:, None], matrices if is_transposed else matrices.mT)[:, 0]
+
+
+def _with_all(rows: Tensor, weight: Tensor, is_transposed: bool, places: Tensor, tokens: int) -> Tensor:
+    """As `_grouped`, with each row at its place in [experts, tokens], and zeros at the other places."""
+    matrices = (weight.unpacked() if isinstance(weight, FourBitTensor) else weight).to(rows.dtype)
+    spread = rows.new_zeros(len(matrices) * tokens, rows.shape[1]).index_copy_(0, places, rows)
+    output = torch.bmm(spread.view(len(matrices), tokens, -1), matrices if is_transposed else matrices.mT)
+    return output.flatten(0, 1).index_select(0, places)
+
+
+def _low_rank(rows: Tensor, adapter: Any, count: int, product: Product) -> Tensor:
     """The adapter's update. PEFT stores A as [experts * rank, inputs] and B as [outputs, rank * experts]."""
     name = adapter.active_adapters[0]
     down = adapter.lora_A[name].weight.unflatten(0, (count, -1))
     up = adapter.lora_B[name].weight.unflatten(1, (-1, count)).permute(2, 1, 0) * adapter.scaling[name]
     down, up = (F.pad(each, (0, 0, 0, -each.shape[1] % _ALIGNMENT)).contiguous() for each in (down, up))
-    return _grouped(_grouped(rows, down, False, ends), up, True, ends)
+    return product(product(rows, down, False), up, True)
 
 
 class _FourBitProduct(torch.autograd.Function):
