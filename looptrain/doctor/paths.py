@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
 from looptrain.kernels.fused_experts import has_grouped_products
+from looptrain.kernels.linear import dequantized, is_four_bit
 from looptrain.kernels.recurrence import fla
 from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLA, FLASH, Policy
 from looptrain.model.probes import compilation_fault, path_fault
@@ -35,9 +37,9 @@ _ALLOWED = {
     "fp32": (1e-4, 1e-3),
     "fp16": (2e-3, 0.02),
     "bf16": (0.01, 0.1),
-    "int8": (0.02, 0.2),
-    "nf4": (0.1, 0.7),
+    "int8": (0.01, 0.1),  # it rounds the activations too
 }
+_ALLOWED_IN_WEIGHTS = {"int8": 0.015, "nf4": 0.11}  # rounding normal values gives about 0.006 and 0.092
 _LONG_WINDOW = 1100
 Outcome = tuple[Tensor, Tensor]  # each target's loss, and the gradient
 
@@ -56,7 +58,7 @@ class Paths:
             raise Skipped("it needs a GPU of compute capability 8 or more") from None
         if name == "bf16" and self.device.type == "mps" and not self.hardware.mps_bf16:
             raise Skipped("it needs macOS 14 or later")
-        return self._against_the_cpu(self._policy("llama", DTYPES[name]), name)
+        return _compared(self._policy("llama", DTYPES[name]), self._on_the_cpu(), name)
 
     def tree_attention(self) -> str:
         return self._attention(["llama", "mistral", "gemma2", "gpt_oss"], [])
@@ -84,11 +86,13 @@ class Paths:
         if missing := lack("An adapter on experts", "peft", PEFT_FOR_EXPERTS):
             raise Skipped(missing)
         if not has_grouped_products(self.device):
-            raise Skipped("grouped matrix products need a CPU, or a GPU of compute capability 8 or more")
+            raise Skipped("grouped matrix products need a CPU or a CUDA GPU")
         kinds = ["none", *(["nf4"] if importlib.util.find_spec("bitsandbytes") else [])]
         for kind in kinds:
             policy = self._policy("qwen3_moe", quantization=kind)
             self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
+            for tokens in 2, 40:  # fewer pairs of a token and an expert than there are experts, and more
+                self._decodes_alike(policy, tokens, f"with quantization {kind}, ")
         return f"adapted experts match PEFT's own{', in 4 bits too' if 'nf4' in kinds else ''}"
 
     def chunked_loss(self) -> str:
@@ -147,7 +151,16 @@ class Paths:
         with torch.no_grad():  # training evaluates first, which has spoilt later gradients on some CPUs
             policy.cross_entropy(collate(tiny.examples(), "padded"))
         self._probe(policy, "tree", possible_fusions(policy.model))
-        return self._against_the_cpu(policy, kind)
+        # The reference gets the same rounded weights, since their rounding would hide a fault of that size.
+        reference = self._on_the_cpu()
+        for name, layer in policy.named_modules():
+            if (rounded := _rounded_weight(layer)) is not None:
+                weight = reference.get_parameter(f"{name}.weight").detach()
+                if not (error := _error(rounded, weight)) <= _ALLOWED_IN_WEIGHTS[kind]:
+                    raise Failed(f"a quantized weight is {error:.1%} from the original")
+                weight.copy_(rounded)
+        seen = _compared(policy, reference, kind if kind == "int8" else _name_of(self.dtype))
+        return f"with the same rounded weights, {seen}"
 
     def optimizer_8bit(self) -> str:
         _require_bitsandbytes()
@@ -205,14 +218,43 @@ class Paths:
         if fault := path_fault(policy, tiny.examples()[3], packing, paths, tiny.LONGEST):
             raise Failed(where + fault)
 
-    def _against_the_cpu(self, policy: Policy, name: str) -> str:
-        policy.use_paths([])
-        reference = tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
-        errors = list(map(_error, _outcome(policy, "padded"), _outcome(reference, "padded")))
-        seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
-        if not all(error <= allowed for error, allowed in zip(errors, _ALLOWED[name], strict=True)):
-            raise Failed(seen)
-        return seen
+    @torch.no_grad()
+    def _decodes_alike(self, policy: Policy, tokens: int, where: str) -> None:
+        """Check the experts on few tokens without gradients, where they take other products."""
+        ids, outputs = torch.from_numpy(tiny.examples()[1].input_ids[:tokens]).to(self.device), []
+        for paths in [FUSED_EXPERTS], []:
+            policy.use_paths(paths)
+            with policy.autocast():
+                states = policy.model.get_input_embeddings()(ids[None])
+                outputs.append(policy.layers.modules[0].mlp(states).float())
+        if not (error := _error(*outputs)) <= _ALLOWED[_name_of(self.dtype)][1]:
+            raise Failed(f"{where}the experts' output for {tokens} tokens differed by {error:.1%}")
+
+    def _on_the_cpu(self) -> Policy:
+        return tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return next(name for name, each in DTYPES.items() if each == dtype)
+
+
+def _compared(policy: Policy, reference: Policy, name: str) -> str:
+    policy.use_paths([])
+    errors = list(map(_error, _outcome(policy, "padded"), _outcome(reference, "padded")))
+    seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
+    if not all(error <= allowed for error, allowed in zip(errors, _ALLOWED[name], strict=True)):
+        raise Failed(seen)
+    return seen
+
+
+def _rounded_weight(layer: Any) -> Tensor | None:
+    """The values that a layer of bitsandbytes stands for, in fp32 on the CPU. None for any other layer."""
+    if not type(layer).__module__.startswith("bitsandbytes"):
+        return None
+    if is_four_bit(layer):
+        return dequantized(layer).float().cpu()
+    values: Tensor = layer.weight.data * layer.state.SCB[:, None] / 127
+    return values.cpu()
 
 
 def _outcome(policy: Policy, packing: Packing) -> Outcome:

@@ -33,8 +33,9 @@ _COMMON: dict[str, Any] = {
 }
 _GROUPED = _COMMON | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-# Every token takes every expert, so that rounding cannot change a token's route.
-_EXPERTS = {"num_experts_per_tok": 4}
+# Rounding must not change a token's route. So every token takes every expert, or `_fix_routes` chooses.
+_ALL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
+_SPARSE_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTA_RULE = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -48,8 +49,8 @@ _ARCHITECTURES = {
     "gemma2": _GROUPED
     | {"sliding_window": 70, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gpt2": _COMMON,  # with dropout in its attention and its residuals
-    "gpt_oss": _GROUPED | _EXPERTS | {"sliding_window": 70, "num_local_experts": 4, "rope_parameters": _ROPE},
-    "qwen3_moe": _GROUPED | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64},
+    "gpt_oss": _GROUPED | _ALL_EXPERTS | {"sliding_window": 70, "rope_parameters": _ROPE},
+    "qwen3_moe": _GROUPED | _SPARSE_EXPERTS,
     "qwen3_5_text": _GROUPED | _DELTA_RULE,
 }
 
@@ -77,12 +78,31 @@ def saved_model(parent: Path, architecture: str) -> Path:
         model = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(architecture, **_ARCHITECTURES[architecture])
         )
+        if architecture == "qwen3_moe":
+            _fix_routes(model)
         # Under a launcher, the model's own `save_pretrained` writes on rank 0 alone.
         model.config.save_pretrained(folder)
         save_file(dict(model.named_parameters()), folder / "model.safetensors")
         words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(_VOCABULARY)}, "<1>"))
         PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>").save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def _fix_routes(model: Any) -> None:
+    """Send each token to two experts by its id, with a wide margin. Every third expert gets no token.
+
+    The first values of an embedding mark its experts. The routers read only those, and no layer adds to them.
+    """
+    count, ids = model.config.num_experts, torch.arange(_VOCABULARY)
+    used = torch.tensor([expert for expert in range(count) if expert % 3])
+    marks = model.get_input_embeddings().weight[:, :count].zero_()
+    marks[ids, used[ids % len(used)]] = 1.0
+    marks[ids, used[(ids + 1 + ids // len(used) % 3) % len(used)]] = 0.9
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.copy_(0.5 * torch.eye(*layer.mlp.gate.weight.shape))
+        layer.self_attn.o_proj.weight[:count] = 0
+        layer.mlp.experts.down_proj[:, :count] = 0
 
 
 def policy(
@@ -92,7 +112,8 @@ def policy(
     settings = ModelConfig(name=str(folder), quantization=quantization)
     attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # it lacks soft caps and sinks
     model = load_model(find_base(settings), settings, attention, dtype, device)
-    targets = ["all-linear", *(["experts"] if folder.name == "qwen3_moe" else [])]
+    # Attention's gradient is far larger than the experts', and would hide a fault in theirs.
+    targets = ["experts" if folder.name == "qwen3_moe" else "all-linear"]
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout, targets=targets), [])
     built = Policy(model, dtype, device).eval()
     set_dtypes(built)

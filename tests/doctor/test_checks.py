@@ -11,15 +11,18 @@ import torch
 from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.batching import collators
 from looptrain.checkpoint.load import Checkpoint
-from looptrain.doctor import examine, machine
+from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.doctor import examine, machine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.kernels import compilation, fused, fused_lora
+from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
 from looptrain.kernels.attention import block_kernels, blocks, flash
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.runtime.device import Hardware
 from tests.flash import flash_on_cpu
+
+needs_peft = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
 
 
 @pytest.fixture
@@ -199,6 +202,64 @@ def test_4_bit_weights_that_unpack_wrongly_in_backward(check, monkeypatch):
 def test_quantized_layers_that_compute_something_else(check, monkeypatch, name, layer):
     changing(monkeypatch, getattr(pytest.importorskip("bitsandbytes").nn, layer), "forward", torch.neg)
     assert_failed(check(name), "bitsandbytes")
+
+
+@pytest.mark.parametrize(("name", "layer"), [("4-bit", "Linear4bit"), ("8-bit", "Linear8bitLt")])
+def test_quantized_layers_that_are_slightly_off(check, monkeypatch, name, layer):
+    assert check(name).status == "passed"
+    monkeypatch.setattr("looptrain.doctor.paths.possible_fusions", lambda _: [])  # those would differ first
+    changing(
+        monkeypatch, getattr(pytest.importorskip("bitsandbytes").nn, layer), "forward", lambda y: y * 1.06
+    )
+    assert_failed(check(name), "from fp32 on the CPU")
+
+
+def test_4_bit_weights_that_are_packed_wrongly(check, monkeypatch):
+    functional = pytest.importorskip("bitsandbytes").functional
+    quantize = functional.quantize_4bit
+    monkeypatch.setattr(functional, "quantize_4bit", lambda values, **named: quantize(1.2 * values, **named))
+    assert_failed(check("4-bit"), "a quantized weight is 2.*from the original")
+
+
+@needs_peft
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_the_mixtures_routes_are_sparse_and_far_from_a_tie(tmp_path, quantization):
+    folder, seen = tiny.saved_model(tmp_path, "qwen3_moe"), []
+    policy = tiny.policy(folder, torch.device("cpu"), torch.float32, quantization)
+    for layer in policy.layers.modules:
+        layer.mlp.gate.register_forward_hook(lambda _, __, output: seen.append(output[0]))
+    with torch.no_grad():
+        policy.model(input_ids=torch.arange(256).view(16, 16))
+    best = torch.cat(seen).topk(3)
+    assert set(best.indices[:, :2].flatten().tolist()) == {each for each in range(16) if each % 3}
+    assert (best.values[:, 2] < 0.8 * best.values[:, 1]).all()
+
+
+@needs_peft
+def test_grouped_products_that_skip_an_expert_without_tokens(check, monkeypatch):
+    assert check("experts").status == "passed"
+    grouped = fused_experts._grouped
+
+    def skipping(rows, weight, is_transposed, ends):
+        filled = ends[ends.diff(prepend=ends.new_zeros(1)) > 0]
+        return grouped(
+            rows, weight, is_transposed, torch.cat([filled, ends[-1].repeat(len(ends) - len(filled))])
+        )
+
+    monkeypatch.setattr(fused_experts, "_grouped", skipping)
+    assert_failed(check("experts"), "with quantization none, the losses differed")
+
+
+@needs_peft
+def test_4_bit_experts_with_a_wrong_gradient(check, monkeypatch):
+    changing(monkeypatch, fused_experts._FourBitProduct, "backward", first_negated)
+    assert_failed(check("experts"), "with quantization nf4, .*the gradient by")
+
+
+@needs_peft
+def test_decoding_that_unpacks_the_wrong_experts(check, monkeypatch):
+    changing(monkeypatch, four_bit.FourBitTensor, "unpacked_rows", lambda rows: rows.roll(1, 0))
+    assert_failed(check("experts"), "with quantization nf4, the experts' output for 2 tokens")
 
 
 def test_an_8_bit_optimizer_that_does_nothing(check, monkeypatch):
