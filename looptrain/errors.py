@@ -28,3 +28,7 @@ def cause_of(error: BaseException) -> str:
 
 class NotFiniteError(LooptrainError):
     """The model's logits were NaN or infinite, so it has no answer."""
+
+
+class Fp16OverflowError(InputError, NotFiniteError):
+    """A check before the work began found that the model overflows in fp16."""

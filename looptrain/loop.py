@@ -124,9 +124,10 @@ def update(run: Run, learning_rate: float, is_finite: bool) -> None:
     """Step the optimizers. A step whose loss or gradient is NaN or infinite is counted and skipped."""
     state = run.state
     if not is_finite and state.skipped_in_a_row + 1 >= MAX_SKIPPED_IN_A_ROW:
+        in_fp32 = "" if run.policy.dtype == torch.float32 else 'train.precision = "fp32", or '
         raise LooptrainError(
             f"The loss or the gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step "
-            f'{state.step + 1}. Try train.precision = "bf16" or "fp32", or a lower train.learning_rate.'
+            f"{state.step + 1}. Try {in_fp32}a lower train.learning_rate."
         )
     run.is_mid_update = True
     if is_finite:

@@ -88,7 +88,7 @@ class TrainedModel:
         predictions: list[Prediction] = []
         with inference_job() as processes:
             predictor = self._predictor = self._predictor or Predictor.load(self._folder, processes)
-            predictor = replace(predictor, sampler=replace(predictor.sampler, processes=processes))
+            predictor.join(processes)
             with progress("Predicting", len(values), " rows") as advance:
                 while chunk := list(islice(records, predictor.rows_at_once)):
                     predictions += predictor.predict(chunk, len(predictions), decoding)
@@ -171,7 +171,9 @@ def evaluate_runs(
         start = config.train.init_from if config.method.name != "sft" else None
         before = replace(before, is_base=True, start=open_result(start) if start else None)
     with inference_job() as processes:
-        return evaluate_sides(before, sides[-1], replace(options, on_own_rows=not path), processes)
+        own = replace(options, on_own_rows=not path)
+        # Both models are measured again, so that rounding does not differ between them.
+        return processes.with_fp32_fallback(lambda: evaluate_sides(before, sides[-1], own, processes))
 
 
 def _is_a_chat(prompts: Any) -> bool:

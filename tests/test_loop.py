@@ -130,7 +130,7 @@ def test_a_run_that_stays_non_finite_fails(tiny_run):
     config = tiny_run({"train.epochs": 3})
     with (
         faults.hooked(on_loss=lambda _, __, loss: replace(loss, total=loss.total * math.nan)),
-        pytest.raises(looptrain.LooptrainError, match="not finite in 10 steps in a row"),
+        pytest.raises(looptrain.LooptrainError, match="not finite in 10 steps in a row.*Try a lower"),
     ):
         looptrain.train(config)
     assert summary(config.train.output_dir)["status"] == "failed"

@@ -13,10 +13,11 @@ from looptrain.checkpoint.as_result import open_result
 from looptrain.data.formats.messages.tool_file import read_tool_file
 from looptrain.data.formats.records import Message
 from looptrain.data.render.template import REMEDY, Tools
-from looptrain.errors import InputError
+from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.tool_calls import calls_as_written
 from looptrain.inference.predictor import Decoding, Predictor
 from looptrain.inference.prompter import Prompter, conversation
+from looptrain.inference.sampler import Sampler
 from looptrain.inference.sampling import Sampling, Seed
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, inference_job
@@ -125,8 +126,8 @@ def _reply(
     predictor: Predictor, turns: list[Message], tools: Tools, decoding: Decoding, seed: Seed, args: Namespace
 ) -> list[Message]:
     """Print the answer while it is generated, and return the conversation with it added."""
-    prompter, sampler = predictor.prompter, predictor.sampler
-    prompt, limit = prompter.chat_tokens(turns, args.system, tools), sampler.positions
+    prompter, limit = predictor.prompter, predictor.sampler.positions
+    prompt = prompter.chat_tokens(turns, args.system, tools)
     while len(prompt) + min(args.max_new_tokens, limit // 4) > limit:
         questions = [index for index, message in enumerate(turns) if message["role"] == "user"]
         if len(questions) < 2:
@@ -136,13 +137,18 @@ def _reply(
         prompt = prompter.chat_tokens(turns, args.system, tools)
     streamer = _AnswerStreamer(prompter.tokenizer, clean_up_tokenization_spaces=False)
 
-    def show_token(token: int) -> None:
-        if token not in sampler.stop_ids:
-            streamer.put(torch.tensor([token]))
+    def stream(sampler: Sampler) -> list[list[int]]:
+        def show(token: int) -> None:
+            if token not in sampler.stop_ids:
+                streamer.put(torch.tensor([token]))
 
-    [tokens] = sampler.answer(
-        [prompt], decoding.max_new_tokens, decoding.sampling, [seed], on_token=show_token
-    )
+        try:
+            return sampler.answer([prompt], decoding.max_new_tokens, decoding.sampling, [seed], on_token=show)
+        except NotFiniteError:
+            streamer.end()  # the answer may begin again, on a new line
+            raise
+
+    [tokens] = predictor.with_sampler(stream)
     streamer.end()
     answer = predictor.as_prediction(tokens)
     if answer.is_cut and args.prompt is None:

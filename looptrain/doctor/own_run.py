@@ -46,7 +46,7 @@ class OwnRun:
             distributed_job(train, model.attention) as processes,
             explaining_lack_of_memory(model, train, processes.device),
         ):
-            return self._start(processes)
+            return processes.with_fp32_fallback(lambda: self._start(processes))
 
     def packing(self) -> str:
         choice = self._started().choices["packing"]

@@ -1,5 +1,6 @@
 """For `looptrain eval`: a run's result beside its base model, or beside another run's."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.config.schema import SCORES, Config
 from looptrain.data.prepare import PreparedData
-from looptrain.errors import InputError
+from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.answers import answer_rows
 from looptrain.evaluation.common_rows import on_common_rows, with_row_keys_of, with_rows
 from looptrain.evaluation.compare import Comparison, compare
@@ -26,7 +27,7 @@ from looptrain.evaluation.row_results import row_results, worst_answers
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.evaluation.verdict import CHOSEN_ON_THESE_ROWS, with_verdict
 from looptrain.inference.probe import probed_sampler
-from looptrain.inference.result import load_result, read_format, trained_prompts
+from looptrain.inference.result import load_checked_result, read_format, trained_prompts
 from looptrain.inference.sampler import Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context
@@ -106,6 +107,8 @@ def evaluate_sides(
             method = METHODS[config.method.name](context)
             method.begin(sampler.policy)
         groups = measure_loss(sampler.policy, method, side.data.eval, layout, processes)
+        if not all(math.isfinite(group.sums["loss"]) for group in groups):
+            raise NotFiniteError(f"The loss of {name} is not finite. Its weights may be damaged.")
         answers = answer_rows(sampler, side.data, count, limit, scorer.needs_calls)
         measured.append(Measurement.of(groups, answers, limit, method.figure))
         if side.is_base and options.forgetting:
@@ -148,9 +151,7 @@ def _was_chosen(side: Side) -> bool:
 
 def _sampler(side: Side, config: Config, processes: Processes) -> Sampler:
     """The model, with every fast path that passes the probes."""
-    result = load_result(
-        side.start or side.folder, device=processes.device.type, base_only=side.is_base and not side.start
-    )
+    result = load_checked_result(side.start or side.folder, processes, side.is_base and not side.start)
     model, data = result.model, side.data
     if (
         side.is_base

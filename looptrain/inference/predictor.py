@@ -1,18 +1,20 @@
 """Answering rows with a run's result, a few batches at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import TrainedSource
-from looptrain.errors import InputError
+from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompter
-from looptrain.inference.result import inference_sampler, load_result, trained_prompts
+from looptrain.inference.result import inference_sampler, load_checked_result, trained_prompts
 from looptrain.inference.sampler import Sampler
 from looptrain.inference.sampling import GREEDY, Sampling
-from looptrain.runtime.processes import Processes
+from looptrain.runtime.device import AUTOMATIC_FP16
+from looptrain.runtime.processes import Processes, Value
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import read_json
 
@@ -34,17 +36,51 @@ class Prediction(NamedTuple):
     problem: str | None = None  # the row's place, and why it has no answer
 
 
-@dataclass(frozen=True)
+@dataclass
 class Predictor:
-    sampler: Sampler
-    prompter: Prompter
+    folder: RunFolder
+    processes: Processes
+    base_only: bool
 
     @classmethod
     def load(cls, folder: RunFolder, processes: Processes, base_only: bool = False) -> "Predictor":
-        result = load_result(folder, device=processes.device.type, base_only=base_only)
-        takes_tree = "tree packing" not in folder.read_summary().fallbacks
-        sampler = inference_sampler(result.model, processes, result.prompting.stop_token_ids, takes_tree)
-        return cls(sampler, Prompter(result, trained_prompts(folder)))
+        predictor = cls(folder, processes, base_only)
+        processes.with_fp32_fallback(lambda: predictor._loaded)
+        return predictor
+
+    @cached_property
+    def _loaded(self) -> tuple[Sampler, Prompter]:
+        result = load_checked_result(self.folder, self.processes, self.base_only)
+        takes_tree = "tree packing" not in self.folder.read_summary().fallbacks
+        sampler = inference_sampler(result.model, self.processes, result.prompting.stop_token_ids, takes_tree)
+        return sampler, Prompter(result, trained_prompts(self.folder))
+
+    @property
+    def sampler(self) -> Sampler:
+        """Keep no reference to it, or its model would stay in memory when another takes its place."""
+        return self._loaded[0]
+
+    @property
+    def prompter(self) -> Prompter:
+        return self._loaded[1]
+
+    def join(self, processes: Processes) -> None:
+        """Go on in a later job, with the model that is loaded and its precision."""
+        processes.placement, self.processes = self.processes.placement, processes
+        self._loaded = replace(self.sampler, processes=processes), self.prompter
+
+    def with_sampler(self, work: Callable[[Sampler], Value]) -> Value:
+        """Call `work`, and again on the model in fp32 if it overflows in fp16. A collective."""
+
+        def attempt() -> Value:
+            try:
+                return work(self.sampler)
+            except NotFiniteError:
+                if self.processes.placement.precision == AUTOMATIC_FP16:
+                    vars(self).pop("_loaded", None)
+                raise
+
+        return self.processes.with_fp32_fallback(attempt)
 
     @property
     def rows_at_once(self) -> int:
@@ -61,7 +97,11 @@ class Predictor:
             except InputError as error:
                 problems[row] = f"{record.place}: {error}"
         seeds = [(decoding.seed, row) for row in prompts]
-        answers = self.sampler.answer([*prompts.values()], decoding.max_new_tokens, decoding.sampling, seeds)
+        answers = self.with_sampler(
+            lambda sampler: sampler.answer(
+                [*prompts.values()], decoding.max_new_tokens, decoding.sampling, seeds
+            )
+        )
         predictions = {row: self.as_prediction(tokens) for row, tokens in zip(prompts, answers, strict=True)}
         predictions |= {row: Prediction(None, problem=problem) for row, problem in problems.items()}
         return [predictions[row] for row in sorted(predictions)]

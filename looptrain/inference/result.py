@@ -11,6 +11,8 @@ from transformers import AutoTokenizer, GenerationConfig
 from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.saved_template import saved_template
+from looptrain.errors import NotFiniteError
+from looptrain.inference.predictions import log_probs_of
 from looptrain.inference.probe import SAMPLER, probed_sampler
 from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.model.base import Base, find_base
@@ -18,11 +20,13 @@ from looptrain.model.identity import IDENTITY, changes_since
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
 from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
-from looptrain.runtime.device import choose, detect
+from looptrain.runtime.device import FP32_AFTER_OVERFLOW, choose, detect
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.storage.files import read_json
 from looptrain.terminal import warn
+
+_CHECKED_TOKENS = 512  # of a prompt, since the model's own attention may need much memory for a long one
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,23 @@ def load_result(
     if config.lora and not base_only:
         model = load_adapter(model, str(folder.final))
     return Result(tokenizer, trained.prompting, config, model.eval(), base)
+
+
+def load_checked_result(folder: RunFolder, processes: Processes, base_only: bool = False) -> Result:
+    """`load_result` for this job's device. Call it in `with_fp32_fallback`. A collective.
+
+    Raises NotFiniteError if the model overflows in fp16 on the run's own prompts.
+    """
+    reason = folder.read_summary().choices.get("precision", {}).get("reason")
+    if reason == FP32_AFTER_OVERFLOW.reason or folder.read_config().train.precision == "fp32":
+        processes.avoid_fp16()
+    precision = "fp32" if processes.placement.dtype == torch.float32 else None
+    result = load_result(folder, device=processes.device.type, precision=precision, base_only=base_only)
+    if result.model.dtype == torch.float16:
+        found = (log_probs_of(result.model, each[:_CHECKED_TOKENS], [0]) for each in trained_prompts(folder))
+        if processes.any_rank(any(each.isnan().any() for each in found)):
+            raise NotFiniteError("The model overflows in fp16.")
+    return result
 
 
 def inference_sampler(model: Any, processes: Processes, stop_ids: list[int], tree: bool = True) -> Sampler:

@@ -15,7 +15,7 @@ from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import Packing
 from looptrain.batching.tree import build_tree
 from looptrain.data.example import Example
-from looptrain.errors import InputError, LooptrainError, cause_of
+from looptrain.errors import Fp16OverflowError, InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.model.experts import has_adapted_experts, has_packed_experts
 from looptrain.model.policy import COMPILED, Policy
@@ -57,7 +57,7 @@ class Probe:
             if not any_rank(not self._reference.is_finite()):
                 break
         else:
-            raise InputError(_why_not_finite(policy.dtype))
+            raise _not_finite_error(policy.dtype)
         self.has_unused_weights = bool(self._unused)
 
     def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
@@ -251,10 +251,12 @@ def _refusing_a_failing_model(policy: Policy) -> Iterator[None]:
         ) from None
 
 
-def _why_not_finite(dtype: torch.dtype) -> str:
+def _not_finite_error(dtype: torch.dtype) -> InputError:
     if dtype == torch.float16:
-        return 'This model\'s own forward pass overflows in fp16. Set train.precision = "bf16" or "fp32".'
-    return (
+        return Fp16OverflowError(
+            'This model\'s own forward pass overflows in fp16. Set train.precision = "auto" or "fp32".'
+        )
+    return InputError(
         "This model's own forward pass gives NaN or infinity. Its weights may be damaged: fetch them again."
     )
 

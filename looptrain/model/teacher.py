@@ -85,4 +85,4 @@ def _naming_the_setting() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"method.teacher: {str(error).removeprefix('model.name: ')}") from None
+        raise type(error)(f"method.teacher: {str(error).removeprefix('model.name: ')}") from None

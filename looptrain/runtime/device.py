@@ -22,6 +22,10 @@ class Choice(Generic[Value]):
     reason: str
 
 
+AUTOMATIC_FP16 = Choice("fp16", "this GPU has no native bf16; the loss is scaled")
+FP32_AFTER_OVERFLOW = Choice("fp32", "fp16 overflowed")
+
+
 @dataclass(frozen=True)
 class Hardware:
     cuda_capability: tuple[int, int] | None = None  # of the oldest GPU
@@ -112,7 +116,7 @@ def _choose_precision(hardware: Hardware, device: str, wanted: str) -> Choice[st
     if wanted != "auto":
         return configured(wanted)
     if old_gpu:
-        return Choice("fp16", "this GPU has no native bf16; the loss is scaled")
+        return AUTOMATIC_FP16
     if {"cuda": True, "mps": hardware.mps_bf16, "cpu": hardware.cpu_bf16}[device]:
         return Choice("bf16", "native on this device")
     return Choice("fp32", "this device has no native bf16")

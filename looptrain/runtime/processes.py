@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -11,17 +12,18 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, gather_object
 
 from looptrain.config.schema import TrainConfig, seconds
-from looptrain.errors import InputError, LooptrainError
+from looptrain.errors import InputError, LooptrainError, NotFiniteError
 from looptrain.runtime.cpu_allocator import tune_cpu
-from looptrain.runtime.device import Choice, Placement, choose, detect
+from looptrain.runtime.device import AUTOMATIC_FP16, FP32_AFTER_OVERFLOW, Choice, Placement, choose, detect
 from looptrain.runtime.launcher import (
     check_launcher_settings,
     is_switched_on,
     launched_processes,
     use_all_cores,
 )
+from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.torch_settings import training_settings
-from looptrain.terminal import warn
+from looptrain.terminal import say, warn
 
 Value = TypeVar("Value")
 
@@ -125,6 +127,26 @@ class Processes:
     def on_main(self, action: Callable[[], Value]) -> Value:
         """Call `action` on rank 0. Every rank gets its result, or its LooptrainError."""
         return cast(Value, self.on_every_rank(lambda: action() if self.is_main else None)[0])
+
+    def with_fp32_fallback(self, work: Callable[[], Value]) -> Value:
+        """Call `work`, and again in fp32 if it overflows in an fp16 that `auto` chose.
+
+        `work` loads its models by `placement`, and raises NotFiniteError on every rank or on none.
+        """
+        try:
+            return work()
+        except NotFiniteError:
+            if self.placement.precision != AUTOMATIC_FP16:
+                raise
+        reclaim_memory(self.device)  # only here, since the error's traceback held the models
+        say("The model overflows in fp16, so it is loaded again in fp32, which is slower.")
+        self.avoid_fp16()
+        return work()
+
+    def avoid_fp16(self) -> None:
+        """From now on, use fp32 if `auto` chose fp16."""
+        if self.placement.precision == AUTOMATIC_FP16:
+            self.placement = replace(self.placement, precision=FP32_AFTER_OVERFLOW)
 
 
 def destroy_process_group() -> None:

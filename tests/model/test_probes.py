@@ -148,7 +148,7 @@ def test_a_model_that_overflows_in_fp16_alone_is_told_so(dtype):
         return policy
 
     assert probe(loud(dtype))[0].value == "tree"
-    with pytest.raises(InputError, match=r'overflows in fp16.*train\.precision = "bf16"'):
+    with pytest.raises(InputError, match=r'overflows in fp16.*train\.precision = "auto" or "fp32"'):
         probe(loud(torch.float16))
 
 
