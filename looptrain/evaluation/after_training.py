@@ -34,6 +34,7 @@ from looptrain.methods.context import Context
 from looptrain.model.base import find_base
 from looptrain.model.frozen import frozen_policy
 from looptrain.model.lora import load_adapter
+from looptrain.runtime.device import configured
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
@@ -66,6 +67,8 @@ def evaluate_sides(
 ) -> tuple[Comparison, list[dict[str, Any]]]:
     """The comparison with its verdict, and each row's result. One model is loaded at a time. A collective."""
     config = after.folder.read_config()
+    if config.train.precision == before.folder.read_config().train.precision == "fp32":  # for a teacher too
+        processes.placement = replace(processes.placement, precision=configured("fp32"))
     notes: list[str] = []
     is_supervised = config.method.name == "sft"
     if before.is_base and (start := config.starting_point):
