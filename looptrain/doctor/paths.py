@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,25 @@ from looptrain.config.schema import TrainConfig
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.inference.probe import probe_sampler
+from looptrain.inference.probe import SamplerProbe, probe_sampler
 from looptrain.kernels import loss
-from looptrain.kernels.attention import flash
+from looptrain.kernels.attention import efficient, flash
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
 from looptrain.kernels.fused_experts import has_grouped_products
 from looptrain.kernels.linear import dequantized, is_four_bit
 from looptrain.kernels.recurrence import fla
-from looptrain.model.policy import CHUNKED_LOSS, COMPILED, FLA, FLASH, Policy
+from looptrain.model.policy import (
+    CHUNKED_LOSS,
+    COMPILED,
+    COMPILED_LOSS,
+    EFFICIENT,
+    FLA,
+    FLASH,
+    ROTARY,
+    Policy,
+)
 from looptrain.model.probes import compilation_fault, path_fault
 from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
@@ -69,6 +79,11 @@ class Paths:
                 "it needs an NVIDIA GPU of compute capability 8 or more, 16 bits, and a build with it"
             )
         return self._attention(["llama", "mistral", "gpt_oss"], [FLASH])
+
+    def efficient_attention(self) -> str:
+        if not efficient.has_efficient_kernel(self.device):
+            raise Skipped("it needs an NVIDIA GPU")
+        return self._attention(["llama", "mistral", "gpt_oss"], [EFFICIENT])
 
     def hybrid(self) -> str:
         self._probe(self._policy("qwen3_5_text"), "tree", [])
@@ -114,23 +129,43 @@ class Paths:
 
     def fused_layers(self) -> str:
         checked: dict[str, None] = {}
-        for architecture in "llama", "gpt2":
+        for architecture in "llama", "gemma2", "gpt2":
             policy = self._policy(architecture)
-            for name in possible_fusions(policy.model):
+            for name in [*possible_fusions(policy.model), ROTARY]:
                 self._probe(policy, "padded", [name], f"{name}: ")
                 checked[name] = None
         return f"{', '.join(checked)} match the layers that they replace"
 
     def sampler(self) -> str:
-        for architecture in "llama", "mistral", "gpt_oss", "qwen3_5_text":
-            policy = self._policy(architecture)
+        for architecture, probe in self._sampler_probes.items():
+            if probe.fault:
+                raise Failed(f"on {architecture}, {probe.fault}")
+        return "matches `generate`, with a sliding window, attention sinks, experts and a hybrid"
+
+    def graphs(self) -> str:
+        if self.device.type != "cuda":
+            raise Skipped("it needs a CUDA GPU")
+        for architecture, probe in self._sampler_probes.items():
+            if probe.fault:
+                raise Skipped("the sampler failed")
+            if probe.graph_fault:
+                raise Failed(f"on {architecture}, {probe.graph_fault}")
+        return f"a replay matches the eager pass on {', '.join(self._sampler_probes)}"
+
+    @cached_property
+    def _sampler_probes(self) -> dict[str, SamplerProbe]:
+        probes = {}
+        kinds = [(each, "none") for each in ("llama", "mistral", "gpt_oss", "qwen3_5_text")]
+        kinds += [] if lack("", "peft", PEFT_FOR_EXPERTS) else [("qwen3_moe", "none")]
+        kinds += [] if lack("", "bitsandbytes") else [("llama", "nf4")]
+        for architecture, quantization in kinds:
+            policy = self._policy(architecture, quantization=quantization)
             policy.packing = "tree"
             policy.use_paths(policy.possible_paths())
-            if fault := probe_sampler(
-                policy, False, prefix_tokens=64
-            ).fault:  # so that the rows cross a window of 70
-                raise Failed(f"on {architecture}, {fault}")
-        return "matches `generate`, with a sliding window, attention sinks, experts and a hybrid"
+            name = architecture if quantization == "none" else f"{architecture} in {quantization}"
+            # With this prefix, the rows cross a window of 70.
+            probes[name] = probe_sampler(policy, self.device.type == "cuda", prefix_tokens=64)
+        return probes
 
     def recomputation(self) -> str:
         policy = self._policy("gpt2", dropout=0.2).train()
@@ -184,6 +219,8 @@ class Paths:
             raise Skipped(missing)
         policy, (sample, *_) = self._policy("llama"), tiny.examples()
         torch.compiler.reset()
+        if COMPILED_LOSS in policy.possible_paths():
+            self._probe(policy, "padded", [COMPILED_LOSS], "in the compiled loss, ")
         policy.use_paths(policy.possible_paths())
         require(compilation_fault(policy, sample, "tree", tiny.LONGEST))
         policy.train().use_paths([*policy.paths, COMPILED])

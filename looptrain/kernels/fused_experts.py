@@ -20,9 +20,8 @@ from looptrain.kernels.linear import compute_dtype
 _ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
 _FEW_TOKENS = 256  # up to these, a pass without gradients never waits for a GPU
 _COST_OF_A_COPY = 3  # a chosen matrix is read, written and read again
-Product = Callable[
-    [Tensor, Tensor, bool], Tensor
-]  # of rows, the experts' weight, and whether it is transposed
+# Takes rows, the experts' weight, and whether that is transposed.
+Product = Callable[[Tensor, Tensor, bool], Tensor]
 
 
 def has_grouped_products(device: torch.device) -> bool:

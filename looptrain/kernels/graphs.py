@@ -1,5 +1,6 @@
 """CUDA graphs: the kernels of a function are recorded once, and then launched together without Python."""
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class Graphs:
         try:
             # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
             capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
-            with capturing, _refusing_waits():
+            with _without_garbage_collection(), capturing, _refusing_waits():
                 function()
             self._graphs[key] = graph
         except Exception as error:  # a capture computes nothing, so nothing is lost
@@ -66,6 +67,18 @@ def _without_kept_casts() -> torch.autocast:
     """Autocast keeps its copy of a trained weight. A graph must make it anew, since the weight changes."""
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, is_on, cache_enabled=False)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """It might destroy an earlier graph, which CUDA forbids during a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from looptrain.batching.prefetch import Prefetcher
 from looptrain.batching.step import Step
 from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import LoraConfig
+from looptrain.errors import NotFiniteError
 from looptrain.evaluation.held_out_loss import measure_examples
 from looptrain.methods.metrics import mean
 from looptrain.reporting.reporter import StepRecorder
@@ -118,15 +119,18 @@ class _Search:
         best = min(earlier, key=_loss_of, default=None)
         losses: list[float | None] = []
         at_random = math.log(run.policy.model.get_input_embeddings().weight.shape[0])
-        with _undoing_updates(run):
+        with _undoing_updates(run), suppress(NotFiniteError):  # a model that has diverged cannot sample
             while len(losses) < self.steps:
                 run.stop.raise_if_requested()
                 take_step(short)
                 run.stop.forget_step_times()  # the time limit waits for a step that counts
                 losses.append(recorder.lines[-1]["train/loss"])
                 if _is_poor(losses, best, at_random):
-                    return Trial(rate, len(losses), None, losses)
-            return Trial(rate, self.steps, self._judged(), losses)
+                    break
+            else:
+                return Trial(rate, self.steps, self._judged(), losses)
+        run.policy.train()
+        return Trial(rate, len(losses), None, losses)
 
     def _judged(self) -> float | None:
         run = self.run

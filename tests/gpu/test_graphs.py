@@ -50,13 +50,17 @@ def assert_close(found, right, tolerance):
         pairs = enumerate(zip(ours.tokens, theirs.tokens, strict=False))
         same = next((at for at, (one, other) in pairs if one != other), len(ours.tokens))
         assert ours.log_probs[:same] == pytest.approx(theirs.log_probs[:same], abs=tolerance)
-    assert sum(ours.tokens == theirs.tokens for ours, theirs in zip(found, right, strict=True)) > len(found) / 2
+    assert (
+        sum(ours.tokens == theirs.tokens for ours, theirs in zip(found, right, strict=True)) > len(found) / 2
+    )
 
 
 @pytest.mark.parametrize(
     "architecture", ["llama", "gemma2", "gemma4_text", "gpt_oss", "qwen3_next", "falcon_h1", "nf4"]
 )
-def test_graphs_with_refilled_rows_give_the_eager_answers(card, processes, tmp_path, monkeypatch, architecture):
+def test_graphs_with_refilled_rows_give_the_eager_answers(
+    card, processes, tmp_path, monkeypatch, architecture
+):
     if architecture == "nf4":
         model = tiny.policy(tiny.saved_model(tmp_path, "llama"), processes.device, card.dtype, "nf4").model
     else:
@@ -148,7 +152,9 @@ def test_grpo_captures_in_its_first_step_and_records_its_cache(card, counts, met
     config, captures = method_run("grpo with kl", tmp_path / "run", settings, adapter=True), []
     with faults.hooked(on_loss=lambda *_: captures.append(counts.captures)):
         result = looptrain.train(config)
-    assert result.summary["fallbacks"] == {} and "CUDA graphs" in result.summary["choices"]["sampler"]["reason"]
+    assert (
+        result.summary["fallbacks"] == {} and "CUDA graphs" in result.summary["choices"]["sampler"]["reason"]
+    )
     assert len(captures) >= 3 and len(set(captures)) == 1
     assert max(curve(tmp_path / "run", "train/sampler_gap")) < 0.05
     total = torch.cuda.mem_get_info()[1]

@@ -34,7 +34,8 @@ def launches_of_a_pass(policy, counts, shared):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "with_flash", "without"), [("llama", (78, 90), (88, 100)), ("gemma3_text", (122, 132), (132, 142))]
+    ("architecture", "with_flash", "without"),
+    [("llama", (78, 90), (88, 100)), ("gemma3_text", (122, 132), (132, 142))],
 )
 def test_launches_for_a_layer_of_a_lora_step(card, counts, architecture, with_flash, without):
     """The limits are for rows that share nothing, and for rows under a shared prefix."""

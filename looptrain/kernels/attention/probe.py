@@ -20,7 +20,13 @@ _KEY_HEADS = 2
 def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with the kernel, if anything. A window longer than `longest` is not crossed."""
     limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
-    tree = _forked_tree(limit + _PAST_THE_LIMITS)
+    # With a window, the efficient kernel itself takes only rows that share nothing.
+    ways = [True, False] if kind.kernel == "efficient" and kind.window else [True]
+    trees = (_forked_tree(limit + _PAST_THE_LIMITS, share) for share in ways)
+    return next(filter(None, (_fault_on(tree, kind, device, dtype) for tree in trees)), None)
+
+
+def _fault_on(tree: Tree, kind: AttentionKind, device: torch.device, dtype: torch.dtype) -> str | None:
     generator = torch.Generator().manual_seed(0)
 
     def drawn(heads: int, width: int) -> Tensor:
@@ -59,10 +65,11 @@ def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype:
     return None
 
 
-def _forked_tree(trunk: int) -> Tree:
+def _forked_tree(trunk: int, share: bool) -> Tree:
     """A prefix of `trunk` tokens with several branches, and one row that shares nothing."""
     rows = [[0] * trunk + [number] * length for number, length in enumerate(_BRANCHES, 1)] + [[9] * 150]
-    return build_tree([Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows])
+    examples = [Example(np.array([*row, 0], np.int32), np.arange(len(row) + 1) > 0) for row in rows]
+    return build_tree(examples, share)
 
 
 def _by_formula(
