@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,8 @@ def pytest_configure(config):
     if name := config.getoption("simulate"):
         from tests.simulated_gpu import install
 
-        install(name)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of what it imports
+            install(name)
 
 
 def pytest_generate_tests(metafunc):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
+from looptrain.compat import import_bitsandbytes
 from tests.simulated_gpu import graphs, waits
 from tests.simulated_gpu.calls import Calls, simulated
 from tests.simulated_gpu.kernels import cpu_kernels
@@ -25,7 +26,8 @@ def install(name="h100", gigabytes=None):
     require(not torch.cuda.is_available(), "this process has a card already")
     require(sys.modules.get("triton") is None, "install the card before anything imports Triton")
     sys.modules["triton"] = None  # which makes it look absent
-    import bitsandbytes  # noqa: F401  It must pick its CPU kernels first.
+    import_bitsandbytes()  # it must pick its CPU kernels first
+    torch.compiler.set_stance("force_eager")  # for libraries that compile by themselves
 
     _for_good.enter_context(cpu_kernels(name))
     card.memory = int((gigabytes or CARDS[name][1]) * 2**30)
@@ -43,6 +45,8 @@ def _describe_the_card(name):
         minor=card.capability[1],
         total_memory=card.memory,
         multi_processor_count={"h100": 132, "t4": 40}[name],
+        memory_clock_rate={"h100": 2_619_000, "t4": 5_001_000}[name],
+        memory_bus_width={"h100": 5120, "t4": 256}[name],
     )
     constants = {
         "is_available": True,

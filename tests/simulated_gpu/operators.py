@@ -34,6 +34,10 @@ def _written(operator, args, kwargs):
 
 
 class Operators(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or Dynamo would trace nothing
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if body := python_body(operator):

@@ -114,6 +114,7 @@ def test_launches_do_not_depend_on_the_mode(counts, mode):
     assert found == {"mm": 1, "clone": 1, "_to_copy": 1}
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_norm_is_one_launch_where_the_dtypes_agree(counts, trained):
     x = ones(3, 8, dtype=torch.float16, requires_grad=True)
