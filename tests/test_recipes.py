@@ -1,7 +1,11 @@
-"""Each file in configs/, on a tiny model of its architecture and synthetic rows of its shape."""
+"""Each file in configs/, on a tiny model of its architecture and synthetic rows of its shape.
+
+Each runs in fp32 on the CPU, and on a card in that card's own precision.
+"""
 
 import csv
 import json
+import math
 
 import datasets
 import pytest
@@ -10,9 +14,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import looptrain
+from looptrain.methods import METHODS
 from looptrain.model.quantization import keep_trainable_layout
+from tests.methods.cases import rows_for
 from tests.reference import mean_loss
-from tests.runs import ROOT, curve, planned
+from tests.runs import QUIET, ROOT, curve, planned
 from tests.tiny import TEMPLATE, save_model, sums, write_jsonl
 
 
@@ -79,17 +85,19 @@ RECIPES = {
     "llama3-alpaca-qlora": ("llama", TEMPLATE, alpaca, {}),
     "demo": ("llama", TEMPLATE, lambda _: ROOT / "configs/demo.csv", {"train.max_steps": 3}),
 }
+METHOD_RECIPES = sorted(METHODS.keys() - {"sft"})
+ON_THE_CPU = {"train.device": "cpu", "train.precision": "fp32"}
+ON_THE_CARD = {"train.device": "cuda", "train.precision": "auto", "train.max_steps": 2}
 
 
-def stock_base(config, precision):
+def stock_base(config, dtype):
     """The base model as Transformers loads it. The dtype matters, since 4-bit weights are rounded from it."""
-    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     options = {}
     if config.model.quantization == "nf4":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=config.model.double_quant
         )
-    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=dtype, **options)
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=dtype, device_map="cpu", **options)
     keep_trainable_layout(model)
     return model
 
@@ -101,12 +109,7 @@ def answers_in(name):
     return {row["completion"] for row in sums(360)} | {"No idea."}
 
 
-def test_every_recipe_is_tested():
-    assert {path.stem for path in (ROOT / "configs").glob("*.toml")} == set(RECIPES)
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_recipe(name, tmp_path):
+def recipe(name, tmp_path, changes):
     architecture, template, rows, shorter = RECIPES[name]
     tied = architecture in ("gpt2", "falcon") or name.startswith("llama3")
     model = save_model(
@@ -120,21 +123,51 @@ def test_recipe(name, tmp_path):
     overrides |= (
         shorter | {"eval.max_new_tokens": 4} | ({} if name.startswith("tinyllama") else {"log.trackers": []})
     )
-    config = looptrain.load_config(ROOT / f"configs/{name}.toml", overrides)
+    return looptrain.load_config(ROOT / f"configs/{name}.toml", overrides | changes)
+
+
+def method_recipe(method, tiny_model, tmp_path, changes):
+    rows = write_jsonl(tmp_path / "rows.jsonl", sums(17) if method == "grpo" else rows_for(method))
+    overrides = QUIET | {"model.name": str(tiny_model()), "data.path": str(rows), "train.max_steps": 2}
+    overrides |= {"train.output_dir": str(tmp_path / "run")}
+    if method == "distill":
+        overrides["method.teacher"] = str(tiny_model("qwen3"))
+    if method == "grpo":
+        overrides["method.max_new_tokens"] = 3
+    config = looptrain.load_config(ROOT / f"configs/methods/{method}.toml", overrides | changes)
+    assert config.method.name == method
+    return config
+
+
+def assert_took_two_steps(result, device, precision):
+    choices, losses = result.summary["choices"], curve(result.output_dir)
+    assert (choices["device"]["value"], choices["precision"]["value"]) == (device, precision)
+    assert len(losses) == 2 and all(map(math.isfinite, losses))
+    assert result.summary["fallbacks"] == {} and result.summary["skipped_steps"] == 0
+    assert result.summary["verdict"] and list(result.final.glob("*.safetensors"))
+
+
+def test_every_recipe_is_tested():
+    assert {path.stem for path in (ROOT / "configs").glob("*.toml")} == set(RECIPES)
+    assert sorted(path.stem for path in (ROOT / "configs/methods").glob("*.toml")) == METHOD_RECIPES
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe(name, tmp_path):
+    config = recipe(name, tmp_path, ON_THE_CPU)
     result = looptrain.train(config)
     losses = curve(result.output_dir, "eval/loss")
-    assert losses[-1] < losses[0]
+    assert losses[-1] < losses[0] and len(curve(result.output_dir)) >= 2
 
     steps, held_out = planned(config)
-    precision = result.summary["choices"]["precision"]["value"]
-    base, tolerance = stock_base(config, precision), 1e-5 if precision == "fp32" else 2e-3
+    base, tolerance = stock_base(config, torch.float32), 1e-5
     assert curve(result.output_dir)[0] == pytest.approx(mean_loss(base, steps[0]), rel=tolerance)
     if config.lora:
         trained = PeftModel.from_pretrained(base, result.final)
     else:
         trained = AutoModelForCausalLM.from_pretrained(result.final)
     assert losses[-1] == pytest.approx(mean_loss(trained, held_out), rel=tolerance)
-    if rows is not tokenized:
+    if RECIPES[name][2] is not tokenized:
         tokenizer = AutoTokenizer.from_pretrained(result.final)
         targets = [each.input_ids[each.is_target] for each in steps[0]]
         assert {tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in targets} <= answers_in(
@@ -145,3 +178,24 @@ def test_recipe(name, tmp_path):
     assert result.report.exists()
     if name == "falcon-qlora-merge":
         assert AutoModelForCausalLM.from_pretrained(result.output_dir / "merged").dtype.itemsize == 2
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_on_a_card(card, name, tmp_path):
+    config = recipe(name, tmp_path, ON_THE_CARD)
+    result = looptrain.train(config)
+    assert_took_two_steps(result, "cuda", card.precision)
+    expected = mean_loss(stock_base(config, card.dtype), planned(config)[0][0])
+    assert curve(result.output_dir)[0] == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("method", METHOD_RECIPES)
+def test_method_recipe(method, tiny_model, tmp_path):
+    result = looptrain.train(method_recipe(method, tiny_model, tmp_path, ON_THE_CPU))
+    assert_took_two_steps(result, "cpu", "fp32")
+
+
+@pytest.mark.parametrize("method", METHOD_RECIPES)
+def test_method_recipe_on_a_card(card, method, tiny_model, tmp_path):
+    result = looptrain.train(method_recipe(method, tiny_model, tmp_path, ON_THE_CARD))
+    assert_took_two_steps(result, "cuda", card.precision)

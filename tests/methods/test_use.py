@@ -9,12 +9,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import looptrain
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.cli import main
-from looptrain.methods import METHODS
 from looptrain.model.base import find_base
 from tests import faults
 from tests.methods.cases import rows_for, sampled
 from tests.reference import mean_loss
-from tests.runs import LORA, QUIET, ROOT, curve, history, planned
+from tests.runs import LORA, curve, history, planned
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
 
 
@@ -228,17 +227,3 @@ def test_init_writes_a_config_that_trains_from_an_earlier_run(
     assert main(["init", "rows.jsonl", "--model", "sft", "--method", "orpo", "--out", "x.toml"]) == 2 * (
         method != "dpo"
     )
-
-
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"sft"}))
-def test_each_method_has_a_recipe_that_trains(tiny_model, tmp_path, method):
-    rows = write_jsonl(tmp_path / "rows.jsonl", sums(17) if method == "grpo" else rows_for(method))
-    overrides = QUIET | {"model.name": str(tiny_model()), "data.path": str(rows), "train.max_steps": 1}
-    overrides |= {
-        "distill": {"method.teacher": str(tiny_model("qwen3"))},
-        "grpo": {"method.max_new_tokens": 3},
-    }.get(method, {})
-    config = looptrain.load_config(
-        ROOT / f"configs/methods/{method}.toml", overrides | {"train.output_dir": str(tmp_path / "run")}
-    )
-    assert config.method.name == method and looptrain.train(config).summary["verdict"]
