@@ -4,8 +4,10 @@ import sys
 from dataclasses import dataclass
 
 import torch
+from transformers import AutoModelForCausalLM
 
 WITHOUT_FLASH = "sdpa"  # the attention kernel that CUDA gets wherever flash attention does not apply
+SINKS_WITHOUT_FLASH = "matmul"  # and the one for a model with attention sinks
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -16,6 +18,11 @@ class Card:
     @property
     def name(self):
         return torch.cuda.get_device_name().lower().replace(" ", "-")
+
+    @property
+    def scale(self):
+        """How many times longer rows are than on a simulated card."""
+        return 1 if self.simulated else 30
 
     @property
     def is_ampere(self):
@@ -30,9 +37,11 @@ class Card:
     def dtype(self):
         return DTYPES[self.precision]
 
-    def kernel(self, dtype=None):
+    def kernel(self, dtype=None, sinks=False):
         """The attention kernel that a run should take in that dtype, or in the card's own."""
-        return "flash" if self.is_ampere and dtype != torch.float32 else WITHOUT_FLASH
+        if self.is_ampere and dtype != torch.float32:
+            return "flash"
+        return SINKS_WITHOUT_FLASH if sinks else WITHOUT_FLASH
 
     @property
     def python(self):
@@ -41,6 +50,11 @@ class Card:
             sys.executable,
             *(["-m", "tests.simulated_gpu", "--card", self.simulated] * bool(self.simulated)),
         ]
+
+
+def stock_on_card(folder, **options):
+    """Transformers' own model. On a GPU it would otherwise fetch kernels from the Hub."""
+    return AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", use_kernels=False, **options)
 
 
 def present_card(config):

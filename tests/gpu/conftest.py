@@ -1,26 +1,27 @@
 """The GPU suite: `pytest -v tests/gpu`. It needs no network and no data.
 
-Without a CUDA GPU it runs in a small form on the CPU, with a stand-in for the flash kernel. Each test's
-name ends in the device that it ran on.
+Without a CUDA GPU, `--simulate h100` or `--simulate t4` runs it on tests/simulated_gpu, with smaller shapes.
+Each test's name has the card that it ran on.
 """
+
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from looptrain.config.schema import LoraConfig
+from looptrain.kernels import compilation
 from looptrain.model.lora import add_adapter
-from looptrain.runtime.gpu_driver import gpu_fault
-from tests.flash import flash_on_cpu
 from tests.reference import wake_adapter
 from tests.runs import settings
+from tests.simulated_gpu.tracing import traced
 from tests.tiny import make_model, save_model, write_jsonl
 
 
-@pytest.fixture(scope="session", params=["cuda" if torch.cuda.is_available() else "cpu"])
-def device(request):
-    assert gpu_fault() is None, "the small form must not pass for a GPU's result"
-    return request.param
+@pytest.fixture(autouse=True)
+def _on_a_card(card):
+    """Every test here needs one."""
 
 
 @pytest.fixture
@@ -30,24 +31,24 @@ def ampere(card):
 
 
 @pytest.fixture
-def flash_kernel(device):
-    if device == "cpu":
-        with flash_on_cpu():
-            yield
-    elif torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("flash attention and bf16 need compute capability 8 or more")
-    else:
-        yield
+def compiler(card, monkeypatch):
+    """Lets a run compile. A simulated card has no Triton, so there the code is traced and not built."""
+    if card.simulated and not card.is_ampere:
+        pytest.skip("traced code sees the CPU, and without flash attention it would take the CPU's kernel")
+    if card.simulated:
+        monkeypatch.setattr(compilation, "_compile", cache(traced))
+        finds_triton = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: True))
+        monkeypatch.setattr(compilation, "importlib", finds_triton)
 
 
 @pytest.fixture(scope="session")
-def inputs(device, tmp_path_factory):
+def inputs(card, tmp_path_factory):
     """A model with a sliding window in one layer, an adapter that changes it, and rows on two prefixes."""
-    root, scale = tmp_path_factory.mktemp("gpu"), 30 if device == "cuda" else 1
+    root, scale = tmp_path_factory.mktemp("gpu"), card.scale
     shape = {
-        "hidden_size": 512 if device == "cuda" else 64,
-        "intermediate_size": 2048 if device == "cuda" else 128,
-        "head_dim": 128 if device == "cuda" else 16,
+        "hidden_size": 64 if card.simulated else 512,
+        "intermediate_size": 128 if card.simulated else 2048,
+        "head_dim": 16 if card.simulated else 128,
         "initializer_range": 0.04,
         "max_position_embeddings": 64 * scale,
         "use_sliding_window": True,
@@ -68,17 +69,17 @@ def inputs(device, tmp_path_factory):
 
 
 @pytest.fixture
-def gpu_run(device, inputs, tmp_path):
-    """`gpu_run(changes)` is the config of four steps of LoRA, in the precision that the device prefers."""
+def gpu_run(card, inputs, tmp_path):
+    """`gpu_run(changes)` is the config of four steps of LoRA, in the precision that the card prefers."""
     common = {
-        "train.device": device,
+        "train.device": "cuda",
         "train.precision": "auto",
         "train.global_batch_size": 8,
         "train.max_steps": 4,
         "train.schedule": "constant",
         "train.warmup": 0,
         "train.compile": False,
-        "data.max_length": 64 * (30 if device == "cuda" else 1),
+        "data.max_length": 64 * card.scale,
     }
 
     def config(*changes, name="run", lora=True):

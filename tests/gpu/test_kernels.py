@@ -7,22 +7,23 @@ from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention.tree_attention import tree_attention
 from looptrain.kernels.tree_scope import as_tensor
 from tests.flash import plain_attention
+from tests.gpu.card import WITHOUT_FLASH
 from tests.reference import example, relative_error
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}
 
 
-def assert_follows_tree(kernel, device, dtype, width, window):
+def assert_follows_tree(kernel, card, dtype, width, window):
     """Forks within a tile and past a block, a fork within a fork, a row of one token, and a stranger."""
-    trunk = [3] * (1100 if device == "cuda" else 200)
+    trunk = [3] * (200 if card.simulated else 1100)
     rows = [trunk + [4] * 130, trunk + [4] * 64 + [5] * 7, trunk + [6, 6], trunk[:77] + [7] * 200, [8, 8]]
     tree = build_tree([example(row) for row in rows])
     torch.manual_seed(0)
     states = [
-        torch.randn(len(tree.tokens), heads, width, device=device, dtype=dtype, requires_grad=True)
+        torch.randn(len(tree.tokens), heads, width, device="cuda", dtype=dtype, requires_grad=True)
         for heads in (4, 2, 2)
     ]
-    expected = torch.zeros(4, len(tree.tokens), width, device=device)
+    expected = torch.zeros(4, len(tree.tokens), width, device="cuda")
     for path in tree.paths:
         alone = [each[path].float().transpose(0, 1) for each in states]
         expected[:, path] = plain_attention(*alone, width**-0.5, window - 1 if window else None)
@@ -37,12 +38,12 @@ def assert_follows_tree(kernel, device, dtype, width, window):
 
 @pytest.mark.parametrize(("width", "window"), [(64, 0), (80, 3), (128, 0), (128, 150), (256, 150)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-def test_the_flash_kernel(device, flash_kernel, dtype, width, window):
-    assert_follows_tree("flash", device, dtype, width, window)
+def test_the_flash_kernel(card, ampere, dtype, width, window):
+    assert_follows_tree("flash", card, dtype, width, window)
 
 
 @pytest.mark.parametrize("window", [0, 150])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
-@pytest.mark.parametrize("kernel", ["sdpa", "matmul"])
-def test_the_kernels_for_older_gpus_and_soft_caps(device, kernel, dtype, window):
-    assert_follows_tree(kernel, device, dtype, 64, window)
+@pytest.mark.parametrize("kernel", [WITHOUT_FLASH, "matmul"])
+def test_the_kernels_for_older_gpus_and_soft_caps(card, kernel, dtype, window):
+    assert_follows_tree(kernel, card, dtype, 64, window)

@@ -1,4 +1,4 @@
-"""Each method in the device's own precision, against the same run in fp32 on the CPU."""
+"""Each method in the card's own precision, against the same run in fp32 on the CPU."""
 
 import math
 
@@ -8,10 +8,11 @@ import looptrain
 from tests.runs import curve
 
 
-@pytest.mark.parametrize("case", ["dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo with kl"])
-def test_a_first_step_in_bf16(method_run, device, flash_kernel, tmp_path, case):
+# IPO and SimPO differ from these in a few scalar operations. Their recipes run on the card too.
+@pytest.mark.parametrize("case", ["dpo", "orpo", "kto", "distill", "grpo with kl"])
+def test_a_first_step(method_run, card, tmp_path, case):
     one = {"train.max_steps": 1, "train.compile": False}
-    on_device = {"train.device": device, "train.precision": "bf16"}
+    on_device = {"train.device": "cuda", "train.precision": card.precision}
     result = looptrain.train(method_run(case, tmp_path / "run", one, on_device, adapter=True))
     assert result.summary["fallbacks"] == {} and result.summary["skipped_steps"] == 0
     [norm] = curve(tmp_path / "run", "train/grad_norm")

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from tests.reference import relative_error
 
 aten = torch.ops.aten
-pytestmark = pytest.mark.usefixtures("card")
 WIDTH, SCALE = 16, 0.3
 
 
@@ -46,7 +45,7 @@ def plain(query, key, value, lengths, spans, kind=0, window=None):
     [("flash", 0, None, 7), ("flash", 2, None, 7), ("flash", 2, 9, 7), ("efficient", 2, 9, 0)]
     + [("efficient", kind, None, 7) for kind in range(3)],
 )
-def test_packed_sequences_forward_and_backward(card, request, kernel, kind, window, extra):
+def test_packed_sequences_forward_and_backward(request, kernel, kind, window, extra):
     """Each sequence has `extra` keys more than queries. The states are slices of one projection."""
     if kernel == "flash":
         request.getfixturevalue("ampere")

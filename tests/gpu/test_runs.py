@@ -2,32 +2,29 @@
 
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
-from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 import looptrain
 from looptrain import loop
 from looptrain.autotune import timing as tuning
 from looptrain.config.schema import LoraConfig
-from looptrain.kernels import compilation
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.recurrence.fla import has_fla
 from looptrain.model.lora import add_adapter
 from tests import faults
+from tests.gpu.card import DTYPES, stock_on_card
 from tests.launch.jobs import wait_until
 from tests.reference import mean_loss, naive_training, wake_adapter
 from tests.runs import ROOT, assert_compiled_once, curve, planned, write_config
 from tests.tiny import make_model, save_model
 
 TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}  # of the gradient's norm; a tenth of it for the loss
-BF16 = {"train.precision": "bf16"}
 
 
 def train_watched(config):
@@ -45,7 +42,7 @@ def train_watched(config):
 
 
 def stock(config, **options):
-    model = AutoModelForCausalLM.from_pretrained(config.model.name, device_map=config.train.device, **options)
+    model = stock_on_card(config.model.name, **options)
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False  # or bitsandbytes may repack its weights
     return PeftModel.from_pretrained(model, config.lora.adapter, is_trainable=True) if config.lora else model
@@ -59,29 +56,27 @@ def assert_follows(result, config, model, steps=None):
 
 
 @pytest.mark.parametrize("method", ["lora", "full", "lora recomputed"])
-def test_bf16_on_the_flash_tree(gpu_run, device, flash_kernel, method):
-    config = gpu_run(BF16, {"train.gradient_checkpointing": "recomputed" in method}, lora="lora" in method)
+def test_the_cards_own_precision_and_kernel(gpu_run, card, method):
+    config = gpu_run({"train.gradient_checkpointing": "recomputed" in method}, lora="lora" in method)
     result, calls = train_watched(config)
-    assert calls == {("flash", device, torch.bfloat16)}
+    assert calls == {(card.kernel(), "cuda", card.dtype)}
     assert_follows(result, config, stock(config))
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)])
-def test_the_other_precisions(gpu_run, device, precision, dtype):
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_the_other_precisions(gpu_run, card, precision):
+    if precision == card.precision:
+        pytest.skip("it is this card's own precision")
     config = gpu_run({"train.precision": precision})
     result, calls = train_watched(config)
-    if device == "cpu":
-        kernel = "fused_cpu"
-    else:
-        kernel = "flash" if precision == "fp16" and torch.cuda.get_device_capability() >= (8, 0) else "sdpa"
-    assert calls == {(kernel, device, dtype)}
+    assert calls == {(card.kernel(DTYPES[precision]), "cuda", DTYPES[precision])}
     assert_follows(result, config, stock(config))
 
 
-def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, device):
+def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, card):
     config = gpu_run({"model.quantization": "nf4", "train.optimizer": "paged_adamw_8bit"})
     result, calls = train_watched(config)
-    assert [call[1] for call in calls] == [device]
+    assert calls == {(card.kernel(), "cuda", card.dtype)}
     assert "fused MLP" in result.summary["choices"]["fast_paths"]["value"]
     four_bit = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
@@ -94,25 +89,23 @@ def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, device):
     [({}, True), ({"model.quantization": "nf4", "train.gradient_checkpointing": True}, True), ({}, False)],
     ids=["lora", "nf4", "full"],
 )
-def test_compilation(gpu_run, device, flash_kernel, tmp_path, monkeypatch, method, lora):
-    if device == "cpu":  # tests/kernels/test_compilation.py waits for the CPU's real compiler
-        monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="aot_eager")))
-    steps = BF16 | method | {"train.max_steps": 12}
+def test_compilation(gpu_run, card, compiler, tmp_path, method, lora):
+    steps = method | {"train.max_steps": 5 if card.simulated else 12}
     eager = looptrain.train(gpu_run(steps, name="eager", lora=lora))
     with faults.counting_compilations(tmp_path / "counts"):
         result, calls = train_watched(gpu_run(steps, {"train.compile": True}, lora=lora))
-    assert calls == {("flash", device, torch.bfloat16)}
+    assert calls == {(card.kernel(), "cuda", card.dtype)}
     assert_compiled_once(tmp_path / "counts")
-    assert curve(result.output_dir) == pytest.approx(curve(eager.output_dir), rel=TOLERANCE["bf16"] / 10)
+    assert curve(result.output_dir) == pytest.approx(
+        curve(eager.output_dir), rel=TOLERANCE[card.precision] / 10
+    )
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_moe", "gpt_oss"])
-def test_a_hybrid_and_mixtures_of_experts(
-    gpu_run, device, flash_kernel, tmp_path, monkeypatch, architecture, compiled
-):
-    if device == "cpu":  # traced, and not built
-        monkeypatch.setattr(compilation, "_compile", cache(partial(torch.compile, backend="eager")))
+def test_a_hybrid_and_mixtures_of_experts(gpu_run, card, request, tmp_path, architecture, compiled):
+    if compiled:
+        request.getfixturevalue("compiler")
     is_mixture = architecture != "qwen3_5_text"
     # Every token takes every expert, so that rounding cannot change a token's route.
     shape = {"max_position_embeddings": 2048, "initializer_range": 0.04}
@@ -124,18 +117,18 @@ def test_a_hybrid_and_mixtures_of_experts(
         tmp_path / "adapter"
     )
     base = {"model.name": str(save_model(tmp_path / "base", architecture, **shape))}
-    config = gpu_run(BF16, base, {"lora.adapter": str(tmp_path / "adapter"), "train.compile": compiled})
+    config = gpu_run(base, {"lora.adapter": str(tmp_path / "adapter"), "train.compile": compiled})
     result, calls = train_watched(config)
-    assert calls == {("flash", device, torch.bfloat16)}
+    assert calls == {(card.kernel(sinks=architecture == "gpt_oss"), "cuda", card.dtype)}
     paths = result.summary["choices"]["fast_paths"]["value"]
-    assert ("fused experts" in paths) == is_mixture
-    assert ("flash-linear-attention" in paths) == (not is_mixture and device == "cuda" and has_fla())
+    assert ("fused experts" in paths) == (is_mixture and card.is_ampere)
+    assert ("flash-linear-attention" in paths) == (not is_mixture and has_fla())
     assert_follows(result, config, stock(config), steps=2)
 
 
-def test_sizes_of_pass_are_timed(gpu_run, device, monkeypatch):
+def test_sizes_of_pass_are_timed(gpu_run, card, monkeypatch):
     monkeypatch.setattr(tuning, "_LIKELY_GAIN", 1000)  # so that four steps count as a long run
-    monkeypatch.setitem(tuning.SIZE_FACTORS, device, (0.125, 0.25, 2))
+    monkeypatch.setitem(tuning.SIZE_FACTORS, "cuda", (card.scale / 256, card.scale / 128, 2))
     config = gpu_run()
     result, _ = train_watched(config)
     assert result.summary["choices"]["micro_batch_tokens"]["reason"].startswith("timed for a step at")
@@ -143,8 +136,8 @@ def test_sizes_of_pass_are_timed(gpu_run, device, monkeypatch):
 
 
 @contextmanager
-def short_of_memory_from_step_2(device):
-    """On a GPU the allocator is capped below what step 1 took. On a CPU it is asked for the impossible."""
+def short_of_memory_from_step_2():
+    """The allocator is capped below what step 1 took."""
     take_step = loop.take_step
 
     def capping(run):
@@ -157,23 +150,16 @@ def short_of_memory_from_step_2(device):
             torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
         return step
 
-    def exhausting(batch, result):
-        torch.empty(2**56 * (batch.size > 150), dtype=torch.uint8)
-        return result
-
     try:
-        with (
-            patch.object(loop, "take_step", capping) if device == "cuda" else faults.during(2, 0, exhausting)
-        ):
+        with patch.object(loop, "take_step", capping):
             yield
     finally:
-        if device == "cuda":
-            torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_a_step_that_really_runs_out_of_memory_is_repeated(gpu_run, device, capsys):
+def test_a_step_that_really_runs_out_of_memory_is_repeated(gpu_run, capsys):
     config = gpu_run({"train.global_batch_size": 16, "train.max_steps": 2, "data.eval_size": 0})
-    with short_of_memory_from_step_2(device):
+    with short_of_memory_from_step_2():
         result, _ = train_watched(config)
     assert "out of memory: the step is repeated" in capsys.readouterr().err
     first, second = curve(result.output_dir, "train/passes")
@@ -181,10 +167,10 @@ def test_a_step_that_really_runs_out_of_memory_is_repeated(gpu_run, device, caps
     assert_follows(result, config, stock(config))
 
 
-def test_a_kill_and_a_resume(gpu_run, tmp_path, capsys):
-    saving = {"train.max_steps": 40, "checkpoint.every": 2}
+def test_a_kill_and_a_resume(gpu_run, card, tmp_path, capsys):
+    saving = {"train.max_steps": 12 if card.simulated else 40, "checkpoint.every": 2}
     command = [
-        sys.executable,
+        *card.python,
         "-m",
         "looptrain",
         "--config",
@@ -203,18 +189,18 @@ def test_a_kill_and_a_resume(gpu_run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "paged_adamw", "adafactor"])
-def test_a_run_moves_between_the_cpu_and_the_gpu(tiny_run, device, optimizer):
+def test_a_run_moves_between_the_cpu_and_the_gpu(tiny_run, optimizer):
     changes = {"train.optimizer": optimizer, "train.epochs": 2, "train.tf32": False}
-    for step, where in (3, device), (5, "cpu"), (7, device):
+    for step, where in (3, "cuda"), (5, "cpu"), (7, "cuda"):
         with faults.signalled(step):
             looptrain.train(tiny_run(changes, {"train.device": where}))
     moved, unmoved = (looptrain.train(tiny_run(changes, name=name)) for name in ("run", "unmoved"))
     assert curve(moved.output_dir) == pytest.approx(curve(unmoved.output_dir), rel=1e-3)
 
 
-def test_answers_and_a_merged_export(gpu_run, device):
+def test_answers_and_a_merged_export(gpu_run):
     config = gpu_run({"export.formats": ["merged"], "eval.samples": 2, "eval.max_new_tokens": 4})
     result, _ = train_watched(config)
-    merged = AutoModelForCausalLM.from_pretrained(result.output_dir / "merged", device_map=device)
+    merged = stock_on_card(result.output_dir / "merged")
     before, *_, after = curve(result.output_dir, "eval/loss")
     assert abs(mean_loss(merged, planned(config)[1]) - after) < (before - after) / 5

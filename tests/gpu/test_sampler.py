@@ -3,12 +3,12 @@
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from looptrain.config.schema import TrainConfig
 from looptrain.inference.result import inference_sampler
 from looptrain.inference.sampling import Sampling
 from looptrain.runtime.processes import distributed_job
+from tests.gpu.card import stock_on_card
 from tests.runs import planned
 from tests.tiny import make_model
 
@@ -18,17 +18,19 @@ SLACK = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.4}
 
 @pytest.mark.parametrize("dtype", SLACK, ids=["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("kind", ["sliding window with LoRA", "qwen3_5_text"])
-def test_greedy_and_sampled_answers(gpu_run, device, flash_kernel, kind, dtype):
+def test_greedy_and_sampled_answers(gpu_run, request, kind, dtype):
+    if dtype == torch.bfloat16:
+        request.getfixturevalue("ampere")
     config = gpu_run()
 
     def model(dtype):
         if kind == "qwen3_5_text":
-            return make_model(kind, max_position_embeddings=2048).to(device, dtype).eval()
-        base = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=dtype, device_map=device)
+            return make_model(kind, max_position_embeddings=2048).to("cuda", dtype).eval()
+        base = stock_on_card(config.model.name, dtype=dtype)
         return PeftModel.from_pretrained(base, config.lora.adapter).eval()
 
     prompts = [each.input_ids[:-1].tolist() for each in planned(config)[0][0]]
-    with distributed_job(TrainConfig(device=device, precision="fp32", tf32=False)) as processes:
+    with distributed_job(TrainConfig(device="cuda", precision="fp32", tf32=False)) as processes:
         sampler = inference_sampler(model(dtype), processes, list(range(3, 250, 9)))
         assert sampler.fault is None
         answers, seeds = sampler.answer(prompts, 12), [(row,) for row in range(len(prompts))]
@@ -36,7 +38,7 @@ def test_greedy_and_sampled_answers(gpu_run, device, flash_kernel, kind, dtype):
     assert drawn == again != answers
     reference = model(torch.float32)
     for prompt, answer in zip(prompts, answers, strict=True):
-        ids = torch.tensor([prompt + answer], device=device)
+        ids = torch.tensor([prompt + answer], device="cuda")
         logits = reference(input_ids=ids).logits[0, len(prompt) - 1 : -1].detach()
         chosen = logits.gather(1, ids[0, len(prompt) :, None])[:, 0]
         assert ((logits.amax(1) - chosen) / logits.std(1)).max() <= SLACK[dtype]

@@ -44,6 +44,8 @@ def simulated(function):
 
 class Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if torch.compiler.is_dynamo_compiling():  # these tensors have no storage yet
+            return function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
         if name == "__get__":
             shown = _SHOWN.get(getattr(function.__self__, "__name__", ""))

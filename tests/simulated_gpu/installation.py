@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, nullcontext
+from functools import wraps
 from types import SimpleNamespace
 
 import torch
@@ -118,7 +119,8 @@ def _replace_the_runtime():
         get_per_process_memory_fraction=lambda device=None: card.fraction,
         set_per_process_memory_fraction=lambda fraction, device=None: setattr(card, "fraction", fraction),
     )
-    torch.accelerator.synchronize, torch.Generator = waits.synchronize, _Generator
+    torch.accelerator.synchronize = lambda device=None: waits.synchronize()  # Dynamo needs the two to differ
+    torch.Generator = _Generator
     torch.Tensor._make_wrapper_subclass = staticmethod(_wrapper_subclass)
 
 
@@ -126,13 +128,16 @@ def _use_the_cpus_autocast():
     def as_cpu(kind):
         return "cpu" if kind == "cuda" else kind
 
+    @wraps(torch.autocast.__init__)  # Dynamo reads its signature
     def started(self, device_type, *args, **kwargs):
         start(self, as_cpu(device_type), *args, **kwargs)
 
-    start, enabled, dtype = torch.autocast.__init__, torch.is_autocast_enabled, torch.get_autocast_dtype
-    torch.autocast.__init__ = started
-    torch.is_autocast_enabled = lambda device_type="cuda": enabled(as_cpu(device_type))
-    torch.get_autocast_dtype = lambda device_type: dtype(as_cpu(device_type))
+    def redirected(function):
+        return lambda device_type="cuda", *args: function(as_cpu(device_type), *args)
+
+    start, torch.autocast.__init__ = torch.autocast.__init__, started
+    for name in "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype":
+        setattr(torch, name, redirected(getattr(torch, name)))
 
 
 def _watch_every_thread():
