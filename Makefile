@@ -29,6 +29,8 @@ CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/tes
 	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
 
 CARD_TESTS := tests/gpu tests/simulated_gpu tests/test_recipes.py
+CORE_CARD_TESTS := tests/simulated_gpu tests/gpu/test_operators.py tests/gpu/test_sampler.py \
+	tests/gpu/test_runs.py::test_the_cards_own_precision_and_kernel
 
 .PHONY: install demo test test-simulated test-h100 test-t4 test-slow test-oldest lint
 
@@ -42,21 +44,23 @@ demo: .venv/.looptrain
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
-	$(MAKE) test-simulated
+	$(MAKE) test-simulated MARKS="not slow"
 
 # A simulated card changes its process for good, so each has its own, on one core.
 test-simulated: .venv/.dev
 	$(MAKE) -j 2 -k test-h100 test-t4
 
 test-h100 test-t4: test-%: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -o cache_dir=.pytest_cache/$* --simulate $* $(CARD_TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -o cache_dir=.pytest_cache/$* --simulate $* -m "$(MARKS)" $(CARD_TESTS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow
+	$(MAKE) test-simulated MARKS=slow
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python tests/floors.py
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
+	$(OLDEST)/bin/pytest -q --simulate h100 $(CORE_CARD_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,12 +3,15 @@
 import json
 import subprocess
 
+import pytest
+
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from tests.runs import ROOT
 
 OPTIONAL = {"flash-attn package", "flash-linear-attention"}
 
 
+@pytest.mark.slow
 def test_doctor_passes(card):
     command = [*card.python, "-m", "looptrain", "doctor", "--json"]
     outcome = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)

@@ -84,6 +84,7 @@ def test_nf4_with_a_paged_8_bit_optimizer(gpu_run, card):
     assert_follows(result, config, stock(config, quantization_config=four_bit), steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "lora"),
     [({}, True), ({"model.quantization": "nf4", "train.gradient_checkpointing": True}, True), ({}, False)],
@@ -101,7 +102,9 @@ def test_compilation(gpu_run, card, compiler, tmp_path, method, lora):
     )
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "qwen3_moe", "gpt_oss"])
 def test_a_hybrid_and_mixtures_of_experts(gpu_run, card, request, tmp_path, architecture, compiled):
     if compiled:

@@ -14,9 +14,9 @@ also raises where CUDA would silently give wrong numbers, and puts NaN where a k
 It counts kernel launches, waits for the device (each with its source line), and device memory. A CUDA graph
 records its operators with their addresses, and replays them without the Python around them.
 
-It does not show: speed, `torch.compile` and Triton, NCCL, races between streams, graphs of one pool that
-overwrite each other's results, CUDA's rounding, the allocator's fragmentation, or bitsandbytes' CUDA kernels,
-for which the CPU's stand in.
+It does not show: speed, Triton (tracing.py has Dynamo alone), NCCL, races between streams, graphs of one pool
+that overwrite each other's results, CUDA's rounding, the allocator's fragmentation, or bitsandbytes' CUDA
+kernels, for which the CPU's stand in.
 """
 
 from tests.simulated_gpu.installation import install

@@ -64,7 +64,7 @@ class Calls(TorchFunctionMode):
 
 
 def _call(function, name, args, kwargs):
-    given = list(tensors((args, kwargs)))
+    given = tensors((args, kwargs))
     there = any(map(on_device, given))
     kwargs.pop("pin_memory", None)
     target = None if kwargs.get("device") is None else is_cuda(kwargs["device"])
@@ -81,8 +81,12 @@ def _call(function, name, args, kwargs):
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda each: each.float() if each.dtype in HALF else each, (args, kwargs)
             )
-    with setting(target=target, on_device=there):
+    before = thread.target, thread.on_device  # `setting` would slow every call down
+    thread.target, thread.on_device = target, there
+    try:
         return function(*args, **kwargs)
+    finally:
+        thread.target, thread.on_device = before
 
 
 def _move(tensor, name, args, kwargs):
@@ -152,7 +156,7 @@ def _repeats_by_tensor(args, kwargs, given):
 
 def _check_indexing(name, args, mixes):
     indexed, index, *value = args[:3]
-    indices = list(tensors(index))
+    indices = tensors(index)
     require(
         on_device(indexed) or not any(each.dim() and on_device(each) for each in indices),
         "indices should be either on cpu or on the same device as the indexed tensor",

@@ -20,14 +20,21 @@ _blocks = {}
 
 def tensors(value):
     """Every tensor in nested lists, tuples and dicts."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, torch.Tensor):
-                yield item
-            elif isinstance(item, (list, tuple, dict)):
-                yield from tensors(item)
+    found = []
+    _collect([value], found)
+    return found
+
+
+def _collect(items, found):
+    for item in items:
+        if item is None or type(item) is int:  # the commonest, and asking for a tensor is slow
+            continue
+        if isinstance(item, (list, tuple)):
+            _collect(item, found)
+        elif isinstance(item, dict):
+            _collect(item.values(), found)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
 
 
 def storage(tensor):
