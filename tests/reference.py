@@ -83,3 +83,17 @@ def naive_training(model, steps, rate, clip=1.0, optimizers=None):
             optimizer.step()
             optimizer.zero_grad()
     return history
+
+
+def plain_attention(query, key, value, scale, left=None, softcap=None, sinks=None):
+    """[heads, tokens, width]. The last query lines up with the last key, and sees `left` keys before it."""
+    key, value = (each.repeat_interleave(len(query) // len(each), 0) for each in (key, value))
+    scores, count = query @ key.mT * scale, key.shape[1]
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    distance = torch.arange(count - query.shape[1], count)[:, None] - torch.arange(count)
+    hidden = (distance < 0) | (distance > (count if left is None else left))
+    scores = scores.masked_fill(hidden.to(scores.device), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, query.shape[1], 1)], -1)
+    return scores.softmax(-1)[..., :count] @ value

@@ -1,6 +1,7 @@
 """The public API on rows and functions that are given in Python."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -127,3 +128,21 @@ def test_the_example_notebook_goes_from_a_frame_to_a_verdict(tiny_model, tmp_pat
     assert sum("Verdict: " in page and "<table" in page for page in pages) == 2
     assert any("<th>prediction</th>" in page for page in pages)
     assert any("\r100%|" in output.get("text", "") for output in outputs)
+
+
+@pytest.mark.slow
+def test_the_colab_notebook_ends_in_one_block_to_send(tiny_model, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "runs", "wandb")
+    source = shutil.copytree(ROOT, tmp_path / "copy/looptrain-main", ignore=left_out)
+    archive = shutil.make_archive(tmp_path / "source", "zip", source.parent)
+    notebook = nbformat.read(ROOT / "examples/colab.ipynb", 4)
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    first.source += f"\nSOURCE, MODEL, SMALL = {archive!r}, {str(tiny_model())!r}, True"
+    first.source += "\nPIP_OPTIONS = ['--dry-run']"  # the environment that runs this test stays as it is
+    with patch.dict(os.environ, IPYTHONDIR=str(tmp_path), JUPYTER_RUNTIME_DIR=str(tmp_path)):
+        nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    block = "".join(output["text"] for output in notebook.cells[-1]["outputs"])
+    titles = ["Install", "Doctor", "Training", "Fallbacks", "Answer", "Benchmark"]
+    assert re.findall("===== (.*) =====", block) == titles
+    assert re.findall(r"Exit code (\d+)", block) == ["0"] * 5 and "| looptrain |" in block

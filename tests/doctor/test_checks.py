@@ -14,13 +14,12 @@ from looptrain.checkpoint.load import Checkpoint
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.doctor import examine, machine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora
+from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, norm, rotary
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
-from looptrain.kernels.attention import block_kernels, blocks, flash
+from looptrain.kernels.attention import block_kernels, blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.runtime.device import Hardware
-from tests.flash import flash_on_cpu
 
 needs_peft = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
 
@@ -141,17 +140,6 @@ def test_a_soft_cap_that_is_left_out(check, monkeypatch):
     assert_failed(check("tree attention"), "on gemma2")
 
 
-def test_a_flash_kernel_that_raises(check, monkeypatch):
-    def refuse(*_):
-        raise TypeError("unexpected keyword argument 'enable_gqa'")
-
-    assert check("flash attention").status == "skipped"
-    with flash_on_cpu():
-        assert check("flash attention").detail.endswith("kernels: flash")
-        monkeypatch.setattr(flash.FlashPlan, "forward", refuse)
-        assert_failed(check("flash attention"), "TypeError.*enable_gqa.*slower path")
-
-
 def test_a_loss_with_a_wrong_gradient(check, monkeypatch):
     changing(monkeypatch, chunked._ChunkedLoss, "backward", first_negated)
     assert_failed(check("chunked loss"), "the gradient by")
@@ -172,7 +160,8 @@ def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (fused._Normalize, "fused norm"),
+        (norm._Normalize, "fused norm"),
+        (rotary._Rotate, "fused rotary"),
         (fused._Gate, "fused gate"),
         (fused_lora._Lora, "fused LoRA"),
         (fused_lora._LoraMlp, "fused MLP"),

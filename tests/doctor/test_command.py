@@ -19,6 +19,8 @@ NOT_ON_ONE_CPU = {
     "driver",
     "flash-attn package",
     "flash attention",
+    "efficient attention",
+    "CUDA graphs",
     "flash-linear-attention",
     "collectives",
     "FSDP",

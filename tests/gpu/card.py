@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
-WITHOUT_FLASH = "sdpa"  # the attention kernel that CUDA gets wherever flash attention does not apply
+WITHOUT_FLASH = "efficient"  # the attention kernel that CUDA gets wherever flash attention does not apply
 SINKS_WITHOUT_FLASH = "matmul"  # and the one for a model with attention sinks
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

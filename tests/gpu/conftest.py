@@ -25,6 +25,11 @@ def _on_a_card(card):
 
 
 @pytest.fixture
+def device(card):
+    return "cuda"
+
+
+@pytest.fixture
 def ampere(card):
     if not card.is_ampere:
         pytest.skip("flash attention and bf16 need compute capability 8 or more")

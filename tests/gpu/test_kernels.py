@@ -6,9 +6,8 @@ import torch
 from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention.tree_attention import tree_attention
 from looptrain.kernels.tree_scope import as_tensor
-from tests.flash import plain_attention
 from tests.gpu.card import WITHOUT_FLASH
-from tests.reference import example, relative_error
+from tests.reference import example, plain_attention, relative_error
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}
 

@@ -14,12 +14,13 @@ from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.attention.block_kernels import KernelOptions
+from looptrain.kernels.attention.decoding import Cached, Lengths, attend_to_cache
 from looptrain.kernels.attention.dropout import keep_mask
-from looptrain.kernels.attention.flash import FlashPlan
 from looptrain.kernels.attention.tree_attention import tree_attention
+from looptrain.kernels.attention.varlen import VarlenPlan
 from looptrain.kernels.tree_scope import as_tensor
-from tests.flash import flash_on_cpu, plain_attention
-from tests.reference import example
+from tests.reference import example, plain_attention, relative_error
+from tests.simulated_gpu import cpu_kernels
 
 CPU = torch.device("cpu")
 seeded = partial(settings, derandomize=True, deadline=None, database=None)
@@ -86,44 +87,56 @@ def blocks_of(size, kept_mask_bytes=2**20):
 @with_known_shapes(window=0, size=4, kept=100)
 def test_every_kernel_follows_the_tree(rows, window, size, kept):
     tree = build_tree([example(row) for row in rows])
-    with blocks_of(size, kept), flash_on_cpu():
-        for kernel in "sdpa", "fused_cpu", "matmul", "flash":
+    with blocks_of(size, kept), cpu_kernels():
+        for kernel in "sdpa", "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window)
         assert_follows_tree("matmul", tree, window, softcap=1.5)
-        for kernel in "fused_cpu", "matmul", "flash":
-            assert_follows_tree(kernel, tree, window, sinks=torch.tensor([-2.0, 0, 1, 3], requires_grad=True))
+        sinks = torch.tensor([-2.0, 0, 1, 3], requires_grad=True)
+        for kernel in "fused_cpu", "matmul", "efficient":
+            assert_follows_tree(kernel, tree, window, sinks=sinks)
+        for with_sinks in None, sinks:  # this kernel takes only 16 bits
+            assert_follows_tree("flash", tree, window, dtype=torch.float16, tolerance=0.01, sinks=with_sinks)
 
 
 @pytest.mark.parametrize(
-    ("kernel", "sinks"), [("sdpa", False), ("fused_cpu", False), ("matmul", False), ("flash", True)]
+    ("kernel", "sinks"), [("sdpa", False), ("fused_cpu", False), ("matmul", False), ("efficient", True)]
 )
 def test_the_operator_is_what_it_tells_the_compiler(kernel, sinks):
     tree = build_tree([example(row) for row in SHAPES[4]])
     by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
     arguments = *(each.transpose(0, 1) for each in by_head), as_tensor(tree), None, kernel, 3, 0.4, 0.0, 0.0
     arguments += (torch.randn(4, requires_grad=True) if sinks else None,)
-    with flash_on_cpu():
+    with cpu_kernels():
         assert set(torch.library.opcheck(tree_attention, arguments).values()) == {"SUCCESS"}
 
 
-def test_the_flash_calls_have_the_shapes_that_pytorch_expects():
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_the_calls_have_the_shapes_that_pytorch_expects(kernel):
     tree, settings = build_tree([example(row) for row in SHAPES[4]]), KernelOptions(0.4, 0, 0, 0)
     states = [torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (4, 2, 2)]
-    flash = FlashPlan(tree, 0, torch.device("meta"))
-    output, sums = flash.forward(*states, settings)
-    assert len(flash.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
-    gradients = flash.backward(output, output, sums, *states, settings)
+    plan = VarlenPlan(tree, 0, torch.device("meta"), kernel)
+    output, sums = plan.forward(*states, settings)
+    assert len(plan.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
+    if kernel == "efficient":
+        return  # PyTorch's check of its backward pass has lost an argument
+    gradients = plan.backward(output, output, sums, *states, settings)
     assert [each.shape for each in gradients] == [each.shape for each in states]
 
 
 def test_a_long_prefix_is_not_copied_for_every_row_at_once():
     tree = build_tree([example([3] * 4000 + [row] * 20) for row in range(4, 132)])
-    calls = FlashPlan(tree, 0, CPU).calls
+    calls = VarlenPlan(tree, 0, CPU, "flash").calls
     assert sum(len(call.keys) for call in calls) == 128 * 4019
     assert max(len(call.keys) for call in calls) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
-    assert [
-        call.keys for call in FlashPlan(build_tree([example(row) for row in SHAPES[3]], False), 0, CPU).calls
-    ] == [None]
+    unshared = build_tree([example(row) for row in SHAPES[3]], False)
+    assert [call.keys for call in VarlenPlan(unshared, 0, CPU, "flash").calls] == [None]
+
+
+def test_short_rows_are_not_padded_to_a_long_one_in_the_efficient_kernels_scratch_memory():
+    tree = build_tree([example([3] * 4000), *(example([row] * 11) for row in range(4, 404))])
+    calls = [call.sequences for call in VarlenPlan(tree, 0, CPU, "efficient").calls]
+    assert len(calls) == 2
+    assert max((len(each.query_starts) - 1) * each.max_keys for each in calls) <= 2 * len(tree.tokens)
 
 
 def test_attention_dropout_has_the_gradient_of_its_own_mask():
@@ -149,3 +162,34 @@ def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
     plan = blocks.BlockPlan(tree, 2048, CPU, torch.float32, kernel)
     plan.forward(*[torch.zeros(16000, 1, 1)] * 3, KernelOptions(1, 0, 0, 0))
     assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
+
+
+def with_large_key_biases(tokens):
+    """As Qwen2 has them. Scores then reach hundreds, and differ by a few."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(tokens, heads, 64) for heads in (4, 2, 2))
+    return [each.bfloat16() for each in (query, key + 300 * (torch.arange(64) % 16 == 0), value)]
+
+
+def test_scores_are_not_rounded_to_bf16_in_training():
+    tree, states = build_tree([example(range(3, 204))]), with_large_key_biases(200)
+    states[2].requires_grad_()
+    found = attend(*states, tree, "matmul").transpose(0, 1).float()
+    right = plain_attention(*(each.float().transpose(0, 1) for each in states), 0.4)
+    gradients = (torch.autograd.grad(each, states[2], right)[0].float() for each in (found, right))
+    assert relative_error(found, right) < 0.005 and relative_error(*gradients) < 0.01
+
+
+@pytest.mark.parametrize("kernel", ["matmul", "flash", "efficient"])
+def test_scores_are_not_rounded_to_bf16_in_decoding(kernel):
+    query, key, value = (each.transpose(0, 1) for each in with_large_key_biases(200))
+    shared, own = (
+        Cached(
+            *(each[None, :, part].contiguous() for each in (key, value)), Lengths(torch.tensor([100]), 100)
+        )
+        for part in (slice(100), slice(100, None))
+    )
+    with cpu_kernels():
+        found = attend_to_cache(query[None, :, -1], own, shared, kernel, 0.4, 0.0, None)
+    right = plain_attention(query[:, -1:].float(), key.float(), value.float(), 0.4)
+    assert relative_error(found[0].float(), right[:, 0]) < 0.005
