@@ -14,6 +14,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import looptrain
+from looptrain.kernels import linear
 from looptrain.methods import METHODS
 from looptrain.model.quantization import keep_trainable_layout
 from tests.methods.cases import rows_for
@@ -178,6 +179,14 @@ def test_recipe(name, tmp_path):
     assert result.report.exists()
     if name == "falcon-qlora-merge":
         assert AutoModelForCausalLM.from_pretrained(result.output_dir / "merged").dtype.itemsize == 2
+
+
+def test_lora_on_the_head_with_the_products_of_an_amd_cpu_without_avx512(tmp_path, monkeypatch):
+    """Only a large weight takes them, so a tiny model would not even on such a CPU."""
+    for name, value in {"_IS_AMD": True, "_CPU": {}, "_LARGE_WEIGHT": 0}.items():
+        monkeypatch.setattr(linear, name, value)
+    config = recipe("llama3-alpaca-qlora", tmp_path, ON_THE_CPU | {"train.max_steps": 2})
+    assert_took_two_steps(looptrain.train(config), "cpu", "fp32")
 
 
 @pytest.mark.parametrize("name", RECIPES)
