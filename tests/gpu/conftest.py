@@ -10,13 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from looptrain.config.schema import LoraConfig
-from looptrain.kernels import compilation
-from looptrain.model.lora import add_adapter
-from tests.reference import wake_adapter
-from tests.runs import settings
-from tests.simulated_gpu.tracing import traced
-from tests.tiny import make_model, save_model, write_jsonl
+# pytest reads this file before it installs a simulated card, so the fixtures import the rest.
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +32,9 @@ def ampere(card):
 @pytest.fixture
 def compiler(card, monkeypatch):
     """Lets a run compile. A simulated card has no Triton, so there the code is traced and not built."""
+    from looptrain.kernels import compilation
+    from tests.simulated_gpu.tracing import traced
+
     if card.simulated and not card.is_ampere:
         pytest.skip("traced code sees the CPU, and without flash attention it would take the CPU's kernel")
     if card.simulated:
@@ -49,6 +46,11 @@ def compiler(card, monkeypatch):
 @pytest.fixture(scope="session")
 def inputs(card, tmp_path_factory):
     """A model with a sliding window in one layer, an adapter that changes it, and rows on two prefixes."""
+    from looptrain.config.schema import LoraConfig
+    from looptrain.model.lora import add_adapter
+    from tests.reference import wake_adapter
+    from tests.tiny import make_model, save_model, write_jsonl
+
     root, scale = tmp_path_factory.mktemp("gpu"), card.scale
     shape = {
         "hidden_size": 64 if card.simulated else 512,
@@ -76,6 +78,8 @@ def inputs(card, tmp_path_factory):
 @pytest.fixture
 def gpu_run(card, inputs, tmp_path):
     """`gpu_run(changes)` is the config of four steps of LoRA, in the precision that the card prefers."""
+    from tests.runs import settings
+
     common = {
         "train.device": "cuda",
         "train.precision": "auto",

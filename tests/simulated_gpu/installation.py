@@ -25,7 +25,8 @@ def install(name="h100", gigabytes=None):
     if torch.version.cuda:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real card stays out of it
     require(not torch.cuda.is_available(), "this process has a card already")
-    require(sys.modules.get("triton") is None, "install the card before anything imports Triton")
+    for module in "triton", "transformers":
+        require(sys.modules.get(module) is None, f"install the card before anything imports {module}")
     sys.modules["triton"] = None  # which makes it look absent
     import_bitsandbytes()  # it must pick its CPU kernels first
     torch.compiler.set_stance("force_eager")  # for libraries that compile by themselves
@@ -70,6 +71,8 @@ def _describe_the_card(name):
     )
     torch.backends.cuda.is_flash_attention_available = lambda: True
     torch.version.cuda = "12.8"
+    # As in a build for the CPU. In one for CUDA, `torch.accelerator` would go on to ask the real driver.
+    torch.accelerator.current_accelerator = lambda check_available=False: None
 
 
 class _Generator(torch.Generator):
