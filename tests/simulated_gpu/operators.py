@@ -43,6 +43,8 @@ class Operators(TorchDispatchMode):
         if body := python_body(operator):
             with torch.overrides.enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), self:
                 return simulated(body)(*args, **kwargs)
+        if thread.capture and types and operator is not torch.ops.aten.detach.default:
+            return NotImplemented  # a wrapper subclass has no address, so what it calls is captured
         with torch._C.DisableTorchFunction():
             if _is_composite(operator):
                 with self:
@@ -63,7 +65,7 @@ def _run(operator, args, kwargs):
     to_device = thread.target
     if to_device is None:
         to_device = reads_device or (thread.on_device and not given)
-    if to_device and not operator.is_view:
+    if to_device:  # views too, since a wrapper subclass may compute new values for one
         old = {held._cdata for held in map(storage, given) if held is not None}
         for tensor in tensors(result):
             if (held := storage(tensor)) is not None and held._cdata not in old:

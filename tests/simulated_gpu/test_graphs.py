@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from looptrain.kernels.four_bit import FourBitTensor
+
 pytestmark = pytest.mark.usefixtures("counts")
 
 
@@ -89,3 +91,14 @@ def test_graphs_of_one_pool_share_the_memory_for_what_lies_between(counts):
     assert counts.allocated - before == 2 * 4096
     del graphs, graph
     assert counts.allocated == before
+
+
+def test_a_wrapper_subclass_stays_on_the_card_and_can_be_captured():
+    weight = FourBitTensor.of(torch.randn(2, 8, 64, device="cuda"), "nf4", False)
+    graph, x = torch.cuda.CUDAGraph(), torch.zeros(2, 1, 64, device="cuda")
+    assert weight.mT.is_cuda
+    with torch.cuda.graph(graph):
+        result = x @ weight.mT
+    x.normal_()
+    graph.replay()
+    assert torch.equal(result, x @ weight.unpacked().mT)
