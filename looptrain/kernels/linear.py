@@ -65,7 +65,8 @@ def product_in_fp32(left: Tensor, right: Tensor, scale: float) -> Tensor:
     """
     if left.is_cuda and left.dtype != torch.float32:
         return torch.bmm(left, right.mT, out_dtype=torch.float32).mul_(scale)
-    left, right = left.float() * scale, right.float()
+    exact = torch.promote_types(left.dtype, torch.float32)
+    left, right = left.to(exact) * scale, right.to(exact)
     if _needs_onednn(left) and left.shape[1] * right.shape[1] >= _LARGE_PRODUCT:
         return torch.stack(list(map(linear, left, right)))
     return left.bmm(right.mT)

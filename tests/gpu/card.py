@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 WITHOUT_FLASH = "efficient"  # the attention kernel that CUDA gets wherever flash attention does not apply
-SINKS_WITHOUT_FLASH = "matmul"  # and the one for a model with attention sinks
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -37,11 +36,9 @@ class Card:
     def dtype(self):
         return DTYPES[self.precision]
 
-    def kernel(self, dtype=None, sinks=False):
+    def kernel(self, dtype=None):
         """The attention kernel that a run should take in that dtype, or in the card's own."""
-        if self.is_ampere and dtype != torch.float32:
-            return "flash"
-        return SINKS_WITHOUT_FLASH if sinks else WITHOUT_FLASH
+        return "flash" if self.is_ampere and dtype != torch.float32 else WITHOUT_FLASH
 
     @property
     def python(self):

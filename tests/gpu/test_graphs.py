@@ -19,7 +19,7 @@ from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
-from tests import faults
+from looptrain.kernels.graphs import Graphs
 from tests.reference import wake_adapter
 from tests.runs import curve
 from tests.tiny import make_model
@@ -147,15 +147,14 @@ def test_the_noise_is_the_cpus(card):
     torch.testing.assert_close(on_card.cpu(), gumbel_noise(keys, positions, 700), atol=1e-4, rtol=1e-4)
 
 
-def test_grpo_captures_in_its_first_step_and_records_its_cache(card, counts, method_run, tmp_path):
+def test_grpo_captures_each_graph_once_and_records_its_cache(card, method_run, tmp_path, monkeypatch):
     settings = {"train.device": "cuda", "train.precision": "auto", "train.max_steps": 3, "data.eval_size": 0}
-    config, captures = method_run("grpo with kl", tmp_path / "run", settings, adapter=True), []
-    with faults.hooked(on_loss=lambda *_: captures.append(counts.captures)):
-        result = looptrain.train(config)
-    assert (
-        result.summary["fallbacks"] == {} and "CUDA graphs" in result.summary["choices"]["sampler"]["reason"]
-    )
-    assert len(captures) >= 3 and len(set(captures)) == 1
+    capture, keys = Graphs._capture, []
+    monkeypatch.setattr(Graphs, "_capture", lambda *given: keys.append(given[1]) or capture(*given))
+    summary = looptrain.train(method_run("grpo with kl", tmp_path / "run", settings, adapter=True)).summary
+    assert summary["fallbacks"] == {} and "CUDA graphs" in summary["choices"]["sampler"]["reason"]
+    sampled = [key for key in keys if isinstance(key[-1], Sampling)]  # the others are the probe's
+    assert 0 < len(sampled) == len(set(sampled))
     assert max(curve(tmp_path / "run", "train/sampler_gap")) < 0.05
     total = torch.cuda.mem_get_info()[1]
     assert 0.4 * total < read_json(tmp_path / "run/memory.json")["cache_bytes"] < 0.5 * total

@@ -122,7 +122,7 @@ def test_a_hybrid_and_mixtures_of_experts(gpu_run, card, request, tmp_path, arch
     base = {"model.name": str(save_model(tmp_path / "base", architecture, **shape))}
     config = gpu_run(base, {"lora.adapter": str(tmp_path / "adapter"), "train.compile": compiled})
     result, calls = train_watched(config)
-    assert calls == {(card.kernel(sinks=architecture == "gpt_oss"), "cuda", card.dtype)}
+    assert calls == {(card.kernel(), "cuda", card.dtype)}
     paths = result.summary["choices"]["fast_paths"]["value"]
     assert ("fused experts" in paths) == (is_mixture and card.is_ampere)
     assert ("flash-linear-attention" in paths) == (not is_mixture and has_fla())

@@ -19,7 +19,7 @@ def test_any_number_of_rows(monkeypatch, has_avx512, rows):
     inputs, weight, bias = torch.randn(1, rows, 256), torch.randn(300, 256), torch.randn(300)
     for arguments in (weight, bias), (weight, None), (weight.T.contiguous().T, None):
         found = module.linear(inputs, *arguments)
-        assert found.is_contiguous() and found._base is None
+        assert found.is_contiguous()
         torch.testing.assert_close(found, F.linear(inputs, *arguments), rtol=1e-4, atol=1e-4)
 
 

@@ -13,7 +13,7 @@ import looptrain
 from looptrain import cli
 from looptrain.config.schema import ModelConfig
 from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY
+from looptrain.inference.sampling import GREEDY, Request
 from looptrain.model.base import find_base
 from looptrain.model.load import usable_attention
 from looptrain.runtime.device import Choice, choose, detect
@@ -159,6 +159,6 @@ def test_the_bases_generation_settings_do_not_change_greedy_answers():
     own = GenerationConfig(num_beams=3, repetition_penalty=2.0, suppress_tokens=[tokens[3]])
     model.get_base_model().generation_config = own
     assert (
-        generate(model, [tokens[:3]], [12], [], GREEDY.chooser([])) == [tokens[3:]]
+        generate(model, [Request(tokens[:3], 12)], [], GREEDY)[0].tokens == tokens[3:]
         and model.generation_config is own
     )

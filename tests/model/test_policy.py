@@ -5,7 +5,7 @@ import torch
 
 from looptrain.batching.collators import collate
 from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY
+from looptrain.inference.sampling import GREEDY, Request
 from looptrain.kernels import loss
 from tests.model.test_fast_paths import build
 from tests.reference import branching_examples, example, log_probs, relative_error, summed_loss, take_gradient
@@ -121,7 +121,7 @@ IN_BETWEEN = {
     "the adapter off": lambda policy: without_adapter(policy, collate(OTHERS, "tree")),
     "another model": lambda _: fast("llama", {}).log_probs(collate(OTHERS, "tree")),
     "generation": lambda policy: policy.call_model(
-        lambda model: generate(model, [[5, 6, 7]], [3], [], GREEDY.chooser([]))
+        lambda model: generate(model, [Request([5, 6, 7], 3)], [], GREEDY)
     ),
 }
 

@@ -10,7 +10,7 @@ import torch
 from looptrain.batching import collators
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
-from looptrain.kernels import fused, fused_lora, loss
+from looptrain.kernels import fused, fused_lora, loss, norm
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.model import comparison
 from looptrain.model.lora import add_adapter
@@ -78,9 +78,9 @@ def test_a_loss_that_forgets_the_scale_is_turned_off(dtype, monkeypatch):
 def test_a_wrong_lora_gradient_is_caught_though_b_starts_at_zero(dtype, monkeypatch):
     backward = fused_lora._Lora.backward
 
-    def broken(ctx, grad):
-        rows, dropped, down, *rest = backward(ctx, grad)
-        return rows, dropped, -down, *rest
+    def broken(ctx, *grads):
+        rows, dropped, layers, down, *rest = backward(ctx, *grads)
+        return rows, dropped, layers, -down, *rest
 
     monkeypatch.setattr(fused_lora._Lora, "backward", staticmethod(broken))
     packing, off = probe(fresh(dtype))
@@ -115,7 +115,7 @@ def test_a_leak_too_faint_to_tell_from_rounding_is_caught(dtype):
 
 
 @pytest.mark.parametrize(
-    ("function", "path"), [(fused._Normalize, "fused norm"), (fused._Gate, "fused gate")]
+    ("function", "path"), [(norm._Normalize, "fused norm"), (fused._Gate, "fused gate")]
 )
 def test_a_fused_layer_with_a_wrong_gradient_is_turned_off(dtype, function, path, monkeypatch):
     backward = function.backward
