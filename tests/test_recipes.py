@@ -183,7 +183,7 @@ def test_recipe(name, tmp_path):
 
 def test_lora_on_the_head_with_the_products_of_an_amd_cpu_without_avx512(tmp_path, monkeypatch):
     """Only a large weight takes them, so a tiny model would not even on such a CPU."""
-    for name, value in {"_IS_AMD": True, "_CPU": {}, "_LARGE_WEIGHT": 0}.items():
+    for name, value in {"IS_AMD": True, "_CPU": {}, "_LARGE_WEIGHT": 0}.items():
         monkeypatch.setattr(linear, name, value)
     config = recipe("llama3-alpaca-qlora", tmp_path, ON_THE_CPU | {"train.max_steps": 2})
     assert_took_two_steps(looptrain.train(config), "cpu", "fp32")

@@ -9,6 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
+from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
+from looptrain.kernels.packed_weights import copies_that_fit
 from looptrain.model.architecture import skeleton
 from looptrain.model.base import Base
 from looptrain.model.experts import FOUR_BIT, fused_experts
@@ -59,6 +61,8 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         stored = _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
         trained = _adapter_weights(config, model, linear, experts)
         fixed = in_packed * stored + (weights - in_packed) * width + trained * per_trained_weight
+        unquantized = width * (head.weight.numel() + (in_packed if quantization == "none" else 0))
+        fixed += unquantized * copies_that_fit(unquantized, placement.dtype, torch.device(device))
         if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
             fixed += 2 * width * max(shape.numel() for shape in experts)
     fixed += _LIBRARIES[device] + _LOGITS + (_teacher_bytes(config, width) if config.method.teacher else 0)
@@ -70,6 +74,8 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     in_experts = used_experts * sum(sum(shape[1:]) for shape in experts)
     per_token = width * (sum(sum(shape) for shape in linear.values()) + in_experts)
     layers = sum(isinstance(each, GradientCheckpointingLayer) for each in model.modules()) or 1
+    if device == "cpu" and placement.dtype == torch.bfloat16:
+        per_token += width * KEPT_PROBABILITIES * layers * (getattr(text, "num_attention_heads", None) or 0)
     recomputed = per_token / layers + width * model.get_input_embeddings().weight.shape[1] * layers
     # On a CPU the libraries are loaded already, so what they take is no longer counted as free.
     available = free_bytes(torch.device(device)) + int(_LIBRARIES[device]) * (device == "cpu")

@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from looptrain.kernels.activations import Activation, activation_of
 from looptrain.kernels.adapter_copies import Matrices, matrices_of, trained_weights
 from looptrain.kernels.linear import (
-    add_product,
     compute_dtype,
     dequantized,
+    input_gradient,
     is_four_bit,
     linear,
     scaled_linear,
@@ -137,9 +137,8 @@ class _Joined(NamedTuple):
         total = None
         for grad, base in zip(grads, self.bases, strict=True):
             weight = dequantized(base) if is_four_bit(base) else base.weight
-            total = add_product(
-                total, grad, (weight.T if isinstance(base, Conv1D) else weight).to(grad.dtype)
-            )
+            weight = weight.T if isinstance(base, Conv1D) else weight
+            total = input_gradient(grad, weight.to(grad.dtype), total)
         assert total is not None
         return total
 

@@ -6,33 +6,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from looptrain.kernels.packed_weights import IS_AMD, packed
+
 _CPU = torch.cpu.get_capabilities()
-# PyTorch sends fp32 products to MKL. On AMD's processors that leaves AVX-512 unused, which oneDNN uses, and
-# it is two or three times too slow on the few rows of a generated token.
-_IS_AMD = torch.backends.mkldnn.is_available() and bool(_CPU.get("sse4a"))
 _FEW_ROWS, _SOME_ROWS, _LARGE_WEIGHT = 32, 256, 2**16
-_LARGE_PRODUCT = 2**15  # values in the result; below that, a call for each matrix costs more than it gains
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, which takes a faster way where no gradient is needed."""
-    if not _needs_onednn(inputs) or weight.dtype != inputs.dtype or torch.is_grad_enabled():
+    """`F.linear`, without a gradient."""
+    if not inputs.is_cpu or inputs.dtype != weight.dtype:
         return F.linear(inputs, weight, bias)
-    output: Tensor
+    if (copy := packed(weight, is_transposed=False)) is not None:
+        return _by_onednn(inputs, copy, bias)
+    if not _is_slow_in_mkl(inputs):
+        return F.linear(inputs, weight, bias)
+    rows, is_small = inputs.numel() // inputs.shape[-1], weight.numel() < _LARGE_WEIGHT
+    if is_small and rows <= _FEW_ROWS:  # a call of oneDNN costs more than such a product
+        return F.linear(inputs, weight, bias)
     if not _CPU.get("avx512_f"):
-        rows = inputs.numel() // inputs.shape[-1]
-        if rows > _SOME_ROWS or weight.numel() < _LARGE_WEIGHT or not weight.is_contiguous():
+        if rows > _SOME_ROWS or is_small or not weight.is_contiguous():
             return F.linear(inputs, weight, bias)
         if 1 < rows <= _FEW_ROWS:  # MKL is fast with the weight on the left
             # The copy comes last: autograd forbids changing a view that a custom function returned.
             output = (weight @ inputs.reshape(rows, -1).T).T.unflatten(0, inputs.shape[:-1]).contiguous()
             return output if bias is None else output.add_(bias)
-    output = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return _by_onednn(inputs, weight, bias)
+
+
+def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.to(inputs.dtype)
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return output
 
 
-def _needs_onednn(inputs: Tensor) -> bool:
-    return _IS_AMD and inputs.is_cpu and inputs.dtype == torch.float32
+def _is_slow_in_mkl(inputs: Tensor) -> bool:
+    """On AMD's processors, MKL leaves AVX-512 unused, and is two or three times too slow on few rows."""
+    return IS_AMD and inputs.is_cpu and inputs.dtype == torch.float32
 
 
 def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
@@ -42,11 +51,13 @@ def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
     return linear(rows, weight).mul_(scale)
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`, in place."""
-    if total is None:
-        return linear(left, right.T)
-    return total.add_(linear(left, right.T)) if _needs_onednn(left) else total.addmm_(left, right)
+def input_gradient(grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
+    """`grad @ weight`, which is added to `total` in place if that is given."""
+    copy = packed(weight, is_transposed=True)
+    if total is not None and copy is None and not _is_slow_in_mkl(grad):
+        return total.addmm_(grad, weight)
+    product = linear(grad, weight.T) if copy is None else _by_onednn(grad, copy, None)
+    return product if total is None else total.add_(product)
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,10 +77,7 @@ def product_in_fp32(left: Tensor, right: Tensor, scale: float) -> Tensor:
     if left.is_cuda and left.dtype != torch.float32:
         return torch.bmm(left, right.mT, out_dtype=torch.float32).mul_(scale)
     exact = torch.promote_types(left.dtype, torch.float32)
-    left, right = left.to(exact) * scale, right.to(exact)
-    if _needs_onednn(left) and left.shape[1] * right.shape[1] >= _LARGE_PRODUCT:
-        return torch.stack(list(map(linear, left, right)))
-    return left.bmm(right.mT)
+    return torch.bmm(left.to(exact) * scale, right.to(exact).mT)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from looptrain.kernels.compilation import compiled
-from looptrain.kernels.linear import compute_dtype, linear
+from looptrain.kernels.linear import compute_dtype, input_gradient, linear
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}  # the logits that one call of the head computes
@@ -274,7 +274,7 @@ class _PlainHead(_AnyHead):
                 continue
             for tokens in _even_slices(len(total), _SLICE[total.device.type] * 4 // total.shape[1]):
                 total[tokens].add_(grad_logits[:, tokens].T @ self.hidden)
-        return linear(grad_logits, self.weight.T)
+        return input_gradient(grad_logits, self.weight)
 
 
 def _even_slices(count: int, max_size: int) -> list[slice]:

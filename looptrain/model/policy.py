@@ -24,6 +24,7 @@ from looptrain.kernels.divergence import TeacherLogits, chunk_divergence
 from looptrain.kernels.fused import joined_layers, possible_fusions, use_fusions
 from looptrain.kernels.linear import linear
 from looptrain.kernels.loss import LogitTransform, chunked_log_probs, chunked_loss, chunked_sum
+from looptrain.kernels.packed_weights import PackedWeights
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
@@ -31,7 +32,7 @@ from looptrain.kernels.tree_scope import TreeScope, as_tensor
 
 CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"  # names of fast paths
 EFFICIENT, FLA = "efficient attention", "flash-linear-attention"
-COMPILED_LOSS, ROTARY = "compiled loss", "fused rotary"
+COMPILED_LOSS, ROTARY, PACKED = "compiled loss", "fused rotary", "packed weights"
 ATTENTION_KERNELS = {FLASH: "flash", EFFICIENT: "efficient"}  # the kernel that each of these paths turns on
 Result = TypeVar("Result")
 
@@ -54,6 +55,7 @@ class Policy(nn.Module):
         self.model, self.dtype, self.device = model, dtype, device
         self.tree_attention, self.tree_recurrence = TreeAttention(model.config), TreeRecurrence(model, device)
         self._rotary, self._adapter_copies = FusedRotary(model), AdapterCopies()
+        self._packed = PackedWeights(model, dtype, device)
         self._scope = TreeScope(self.tree_attention, self.tree_recurrence, self._rotary, self._adapter_copies)
         self.layers = DecoderLayers(model, self._scope, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
@@ -131,6 +133,8 @@ class Policy(nn.Module):
         paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
         if self._rotary.functions:
             paths.append(ROTARY)
+        if self._packed.copies and not isinstance(self, FSDPModule):
+            paths.append(PACKED)
         if self.device.type == "cuda" and not missing_compiler(self.device):
             paths.append(COMPILED_LOSS)  # it takes seconds to compile, and moves a sixth of the bytes
         if flash.has_flash_kernel(self.device, self.dtype):
@@ -153,6 +157,7 @@ class Policy(nn.Module):
         )
         self.tree_attention.use_flash, self.tree_attention.use_efficient = FLASH in paths, EFFICIENT in paths
         self.layers.compile, self._rotary.is_on = COMPILED in paths, ROTARY in paths
+        self._packed.use(PACKED in paths)
         self.tree_recurrence.use_fla = FLA in paths
         self.transform = self.measure_transform() if {CHUNKED_LOSS, COMPILED_LOSS} & {*paths} else None
 

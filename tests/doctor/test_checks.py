@@ -136,7 +136,9 @@ def test_a_long_window_that_is_one_token_too_wide(check, monkeypatch):
 
 def test_a_soft_cap_that_is_left_out(check, monkeypatch):
     scores = block_kernels._scores
-    monkeypatch.setattr(block_kernels, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0)))
+    monkeypatch.setattr(
+        block_kernels, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0))
+    )
     assert_failed(check("tree attention"), "on gemma2")
 
 

@@ -15,11 +15,11 @@ from looptrain.inference.result import inference_sampler
 from looptrain.inference.sampler import GRAPHS
 from looptrain.inference.sampling import GREEDY, Sampling, gumbel_noise
 from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.kernels.graphs import Graphs
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
-from looptrain.kernels.graphs import Graphs
 from tests.reference import wake_adapter
 from tests.runs import curve
 from tests.tiny import make_model

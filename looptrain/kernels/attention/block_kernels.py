@@ -18,9 +18,7 @@ class KernelOptions(NamedTuple):
     softcap: float
     seed: int  # for dropout's mask, so that backward can draw the same one
     has_sinks: bool = False  # forward must then give the log-sum-exp, and backward must use the one it gets
-
-    def for_block(self, index: int) -> "KernelOptions":
-        return self._replace(seed=self.seed + index) if self.dropout else self
+    kept: Tensor | None = None  # where forward leaves a block's probabilities for backward
 
 
 class Kernel(ABC):
@@ -96,19 +94,22 @@ class Matmul(Kernel):
     ) -> tuple[Tensor, Tensor | None]:
         scores, _ = _scores(_grouped(query, len(key)), key, mask, settings)
         log_sum_exp = scores.logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
-        weights = scores.softmax(-1).to(value.dtype)
+        weights = scores.softmax(-1)
+        weights = weights.to(value.dtype) if settings.kept is None else settings.kept.copy_(weights)
         if settings.dropout:
-            weights *= keep_mask(weights, settings.dropout, settings.seed)
+            weights = weights * keep_mask(weights, settings.dropout, settings.seed)
         return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
         query, key, value, mask, settings = arguments
         queries, grad = _grouped(query, len(key)), _grouped(grad, len(key))
-        scores, capped = _scores(queries, key, mask, settings)
-        if settings.has_sinks:
-            weights = scores.sub_(log_sum_exp.reshape(len(key), -1, 1)).exp_().to(value.dtype)
-        else:
-            weights = scores.softmax(-1).to(value.dtype)
+        weights, capped = settings.kept, None
+        if weights is None:
+            scores, capped = _scores(queries, key, mask, settings)
+            if settings.has_sinks:
+                weights = scores.sub_(log_sum_exp.reshape(len(key), -1, 1)).exp_().to(value.dtype)
+            else:
+                weights = scores.softmax(-1).to(value.dtype)
         kept, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
             keep = keep_mask(weights, settings.dropout, settings.seed)

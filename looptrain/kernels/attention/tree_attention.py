@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from looptrain.kernels.attention.block_kernels import KernelOptions
-from looptrain.kernels.attention.blocks import BlockPlan
+from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES, BlockPlan, keeps_probabilities
 from looptrain.kernels.attention.decoding import attend_to_cache
 from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH
 from looptrain.kernels.attention.varlen import VARLEN_KERNELS, VarlenPlan
@@ -163,7 +163,7 @@ def tree_attention(
     softcap: float,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Attend on states of [tokens, heads, width]. Also returns the log-sum-exp, if backward needs it."""
+    """Attend on states of [tokens, heads, width]. Also returns what backward needs: mostly the log-sum-exp."""
     settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), sinks is not None)
     with torch.autocast(query.device.type, enabled=False):
         output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
@@ -199,9 +199,12 @@ def _backward(
 
 
 @tree_attention.register_fake
-def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    tokens, heads, _width = query.shape
-    return query.new_empty(tokens, heads, value.shape[2]), query.new_empty(heads, tokens, dtype=torch.float32)
+def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    (tokens, heads, _), (_, _, kernel, *_, softcap, sinks) = query.shape, others
+    output = query.new_empty(tokens, heads, value.shape[2])
+    if keeps_probabilities(kernel, query, softcap, sinks is not None):
+        return output, query.new_empty(heads, tokens * KEPT_PROBABILITIES)
+    return output, query.new_empty(heads, tokens, dtype=torch.float32)
 
 
 @_backward.register_fake
