@@ -201,8 +201,9 @@ def run_races(benchmark, peak, deadline):
 def race_sampler(small):
     """Print the sampler's race. Returns whether it failed. It has a process of its own, to free the card."""
     show("\n## Sampler: synthetic prompts")
-    options = ["tiny" if small else "1b", "--no-continuous", "--rounds", "1" if small else "3"]
-    command = [sys.executable, "-m", "benchmarks.sampler", "--sizes", "64", "--synthetic", *options]
+    options = ["tiny", "--rounds", "1", "--precision", "fp32"] if small else ["1b"]
+    command = [sys.executable, "-m", "benchmarks.sampler", "--sizes", "64", "--no-continuous"]
+    command += ["--synthetic", *options]
     try:
         return subprocess.run(command, cwd=Path(__file__).parents[1], timeout=SAMPLER_SECONDS).returncode != 0
     except subprocess.TimeoutExpired:

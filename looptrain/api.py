@@ -64,7 +64,8 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
         stop = StopRequests(processes, folder.stop_file, config.train.time_limit, started, owns_process)
         try:
             with stop.handling_signals():
-                finished = _train(config, folder, processes, stop)
+                # After an overflow in mid-run, the second call resumes from the last step.
+                finished = processes.with_fp32_fallback(lambda: _train(config, folder, processes, stop))
         except Stopped as reason:
             if reason.on_every_rank:
                 folder.stop_file.unlink(missing_ok=True)

@@ -93,6 +93,7 @@ class TrainedModel:
                 while chunk := list(islice(records, predictor.rows_at_once)):
                     predictions += predictor.predict(chunk, len(predictions), decoding)
                     advance(len(chunk))
+            predictor.sampler.budget.release()  # the next cell of a notebook may need the GPU's memory
         for warning in prediction_warnings(iter(predictions), max_new_tokens):
             warn(warning)
         return predictions[0].text if is_one else [each.text for each in predictions]

@@ -112,5 +112,7 @@ def test_the_survey(tmp_path, architecture, outcome):
 def test_the_sampler_and_generate_are_timed_on_the_same_answers(sections):
     lines = [json.loads(line) for line in sections["Sampler"].splitlines() if line.startswith("{")]
     assert [line["contender"] for line in lines] == ["looptrain", "generate, 64 at once"] * 2
-    assert all(line["fault"] is None and line["equal_answers"] > 32 for line in lines)  # bf16 has near ties
+    assert all(
+        line["fault"] is None and line["equal_answers"] > 60 for line in lines
+    )  # a near tie may differ
     assert 64 * 10 < lines[0]["tokens"] < 64 * 80  # the answers end at different lengths

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +93,8 @@ class MemoryBudget:
         """The sampler's share. Its cache stays between steps only in memory that training leaves unused."""
         policy, training = self._policy, self._training_bytes(with_gradients=True)
         self._cache = cache = CacheBudget.for_device(policy.device, self._processes.is_sharded, training)
-        cache.limit, cache.on_shrink = self._recorded_cache_bytes or cache.limit, self.write_record
+        cache.limit = self._recorded_cache_bytes or cache.limit
+        cache.on_shrink = partial(self.write_record, after_failure=True)
         if cache.spare and not self._processes.is_sharded:
             per_token = activation_bytes_per_token(policy, self._longest)
             cache.spare = int(self._room() - self._activation_bytes(self.budget, per_token))

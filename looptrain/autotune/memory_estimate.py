@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
 from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
-from looptrain.kernels.packed_weights import copies_that_fit
+from looptrain.kernels.packed_weights import SMALLEST, copies_that_fit
 from looptrain.model.architecture import skeleton
 from looptrain.model.base import Base
 from looptrain.model.experts import FOUR_BIT, fused_experts
@@ -61,8 +61,9 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         stored = _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
         trained = _adapter_weights(config, model, linear, experts)
         fixed = in_packed * stored + (weights - in_packed) * width + trained * per_trained_weight
-        unquantized = width * (head.weight.numel() + (in_packed if quantization == "none" else 0))
-        fixed += unquantized * copies_that_fit(unquantized, placement.dtype, torch.device(device))
+        unquantized = [head.weight.shape, *(linear.values() if quantization == "none" else ())]
+        a_copy = width * sum(shape.numel() for shape in unquantized if shape.numel() >= SMALLEST)
+        fixed += a_copy * copies_that_fit(a_copy, placement.dtype, torch.device(device))
         if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
             fixed += 2 * width * max(shape.numel() for shape in experts)
     fixed += _LIBRARIES[device] + _LOGITS + (_teacher_bytes(config, width) if config.method.teacher else 0)

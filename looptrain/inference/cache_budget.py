@@ -16,6 +16,7 @@ from looptrain.runtime.memory import free_bytes
 MAX_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
 # Without a GPU of its own the cache shares the host's memory, where what is free changes by the minute.
 _BYTES_ON_THE_HOST = 3 * 2**29
+_BYTES_FOR_A_LOGIT = 24  # a graph keeps its working memory, most of which is copies of the logits
 _LENGTH_STEP = 128  # a kept cache's lengths are rounded up to this, so that it serves the next prompts too
 
 
@@ -33,7 +34,7 @@ class CacheBudget:
         if device.type != "cuda":
             return cls(_BYTES_ON_THE_HOST, 0)
         limit = max(0, free_bytes(device) - reserved) // (4 if is_sharded else 2)
-        return cls(limit, limit)
+        return cls(limit, limit * 3 // 2)
 
     def shape_for(
         self, requests: Sequence[Request], size: RowSize, most_rows: int, share: bool
@@ -57,8 +58,10 @@ class CacheBudget:
             return self._kept
         self.release()
         rounded = shape.rows, *(length + -length % _LENGTH_STEP for length in shape[1:])
+        vocabulary = policy.model.get_input_embeddings().weight.shape[0]
         for candidate in CacheShape(*map(max, kept, rounded)), shape:
-            if use_graphs and size.bytes_for(candidate) <= min(self.limit, self.spare):
+            needed, of_graphs = size.bytes_for(candidate), candidate.rows * vocabulary * _BYTES_FOR_A_LOGIT
+            if use_graphs and needed <= self.limit and needed + of_graphs <= self.spare:
                 self._kept, self._kept_for = Decoder(policy, candidate, use_graphs), conditions
                 return self._kept
         return Decoder(policy, shape, use_graphs)
@@ -67,8 +70,8 @@ class CacheBudget:
         self._kept = None
 
     def shrink(self, failed_bytes: int) -> None:
-        """Remember that memory ran out beside a cache of this size."""
-        self.limit = min(self.limit, failed_bytes) // 2
+        """Remember that memory ran out beside a cache of this size. A small one was hardly the cause."""
+        self.limit = max(min(self.limit, failed_bytes) // 2, self.limit // 4)
         self.on_shrink()
 
 

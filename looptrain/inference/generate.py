@@ -65,6 +65,7 @@ def _generate(
             eos_token_id=stop_ids or None,
             pad_token_id=stop_ids[0] if stop_ids else 0,
             use_cache=True,
+            synced_gpus=False,  # ranks make different numbers of calls, and the sampler keeps them in step
         )
     rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
     return [_until_stop(*row, stop_ids) for row in rows]

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from looptrain.errors import InputError, LooptrainError, NotFiniteError
+from looptrain.errors import InputError, LooptrainError
 from looptrain.storage.files import remedy_for, write_bytes
 
 _ANSWER_TOKENS = 16  # at the start of each reference answer
@@ -32,7 +32,7 @@ def predict_cases(model: Any, rows: Sequence[dict[str, list[int]]]) -> list[Chec
     pairs = [(row["prompt"], row["reference"][:_ANSWER_TOKENS]) for row in rows if row["reference"]]
     cases = [CheckCase(prompt, answer, log_probs_of(model, prompt, answer)) for prompt, answer in pairs]
     if any(case.log_probs.isnan().any() for case in cases):
-        raise NotFiniteError("The model's logits are not finite on the run's own prompts")
+        raise LooptrainError("The model's logits are not finite on the run's own prompts")
     return cases
 
 

@@ -60,16 +60,15 @@ def probe_sampler(
 
     def against_the_eager_pass() -> str | None:
         replayed = trial.decoded(use_graphs=True)
-        capture_fault = trial.decoder.graphs and trial.decoder.graphs.fault
-        return capture_fault or _difference(replayed, trial.eager, policy, "the eager pass")
+        return trial.capture_fault or _difference(replayed, trial.eager, policy, "the eager pass")
 
     fault = _fault_of(against_generate, policy)
     policy.use_paths(paths)
     if any_rank(fault is not None):
         found = SamplerProbe(fault or "it failed on another rank")
     else:
-        row_size = trial.decoder.cache.row_size
-        found = SamplerProbe(None, row_size, _fault_of(against_the_eager_pass, policy) if graphs else None)
+        graph_fault = _fault_of(against_the_eager_pass, policy) if graphs else None
+        found = SamplerProbe(None, trial.row_size, graph_fault)
     policy.train(was_training)
     return found
 
@@ -91,9 +90,12 @@ class _Trial:
     def decoded(self, use_graphs: bool) -> Tensor:
         shared = shared_length(self._requests)
         own = max(len(each.prompt) + each.room for each in self._requests) - shared
-        self.decoder = Decoder(self._policy, CacheShape(_ROWS, own, shared), use_graphs)
-        self.decoder.max_steps = _STEPS_BETWEEN_WAITS
-        return self._logits_of(lambda _: self.decoder.run(self._requests, _ROWS, [], self._record))
+        decoder = Decoder(self._policy, CacheShape(_ROWS, own, shared), use_graphs)
+        decoder.max_steps = _STEPS_BETWEEN_WAITS
+        logits = self._logits_of(lambda _: decoder.run(self._requests, _ROWS, [], self._record))
+        self.row_size = decoder.cache.row_size
+        self.capture_fault = decoder.graphs.fault if decoder.graphs else None
+        return logits
 
     def generated(self) -> Tensor:
         return self._logits_of(lambda model: generate(model, self._requests, [], self._record))

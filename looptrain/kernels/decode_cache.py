@@ -1,7 +1,8 @@
 """What the layers keep between the forward passes that generate answers. No tensor ever moves or grows.
 
 A read is a pass over some prompts as one prefix tree. A step is a pass over one token for each row, side by
-side. A layer finds what it has kept by the order in which the layers call.
+side. A layer finds what it has kept by the order in which the layers call. Attention keeps four tensors: the
+prefix's keys and values, then the rows'. A recurrent layer keeps each input's prefix, then the rows' states.
 """
 
 from collections.abc import Callable, Sequence

@@ -39,7 +39,7 @@ class Graphs:
         try:
             # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
             capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
-            with _without_garbage_collection(), capturing, _refusing_waits():
+            with _without_garbage_collection(), _with_own_workspaces(), capturing, _refusing_waits():
                 function()
             self._graphs[key] = graph
         except Exception as error:  # a capture computes nothing, so nothing is lost
@@ -67,6 +67,20 @@ def _without_kept_casts() -> torch.autocast:
     """Autocast keeps its copy of a trained weight. A graph must make it anew, since the weight changes."""
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, is_on, cache_enabled=False)
+
+
+@contextmanager
+def _with_own_workspaces() -> Iterator[None]:
+    """Make cuBLAS take its workspace from the graph's own pool.
+
+    A workspace from before the capture is freed when any other graph of this stream is destroyed.
+    """
+    forget = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # only CUDA builds have it
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @contextmanager

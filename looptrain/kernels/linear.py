@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from looptrain.kernels.packed_weights import IS_AMD, packed
+from looptrain.kernels.packed_weights import BACKWARD, FORWARD, IS_AMD, packed
 
 _CPU = torch.cpu.get_capabilities()
 _FEW_ROWS, _SOME_ROWS, _LARGE_WEIGHT = 32, 256, 2**16
@@ -16,7 +16,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`F.linear`, without a gradient."""
     if not inputs.is_cpu or inputs.dtype != weight.dtype:
         return F.linear(inputs, weight, bias)
-    if (copy := packed(weight, is_transposed=False)) is not None:
+    if (copy := packed(weight, FORWARD)) is not None:
         return _by_onednn(inputs, copy, bias)
     if not _is_slow_in_mkl(inputs):
         return F.linear(inputs, weight, bias)
@@ -53,7 +53,7 @@ def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
 
 def input_gradient(grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
     """`grad @ weight`, which is added to `total` in place if that is given."""
-    copy = packed(weight, is_transposed=True)
+    copy = packed(weight, BACKWARD)
     if total is not None and copy is None and not _is_slow_in_mkl(grad):
         return total.addmm_(grad, weight)
     product = linear(grad, weight.T) if copy is None else _by_onednn(grad, copy, None)

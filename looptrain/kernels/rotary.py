@@ -56,7 +56,9 @@ def _rotated(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool = False
     """States are [rows, heads, tokens, width], and keep their order in memory."""
     output, sign = states * cos, -1 if is_backward else 1
     (first, second), (of_first, of_second) = states.chunk(2, -1), output.chunk(2, -1)
-    sines = sin.chunk(2, -1)[::sign]
+    sines = sin.chunk(2, -1)
+    if is_backward:  # each half's gradient comes through the other half's product
+        sines = sines[1], sines[0]
     of_first.addcmul_(second, sines[0], value=-sign)
     of_second.addcmul_(first, sines[1], value=sign)
     return output

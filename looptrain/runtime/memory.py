@@ -18,14 +18,22 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     process = psutil.Process()
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    limits = [psutil.virtual_memory().available // neighbours]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (cap := container.read_text(encoding="ascii").strip()).isdigit():
-        limits.append(int(cap) // neighbours - process.memory_info().rss)
+    limits = [psutil.virtual_memory().available // _neighbours(), host_bytes() - process.memory_info().rss]
     if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limits.append(address_space - process.memory_info().vms)
     return max(0, min(limits))
+
+
+def host_bytes() -> int:
+    """This process's share of the machine's memory, or of its container's, whether that is in use or not."""
+    total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (cap := container.read_text(encoding="ascii").strip()).isdigit():
+        total = min(total, int(cap))
+    return total // _neighbours()
+
+
+def _neighbours() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

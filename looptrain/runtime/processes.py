@@ -138,6 +138,7 @@ class Processes:
         except NotFiniteError:
             if self.placement.precision != AUTOMATIC_FP16:
                 raise
+        self.accelerator.free_memory()
         reclaim_memory(self.device)  # only here, since the error's traceback held the models
         say("The model overflows in fp16, so it is loaded again in fp32, which is slower.")
         self.avoid_fp16()

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -46,7 +46,6 @@ from looptrain.inference.probe import SAMPLER, probed_sampler
 from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context, Rows
-from looptrain.methods.method import Method
 from looptrain.model.assemble import ExpertsSoFar, assemble
 from looptrain.model.base import Base
 from looptrain.model.policy import Policy
@@ -98,39 +97,30 @@ def start_run(
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
     experts = processes.on_main(lambda: _experts_so_far(folder, checkpoint, settings.init_from))
+    policy, loaded = assemble(config.model, config.lora, settings.seed, base, data, processes, experts)
+    signature = run_signature(config, base, data) | {SCORE_CODE: scorer.digests, REWARDS: rewards.digests}
+    signature = _checked_signature(signature, checkpoint, folder, processes)
+    if processes.is_main:
+        folder.summary.mark_as_ours()
 
-    def load() -> tuple[Policy, dict[str, Choice[str]], Signature, Callable[[], None], Method, Setup]:
-        policy, loaded = assemble(config.model, config.lora, settings.seed, base, data, processes, experts)
-        digests = {SCORE_CODE: scorer.digests, REWARDS: rewards.digests}
-        signature = _checked_signature(
-            run_signature(config, base, data) | digests, checkpoint, folder, processes
-        )
-        if processes.is_main:
-            folder.summary.mark_as_ours()
-
-        # The method comes first, so that a teacher takes its memory before the micro-batches are sized.
-        load_start = cache(partial(_load_start, policy, settings.init_from))
-        context = Context(
-            config,
-            data,
-            processes,
-            sampler=lambda: sampler,
-            layout=lambda: setup.memory.layout,
-            all_rows=partial(_all_rows, plan, data),
-            reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
-            load_start=load_start,
-            stop_before=stop.raise_before,
-            reference_file=folder.reference,
-            is_resumed=checkpoint is not None,
-        )
-        method = METHODS[config.method.name](context)
-        steps_done = checkpoint.state.step if checkpoint else None
-        probed = set_up(
-            policy, settings, config.method, data, plan, steps_done, processes, folder.memory_record
-        )
-        return policy, loaded, signature, load_start, method, probed
-
-    policy, loaded, signature, load_start, method, setup = processes.with_fp32_fallback(load)
+    # The method comes first, so that a teacher takes its memory before the micro-batches are sized.
+    load_start = cache(partial(_load_start, policy, settings.init_from))
+    context = Context(
+        config,
+        data,
+        processes,
+        sampler=lambda: sampler,
+        layout=lambda: setup.memory.layout,
+        all_rows=partial(_all_rows, plan, data),
+        reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
+        load_start=load_start,
+        stop_before=stop.raise_before,
+        reference_file=folder.reference,
+        is_resumed=checkpoint is not None,
+    )
+    method = METHODS[config.method.name](context)
+    steps_done = checkpoint.state.step if checkpoint else None
+    setup = set_up(policy, settings, config.method, data, plan, steps_done, processes, folder.memory_record)
     sampler, setup = _with_sampler(policy, setup, config, data, processes)
     policy.temperature = config.method.temperature or 1.0  # after the probes, which compare at 1
     choices = _announce_choices(processes, loaded, setup)

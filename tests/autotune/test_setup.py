@@ -1,5 +1,7 @@
 """The start of a run: paths that fall back, and memory."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ import looptrain
 from looptrain.autotune.memory_estimate import optimizer_bytes_per_weight
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.autotune.memory_trials import activation_bytes_per_token
+from looptrain.storage.files import read_json
+from tests import faults
 from tests.model.test_fast_paths import build
 from tests.reference import example
 
@@ -47,3 +51,13 @@ def test_the_cost_of_a_token_is_measured_without_recomputing():
     kept = activation_bytes_per_token(policy, sample)
     policy.layers.recomputed = 2
     assert (activation_bytes_per_token(policy, sample), policy.layers.recomputed) == (kept, 2)
+
+
+def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run):
+    config = tiny_run({"eval.samples": 5, "eval.max_new_tokens": 4})
+    record = Path(config.train.output_dir, "memory.json")
+    with faults.out_of_memory_in_evaluation(above=3), faults.signalled(2):
+        looptrain.train(config)
+    limit = read_json(record)["cache_bytes"]
+    assert limit <= 3 * 2**29 // 4 and looptrain.train(config).status == "finished"
+    assert read_json(record)["cache_bytes"] == limit

@@ -126,7 +126,7 @@ def test_a_result_from_another_card_answers_and_is_measured_in_fp32(run, loud, l
 
 def test_predictions_from_nan_are_not_kept_for_checking_exports(device, loud):
     model = AutoModelForCausalLM.from_pretrained(loud, dtype=torch.float16).to(device)
-    with pytest.raises(NotFiniteError):
+    with pytest.raises(looptrain.LooptrainError, match="logits are not finite"):
         predict_cases(model, [{"prompt": [5, 6, 7], "reference": [8]}])
 
 
@@ -149,3 +149,20 @@ def test_an_overflow_on_a_later_prompt_is_answered_in_fp32(
     assert cli.main([command, str(folder), *files, "--max-new-tokens", "2"]) == 0
     assert dtypes == [torch.float16, torch.float32] and answered == [torch.float32]
     assert capsys.readouterr().err.count(NOTICE) == 1
+
+
+def test_an_answer_that_overflows_in_mid_run_is_given_again_in_fp32(run, loads, monkeypatch, capsys):
+    sample, evaluations, dtypes = Sampler.sample, [], loads()
+
+    def overflowing_later(self, *given, **named):
+        evaluations.append(self.policy.dtype)
+        if evaluations == [torch.float16] * 2:
+            raise NotFiniteError("planted")
+        return sample(self, *given, **named)
+
+    monkeypatch.setattr(Sampler, "sample", overflowing_later)
+    changes = {"eval.every": 1, "eval.samples": 2, "eval.max_new_tokens": 2, "eval.forgetting": False}
+    result = looptrain.train(run(changes))
+    assert dtypes == [torch.float16, torch.float32] and capsys.readouterr().err.count(NOTICE) == 1
+    assert result.status == "finished" and not result.summary.get("error")
+    assert [len(curve(result.output_dir, key)) for key in ("train/loss", "eval/loss")] == [2, 3]

@@ -236,6 +236,7 @@ def test_a_cache_that_ran_out_of_memory_is_not_tried_again(processes, monkeypatc
     sampler, run, tried = inference_sampler(make_model().eval(), processes, STOPS), decode.Decoder.run, []
     asked = [[5 + row, 6, 7] for row in range(8)]
     wanted = sampler.answer(asked, 12)
+    sampler.budget.limit = sampler.row_size.bytes_for(CacheShape(9, 14, 0))
 
     def run_if_small(self, requests, rows, *rest):
         tried.append(rows)

@@ -41,7 +41,7 @@ def test_packed_weights_give_the_plain_ones_loss_and_gradient(monkeypatch, dtype
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 on this CPU")
     monkeypatch.setattr(packed_weights, "IS_AMD", True)
-    monkeypatch.setattr(packed_weights, "_SMALLEST", 0)
+    monkeypatch.setattr(packed_weights, "SMALLEST", 0)
     policy, outcomes = build("qwen2", {}, dtype), []
     for paths in [path for path in policy.possible_paths() if path != PACKED], policy.possible_paths():
         policy.use_paths(paths)
@@ -55,8 +55,8 @@ def test_packed_weights_give_the_plain_ones_loss_and_gradient(monkeypatch, dtype
 def test_packed_weights_take_little_of_the_memory(monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
 
-    def copies(gigabytes, free):
-        monkeypatch.setattr(packed_weights, "free_bytes", lambda _: free * 1e9)
+    def copies(gigabytes, memory):
+        monkeypatch.setattr(packed_weights, "host_bytes", lambda: memory * 1e9)
         return packed_weights.copies_that_fit(gigabytes * 1e9, torch.bfloat16, torch.device("cpu"))
 
-    assert [copies(0.27, 20), copies(0.72, 20), copies(2.5, 200), copies(0.27, 1)] == [2, 1, 0, 0]
+    assert [copies(0.27, 20), copies(0.72, 20), copies(2.5, 200), copies(0.27, 2)] == [2, 1, 0, 0]

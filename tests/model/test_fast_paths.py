@@ -217,3 +217,33 @@ def test_16_bits_pass_the_probes(architecture, dtype):
     probed = choose_paths(build(architecture, {}, dtype), branching_examples()[0], "auto", 512)
     assert probed.packing.value == best_packing(architecture), probed.packing.reason
     assert not any(probed.faults.values()), probed.faults
+
+
+@pytest.mark.parametrize(
+    ("architecture", "has", "lacks"),
+    [
+        ("llama", {"fused norm", "fused MLP", "joined projections", "fused rotary"}, {"fused offset norm"}),
+        ("gemma3_text", {"fused offset norm", "fused MLP", "fused gate", "fused rotary"}, {"fused norm"}),
+        ("gemma4_text", {"fused norm", "fused MLP"}, {"fused offset norm", "fused rotary"}),
+        ("cohere", {"joined projections"}, {"fused rotary"}),  # it rotates neighbouring values together
+    ],
+)
+def test_a_layer_is_fused_by_what_it_computes(architecture, has, lacks):
+    paths = set(build(architecture, {}).possible_paths())
+    assert has <= paths and not lacks & paths
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "up_proj"], ["o_proj", "down_proj"]])
+def test_an_adapter_on_some_of_the_projections(targets):
+    assert_equals_stock(build("qwen2", {"targets": targets}), branching_examples(), "tree", recomputed=1)
+
+
+def test_the_adapters_copies_follow_the_weights():
+    policy, batch = build("llama", {}), collate(branching_examples(), "padded")
+    policy.use_paths(policy.possible_paths())
+    before = policy.cross_entropy(batch).total.item()
+    for weight in policy.parameters():
+        weight.data.mul_(2 if weight.requires_grad else 1)  # as bitsandbytes' optimizers write, unnoticed
+    right = summed_loss(policy.model, branching_examples())  # the model by itself must not read old copies
+    assert policy.cross_entropy(batch).total.item() == pytest.approx(right, rel=1e-5)
+    assert right != pytest.approx(before, rel=1e-4)

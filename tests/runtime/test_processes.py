@@ -78,7 +78,8 @@ def runs(tiny_model, sums_file, tmp_path_factory):
         "lora recomputed": LORA | ANSWERS | {"model.name": str(half), "train.gradient_checkpointing": True},
         "lora fsdp": LORA | FSDP | {"model.name": str(half), "train.gradient_checkpointing": True},
         "tied fsdp bf16": FSDP | {"model.name": str(half), "train.precision": "bf16"},
-        "bloom fsdp": CONSTANT | FSDP | {"model.name": str(tiny_model("bloom"))},
+        # Its one sample comes from `generate`, on one rank alone.
+        "bloom fsdp": CONSTANT | FSDP | {"model.name": str(tiny_model("bloom")), "eval.samples": 1},
         "qlora": LORA | {"model.quantization": "nf4"},
         "nan": {},
         "unbroken": DROPOUT,

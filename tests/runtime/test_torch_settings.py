@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 import looptrain
 from looptrain.inference import result
 from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY
+from looptrain.inference.sampling import GREEDY, Request
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.tree_scope import TreeScope
 from looptrain.runtime import processes
@@ -62,7 +62,7 @@ def test_cudnn_attention_is_off_in_training_and_in_generation(tiny_run):
         looptrain.train(tiny_run({"train.max_steps": 1}))
     model = make_model()
     model.register_forward_pre_hook(lambda *_: note(None, None))
-    generate(model, [[3, 4]], [1], [], GREEDY.chooser([]))
+    generate(model, [Request([3, 4], 1)], [], GREEDY)
     assert enabled == [False, False]
 
 

@@ -11,6 +11,7 @@ import torch
 
 import looptrain
 from looptrain.config.schema import LoraConfig, TrainConfig
+from looptrain.errors import NotFiniteError
 from looptrain.training import rate_search
 from looptrain.training.optimizers import build_optimizers, reset_optimizers
 from looptrain.training.rate_search import Trial, rule_of_thumb
@@ -130,3 +131,16 @@ def test_an_optimizer_that_was_reset_steps_as_a_new_one(optimizer):
 def test_the_best_rate_is_the_lowest_point_of_a_parabola():
     trials = [Trial(1e-3 * 3**power, 4, (power - 0.25) ** 2, []) for power in (1, 0, -1)]
     assert rate_search._best_rate(trials) == pytest.approx(1e-3 * 3**0.25)
+
+
+def test_a_trial_whose_model_cannot_sample_has_ended_early(long_run):
+    failed = []
+
+    def diverge_once(number, _):
+        if number == 2 and not failed:
+            failed.append(number)
+            raise NotFiniteError("planted")
+
+    with faults.hooked(on_step=diverge_once):
+        first, *others = looptrain.train(long_run(LORA)).summary["learning"]["rate_search"]["trials"]
+    assert (first["steps"], first["loss"]) == (1, None) and any(trial["loss"] for trial in others)

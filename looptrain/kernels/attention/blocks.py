@@ -58,7 +58,7 @@ class BlockPlan:
         tokens, heads, _ = query.shape
         output = query.new_empty(tokens, heads, value.shape[2])
         if keeps_probabilities(self._name, query, settings.softcap, settings.has_sinks):
-            saved = query.new_empty(heads, tokens * KEPT_PROBABILITIES)
+            saved = query.new_zeros(heads, tokens * KEPT_PROBABILITIES)
         else:
             saved = query.new_zeros(heads, tokens, dtype=torch.float32)
         query, key, value = self._by_head(query, key, value)

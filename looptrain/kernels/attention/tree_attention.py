@@ -149,7 +149,8 @@ def _cached_plan(
     return BlockPlan(shape, window, device, dtype, kernel)
 
 
-@torch.library.custom_op("looptrain::tree_attention", mutates_args=())
+# The compiler's cache on disk knows an operator by name alone. A change to its outputs needs a new number.
+@torch.library.custom_op("looptrain::tree_attention_2", mutates_args=())
 def tree_attention(
     query: Tensor,
     key: Tensor,
@@ -163,7 +164,7 @@ def tree_attention(
     softcap: float,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Attend on states of [tokens, heads, width]. Also returns what backward needs: mostly the log-sum-exp."""
+    """Attend on states of [tokens, heads, width]. Also returns what the kernel's backward pass needs."""
     settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), sinks is not None)
     with torch.autocast(query.device.type, enabled=False):
         output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
