@@ -124,7 +124,7 @@ def test_a_hybrid_and_mixtures_of_experts(gpu_run, card, request, tmp_path, arch
     result, calls = train_watched(config)
     assert calls == {(card.kernel(), "cuda", card.dtype)}
     paths = result.summary["choices"]["fast_paths"]["value"]
-    assert ("fused experts" in paths) == (is_mixture and card.is_ampere)
+    assert ("fused experts" in paths) == is_mixture
     assert ("flash-linear-attention" in paths) == (not is_mixture and has_fla())
     assert_follows(result, config, stock(config), steps=2)
 
