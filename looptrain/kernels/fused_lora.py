@@ -203,9 +203,11 @@ class _LoraMlp(torch.autograd.Function):
 
 def _base_output(base: Any, inputs: Tensor) -> Tensor:
     if type(base) is nn.Linear and base.weight.dtype == inputs.dtype:
-        return linear(inputs, base.weight, base.bias)
-    output: Tensor = base(inputs)
-    return output
+        output = linear(inputs, base.weight, base.bias)
+    else:
+        output = base(inputs)
+    # If it were a view, autograd would let neither a model nor the loss change it in place.
+    return output.detach()
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         if rows > _SOME_ROWS or is_small or not weight.is_contiguous():
             return F.linear(inputs, weight, bias)
         if 1 < rows <= _FEW_ROWS:  # MKL is fast with the weight on the left
-            # The copy comes last: autograd forbids changing a view that a custom function returned.
             output = (weight @ inputs.reshape(rows, -1).T).T.unflatten(0, inputs.shape[:-1]).contiguous()
             return output if bias is None else output.add_(bias)
     return _by_onednn(inputs, weight, bias)

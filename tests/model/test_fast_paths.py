@@ -247,3 +247,10 @@ def test_the_adapters_copies_follow_the_weights():
     right = summed_loss(policy.model, branching_examples())  # the model by itself must not read old copies
     assert policy.cross_entropy(batch).total.item() == pytest.approx(right, rel=1e-5)
     assert right != pytest.approx(before, rel=1e-4)
+
+
+def test_a_model_may_change_an_adapted_layers_output_in_place():
+    """As Gemma 3n does. With a bias, a linear layer's output is a view."""
+    policy = build("qwen2", {})
+    policy.layers.modules[0].self_attn.q_proj.register_forward_hook(lambda _, __, output: output.mul_(2))
+    assert_equals_stock(policy, [example(range(10, 20))], "tree")
