@@ -102,6 +102,7 @@ def test_a_race_that_is_cut_short_gives_no_ratio():
         ("qwen3_vl", "right: tree"),
         ("llama4_text", "right: "),  # its router is a linear layer that returns two things
         ("laguna", "right: tree"),  # PEFT renames its shared experts wrongly as it loads an adapter
+        ("janus", "right: tree"),  # its `generate` drops the logits processor
         ("blip-2", "refused: model.name: blip-2 cannot be trained on text"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from looptrain.errors import InputError, cause_of
 from looptrain.inference.sampling import Answer, Choose, Request
@@ -55,8 +55,10 @@ def _generate(
             on_token(int(chosen[0]))
         return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
 
-    with without_cudnn_attention(), _without_own_settings(model), _explaining_failure(model):
-        output = model.generate(
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with without_cudnn_attention(), _without_own_settings(inner), _explaining_failure(inner):
+        output = GenerationMixin.generate(  # a class's own version may drop the logits processor
+            inner,
             input_ids=torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(attention_mask, device=model.device),
             max_new_tokens=rooms[0],
@@ -74,12 +76,11 @@ def _generate(
 @contextmanager
 def _without_own_settings(model: Any) -> Iterator[None]:
     """Set the model's generation config aside, whose penalties or beams would change the answers."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    own, inner.generation_config = inner.generation_config, GenerationConfig()
+    own, model.generation_config = model.generation_config, GenerationConfig()
     try:
         yield
     finally:
-        inner.generation_config = own
+        model.generation_config = own
 
 
 @contextmanager

@@ -14,11 +14,15 @@ def weight_offset(module: Any, own_class: Any) -> int | None:
     weight = getattr(module, "weight", None)
     if not (own_class.__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1):
         return None
-    trial, ones = copy.copy(module), torch.ones(1, len(weight), device="cpu")
-    trial._parameters = {"weight": 2 * ones[0]}
+    # The module's own forward pass decides, on values that grow along the row: some norms work in groups.
+    trial, inputs = copy.copy(module), torch.linspace(0.1, 2, len(weight), device="cpu")[None]
+    trial._parameters = {"weight": inputs[0].flip(0)}
     with suppress(Exception):
-        if _epsilon(module) >= 0:
-            return {2: 0, 3: 1}.get(round(float(own_class.forward(trial, ones).mean()), 2))  # type: ignore[call-overload]
+        normalized = F.rms_norm(inputs, weight.shape, eps=_epsilon(module))
+        found = own_class.forward(trial, inputs)
+        for offset in 0, 1:
+            if torch.allclose(found, normalized * (offset + trial.weight), rtol=1e-4):
+                return offset
     return None
 
 

@@ -41,10 +41,12 @@ def _is_usual(function: Callable[..., Any]) -> bool:
 
 @cache  # the compiler would take a new function for a reason to compile again
 def _stand_in(own: Callable[..., Any]) -> Callable[..., Any]:
-    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **options: Any) -> Any:
-        is_plain = not (more or options or cos.requires_grad) and cos.shape[2:] == query.shape[3:]
-        if torch.compiler.is_compiling() or not is_plain:
-            return own(query, key, cos, sin, *more, **options)
+    def rotate(*args: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or options or len(args) != 4:
+            return own(*args, **options)
+        query, key, cos, sin = args
+        if key is None or cos.requires_grad or cos.shape[2:] != query.shape[3:]:  # as for part of a head
+            return own(*args)
         apply = _Rotate.apply if torch.is_grad_enabled() else _rotated
         cos, sin = cos[:, None], sin[:, None]
         return apply(query, cos, sin), apply(key, cos, sin)

@@ -9,6 +9,7 @@ from transformers.models.falcon import modeling_falcon
 from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
 from looptrain.kernels.loss import LogitTransform, chunked_loss
+from looptrain.kernels.norm import weight_offset
 from looptrain.model.architecture import remove_towers
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import CHUNKED_LOSS, Policy
@@ -254,3 +255,12 @@ def test_a_model_may_change_an_adapted_layers_output_in_place():
     policy = build("qwen2", {})
     policy.layers.modules[0].self_attn.q_proj.register_forward_hook(lambda _, __, output: output.mul_(2))
     assert_equals_stock(policy, [example(range(10, 20))], "tree")
+
+
+def test_a_norm_that_works_in_groups_is_not_fused():
+    class GroupedRMSNorm(torch.nn.RMSNorm):
+        def forward(self, inputs):
+            return torch.rms_norm(inputs.unflatten(-1, (2, -1)), [4], eps=self.eps).flatten(-2) * self.weight
+
+    assert weight_offset(torch.nn.RMSNorm(8, eps=1e-6), torch.nn.RMSNorm) == 0
+    assert weight_offset(GroupedRMSNorm(8, eps=1e-6), GroupedRMSNorm) is None
