@@ -80,8 +80,8 @@ def test_under_a_launcher_it_checks_the_collectives_and_fsdp(tmp_path):
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     lines = outcome.stdout.splitlines()
     assert "passed  collectives: all-reduce and all-gather over gloo, on 2 processes" in lines
-    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "18 passed, 0 failed, 6 skipped"
-    assert len(lines) == 25
+    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "18 passed, 0 failed, 8 skipped"
+    assert len(lines) == 27
 
 
 @pytest.mark.slow
