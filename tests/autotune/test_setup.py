@@ -9,6 +9,7 @@ import looptrain
 from looptrain.autotune.memory_estimate import optimizer_bytes_per_weight
 from looptrain.autotune.memory_remedies import explaining_lack_of_memory
 from looptrain.autotune.memory_trials import activation_bytes_per_token
+from looptrain.inference.decode import Decoder
 from looptrain.storage.files import read_json
 from tests import faults
 from tests.model.test_fast_paths import build
@@ -53,10 +54,17 @@ def test_the_cost_of_a_token_is_measured_without_recomputing():
     assert (activation_bytes_per_token(policy, sample), policy.layers.recomputed) == (kept, 2)
 
 
-def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run):
+def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run, monkeypatch):
     config = tiny_run({"eval.samples": 5, "eval.max_new_tokens": 4})
     record = Path(config.train.output_dir, "memory.json")
-    with faults.out_of_memory_in_evaluation(above=3), faults.signalled(2):
+    run = Decoder.run
+
+    def run_if_small(self, requests, *rest):
+        torch.empty(2**56 * (len(requests) > 3), dtype=torch.uint8)
+        return run(self, requests, *rest)
+
+    with monkeypatch.context() as patched, faults.signalled(2):
+        patched.setattr(Decoder, "run", run_if_small)
         looptrain.train(config)
     limit = read_json(record)["cache_bytes"]
     assert limit <= 3 * 2**29 // 4 and looptrain.train(config).status == "finished"
