@@ -28,10 +28,10 @@ def weight_offset(module: Any, own_class: Any) -> int | None:
 
 def rms_norm(module: Any, inputs: Tensor, offset: int) -> Tensor:
     weight = module.weight
-    if inputs.is_cuda or not torch.is_grad_enabled():
-        # On CUDA this is one kernel each way, provided that the dtypes agree. Autocast would make both fp32.
+    if inputs.is_cuda:
+        # One kernel each way, provided that the dtypes agree. Autocast would make both fp32.
         takes_weight = not offset and weight.dtype == inputs.dtype
-        with torch.autocast(inputs.device.type, enabled=False):
+        with torch.autocast("cuda", enabled=False):
             normalized = F.rms_norm(inputs, weight.shape, weight if takes_weight else None, _epsilon(module))
         if takes_weight:
             return normalized

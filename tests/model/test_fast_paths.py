@@ -264,3 +264,15 @@ def test_a_norm_that_works_in_groups_is_not_fused():
 
     assert weight_offset(torch.nn.RMSNorm(8, eps=1e-6), torch.nn.RMSNorm) == 0
     assert weight_offset(GroupedRMSNorm(8, eps=1e-6), GroupedRMSNorm) is None
+
+
+def test_a_pass_without_gradients_rounds_as_one_with_them():
+    """Or a method's reference would differ from the policy before any step."""
+    policy, batch = build("llama", {}, torch.bfloat16), collate(branching_examples(), "tree")
+    for name, weight in policy.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    policy.use_paths(policy.possible_paths())
+    with torch.no_grad():
+        reference = policy.log_probs(batch)
+    torch.testing.assert_close(policy.log_probs(batch).detach(), reference, atol=1e-5, rtol=0)
