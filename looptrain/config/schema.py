@@ -238,8 +238,8 @@ class SourceConfig(SourceSettings):
     """As `data.path`."""
     name: Name | None = None
     """The source's name in metrics. Unset: the file's name."""
-    weight: Annotated[float, Field(gt=0)] | None = None
-    """The source's share of an epoch, relative to the others. Unset on all: every row once."""
+    weight: Annotated[float, Field(gt=0, le=1e12)] | None = None
+    """The source's relative share of an epoch, up to 1e12. Unset on all: every row once."""
 
 
 class DataConfig(SourceSettings):
@@ -369,8 +369,8 @@ class LogConfig(Section):
     """Unset: the run folder's name."""
     every: Free[Count] = 1
     """Steps between the lines that trackers get."""
-    data_text: Free[bool] = True
-    """`false` keeps all text from the data out of trackers."""
+    data_text: Free[bool] = False
+    """`true` also sends text from the data to trackers: samples, the system prompt and the console."""
     artifact: Free[bool] = False
     """Upload `final/` to W&B when training ends."""
 
@@ -387,13 +387,13 @@ class ExportConfig(Section):
 MethodName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
 # What a method needs of each row: an answer, two answers, an answer that is good or bad, or only a prompt.
 RowKind = Literal["answers", "pairs", "labelled", "prompts"]
-_SAMPLING = {"temperature": 1.0, "max_new_tokens": 256}
+_SAMPLING = {"temperature": 1.0, "max_new_tokens": 512}
 # The keys that each method takes, with their defaults.
 METHOD_KEYS: dict[str, dict[str, Any]] = {
     "sft": {},
     "dpo": {"beta": 0.1},
     "ipo": {"beta": 0.1},
-    "simpo": {"beta": 0.1, "gamma": 0.5},
+    "simpo": {"beta": 2.0, "gamma": 1.0},
     "orpo": {"beta": 0.1},
     "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
     "distill": {"teacher": None, "teacher_quantization": "none", "divergence": "forward_kl", "on_policy": 0.0}
@@ -408,9 +408,9 @@ class MethodConfig(Section):
     name: MethodName = "sft"
     """What is learnt from the rows: see [Methods](methods.md)."""
     beta: Annotated[float, Field(ge=0)] | None = None
-    """The preference methods' scale, 0.1 if unset. In `grpo`, the weight of a KL term, 0 if unset."""
+    """The preference methods' scale: 0.1 if unset, and 2 in `simpo`. In `grpo`, a KL term's weight, or 0."""
     gamma: Annotated[float, Field(ge=0)] | None = None
-    """`simpo`: the margin by which the chosen answer should win. Unset: 0.5."""
+    """`simpo`: the margin by which the chosen answer should win. Unset: 1."""
     desirable_weight: Annotated[float, Field(gt=0)] | None = None
     """`kto`: the weight of a good answer. Unset: 1."""
     undesirable_weight: Annotated[float, Field(gt=0)] | None = None
@@ -427,14 +427,14 @@ class MethodConfig(Section):
     """`grpo`: [built-in rewards](methods.md#rewards), or yours as `file.py:function`."""
     reward_weights: Free[list[float] | None] = None
     """`grpo`: a weight for each reward. Unset: all 1."""
-    group_size: Annotated[int, Field(ge=2)] | None = None
-    """`grpo`: the answers that are sampled for each prompt. Unset: 8."""
+    group_size: Annotated[int, Field(ge=2, le=1024)] | None = None
+    """`grpo`: the answers that are sampled for each prompt, up to 1,024. Unset: 8."""
     weighting: Literal["advantage", "rejection"] | None = None
     """`grpo`: `rejection` trains only each group's best answers. Unset: `advantage`."""
     temperature: Annotated[float, Field(gt=0)] | None = None
     """`distill` and `grpo`: divides the logits, in sampling and in the loss. Unset: 1."""
     max_new_tokens: Count | None = None
-    """`distill` and `grpo`: the longest sampled answer. Unset: 256."""
+    """`distill` and `grpo`: the longest sampled answer. Unset: 512."""
 
     @model_validator(mode="before")
     @classmethod

@@ -40,9 +40,8 @@ def rendering_digest(settings: RenderSettings) -> str:
 def cache_key(source: Source, files: SourceFiles, *others: Any) -> str:
     settings = source.config.model_dump(exclude={"path", "name", "weight", "workers"})
     content = [source.config.path, files.commit] if files.commit else _file_digests(source, files)
-    return _digest(
-        [content, files.notices, settings, sorted(source.inherited), source.sampled, source.kind, others]
-    )[:32]
+    reading = [sorted(source.inherited), source.sampled, source.kind, source.stored_format == 1]
+    return _digest([content, files.notices, settings, reading, others])[:32]
 
 
 def _file_digests(source: Source, files: SourceFiles) -> list[Any]:

@@ -40,6 +40,7 @@ class Source:
     commit: str | None = None  # of a Hub data set, if the run has already used one
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
+    stored_format: int | None = None  # of the run that began on these rows, and needs the same tokens again
 
     @property
     def is_read_in_part(self) -> bool:
