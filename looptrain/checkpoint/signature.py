@@ -9,7 +9,7 @@ from looptrain.config.load import dotted
 from looptrain.config.on_resume import changed_settings
 from looptrain.config.schema import Config, OnResume
 from looptrain.data.cache_key import code_digest
-from looptrain.data.prepare import PreparedData
+from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.errors import InputError
 from looptrain.model.base import Base, fetch_weights
 from looptrain.model.identity import (
@@ -21,6 +21,7 @@ from looptrain.model.identity import (
     weights_digest,
 )
 from looptrain.model.teacher import find_teacher
+from looptrain.runtime.summary import FORMAT_VERSION
 from looptrain.storage.files import sha256
 from looptrain.terminal import quoted, warn
 
@@ -28,6 +29,7 @@ from looptrain.terminal import quoted, warn
 # It is stored as "learning".
 Signature = dict[str, Any]
 COMMITS = "data_commits"  # of the Hub data sets
+FORMAT = "format"  # the one that the run began in; format 1 had no such key
 READER = "data_reader"  # a hash of the code that made the tokens
 RATE_SEARCH = "rate_search"  # what `learning_rate = "auto"` became, with its reason and its trials
 SCORE_CODE = "scores"  # a hash of each of the user's own
@@ -43,6 +45,7 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
     tokens = hashlib.sha256(json.dumps([data.fingerprint, data.source_weights]).encode()).hexdigest()
     content = {WEIGHTS: weights_digest(base), _TOKENS: tokens}
     origin: Signature = {IDENTITY: identify(base), COMMITS: data.commits, READER: code_digest()}
+    origin[FORMAT] = data.stored_format or FORMAT_VERSION
     if digest := _start_digest(config):
         origin[_START] = digest
     if config.method.teacher:
@@ -50,6 +53,25 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
         fetch_weights(teacher)
         origin[_TEACHER] = weights_digest(teacher)
     return {"settings": dotted(config), "content": content, **origin}
+
+
+def first_format(signature: Signature) -> int | None:
+    """The format that the run began in. None if it has not begun."""
+    return signature.get(FORMAT, 1) if signature else None
+
+
+def prepare_as_begun(
+    config: Config, base: Base, signature: Signature, eval_only: bool = False
+) -> PreparedData:
+    """The data as the run with this signature read it: at its Hub commits, and by its format's rules."""
+    return prepare_data(
+        config,
+        base.location,
+        base.max_positions,
+        commits=signature.get(COMMITS),
+        stored_format=first_format(signature),
+        eval_only=eval_only,
+    )
 
 
 def _start_digest(config: Config) -> str | None:

@@ -228,7 +228,7 @@ class SourceSettings(Section):
     bad_rows: SameTokens[Literal["error", "skip"]] = "error"
     """Stop at a row that cannot be read or rendered, or skip it and count it."""
     split_by: SameTokens[Name | None] = None
-    """`prompt`, or a column. Rows that share their first prompt, or that value, stay on one side."""
+    """A column whose values stay on one side, or `prompt` for the first question. Unset: the whole prompt."""
     workers: Free[Count | Auto] = "auto"
     """The processes that tokenize. `auto` is one a core, up to eight. Never changes the tokens."""
 
@@ -254,9 +254,9 @@ class DataConfig(SourceSettings):
     eval_split: SameTokens[Name] = "test"
     """The split of `eval_path`, where that is a Hub id or a folder."""
     max_length: SameTokens[Annotated[int, Field(ge=2)] | Auto] = "auto"
-    """The most tokens in one example. `auto` is 2,048, or the model's limit where that is lower."""
-    too_long: SameTokens[Literal["truncate", "drop", "error"]] = "truncate"
-    """What happens to a longer example."""
+    """The most tokens in one example. `auto` fits the longest row, up to the model's limit."""
+    too_long: SameTokens[Literal["auto", "truncate", "drop", "error"]] = "auto"
+    """What happens to a longer row. `auto` cuts it at a `max_length` that you set, and else stops the run."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -30,7 +30,8 @@ def rendering_digest(settings: RenderSettings) -> str:
     tokenizer = settings.tokenizer
     return _digest(
         [
-            [settings.max_length, settings.too_long, settings.pairs_are_chats, settings.added_tokens],
+            [settings.max_length, settings.block_length, settings.too_long],
+            [settings.pairs_are_chats, settings.added_tokens],
             [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
             [settings.template.variables, code_digest()],
         ]

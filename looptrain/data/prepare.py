@@ -24,11 +24,12 @@ from looptrain.data.source import SourceLoader
 from looptrain.data.source_list import Commits, commit_key, eval_readings, source_names, training_sources
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
-from looptrain.data.store.overlap import without_repeats
-from looptrain.data.store.split import SourceRows, Split, hold_out
+from looptrain.data.store.overlap import past_greetings, without_repeats
+from looptrain.data.store.split import SourceRows, Split, grouped_by_prompt, hold_out
 from looptrain.errors import InputError
 
-DEFAULT_MAX_LENGTH = 2048
+_BLOCK_LENGTH = 2048  # of plain text
+_MOST_POSITIONS = 2**20  # of a model that declares no limit
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ class PreparedData:
     sources: list[str]
     source_weights: list[float | None]
     prompting: Prompting
-    max_length: int
+    max_length: int  # no example is longer
     fingerprint: str  # a hash of the tokens, the targets and the split
     report: DataReport
     loaded: list[LoadedSource]  # with that of `eval_path` last
+    stored_format: int | None = None  # of the run that these rows were read for again
 
     @property
     def commits(self) -> dict[str, str]:
@@ -69,29 +71,40 @@ def prepare_data(
     max_positions: int | None,
     *,
     commits: Commits | None = None,
+    stored_format: int | None = None,
     sampled: bool = False,
     eval_only: bool = False,
 ) -> PreparedData:
     """Tokenize every source, hold some rows out, and report on the result.
 
     `location` holds the model's tokenizer. Every rank calls this: one fills the cache and the rest wait.
-    `commits` are those that the run has read before. With `sampled`, only the start of each source is read.
-    With `eval_only`, the rows of `eval_path` stand in for the training rows too.
+    `commits` and `stored_format` are those of a run that has begun, and needs the same tokens again.
+    With `sampled`, only the start of each source is read. With `eval_only`, the rows of `eval_path` stand in
+    for the training rows too.
     """
     data = config.data
-    max_length = _max_length(data.max_length, config.model.name, max_positions)
+    max_positions = max_positions or _MOST_POSITIONS
+    max_length, block_length, too_long = _lengths(config, max_positions, stored_format)
     tokenizer = load_tokenizer(config.model, location)
     own_template = tokenizer.chat_template or None
     tokenizer.chat_template = own_template or plain_template(tokenizer)
     template = Template(tokenizer, config.model.template_kwargs)
     settings = RenderSettings(
-        tokenizer, template, config.model.added_tokens, max_length, data.too_long, bool(own_template)
+        tokenizer,
+        template,
+        config.model.added_tokens,
+        max_length,
+        too_long,
+        bool(own_template),
+        block_length,
+        stored_format,
     )
     chat_stop_ids = _chat_stop_ids(tokenizer, template)
     sources = [] if eval_only else training_sources(data, commits or {}, sampled)
     readings = eval_readings(data, commits or {}, sampled)
     sources, readings = (
-        [replace(each, kind=config.method.row_kind) for each in listed] for listed in (sources, readings)
+        [replace(each, kind=config.method.row_kind, stored_format=stored_format) for each in listed]
+        for listed in (sources, readings)
     )
     loaded = _load(SourceLoader(settings, chat_stop_ids), sources, readings)
     if not own_template and {"chat", "completion"} <= _styles([each.store for each in loaded]):
@@ -100,11 +113,14 @@ def prepare_data(
             SourceLoader(replace(settings, pairs_are_chats=True), chat_stop_ids), sources, readings
         )
 
-    names, configs, trained = zip(*loaded[: len(sources) or 1], strict=True)
     eval_size = 0 if data.eval_path else data.eval_size
-    train, held_out = hold_out(
-        trained, eval_size, config.train.seed, [bool(each.split_by) for each in configs]
-    )
+    # Format 1 split by the row, unless `split_by` was set.
+    by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
+    stores = grouped_by_prompt(past_greetings([each.store for each in loaded]), by_prompt)
+    loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
+    names, configs, trained = zip(*loaded[: len(sources) or 1], strict=True)
+    keeps_groups = [stored_format != 1 or bool(each.split_by) for each in configs]
+    train, held_out = hold_out(trained, eval_size, config.train.seed, keeps_groups)
     if data.eval_path:
         store = loaded[-1].store
         held_out = Split([SourceRows(len(names) if len(names) > 1 else 0, store, np.arange(len(store)))])
@@ -118,7 +134,9 @@ def prepare_data(
         tools=_trained_tools(trained),
         template_kwargs=template.variables | (variables or {}),
     )
-    report = describe(loaded, train, held_out, max_length, data)
+    if block_length:
+        max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
+    report = describe(loaded, train, held_out, max_length, max_positions, data)
     if style == "chat":
         template_warnings = _template_warnings(tokenizer, template, bool(own_template), config.model)
         report = replace(report, warnings=[*report.warnings, *template_warnings])
@@ -137,6 +155,7 @@ def prepare_data(
         fingerprint=_fingerprint(train, held_out),
         report=report,
         loaded=loaded,
+        stored_format=stored_format,
     )
 
 
@@ -163,15 +182,21 @@ def _load(loader: SourceLoader, sources: list[Source], eval_readings: list[Sourc
     return loaded
 
 
-def _max_length(length: int | Literal["auto"], model_name: str, max_positions: int | None) -> int:
+def _lengths(
+    config: Config, max_positions: int, stored_format: int | None
+) -> tuple[int, int | None, Literal["truncate", "drop", "error"]]:
+    """The most tokens in an example, those in a block of plain text if fewer, and a longer row's fate."""
+    length, too_long = config.data.max_length, config.data.too_long
+    if length == "auto" and stored_format == 1:  # there, `auto` was one length for all rows
+        length = min(_BLOCK_LENGTH, max_positions)
     if length == "auto":
-        return min(DEFAULT_MAX_LENGTH, max_positions or DEFAULT_MAX_LENGTH)
-    if max_positions and length > max_positions:
+        return max_positions, min(_BLOCK_LENGTH, max_positions), "error" if too_long == "auto" else too_long
+    if length > max_positions:
         raise InputError(
-            f"data.max_length is {length:,}, but {model_name} has {max_positions:,} positions. "
-            f"Set it to {max_positions} or less."
+            f"data.max_length is {length:,}, but {config.model.name} takes at most {max_positions:,} tokens. "
+            "Remove the setting, or choose a model that takes more."
         )
-    return length
+    return length, None, "truncate" if too_long == "auto" else too_long
 
 
 def _styles(stores: Sequence[Store]) -> set[str]:

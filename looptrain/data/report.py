@@ -50,7 +50,12 @@ class DataReport:
 
 
 def describe(
-    loaded: list[LoadedSource], train: Split, held_out: Split, max_length: int, settings: DataConfig
+    loaded: list[LoadedSource],
+    train: Split,
+    held_out: Split,
+    max_length: int,
+    max_positions: int,
+    settings: DataConfig,
 ) -> DataReport:
     """Add up the counts of all sources."""
     stores = [source.store for source in loaded]
@@ -85,7 +90,7 @@ def describe(
         sources=[_source_report(source, train, held_out) for source in loaded],
         warnings=[],
     )
-    return replace(report, warnings=_warnings(report, max_length, settings))
+    return replace(report, warnings=_warnings(report, max_length, max_positions, settings))
 
 
 def counted(count: int, noun: str = "row") -> str:
@@ -138,7 +143,7 @@ def _histogram(lengths: NDArray[Any], p99: int) -> list[dict[str, int]]:
     return [{"from": a, "to": b - 1, "count": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
 
 
-def _warnings(report: DataReport, max_length: int, settings: DataConfig) -> list[str]:
+def _warnings(report: DataReport, max_length: int, max_positions: int, settings: DataConfig) -> list[str]:
     warnings = []
     for source in report.sources:
         name = source["name"]
@@ -152,7 +157,12 @@ def _warnings(report: DataReport, max_length: int, settings: DataConfig) -> list
     if report.truncated:
         needed = report.lengths["p99"] if report.lengths["p99"] > max_length else report.lengths["max"]
         share = "all" if needed == report.lengths["max"] else "99% of"
-        warnings.append(f"data.max_length is {max_length:,}; {needed:,} would keep {share} rows whole.")
+        remedy = f"data.max_length is {max_length:,}; {needed:,} would keep {share} rows whole."
+        if needed > max_positions:
+            remedy = (
+                f'The model takes {max_positions:,} tokens. data.too_long = "drop" leaves longer rows out.'
+            )
+        warnings.append(remedy)
     if report.duplicates:
         warnings.append(f"Duplicates: {counted(report.duplicates)}. data.dedupe = true drops them.")
     if report.eval_overlap:
@@ -175,15 +185,10 @@ def describe_overlap(report: DataReport) -> str:
 
 
 def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
-    by_column = "a column that tells which chat or document a row is from"
-    remedy = f'Set data.split_by to "prompt", or to {by_column}.'
+    remedy = "Set data.split_by to a column that tells which chat or document a row is from."
     if settings.eval_path:
-        remedy = (
-            "Take those rows out of data.eval_path, or hold rows out with data.eval_size and data.split_by."
-        )
-    elif all(source["split_by"] == "prompt" for source in report.sources):
-        remedy = f"Set data.split_by to {by_column}."
+        remedy = "Take those rows out of data.eval_path."
     return (
         f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)} "
-        f"({describe_overlap(report)}), so the evaluation loss will look better than it is. {remedy}"
+        f"({describe_overlap(report)}). They stay out of the verdict, but lower eval/loss. {remedy}"
     )

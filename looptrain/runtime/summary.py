@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from looptrain.errors import InputError
 from looptrain.storage.files import read_json, write_json
 
-FORMAT_VERSION = 1  # of the run folder and its checkpoints
+FORMAT_VERSION = 2  # of the run folder and its checkpoints
 Status = Literal["starting", "running", "finished", "stopped", "failed"]
 Metrics = dict[str, Any]  # a line of metrics.jsonl
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from looptrain.checkpoint.signature import COMMITS, other_reader
+from looptrain.checkpoint.signature import other_reader, prepare_as_begun
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
-from looptrain.data.prepare import PreparedData, prepare_data
+from looptrain.data.prepare import PreparedData
 from looptrain.data.render.renderer import TRUNCATED
 from looptrain.data.report import counted, describe_overlap, row_numbers
 from looptrain.data.store.overlap import overlap
@@ -31,8 +31,7 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, list[s
 
 
 def _prepare(config: Config, folder: RunFolder, eval_only: bool = False) -> PreparedData:
-    base, commits = find_base(config.model), folder.read_summary().learning.get(COMMITS)
-    return prepare_data(config, base.location, base.max_positions, commits=commits, eval_only=eval_only)
+    return prepare_as_begun(config, find_base(config.model), folder.read_summary().learning, eval_only)
 
 
 def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.checkpoint.shards import read_shards, write_shard
+from looptrain.cli import main
 from looptrain.compat import lack
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.model import assemble
@@ -17,6 +18,7 @@ from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.runtime.summary import FORMAT_VERSION
+from tests import faults
 from tests.reference import branching_examples, summed_loss
 from tests.runs import LORA, ROOT, curve, final_weights
 
@@ -28,6 +30,45 @@ def test_a_stored_run_resumes(version, tmp_path, monkeypatch, capsys):
     assert "Resuming from run/checkpoints/step-3" in capsys.readouterr().err
     for key, expected in json.loads((tmp_path / "stored/expected.json").read_text()).items():
         assert curve(result.output_dir, key) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.fixture
+def second_release(tmp_path, monkeypatch):
+    """Its runs split rows that share prompts, read Windows-1252, cut a row and took SimPO's old defaults."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/release-25fa945", tmp_path / "stored"))
+    shutil.copytree(ROOT / "tests/fixtures/format-1/model", "model")
+    return json.loads((tmp_path / "stored/expected.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "config", ["{}.toml", "{}-stopped/config.toml"], ids=["users config", "stored config"]
+)
+@pytest.mark.parametrize("method", ["sft", "dpo", "simpo"])
+def test_a_stopped_run_of_the_second_release_resumes_twice(second_release, method, config):
+    config = config.format(method)
+    with faults.signalled(4):
+        assert looptrain.train(looptrain.load_config(config)).summary["step"] == 3
+    result = looptrain.train(looptrain.load_config(config))
+    for key, expected in second_release[method].items():
+        assert curve(result.output_dir, key) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_a_finished_run_of_the_second_release_evaluates_and_exports(second_release, method, capsys):
+    run = f"{method}-finished"
+    assert main(["--config", f"{method}.toml", "--train.output_dir", run]) == 0
+    assert "already finished" in capsys.readouterr().err
+    assert main(["eval", run, "--json", "--no-forgetting"]) == 0
+    measured = json.loads(capsys.readouterr().out)
+    assert measured["verdict"] != "better", "its held-out prompts were trained on"
+    assert main(["export", run, "--format", "merged"]) == 0
+    assert main(["report", run]) == 0
+
+
+def test_a_run_that_left_no_weights_starts_over_by_todays_rules(second_release):
+    shutil.rmtree("dpo-stopped/checkpoints")
+    result = looptrain.train(looptrain.load_config("dpo.toml"))
+    assert json.loads((result.output_dir / "preflight.json").read_text())["eval_overlap"] == 0
 
 
 @pytest.mark.parametrize("is_adapter", [True, False], ids=["lora", "full"])

@@ -180,5 +180,5 @@ def test_max_length_is_held_to_the_model_s_positions(prepare):
     prepare(sums(2))
     assert preparing.prepare_data(prepare.config, prepare.config.model.name, 128).max_length == 128
     prepare(sums(2), max_length=129)
-    with pytest.raises(InputError, match="max_length is 129.*128 positions"):
+    with pytest.raises(InputError, match="max_length is 129.*at most 128 tokens"):
         preparing.prepare_data(prepare.config, prepare.config.model.name, 128)

@@ -11,7 +11,7 @@ from looptrain.data.read.row import RowError
 from looptrain.data.render import adaptations
 from looptrain.data.render.sequences import ChatSequences
 from looptrain.data.render.spans import MarkedText, SpanTokenizer
-from looptrain.data.render.template import REMEDY, Template, Tools
+from looptrain.data.render.template import REMEDY, Template, Tools, contains_text
 from looptrain.data.render.terminators import (
     ENDS_OF_TEXT,
     ENDS_OF_TURN,
@@ -40,7 +40,9 @@ class ChatRenderer:
         added_tokens: list[str],
         spans: SpanTokenizer,
         max_length: int,
+        stored_format: int | None,
     ) -> None:
+        self._checks_system = stored_format != 1  # a run that began in format 1 needs the tokens that it had
         self._template, self._spans, self._max_length = template, spans, max_length
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -165,7 +167,12 @@ class ChatRenderer:
             sequences = ChatSequences(chat, tools, template, think)
             if train_on == "all":
                 return [sequences.whole(changes)]
-            return sequences.answers(self._max_length, self._spans.count)
+            texts = sequences.answers(self._max_length, self._spans.count)
+            # Mistral's template prints the system prompt only while the user has the last word.
+            system = chat[0]["content"] if chat[0]["role"] == "system" and self._checks_system else ""
+            if not all(contains_text(each.text, system) for each in texts[1:]):
+                raise RowError(f"the chat template leaves out a message of the system. {REMEDY}")
+            return texts
 
         if not template.has_system:
             return rendered(adaptations.merge_system_into_user(chat, changes))

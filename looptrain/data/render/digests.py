@@ -18,6 +18,7 @@ class Digests(NamedTuple):
     row: int = 0  # of its tokens and targets
     group: int = 0  # rows of one group are all trained on, or all held out
     prompt: int = 0  # of all that comes before its first answer
+    last_prompt: int = 0  # of all that comes before its last answer
     parts: Sequence[int] = ()  # one for each exchange of a chat, or sentence of a text
 
 
@@ -29,12 +30,12 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
         first = next((message["content"] for message in record.messages if message["role"] == "user"), "")
         setting = "\0".join([record.system or "", *map(document_text, record.documents)])
         setting = setting and str(_of_text(setting))  # so that a long one is hashed only once
-        prompt = _of_text(f"{setting}\0{first.strip()}")
+        prompt, last_prompt = _prompts(record.messages, setting)
         group = _of_text(first.strip()) if by_prompt else row
         parts = _exchanges(record.messages, setting)
     else:
         start = int(examples[0].is_target.argmax())
-        group = prompt = _digest(examples[0].input_ids[:start].tobytes()) if start > 1 else row
+        group = prompt = last_prompt = _digest(examples[0].input_ids[:start].tobytes()) if start > 1 else row
         if isinstance(record, TextRecord):
             text = "".join(text for text, _ in record.segments)[:_MOST_CHARACTERS]
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]
@@ -42,7 +43,19 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
         group = row if record.split_group is None else _digest(record.split_group.encode(errors="replace"))
     if record.row_json or examples[0].side == "rejected":  # the same tokens, to be used in another way
         row = _digest(f"{row} {examples[0].side} {record.row_json}".encode(errors="replace"))
-    return Digests(row, group, prompt, parts)
+    return Digests(row, group, prompt, last_prompt, parts)
+
+
+def _prompts(messages: list[Message], setting: str) -> tuple[int, int]:
+    """The digests of what comes before the first trained answer, and before the last."""
+    answers = [
+        at
+        for at, message in enumerate(messages)
+        if at and message["role"] == "assistant" and message.get("train", True)
+    ] or [len(messages)]
+    texts = [setting, *(f"{message['content'].strip()}{_calls(message)}" for message in messages)]
+    first, last = (_of_text("\0".join(texts[: at + 1])) for at in (answers[0], answers[-1]))
+    return first, last
 
 
 def _exchanges(messages: list[Message], setting: str) -> list[int]:

@@ -34,6 +34,7 @@ from looptrain.errors import InputError
 
 TRUNCATED = "cut at max_length"
 UNREADABLE = "could not be read or rendered"
+_IN_BLOCKS = "longer than the model takes, so trained in blocks"
 
 Style = Literal["chat", "completion", "text", "tokenized"]
 
@@ -48,6 +49,8 @@ class RenderSettings:
     max_length: int
     too_long: Literal["truncate", "drop", "error"] = "truncate"
     pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
+    block_length: int | None = None  # of plain text, where `max_length` is the model's limit and no setting
+    stored_format: int | None = None  # of the run that needs the same tokens again
 
     @cached_property
     def span_tokenizer(self) -> SpanTokenizer:
@@ -96,13 +99,20 @@ class Renderer:
     def __init__(self, settings: RenderSettings, source: SourceSettings) -> None:
         tokenizer = settings.tokenizer
         self._max_length, self._too_long = settings.max_length, settings.too_long
+        self._is_models_limit = settings.block_length is not None
+        self._block_length = settings.block_length or settings.max_length
         self._pairs_are_chats, self._by_prompt = settings.pairs_are_chats, source.split_by == "prompt"
         self._train_on, self._separator, self._bad_rows = source.train_on, source.separator, source.bad_rows
         # Tokenizing needs about 100 times a text's size in memory, so text far past max_length is cut first.
         self._max_characters = max(32 * self._max_length, 200_000)
         self._tokenizer = settings.span_tokenizer
         self._chats = ChatRenderer(
-            tokenizer, settings.template, settings.added_tokens, self._tokenizer, self._max_length
+            tokenizer,
+            settings.template,
+            settings.added_tokens,
+            self._tokenizer,
+            self._max_length,
+            settings.stored_format,
         )
         self._bos, self._eos, self._eos_id = added_bos(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
         self._bos_ids = [tokenizer.bos_token_id] if self._bos else []
@@ -124,8 +134,8 @@ class Renderer:
     def blocks(
         self, rendered: Iterable[RenderedRow | PassageTokens], limit: int | None
     ) -> Iterator[RenderedRow]:
-        """Cut text files into at most `limit` rows of `max_length` tokens. Other rows pass through."""
-        size, numbers = self._max_length - len(self._bos_ids), count(1)
+        """Cut text files into at most `limit` rows of one length. Other rows pass through."""
+        size, numbers = self._block_length - len(self._bos_ids), count(1)
         left = np.empty(0, np.int32)  # the tokens that do not fill a block yet
         for item in rendered:
             if isinstance(item, RenderedRow):
@@ -190,11 +200,22 @@ class Renderer:
                     f'{record.place}: {error}. To leave such rows out, set data.bad_rows = "skip".'
                 ) from None
             return _Draft(record, style, problem=str(error))
-        if not isinstance(record, PassageRecord):
+        if not (isinstance(record, PassageRecord) or self._takes_blocks(style)):
             texts = [text.cut_to(self._max_characters) for text in texts]
         if record.side or record.row_json:  # any answer must find the same tokens before it
             texts = [replace(text, follows_prompt=True) for text in texts]
         return _Draft(record, style, texts, record.changes | changes)
+
+    def _takes_blocks(self, style: Style | None) -> bool:
+        """Whether a row that the model cannot take at once is trained in blocks, as a text file is."""
+        return style == "text" and self._is_models_limit and self._too_long == "error"
+
+    def _in_blocks(self, ids: NDArray[np.int32], is_target: NDArray[np.bool_]) -> list[Tokens]:
+        bos, blocks = len(self._bos_ids), []
+        for start in range(bos, len(ids), self._block_length - bos):
+            places = np.r_[:bos, start : min(start + self._block_length - bos, len(ids))]
+            blocks.append((ids[places], is_target[places]))
+        return blocks
 
     def _style(self, record: Record) -> Style | None:
         match record:
@@ -268,15 +289,21 @@ class Renderer:
     def _finished(self, draft: _Draft, sequences: list[Tokens]) -> RenderedRow:
         """Make the row for a tokenized draft, cut or dropped as `data.too_long` says."""
         record = draft.record
+        if self._takes_blocks(draft.style) and sequences and len(sequences[0][0]) > self._max_length:
+            sequences = self._in_blocks(*sequences[0])
+            draft = draft._replace(changes=draft.changes | {_IN_BLOCKS})
         length = max((len(ids) for ids, _ in sequences), default=0)
         for text in draft.texts:
             if text.characters_cut:  # that part was never tokenized, so its length is estimated
                 length = max(length + length * text.characters_cut // len(text.text), self._max_length + 1)
         too_long = length > self._max_length
         if too_long and self._too_long == "error":
+            limit, remedy = "data.max_length is", "Raise it"
+            if self._is_models_limit:
+                limit, remedy = "the model takes at most", "Choose a model that takes more"
             raise InputError(
-                f"{record.place}: it has {length:,} tokens, and data.max_length is {self._max_length:,}. "
-                'Raise it, or set data.too_long to "truncate" or "drop".'
+                f"{record.place}: it has {length:,} tokens, and {limit} {self._max_length:,}. {remedy}, or "
+                'set data.too_long = "drop" to leave such rows out. "truncate" cuts their ends off.'
             )
         examples = []
         for ids, is_target in sequences:

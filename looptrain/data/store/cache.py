@@ -26,9 +26,10 @@ _ROW = np.dtype(
         ("examples", "<i4"),
         ("first_part", "<i8"),
         ("parts", "<i4"),
-        ("digest", "<u8"),  # these three are explained in render/digests.py
+        ("digest", "<u8"),  # these four are explained in render/digests.py
         ("group", "<u8"),
         ("prompt", "<u8"),
+        ("last_prompt", "<u8"),
         ("held_out", "?"),  # marked as `eval` in a file from `inspect --dump`
         ("trains_stop", "?"),
         ("json_start", "<i8"),
@@ -92,6 +93,13 @@ class Store:
             rest.summary.counts.drop(number, reason)
         return rest
 
+    def with_field(self, name: str, values: NDArray[Any]) -> "Store":
+        """The store with other values in one field of its rows. The cache is not changed."""
+        changed = copy(self)
+        changed.rows = self.rows.copy()
+        changed.rows[name] = values
+        return changed
+
     def first_row_beyond(self, vocabulary_size: int) -> tuple[int, int] | None:
         """The number of the first row that has a token id of this size or more, and that id."""
         for position in range(len(self) if self.summary.counts.max_token_id >= vocabulary_size else 0):
@@ -149,7 +157,7 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
                 values.clear()
 
         for row in rows:
-            digest, group, prompt, parts = row.digests
+            digest, *keys, parts = row.digests
             if dedupe and not row.dropped:
                 row = row._replace(dropped="duplicate") if digest in seen else row
                 seen.add(digest)
@@ -160,9 +168,7 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
                 places = example_count, len(row.examples), part_count, len(parts)
                 flags = row.held_out, _trains_stop(row.examples[-1], stops)
                 written = files["json"].write(row.row_json.encode(errors="backslashreplace"))
-                waiting["rows"].append(
-                    (row.number, *places, digest, group, prompt, *flags, json_bytes, written)
-                )
+                waiting["rows"].append((row.number, *places, digest, *keys, *flags, json_bytes, written))
                 json_bytes += written
                 waiting["parts"] += parts
                 part_count += len(parts)

@@ -1,4 +1,4 @@
-"""Rows that repeat others: across sources, and between the held-out rows and the training rows."""
+"""Rows that repeat others or share their prompts, above all between the held-out and the training rows."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -7,6 +7,8 @@ import numpy as np
 
 from looptrain.data.store.cache import Store
 from looptrain.data.store.split import Split
+
+_MOST_CHATS_OF_A_PROMPT = 20
 
 
 class Overlap(TypedDict):
@@ -32,6 +34,25 @@ def overlap(train: Split, held_out: Split) -> Overlap:
         inside=int((inside & ~equal).sum()),
         same_prompt=int((same_prompt & ~inside & ~equal).sum()),
     )
+
+
+def past_greetings(stores: Sequence[Store]) -> list[Store]:
+    """Where many different chats open alike, as with "Hello", take the whole chat as each one's prompt."""
+    greetings = []
+    for store in stores:
+        _, chats = np.unique(store.rows["last_prompt"], return_index=True)
+        openings, counts = np.unique(store.rows["prompt"][chats], return_counts=True)
+        is_usual = counts > max(min(_MOST_CHATS_OF_A_PROMPT, len(chats) / 2), len(chats) / 20, 1)
+        greetings.append(openings[is_usual])
+    if not (known := np.concatenate(greetings)).size:
+        return list(stores)
+    return [
+        store.with_field(
+            "prompt",
+            np.where(np.isin(store.rows["prompt"], known), store.rows["last_prompt"], store.rows["prompt"]),
+        )
+        for store in stores
+    ]
 
 
 def without_repeats(stores: Sequence[Store], dedupes: Sequence[bool]) -> list[Store]:

@@ -138,12 +138,42 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts.tolist()
 
 
+def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[Store]:
+    """In the chosen stores, join the groups that share a prompt.
+
+    A store with under four prompts keeps its groups, since holding one out would cost much of its rows.
+    """
+    joined = [
+        at for at, store in enumerate(stores) if chosen[at] and len(np.unique(store.rows["prompt"])) >= 4
+    ]
+    result = list(stores)
+    if not joined:
+        return result
+    own, prompts = (np.concatenate([stores[at].rows[name] for at in joined]) for name in ("group", "prompt"))
+    groups = own
+    while not np.array_equal(groups, wider := _least_among(_least_among(groups, prompts), own)):
+        groups = wider
+    for at, values in zip(
+        joined, np.split(groups, np.cumsum([len(stores[at]) for at in joined])), strict=False
+    ):
+        result[at] = stores[at].with_field("group", values)
+    return result
+
+
+def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """For each item, the least value of all items with its key."""
+    distinct, places = np.unique(keys, return_inverse=True)
+    least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(least, places, values)
+    return least[places]
+
+
 def hold_out(
     stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool]
 ) -> tuple[Split, Split]:
     """Return the training and the held-out split. Each source with enough rows contributes to both.
 
-    The sources that `keeps_groups` marks, which are those with `split_by`, put a shared group on one side.
+    The sources that `keeps_groups` marks put a group that they share on one side.
     """
     sizes = [len(store) for store in stores]
     spare = [max(size - 1, 0) for size in sizes]  # each source keeps at least one row to train on
