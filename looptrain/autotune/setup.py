@@ -53,9 +53,7 @@ def set_up(
     _set_router_loss(policy, settings.router_loss_weight)
     if method.name != "sft":  # with dropout, the policy would differ from its reference and its own samples
         policy.has_dropout = False
-        if policy.balancing_weight:
-            warn(f"{method.name} trains without the model's balancing loss for its experts.")
-            policy.balancing_weight = 0.0
+        policy.balancing_weight = 0.0
     probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
     if probed.untrained:
         names = ", ".join(sorted({_module_name(name) for name in probed.untrained}))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from looptrain.config.load import toml_value
 from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.formats.columns.ask import UnclearColumns
 from looptrain.data.prompting import Prompting
@@ -47,6 +48,7 @@ class PreparedData:
     report: DataReport
     loaded: list[LoadedSource]  # with that of `eval_path` last
     stored_format: int | None = None  # of the run that these rows were read for again
+    fault: str | None = None  # why training on these rows is refused; `inspect` still shows them
 
     @property
     def commits(self) -> dict[str, str]:
@@ -156,6 +158,7 @@ def prepare_data(
         report=report,
         loaded=loaded,
         stored_format=stored_format,
+        fault=_why_answers_never_end(tokenizer, template) if style == "chat" else None,
     )
 
 
@@ -229,16 +232,22 @@ def _trained_tools(stores: Sequence[Store]) -> list[dict[str, Any]]:
     return [json.loads(tool) for tool in islice(dict.fromkeys(tools), TOOLS_KEPT)]
 
 
+def _why_answers_never_end(tokenizer: Any, template: Template) -> str | None:
+    if template.end_of_turn in tokenizer.get_added_vocab():
+        return None
+    return (
+        f"The template ends a turn with {template.end_of_turn}, which is not one of this model's tokens, so "
+        f"no answer could ever stop. Set model.added_tokens = [{toml_value(template.end_of_turn)}]."
+    )
+
+
 def _template_warnings(
     tokenizer: Any, template: Template, has_template: bool, settings: ModelConfig
 ) -> Iterator[str]:
     if not has_template:
         yield "The model has no chat template. A plain built-in one is trained, and saved with the result."
-    if template.end_of_turn not in tokenizer.get_added_vocab():
-        yield (
-            f"The template ends a turn with {template.end_of_turn}, which is not one of this model's "
-            "tokens, so generation cannot stop there. Add it to model.added_tokens."
-        )
+    if fault := _why_answers_never_end(tokenizer, template):
+        yield fault
     for name in sorted(settings.template_kwargs.keys() - template.words):
         yield f"model.template_kwargs has {name}, which the chat template does not read. Check its spelling."
     if "strftime_now" in template.words:

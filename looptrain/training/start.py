@@ -36,6 +36,7 @@ from looptrain.checkpoint.state import TrainingState
 from looptrain.config.load import as_toml
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.errors import InputError
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
@@ -81,6 +82,8 @@ def start_run(
 ) -> Run:
     """Build a new run, or one that continues from `checkpoint`. `take_step` is the loop's. A collective."""
     settings, saved_in = config.train, folder.checkpoints(config.checkpoint)
+    if data.fault and not checkpoint:
+        raise InputError(data.fault)
     plan = Plan(data, settings)
     report = _announce_plan(config, base, data, plan, processes.is_sharded)
     checkpoint = _as_seen_by_this_rank(checkpoint, saved_in, processes)
