@@ -7,14 +7,12 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
 
+from looptrain.evaluation.maths import Value, final_value, is_judgeable, is_same
 from looptrain.evaluation.tool_calls import Call, attempts_a_call, tool_calls
 
 _REASONING = re.compile(r"\A.*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]*\|>")
-# A dash after a digit or a letter is a subtraction or a hyphen, and not a minus sign.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)")
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _UNSPACED = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")  # Chinese and Japanese count a character as a word
 
@@ -70,14 +68,16 @@ def _exact_match(answer: Answer) -> bool:
     return _conclusion(answer.text).split() == _conclusion(answer.reference).split()
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(_SPECIAL_TOKEN.sub(" ", _conclusion(text)))
-    return Decimal(re.sub("[,$€£]", "", numbers[-1]).replace("−", "-")) if numbers else None
+def value_in(text: str) -> Value | None:
+    """What `final_number` reads in an answer or a reference."""
+    return final_value(_SPECIAL_TOKEN.sub(" ", _conclusion(text)))
 
 
 def _final_number(answer: Answer) -> bool | None:
-    wanted = _last_number(answer.reference)
-    return None if wanted is None else _last_number(answer.text) == wanted
+    wanted, given = value_in(answer.reference), value_in(answer.text)
+    if wanted is None or not is_judgeable(wanted):
+        return None
+    return given is not None and is_same(given, wanted)
 
 
 def _is_json(text: str) -> bool:
