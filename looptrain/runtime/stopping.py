@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from looptrain.config.schema import seconds
 from looptrain.runtime.launcher import launcher
@@ -22,6 +23,29 @@ _SIGNALS = [
 _ECHO_SECONDS = 0.5
 # The launcher kills its processes 30 s after a signal, so a longer step than this is not finished first.
 _LONG_STEP_SECONDS = 5.0
+_replaced_handlers: dict[int, Any] = {}  # while ours are set
+_at_fork = threading.local()
+
+
+def _before_fork() -> None:
+    """Hold signals back, or one that is sent to a new child at once could still meet our handler."""
+    _at_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced_handlers))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _at_fork.mask)
+
+
+def _in_forked_child() -> None:
+    """A child of the user's code, such as a reward's, must end on `terminate()`."""
+    while _replaced_handlers:
+        number, handler = _replaced_handlers.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child)
 
 
 class Stopped(BaseException):
@@ -58,9 +82,14 @@ class StopRequests:
         previous = {
             number: signal.signal(number, self._on_signal) for number in numbers if number not in under_nohup
         }
+        is_outermost = bool(previous) and not _replaced_handlers
+        if is_outermost:
+            _replaced_handlers.update(previous)
         try:
             yield
         finally:
+            if is_outermost:
+                _replaced_handlers.clear()
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
