@@ -1,16 +1,19 @@
 """Loading a function of the user's, which a setting names as `file.py:function` or `module:function`."""
 
 import ast
+import asyncio
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import secrets
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -31,14 +34,41 @@ class UserFunction:
     function: Callable[..., Any]
     file: Path
     digest: str  # of its file, and of the files beside it that it imports
+    module: ModuleType | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call it, and wait for its result if it is `async`."""
+        if self.module:  # its file may have been loaded again since, and pickle looks functions up by name
+            sys.modules[self.module.__name__] = self.module
         with redirect_stdout(sys.stderr):  # stdout is for the command's result, which may be JSON
-            return self.function(*args, **kwargs)
+            result = self.function(*args, **kwargs)
+            return _awaited(result) if inspect.isawaitable(result) else result
 
     def explain(self, error: BaseException) -> str:
         """What the function raised, and the line of the user's file where it did."""
         return _explained(error, self.file)
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Only one, since clients and locks stay bound to it. It has a thread, as a notebook runs a loop too."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="looptrain-async", daemon=True).start()
+    return loop
+
+
+def _awaited(result: Awaitable[Any]) -> Any:
+    async def wait() -> Any:
+        try:
+            return await result
+        except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop's thread
+            raise RuntimeError(repr(error)) from None
+
+    future = asyncio.run_coroutine_threadsafe(wait(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # if the run was stopped meanwhile
 
 
 def name_for(function: Callable[..., Any]) -> str:
@@ -84,38 +114,69 @@ def _given_callable(name: str, setting: str) -> UserFunction:
     return UserFunction(name, function, Path(file), digest=name.partition(">")[0].rpartition(" ")[2])
 
 
-def load_function(name: str, setting: str) -> UserFunction:
-    """Run the function's file afresh, so that an edit counts at once, in a notebook too.
+def load_function(name: str, setting: str, loaded: dict[str, ModuleType] | None = None) -> UserFunction:
+    """Import the function's file afresh, so that an edit counts at once, in a notebook too.
 
     A module's name may follow the folder that it is imported from, as in `/project/tools.rows:clean`.
+    Calls that share `loaded` import each file once.
     """
     if is_given_in_python(name):
         return _given_callable(name, setting)
     origin, _, attribute = name.rpartition(":")
-    file = Path(origin).expanduser().absolute()
+    file, loaded = Path(origin).expanduser().absolute(), {} if loaded is None else loaded
     folder, module_name = file.parent, "" if origin.endswith(".py") else file.name
-    _import_from(folder)
     try:
-        file = _file_of_module(module_name) if module_name else file
-        if not file.is_file():
-            raise InputError(
-                f"{setting}: there is no {origin}. Check the path, which starts from {Path.cwd()}."
-            )
-        helpers = _helpers_of(file, folder, module_name)
-        for stale in [each for each in sys.modules if each.partition(".")[0] in helpers]:
-            del sys.modules[stale]
-        module = _run(file, module_name.rpartition(".")[0])
+        _import_from(folder)
+        if not module_name and file.is_file() and (package := _package_of(file)):
+            folder, module_name = package
+            _import_from(folder)
+        helpers = _helpers_of(folder, [module_name] if module_name else list(_imports_of(file)))
+        if origin not in loaded:
+            for stale in [each for each in sys.modules if each.partition(".")[0] in helpers]:
+                del sys.modules[stale]
+            if module_name and not _is_library(module_name.partition(".")[0]):
+                sys.modules.pop(module_name, None)  # it may be installed from another folder
+        with _importing():
+            file = _file_of_module(module_name) if module_name else file
+            if not file.is_file():
+                raise InputError(
+                    f"{setting}: there is no {origin}. Check the path, which starts from {Path.cwd()}."
+                )
+            if origin not in loaded:
+                loaded[origin] = importlib.import_module(module_name) if module_name else _run(file)
+            function = getattr(loaded[origin], attribute, None)  # a library may import it only now
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(
             f"{setting}: loading {origin} raised {_explained(error, file)}. Correct it."
         ) from None
-    function = getattr(module, attribute, None)
     if not callable(function):
         raise InputError(f"{setting}: {origin} has no function {attribute}. Correct the name.")
     sources = [each.read_bytes() for files in ([file], *helpers.values()) for each in files]
-    return UserFunction(name, function, file, hashlib.sha256(b"\0".join(sources)).hexdigest())
+    return UserFunction(name, function, file, hashlib.sha256(b"\0".join(sources)).hexdigest(), loaded[origin])
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Write no bytecode, which would hide an edit that is made within the same second."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _package_of(file: Path) -> tuple[Path, str] | None:
+    """For a file with relative imports: the folder that holds its top package, and its dotted name."""
+    levels = [node.level for node in _nodes_of(file) if isinstance(node, ast.ImportFrom) and node.level]
+    if not levels:
+        return None
+    folder = file.parents[max(levels)]
+    while (folder / "__init__.py").is_file() and folder != folder.parent:
+        folder = folder.parent
+    return folder, ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
 
 
 def _import_from(folder: Path) -> None:
@@ -132,20 +193,20 @@ def _file_of_module(name: str) -> Path:
     return Path(spec.origin or "") if spec else Path()
 
 
-def _run(file: Path, package: str) -> ModuleType:
-    """Compile the source itself. Cached bytecode misses an edit that is made within the same second."""
-    module = ModuleType(f"_looptrain_user_{file.stem}")
-    module.__file__, module.__package__ = str(file), package
+def _run(file: Path) -> ModuleType:
+    """Under its own name where that finds this file, so that a new process of the user's can import it."""
+    found = None if _is_library(file.stem) else PathFinder.find_spec(file.stem)
+    module = ModuleType(file.stem if found and found.origin == str(file) else f"_looptrain_user_{file.stem}")
+    module.__file__ = str(file)
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    with redirect_stdout(sys.stderr):
-        exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
+    exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
     return module
 
 
-def _helpers_of(file: Path, folder: Path, module_name: str) -> dict[str, list[Path]]:
-    """The files of each module or package in `folder` that `file` imports, directly or through another."""
+def _helpers_of(folder: Path, names: list[str]) -> dict[str, list[Path]]:
+    """The files of each module or package in `folder` that these names import, also through another."""
     helpers: dict[str, list[Path]] = {}
-    pending = [module_name, *_imports_of(file)]
+    pending = list(names)
     while pending:
         top = pending.pop().partition(".")[0]
         if top and top != "looptrain" and top not in helpers and not _is_library(top):
@@ -161,13 +222,17 @@ def _is_library(name: str) -> bool:
     return name in sys.stdlib_module_names or PathFinder.find_spec(name, places) is not None
 
 
+def _nodes_of(file: Path) -> Iterator[ast.AST]:
+    with suppress(OSError, SyntaxError, ValueError):  # loading the file says what is wrong with it
+        yield from ast.walk(ast.parse(file.read_bytes()))
+
+
 def _imports_of(file: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # running the file says what is wrong with it
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module
+    for node in _nodes_of(file):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
 
 
 def _explained(error: BaseException, file: Path) -> str:
