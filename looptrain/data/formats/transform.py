@@ -23,6 +23,7 @@ from looptrain.user_code import UserFunction, shown_name
 
 DROPPED_BY_TRANSFORM = "data.transform returned no row"
 ADDED_BY_TRANSFORM = "added by data.transform"
+_MOST_ROWS, _MOST_CHARACTERS = 100_000, 10 * MAX_ROW_CHARACTERS  # that are made of one row
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, Decimal, type(None))
 
 
@@ -31,7 +32,7 @@ def transformed(row: Row, function: UserFunction) -> list[Row]:
     if not isinstance(row.value, dict):
         return [row]
     try:
-        values = _results(row.value, function)
+        values = _results(row.value, row.place, function)
     except RowError as error:
         return [Row(row.place, RowError(f"data.transform {shown_name(function.name)} {error}"))]
     added = (Row(row.place, value, {ADDED_BY_TRANSFORM}) for value in values[1:])
@@ -55,12 +56,22 @@ def as_one_row(passages: Iterator[Row]) -> Iterator[Row]:
             yield Row(pieces[0].place, {"text": "".join(piece.value.text for piece in pieces)})
 
 
-def _results(row: dict[str, Any], function: UserFunction) -> list[dict[str, Any]]:
+def _results(row: dict[str, Any], place: str, function: UserFunction) -> list[dict[str, Any]]:
+    values, characters = [], 0
     try:
         result = function(row)
-        several = isinstance(result, list | tuple | Iterator)
-        # Each is copied as it comes, since a generator may change one dict and yield it again.
-        values = [_plain(value, 0) for value in (result if several else [result]) if value is not None]
+        for count, value in enumerate(result if isinstance(result, list | tuple | Iterator) else [result], 1):
+            if value is not None:
+                # Each is copied as it comes, since a generator may change one dict and yield it again.
+                values.append(_plain(value, 0))
+                if (size := size_of(values[-1])) > MAX_ROW_CHARACTERS:
+                    raise RowError(TOO_LARGE)
+                characters += size
+            if count > _MOST_ROWS or characters > _MOST_CHARACTERS:
+                raise InputError(
+                    f"{place}: data.transform {shown_name(function.name)} makes over {_MOST_ROWS:,} rows or "
+                    f"{_MOST_CHARACTERS:,} characters of this one row. Check that it ends, or split the row."
+                )
     except RowError as error:
         raise RowError(f"returned a row that cannot be used: {error}") from None
     except InputError:
@@ -70,8 +81,6 @@ def _results(row: dict[str, Any], function: UserFunction) -> list[dict[str, Any]
     for value in values:
         if not isinstance(value, dict):
             raise RowError(f"returned {excerpt(value)}. Return a dict of columns, a list of them, or None")
-        if size_of(value) > MAX_ROW_CHARACTERS:
-            raise RowError(f"returned a row that cannot be used: {TOO_LARGE}")
     return values
 
 
