@@ -87,9 +87,16 @@ class Policy(nn.Module):
         """The differentiable log-probability of each target, in the order of the batch's examples."""
         return self._run(partial(self._log_probs, batch.to(self.device)))
 
-    def divergence(self, batch: Batch, kind: str, teacher: "Policy") -> CrossEntropy:
-        """As `cross_entropy`, against the teacher's whole prediction at each target."""
-        return self._run(partial(self._divergence, batch.to(self.device), kind, teacher._logits_for(batch)))
+    def divergence(
+        self,
+        batch: Batch,
+        kind: str,
+        teacher: "Policy",
+        adapt: Callable[[Tensor], Tensor] = lambda same: same,
+    ) -> CrossEntropy:
+        """As `cross_entropy`, against the teacher's whole prediction at each target, after `adapt`."""
+        logits = teacher._logits_for(batch)
+        return self._run(partial(self._divergence, batch.to(self.device), kind, lambda at: adapt(logits(at))))
 
     @torch.no_grad()
     def call_model(self, function: Callable[[Any], Result]) -> Result:
