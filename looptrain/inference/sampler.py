@@ -16,6 +16,7 @@ from looptrain.inference.decode import MAX_READ_TOKENS
 from looptrain.inference.generate import generate
 from looptrain.inference.sampling import GREEDY, Answer, Request, Sampling, Seed, noise_key
 from looptrain.kernels.decode_cache import CacheShape, RowSize
+from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
@@ -35,12 +36,16 @@ class Sampler:
 
     policy: Policy
     processes: Processes
-    stop_ids: list[int]
+    stop_ids: list[int]  # the model's own are added; with none, every answer runs to its limit
     budget: CacheBudget
     fault: str | None = None  # why the model's own `generate` answers in place of the fast path
     row_size: RowSize | None = None  # as the probe measured it
     use_graphs: bool = False
     graph_fault: str | None = None  # why graphs are off, where they were tried
+
+    def __post_init__(self) -> None:
+        if self.stop_ids:
+            self.stop_ids = list(dict.fromkeys([*self.stop_ids, *known_stop_ids(self.policy.model)]))
 
     @property
     def prompts_at_once(self) -> int:

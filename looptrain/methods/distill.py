@@ -5,14 +5,18 @@ the teacher finds likely. On its own answers, the student also learns to recover
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from looptrain.batching.collators import Batch
 from looptrain.batching.step import Step, by_rows, ungrouped
 from looptrain.methods.context import Context
 from looptrain.methods.method import Loss, Method
 from looptrain.methods.rollouts import with_own_answers
+from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
 from looptrain.model.teacher import load_teacher
 
@@ -23,6 +27,7 @@ class Distillation(Method):
     def __init__(self, context: Context) -> None:
         self._context, self._settings = context, context.config.method
         self._teacher = load_teacher(context.config, context.data, context.processes)
+        self._stop_ids = context.data.prompting.stop_token_ids
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         if step.number and self._settings.on_policy:  # held-out rows keep their own answers
@@ -30,7 +35,10 @@ class Distillation(Method):
         return replace(step, denominator=step.targets)
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
-        result = policy.divergence(batch, self._settings.divergence or "", self._teacher)
+        known = {*self._stop_ids, *known_stop_ids(policy.model)}
+        foreign = [each for each in known_stop_ids(self._teacher.model) if each not in known]
+        adapt = partial(_with_one_stop, self._stop_ids[0], foreign)
+        result = policy.divergence(batch, self._settings.divergence or "", self._teacher, adapt)
         metrics = {"loss": batch.sum_by_example(result.losses)}
         if result.correct is not None:
             metrics["agreement"] = batch.sum_by_example(result.correct)
@@ -51,3 +59,12 @@ class Distillation(Method):
             rows[at] = [*rows[at][:-1], replace(each, input_ids=ids, is_target=is_target)]
         groups = ungrouped(example for row in rows for example in row)
         return replace(step, groups=groups, metrics={"on_policy": len(own) / len(rows)})
+
+
+def _with_one_stop(own: int, foreign: list[int], logits: Tensor) -> Tensor:
+    """Move the probability of the teacher's own stop tokens to the student's, which then learns to stop."""
+    for token in foreign:
+        if token < logits.shape[1]:
+            logits[:, own] = torch.logaddexp(logits[:, own], logits[:, token])
+            logits[:, token] = logits.amin(1)  # minus infinity would make the reverse KL infinite
+    return logits
