@@ -34,6 +34,7 @@ class ChatRecord(Record):
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
     rival_reasons: bool = False  # the other side of its pair has reasoning, so both are prompted to think
+    prefill: str = ""  # the start of the last answer, which is part of its prompt
 
 
 @dataclass(frozen=True)

@@ -239,7 +239,10 @@ class Renderer:
             case PairRecord() if style == "completion":
                 return self._pair_texts(record, changes), changes
             case ChatRecord():
-                return self._chats.render(record, self._train_on)
+                texts, changes = self._chats.render(record, self._train_on)
+                return [
+                    _prefilled(text, record.prefill) for text in texts
+                ] if record.prefill else texts, changes
             case TextRecord():
                 return [self._plain_text(record.segments, record.add_eos, changes)], changes
             case PassageRecord():
@@ -335,6 +338,15 @@ class Renderer:
         if not examples:
             return row._replace(dropped="no target within max_length" if too_long else "no answer to train")
         return row
+
+
+def _prefilled(text: MarkedText, prefill: str) -> MarkedText:
+    """The text with the start of its only answer put before that answer's span."""
+    [(start, end)] = text.spans
+    if text.text[:start].rstrip().endswith("<think>") and prefill.startswith("<think>"):
+        prefill = prefill.removeprefix("<think>").lstrip("\n")  # the template has opened the reasoning
+    whole = text.text[:start] + prefill + text.text[start:]
+    return replace(text, text=whole, spans=[(start + len(prefill), end + len(prefill))])
 
 
 def _check_unicode(text: str) -> None:
