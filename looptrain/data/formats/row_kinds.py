@@ -3,11 +3,12 @@
 import json
 from dataclasses import replace
 from itertools import takewhile
+from statistics import fmean
 from typing import Any
 
-from looptrain.config.schema import RowKind
-from looptrain.data.formats.columns.mappings import ColumnMapping
-from looptrain.data.formats.messages.turns import split_thinking
+from looptrain.config.schema import RowKind, SourceSettings
+from looptrain.data.formats.columns.mappings import ColumnMapping, Sample
+from looptrain.data.formats.messages.turns import holds_messages, split_thinking
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -18,11 +19,21 @@ from looptrain.data.formats.records import (
     Record,
     TokensRecord,
 )
-from looptrain.data.read.cells import as_bool, excerpt
+from looptrain.data.read.cells import as_bool, as_text, excerpt
+from looptrain.data.read.known_columns import normalized
 from looptrain.data.read.row import RowError
 from looptrain.errors import InputError
 from looptrain.storage.tables import as_json
 
+# Where GRPO's reference may be. Of several, the shortest is taken, since a longer one is a worked solution.
+_REFERENCES: tuple[str, ...] = (
+    "final_answer",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "expected_answer",
+)
+_REFERENCES += ("short_answer", "gold_answer", "correct_answer", "reference_answer", "answer", "solution")
+_CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
 # Formats are built around an answer, so a prompt without one gets this.
 NO_ANSWER_COLUMN, NO_ANSWER = "\0answer", "(no answer)"
 _SAMPLED = "..."  # stands where an answer will be sampled, so that the row's own cannot change the prompt
@@ -75,21 +86,73 @@ def as_labelled(record: Record, label: Any) -> Record:
     return replace(record, side="chosen" if is_good else "rejected")
 
 
-def as_prompt(record: Record, row: dict[str, Any]) -> Record:
-    """A record with only its prompt to render, and with what a reward needs of the row."""
+def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """The settings with the columns of GRPO's reference and of a chat beside it, where they are clear."""
+    columns = dict(settings.columns)
+    is_prompt_named = bool(settings.prompt) or "prompt" in columns
+    is_other_format = settings.format != "auto" or "input_ids" in sample.names
+    if is_other_format or columns.keys() & {"chosen", "answers", "tool_calls", "text"}:
+        return settings
+    if sample.options and not is_prompt_named:  # whether the prompt shows the options must still be asked
+        return settings
+    if not settings.completion and "completion" not in columns:
+        if not (reference := _shortest_reference(sample)):
+            return settings
+        columns["completion"] = reference
+    chats = [name for name in sample.filled if normalized(name) in _CHATS and name not in columns.values()]
+    chats = [name for name in chats if all(map(holds_messages, sample.at(name)))]
+    # A chat may have a system message and earlier turns, which a prompt's text beside it lacks.
+    if not is_prompt_named and (chat := columns.pop("messages", chats[0] if chats else None)):
+        columns = {"context": ""} | columns | {"prompt": chat}
+    return settings.model_copy(update={"columns": columns})
+
+
+def _shortest_reference(sample: Sample) -> str | None:
+    lengths = {}
+    for path in _REFERENCES:
+        if not (values := sample.at(path)):
+            continue
+        # A list of one is its item. SQuAD's `answer` is left to its own format.
+        if path != "answer" and all(isinstance(each, list) and len(each) == 1 for each in values):
+            path, values = f"{path}.0", [each[0] for each in values]
+        if not any(isinstance(each, dict | list) for each in values):
+            lengths[path] = fmean(len(as_text(each)) for each in values)
+    return min(lengths, key=lengths.__getitem__, default=None)
+
+
+def as_prompt(record: Record, row: dict[str, Any], prompt_column: str | None) -> Record:
+    """A record with only its prompt to render, and with what a reward needs of the row.
+
+    An answer at the end of `prompt_column` is a prefill, unless that column is a whole chat. With None it
+    stays a turn of its own, as in a run of stored format 1.
+    """
     known: dict[str, Any] = {
         "columns": {name: cell for name, cell in row.items() if name != NO_ANSWER_COLUMN}
     }
+    if isinstance(record, TokensRecord) and "reference" in row and prompt_column is not None:
+        known["answer"] = as_text(row["reference"]) or None  # as `inspect --dump` writes it
     if isinstance(record, ChatRecord):
         has_answer = record.messages[-1]["role"] == "assistant"
         asked, last = (record.messages[:-1], record.messages[-1]) if has_answer else (record.messages, {})
-        answer = _as_text(last) if last and last["content"] != NO_ANSWER else ""
-        chat = [{"role": "system", "content": record.system}] * bool(record.system) + list(map(_said, asked))
+        answer, prefill = _as_text(last) if last and last["content"] != NO_ANSWER else "", []
+        if prompt_column and len(asked) > 1 and asked[-1]["role"] == "assistant":
+            asked, prefill = asked[:-1], [] if normalized(prompt_column) in _CHATS else asked[-1:]
+        system = [{"role": "system", "content": record.system}] if record.system else []
+        chat = system + list(map(_said, asked + prefill))
         known |= {"prompt": asked[0]["content"] if isinstance(record, PairRecord) else chat}
-        known |= {"answer": answer or None}
+        known |= {"answer": answer or None} | ({"prefill": _begun_text(prefill[0])} if prefill else {})
         messages = [*asked, {"role": "assistant", "content": _SAMPLED}]
-        record = _after_prompt(replace(record, messages=messages), len(asked))
+        record = replace(record, messages=messages, prefill=known.get("prefill", ""))
+        record = _after_prompt(record, len(asked))
     return replace(record, row_json=as_json(known))
+
+
+def _begun_text(answer: Message) -> str:
+    if answer.keys() & {"reasoning", "tool_calls"}:
+        raise RowError(
+            "its prompt ends in an answer with reasoning or calls. Write the answer's start as text"
+        )
+    return str(answer["content"])
 
 
 def checked_tokens(record: Record, kind: RowKind) -> Record:
