@@ -53,6 +53,7 @@ class SourceRecords:
                 self._source.config,
                 self._verdicts,
                 self._source.kind,
+                self._source.stored_format,
             )
             for record in self._described(self._file, records):
                 has_dropped |= isinstance(record, DroppedRecord) and record.reason == BAD_ANSWER

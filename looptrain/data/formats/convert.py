@@ -14,7 +14,13 @@ from looptrain.data.formats.columns.paths import root_of
 from looptrain.data.formats.columns.templates import named_paths
 from looptrain.data.formats.converter import RowConverter, names_its_classes, unconverted
 from looptrain.data.formats.records import Record
-from looptrain.data.formats.row_kinds import NO_ANSWER, NO_ANSWER_COLUMN, checked_tokens, refuse_unsuited
+from looptrain.data.formats.row_kinds import (
+    NO_ANSWER,
+    NO_ANSWER_COLUMN,
+    checked_tokens,
+    refuse_unsuited,
+    with_reference_named,
+)
 from looptrain.data.read.cells import excerpt
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, LeftOut, Notice, Passage, Row, RowError, size_of
 from looptrain.errors import InputError
@@ -42,7 +48,9 @@ class FileRecords:
         settings: SourceSettings,
         verdicts: bool = True,
         kind: RowKind = "answers",
+        stored_format: int | None = None,
     ) -> None:
+        self._is_format_1 = stored_format == 1
         self._rows, self._settings, self._kind = rows, settings, kind
         self._verdicts = verdicts and kind != "prompts"  # beside a prompt, a label is likelier its answer
         # Both are known once the first record has been made. A file with no rows has neither.
@@ -72,6 +80,8 @@ class FileRecords:
         if not head:
             return
         sample, settings, kind = Sample(rows_with_columns), self._settings, self._kind
+        if kind == "prompts" and not self._is_format_1:
+            settings = self._settings = with_reference_named(settings, sample)
         rows: Iterator[tuple[int, Row]] = chain(head, self._rows)
         mapping = detect(sample, settings)
         # A question that is read without its options must still be asked about.
@@ -86,7 +96,9 @@ class FileRecords:
         if isinstance(mapping, Doubt):
             raise ask(mapping, sample, settings)
         refuse_unsuited(kind, mapping, sample.usual.place)
-        self.converter = converter = RowConverter(mapping, settings, sample.values, self._verdicts, kind)
+        self.converter = converter = RowConverter(
+            mapping, settings, sample.values, self._verdicts, kind, self._is_format_1
+        )
         self.format = _described(mapping, sample, settings, self._verdicts, kind)
         records = mapping.format.combine_rows(converter.record(*each) for each in rows)
         is_tokenized = mapping.format.name == "tokenized"

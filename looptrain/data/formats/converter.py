@@ -52,8 +52,9 @@ class RowConverter:
         sample: list[dict[str, Any]],
         verdicts: bool,
         kind: RowKind = "answers",
+        is_format_1: bool = False,
     ) -> None:
-        self._kind = kind
+        self._kind, self._is_format_1 = kind, is_format_1
         self._format, self._templates = mapping.format, mapping.templates
         self._system_setting = settings.system
         self._split_by = None if settings.split_by == "prompt" else settings.split_by
@@ -133,7 +134,8 @@ class RowConverter:
         if kind in ("pairs", "labelled") and name == "preference":
             swapped = fields | {"chosen": fields["rejected"], "rejected": fields["chosen"]}
             return as_pair(record, self._with_system(swapped, row, changes))
-        return as_prompt(record, row) if kind == "prompts" else record
+        prompt_column = None if self._is_format_1 else self._columns.get("prompt", "")
+        return as_prompt(record, row, prompt_column) if kind == "prompts" else record
 
     def _with_system(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
         record = self._format.to_record(fields)
