@@ -18,7 +18,7 @@ from looptrain.batching.collators import Batch
 from looptrain.batching.plan import Plan
 from looptrain.batching.step import Step
 from looptrain.config.schema import TrainConfig
-from looptrain.errors import LooptrainError
+from looptrain.errors import InputError, LooptrainError
 from looptrain.methods.method import Loss
 from looptrain.runtime.memory import release_cache_if_short
 from looptrain.runtime.sharding import full_tensor
@@ -28,6 +28,7 @@ from looptrain.training.run import Run
 from looptrain.training.step_metrics import StepMetrics, gather_step_metrics
 
 MAX_SKIPPED_IN_A_ROW = 10
+MAX_IDLE_STEPS = 20
 
 
 def train(run: Run) -> None:
@@ -37,15 +38,26 @@ def train(run: Run) -> None:
         evaluate(run)
     while state.step < run.plan.total_steps:
         if patience and state.evals_since_best >= patience:
+            refuse_idle(run)
             say(f"No new best in {patience} evaluations: ending at step {state.step}.")
             break
         run.raise_if_stop_requested()
         step = take_step(run)
+        state.idle = step.idle if step.number == 1 or state.idle else None
+        if step.number >= min(MAX_IDLE_STEPS, run.plan.total_steps):
+            refuse_idle(run)
         if evaluation_due(run):
             evaluate(run)
         if run.checkpoints.due(step.number, step.ends_epoch):
             run.save(wait=False)
     run.save()
+
+
+def refuse_idle(run: Run) -> None:
+    """End a run in which no step has taught anything. It goes back to step 0, so that nothing is saved."""
+    if run.state.idle:
+        steps, run.state.step = run.state.step, 0
+        raise InputError(f"Nothing was learnt up to step {steps}, since {run.state.idle}")
 
 
 def take_step(run: Run) -> Step:

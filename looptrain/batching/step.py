@@ -19,6 +19,7 @@ class Step:
     epoch: float = 0  # the epochs done once this step is taken
     ends_epoch: bool = False
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # what the method found in preparing it
+    idle: str | None = None  # why it teaches nothing, with the remedy
 
     @property
     def examples(self) -> list[Example]:

@@ -20,6 +20,7 @@ class TrainingState:
     best_eval: Metrics | None = None
     last_eval: Metrics | None = None
     evals_since_best: int = 0
+    idle: str | None = None  # while no step has taught anything: why the last one did not
 
     @property
     def evaluated_step(self) -> int:
