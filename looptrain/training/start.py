@@ -95,7 +95,8 @@ def start_run(
     is_classifier = config.method.name == "sft" and config.eval.samples and holds_classes(data)
     scores = config.eval.scores or (["accuracy"] if is_classifier else [])
     rewards = Rewards(config.method, data, plan.total_steps)
-    rewards.refuse_unusable()
+    if not checkpoint:
+        processes.on_main(rewards.refuse_unusable)
     scorer, general_texts = Scorer(scores, data), None
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
