@@ -38,7 +38,11 @@ PRECOMPUTED = {"precompute_ref_log_probs": True}
 TRL = {
     "dpo": ("trl", "DPO", PRECOMPUTED),
     "ipo": ("trl", "DPO", PRECOMPUTED | {"loss_type": ["ipo"]}),
-    "simpo": ("trl.experimental.cpo", "CPO", {"loss_type": "simpo", "cpo_alpha": 0}),
+    "simpo": (
+        "trl.experimental.cpo",
+        "CPO",
+        {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2.0, "simpo_gamma": 1.0},
+    ),
     "orpo": ("trl.experimental.orpo", "ORPO", {}),
     "kto": ("trl", "KTO", PRECOMPUTED),
     "distill": ("trl.experimental.gkd", "GKD", {"lmbda": 0.0, "beta": 0.0, "temperature": 1.0}),

@@ -134,6 +134,8 @@ def method_recipe(method, tiny_model, tmp_path, changes):
     if method == "distill":
         overrides["method.teacher"] = str(tiny_model("qwen3"))
     if method == "grpo":
+        # A random model is never right, and needs a reward that it can learn from.
+        overrides["method.rewards"] = ["final_number", lambda completion_ids: list(map(sum, completion_ids))]
         overrides["method.max_new_tokens"] = 3
     config = looptrain.load_config(ROOT / f"configs/methods/{method}.toml", overrides | changes)
     assert config.method.name == method

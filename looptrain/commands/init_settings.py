@@ -1,6 +1,7 @@
 """The settings that `init` chooses, from a sample of the data and the machine's memory."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,12 +15,13 @@ from looptrain.data.read.known_columns import is_group_id
 from looptrain.errors import InputError
 from looptrain.evaluation.classes import are_classes
 from looptrain.evaluation.rewards import row_of
-from looptrain.evaluation.scores import JUDGES, Answer, wants_a_call
+from looptrain.evaluation.scores import JUDGES, Answer, value_in, wants_a_call
 from looptrain.model.base import Base
 from looptrain.reporting.preflight import gigabytes
 
 _LENGTH_MULTIPLE = 256  # data.max_length is rounded up to a multiple of this
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little
+_CLASS_TOKENS, _REASONING_TOKENS = 32, 512  # the least limits on a sampled answer
 OF_CLASSES = ["accuracy", "macro_f1"]
 
 
@@ -40,16 +42,18 @@ def settings_for_data(data: PreparedData, base: Base) -> dict[str, Any]:
 
 
 def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[str, Any]:
-    """A reward that suits the rows' answers, and room for answers twice as long as most of those."""
+    """A reward that suits the rows' answers, and a token limit that lets the model reason first."""
     rows = [data.train.examples(row)[-1] for row in data.train.spread(200).tolist()]
     texts = [answer for each in rows if (answer := row_of(each).get("answer"))]
     if not (given or texts):
         raise InputError(
             "The rows have no answers to reward. Add --rewards mine.py:reward, or --columns completion=NAME."
         )
-    suited = ["accuracy"] if are_classes(texts) else [*_suited_scores(texts), "token_f1"]
-    room = 2 * int(np.percentile([len(data.tokenizer.encode(text)) for text in texts], 90)) if texts else 256
-    return {"method.rewards": given or suited[:1], "method.max_new_tokens": max(room, 32), "train.epochs": 1}
+    suited = [*_suited_scores(texts), "token_f1"][0]
+    rewards = given or ["accuracy" if suited != "final_number" and are_classes(texts) else suited]
+    usual = int(np.percentile([len(data.tokenizer.encode(text)) for text in texts] or [0], 90))
+    limit = max(2 * usual, _CLASS_TOKENS if rewards == ["accuracy"] else _REASONING_TOKENS)
+    return {"method.rewards": rewards, "method.max_new_tokens": limit, "train.epochs": 1}
 
 
 def fit_memory(
@@ -120,10 +124,16 @@ def _suited_scores(texts: list[str]) -> list[str]:
         # A fifth of the rows is enough here, since even in tool data most answers are plain text.
         "tool_call": 4 * sum(map(wants_a_call, texts)),
         "valid_json": sum(JUDGES["valid_json"](Answer(text, text, True)) is not None for text in texts),
-        "final_number": sum(text.rstrip(".")[-1:].isdigit() for text in texts),
+        "final_number": sum(map(_ends_in_a_value, texts)),
         "exact_match": sum(len(text.split()) <= 5 for text in texts),
     }
     return [name for name, count in suitable_rows.items() if count > 0.8 * len(texts)]
+
+
+def _ends_in_a_value(text: str) -> bool:
+    """Whether it ends in a number, or is marked as maths, or is a short value such as 12 cm or a fraction."""
+    is_short_value = len(text.split()) <= 3 and re.match(r"[-$(]*[\d\\]", text)
+    return bool((text.rstrip(".")[-1:].isdigit() or "\\boxed" in text or is_short_value) and value_in(text))
 
 
 def share_read(data: PreparedData) -> float | None:

@@ -12,7 +12,7 @@ from looptrain.config.schema import DataConfig, ModelConfig
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.read.files import named_files
 from looptrain.errors import InputError
-from looptrain.evaluation.rewards import Rewards
+from looptrain.evaluation.rewards import Rewards, reference_of
 from looptrain.model.base import Base, find_base
 from looptrain.model.earlier_stage import with_earlier_stage
 from looptrain.model.saved_adapter import with_adapters_tokens
@@ -36,7 +36,13 @@ def run(args: Namespace) -> int:
     if args.dump:
         if Path(args.dump).exists() and any(map(Path(args.dump).samefile, _data_files(config.data))):
             raise InputError(f"--dump {args.dump} would overwrite the data. Name another file.")
-        write_dump(data, Path(args.dump))
+        write_dump(data, Path(args.dump), config.method.rewards)
+    if rewards := config.method.rewards:
+        rows = (split.examples(at)[-1] for split in (data.train, data.eval) for at in range(len(split)))
+        report["references"] = [
+            {"source": data.sources[each.source], "row": each.row} | reference_of(each, rewards)
+            for each in rows
+        ]
     if args.json:
         show(json.dumps(report, indent=2))
     else:
@@ -55,7 +61,7 @@ def _data_files(data: DataConfig) -> list[Path]:
     return [file for pattern in patterns if pattern for file in named_files(pattern)]
 
 
-def write_dump(data: PreparedData, path: Path) -> None:
+def write_dump(data: PreparedData, path: Path, rewards: list[str] | None = None) -> None:
     """Write one JSON line for each example, with its tokens and labels."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +78,7 @@ def write_dump(data: PreparedData, path: Path) -> None:
                             "labels": example.labels.tolist(),
                         }
                         line |= {"side": example.side} if example.side else {}
+                        line |= reference_of(example, rewards) if rewards else {}
                         file.write(json.dumps(line) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write --dump {path}: {error.strerror}. Name another file.") from None

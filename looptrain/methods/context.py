@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
 
 class Rewarded(NamedTuple):
-    totals: list[float]  # for each answer, the weighted sum of its rewards
+    totals: list[float | None]  # for each answer, the weighted sum of its rewards; None if none applies
     parts: dict[str, list[float | None]]  # each reward by its name; None where it does not apply
     references: list[str | None]
     metrics: dict[str, float]  # what the functions asked to have logged

@@ -6,10 +6,10 @@ its clipping does nothing. What remains is a cross-entropy in which each answer 
 
 from dataclasses import replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from looptrain.batching.collators import Batch, to_device
@@ -48,9 +48,9 @@ class Grpo(Method):
         seeds = [(seed, step.number, row, copy) for row in range(len(rows)) for copy in range(self._size)]
         samples = with_own_answers(self._context, [rows[row][-1] for _, _, row, _ in seeds], seeds)
         rewarded = self._context.reward(samples, step)
-        rewards = np.reshape(rewarded.totals, (len(rows), self._size))
-        are_equal = np.ptp(rewards, axis=1) == 0
-        weights = (self._weights(rewards) * ~are_equal[:, None]).ravel().tolist()
+        rewards = np.ma.masked_invalid(np.array(rewarded.totals, float).reshape(len(rows), self._size))
+        are_equal = np.ma.filled(rewards.max(1) == rewards.min(1), True)
+        weights = (np.ma.filled(self._weights(rewards), 0) * ~are_equal[:, None]).ravel().tolist()
         # An answer without weight has no gradient, unless there is a KL term.
         trained = [
             replace(sample, extras={**sample.extras, "weight": weight})
@@ -61,14 +61,36 @@ class Grpo(Method):
         counted = compress(samples, weights) if self._settings.weighting == "rejection" else samples
         tokens = max(sum(each.targets for each in counted), 1)
         trained = self._with_reference(trained, policy) if self._beta else trained
-        return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics)
+        idle = self._why_idle(samples, rewarded) if are_equal.all() else None
+        return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics, idle=idle)
 
-    def _weights(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        """For rewards as [prompts, answers]. The group's mean stands in for a value model."""
+    def _weights(self, rewards: np.ma.MaskedArray) -> Any:
+        """For [prompts, answers], masked where None. A group's mean stands in for a value model."""
         if self._settings.weighting == "rejection":
-            return np.array(rewards == rewards.max(1, keepdims=True), float)
+            return (rewards == rewards.max(1, keepdims=True)).astype(float)
         deviation = rewards.std(1, ddof=1, keepdims=True)
-        return np.array((rewards - rewards.mean(1, keepdims=True)) / (deviation + 1e-4))
+        return (rewards - rewards.mean(1, keepdims=True)) / (deviation + 1e-4)
+
+    def _why_idle(self, samples: list[Example], rewarded: Rewarded) -> str:
+        """The likeliest cause of a step in which no group's rewards differ, and its remedy."""
+        cut, limit = np.mean([not each.extras["stopped"] for each in samples]), self._settings.max_new_tokens
+        judged = [total for total in rewarded.totals if total is not None]
+        if len(judged) <= len(samples) / 2:
+            cause = "the rewards were None for at least half of the answers. Return a number for a wrong one"
+        elif cut >= 0.5:
+            cause = (
+                f"{cut:.0%} of the answers were cut at {limit:,} tokens. Raise method.max_new_tokens, or if "
+                "the model never stops, start from an instruct model or a supervised run"
+            )
+        elif len({each.input_ids.tobytes() for each in samples}) <= len(samples) / self._size:
+            cause = "all answers to a prompt were the same text. Raise method.temperature"
+        else:
+            cause = (
+                f"the mean reward was {np.mean(judged):.3g}. Check the references with `looptrain inspect`. "
+                "If the rows are too hard or too easy, change them, raise method.group_size, or add a reward "
+                "for a partly right answer"
+            )
+        return f"the answers to each prompt all earned the same reward. In the last step, {cause}."
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
         def of_targets(name: str) -> Tensor:
@@ -96,8 +118,10 @@ class Grpo(Method):
         """The reward of each row's greedy answer. The loss is minus that, so that the lowest is the best."""
         samples = with_own_answers(self._context, [row[-1] for row in by_rows(step.examples)], None)
         rewarded, decode = self._context.reward(samples, step), self._context.data.tokenizer.decode
-        measured = []
-        for at, (sample, total) in enumerate(zip(samples, rewarded.totals, strict=True)):
+        # An answer that no reward judges must not look better than one that was judged.
+        measured, lowest = [], min([0.0, *filter(None, rewarded.totals)])
+        for at, (sample, judged) in enumerate(zip(samples, rewarded.totals, strict=True)):
+            total = lowest if judged is None else judged
             sums = {"loss": -total, REWARD: total}
             sums |= {
                 f"rewards/{name}": value
@@ -132,9 +156,10 @@ def _described(samples: list[Example], rewarded: Rewarded) -> dict[str, float | 
     parts = {
         name: [value for value in values if value is not None] for name, values in rewarded.parts.items()
     }
+    totals = [total for total in rewarded.totals if total is not None]
     return {
-        REWARD: float(np.mean(rewarded.totals)),
-        "reward_std": float(np.std(rewarded.totals, ddof=1)),
+        REWARD: float(np.mean(totals)) if totals else None,
+        "reward_std": float(np.std(totals, ddof=1)) if len(totals) > 1 else None,
         **{f"rewards/{name}": float(np.mean(values)) if values else None for name, values in parts.items()},
         "answer_tokens": float(np.mean([each.targets for each in samples])),
         "answers_cut": float(np.mean([not each.extras["stopped"] for each in samples])),

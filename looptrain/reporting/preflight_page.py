@@ -16,6 +16,7 @@ from looptrain.terminal import printable
 OPEN, CLOSE = "⟦", "⟧"  # around the trained tokens, so that they show without colour
 _BAR_WIDTH = 40
 _PIECES_SHOWN = 8
+_REFERENCES_SHOWN = 20
 _CHARACTERS_SHOWN = 400  # of each piece
 
 
@@ -32,6 +33,8 @@ def page(report: dict[str, Any]) -> Group:
                 _with_targets_marked(example["pieces"]),
             )
         )
+    if references := report.get("references"):
+        sections.append(("References, which the rewards compare with", _table(_reference_lines(references))))
     sections.append(("Lengths in tokens, before any cut", _histogram(report)))
     sections.append(("Run", _table(_run_lines(report))))
     notes = report["warnings"]
@@ -83,6 +86,20 @@ def _data_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     share = report["stop_trained"]
     where = "every row" if share == 1 else f"{min(share, 0.999):.1%} of the rows"
     yield "Stop token", f"{report['stop_token']} is trained in {where}"
+
+
+def _reference_lines(references: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    if not any(each["reference"] for each in references):
+        yield "None", 'if a column holds them, name it with data.columns = { completion = "NAME" }'
+        return
+    for each in references[:: -(-len(references) // _REFERENCES_SHOWN)]:
+        text = " ".join((each["reference"] or "(none)").split())
+        text = text if len(text) <= 60 else f"...{text[-57:]}"
+        if "final_number" in each:
+            text += f"  -> final_number reads {each['final_number'] or 'nothing'}"
+        yield f"{each['source']}, row {each['row']}", text
+    if len(references) > _REFERENCES_SHOWN:
+        yield "", f"--json and --dump FILE have all {len(references):,}"
 
 
 def _run_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:

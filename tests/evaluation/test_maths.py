@@ -96,7 +96,6 @@ def test_no_value_matches_another():
         ("What is 1 + 3?", "3", False),
         (r"\boxed{2 \times 3}", "6", False),
         (r"\boxed{4", "4", False),
-        ("1,2,3", "3", False),
         ("0.33", "1/3", False),
         ("10000000000000000001", "10000000000000000000", False),
         ("Paris", "Paris", None),

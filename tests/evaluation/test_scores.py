@@ -29,7 +29,7 @@ DEEPSEEK = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n%s\
         ("final_number", "It is -5", "5", False),
         ("final_number", "It is -$5", "−5", True),
         ("final_number", "pages 3-5", "5", True),
-        ("final_number", "1,2,3", "3", True),
+        ("final_number", "1,2,3", "3", False),
         ("final_number", ".5<|reserved_7|>", "0.50", True),
         ("final_number", "no idea", "7", False),
         ("final_number", "7", "no number here", None),

@@ -8,7 +8,9 @@ from looptrain.batching.step import by_rows
 from tests.reference import example, log_probs
 
 
-def pair_loss(name, model, reference, examples, beta=0.1, gamma=0.5):
+def pair_loss(name, model, reference, examples):
+    beta, gamma = 2.0 if name == "simpo" else 0.1, 1.0
+
     def summed(scorer, side):
         return torch.cat([log_probs(scorer, each) for each in side]).sum()
 

@@ -8,7 +8,7 @@ import looptrain
 from looptrain.batching.step import by_rows
 from tests.methods.cases import EPSILON, RATE, rows_for, sampled
 from tests.reference import mean_loss
-from tests.runs import curve, planned
+from tests.runs import ROOT, curve, planned
 
 ROWS = 6
 # Without a chat template, since TRL would also train the newline after an answer's end.
@@ -73,7 +73,13 @@ def test_pairs(method_run, tmp_path, method):
         "simpo": (
             CPOTrainer,
             CPOConfig,
-            {"loss_type": "simpo", "cpo_alpha": 0, "remove_unused_columns": False},
+            {
+                "loss_type": "simpo",
+                "cpo_alpha": 0,
+                "beta": 2.0,
+                "simpo_gamma": 1.0,
+                "remove_unused_columns": False,
+            },
         ),
         "orpo": (ORPOTrainer, ORPOConfig, {"remove_unused_columns": False}),
     }[method]
@@ -131,11 +137,14 @@ def test_distillation(method_run, tiny_model, tmp_path, divergence, beta):
     )
 
 
-@pytest.mark.parametrize("case", ["grpo", "grpo with kl"])
-def test_grpo_on_the_same_samples(method_run, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "reward"), [("grpo", "low_ids"), ("grpo with kl", "low_ids"), ("grpo", "abstains")]
+)
+def test_grpo_on_the_same_samples(method_run, tmp_path, case, reward):
     from trl import GRPOConfig, GRPOTrainer
 
-    config = method_run(case, tmp_path / "run", ONE_STEP_AN_EPOCH)
+    rewards = {"method.rewards": [f"{ROOT}/tests/methods/rewards.py:{reward}"]}
+    config = method_run(case, tmp_path / "run", ONE_STEP_AN_EPOCH, rewards)
     looptrain.train(config)
     steps, method = list(sampled(config)), config.method
 

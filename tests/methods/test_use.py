@@ -81,9 +81,10 @@ def test_held_out_reward_picks_the_best_checkpoint(method_run, tmp_path):
 
 
 def test_a_step_of_equal_rewards_does_no_work(method_run, tmp_path):
-    looptrain.train(
-        method_run("grpo", tmp_path / "run", {"method.rewards": [lambda completions: [1] * len(completions)]})
-    )
+    def equal_at_first(completions, trainer_state):
+        return [1 + at * trainer_state.global_step for at in range(len(completions))]
+
+    looptrain.train(method_run("grpo", tmp_path / "run", {"method.rewards": [equal_at_first]}))
     line = history(tmp_path / "run")[1]
     keys = "loss", "grad_norm", "computed_tokens", "equal_groups", "reward"
     assert [line[f"train/{key}"] for key in keys] == [0, 0, 0, 1, 1]
@@ -223,6 +224,12 @@ def test_init_writes_a_config_that_trains_from_an_earlier_run(
         ["final_number"] if method == "grpo" else None,
     )
     quick = ["--train.max_steps=1", "--log.trackers=[]", "--eval.samples=0", "--eval.forgetting=false"]
+    if method == "grpo":  # a random model is never right, and needs a reward that it can learn from
+        assert config.method.max_new_tokens == 512
+        (tmp_path / "odd.py").write_text(
+            "def odd(completion_ids): return [ids[0] % 2 for ids in completion_ids]"
+        )
+        quick += ['--method.rewards=["final_number", "odd.py:odd"]', "--method.max_new_tokens=4"]
     assert main(["--config", "rows.toml", *quick]) == 0
     assert main(["init", "rows.jsonl", "--model", "sft", "--method", "orpo", "--out", "x.toml"]) == 2 * (
         method != "dpo"
