@@ -104,8 +104,6 @@ def _method_table(args: Namespace, model: str) -> dict[str, Any]:
     table: dict[str, Any] = {"name": args.method, "teacher": args.teacher, "rewards": args.rewards}
     if args.method == "grpo" and not args.rewards:
         table["rewards"] = ["stops"]  # until the answers have been read
-    if args.method == "simpo":  # a mean over tokens is small, so it needs a larger scale than DPO's sum
-        table |= {"beta": 2.0, "gamma": 1.0}
     if args.method == "distill" and not args.teacher:
         raise InputError(f"distill needs --teacher NAME: a larger model with the tokenizer of {model}.")
     return table
