@@ -61,7 +61,7 @@ def run(args: Namespace) -> int:
         data = sample(given)
     except InputError as error:
         raise InputError(f"{error}{_as_flags_of_init(error)}") from None
-    settings = settings_for_data(data, base) | given
+    settings = settings_for_data(data) | given
     if args.method == "grpo":
         settings |= settings_for_rewards(data, args.rewards)
         Rewards(build_config(tables, settings).method, data).refuse_unusable()
@@ -71,7 +71,7 @@ def run(args: Namespace) -> int:
         settings["lora.targets"] = ["all-linear", "experts"]
         if missing := lack("Training this model's experts", "peft", PEFT_FOR_EXPERTS):
             warn(missing)
-    settings, memory = fit_memory(tables, settings, base, data.report.lengths["max"])
+    settings, memory = fit_memory(tables, settings, base, len(data.train.longest()))
     settings, data = with_honest_split(settings, sample)
     config = build_config(tables, settings)
     text = as_commented_toml(config, model, data, memory, _unused_folder(out.stem))

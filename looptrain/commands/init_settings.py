@@ -10,7 +10,7 @@ import numpy as np
 
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.config.load import build_config
-from looptrain.data.prepare import DEFAULT_MAX_LENGTH, PreparedData
+from looptrain.data.prepare import PreparedData
 from looptrain.data.read.known_columns import is_group_id
 from looptrain.errors import InputError
 from looptrain.evaluation.classes import are_classes
@@ -19,23 +19,19 @@ from looptrain.evaluation.scores import JUDGES, Answer, value_in, wants_a_call
 from looptrain.model.base import Base
 from looptrain.reporting.preflight import gigabytes
 
-_LENGTH_MULTIPLE = 256  # data.max_length is rounded up to a multiple of this
+_SHORTEST_ADVISED = 128  # tokens
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little
 _CLASS_TOKENS, _REASONING_TOKENS = 32, 512  # the least limits on a sampled answer
 OF_CLASSES = ["accuracy", "macro_f1"]
 
 
-def settings_for_data(data: PreparedData, base: Base) -> dict[str, Any]:
-    """Choose the held-out rows, the length, the batch size and the epochs from the data's size."""
-    read, lengths = len(data.loaded[0].store), data.report.lengths
+def settings_for_data(data: PreparedData) -> dict[str, Any]:
+    """Choose the held-out rows, the batch size and the epochs from the data's size."""
+    read = len(data.loaded[0].store)
     rows, held_out = in_all(read, data), min(read // 10, 200)
     batch = 16 if rows >= 1000 else 8 if rows >= 200 else 4
-    # A few very long rows should not set the memory that the whole run needs.
-    longest = min(lengths["max"], 2 * lengths["p99"]) if share_read(data) == 1 else 2 * lengths["p99"]
-    longest = math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
     return {
         "data.eval_size": held_out,
-        "data.max_length": min(longest, base.max_positions or longest),
         "train.global_batch_size": batch,
         "train.epochs": min(math.ceil(_ENOUGH_STEPS * batch / (rows - held_out)), 5),
     }
@@ -59,55 +55,45 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
 def fit_memory(
     tables: dict[str, Any], settings: dict[str, Any], base: Base, longest: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return settings with which the run fits in memory, and their memory estimate.
+    """Return settings with which the longest row fits in memory, and their memory estimate."""
 
-    Quantizing is tried before a shorter `data.max_length`, since it keeps all of the data.
-    """
-    settings = dict(settings)
-    while True:
-        config = build_config(tables, settings)
-        length = min(
-            DEFAULT_MAX_LENGTH if config.data.max_length == "auto" else config.data.max_length, longest
-        )
-        memory = estimate_memory(config, base, length)
-        if memory["needed_bytes"] <= memory["available_bytes"]:
-            return settings, memory
-        if "model.quantization" not in settings:
-            settings["model.quantization"] = "nf4"
-        elif length > _LENGTH_MULTIPLE:
-            settings["data.max_length"] = max(length // 2, _LENGTH_MULTIPLE)
-        else:
-            raise InputError(
-                f"{tables['model']['name']} needs {gigabytes(memory['needed_bytes'])} even in 4 bits, and "
-                f"{memory['device']} has {gigabytes(memory['available_bytes'])}. Name a smaller --model."
-            )
+    def estimate(settings: dict[str, Any], length: int) -> dict[str, Any]:
+        return estimate_memory(build_config(tables, settings), base, length)
+
+    def fits(memory: dict[str, Any]) -> bool:
+        return bool(memory["needed_bytes"] <= memory["available_bytes"])
+
+    quantized = {"model.quantization": "nf4"} | settings
+    for tried in settings, quantized:
+        if fits(memory := estimate(tried, longest)):
+            return tried, memory
+    length = longest // 2
+    while length >= _SHORTEST_ADVISED and not fits(estimate(quantized, length)):
+        length //= 2
+    remedy = f", or leave the long rows out with --data.max_length {length} --data.too_long drop"
+    raise InputError(
+        f"With rows of up to {longest:,} tokens, {tables['model']['name']} needs "
+        f"{gigabytes(memory['needed_bytes'])} even in 4 bits, and {memory['device']} has "
+        f"{gigabytes(memory['available_bytes'])}. "
+        f"Name a smaller --model{remedy if length >= _SHORTEST_ADVISED else ''}."
+    )
 
 
 def with_honest_split(
     settings: dict[str, Any], sample: Callable[[dict[str, Any]], PreparedData]
 ) -> tuple[dict[str, Any], PreparedData]:
-    """Add the `split_by` with which training gives the fewest held-out rows away, if any is needed."""
+    """Split by a column such as `conversation_id`, where training then gives fewer held-out rows away."""
     data = sample(settings)
-    rows = data.loaded[0].store.rows
-    share_prompts = len(np.unique(rows["prompt"])) < len(np.unique(rows["digest"]))
-    if (
-        "data.split_by" in settings
-        or "data.eval_path" in settings
-        or not (share_prompts or data.report.eval_overlap)
-    ):
-        return settings, data
     ids = [name for name in data.report.sources[0]["unused_columns"] if is_group_id(name)]
-    best, wanted = (settings, data), data.report.eval_rows
-    for split_by in ["prompt"] * share_prompts + ids[:1]:
-        with suppress(InputError):  # some rows may lack the column
-            tried = sample(settings | {"data.split_by": split_by})
-            overlap, least = tried.report.eval_overlap, best[1].report.eval_overlap
-            # With only a few large groups, too many rows would be held out.
-            if 0 < tried.report.eval_rows <= 2 * wanted + 2 and (overlap < least or not overlap):
-                best = settings | {"data.split_by": split_by}, tried
-                if not overlap:
-                    break
-    return best
+    if not (ids and data.report.eval_overlap) or settings.keys() & {"data.split_by", "data.eval_path"}:
+        return settings, data
+    with suppress(InputError):  # some rows may lack the column
+        tried = sample(by_id := settings | {"data.split_by": ids[0]})
+        # With only a few large groups, too many rows would be held out.
+        is_small = 0 < tried.report.eval_rows <= 2 * data.report.eval_rows + 2
+        if is_small and tried.report.eval_overlap < data.report.eval_overlap:
+            return by_id, tried
+    return settings, data
 
 
 def suggested_scores(data: PreparedData) -> list[str]:

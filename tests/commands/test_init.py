@@ -26,7 +26,7 @@ def test_the_printed_command_trains(tmp_path, tiny_model, capsys):
     words = shlex.split(printed.out)
     assert words == ["accelerate", "launch", "-m", "looptrain", "--config", "my run.toml"]
     config = load_config("my run.toml")
-    assert (config.data.eval_size, config.data.max_length, config.model.quantization) == (4, 256, "none")
+    assert (config.data.eval_size, config.data.max_length, config.model.quantization) == (4, "auto", "none")
     assert config.train.learning_rate == "auto"
     assert main([*words[4:], "--train.max_steps=2", "--log.trackers=[]", "--eval.samples=0"]) == 0
     assert (tmp_path / "runs/my run-2/final/adapter_config.json").exists()
@@ -45,26 +45,29 @@ def test_it_suggests_scores_that_fit_and_overwrites_nothing(tmp_path, tiny_model
     assert "--out" in capsys.readouterr().err and (tmp_path / "halves.toml").read_text() == edited
 
 
-def test_short_memory_quantizes_then_shortens_then_refuses(tmp_path, tiny_model, monkeypatch, capsys):
-    rows = [{"prompt": f"{n}?", "completion": "x" * 470} for n in range(12)]
+def test_short_memory_quantizes_then_refuses_with_a_remedy(tmp_path, tiny_model, monkeypatch, capsys):
+    rows = [{"prompt": f"{n}?", "completion": "x" * (10 + n % 2 * 460)} for n in range(12)]
     command = ["init", str(write_jsonl(tmp_path / "long.jsonl", rows)), "--model", str(tiny_model())]
     needed = []
     monkeypatch.setattr(
         "looptrain.autotune.memory_estimate.free_bytes", lambda _: 0
     )  # so it estimates the leanest
 
-    def fitted(out, available):
+    def fitted(out, available, *flags):
         def on_this_machine(*arguments):
             needed.append(estimate_memory(*arguments)["needed_bytes"])
             return {"needed_bytes": needed[-1], "available_bytes": available, "device": "cpu"}
 
         monkeypatch.setattr(init_settings, "estimate_memory", on_this_machine)
-        if main([*command, "--out", out]) == 0:
+        if main([*command, "--out", out, *flags]) == 0:
             return load_config(out).model.quantization, load_config(out).data.max_length
 
-    assert fitted("roomy.toml", 2**40) == ("none", 512)
-    assert fitted("tight.toml", needed[-1] - 1) == ("nf4", 512)
-    assert fitted("tighter.toml", needed[-1] - 1) == ("nf4", 256)
+    assert fitted("roomy.toml", 2**40) == ("none", "auto")
+    assert fitted("tight.toml", needed[-1] - 1) == ("nf4", "auto")
+    tighter = needed[-1] - 1
+    assert fitted("tighter.toml", tighter) is None
+    flags = capsys.readouterr().err.partition("long rows out with ")[2].rstrip(".\n").split()
+    assert fitted("tighter.toml", tighter, *flags) == ("nf4", int(flags[1]))
     assert fitted("none.toml", 1) is None and not (tmp_path / "none.toml").exists()
     assert "smaller --model" in capsys.readouterr().err
 
@@ -108,15 +111,21 @@ def test_the_flags_that_it_offers_write_the_config(tmp_path, tiny_model, capsys,
     assert exchanges(written("quiz.toml")[1]) == [expected]
 
 
-@pytest.mark.parametrize("answers", [1, 3])
-def test_it_writes_split_by_only_where_rows_share_prompts(tmp_path, tiny_model, answers):
-    write_jsonl(
-        tmp_path / "boats.jsonl",
-        [chat(f"Boat {n}?", f"Pier {k}.") for n in range(30) for k in range(answers)],
-    )
+def test_it_holds_out_whole_prompts_and_keeps_a_length_that_was_set(tmp_path, tiny_model):
+    rows = [chat(f"Boat {n}?", f"Pier {k}.") for n in range(30) for k in range(3)]
+    write_jsonl(tmp_path / "boats.jsonl", rows)
+    assert main(["init", "boats.jsonl", "--model", str(tiny_model()), "--data.max_length", "300"]) == 0
+    config, data = written("boats.toml")
+    assert config.data.max_length == 300 and len(data.eval) == 9 and not data.report.eval_overlap
+
+
+def test_it_splits_by_an_id_where_prompts_do_not_keep_a_chat_together(tmp_path, tiny_model):
+    turns = [[f"Boat {n} {what}" for what in ("q1", "a1", "q2", "a2")] for n in range(30)]
+    rows = [chat(*each[start:], conversation_id=n) for n, each in enumerate(turns) for start in (0, 2)]
+    write_jsonl(tmp_path / "boats.jsonl", rows)
     assert main(["init", "boats.jsonl", "--model", str(tiny_model())]) == 0
     config, data = written("boats.toml")
-    assert config.data.split_by == ("prompt" if answers > 1 else None) and not data.report.eval_overlap
+    assert config.data.split_by == "conversation_id" and not data.report.eval_overlap
 
 
 def test_it_reads_a_sample_and_says_so(tmp_path, tiny_model, monkeypatch, capsys):
