@@ -23,7 +23,9 @@ def data_settings(args: Namespace, other_words: list[str]) -> dict[str, Any]:
     )
     settings = parse_overrides(other_words[len(more_columns) :])
     for key in settings:
-        if not key.startswith("data.") or key.split(".")[1] in ("path", "sources"):
+        is_of_data = key.startswith("data.") and key.split(".")[1] not in ("path", "sources")
+        # With on_policy = 1, `init --method distill` takes rows that have no answers.
+        if not is_of_data and (args.command, key) != ("init", "method.on_policy"):
             raise InputError(
                 f"{args.command} does not take --{key}. It takes keys of [data], as in --data.encoding gbk."
             )

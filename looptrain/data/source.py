@@ -8,6 +8,7 @@ from pathlib import Path
 from looptrain.data.cache_key import cache_key, rendering_digest
 from looptrain.data.formats.columns.mappings import known_columns
 from looptrain.data.formats.converter import BAD_ANSWER, ClassLabels
+from looptrain.data.formats.transcripts import unless_rendered
 from looptrain.data.formats.transform import DROPPED_BY_TRANSFORM
 from looptrain.data.read.sources import Source, find_source
 from looptrain.data.render.renderer import RenderedRow, Renderer, RenderSettings
@@ -56,9 +57,10 @@ class SourceLoader:
     def _build(self, folder: Path, source: Source, records: SourceRecords) -> SourceSummary:
         """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
         config, renderer = source.config, Renderer(self._settings, source.config)
-        with closing(
-            render_all(renderer, with_progress(records, "Tokenizing", records.share_read), config.workers)
-        ) as rendered:
+        checked = with_progress(records, "Tokenizing", records.share_read)
+        if source.stored_format != 1:
+            checked = (unless_rendered(record, self._settings.pairs_are_chats) for record in checked)
+        with closing(render_all(renderer, checked, config.workers)) as rendered:
             rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
             counts = write_rows(folder, rows, self._stop_ids, config.dedupe)
         return SourceSummary(

@@ -9,24 +9,22 @@ from looptrain.data.formats.converter import BAD_ANSWER, ClassLabels, RowConvert
 from looptrain.data.formats.records import DroppedRecord, Record
 from looptrain.data.formats.squad import one_for_each_question
 from looptrain.data.formats.transform import as_one_row, transformed
-from looptrain.data.read.row import FileRows, Notice, Row, size_of
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.row import FileRows, Row, size_of
 from looptrain.data.read.sources import Source, SourceFiles
 from looptrain.data.store.counts import NoticeCounts, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import UserFunction
 
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 20_000, 4_000_000
-_VERDICTS = Notice(
-    "label",
-    "every label is true or false, so it is read as a verdict on the answer. "
-    'If it is a class, add label = "" to data.columns, and no row is dropped for it.',
-)
 
 
 class SourceRecords:
     """Iterate over it once. Its attributes then tell how the source was read.
 
     With `verdicts`, a false `label` drops its row, and a label that is no verdict raises ClassLabels.
+    Rows are dropped only where the column was named for that, since 0 and 1 may be classes too.
     """
 
     def __init__(
@@ -44,7 +42,7 @@ class SourceRecords:
     def __iter__(self) -> Iterator[Record]:
         for notice in self._files.notices:
             count_notice(self.notices, notice)
-        has_dropped = False
+        dropped_at = ""  # the place of the first row that its label dropped
         for open_file in self._files.openers:
             self._file, self._rows_before_file = open_file(), self._rows
             rows = self._rows_of(self._file)
@@ -56,15 +54,22 @@ class SourceRecords:
                 self._source.stored_format,
             )
             for record in self._described(self._file, records):
-                has_dropped |= isinstance(record, DroppedRecord) and record.reason == BAD_ANSWER
+                if isinstance(record, DroppedRecord) and record.reason == BAD_ANSWER:
+                    dropped_at = dropped_at or record.place
                 yield record
             if self._has_enough():
-                if has_dropped and records.converter and "label" not in self._source.config.columns:
+                if dropped_at and records.converter and "label" not in self._source.config.columns:
                     self._check_remaining_labels(rows, records.converter)
                 break
             self._files_done += 1
-        if has_dropped and "label" not in self._source.config.columns:
-            count_notice(self.notices, _VERDICTS)
+        column = self.columns.get("label", "label")
+        is_named = "label" in self._source.config.columns or normalized(column) == "kto_tag"
+        if dropped_at and not is_named and self._source.stored_format != 1:
+            raise InputError(
+                f"{dropped_at}: {excerpt(column)} is false or 0, which may mark a bad answer or be a class. "
+                f"To leave such rows out, add label = {excerpt(column)} to data.columns. "
+                'To train them all, add label = "".'
+            )
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """In place of the records: the numbered rows that they are made from, after any transform."""

@@ -4,9 +4,11 @@ known_formats.py names the formats, such as ShareGPT, and messages/ reads their 
 """
 
 import os
+import re
 from contextlib import suppress
 from typing import Any
 
+from looptrain.data.formats.columns.options import as_lettered_lines
 from looptrain.data.formats.messages.content import ANSWER_AS_JSON, OBJECT_AS_JSON
 from looptrain.data.formats.messages.template_inputs import read_documents, read_template_kwargs
 from looptrain.data.formats.messages.tools import read_calls, read_tools
@@ -49,6 +51,8 @@ def pair(fields: Fields) -> Record:
     if isinstance(prompt, dict) and "messages" in prompt:  # as in OpenAI's preference rows
         fields, prompt = fields | {"tools": prompt.get("tools")}, prompt["messages"]
     context = _context_text(fields.get("context"), changes)
+    if "options" in fields:
+        context = "\n\n".join(filter(None, (context, as_lettered_lines(fields["options"]))))
     prompt_is_text = not holds_messages(prompt)
     if prompt_is_text:
         asked = [{"role": "user", "content": "\n\n".join(filter(None, (_prompt_text(prompt), context)))}]
@@ -97,6 +101,32 @@ def preference(fields: Fields) -> Record:
     )
     segments = [(shared[:start], False), (as_text(chosen)[start:], True)]
     return TextRecord(segments, changes={guessed} if start else set())
+
+
+def by_winner(fields: Fields, columns: dict[str, str]) -> Fields | None:
+    """The fields with two answers as `chosen` and `rejected`, or None for a tie.
+
+    A number must end the name of an answer's column, since 1 could otherwise mean either answer.
+    """
+    winner = as_text(fields["winner"]).strip().lower().removesuffix(".0")
+    if re.match(r"(tie|draw|equal|both|neither|same)(?![a-z])", winner):
+        return None
+    names = {side: columns[side].lower() for side in ("answer_a", "answer_b")}
+    keys = {side: _last_key(name) or side[-1] for side, name in names.items()}
+    for matches in (lambda side: winner == names[side]), (lambda side: _last_key(winner) == keys[side]):
+        if len(won := list(filter(matches, names))) == 1:
+            [lost] = names.keys() - won
+            return fields | {"chosen": fields[won[0]], "rejected": fields[lost]}
+    first, second = (excerpt(columns[side]) for side in names)
+    raise RowError(
+        f'its winner is {excerpt(fields["winner"])}. Write {first}, {second} or "tie", by data.transform'
+    )
+
+
+def _last_key(text: str) -> str | None:
+    """The letter or digit that a text is or ends in, as in `model_a` and `response1`."""
+    found = re.search(r"(?:^|[\s_.])([ab])$|(?:^|[a-z\s_.])(\d)$", text)
+    return found and (found[1] or found[2])
 
 
 def _template_inputs(fields: Fields) -> dict[str, Any]:

@@ -6,15 +6,18 @@ from functools import lru_cache
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
-from looptrain.data.formats.chats import Fields
+from looptrain.data.formats.chats import Fields, by_winner
 from looptrain.data.formats.columns.mappings import ColumnMapping
+from looptrain.data.formats.columns.options import letter_of
 from looptrain.data.formats.columns.paths import ABSENT, lookup, root_of
 from looptrain.data.formats.columns.templates import ColumnTemplate
 from looptrain.data.formats.messages.content import media_error, read_system
-from looptrain.data.formats.messages.tools import with_call_ids
+from looptrain.data.formats.messages.tools import with_call_ids, without_result_tags
+from looptrain.data.formats.messages.turns import PARTIAL_WEIGHT
 from looptrain.data.formats.openassistant import TreeRecord
 from looptrain.data.formats.records import ChatRecord, DroppedRecord, ErrorRecord, PassageRecord, Record
 from looptrain.data.formats.row_kinds import as_labelled, as_pair, as_prompt
+from looptrain.data.formats.transcripts import with_turns
 from looptrain.data.read.cells import BrokenCell, as_bool, as_text, excerpt, is_blank, is_missing
 from looptrain.data.read.known_columns import normalized
 from looptrain.data.read.row import LeftOut, Passage, Row, RowError
@@ -43,7 +46,10 @@ def names_its_classes(sample: list[dict[str, Any]]) -> bool:
 
 
 class RowConverter:
-    """Converts rows by one mapping. With `verdicts`, a row whose `label` is false is dropped."""
+    """Converts rows by one mapping. With `verdicts`, a row whose `label` is false is dropped.
+
+    `is_format_1` gives the records that a run of that stored format was begun on.
+    """
 
     def __init__(
         self,
@@ -54,7 +60,7 @@ class RowConverter:
         kind: RowKind = "answers",
         is_format_1: bool = False,
     ) -> None:
-        self._kind, self._is_format_1 = kind, is_format_1
+        self._kind, self._is_format_1, self._first_number = kind, is_format_1, mapping.first_number
         self._format, self._templates = mapping.format, mapping.templates
         self._system_setting = settings.system
         self._split_by = None if settings.split_by == "prompt" else settings.split_by
@@ -76,12 +82,19 @@ class RowConverter:
         changes = set(row.changes)
         try:
             record = self._convert(row.value, changes)
+            if PARTIAL_WEIGHT in record.changes and not self._is_format_1:
+                raise RowError("a turn's weight is neither 0 nor 1, and no other is trained. Write 0 or 1")
             group = self._split_group(row.value) or record.split_group
         except RowError as error:
             return unconverted(number, row._replace(value=error))
         return replace(
             record, number=number, place=row.place, changes=record.changes | changes, split_group=group
         )
+
+    def columns_read(self, row: dict[str, Any]) -> set[str]:
+        """The row's columns that make its record."""
+        paths = [*self._columns_for(tuple(row)).values(), *self._template_paths]
+        return {root[0] for path in paths if (root := root_of(path, row))}
 
     def check_label(self, row: dict[str, Any]) -> None:
         """Raise ClassLabels if the row's label shows that the column holds no verdicts."""
@@ -108,15 +121,17 @@ class RowConverter:
             if (value := row[column] if column in row else lookup(row, column)) is not ABSENT:
                 fields[field] = value
         for field, template in self._templates.items():
-            fields[field] = template.fill(row, changes)
+            fields[field] = template.fill(row, changes, escapes_json=not self._is_format_1)
         for field in self._format.required:
             if is_missing(fields.get(field)):
                 column, name = excerpt(self._columns[field]), self._format.name
                 raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
         for field in ("images", "audio", "video"):
             if field in fields and not is_blank(fields[field]):
-                raise media_error(field)
-        return fields
+                raise media_error(field, f'To train without, add {field} = "" to data.columns')
+        if self._first_number is not None:
+            fields["completion"] = letter_of(fields["completion"], fields.get("options"), self._first_number)
+        return fields if self._is_format_1 else with_turns(fields)
 
     def _convert(self, row: dict[str, Any], changes: set[str]) -> Record:
         self.check_label(row)
@@ -126,7 +141,12 @@ class RowConverter:
                 return DroppedRecord(_why_broken(cell))
             if isinstance(cell, str) and cell[:1] == "#" and _SPREADSHEET_ERROR.fullmatch(cell):
                 changes.add("a cell reads as a spreadsheet's error, such as #N/A, and was kept as text")
+        if "answer_a" in fields:
+            if not (ranked := by_winner(fields, self._columns)):
+                return DroppedRecord("neither answer is the winner")
+            fields = ranked
         record, kind, name = self._with_system(fields, row, changes), self._kind, self._format.name
+        name = "preference" if name == "comparison" else name
         if kind == "labelled" and name not in ("preference", "tokenized"):
             return as_labelled(record, fields.get("label"))
         if "label" in fields and as_bool(fields["label"]) is False:
@@ -140,7 +160,8 @@ class RowConverter:
     def _with_system(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
         record = self._format.to_record(fields)
         if isinstance(record, ChatRecord):
-            messages, own_system = with_call_ids(record.messages), fields.get("system")
+            messages = record.messages if self._is_format_1 else without_result_tags(record.messages)
+            messages, own_system = with_call_ids(messages), fields.get("system")
             if messages and messages[0]["role"] == "system":
                 messages, own_system = messages[1:], messages[0]["content"]
             if not messages:

@@ -64,13 +64,29 @@ _PAIR_EXTRAS = CHAT_EXTRAS | {
     "history": ("history",),
     "context": ("input", "context", "passage", "article", "choices"),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "options": (),  # found by their values: see columns/detect.py
 }
+_PREFERENCE_EXTRAS = _PAIR_EXTRAS | {"prompt": ("instruction", *PROMPTS, "conversations")}
+_SIDES = ("response", "answer", "completion", "output", "reply", "text")
+_BETTER = ("chosen", "preferred", "accepted", "better", "good", "winning")
+_WORSE = ("rejected", "dispreferred", "non_preferred", "worse", "bad", "losing")
+LAST_RESORT = 7  # the priority of names that count only where no other format fits
+_PREFERENCE_NOTICE = (
+    "these are preference rows. Only the chosen answers are trained. "
+    'To learn from the rejected ones too, set method.name = "dpo".'
+)
 _RESPONSES_SYSTEM = {"system": (*CHAT_EXTRAS["system"], "instructions")}  # as OpenAI's Responses API has it
 _TREES_NOTICE = "messages were rebuilt into threads. Each thread is a row, and each answer is trained once."
 
 
 def _holds_a_chat(fields: Fields, _columns: dict[str, str]) -> bool:
     return is_chat(fields["messages"])
+
+
+def _side_names(*words: str) -> tuple[str, ...]:
+    """Such as `chosen_response`, `response_chosen` and `response1`."""
+    forms = ("{word}_{side}", "{side}_{word}", "{side}{word}")
+    return tuple(form.format(word=word, side=side) for word in words for side in _SIDES for form in forms)
 
 
 FORMATS = (
@@ -105,9 +121,8 @@ FORMATS = (
         1,
         preference,
         {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")},
-        _PAIR_EXTRAS | {"prompt": ("instruction", *PROMPTS, "conversations")},
-        notice="these are preference rows. Only the chosen answers are trained. "
-        'To learn from the rejected ones too, set method.name = "dpo".',
+        _PREFERENCE_EXTRAS,
+        notice=_PREFERENCE_NOTICE,
     ),
     Format(
         "squad",
@@ -151,6 +166,29 @@ FORMATS = (
         fits=_holds_a_chat,
     ),
     Format("turns", 6, chat, {"messages": ("turns", "dialogue")}, CHAT_EXTRAS, fits=_holds_a_chat),
+    Format(
+        "preference",
+        LAST_RESORT,
+        preference,
+        {
+            "chosen": (*_BETTER, *_side_names(*_BETTER), "response_j"),
+            "rejected": (*_WORSE, *_side_names(*_WORSE), "response_k"),
+        },
+        _PREFERENCE_EXTRAS,
+        notice=_PREFERENCE_NOTICE,
+    ),
+    *(
+        Format(
+            "comparison",
+            LAST_RESORT,
+            preference,
+            {"prompt": ("instruction", *PROMPTS), "winner": ("winner",)}
+            | {"answer_a": _side_names(first), "answer_b": _side_names(second)},
+            _PAIR_EXTRAS,
+            notice=_PREFERENCE_NOTICE,
+        )
+        for first, second in ("ab", "01", "12")
+    ),
 )
 ALIASES = {
     "dolly": "alpaca",

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import tomllib
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +18,7 @@ ASK, ANSWER = say("user", "Hi?"), say("assistant", "Yes.")
 SAME = [
     {"prompt": "Hi?", "completion": "Yes."},
     {"Q": "Hi?", "A": "Yes.", "label": 3},
-    {"instruction": "Hi?", "input": "", "output": "Yes.", "text": "a rendering of the others"},
+    {"instruction": "Hi?", "input": "", "output": "Yes.", "text": "### Task: Hi? ### Reply: Yes."},
     {"INSTRUCTION": "Hi?", "RESPONSE": "Yes."},
     {"input": "Hi?", "output": "Yes."},
     {"context": "Hi?", "response": "Yes."},
@@ -101,14 +100,16 @@ def test_a_turn_can_be_switched_off(prepare, switch):
 
 
 def test_only_good_answers_are_trained_with_a_notice(prepare):
-    data = prepare([{"prompt": "a", "completion": text, "label": text == "good"} for text in ("good", "bad")])
+    data = prepare(
+        [{"prompt": "a", "completion": text, "kto_tag": text == "good"} for text in ("good", "bad")]
+    )
     assert (targets(data), data.report.dropped) == ([f"good{END}"], {"labelled as a bad answer": 1})
     data = prepare([{"chosen": "The sky is blue.", "rejected": "The sky is brown."}], template=None)
     assert targets(data) == [f" blue.{END}"] and "Only the chosen" in data.report.warnings[0]
 
 
 def test_the_system_prompt_can_follow_a_column(prepare):
-    rows = [{"instruction": "i", "output": "o", "Category": name} for name in ("law", "art")]
+    rows = [{"instruction": f"On {name}?", "output": "o", "Category": name} for name in ("law", "art")]
 
     def systems(setting):
         return [text.split("\n")[1].removesuffix(END) for text in texts(prepare(rows, system=setting))]
@@ -212,18 +213,16 @@ def test_what_cannot_be_trained_is_refused_by_name(prepare, row, message):
     [
         {"problem": "Hi?", "solution": "Yes.", "answer": "1"},
         {"instruction": "Hi?", "question": "Why?", "answer": "Yes."},
-        {"prompt": "Hi?", "completion": "Yes.", "messages": [ASK, ANSWER]},
+        {"prompt": "Hi?", "completion": "No.", "messages": [ASK, ANSWER]},
         {"text": "Hi?", "label": "Yes."},
         {"Frage": "Hi?", "Antwort": "Yes."},
     ],
 )
-def test_unclear_columns_are_listed_with_lines_that_work(prepare, row):
+def test_unclear_columns_are_listed_with_the_shape_of_the_line(prepare, row):
     with pytest.raises(InputError) as caught:
         prepare([row])
     assert all(f'"{name}": ' in str(caught.value) for name in row) and '"Hi?"' in str(caught.value)
-    lines = re.findall("columns = .*", str(caught.value))
-    assert any(f"Yes.{END}" in targets(prepare([row], **tomllib.loads(line))) for line in lines[::-1])
-    assert all(len(prepare([row], **tomllib.loads(line)).train) == 1 for line in lines)
+    assert 'columns = { prompt = "INPUT", completion = "ANSWER" }' in str(caught.value)
 
 
 def test_a_named_format_or_column_must_exist(prepare):

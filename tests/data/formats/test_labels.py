@@ -1,9 +1,10 @@
-"""A `label` column drops rows only where the whole source shows that it is a verdict."""
+"""A `label` column drops rows only where the settings say that it marks bad answers."""
 
 import json
 
 import pytest
 
+from looptrain.errors import InputError
 from tests.data.bench import exchanges
 
 
@@ -23,10 +24,15 @@ def test_the_third_value_may_be_in_a_later_file(prepare):
     assert len(prepare(prepare.file("parts/2.jsonl", rows([2])).parent, limit=2).train) == 2
 
 
-def test_a_verdict_drops_its_false_rows_and_names_the_line_that_keeps_them(prepare):
-    data = prepare(rows([True, False, "true", 0]))
-    assert exchanges(data) == [("Q0", "A0"), ("Q2", "A2")] and 'label = ""' in data.report.warnings[0]
-    assert len(prepare(rows([True, False, "true", 0]), columns={"label": ""}).train) == 4
+@pytest.mark.parametrize("labels", [[True, False, "true", 0], [1, 0, 1, 0]])
+def test_two_classes_stop_the_run_with_a_line_for_each_meaning(prepare, as_format_1, labels):
+    with pytest.raises(InputError, match='line 2: "label" is false or 0.*label = "label".*label = ""'):
+        prepare(rows(labels))
+    good = [("Q0", "A0"), ("Q2", "A2")]
+    assert exchanges(prepare(rows(labels), columns={"label": "label"})) == good
+    assert len(prepare(rows(labels), columns={"label": ""}).train) == 4
+    as_format_1()
+    assert exchanges(prepare(rows(labels))) == good
 
 
 def test_a_small_file_for_evaluation_follows_the_training_file(prepare):
@@ -41,4 +47,5 @@ def test_labels_that_have_names_are_classes(prepare):
 
 def test_a_fault_past_the_limit_does_not_stop_the_search_for_a_third_value(prepare):
     cut_short = prepare.file("cut.json", json.dumps(rows([0, 1] * 200))[:-30])
-    assert len(prepare(cut_short, limit=10).train) == 5
+    with pytest.raises(InputError, match="may mark a bad answer"):
+        prepare(cut_short, limit=10)

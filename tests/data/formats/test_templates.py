@@ -138,3 +138,24 @@ def test_a_source_can_turn_a_shared_template_off(prepare):
     )
     data = prepare(sources=[{"path": str(words)}, {"path": str(pairs), "prompt": ""}], prompt="{word}?")
     assert [prompt for prompt, _ in exchanges(data)] == ["reef?", "Loop?"]
+
+
+@pytest.mark.parametrize("fence", ["", "Here:\n```json\n"])
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [("3", 3), ("007", "007"), ("", None), (["a"], ["a"]), ('a "b"', 'a "b"'), ("NaN", "NaN")],
+)
+def test_values_inside_a_json_answer_are_escaped(prepare, fence, cell, value):
+    row = {"order": "One.", "item": '3" hook\\\né', "qty": cell}
+    template = fence + '{"item": "a \\"{item}", "qty": {qty}}'
+    [(_, answer)] = exchanges(prepare([row], prompt="{order}", completion=template))
+    assert json.loads(answer.removeprefix(fence)) == {"item": f'a "{row["item"]}', "qty": value}
+
+
+def test_other_answers_and_runs_of_format_1_get_values_as_they_are(prepare, as_format_1):
+    rows = [{"order": "One.", "item": '3" hook'}]
+    assert exchanges(prepare(rows, prompt="{order}", completion='"{item}" [{item}]')) == [
+        ("One.", '"3" hook" [3" hook]')
+    ]
+    as_format_1()
+    assert exchanges(prepare(rows, prompt="{order}", completion='["{item}"]')) == [("One.", '["3" hook"]')]

@@ -1,4 +1,4 @@
-"""Which column holds what: dotted paths, templates, detection, and the lines that are offered in a doubt.
+"""Which column holds what: dotted paths, templates, detection, and the rule for columns that are left out.
 
-Takes a file's first rows and the `[data]` settings. Gives a ColumnMapping, or the settings to choose from.
+Takes a file's first rows and the `[data]` settings. Gives a ColumnMapping, or a message that asks for one.
 """

@@ -17,7 +17,7 @@ from looptrain.data.read.known_columns import KnownColumns, normalized
 from looptrain.data.read.row import Row
 from looptrain.errors import InputError
 
-_MAX_MAPPINGS = 6  # for one format; more would not help in an error message
+_MAX_MAPPINGS = 6  # for one format; two already show that the columns are ambiguous
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class ColumnMapping:
     format: Format
     columns: dict[str, str]  # a name or a dotted path; "" turns a field off
     templates: dict[str, ColumnTemplate] = field(default_factory=dict)
+    first_number: int | None = None  # 0 or 1, where the answers are numbers that count the options
 
 
 class Sample:
@@ -37,8 +38,11 @@ class Sample:
         self.values: list[dict[str, Any]] = [row.value for row in rows]
         self.names = list(Counter(map(tuple, self.values)).most_common(1)[0][0])  # of the usual row
         self.usual = next(row for row in rows if list(row.value) == self.names)
-        self.filled = [n for n in self.names if any(not is_blank(value.get(n)) for value in self.values)]
-        self.options = find_options(self.usual.value)
+        # Each column with its first value, since a table's first row may have some blank.
+        cells = ((name, (row.get(name) for row in self.values)) for name in self.names)
+        self.example = {name: next((c for c in column if not is_blank(c)), "") for name, column in cells}
+        self.filled = [name for name, cell in self.example.items() if not is_blank(cell)]
+        self.options = find_options(self.example)
 
     def at(self, path: str) -> list[Any]:
         """The values at a path, from the rows that have one."""
@@ -88,9 +92,8 @@ def _allowed_formats(settings: SourceSettings) -> list[Format]:
 def check_settings(settings: SourceSettings) -> None:
     """Refuse a format that does not exist, and fields that no format has together."""
     if not (named := _named_formats(settings.format)):
-        raise InputError(
-            f"There is no format {settings.format}. Choose from: {', '.join(f.name for f in FORMATS)}."
-        )
+        names = ", ".join(dict.fromkeys(form.name for form in FORMATS))
+        raise InputError(f"There is no format {settings.format}. Choose from: {names}.")
     if _allowed_formats(settings):
         return
     fields = ", ".join(dict.fromkeys(field for form in named for field in form.fields))

@@ -1,15 +1,15 @@
-"""Recognising the options of a multiple-choice row."""
+"""Recognising the options of a multiple-choice row, and giving them letters."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from looptrain.data.formats.columns.paths import ABSENT, lookup
-from looptrain.data.read.cells import as_text, is_blank, is_flat, parsed_if_json
+from looptrain.data.read.cells import as_text, excerpt, is_blank, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.row import RowError
 
 # A, option_a, opa, choice 1, ending0, answer_b
 _OPTION = re.compile(
@@ -25,57 +25,74 @@ class Options:
     """Where a file keeps its options."""
 
     columns: list[str]
-    paths: dict[str, str]  # the path of each option by its letter or number; "" stands for a list of them
+    paths: list[str]  # of each option, or of a list of them
+
+    @property
+    def list_column(self) -> str:
+        """The column that lists them, or "" if each has its own."""
+        return self.columns[0] if len(self.columns) == 1 else ""
 
     def texts(self, row: dict[str, Any]) -> list[str]:
-        values = [parsed_if_json(lookup(row, path)) for path in self.paths.values()]
+        values = [parsed_if_json(lookup(row, path)) for path in self.paths]
         items = [item for value in values for item in (value if isinstance(value, list) else [value])]
         return [as_text(item).strip() for item in items if item is not ABSENT and not is_blank(item)]
 
-    def picks_one(self, answer: Any, row: dict[str, Any]) -> bool:
-        """Whether an answer is the letter, the number or the text of an option."""
-        text = as_text(answer).strip()
-        return bool(_KEY.fullmatch(text)) or text in self.texts(row)
-
     def names_one(self, answer: Any, row: dict[str, Any]) -> bool:
-        """The same, or a short answer that names one, as `Option 2` and `The answer is B.` do."""
-        text = as_text(answer)
-        return self.picks_one(answer, row) or bool(_NAMED_KEY.search(text if len(text) < 60 else text[-20:]))
+        """Whether an answer is an option's letter, number or text, or says `The answer is B.` or the like."""
+        text = as_text(answer).strip()
+        is_key = _KEY.fullmatch(text) or _NAMED_KEY.search(text if len(text) < 60 else text[-20:])
+        return bool(is_key) or text in self.texts(row)
 
-    def as_template(self, answers: Sequence[Any]) -> str:
-        """The options, one a line, labelled in the way that the answers refer to them."""
-        keys = (_KEY.fullmatch(as_text(answer).strip()) for answer in answers)
-        labels, given = list(self.paths), {key[1].upper() for key in keys if key}
-        if "" in self.paths:
-            # Numbers that do not include 0 could count from 0 or from 1.
-            first = ":A" if any(map(str.isalpha, given)) else ":0" if "0" in given else ""
-            return f"{{{self.paths['']}{first}}}"
-        if given and not given <= set(labels):
-            count = len(labels)
-            numberings = (
-                list(ascii_uppercase[:count]),
-                *(list(map(str, range(n, n + count))) for n in (0, 1)),
-            )
-            fitting = [numbering for numbering in numberings if given <= set(numbering)]
-            labels = fitting[0] if len(fitting) == 1 else [""] * count  # a wrong number is worse than none
-        lines = zip(labels, self.paths.values(), strict=True)
-        return "\n".join(f"{label}. {{{path}}}" if label else f"{{{path}}}" for label, path in lines)
+
+def labelled(cell: Any) -> dict[str, str]:
+    """The options in a cell, by their own labels or else by letters."""
+    value = [] if is_blank(cell) else parsed_if_json(cell)
+    if isinstance(value, dict) and (keys := _numbered(list(value))):
+        return {label: as_text(value[key]) for label, key in keys.items()}
+    texts = next((found for key in ("text", "value") if (found := lookup(value, key)) is not ABSENT), value)
+    labels = own if isinstance(own := lookup(value, "label"), list) else list(ascii_uppercase)
+    if not isinstance(texts, list) or len(texts) > len(labels):
+        raise RowError(f"its options are {excerpt(cell)}. Write them as a list of at most 26")
+    return dict(zip(map(as_text, labels), map(as_text, texts), strict=False))
+
+
+def as_lettered_lines(cell: Any) -> str:
+    options = labelled(cell)
+    if all(re.match(rf"\(?{re.escape(label)}[.):]", text) for label, text in options.items()):
+        return "\n".join(options.values())
+    return "\n".join(f"{label}. {text}" for label, text in options.items())
+
+
+def position(answer: Any) -> int | None:
+    """The number that an answer is, if it may count options."""
+    found = re.fullmatch(r"(\d\d?)(\.0)?", as_text(answer).strip())
+    return int(found[1]) if found else None
+
+
+def letter_of(answer: Any, cell: Any, first_number: int) -> str:
+    """The label of the option that a number picks."""
+    labels, number = list(labelled(cell)), position(answer)
+    if number is not None and 0 <= number - first_number < len(labels):
+        return labels[number - first_number]
+    if is_blank(answer) or not labels:
+        return as_text(answer)
+    raise RowError(f"its answer is {excerpt(answer)}, and its options count from {first_number}. Correct it")
 
 
 def find_options(row: dict[str, Any]) -> Options | None:
     """The options of a row: a column for each, or one column that lists them."""
     if paths := _numbered(list(row)):
-        return Options(list(paths.values()), paths)
+        return Options(list(paths.values()), list(paths.values()))
     for name, cell in row.items():
         is_list = normalized(name) in _LISTS or (normalized(name) == "answers" and "label" in row)
         if not is_list or is_blank(cell):
             continue
         value = parsed_if_json(cell)
         if isinstance(value, dict) and (paths := _numbered(list(value))):
-            return Options([name], {label: f"{name}.{key}" for label, key in paths.items()})
+            return Options([name], [f"{name}.{key}" for key in paths.values()])
         for path in name, f"{name}.text", f"{name}.value":
             if (listed := lookup(row, path)) is not ABSENT and is_flat(parsed_if_json(listed)):
-                return Options([name], {"": path})
+                return Options([name], [path])
     return None
 
 

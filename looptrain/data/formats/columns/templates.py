@@ -1,7 +1,9 @@
 """Templates over a row's columns: `data.prompt`, `data.completion` and `data.system`."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -57,6 +59,7 @@ class ColumnTemplate:
                 done = found.end()
         self._pieces.append(text[done:])
         self.paths = list(dict.fromkeys(p.path for p in self._pieces if isinstance(p, Placeholder)))
+        self._in_json = _places_in_json(self._pieces) if field == "completion" else {}
 
     def _is_column(self, name: str, sample: Sequence[Columns]) -> bool:
         if _NAME.fullmatch(name) or (name == name.strip() and _is_in(name, sample)):
@@ -67,7 +70,7 @@ class ColumnTemplate:
         roots = (parsed_if_json(row[root[0]]) for row in sample if (root := root_of(name, row)))
         return self.field != "system" or any(isinstance(value, dict | list) for value in roots)
 
-    def fill(self, row: Columns, changes: set[str]) -> str:
+    def fill(self, row: Columns, changes: set[str], escapes_json: bool = True) -> str:
         """The text for a row. It is empty if all the values are, so that such a row counts as empty."""
         values = {p: self._value(row, p, changes) for p in self._pieces if isinstance(p, Placeholder)}
         blank = [not value.strip() for value in values.values()]
@@ -75,7 +78,10 @@ class ColumnTemplate:
             return ""
         if self.field == "completion" and any(blank):
             changes.add("a column that data.completion names is empty")
-        return "".join(values[p] if isinstance(p, Placeholder) else p for p in self._pieces)
+        texts = [values[p] if isinstance(p, Placeholder) else p for p in self._pieces]
+        for at, (path, is_quoted) in self._in_json.items() if escapes_json else ():
+            texts[at] = _json(texts[at])[1:-1] if is_quoted else _as_json_value(lookup(row, path))
+        return "".join(texts)
 
     def _value(self, row: Columns, placeholder: Placeholder, changes: set[str]) -> str:
         """A value as text. A list is one item a line."""
@@ -145,6 +151,37 @@ class ColumnTemplate:
             raise InputError(
                 f'{key} has {{{{", which would be trained as it stands. Write JSON with single braces.'
             )
+
+
+def _places_in_json(pieces: list[str | Placeholder]) -> dict[int, tuple[str, bool]]:
+    """The placeholders that stand inside JSON, by position: each one's path, and whether it is in quotes."""
+    texts = ["1" if isinstance(piece, Placeholder) else piece for piece in pieces]
+    outline, places, end = "".join(texts), {}, 0
+    # JSON is known by an opening with a string after it, since [{n}] may be a citation.
+    for opening in re.finditer(r'[\[{][\s\[{]*"', outline):
+        if (start := opening.start()) < end:
+            continue
+        with suppress(ValueError):
+            end = json.JSONDecoder().raw_decode(outline, start)[1]
+            for at, piece in enumerate(pieces):
+                if isinstance(piece, Placeholder) and start < (offset := len("".join(texts[:at]))) < end:
+                    places[at] = piece.path, re.sub(r"\\.", "", outline[start:offset]).count('"') % 2 == 1
+    return places
+
+
+def _as_json_value(value: Any) -> str:
+    """A cell as a JSON value. A table's numbers are text, so text that is valid JSON stays as it is."""
+    if is_blank(value) and not isinstance(value, dict | list):
+        return "null"
+    text = as_text(parsed_if_json(value) if as_text(value).startswith(("['", "{'", "[{'")) else value)
+    with suppress(ValueError, RecursionError):
+        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+        return text
+    return _json(text)
+
+
+def _json(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def as_lines(value: Any) -> str:

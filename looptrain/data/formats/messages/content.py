@@ -32,8 +32,8 @@ class Content:
     results: list[Message] = field(default_factory=list)  # each as a message of the role `tool`
 
 
-def media_error(kind: str) -> RowError:
-    return RowError(f"it holds media ({excerpt(kind)}), and only text can be trained. Remove the row")
+def media_error(kind: str, remedy: str = "Remove the row") -> RowError:
+    return RowError(f"it holds media ({excerpt(kind)}), and only text can be trained. {remedy}")
 
 
 def read_content(value: Any, role: str, changes: set[str]) -> Content:

@@ -1,5 +1,6 @@
 """Tool schemas and tool calls, converted to OpenAI's form."""
 
+import re
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -11,6 +12,7 @@ from looptrain.data.read.row import RowError
 # Where Anthropic, Bedrock and Gemini keep what OpenAI calls `parameters`.
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _GEMINI_TYPES = ("OBJECT", "STRING", "NUMBER", "INTEGER", "BOOLEAN", "ARRAY", "NULL")
+_TAGGED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
@@ -81,6 +83,19 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
             {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
         )
     return calls
+
+
+def without_result_tags(messages: list[Message]) -> list[Message]:
+    """Take tool results out of the tags that Hermes' data has, since the template adds its own."""
+    plain = []
+    for message in messages:
+        is_tagged = message["role"] == "tool" and message["content"].rstrip().endswith("</tool_response>")
+        if is_tagged and not _TAGGED_RESULT.sub("", message["content"]).strip():
+            results = _TAGGED_RESULT.findall(message["content"])
+            plain += [message | {"content": result.strip()} for result in results]
+        else:
+            plain.append(message)
+    return plain
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

@@ -66,6 +66,8 @@ _MESSAGES_AS_TEXT = re.compile(
     re.DOTALL,
 )
 
+PARTIAL_WEIGHT = "a turn's weight other than 0 or 1 was taken as 1"
+
 # How a converted item belongs to the answer beside it.
 _OWN_MESSAGE, _JOINS_PREVIOUS, _OPENS_NEXT = range(3)
 
@@ -230,7 +232,7 @@ def _exchange(item: dict[str, Any], changes: set[str]) -> list[Message]:
     if len(asking) > 1 or len(answering) > 1:
         keys = asking if len(asking) > 1 else answering
         raise RowError(f"{' and '.join(keys)} could each be one side of it. Keep one, with data.transform")
-    sides = [("system", "system")] * (not is_blank(item.get("system")))
+    sides = [] if is_blank(item.get("system")) else [("system", "system")]
     sides += [("user", key) for key in (*asking, *context)]
     messages = [m for role, key in sides for m in _messages({"role": role, "content": item[key]}, changes)]
     if asking and context:
@@ -259,5 +261,5 @@ def _train_flag(item: dict[str, Any], changes: set[str]) -> Message:
     if flag is None and not (isinstance(value, int | float) and value >= 0):
         raise RowError(f"its weight or train flag is {excerpt(value)}. Write 0 or 1")
     if flag is None and value:
-        changes.add("a turn's weight other than 0 or 1 was taken as 1")
+        changes.add(PARTIAL_WEIGHT)
     return {"train": bool(value) if flag is None else flag}

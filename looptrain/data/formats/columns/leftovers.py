@@ -1,0 +1,172 @@
+"""The rule that a column which may be the input or the answer is never left out by a guess.
+
+A column's name and its values decide. Ids, scores, tags and copies of what is trained are left out freely.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from looptrain.config.schema import RowKind, SourceSettings
+from looptrain.data.formats.columns.mappings import ColumnMapping, Sample
+from looptrain.data.formats.known_formats import ANSWERS, PROMPTS
+from looptrain.data.read.cells import as_text, excerpt, is_blank
+from looptrain.data.read.known_columns import ROLE_KEYS
+
+# A column is known by the last word of its name, in the singular: `answer_id` is an id.
+_LINKS = {"url", "uri", "link", "path", "file", "filename"}
+_ORIGINS = _LINKS | {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split"}
+_ORIGINS |= {"time", "timestamp", "date", "year", "at", "created", "added", "update", "updated", "version"}
+_ORIGINS |= {"source", "origin", "dataset", "subset", "license", "author", "lang", "language"}
+_ORIGINS |= {"meta", "metadata", "info", "title", "count", "length", "len", "size", "token", "page", "html"}
+# These describe a complete row. Beside plain text, they may be the classes to learn.
+_TAGS = {"category", "categorie", "topic", "subject", "domain", "type", "tag", "keyword", "name", "model"}
+_TAGS |= {"note", "section", "country", "score", "rating", "label"}
+_INPUTS = {*PROMPTS, "instruction", "input", "message", "msg", "text", "content", "body", "sentence", "code"}
+_INPUTS |= {"context", "ctx", "passage", "article", "paragraph", "story", "document", "premise", "hypothesi"}
+_INPUTS |= {"background", "evidence", "table", "schema", "definition", "dialogue", "transcript", "option"}
+_INPUTS -= {"user", "human"}  # left over, these are people's names
+_ANSWERS = {*ANSWERS, "label", "summary", "translation", "sentiment", "class"}
+_COPIES = {"original", "orig", "raw", "num", "n"}  # a first word, as in `original_question` or `num_words`
+_DECORATIONS = {"avatar", "thumbnail", "icon", "logo", "source"}
+
+_MEDIA = re.compile(
+    r"data:(image|audio|video)/.*|.{1,300}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm)(\?\S*)?",
+    re.IGNORECASE,
+)
+_NO_TEXT = re.compile(r"true|false|\S*\d\S*|\S+[./]\w+|\d{4}-\d\d-\d\d .*", re.IGNORECASE | re.ASCII)
+_WORD = re.compile(
+    r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+"
+)  # some have no spaces
+_SENTENCE, _PARAGRAPH = 5, 20  # in words
+_INPUT_FIELDS = {"prompt", "context", "messages", "text"}
+_ANSWER_FIELDS = {"completion", "chosen", "answers", "tool_calls", "winner"}
+
+
+def why_not_left_out(
+    names: Collection[str],
+    used: Collection[str],
+    mapping: ColumnMapping,
+    sample: Sample,
+    settings: SourceSettings,
+    kind: RowKind,
+) -> str | None:
+    """Why these columns cannot be left out of a reading that takes the columns `used`. None if they can."""
+    form, named = mapping.format, settings.columns.keys()
+    if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
+        return None
+    if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are no guess
+        return None
+    left = [name for name in names if name not in used and sample.at(name)]
+    inputs = [column for field, column in mapping.columns.items() if field in _INPUT_FIELDS]
+    if named.isdisjoint(("images", "audio", "video")) and (problem := media_among(left + inputs, sample)):
+        return problem
+    if form.name == "text" and kind != "prompts":
+        is_corpus = any(_words(name)[-1] in _LINKS for name in sample.names)
+        needed = [name for name in left if _matters_beside_text(name, sample, is_corpus)]
+    else:
+        # Where the answer is beyond doubt, or the rewards get every column, only an input can be missing.
+        inputs_only = kind == "prompts" or bool(settings.completion or named & _ANSWER_FIELDS)
+        inputs_only |= "messages" in mapping.columns
+        needed = [
+            name
+            for name in left
+            if _matters(name, mapping, sample, inputs_only) and not _is_copy(name, mapping, used, sample)
+        ]
+    if not needed:
+        return None
+    listed = ", ".join(excerpt(name, 30) for name in needed[:5])
+    return f"read as {form.name}, the rows would lose {listed}, which may be the input or the answer"
+
+
+def media_among(names: Collection[str], sample: Sample) -> str | None:
+    """The problem, if one of these columns holds pictures, sound or films, or their paths."""
+    for name in names:
+        cells = sample.at(name) if _DECORATIONS.isdisjoint(_words(name)) else []
+        if 2 * sum(map(_is_media, cells)) > len(cells):
+            return f"{excerpt(name)} holds images or other media, and only text can be trained"
+    return None
+
+
+def _is_media(cell: Any) -> bool:
+    cell = cell[0] if isinstance(cell, list) else cell
+    if isinstance(cell, dict):  # as `datasets` saves an image
+        return "bytes" in cell or _is_media(cell.get("path"))
+    if isinstance(cell, str):  # a sentence may end in a file's name too
+        return bool(_MEDIA.fullmatch(cell)) and cell.count(" ") < 2
+    return isinstance(cell, bytes) or hasattr(cell, "getpixel")
+
+
+def _matters_beside_text(name: str, sample: Sample, is_corpus: bool) -> bool:
+    """Plain text may be half of a pair. A corpus, whose rows say where they are from, has tags of its own."""
+    words = _words(name)
+    if _is_about_the_row(name, sample):
+        return False
+    if not is_corpus or name.lower() in _INPUTS or words[-1] in _ANSWERS:
+        return True
+    return words[-1] not in _TAGS and _mean_words(sample.at(name)) >= _SENTENCE
+
+
+def _matters(name: str, mapping: ColumnMapping, sample: Sample, inputs_only: bool) -> bool:
+    words, cells = _words(name), sample.at(name)
+    if sample.options and name in sample.options.columns:
+        return True
+    is_tag = words[-1] in _TAGS or words[-1] == "title"
+    if _is_about_the_row(name, sample) and not is_tag:
+        return False
+    is_text = not all(_NO_TEXT.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
+    if is_text and words[-1] in _INPUTS and (len(words) == 1 or not inputs_only):
+        return True
+    if inputs_only or (words[-1] in _ANSWERS and "chosen" in mapping.columns):
+        return False
+    asking = [mapping.columns[field] for field in ("prompt", "context") if field in mapping.columns]
+    prompts = [[row.get(column) for column in asking] for row in sample.values]
+    length, kinds = _mean_words(cells), len(set(map(as_text, cells)))
+    if asking and kinds > 1 and len(set(map(as_text, prompts))) == 1:
+        return True  # every row has the same prompt, so this is what tells them apart
+    if is_tag or kinds == 1 < len(cells):
+        return not is_tag and length >= _PARAGRAPH
+    varies = 4 * kinds > len(cells)
+    return length >= _SENTENCE or (is_text and varies and 0 < 2 * _mean_words(prompts) < length)
+
+
+def _is_about_the_row(name: str, sample: Sample) -> bool:
+    words = _words(name)
+    if words in (["unnamed"], ["column"]):  # as pandas saves its index
+        return all(as_text(cell).isdigit() for cell in sample.at(name))
+    if words in (["source"], ["html"], ["page"], ["file"]) or (words[-1] == "info" and words[0] != "extra"):
+        return _mean_words(sample.at(name)) < _PARAGRAPH  # if longer, it is a text to work on
+    return words[-1] in _ORIGINS or (len(words) > 1 and words[0] in _COPIES)
+
+
+def _is_copy(name: str, mapping: ColumnMapping, used: Collection[str], sample: Sample) -> bool:
+    """Whether, in most rows, the column repeats what is trained, or is all of that joined into one text."""
+    fields = [field for field in mapping.columns if field in _INPUT_FIELDS or field in _ANSWER_FIELDS]
+    rows, copies = [row for row in sample.values if not is_blank(row.get(name))], 0
+    for row in rows:
+        own, trained = _texts(row[name]), _texts([row.get(mapping.columns[field]) for field in fields])
+        whole, all_used = "\n".join(own), "\n".join(_texts([row.get(column) for column in used]))
+        asked = "\n".join(_texts(row.get(mapping.columns.get("prompt", ""))))
+        # The answer to a choice is one of the options, and an answer may quote a short input.
+        holder = asked if "completion" in mapping.columns and isinstance(row[name], str) else all_used
+        copies += all(text in holder for text in own) or all(text in whole for text in trained)
+    return 2 * copies > len(rows)
+
+
+def _words(name: str) -> list[str]:
+    """The words of a name without a final s, such as `chat` and `id` for `chatIds`."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [re.sub(r"(?<=[^s])s$", "", word) for word in words] or ["unnamed"]
+
+
+def _texts(value: Any) -> list[str]:
+    """Each text and number in a cell, apart from the roles of messages."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ROLE_KEYS]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts(item)]
+    return [] if is_blank(value) else [as_text(value).strip()]
+
+
+def _mean_words(cells: list[Any]) -> float:
+    return sum(len(_WORD.findall(text[:500])) for text in _texts(cells)) / len(cells)
