@@ -19,7 +19,6 @@ from looptrain.commands.init_settings import (
 )
 from looptrain.commands.init_toml import as_commented_toml
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
-from looptrain.config.data_flags import as_flags
 from looptrain.config.load import build_config, dotted
 from looptrain.config.schema import Config, SourceSettings
 from looptrain.data.formats.columns.ask import UnclearColumns
@@ -59,6 +58,8 @@ def run(args: Namespace) -> int:
 
     try:
         data = sample(given)
+    except UnclearColumns as error:
+        raise error.with_flags() from None
     except InputError as error:
         raise InputError(f"{error}{_as_flags_of_init(error)}") from None
     settings = settings_for_data(data) | given
@@ -117,10 +118,6 @@ def _of_earlier_stage(config: Config) -> dict[str, Any]:
 
 def _as_flags_of_init(error: InputError) -> str:
     """A key of the config is no remedy before there is a config, so show the flags that give it."""
-    if isinstance(error, UnclearColumns):
-        flags = [as_flags(offer.settings) for offer in error.offers] or ["--transform prep.py:rows"]
-        which = "that" if len(flags) == 1 else "one of those, in the same order"
-        return f"\n\nFor {which}, run init again with:\n" + "\n".join(f"  {each}" for each in flags)
     keys = [
         key for key in SourceSettings.model_fields if re.search(rf"data\.{key}\b|\b{key} (=|to)", str(error))
     ]

@@ -75,7 +75,7 @@ def test_short_memory_quantizes_then_refuses_with_a_remedy(tmp_path, tiny_model,
 def test_bad_data_writes_nothing_and_says_how_to_go_on(tmp_path, tiny_model, capsys):
     write_jsonl(tmp_path / "odd.jsonl", [{"left": f"a{n}", "right": "b", "middle": "c"} for n in range(9)])
     for name, remedy in (
-        ("odd.jsonl", "--columns prompt=left,completion=right"),
+        ("odd.jsonl", "--columns prompt=INPUT,completion=ANSWER"),
         ("absent.jsonl", "absent.jsonl"),
     ):
         assert main(["init", name, "--model", str(tiny_model())]) == 2
@@ -95,20 +95,13 @@ def written(name):
     return config, prepare_data(config, config.model.name, 512)
 
 
-@pytest.mark.parametrize(
-    ("table", "expected"),
-    [
-        ("question,A,B,correct\nLoop?,bowline,hitch,A\n", ("Loop?\nA. bowline\nB. hitch", "A")),
-        ('"it\'s, asked",$aid\nIs it a loop?,It is one.\n', ("Is it a loop?", "It is one.")),
-    ],
-)
-def test_the_flags_that_it_offers_write_the_config(tmp_path, tiny_model, capsys, table, expected):
-    (tmp_path / "quiz.csv").write_text(table)
+def test_the_flags_that_it_shows_write_the_config(tmp_path, tiny_model, capsys):
+    (tmp_path / "quiz.csv").write_text("INPUT,FIRST,SECOND,ANSWER,A,B\nLoop?,bowline,hitch,A,x,y\n")
     command = ["init", "quiz.csv", "--model", str(tiny_model())]
     assert main(command) == 2
-    flags = capsys.readouterr().err.partition("run init again with:\n")[2].splitlines()[0]
+    flags = capsys.readouterr().err.partition("# multiple choice\n")[2].splitlines()[0]
     assert main([*command, *shlex.split(flags)]) == 0
-    assert exchanges(written("quiz.toml")[1]) == [expected]
+    assert exchanges(written("quiz.toml")[1]) == [("Loop?\nA. bowline\nB. hitch", "A")]
 
 
 def test_it_holds_out_whole_prompts_and_keeps_a_length_that_was_set(tmp_path, tiny_model):
