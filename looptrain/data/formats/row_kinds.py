@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
-from looptrain.data.formats.columns.mappings import ColumnMapping, Sample
+from looptrain.data.formats.columns.mappings import Sample
 from looptrain.data.formats.messages.turns import holds_messages, split_thinking
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -22,7 +22,6 @@ from looptrain.data.formats.records import (
 from looptrain.data.read.cells import as_bool, as_text, excerpt
 from looptrain.data.read.known_columns import normalized
 from looptrain.data.read.row import RowError
-from looptrain.errors import InputError
 from looptrain.storage.tables import as_json
 
 # Where GRPO's reference may be. Of several, the shortest is taken, since a longer one is a worked solution.
@@ -37,26 +36,6 @@ _CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
 # Formats are built around an answer, so a prompt without one gets this.
 NO_ANSWER_COLUMN, NO_ANSWER = "\0answer", "(no answer)"
 _SAMPLED = "..."  # stands where an answer will be sampled, so that the row's own cannot change the prompt
-_NEEDS = {
-    "pairs": "a chosen and a rejected answer in each row. If other columns hold those, name them as in "
-    'data.columns = { chosen = "good", rejected = "bad" }',
-    "labelled": "a label that says whether each answer is good, or a chosen and a rejected answer. "
-    'If another column holds the label, name it as in data.columns = { label = "liked" }',
-    "prompts": 'a prompt in each row. Name its column as in data.columns = { prompt = "text" }',
-}
-
-
-def refuse_unsuited(kind: RowKind, mapping: ColumnMapping | None, place: str) -> None:
-    """Refuse a file whose format cannot give this kind of row. A text file has no mapping."""
-    name = mapping.format.name if mapping else "text"
-    suits = {
-        "answers": True,
-        "pairs": name in ("preference", "tokenized"),
-        "labelled": name in ("preference", "tokenized") or bool(mapping and mapping.columns.get("label")),
-        "prompts": name not in ("text", "segments", "oasst", "oasst_trees"),
-    }
-    if not suits[kind]:
-        raise InputError(f"{place}: these rows read as {name}, and the method needs {_NEEDS[kind]}.")
 
 
 def as_pair(chosen: Record, rejected: Record) -> Record:
