@@ -386,7 +386,7 @@ class ExportConfig(Section):
 
 MethodName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
 # What a method needs of each row: an answer, two answers, an answer that is good or bad, or only a prompt.
-RowKind = Literal["answers", "pairs", "labelled", "prompts"]
+RowKind = Literal["answers", "pairs", "labelled", "prompts", "answers_or_prompts"]
 _SAMPLING = {"temperature": 1.0, "max_new_tokens": 512}
 # The keys that each method takes, with their defaults.
 METHOD_KEYS: dict[str, dict[str, Any]] = {
@@ -467,7 +467,7 @@ class MethodConfig(Section):
     def row_kind(self) -> RowKind:
         kinds: dict[str, RowKind] = {
             "sft": "answers",
-            "distill": "answers",
+            "distill": "answers_or_prompts" if self.on_policy == 1 else "answers",
             "kto": "labelled",
             "grpo": "prompts",
         }
@@ -529,7 +529,7 @@ class Config(Section):
         only_in_sft = {
             "lora.dropout": self.lora and self.lora.dropout,
             "train.router_loss_weight": self.train.router_loss_weight,
-            'data.train_on = "all"': self.method.row_kind != "answers"
+            'data.train_on = "all"': self.method.name not in ("sft", "distill")
             and any(source.train_on == "all" for source in self.data.all_sources()),
         }
         for setting, is_set in only_in_sft.items():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from looptrain.batching.collators import Batch
 from looptrain.batching.step import Step, by_rows, ungrouped
+from looptrain.errors import InputError
 from looptrain.methods.context import Context
 from looptrain.methods.method import Loss, Method
 from looptrain.methods.rollouts import with_own_answers
@@ -26,11 +27,13 @@ class Distillation(Method):
 
     def __init__(self, context: Context) -> None:
         self._context, self._settings = context, context.config.method
+        if context.config.eval.scores and context.data.train.examples(0)[-1].row_json:
+            raise InputError("eval.scores compares answers, and the rows have no answers. Remove it.")
         self._teacher = load_teacher(context.config, context.data, context.processes)
         self._stop_ids = context.data.prompting.stop_token_ids
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        if step.number and self._settings.on_policy:  # held-out rows keep their own answers
+        if self._settings.on_policy:
             step = self._with_students_answers(step)
         return replace(step, denominator=step.targets)
 
@@ -48,7 +51,11 @@ class Distillation(Method):
         rows, seed = by_rows(step.examples), self._context.config.train.seed
         draws = np.random.default_rng([seed, step.number]).random(len(rows))
         own = np.flatnonzero(draws < (self._settings.on_policy or 0)).tolist()
-        seeds = [(seed, step.number, at) for at in own]
+        if not step.number:  # held-out rows keep their own answers, and a prompt alone gets a greedy one
+            own = [at for at, row in enumerate(rows) if row[-1].row_json]
+            if not own:
+                return step
+        seeds = [(seed, step.number, at) for at in own] if step.number else None
         highest = self._teacher.model.get_input_embeddings().weight.shape[0] - 1
         for at, each in zip(
             own, with_own_answers(self._context, [rows[at][-1] for at in own], seeds), strict=True
