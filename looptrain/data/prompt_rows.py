@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from looptrain.config.schema import SourceConfig, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import chat
+from looptrain.data.formats.columns.leftovers import why_not_left_out
 from looptrain.data.formats.columns.mappings import ColumnMapping, Sample, check_settings, fitting_mappings
 from looptrain.data.formats.columns.paths import ABSENT, lookup
 from looptrain.data.formats.columns.templates import ColumnTemplate, named_paths
@@ -29,7 +30,16 @@ from looptrain.user_code import UserFunction, is_loadable, load_function, shown_
 
 # Formats are built around an answer, so each row gets this one. Only what comes before it is used.
 _STAND_IN, _STAND_IN_TEXT = "\0answer", '["a"]'
-_ANSWER_FIELDS = ("completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label")
+_ANSWER_FIELDS: tuple[str, ...] = (
+    "completion",
+    "chosen",
+    "rejected",
+    "answers",
+    "tool_calls",
+    "reasoning",
+    "label",
+)
+_ANSWER_FIELDS += ("answer_a", "answer_b", "winner")
 _PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
 _FORMATS = {form.name: form for form in FORMATS}
 
@@ -244,7 +254,9 @@ def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_titl
     first, *others = map(_without_answers, found) if found else [None]
     names = [name for name in sample.names if name != _STAND_IN]
     if first and all(other and other.columns == first.columns for other in others):
-        return first
+        if not (problem := why_not_left_out(names, first.columns.values(), first, sample, given, "prompts")):
+            return first
+        why_not = problem
     if absent := [name for name in given.columns.values() if name and name not in names]:
         why_not = f"no column is named {excerpt(absent[0])}"
     elif has_title:  # in a list of texts, the first one with a comma passes for the header
@@ -266,7 +278,7 @@ def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
     if form.name == "preference" and not kept.keys() & {"prompt", "context"} and not mapping.templates:
         return ColumnMapping(_FORMATS["messages"], kept | {"messages": columns["chosen"]})
     answers = dict.fromkeys((field for field in form.required if field in _ANSWER_FIELDS), _STAND_IN)
-    if form.name == "tool_calls":
+    if form.name in ("tool_calls", "comparison"):
         form, answers = _FORMATS["prompt_completion"], {"completion": _STAND_IN}
     return replace(mapping, format=form, columns=kept | answers)
 
