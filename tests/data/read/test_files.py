@@ -150,7 +150,7 @@ def test_a_folder_leaves_out_what_is_not_its_training_data(prepare, read, left, 
     "row",
     [
         chat("q", "a", sources=[{"url": "u", "text": "retrieved"}]),
-        {"question": "q", "answer": "a", "contexts": [{"content": "retrieved"}]},
+        {"question": "q", "answer": "a", "found": [{"content": "retrieved"}]},
         {"messages": [message | {"message_id": 1} for message in chat("q", "a")["messages"]]},
     ],
 )
@@ -171,7 +171,7 @@ def test_lines_that_an_open_quote_swallows_are_counted(prepare):
 
 @pytest.mark.parametrize("rows", ["Wo?,Da.,text\n", "a,b,faq\nc,d,Content\n"])
 def test_a_value_is_not_taken_for_the_header(prepare, rows):
-    with pytest.raises(InputError, match='(?s)Add this under.*prompt = "Frage"'):
+    with pytest.raises(InputError, match='The columns are:\n  "Frage": '):
         prepare(prepare.file("faq.csv", f"Frage,Antwort,Typ\n{rows}Wann?,Bald.,faq\n"))
 
 
