@@ -208,9 +208,11 @@ class SourceSettings(Section):
     transform: SameTokens[FunctionName | None] = None
     """Your function from a row to a row, a list of rows or None, as in `prep.py:rows`."""
     encoding: SameTokens[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
-    """The encoding of text files, such as `cp1250` or `gbk`. Unset: UTF-8, -16, -32 or Windows-1252."""
+    """The encoding of text files, such as `cp1250` or `gbk`. Unset: it is detected."""
+    header: SameTokens[Count | Literal["auto", "none"]] = "auto"
+    """The line of a table's header, counted from 1; lines above it are not read. `none`: there is none."""
     subset: SameTokens[Name | None] = None
-    """The subset of a Hub data set or of a folder, or the sheet of a workbook."""
+    """The subset of a Hub data set or of a folder, or the sheet of a workbook (`*` is all sheets)."""
     split: SameTokens[Name] = "train"
     """The split of a Hub data set, a folder or a JSON file."""
     revision: SameTokens[Name | None] = None
