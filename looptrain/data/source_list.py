@@ -54,6 +54,8 @@ def eval_readings(data: DataConfig, commits: Commits, sampled: bool) -> list[Sou
         readings.append(
             SourceConfig.model_validate(shared | {key: general[key] for key in _LAYOUT_KEYS} | own)
         )
+    if shared["header"] != "auto":  # it may lack the title that the training file has
+        readings.append(readings[0].model_copy(update={"header": "auto"}))
     return [Source(each, set(PLACE_KEYS), commits.get(commit_key(each)), sampled) for each in readings]
 
 
