@@ -37,7 +37,7 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
             f"{path}: {error.strerror}. Name a TOML file; `looptrain init DATA` writes one."
         ) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        if isinstance(error, tomllib.TOMLDecodeError) and (advice := about_yaml(path, text, _known_keys())):
+        if isinstance(error, tomllib.TOMLDecodeError) and (advice := about_yaml(path, text, known_keys())):
             raise InputError(advice) from None
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it there.") from None
     if isinstance(tables.setdefault("train", {}), dict):
@@ -179,7 +179,8 @@ def _key_of(location: tuple[int | str, ...], value: Any) -> str:
     return ".".join(parts)
 
 
-def _known_keys(tables: dict[str, type[Section]] | None = None) -> list[str]:
+def known_keys(tables: dict[str, type[Section]] | None = None) -> list[str]:
+    """The dotted key of each setting."""
     return [
         f"{table}.{field}"
         for table, schema in (tables or sections()).items()
@@ -197,7 +198,7 @@ def _unknown_key(key: str) -> str:
     tables = sections()
     nested: dict[str, type[Section]] = {"data.sources": SourceConfig, "data.system": SystemByColumn}
     tables |= {each: schema for each, schema in nested.items() if key.startswith(each)}
-    known = [*_known_keys(tables), *tables]
+    known = [*known_keys(tables), *tables]
     names = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in known], n=1, cutoff=0.75)
     if nearest := difflib.get_close_matches(
         key, [each for each in known if each.rpartition(".")[2] in names], 1, 0

@@ -14,10 +14,15 @@ from looptrain.data.read.row import RowError
 
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
+# As spreadsheets write them in English, and then in other languages.
+SPREADSHEET_ERROR = re.compile(
+    r"#(N/A|NAME\?|(VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!"
+    r"|NV|N/[BD]|Н/Д|(NOME?|ИМЯ|¿NOMBRE)\?|¡?(WERT|BEZUG|ZAHL|VALEUR|VALORE?|RIF|REF|DIV/0|ЗНАЧ|ССЫЛКА|ДЕЛ/0)!)"
+)
 
 
 class BrokenCell(str):
-    """A workbook's cell that has no value, but an error or a formula that was never computed."""
+    """A table's cell that has no value, but an error or a formula that was never computed."""
 
 
 def is_missing(value: Any) -> bool:

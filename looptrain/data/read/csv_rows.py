@@ -8,8 +8,7 @@ from itertools import islice
 from typing import Any
 
 from looptrain.data.read.decoding import TextFile, bounded_lines
-from looptrain.data.read.header import HEADER_SEARCH_ROWS, rows_under_header
-from looptrain.data.read.known_columns import KnownColumns
+from looptrain.data.read.header import HEADER_SEARCH_ROWS, TableSettings, rows_under_header
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, TOO_LARGE, FileRows, Notice, Row, RowError
 from looptrain.errors import InputError
 
@@ -17,7 +16,7 @@ _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _CHARACTERS_OF_A_START = 32_000_000
 
 
-def csv_rows(file: TextFile, known: KnownColumns, start_only: bool = False) -> FileRows:
+def csv_rows(file: TextFile, table: TableSettings, start_only: bool = False) -> FileRows:
     """Read a CSV or TSV file, with the separator that best splits its first rows.
 
     With `start_only`, just the first rows are wanted, so the quotes are judged from the file's start.
@@ -26,25 +25,28 @@ def csv_rows(file: TextFile, known: KnownColumns, start_only: bool = False) -> F
     unquoted_tsv = _is_unquoted_tsv(file, start_only)
 
     def head(separator: str) -> list[list[str]]:
-        rows = islice(_csv_cells(file, separator, unquoted_tsv), HEADER_SEARCH_ROWS)
+        rows = islice(_csv_cells(file, separator, unquoted_tsv, table.first_line), HEADER_SEARCH_ROWS)
         return [row.value for row in rows if isinstance(row.value, list)]
 
     def score(separator: str) -> tuple[int, int, int]:
         """Prefer a separator that gives a known header, then rows of equal width, then wide rows."""
         rows = head(separator)
-        header_width = max((len(cells) for cells in rows if known.match(cells)), default=0)
+        header_width = max((len(cells) for cells in rows if table.known.match(cells)), default=0)
         widths = Counter(len(cells) for cells in rows if len(cells) > 1 and header_width != 1)
         return header_width, max(widths.values(), default=0), max(widths, default=0)
 
     separator = max("\t,;|" if ".tsv" in file.path.name.lower() else ",\t;|", key=score)
     # In a file typed as `a, b`, the space is part of the separator. The header and every row must show it.
-    spaced = [[cell.startswith(" ") for cell in cells[1:]] for cells in head(separator) if len(cells) > 1]
+    rows = [cells[1:] for cells in head(separator) if len(cells) > 1]
+    if not table.is_old_run:  # a space is often left out before a quote
+        rows[1:] = [cells for cells in rows[1:] if not all(re.search(f'[{separator}"\n]', c) for c in cells)]
+    spaced = [[cell.startswith(" ") for cell in cells] for cells in rows]
     if spaced and all(spaced[0]) and all(map(any, spaced)):
         separator += " "
-    return rows_under_header(_csv_cells(file, separator, unquoted_tsv), known)
+    return rows_under_header(_csv_cells(file, separator, unquoted_tsv, table.first_line), table)
 
 
-def _csv_cells(file: TextFile, separator: str, unquoted_tsv: bool) -> Iterator[Row]:
+def _csv_cells(file: TextFile, separator: str, unquoted_tsv: bool, first_line: int) -> Iterator[Row]:
     """Yield each row that is not blank, as a list of cells or as a RowError."""
     quoting: Any = csv.QUOTE_NONE if separator == "\t" and unquoted_tsv else csv.QUOTE_MINIMAL
     with file.open() as stream:
@@ -53,14 +55,15 @@ def _csv_cells(file: TextFile, separator: str, unquoted_tsv: bool) -> Iterator[R
             for line in bounded_lines(stream):
                 if line is None:
                     raise InputError(f"{file.path}, line {reader.line_num + 1}: {TOO_LARGE}.")
-                row_lines.append(line)
-                yield line
+                row_lines.append(line if reader.line_num + 1 >= first_line else "\n")
+                yield row_lines[-1]
 
         row_lines: list[str] = []
         spaced = len(separator) > 1
         reader = csv.reader(
             lines(), delimiter=separator[0], skipinitialspace=spaced, strict=True, quoting=quoting
         )
+        blanks = 0
         while True:
             place = f"{file.path}, line {reader.line_num + 1}"
             row_lines.clear()
@@ -82,7 +85,10 @@ def _csv_cells(file: TextFile, separator: str, unquoted_tsv: bool) -> Iterator[R
             # A table that was copied from a chatbot may still have its Markdown code fence.
             is_fence = re.fullmatch(r"```\w*\s*", row_lines[0])
             if not is_fence and (not isinstance(cells, list) or any(map(str.strip, cells))):
-                yield Row(place, cells)
+                yield Row(place, cells, blank_rows_before=blanks)
+                blanks = 0
+            elif not is_fence:
+                blanks += 1
 
 
 def _is_unquoted_tsv(file: TextFile, start_only: bool) -> bool:

@@ -5,20 +5,19 @@ import io
 import re
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal, localcontext
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from looptrain.data.read.cells import BrokenCell
+from looptrain.data.read.cells import BrokenCell, excerpt
 from looptrain.data.read.decoding import open_bytes
-from looptrain.data.read.header import HEADER_SEARCH_ROWS, rows_under_header
-from looptrain.data.read.known_columns import KnownColumns
+from looptrain.data.read.header import HEADER_SEARCH_ROWS, TableSettings, filled_count, rows_under_header
 from looptrain.data.read.row import FileRows, Notice, Row
 from looptrain.errors import InputError
 
 
-def excel_rows(path: Path, sheet_name: str | None, known: KnownColumns) -> FileRows:
-    """Read the named sheet of a workbook, or else the first sheet that has a known header."""
+def excel_rows(path: Path, sheet_name: str | None, table: TableSettings) -> FileRows:
+    """Read the named sheet of a workbook, or else the only one with data. `*` names all that have data."""
     import openpyxl
 
     with open_bytes(path) as file:
@@ -32,26 +31,44 @@ def excel_rows(path: Path, sheet_name: str | None, known: KnownColumns) -> FileR
         for book in books:
             book[title].reset_dimensions()  # some programs save a wrong sheet size, which would hide rows
         rows = zip(books[0][title].iter_rows(), books[1][title].iter_rows(values_only=True), strict=True)
+        previous = 0
         for number, (cells, written) in enumerate(rows, 1):
             texts = ["" if raw is None else _text(cell) for cell, raw in zip(cells, written, strict=True)]
-            if any(map(str.strip, texts)):
-                yield Row(f"{path}, sheet {title}, line {number}", texts)
+            if number >= table.first_line and any(map(str.strip, texts)):
+                blanks, previous = number - previous - 1, number
+                yield Row(f"{path}, sheet {title}, line {number}", texts, blank_rows_before=blanks)
 
     titles = [sheet.title for sheet in books[0].worksheets]
     heads = {title: list(islice(cells_of(title), HEADER_SEARCH_ROWS)) for title in titles}
-    filled = [name for name, head in heads.items() if head]
-    if sheet_name and sheet_name not in heads:
+    filled = {name: [row.value for row in head] for name, head in heads.items() if head}
+    if sheet_name and sheet_name not in (*heads, "*"):
         raise InputError(f"{path} has no sheet {sheet_name}. Set subset to one of: {', '.join(heads)}.")
-    fitting = [name for name in filled if any(known.match(row.value) for row in heads[name])]
-    name = sheet_name or next(iter(fitting or filled or heads))
     notices = []
-    if not sheet_name and len(filled) > 1:
-        notices.append(
-            Notice("sheet", f"only the sheet {name} of {path.name} was read. `subset` names another.")
-        )
+    if sheet_name and sheet_name != "*":
+        names = [sheet_name]
+    else:
+        names = _sheets_with_data(filled, table)
+        if len(names) > 1 and not sheet_name:
+            raise InputError(
+                f"{path} has data on several sheets: {', '.join(names)}. Name one in data.subset, as in "
+                f'subset = {excerpt(names[0])}, or read them all with subset = "*".'
+            )
+        if notes := [name for name in filled if name not in names]:
+            notice = f"these sheets of {path.name} hold no table, and were not read: {', '.join(notes)}."
+            notices.append(Notice("sheet", notice))
     # A workbook does not store the empty cells at a row's end.
-    table = rows_under_header(cells_of(name), known, pad_short_rows=True)
-    return FileRows(table.rows, [*notices, *table.notices])
+    sheets = [rows_under_header(cells_of(name), table, pad_short_rows=True) for name in names]
+    notices += [notice for sheet in sheets for notice in sheet.notices]
+    return FileRows(chain.from_iterable(sheet.rows for sheet in sheets), notices)
+
+
+def _sheets_with_data(heads: dict[str, list[list[str]]], table: TableSettings) -> list[str]:
+    """The sheets with a known header or with a table. Notes are a single column beside a wider table."""
+    fitting = [name for name, head in heads.items() if any(map(table.known.match, head))]
+    if table.is_old_run:
+        return (fitting or list(heads))[:1]
+    widths = {name: max(map(filled_count, head)) for name, head in heads.items()}
+    return [name for name in heads if name in fitting or widths[name] >= min(2, max(widths.values()))]
 
 
 def _text(cell: Any) -> str:

@@ -15,8 +15,17 @@ FILE_TYPES = {
     "arrow": (".arrow", ".feather"),
     "text": (".txt", ".text", ".md", ".markdown"),
 }
+_NOT_READ = {
+    "Save its text as .txt or .md": (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pages", ".pptx", ".epub"),
+    "Save it as .xlsx or .csv": (".xls", ".xlsb", ".ods", ".numbers"),
+    "Unpack it, and name what it holds": (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz"),
+    "Save its rows as .jsonl or .parquet": (".pkl", ".pickle", ".db", ".sqlite", ".npy", ".h5"),
+}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _NOT_DATA = ("readme", "license", "licence")
+_TRANSLATED_README = re.compile(r"(?i)readme[._-][\w-]+\.md")
+_INDEXES = ("dataset_info.json", "dataset_infos.json")  # as LLaMA-Factory and `datasets` write them
+_SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 _LONG_SPLIT_NAMES = {"training": "train", "testing": "test", "evaluation": "eval"}
 
 
@@ -40,29 +49,75 @@ def named_files(pattern: str) -> list[Path]:
     return sorted((match for match in matches if match.is_file()), key=Path.as_posix)
 
 
-def find_files(pattern: str, split: str, subset: str | None) -> tuple[list[Path], list[Notice]]:
+def find_files(
+    pattern: str, split: str, subset: str | None, is_old_run: bool = False
+) -> tuple[list[Path], list[Notice]]:
     """Return the files to read, and a notice of any that were left out.
 
     From a folder, only the data files of this split and subset are read.
     """
     path, files = Path(pattern).expanduser(), named_files(pattern)
+    indexes = [] if is_old_run else [file for file in files if file.name.lower() in _INDEXES]
+    if indexes and indexes == files:
+        raise InputError(f"{indexes[0]} describes data sets, and holds no rows. Name a data file instead.")
     if not path.is_dir():
-        return files, []
+        return [file for file in files if file not in indexes], _not_read([file.name for file in indexes])
     linked = [entry for entry in path.rglob("*") if entry.is_symlink() and entry.is_dir()]
     names = [entry.relative_to(path) for entry in [*files, *linked]]
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
     chosen = [name for name in names if file_type(name) and (path / name).is_file()]
+    chosen = [name for name in chosen if path / name not in indexes]
     chosen = [name for name in chosen if name.stem.lower() not in _NOT_DATA] or chosen
+    if not is_old_run:
+        chosen = [name for name in chosen if not _TRANSLATED_README.fullmatch(name.name)] or chosen
     chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
-    # A folder that holds train.jsonl and test.jsonl must not have its test rows trained on.
-    if any(is_named_for(name, split) or is_named_for(name, "train") for name in chosen):
-        others = {"train", "test", "val", "valid", "validation", "dev", "eval"} - {split.lower()}
-        chosen = [name for name in chosen if is_named_for(name, split) or not _words_in(name) & others]
-    notices = []
-    if skipped := sorted(name.as_posix() for name in set(names) - set(chosen)):
-        listing = ", ".join(skipped[:5]) + ", ..." * (len(skipped) > 5)
-        notices.append(Notice("files", f"not read: {listing}. A glob can name them."))
-    return [path / name for name in chosen], notices
+    if names and not chosen:
+        raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
+    chosen = _of_split(path, chosen, split, is_old_run)
+    return [path / name for name in chosen], _not_read([name.as_posix() for name in {*names} - {*chosen}])
+
+
+def _of_split(folder: Path, names: list[Path], split: str, is_old_run: bool) -> list[Path]:
+    """Leave out the files of other splits, so that test rows are not trained on, nor the other way round."""
+    others, own = _SPLITS - {split.lower()}, [name for name in names if is_named_for(name, split)]
+    if own and split != "train" and not is_old_run:
+        return own
+    if own or any(is_named_for(name, "train") for name in names):
+        return [name for name in names if name in own or not _words_in(name) & others]
+    if is_old_run or split != "train":
+        return names
+    # A word that all files have sets none of them apart.
+    others -= set.intersection(set(others), *map(_words_in, names))
+    kept = [name for name in names if not _stems_in(name) & others]
+    if unclear := [name for name in kept or names if _words_in(name) & others]:
+        raise InputError(
+            f"{folder / unclear[0]} may be meant for evaluation, and no file is named for training. "
+            f"Name the files to train on, or all of them with the glob {folder / '**/*'}{unclear[0].suffix}"
+        )
+    return kept
+
+
+def _not_read(names: list[str]) -> list[Notice]:
+    listing = ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
+    return [Notice("files", f"not read: {listing}. A glob can name any that hold rows.")] if names else []
+
+
+def is_binary(path: Path) -> bool:
+    """Whether the suffix is that of a document, an archive or another file that no setting can read."""
+    return any(uncompressed_name(path).suffix.lower() in suffixes for suffixes in _NOT_READ.values())
+
+
+def why_unreadable(path: Path) -> str:
+    """What to do about a file whose suffix is not in FILE_TYPES."""
+    suffix = uncompressed_name(path).suffix.lower()
+    for remedy, suffixes in _NOT_READ.items():
+        if suffix in suffixes:
+            return f"{path} is a {suffix} file, which looptrain does not read. {remedy}."
+    known = ", ".join(suffixes[0] for suffixes in FILE_TYPES.values())
+    return (
+        f"{path} is of no known kind. Save it as one of {known}. "
+        'If it is plain text to train on as it is, name it in data.path and set format = "text".'
+    )
 
 
 def no_such_split(path: object, split: str, splits: list[str]) -> InputError:
@@ -81,6 +136,10 @@ def is_named_for(name: Path, split: str) -> bool:
 
 def _words_in(name: Path) -> set[str]:
     """The words of a path. `testing.csv` and `test1.csv` count as `test`; `testing_guide.md` does not."""
-    words = set(re.split(r"[\W_]+", name.as_posix().lower()))
+    return set(re.split(r"[\W_]+", name.as_posix().lower())) | _stems_in(name)
+
+
+def _stems_in(name: Path) -> set[str]:
+    """The names of a file and its folders, without suffixes and numbers."""
     stems = (part.partition(".")[0].rstrip("0123456789_-").lower() for part in name.parts)
-    return words | {_LONG_SPLIT_NAMES.get(stem, stem) for stem in stems}
+    return {_LONG_SPLIT_NAMES.get(stem, stem) for stem in stems}

@@ -4,36 +4,68 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
+from statistics import mode
+from typing import Literal, NamedTuple
 
-from looptrain.data.read.known_columns import KnownColumns
+from looptrain.data.read.cells import SPREADSHEET_ERROR, BrokenCell, excerpt
+from looptrain.data.read.known_columns import KnownColumns, normalized
 from looptrain.data.read.row import FileRows, Notice, Row, RowError
+from looptrain.errors import InputError
 
 HEADER_SEARCH_ROWS = 30
+_SENTENCE = re.compile(r"[?!。？！]$|\s.*\.$|(\S+\s+){4}\S|.{50}", re.DOTALL)  # and not `No.`
+_NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
-def rows_under_header(rows: Iterator[Row], known: KnownColumns, pad_short_rows: bool = False) -> FileRows:
-    """Find the header among the first rows, and turn each row below it from a list of cells into a dict."""
+class TableSettings(NamedTuple):
+    """How a CSV file or a sheet is read."""
+
+    known: KnownColumns
+    header: int | Literal["auto", "none"] = "auto"
+    is_old_run: bool = False  # of stored format 1, which guessed where it was unclear, and kept #N/A
+
+    @property
+    def first_line(self) -> int:
+        return self.header if isinstance(self.header, int) else 1
+
+
+def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows: bool = False) -> FileRows:
+    """Find the header among the first rows, and turn each row below it from a list of cells into a dict.
+
+    `rows` has no blank rows, and none before `table.first_line`.
+    """
     head = list(islice(rows, HEADER_SEARCH_ROWS))
-    header_index = _find_header([row.value if isinstance(row.value, list) else [] for row in head], known)
-    if header_index is None:
+    cells = [row.value if isinstance(row.value, list) else [] for row in head]
+    if not any(cells):
         return FileRows(iter(head))
-    above = [row.value for row in head[:header_index]]
+    if table.header == "none":
+        widths = [len(each) for each in cells if each]
+        names = _distinct([""] * (max(widths) if pad_short_rows else mode(widths)))
+        return FileRows(_as_dicts(names, chain(head, rows), table, pad_short_rows))
+    index = _find_header(cells, table.known) if table.header == "auto" else 0
+    if table.header != "auto":
+        if _line_of(head[0]) != table.header or not cells[0]:
+            raise InputError(f"{head[0].place}: line {table.header} holds no header. Correct data.header.")
+    elif not table.is_old_run:
+        _refuse_unclear_header(head, cells, index, table.known)
+    above = [row.value for row in head[:index]]
     notices = [error.notice for error in above if isinstance(error, RowError) and error.notice]
     if above:
         lines = (
             "1 line above the header was" if len(above) == 1 else f"{len(above)} lines above the header were"
         )
         notices.append(Notice("title", f"{lines} not read."))
-    below = chain(head[header_index + 1 :], rows)
-    return FileRows(_as_dicts(head[header_index].value, below, pad_short_rows), notices)
+    return FileRows(_as_dicts(cells[index], chain(head[index + 1 :], rows), table, pad_short_rows), notices)
 
 
-def _find_header(head: list[list[str]], known: KnownColumns) -> int | None:
+def filled_count(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_header(head: list[list[str]], known: KnownColumns) -> int:
     """The index of the first row with known column names, or else of the first that is not a title."""
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in head]
-    if not any(filled):
-        return None
+    filled = list(map(filled_count, head))
     # A title has fewer cells than the table under it.
     wide = [index for index, count in enumerate(filled) if count >= min(2, max(filled))]
 
@@ -47,24 +79,114 @@ def _find_header(head: list[list[str]], known: KnownColumns) -> int | None:
     return next(filter(is_header, [*wide, 0]), wide[0])
 
 
-def _as_dicts(header: list[str], rows: Iterator[Row], pad_short_rows: bool) -> Iterator[Row]:
+def _refuse_unclear_header(head: list[Row], cells: list[list[str]], index: int, known: KnownColumns) -> None:
+    """Stop if a row above the header may be data, another may be the header, or the header may be data."""
+    header = cells[index]
+    below = [each for each in cells[index + 1 :] if each and not _repeats(each, header)]
+    data_above = [at for at in range(index) if _fills_the_columns(cells[at], header, known)]
+    # A title with a comma in it, or details of an export, stand apart from the table.
+    if head[index].blank_rows_before and not any(map(_has_sentence, cells[:index])):
+        data_above = []
+    rival = _rival(header, below, known)
+    is_data = _is_like_the_data(header, below, known)
+    if not (data_above or rival or is_data):
+        return
+    shown = sorted({*data_above[:3], index, cells.index(rival, index) if rival else index})
+    lines = [f"  line {_line_of(head[at])}: {excerpt(' | '.join(cells[at]))}" for at in shown]
+    remedies = [
+        f"If line {_line_of(head[shown[-1]])} is the header, set data.header = {_line_of(head[shown[-1]])}. "
+        "Lines above the header are left out, so move any data below it.",
+        'If there is no header, set data.header = "none". The columns are then "column 1", "column 2", ...',
+    ]
+    if is_data and not rival:
+        remedies.reverse()
+    problem = f"{head[index].place.rpartition(', ')[0]}: it is not clear which line is the header."
+    raise InputError("\n".join([problem, *lines, *remedies]))
+
+
+def _fills_the_columns(cells: list[str], header: list[str], known: KnownColumns) -> bool:
+    """Whether a row has the cells that a row of data needs."""
+    names = [name for name, cell in zip(header, cells, strict=False) if cell.strip()]
+    return filled_count(cells) >= min(2, filled_count(header)) and known.match(names)
+
+
+def _rival(header: list[str], below: list[list[str]], known: KnownColumns) -> list[str] | None:
+    """A row further down that is as much like a header, so that this one may be a title."""
+    for cells in filter(_may_be_names, below):
+        if known.match(cells, ignore_generic=True) and known.count(cells) >= max(2, known.count(header)):
+            return cells
+    if known.match(header, ignore_generic=True) and filled_count(header) > 1:
+        return None
+    # Unknown names are taken for the header where they are the last line before the sentences begin.
+    short = list(takewhile(lambda cells: not _has_sentence(cells), below))
+    names = [cells for cells in below if _may_be_names(cells)]
+    if names and names[-1] in short and names[-1] is not below[-1]:
+        is_wider = filled_count(names[-1]) > filled_count(header)
+        if is_wider or (_are_single_words(names[-1]) and not _are_single_words(header)):
+            return names[-1]
+    return None
+
+
+def _is_like_the_data(header: list[str], below: list[list[str]], known: KnownColumns) -> bool:
+    """Whether an unknown header holds a sentence, a value of its own column, or a number above numbers."""
+    if known.match(header, ignore_generic=True):
+        return False
+    for at, name in enumerate(header):
+        column = [cells[at] for cells in below if at < len(cells)]
+        is_number = bool(column) and all(_NUMBER.fullmatch(cell) for cell in (name, *column))
+        is_value = _has_sentence([name]) or name in column or is_number
+        if is_value and name.strip() and not known.count([name]):
+            return True
+    return False
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    """Whether a row is the header again, as in joined files. It may have their byte-order mark."""
+    return len(cells) == len(header) and all(
+        len(cell) <= len(name) + 2 and normalized(cell) == normalized(name)
+        for cell, name in zip(cells, header, strict=True)
+    )
+
+
+def _has_sentence(cells: list[str]) -> bool:
+    return any(_SENTENCE.search(cell.strip()[:100]) for cell in cells)
+
+
+def _may_be_names(cells: list[str]) -> bool:
+    return not _has_sentence(cells) and not any(map(_NUMBER.fullmatch, cells))
+
+
+def _are_single_words(cells: list[str]) -> bool:
+    return _may_be_names(cells) and all(len(cell.split()) < 2 for cell in cells)
+
+
+def _line_of(row: Row) -> int:
+    return int(row.place.rpartition(" ")[2])
+
+
+def _as_dicts(
+    header: list[str], rows: Iterator[Row], table: TableSettings, pad_short_rows: bool
+) -> Iterator[Row]:
     """A cell under a blank header is kept only if it is filled, since a sheet may have thousands of those."""
     names = _distinct(header)
     named = [index for index, name in enumerate(header) if name.strip()]
     unnamed = [index for index, name in enumerate(header) if not name.strip()]
-    for place, cells, _ in rows:
+    for place, cells, _, blanks in rows:
         if isinstance(cells, RowError):
-            yield Row(place, cells)
+            yield Row(place, cells, blank_rows_before=blanks)
         elif any(map(str.strip, cells[len(names) :])):
             problem = (
                 f"{len(cells)} cells stand under {len(names)} headers. Quote cells that hold the separator"
             )
-            yield Row(place, RowError(problem))
-        elif cells != header:  # concatenated files repeat their header
+            yield Row(place, RowError(problem), blank_rows_before=blanks)
+        elif not (cells == header if table.is_old_run else _repeats(cells, header)):
             cells += [""] * (named[-1] + 1 - len(cells)) if pad_short_rows else []
             filled = [i for i in unnamed[: bisect_left(unnamed, len(cells))] if cells[i].strip()]
             kept = sorted(named + filled) if filled else named
-            yield Row(place, {names[index]: cells[index] for index in kept if index < len(cells)})
+            if not table.is_old_run:
+                cells = [BrokenCell(c) if "#" in c and SPREADSHEET_ERROR.fullmatch(c) else c for c in cells]
+            value = {names[index]: cells[index] for index in kept if index < len(cells)}
+            yield Row(place, value, blank_rows_before=blanks)
 
 
 def _distinct(header: list[str]) -> list[str]:

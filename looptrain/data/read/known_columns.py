@@ -32,6 +32,11 @@ class KnownColumns:
             present.difference_update(self.generic_names)
         return any(all(column & present for column in header) for header in self.headers)
 
+    def count(self, names: Iterable[str]) -> int:
+        """How many of `names` are a column of some header."""
+        present = {normalized(name) for name in names if len(name) < _LONGEST_NAME}
+        return len(present & {name for header in self.headers for column in header for name in column})
+
 
 @lru_cache(maxsize=4096)
 def normalized(name: str) -> str:

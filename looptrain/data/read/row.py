@@ -31,6 +31,7 @@ class Row(NamedTuple):
     place: str  # the file and line, for error messages
     value: Any  # usually a dict of columns; else any JSON value, a Passage, or the RowError from reading it
     changes: Set[str] = frozenset()  # how it differs from what was saved, in phrases that the report counts
+    blank_rows_before: int = 0  # in a table; training skips them, and `predict` keeps their places
 
 
 class LeftOut(NamedTuple):

@@ -7,19 +7,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from looptrain.config.load import known_keys
 from looptrain.config.schema import RowKind, SourceConfig
+from looptrain.config.yaml_advice import about_yaml_as_data
 from looptrain.data.read.arrow_rows import arrow_file_rows, saved_dataset_rows
 from looptrain.data.read.csv_rows import csv_rows
-from looptrain.data.read.decoding import TextFile, cannot_decode, text_file
+from looptrain.data.read.decoding import CHUNK, TextFile
+from looptrain.data.read.encodings import cannot_decode, text_file
 from looptrain.data.read.excel_rows import excel_rows
 from looptrain.data.read.files import (
-    FILE_TYPES,
     file_type,
     find_files,
+    is_binary,
     is_named_for,
     no_such_split,
     uncompressed_name,
+    why_unreadable,
 )
+from looptrain.data.read.header import TableSettings
 from looptrain.data.read.hub_rows import hub_commit, hub_rows, is_hub_name
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
@@ -76,7 +81,7 @@ def find_source(source: Source, known: KnownColumns) -> SourceFiles:
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
         return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder))], paths)
-    paths, notices = find_files(config.path, config.split, config.subset)
+    paths, notices = find_files(config.path, config.split, config.subset, source.stored_format == 1)
     if not paths and config.split != "train" and find_files(config.path, "train", config.subset)[0]:
         raise InputError(
             f"{config.path} has no file that is named for the split {config.split}. "
@@ -113,39 +118,51 @@ def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
 def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     """Hand the file to the reader for its type."""
     config, kind, file = source.config, file_type(path), None
+    table = TableSettings(known, config.header, is_old_run=source.stored_format == 1)
+    if is_binary(path) and not table.is_old_run:
+        raise InputError(why_unreadable(path))
     if kind not in ("excel", "parquet", "arrow"):
         kind = kind or ("text" if config.format == "text" else None)
         may_hold_rows = (
             config.format != "text" and uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT
         )
-        file = text_file(path, config.encoding) if kind or may_hold_rows else None
-        kind = (_type_by_content(file, known) if file and may_hold_rows else None) or kind
+        file = text_file(path, config.encoding, table.is_old_run) if kind or may_hold_rows else None
+        kind = (_type_by_content(file, table) if file and may_hold_rows else None) or kind
     if not kind:
-        suffixes = ", ".join(suffixes[0] for suffixes in FILE_TYPES.values())
-        raise InputError(f'{path} is of no known kind. Save it as one of {suffixes}, or set format = "text".')
+        raise InputError(_about_a_config(path) or why_unreadable(path))
     needs_split = "split" not in source.inherited
     if needs_split and kind != "json":
         raise no_such_split(config.path, config.split, [])
     if file is None:
         is_excel = kind == "excel"
         return (
-            excel_rows(path, config.subset, known) if is_excel else arrow_file_rows(path, kind == "parquet")
+            excel_rows(path, config.subset, table) if is_excel else arrow_file_rows(path, kind == "parquet")
         )
     if kind == "csv":
-        table = csv_rows(file, known, start_only=source.is_read_in_part)
-        return FileRows(table.rows, [*file.notices, *table.notices], file.share_read)
+        read = csv_rows(file, table, start_only=source.is_read_in_part)
+        return FileRows(read.rows, [*file.notices, *read.notices], file.share_read)
     rows = json_rows(file, config.split, known, needs_split) if kind == "json" else text_rows(file)
     return FileRows(rows, file.notices, file.share_read)
 
 
-def _type_by_content(file: TextFile, known: KnownColumns) -> str | None:
+def _about_a_config(path: Path) -> str | None:
+    """What to say of a config that was given in place of the data."""
+    if path.suffix.lower() == ".toml":
+        return f"{path} is a config, and not data. Give it as --config, or name the data file here."
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        return None
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return about_yaml_as_data(path, file.read(CHUNK), known_keys())
+
+
+def _type_by_content(file: TextFile, table: TableSettings) -> str | None:
     """Recognise JSON or a table by its start. Both are often saved as .txt, and are not prose to train on."""
     with file.open() as stream:
         head = stream.read(4096).lstrip()
     if re.match(r'(\[\s*)*\{\s*"[^"\n]*"\s*:', head):
         return "json"
     names = re.split("[,;\t|]", head.partition("\n")[0].replace('"', ""))
-    return "csv" if len(names) > 1 and known.match(names) else None
+    return "csv" if table.header != "auto" or (len(names) > 1 and table.known.match(names)) else None
 
 
 def _explaining_errors(name: object, rows: Iterator[Row]) -> Iterator[Row]:

@@ -16,7 +16,8 @@ from pyarrow import feather, parquet
 
 from looptrain.data.read import json_stream
 from looptrain.data.read.csv_rows import csv_rows
-from looptrain.data.read.decoding import text_file
+from looptrain.data.read.encodings import text_file
+from looptrain.data.read.header import TableSettings
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
@@ -93,6 +94,9 @@ FILES = {
     "headers.csv": table(header=(" Question ", "ANSWER")),
     "spaced.csv": "prompt, completion\n"
     + "".join('"{}", "{}"\n'.format(p.replace('"', '""'), a) for p, a in PAIRS),
+    "half-spaced.csv": 'prompt, completion\n"Which café, exactly?","“Zoë’s”;\nupstairs"\n'
+    + 'Code?, 007\n"Say ""null""", null\nGap?, NA\n',
+    "joined.csv": table(rows=PAIRS[:2]) + "\ufeff" + table(header=("Prompt", "Completion"), rows=PAIRS[2:]),
     "title.csv": "Our questions, 2024\n,\n" + table() + ",\n\n",
     "book.xlsx": workbook(["A title"], [], ["Prompt", "Completion"], *PAIRS),
     "rows.parquet": saved(lambda file: parquet.write_table(pa.Table.from_pylist(ROWS), file)),
@@ -223,11 +227,6 @@ def test_each_source_has_its_own_encoding_and_a_change_is_not_hidden_by_the_cach
     assert targets(data) == [f"č{END}", f"и{END}"]
 
 
-def test_a_guess_of_windows_1252_is_announced_with_the_setting_that_overrides_it(prepare):
-    [warning] = prepare(prepare.file("windows.csv", FILES["windows.csv"])).report.warnings
-    assert "windows.csv is not UTF-8, and was read as Windows-1252" in warning and "data.encoding" in warning
-
-
 def test_an_accent_after_megabytes_of_ascii_decides_the_encoding(prepare):
     path = prepare.file("late.txt", b"plain words\n" * 300_000 + "Le café est fermé.".encode("cp1252"))
     with text_file(path, None).open() as file:
@@ -266,7 +265,7 @@ def test_a_limit_counts_rows_across_files_and_leaves_later_files_unopened(prepar
 
 
 def test_a_header_is_found_by_the_columns_that_the_user_names(prepare):
-    path = prepare.file("faq.csv", "Stand;Mai 2024\n" + table(";", header=("Frage", "Antwort")))
+    path = prepare.file("faq.csv", "Stand;Mai 2024\n\n" + table(";", header=("Frage", "Antwort")))
     data = prepare(path, columns={"prompt": "frage", "completion": "Antwort"})
     assert (texts(data), data.report.warnings) == (EXPECTED, ["faq: 1 line above the header was not read."])
 
@@ -310,12 +309,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
         ("cut.jsonl.zst", zstd(LINES.encode())[:-12], "Cannot read"),
         ("false.parquet", LINES, "Cannot read"),
-        (
-            "russian.csv",
-            "q,a\nпривет,здравствуйте\n".encode("cp1251"),
-            "Save it as UTF-8, or set data.encoding",
-        ),
-        ("old.xls", b"\xd0\xcf\x11\xe0", "no known kind"),
+        ("old.xls", b"\xd0\xcf\x11\xe0", "does not read. Save it as .xlsx"),
         ("two.json", json.dumps({"a": ROWS, "b": ROWS}), 'split = "a"'),
         ("twice.csv", "prompt,answer,answer\na,b,c\n", "more than one way"),
         ("columns.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "not a prompt's text"),
@@ -401,7 +395,7 @@ def test_any_json_is_read_back_wherever_a_read_ends(prepare, monkeypatch, rows, 
 def test_any_table_is_read_back(prepare, pairs, separator, crlf):
     text = table(separator, rows=pairs).replace("\n", "\r\n" if crlf else "\n")
     known = KnownColumns([[frozenset(["completion"])]])
-    rows = csv_rows(text_file(prepare.file("any.csv", text), None), known).rows
+    rows = csv_rows(text_file(prepare.file("any.csv", text), None), TableSettings(known)).rows
     assert [tuple(row.value.values()) for row in rows] == pairs
 
 
@@ -410,15 +404,6 @@ def test_a_short_windows_file_is_not_taken_for_utf16(prepare, answer):
     for prompt in "a", "ab":  # only an even number of bytes could be UTF-16
         file = prepare.file("short.csv", f"q,a\n{prompt},{answer}\n".encode("cp1252"))
         assert targets(prepare(file)) == [f"{answer}{END}"]
-
-
-@pytest.mark.parametrize(("answer", "encoding"), [("Привет, как дела", "cp1251"), ("黄色的船", "gbk")])
-def test_another_scripts_answers_among_english_are_not_read_as_windows_1252(prepare, answer, encoding):
-    line = json.dumps(
-        {"prompt": "Please say it in the other language", "completion": answer}, ensure_ascii=False
-    )
-    with pytest.raises(InputError, match=r"Cannot decode .*mixed\.jsonl.*data\.encoding"):
-        prepare(prepare.file("mixed.jsonl", (f"{line}\n" * 500).encode(encoding)))
 
 
 @pytest.mark.parametrize(

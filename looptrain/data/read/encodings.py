@@ -1,0 +1,141 @@
+"""Settling a text file's encoding. UTF-8 is known by its validity, and chardet tells the others."""
+
+import codecs
+import re
+from pathlib import Path
+
+import chardet
+
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.decoding import CHUNK, TextFile, open_bytes
+from looptrain.data.read.row import Notice
+from looptrain.errors import InputError
+
+_SAMPLE_BYTES = 200_000
+_MOST_VALID_CHUNKS = 64  # an invalid byte after these stops the run at its row
+# What programs save tables in today. With all of chardet's, English is often taken for a DOS code page.
+_CODE_PAGES = (
+    *(f"cp{number}" for number in (*range(1250, 1259), 866, 874, 932, 949)),
+    *("gb18030", "big5hkscs", "euc_jp", "koi8_r", "iso8859_2", "mac_roman"),
+)
+# With a smaller lead over Windows-1252 than this, chardet's choice is often wrong.
+_CLEAR_RATIO, _CLEAR_GAP = 1.15, 0.02
+# What a wrong code page makes of words: Ïðèâåò, ¿ó³ty, maÒana, perchй.
+_GARBLED = re.compile(r"[¡-ÿ]{4}|[£¥¯³¹¼¾][^\W\d_]|[a-z][À-ÖØ-ÞŠŽŸ‚„ƒ‰]|[A-Za-z][Ѐ-ӿก-ฮเ-ไ]")
+_NAME_IT = 'Save it as UTF-8, or set data.encoding to its encoding, as in encoding = "cp1252".'
+
+
+def text_file(path: Path, encoding: str | None, is_old_run: bool = False) -> TextFile:
+    """Settle a file's encoding: the one that `data.encoding` gives, or else the one that is detected."""
+    if name := encoding or _marked_encoding(path):
+        name = codecs.lookup(name).name
+        return TextFile(path, "utf-8-sig" if name == "utf-8" else name)  # -sig drops a byte-order mark
+    lines = _lines_beyond_ascii(path)
+    text = b"\n".join(lines).decode(errors="surrogateescape")
+    invalid = len(re.findall("[\udc80-\udcff]", text))
+    if invalid <= len(re.findall("[^\x00-\x7f]", text)) - invalid:  # a few invalid bytes cost only their rows
+        return TextFile(path, "utf-8-sig")
+    if is_old_run:
+        return TextFile(path, "cp1252")
+    # Whole lines are hardly ever valid by chance, so this is UTF-8 that rows in a code page were added to.
+    if 10 * sum(_decodes(line, "utf-8") for line in lines) >= len(lines):
+        return TextFile(path, "utf-8-sig")
+    name = _code_page(path, lines)
+    word = excerpt(max(_words(lines, name), key=_telling, default=""), 30)
+    notice = f"{path.name} was read as {name}, which gives {word}. If that is wrong, set data.encoding."
+    return TextFile(path, name, [Notice(f"encoding {name}", notice)])
+
+
+def _marked_encoding(path: Path) -> str | None:
+    """The form of Unicode that a byte-order mark or the zero bytes show. Refuses a file that is not text."""
+    with open_bytes(path) as file:
+        start = file.read(4096)
+    if start.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if b"\0" not in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"%PDF-")):
+        return None
+    if re.match(rb"(?!%PDF-)[\t -~]{3,}\r?\n", start):  # after such a line, a zero byte is only a stray one
+        return None
+    found = chardet.detect(start, compat_names=False)
+    if (found["encoding"] or "").startswith(("utf-16", "utf-32")):
+        return found["encoding"]
+    if not found["encoding"] and found["mime_type"] != "application/octet-stream":
+        raise InputError(
+            f"{path} is not text, whatever its name says: it holds {found['mime_type']}. "
+            "Give it its true suffix, or save its rows as .csv or .jsonl."
+        )
+    if start.count(0) > len(start) / 4:
+        raise cannot_decode(path)
+    return None
+
+
+def _lines_beyond_ascii(path: Path) -> list[bytes]:
+    """The first lines that show the encoding, wherever they are. Long ones are cut between words."""
+    lines: list[bytes] = []
+    with open_bytes(path) as file:
+        for count, chunk in enumerate(iter(lambda: file.read(CHUNK) + file.readline(CHUNK), b""), 1):
+            if not chunk.isascii():
+                lines += [line for line in re.findall(rb"[^\r\n]{1,200}\S*", chunk) if not line.isascii()]
+            sample = b"\n".join(lines)
+            if len(sample) > _SAMPLE_BYTES or (count >= _MOST_VALID_CHUNKS and _decodes(sample, "utf-8")):
+                break
+    return lines
+
+
+def _code_page(path: Path, lines: list[bytes]) -> str:
+    """Ask chardet, and stop where its answer is doubtful or visibly wrong."""
+    # One byte that Windows-1252 lacks would rule it out for the whole file.
+    usual = [line for line in lines if _decodes(line, "cp1252")]
+    lines = usual if 2 * len(usual) >= len(lines) else lines
+    ranked = chardet.detect_all(
+        b"\n".join(lines), ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
+    )
+    if not (name := ranked[0]["encoding"]):
+        raise cannot_decode(path)
+    readings = {name: _words(lines, name)}
+    western = next((each["confidence"] for each in ranked if each["encoding"] == "cp1252"), None)
+    if western is not None and ranked[0]["confidence"] < western * _CLEAR_RATIO + _CLEAR_GAP:
+        words = _words(lines, "cp1252")
+        readings = {"cp1252": words} | (readings if readings[name] != words else {})
+    legible = [name for name, words in readings.items() if 3 * sum(map(_is_garbled, words)) <= len(words)]
+    if len(legible) == 1:
+        return legible[0]
+    shown = next(
+        (
+            words
+            for words in zip(*readings.values(), strict=False)
+            if len({*words}) > 1 or _is_garbled(words[0])
+        ),
+        (),
+    )
+    gives = "".join(
+        f" As {name}, it has {excerpt(word, 30)}." for name, word in zip(readings, shown, strict=False)
+    )
+    raise InputError(f"Cannot tell the encoding of {path}.{gives} {_NAME_IT}")
+
+
+def _is_garbled(word: str) -> bool:
+    return bool(_GARBLED.search(word))
+
+
+def _decodes(data: bytes, encoding: str) -> bool:
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _words(lines: list[bytes], encoding: str) -> list[str]:
+    """The words that are not ASCII."""
+    text = b"\n".join(lines).decode(encoding, errors="replace")
+    return [word for word in re.findall("[A-Za-z\x80-\U0010ffff]+", text) if not word.isascii()]
+
+
+def _telling(word: str) -> int:
+    """How well the start of a word shows whether it was read right."""
+    return len({letter for letter in word[:30] if letter.isalpha() and not letter.isascii()})
+
+
+def cannot_decode(path: object) -> InputError:
+    return InputError(f"Cannot decode {path} as text. {_NAME_IT}")
