@@ -1,6 +1,5 @@
 """Converting rows of one format to records. It does what all formats share: labels, media, system prompts."""
 
-import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -18,12 +17,19 @@ from looptrain.data.formats.openassistant import TreeRecord
 from looptrain.data.formats.records import ChatRecord, DroppedRecord, ErrorRecord, PassageRecord, Record
 from looptrain.data.formats.row_kinds import as_labelled, as_pair, as_prompt
 from looptrain.data.formats.transcripts import with_turns
-from looptrain.data.read.cells import BrokenCell, as_bool, as_text, excerpt, is_blank, is_missing
+from looptrain.data.read.cells import (
+    SPREADSHEET_ERROR,
+    BrokenCell,
+    as_bool,
+    as_text,
+    excerpt,
+    is_blank,
+    is_missing,
+)
 from looptrain.data.read.known_columns import normalized
 from looptrain.data.read.row import LeftOut, Passage, Row, RowError
 
 BAD_ANSWER = "labelled as a bad answer"
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!)")
 
 
 class ClassLabels(Exception):
@@ -139,7 +145,7 @@ class RowConverter:
         for cell in *fields.values(), *(lookup(row, path) for path in self._template_paths):
             if isinstance(cell, BrokenCell):
                 return DroppedRecord(_why_broken(cell))
-            if isinstance(cell, str) and cell[:1] == "#" and _SPREADSHEET_ERROR.fullmatch(cell):
+            if isinstance(cell, str) and cell[:1] == "#" and SPREADSHEET_ERROR.fullmatch(cell):
                 changes.add("a cell reads as a spreadsheet's error, such as #N/A, and was kept as text")
         if "answer_a" in fields:
             if not (ranked := by_winner(fields, self._columns)):
@@ -202,6 +208,6 @@ def _named_value(row: dict[str, Any], path: str, setting: str) -> str:
 
 
 def _why_broken(cell: BrokenCell) -> str:
-    if _SPREADSHEET_ERROR.fullmatch(cell):
+    if SPREADSHEET_ERROR.fullmatch(cell):
         return "a cell holds a spreadsheet's error, such as #N/A"
     return "a formula has no value; open the workbook in a spreadsheet program and save it"
