@@ -30,7 +30,7 @@ def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys
 def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monkeypatch, where):
     monkeypatch.setattr(where, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(
-        looptrain.InputError, match=r'does not fit on cpu\. To fit: use \[lora\] with .*"nf4"'
+        looptrain.InputError, match=r'does not fit on cpu\. To fit: add a \[lora\] table; .*"nf4"'
     ):
         looptrain.train(tiny_run())
 
@@ -38,7 +38,7 @@ def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monk
 def test_mps_is_not_advised_to_use_an_8_bit_optimizer(tiny_run):
     with (
         pytest.raises(looptrain.InputError, match='optimizer = "adafactor"'),
-        explaining_lack_of_memory(tiny_run().model, tiny_run().train, torch.device("mps")),
+        explaining_lack_of_memory(tiny_run(), torch.device("mps")),
     ):
         raise RuntimeError("Invalid buffer size: 18.00 GB")
 
@@ -69,3 +69,21 @@ def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run, mo
     limit = read_json(record)["cache_bytes"]
     assert limit <= 3 * 2**29 // 4 and looptrain.train(config).status == "finished"
     assert read_json(record)["cache_bytes"] == limit
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised", "not_advised"),
+    [
+        ({"lora.rank": 4}, ["nf4"], ["lora"]),
+        ({"train.sharding": "fsdp"}, ["[lora]"], ["nf4", "fsdp"]),
+        ({"train.optimizer": "adafactor"}, ["[lora]", "nf4"], ["fsdp", "optimizer"]),
+    ],
+)
+def test_no_remedy_is_already_set_or_would_be_refused(settings, advised, not_advised):
+    config = looptrain.build_config({"model": {"name": "m"}, "data": {"path": "d.jsonl"}}, settings)
+    with (
+        pytest.raises(looptrain.InputError) as caught,
+        explaining_lack_of_memory(config, torch.device("cpu")),
+    ):
+        raise MemoryError
+    assert [word for word in advised + not_advised if word in str(caught.value)] == advised
