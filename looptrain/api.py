@@ -114,7 +114,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             return True
         with (
             stop.interruptible(alone=True),
-            explaining_lack_of_memory(config.model, config.train, processes.device),
+            explaining_lack_of_memory(config, processes.device),
         ):
             run = start_run(config, folder, processes, stop, base, data, checkpoint, loop.take_step)
         with recording_status(folder, checkpoints, run.plan.total_steps, run.state, run.reporter, processes):

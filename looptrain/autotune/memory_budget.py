@@ -242,11 +242,12 @@ class MemoryBudget:
         if smaller := self._next_smaller(self.budget, at_start):
             return smaller
         device, is_quantized = self._policy.device, getattr(self._policy.model, "is_quantized", False)
+        has_lora = hasattr(self._policy.model, "peft_config")
         remedies = {
             'set train.micro_batch_tokens = "auto"': self.budget.tokens > self._longest_tokens,
             'set train.gradient_checkpointing = "auto"': self.budget.recomputed_layers < self._layers,
             "lower data.max_length": True,
-        } | remedies_for_weights(is_quantized, self._settings, device)
+        } | remedies_for_weights(has_lora, is_quantized, self._settings, device)
         tokens = max(self.budget.tokens, self._longest_tokens)
         raise InputError(
             f"A micro-batch of {tokens} tokens does not fit on {device}. {listed_remedies(remedies)}"

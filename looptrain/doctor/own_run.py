@@ -44,7 +44,7 @@ class OwnRun:
         model, train = self.config.model, self.config.train
         with (
             distributed_job(train, model.attention) as processes,
-            explaining_lack_of_memory(model, train, processes.device),
+            explaining_lack_of_memory(self.config, processes.device),
         ):
             return processes.with_fp32_fallback(lambda: self._start(processes))
 

@@ -64,10 +64,13 @@ def preflight(
             f"{plan.total_steps:,}. Lower train.warmup, or write it as a share such as 0.05."
         )
     if memory and memory["needed_bytes"] > memory["available_bytes"]:
+        remedy = "Add a [lora] table" if config.lora is None else "Choose a smaller model"
+        if config.lora and config.model.quantization == config.train.sharding == "none":
+            remedy = 'Set model.quantization = "nf4"'
         report["warnings"].append(
             f"The run needs about {gigabytes(memory['needed_bytes'])}, and {memory['device']} has "
             f"{gigabytes(memory['available_bytes'])}. "
-            "Use [lora], model.quantization or a lower data.max_length."
+            f"{remedy}, or lower data.max_length."
         )
     return report
 
