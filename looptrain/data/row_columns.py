@@ -22,7 +22,7 @@ def held_out_columns(
     for index, store in {part.source: part.store for part in data.eval.parts}.items():
         last = max((number for source, number in wanted if source == index), default=0)
         config = next(each.config for each in data.loaded if each.store is store)
-        source = Source(config, set(PLACE_KEYS), store.summary.commit)
+        source = Source(config, set(PLACE_KEYS), store.summary.commit, stored_format=data.stored_format)
         transform = load_function(config.transform, "data.transform") if config.transform else None
         records = SourceRecords(source, find_source(source, known_columns(config)), transform, False)
         for number, row in records.rows():

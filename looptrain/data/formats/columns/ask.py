@@ -57,10 +57,8 @@ def ask(problem: str, sample: Sample, settings: SourceSettings, kind: RowKind) -
     lines += [f"  {excerpt(name)}: {excerpt(sample.example[name])}" for name in sample.names[:_COLUMNS_SHOWN]]
     if len(sample.names) > _COLUMNS_SHOWN:
         lines.append(f"  and {len(sample.names) - _COLUMNS_SHOWN:,} more")
-    if any(re.search(r"\s.*[.?!]$|.{80}", name) for name in sample.names):
-        lines.append("If those names are really the first row, add a line of column names above it.")
-    if any(re.search(r"\d{4}", name) for name in sample.names):
-        lines.append("If those names are really a title, remove it, or name the real ones in data.columns.")
+    if re.search(r"(?i)\.(csv|tsv|xls.)\b", sample.usual.place) and settings.header == "auto":
+        lines.append("If those names are data or a title, set data.header to \"none\" or to the header's line.")
     names = set(map(normalized, sample.names))
     if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint(ANSWERS):
         lines.append("If the rows have no answers, they serve grpo, or distill with --method.on_policy 1.")
