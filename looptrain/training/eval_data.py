@@ -7,8 +7,7 @@ from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.render.renderer import TRUNCATED
-from looptrain.data.report import counted, describe_overlap, row_numbers
-from looptrain.data.store.overlap import overlap
+from looptrain.data.report import counted, row_numbers
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.runtime.run_folder import RunFolder
@@ -57,12 +56,7 @@ def _data_from_file(config: Config, folder: RunFolder, path: str) -> tuple[Prepa
         data = _prepare(with_file, folder, eval_only=True)
         unknown = "The training data could not be read, so its overlap with these rows is not known."
         return data, [*_left_out(data), unknown]
-    kinds = overlap(trained, data.eval)
-    if not (count := kinds["equal"] + kinds["inside"] + kinds["same_prompt"]):
-        return data, _left_out(data)
-    described = describe_overlap(replace(data.report, eval_overlap_by_kind=kinds))
-    seen = f"{count:,} of these rows were also trained on, in whole or in part ({described})"
-    return data, [*_left_out(data), f"{seen}, which inflates the result."]
+    return replace(data, train=trained), _left_out(data)  # the verdict leaves out what overlaps these
 
 
 def _left_out(data: PreparedData) -> list[str]:

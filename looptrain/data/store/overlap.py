@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from looptrain.data.store.cache import Store
 from looptrain.data.store.split import Split
@@ -19,9 +20,13 @@ class Overlap(TypedDict):
     same_prompt: int
 
 
-def overlap(train: Split, held_out: Split) -> Overlap:
-    if not len(held_out):
-        return Overlap(equal=0, inside=0, same_prompt=0)
+def is_overlapping(train: Split, held_out: Split) -> NDArray[np.bool_]:
+    """For each held-out row, whether `overlap` counts it."""
+    equal, inside, same_prompt = _kinds(train, held_out)
+    return equal | inside | same_prompt
+
+
+def _kinds(train: Split, held_out: Split) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.bool_]]:
     equal, same_prompt = (
         np.isin(held_out.row_field(name), train.row_field(name)) for name in ("digest", "prompt")
     )
@@ -29,6 +34,13 @@ def overlap(train: Split, held_out: Split) -> Overlap:
     is_new = ~np.isin(held_out.part_digests(), train.part_digests())
     inside = counts > 0
     inside[np.repeat(np.arange(len(counts)), counts)[is_new]] = False
+    return equal, inside, same_prompt
+
+
+def overlap(train: Split, held_out: Split) -> Overlap:
+    if not len(held_out):
+        return Overlap(equal=0, inside=0, same_prompt=0)
+    equal, inside, same_prompt = _kinds(train, held_out)
     return Overlap(
         equal=int(equal.sum()),
         inside=int((inside & ~equal).sum()),
