@@ -342,7 +342,7 @@ class EvalConfig(Section):
     samples: Free[Annotated[int, Field(ge=0)]] = 3
     """Held-out prompts that are answered and shown at each evaluation."""
     max_new_tokens: Free[Count | Auto] = "auto"
-    """The longest generated answer. `auto` is twice the longest reference, from 32 to 512."""
+    """The longest answer. `auto` is twice the longest reference: 32 to 512, and in `eval` at least 512."""
     scores: Free[Scores] = []
     """Scores of generated answers: [built-in ones](evaluation.md#scores), or yours as `file.py:function`."""
     score_rows: Free[Count] = 200
