@@ -12,18 +12,18 @@ Call = tuple[str, Any]  # a tool's name and its arguments
 # Where the name stands outside the arguments: Qwen3-Coder, XML invocations, Mistral, DeepSeek, gpt-oss,
 # Gemma and GLM.
 _NAME = re.compile(
-    r'(?:<function=|invoke name="|\[TOOL_CALLS\]|<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?'
-    r"|to=functions\.|<\|tool_call>call:|<tool_call>)([\w.-]+)"
+    r'(?:<function=|(?:invoke|function) name="|\[TOOL_CALLS\]'
+    r"|<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?|to=functions\.|<\|tool_call>call:|<tool_call>)([\w.-]+)"
 )
 _TAGGED_ARGUMENT = re.compile(
-    r'(?:parameter=|parameter name="|<arg_key>)([^"<>]+)(?:>|"[^>]*>|</arg_key>\s*<arg_value>)'
-    r"(.*?)</(?:[^<>]*parameter|arg_value)>",
+    r'(?:parameter=|param(?:eter)? name="|<arg_key>)([^"<>]+)(?:>|"[^>]*>|</arg_key>\s*<arg_value>)'
+    r"(?:<!\[CDATA\[)?(.*?)(?:\]\]>)?</(?:[^<>]*parameter|param|arg_value)>",
     re.DOTALL,
 )
 _PYTHON_CALLS = re.compile(
     r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end|</func|\Z)", re.S
 )
-_OPENING = re.compile(r"<\|?tool_call|<function(=|_calls>)|\[TOOL_CALLS\]|<｜tool▁call|to=functions\.")
+_OPENING = re.compile(r"<\|?tool_call|<function(=| name=|_calls>)|\[TOOL_CALLS\]|<｜tool▁call|to=functions\.")
 _GEMMA_STRING = re.compile(r'<\|"\|>(.*?)<\|"\|>', re.DOTALL)
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
