@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.config.schema import SCORES, Config
 from looptrain.data.prepare import PreparedData
+from looptrain.data.store.overlap import is_overlapping
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.answers import answer_rows
 from looptrain.evaluation.common_rows import on_common_rows, with_row_keys_of, with_rows
 from looptrain.evaluation.compare import Comparison, compare
+from looptrain.evaluation.faults import chosen_drop
 from looptrain.evaluation.forgetting import (
     BaseOnText,
     measure_forgetting,
@@ -21,19 +26,23 @@ from looptrain.evaluation.forgetting import (
     texts_of_file,
 )
 from looptrain.evaluation.held_out_loss import in_chunks, measure_loss
+from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
 from looptrain.evaluation.rewards import Rewards
 from looptrain.evaluation.row_results import row_results, worst_answers
 from looptrain.evaluation.scorer import Scorer, holds_classes
-from looptrain.evaluation.verdict import CHOSEN_ON_THESE_ROWS, with_verdict
+from looptrain.evaluation.verdict import with_verdict
 from looptrain.inference.probe import probed_sampler
 from looptrain.inference.result import load_checked_result, read_format, trained_prompts
 from looptrain.inference.sampler import Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context
+from looptrain.methods.metrics import logged_means
+from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.model.base import find_base
 from looptrain.model.frozen import frozen_policy
 from looptrain.model.lora import load_adapter
+from looptrain.reporting.history import evaluated_steps
 from looptrain.runtime.device import configured
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
@@ -92,12 +101,14 @@ def evaluate_sides(
     scores = _default_scores(config, after.data) if options.scores is None else options.scores
     scorer = Scorer(scores, after.data)
     count = (options.limit or config.eval.score_rows) if scores else 0
+    if not scores and options.scores is None and config.method.name != "grpo":
+        count = config.eval.samples  # as in training, to see whether the answers still stop
     limit = options.max_new_tokens or config.eval.max_new_tokens
     texts = None
     if isinstance(options.forgetting, str):
         texts = texts_of_file(options.forgetting, config, find_base(config.model))
 
-    measured, forgetting, method = [], None, None
+    measured, metrics, forgetting, method = [], [], None, None
     of_base: list[BaseOnText] = []
     samplers: list[Sampler] = []  # that of the model which is loaded now
     for side in before, after:
@@ -112,7 +123,8 @@ def evaluate_sides(
         groups = measure_loss(sampler.policy, method, side.data.eval, layout, processes)
         if not all(math.isfinite(group.sums["loss"]) for group in groups):
             raise NotFiniteError(f"The loss of {name} is not finite. Its weights may be damaged.")
-        answers = answer_rows(sampler, side.data, count, limit, scorer.needs_calls)
+        answers = answer_rows(sampler, side.data, count, limit, scorer.needs_calls, lets_finish=True)
+        metrics.append(logged_means("eval", groups, method, side.data.sources))
         measured.append(Measurement.of(groups, answers, limit, method.figure))
         if side.is_base and options.forgetting:
             texts = texts or own_answers(sampler, read_format(side.folder), trained_prompts(side.folder))
@@ -124,11 +136,18 @@ def evaluate_sides(
     first, second = with_row_keys_of(measured[0], before.data, after.data), measured[1]
 
     def conclude() -> tuple[Comparison, list[dict[str, Any]]]:
-        was_chosen = options.on_own_rows and any(_was_chosen(each) for each in (before, after))
-        comparison = with_verdict(compare(first, second, scorer), notes + [CHOSEN_ON_THESE_ROWS] * was_chosen)
+        overlaps = _overlaps(before, options) | _overlaps(after, options)
+        comparison = compare(first, second, scorer, HeldOutRows.of(after.data, overlaps))
+        if second.figure == RANKED_RIGHTLY:
+            comparison["chosen_drop"] = chosen_drop(
+                metrics[0], metrics[1], config.method.beta, after.data.eval
+            )
+        tried = [_steps_tried(side) if options.on_own_rows else 1 for side in (before, after)]
+        may_guess = is_supervised and scorer.is_empty and bool(scorer.classes)
+        comparison = with_verdict(comparison, notes, tried, may_guess)
         rows = row_results(first, second, scorer, after.data)
         comparison["warnings"] += dict.fromkeys([*before.warnings, *after.warnings])
-        comparison |= {"rows": len(after.data.eval), "worst": worst_answers(rows)}
+        comparison |= {"worst": worst_answers(rows)}
         comparison |= {"forgetting": forgetting} if forgetting else {}
         return comparison | (
             {} if before.is_base else {"runs": [before.folder.name, after.folder.name]}
@@ -146,10 +165,19 @@ def _default_scores(config: Config, data: PreparedData) -> list[str]:
     return list(filter(is_loadable, own)) or suited
 
 
-def _was_chosen(side: Side) -> bool:
-    """Whether the weights are from the step with the best held-out loss, and that is not the last step."""
+def _overlaps(side: Side, options: Options) -> NDArray[np.bool_]:
+    """Which rows the side's run was trained on. None are known where only the given file could be read."""
+    if not options.on_own_rows and len(side.data.loaded) == 1:
+        return np.zeros(len(side.data.eval), bool)
+    return is_overlapping(side.data.train, side.data.eval)
+
+
+def _steps_tried(side: Side) -> int:
+    """From how many steps the held-out rows picked these weights."""
     summary = side.folder.read_summary()
-    return not side.is_base and (summary.best_eval or {}).get("step") == summary.final_step != summary.step
+    is_best = not side.is_base and (summary.best_eval or {}).get("step") == summary.final_step
+    was_picked = summary.final_step != summary.step or side.folder.read_config().eval.patience
+    return max(evaluated_steps(side.folder.metrics), 1) if is_best and was_picked else 1
 
 
 def _sampler(side: Side, config: Config, processes: Processes) -> Sampler:

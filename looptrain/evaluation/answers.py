@@ -46,10 +46,12 @@ def answer_rows(
     max_new_tokens: int | str,
     with_calls: bool,
     check_for_stop: Callable[[], None] = lambda: None,
+    lets_finish: bool = False,
 ) -> dict[RowKey, Answer]:
     """Greedy answers to `questions(data.eval, count)`, on every rank. A collective.
 
     `with_calls` also answers each row's last turn that calls a tool, where that is not its last turn.
+    With `lets_finish`, an automatic limit is enough for a model that explains itself, however slow that is.
     """
 
     def text(tokens: list[int]) -> str:
@@ -62,7 +64,7 @@ def answer_rows(
         last_call = next((turn for turn in reversed(turns) if wants_a_call(text(turn.reference))), turns[-1])
         calling |= {} if last_call is turns[-1] else {index: last_call}
     asked += calling.values()
-    limit = max_new_tokens if isinstance(max_new_tokens, int) else _usual_limit(asked)
+    limit = max_new_tokens if isinstance(max_new_tokens, int) else _auto_limit(asked, lets_finish)
     prompts = [question.prompt for question in asked]
     generated = sampler.answer(prompts, limit, remedy=_REMEDY, before_batch=check_for_stop)
     answers = [
@@ -73,5 +75,6 @@ def answer_rows(
     return {keys[row]: replace(answers[at], at_call=at_calls.get(at)) for at, row in enumerate(rows)}
 
 
-def _usual_limit(asked: Sequence[Question]) -> int:
-    return min(512, max([32, *(2 * len(question.reference) for question in asked)]))
+def _auto_limit(asked: Sequence[Question], lets_finish: bool) -> int:
+    limit = max([32, *(2 * len(question.reference) for question in asked)])
+    return max(limit, 512) if lets_finish else min(limit, 512)

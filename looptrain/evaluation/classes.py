@@ -1,4 +1,4 @@
-"""Where the answers are classes: macro F1, the commonest class's share and the confusion matrix."""
+"""Where the answers are classes: macro F1, the majority class, the confusion matrix and a test of chance."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,69 +6,79 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.evaluation.intervals import Z_95
 from looptrain.evaluation.scores import Answer, class_name
 from looptrain.evaluation.tool_calls import attempts_a_call
 
-_MAX_CLASSES, _MAX_WORDS, _MAX_CHARACTERS = 100, 6, 60
-Pairs = Counter[tuple[str, str]]  # how often each class was wanted, and each was named
+_MAX_WORDS, _MAX_CHARACTERS = 6, 60
+_SHORT_SHARE = 0.9  # of the references; a few long names do not make them free text
+_MATRIX_CLASSES = 100  # the confusion matrix grows with the square of this
+_SHUFFLES = 1000
+
+
+def are_short(references: Sequence[str]) -> bool:
+    short = sum(
+        len(name.split()) <= _MAX_WORDS and len(name) <= _MAX_CHARACTERS and not attempts_a_call(name)
+        for name in map(class_name, references)
+    )
+    return short >= _SHORT_SHARE * len(references)
 
 
 def are_classes(references: Sequence[str], may_be_long: bool = False) -> bool:
-    """Whether the references are a few short names, which repeat."""
+    """Whether the references are short names, which repeat."""
     names = set(map(class_name, references))
-    are_short = all(
-        len(name.split()) <= _MAX_WORDS and len(name) <= _MAX_CHARACTERS and not attempts_a_call(name)
-        for name in names
-    )
-    return (are_short or may_be_long) and 0 < len(names) <= min(_MAX_CLASSES, len(references) / 2)
+    return 0 < len(names) <= len(references) / 2 and (may_be_long or are_short(references))
 
 
 def macro_f1(answers: Sequence[Answer]) -> tuple[float, list[float]]:
     """The mean F1 of the references' classes, and that figure with each row left out in turn."""
-    rows = _pairs(answers)
-    pairs = Counter(rows)
-    without = {pair: _macro_f1(pairs - Counter([pair])) for pair in pairs}
-    return _macro_f1(pairs), [without[row] for row in rows]
+    pairs = _pairs(answers)
+    wanted, named = Counter(pair[0] for pair in pairs), Counter(pair[1] for pair in pairs)
+    hits = Counter(reference for reference, answer in pairs if reference == answer)
+
+    def f1(name: str, is_wanted: bool = False, is_named: bool = False) -> float:
+        """A class's F1, without one row that wants it, names it or both."""
+        size = wanted[name] - is_wanted
+        return 2 * (hits[name] - (is_wanted and is_named)) / (size + named[name] - is_named) if size else 0.0
+
+    def without(reference: str, answer: str) -> float:
+        # Only the row's own two classes change.
+        names = dict.fromkeys((reference, answer))
+        change = sum(f1(name, name == reference, name == answer) - f1(name) for name in names)
+        return (total + change) / max(len(wanted) - (wanted[reference] == 1), 1)
+
+    total = sum(map(f1, wanted))
+    return total / max(len(wanted), 1), [without(*pair) for pair in pairs]
 
 
 def describe_classes(answers: Sequence[Answer]) -> dict[str, Any]:
-    """The confusion matrix, and what always naming the commonest class would score.
+    """The confusion matrix, the answers' scores, and what always naming the majority class would score.
 
-    The matrix has a row for each class, the commonest first. Its last column counts all other answers.
+    The matrix has a row for each class, the largest first. Its last column counts all other answers.
     """
     pairs = Counter(_pairs(answers))
     sizes = Counter(wanted for wanted, _ in pairs.elements())
-    names = sorted(sizes, key=lambda name: (-sizes[name], name))
+    names = sorted(sizes, key=lambda name: (-sizes[name], name))[:_MATRIX_CLASSES]
     rows = [[pairs[wanted, named] for named in names] for wanted in names]
+    majority = sizes[names[0]]
     return {
+        "count": len(sizes),
         "names": names,
         "confusion": [[*row, sizes[name] - sum(row)] for name, row in zip(names, rows, strict=True)],
-        "commonest_share": sizes[names[0]] / len(answers),
-        "commonest_macro_f1": _macro_f1(Counter({(name, names[0]): sizes[name] for name in names})),
+        "accuracy": sum(pairs[name, name] for name in sizes) / len(answers),
+        "macro_f1": macro_f1(answers)[0],
+        "distinct_answers": len({named for _, named in pairs}),
+        "commonest_share": majority / len(answers),
+        "commonest_macro_f1": 2 * majority / (majority + len(answers)) / len(sizes),
     }
 
 
-def beats_chance(confusion: list[list[int]]) -> bool:
-    """Whether the answers are right clearly more often than they would be in a random order.
-
-    This is the test of Cohen's kappa against zero, on the answers that name a class.
-    """
-    counts = np.array(confusion)[:, :-1]
-    shares = counts / max(counts.sum(), 1)
-    wanted, named = shares.sum(1), shares.sum(0)
-    by_chance = wanted @ named
-    variance = (by_chance + by_chance**2 - (wanted * named) @ (wanted + named)) / max(counts.sum(), 1)
-    return bool(shares.trace() - by_chance > Z_95 * max(variance, 1e-12) ** 0.5)
+def chance_of_guessing(answers: Sequence[Answer]) -> float:
+    """How often the same answers are right as often in a random order: the p-value of a permutation test."""
+    _, codes = np.unique(np.array(_pairs(answers), object), return_inverse=True)
+    wanted, named = codes.reshape(-1, 2).T
+    draw, hits = np.random.default_rng(0), (wanted == named).sum()
+    return float(np.mean([(wanted == draw.permutation(named)).sum() >= hits for _ in range(_SHUFFLES)]))
 
 
 def _pairs(answers: Sequence[Answer]) -> list[tuple[str, str]]:
     return [(class_name(answer.reference), class_name(answer.text)) for answer in answers]
-
-
-def _macro_f1(pairs: Pairs) -> float:
-    wanted, named = Counter[str](), Counter[str]()
-    for (reference, answer), count in pairs.items():
-        wanted[reference] += count
-        named[answer] += count
-    return sum(2 * pairs[name, name] / (wanted[name] + named[name]) for name in wanted) / max(len(wanted), 1)

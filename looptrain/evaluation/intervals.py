@@ -1,11 +1,13 @@
-"""95% intervals. A row is the unit in each, since the tokens of one row are not independent."""
+"""95% intervals and p-values. Each takes one value for each independent unit, such as a prompt."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 Z_95 = 1.959964  # 95% of a normal distribution lies within this many deviations
 
@@ -65,11 +67,49 @@ def jackknife(value: float, without_each_row: Sequence[float]) -> Estimate:
     return _around(value, count, float(np.std(without_each_row)) * math.sqrt(count - 1))
 
 
+def pseudo_values(value: float, without_each_row: Sequence[float]) -> list[float]:
+    """Each row's part in such a figure, which the jackknife treats as a sample with that mean."""
+    count, middle = len(without_each_row), float(np.mean(without_each_row))
+    return [value + (count - 1) * (middle - each) for each in without_each_row]
+
+
+def sign_flip_p(changes: Sequence[float]) -> float:
+    """How often the changes would add up to as much if each had a random sign.
+
+    It suits values of any shape. For right and wrong answers it is McNemar's test.
+    """
+    sizes = [abs(each) for each in changes if each]
+    if not sizes or not all(map(math.isfinite, sizes)):
+        return 1.0
+    if min(changes) >= 0 or max(changes) <= 0:
+        return 2.0 ** (1 - len(sizes))
+    # The normal approximation, with a continuity correction. Exact counts err more on skewed changes.
+    excess = max(abs(math.fsum(changes)) - float(np.median(sizes)), 0)
+    return math.erfc(excess / math.hypot(*sizes) / math.sqrt(2))
+
+
+def student_p(estimate: Estimate) -> float:
+    """The two-sided p-value, against zero, of an estimate with Student's interval."""
+    if not estimate.value or not estimate.interval:
+        return 1.0
+    freedom = estimate.count - 1
+    standard_error = (estimate.interval[1] - estimate.value) / student_quantile(freedom)
+    angle = math.atan2(abs(estimate.value), standard_error * math.sqrt(freedom))
+    return 1 - float(np.interp(angle, *_student_mass(freedom)))
+
+
 def student_quantile(freedom: int) -> float:
-    """95% of Student's distribution lies within this. With t = √f tan a, its density is cos(a)^(f - 1)."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
-    mass = np.r_[0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))]
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))
+    """95% of Student's distribution lies within this."""
+    angles, mass = _student_mass(freedom)
+    return math.sqrt(freedom) * math.tan(np.interp(0.95, mass, angles))
+
+
+@lru_cache
+def _student_mass(freedom: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Angles a, and the mass within t = √f tan a. In a, Student's density is cos(a)^(f - 1)."""
+    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4001)
+    mass = np.r_[0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))]
+    return angles, mass / mass[-1]
 
 
 def _around(value: float, count: int, standard_error: float) -> Estimate:

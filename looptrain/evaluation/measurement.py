@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from looptrain.data.store.split import RowKey
 from looptrain.evaluation.held_out_loss import by_row
+from looptrain.evaluation.held_out_rows import RowId
 from looptrain.evaluation.scores import Answer
 from looptrain.methods.method import GroupMetrics
 from looptrain.storage.files import read_json, write_json
@@ -18,12 +19,12 @@ class RowLoss(NamedTuple):
 
     loss: float
     figure: float  # the method's own, such as the tokens that were ranked first
-    terms: int
+    terms: float
 
 
 @dataclass(frozen=True)
 class Measurement:
-    losses: dict[tuple[int, int], RowLoss]  # by source and number
+    losses: dict[RowId, RowLoss]
     answers: dict[RowKey, Answer]  # for the rows that were scored
     max_new_tokens: int | str
     figure: str = "token_accuracy"
@@ -44,7 +45,17 @@ class Measurement:
             )
             for key, of_row in sorted(by_row(groups).items())
         }
-        return cls(losses, answers, max_new_tokens, figure)
+        own = {  # of a method that answers the rows itself
+            (group.source, group.row, 0): Answer(sample["answer"], sample["reference"], not sample["cut"])
+            for group in groups
+            if (sample := group.sample)
+        }
+        return cls(losses, answers or own, max_new_tokens, figure)
+
+    def only(self, rows: Sequence[RowId]) -> "Measurement":
+        losses = {row: self.losses[row] for row in rows}
+        answers = {key: answer for key, answer in self.answers.items() if key[:2] in losses}
+        return replace(self, losses=losses, answers=answers)
 
     def write(self, file: Path) -> None:
         losses = [

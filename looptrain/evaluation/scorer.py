@@ -3,7 +3,11 @@
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from looptrain.compat import require
 from looptrain.config.schema import score_name
@@ -13,12 +17,13 @@ from looptrain.data.store.split import RowKey
 from looptrain.errors import InputError
 from looptrain.evaluation import intervals
 from looptrain.evaluation.answers import questions
-from looptrain.evaluation.classes import are_classes, macro_f1
+from looptrain.evaluation.classes import are_classes, are_short, macro_f1
 from looptrain.evaluation.intervals import Estimate
-from looptrain.evaluation.scores import JUDGES, TOOL_SCORES, Answer, wants_a_call
+from looptrain.evaluation.scores import JUDGES, TOOL_SCORES, Answer, class_name, wants_a_call
 from looptrain.user_code import UserFunction, load_function, shown_name
 
 Answers = Mapping[RowKey, Answer]
+_FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read to find the classes
 
 
 class Scorer:
@@ -45,10 +50,29 @@ class Scorer:
     def is_empty(self) -> bool:
         return not self._names
 
-    def has_classes(self, answers: Answers) -> bool:
-        references = [answer.reference for answer in answers.values()]
+    @cached_property
+    def classes(self) -> set[str]:
+        return trained_classes(self._data)
+
+    @cached_property
+    def prompts(self) -> dict[RowKey, int]:
+        return dict(
+            zip(self._data.eval.row_keys(), self._data.eval.row_field("prompt").tolist(), strict=True)
+        )
+
+    def has_classes(self, answers: Answers, are_rewarded: bool = False) -> bool:
+        """Whether these rows ask for the classes that were trained, or are classes by themselves."""
+        distinct = {self.prompts[key]: answer for key, answer in answers.items()}.values()
+        references = [answer.reference for answer in distinct]
+        if are_rewarded:  # such answers often reason their way to a short reference, and are then no classes
+            names = set(map(class_name, references))
+            named = sum(class_name(answer.text) in names for answer in distinct)
+            return len(names) > 1 and 2 * named > len(distinct) and are_classes(references)
+        if self.is_empty:
+            return False
         were_named = bool({"accuracy", "macro_f1"} & set(self._names))
-        return not self.is_empty and are_classes(references, may_be_long=were_named)
+        were_trained = 2 * sum(class_name(each) in self.classes for each in references) > len(references)
+        return were_trained or (len(set(references)) > 1 and are_classes(references, may_be_long=were_named))
 
     def names(self, answers: Answers) -> list[str]:
         """Those that were asked for, and those without which they could flatter."""
@@ -71,10 +95,14 @@ class Scorer:
             values = list(map(JUDGES[judge], answers.values()))
         return {key: float(value) for key, value in zip(answers, values, strict=True) if value is not None}
 
-    def estimate(self, name: str, answers: Answers) -> Estimate:
+    def estimate(self, name: str, answers: Answers, groups: Sequence[Sequence[RowKey]] = ()) -> Estimate:
+        """The rows in each of `groups` count as one. Without any, each row counts."""
+        groups = groups or [[key] for key in answers]
         if answers and self.is_macro_f1(name, answers):
-            return intervals.jackknife(*macro_f1(list(answers.values()))).within(0, 1)
-        estimate = intervals.mean(list(self.by_row(name, answers).values()))
+            return intervals.jackknife(*macro_f1([answers[group[0]] for group in groups])).within(0, 1)
+        values = self.by_row(name, answers)
+        covered = ([values[key] for key in group if key in values] for group in groups)
+        estimate = intervals.mean([fmean(each) for each in covered if each])
         return estimate if name in self._functions else estimate.within(0, 1)
 
     def _has_tools(self, answers: Answers) -> bool:
@@ -101,9 +129,26 @@ class Scorer:
 
 
 def holds_classes(data: PreparedData) -> bool:
-    """Whether the held-out answers are classes."""
-    references = [data.tokenizer.decode(each.reference[:-1]) for each in questions(data.eval, 200)]
-    return data.prompting.style != "text" and are_classes(references)
+    """Whether there are held-out rows, and the trained answers are classes."""
+    return bool(len(data.eval) and trained_classes(data))
+
+
+def trained_classes(data: PreparedData) -> set[str]:
+    """The training rows' answers, if they are two classes or more. A prompt's first row stands for it."""
+    if data.prompting.style == "text":
+        return set()
+    prompts = data.train.only(
+        np.sort(np.unique(data.train.row_field("prompt"), return_index=True)[1]).tolist()
+    )
+
+    def references(count: int) -> list[str]:
+        return [data.tokenizer.decode(each.reference[:-1]) for each in questions(prompts, count)]
+
+    if not are_short(references(_FIRST_LOOK)):
+        return set()
+    texts = references(_MOST_ROWS)
+    names = set(map(class_name, texts))
+    return names if len(names) > 1 and are_classes(texts) else set()
 
 
 def _call(function: UserFunction, answer: Answer, columns: dict[str, Any], place: str) -> float | None:

@@ -18,7 +18,7 @@ from looptrain.data.example import Example
 from looptrain.data.store.split import Split
 from looptrain.methods.context import Context, Rows
 from looptrain.methods.method import Loss, Method
-from looptrain.methods.pairs import RANKED_RIGHTLY, is_ahead, like
+from looptrain.methods.pairs import RANKED_RIGHTLY, TIE, is_ahead, like
 from looptrain.methods.reference import Reference, key_of
 from looptrain.model.policy import Policy
 
@@ -28,7 +28,7 @@ class Kto(Method):
 
     def __init__(self, context: Context) -> None:
         self._context, self._reference = context, Reference(context)
-        # For each answer, the row that lends it another. That never changes, so its reference is needed once.
+        # For each answer, the row whose answer is used for the KL baseline. It never changes.
         self._partners: dict[int, tuple[Split, int]] = {}
 
     def begin(self, policy: Policy) -> None:
@@ -70,7 +70,7 @@ class Kto(Method):
         weights = [settings.desirable_weight if good else settings.undesirable_weight for good in is_good]
         margins = beta * signs * (ratios - batch.examples[0].extras["baseline"])
         losses = like(ratios, weights) * (1 - margins.sigmoid())
-        ranked = 0.5 + (is_ahead(margins) - 0.5) * like(
+        ranked = 0.5 + (is_ahead(margins, beta * TIE) - 0.5) * like(
             ratios, [one[0].extras["share"] for one in batch.groups]
         )
         rewards = {"rewards/chosen": beta * ratios, "rewards/rejected": beta * ratios}

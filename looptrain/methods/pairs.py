@@ -15,7 +15,9 @@ from looptrain.methods.reference import Reference
 from looptrain.model.policy import Policy
 
 RANKED_RIGHTLY = "ranked_rightly"
-_TIE = 1e-6
+# Margins within these bands, in nats, are ties: an update too small to change any answer still has a sign.
+TIE, _TIE_A_TOKEN = 0.05, 0.005
+_ROUNDING = 1e-6
 
 
 class Answers(NamedTuple):
@@ -63,10 +65,11 @@ class PairMethod(Method):
     def loss(self, policy: Policy, batch: Batch) -> Loss:
         chosen, rejected = self._sides(batch, batch.sum_by_example(policy.log_probs(batch)))
         losses, margins = self.pair_loss(chosen, rejected, batch), self.reward(chosen) - self.reward(rejected)
+        band = self.beta * (TIE if self.uses_reference else _TIE_A_TOKEN)
         metrics = {
             "loss": losses,
-            RANKED_RIGHTLY: is_ahead(margins),
-            "rewards/accuracies": (margins > _TIE).float(),
+            RANKED_RIGHTLY: is_ahead(margins, band),
+            "rewards/accuracies": (margins > _ROUNDING).float(),
             "rewards/margins": margins,
             "rewards/chosen": self.reward(chosen),
             "rewards/rejected": self.reward(rejected),
@@ -87,9 +90,9 @@ class PairMethod(Method):
         return Answers(*sums[0::2].T), Answers(*sums[1::2].T)
 
 
-def is_ahead(margins: Tensor) -> Tensor:
-    """1 where the margin is positive, and a half for a tie. So an untrained model starts at chance."""
-    return (1 + margins.detach().sign() * (margins.abs() > _TIE)) / 2
+def is_ahead(margins: Tensor, band: float) -> Tensor:
+    """1 for a margin above the band, and a half for one within it. So an untrained model starts at chance."""
+    return (1 + margins.detach().sign() * (margins.abs() > band)) / 2
 
 
 def like(tensor: Tensor, values: object) -> Tensor:

@@ -34,7 +34,7 @@ def figures_table(comparison: dict[str, Any]) -> Table:
 
 
 def confusion_table(comparison: dict[str, Any]) -> Table:
-    """The tuned model's answers to each class. Beyond the commonest classes, answers count as `other`."""
+    """The tuned model's answers to each class. Beyond the largest classes, answers count as `other`."""
     classes = comparison["tuned"].get("classes")
     if not classes:
         return []
@@ -54,9 +54,9 @@ def remarks(comparison: dict[str, Any]) -> Iterator[str]:
     """The sentences that go under the figures."""
     if classes := comparison["tuned"].get("classes"):
         share, f1 = classes["commonest_share"], classes["commonest_macro_f1"]
-        yield f"Always naming the commonest class would get {share:.1%} right, with a macro F1 of {f1:.1%}."
-        if (count := len(classes["names"])) > _MAX_CLASSES_SHOWN:
-            yield f"The confusion matrix shows the {_MAX_CLASSES_SHOWN} commonest of {count} classes."
+        yield f"Always naming the majority class would get {share:.1%} right, with a macro F1 of {f1:.1%}."
+        if (count := classes.get("count", len(classes["names"]))) > _MAX_CLASSES_SHOWN:
+            yield f"The confusion matrix shows the {_MAX_CLASSES_SHOWN} largest of {count} classes."
     if forgetting := comparison.get("forgetting"):
         change, divergence = forgetting["loss"], format_figure("loss", forgetting["divergence"]["value"])
         yield (

@@ -28,6 +28,11 @@ def read_lines(path: Path) -> list[Line]:
     return lines
 
 
+def evaluated_steps(path: Path) -> int:
+    """How many steps after step 0 have an evaluation in metrics.jsonl."""
+    return sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(path))
+
+
 def keep_lines(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
     """Rewrite the file with only the lines that `keep` accepts, and return them."""
     lines = [line for line in read_lines(path) if keep(line)]

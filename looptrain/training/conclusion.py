@@ -9,21 +9,36 @@ from looptrain.checkpoint.signature import RATE_SEARCH, with_chosen_rate
 from looptrain.config.load import dotted
 from looptrain.config.on_resume import changed_settings
 from looptrain.config.schema import Config, OnResume
+from looptrain.data.store.overlap import is_overlapping
 from looptrain.errors import InputError, cause_of
-from looptrain.evaluation.compare import Comparison, compare, loss_change
+from looptrain.evaluation.compare import Comparison, compare
+from looptrain.evaluation.faults import chosen_drop
 from looptrain.evaluation.forgetting import measure_forgetting, read_base_predictions
+from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
-from looptrain.evaluation.verdict import CHOSEN_ON_THESE_ROWS, WORSE, direction, has_diverged, with_verdict
+from looptrain.evaluation.verdict import FORM_SCORES, WORSE, directions, has_diverged, with_verdict
 from looptrain.methods.grpo import REWARD
+from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.reporting.comparison import comparison_text
-from looptrain.reporting.history import read_lines
-from looptrain.reporting.text import format_value
+from looptrain.reporting.history import evaluated_steps, read_lines
+from looptrain.reporting.text import format_figure, format_value
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.terminal import quoted, say, warn
 from looptrain.training.run import Run
 from looptrain.user_code import is_given_in_python
 
-_NOTABLE = 0.02  # a smaller rise from the best held-out loss, as a share of it, is worth no warning
+# A rise from the best held-out loss, as a share of it, is overfitting if it is large, or notable and likely.
+_NOTABLE, _LARGE, _LIKELY_LEVEL = 0.02, 0.1, 0.05
+_LEAST_LOSS = 0.5  # a lower best counts as this, since a loss near zero doubles without harm
+
+
+def final_step(run: Run, folder: RunFolder) -> int:
+    """The step that should be the result: the best with `patience` or where the run overfitted."""
+    state = run.state
+    if not (state.best_eval and state.last_eval) or state.best_step == state.step:
+        return state.step
+    is_wanted = run.config.eval.patience or (state.best_step and _has_overfitted(run, folder))
+    return int(state.best_eval["step"]) if is_wanted else state.step
 
 
 def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
@@ -31,27 +46,31 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
     forgetting = _forgetting(run, folder) if run.config.eval.forgetting and len(run.data.eval) else None
     if not run.processes.is_main:
         return
-    first, final = (Measurement.read(folder.measurement(each)) for each in (0, step))
-    comparison: Comparison | None = None
-    if first and final:
-        notes = [CHOSEN_ON_THESE_ROWS] * (step != run.state.step)
-        if start := run.config.starting_point:
+    config, state, scorer = run.config, run.state, run.evaluator.scorer
+    if comparison := _compare_steps(run, folder, 0, step):
+        notes, is_unscored = [], scorer.is_empty and config.method.name == "sft"
+        if step != state.step and not config.eval.patience:
+            notes.append(
+                f"The model overfitted after step {step}, so that step is the result. Every command also "
+                f"takes the last step, as in: looptrain chat {quoted(run.checkpoints.path(state.step))}"
+            )
+        if start := config.starting_point:
             notes.append(f"Here the base is what this run started from: {start}")
-        if (
-            run.evaluator.scorer.is_empty
-            and run.config.method.name == "sft"
-            and run.data.prompting.style != "text"
-        ):
+        if is_unscored and run.data.prompting.style != "text":
             notes.append(f"No answers were scored. For that, run: looptrain eval {quoted(folder.path)}")
-        try:
-            comparison = with_verdict(compare(first, final, run.evaluator.scorer), notes)
-            comparison |= {"forgetting": forgetting} if forgetting else {}
-        except Exception as error:  # a score of the user's must not cost the result
-            warn(f"no verdict could be given: {cause_of(error)}")
-    warnings = [*_skipping(run), *_rise_in_loss(run, folder, step, final, comparison)]
+        if run.method.figure == RANKED_RIGHTLY:
+            final = state.last_eval if step == state.step else state.best_eval
+            drop = chosen_drop(state.first_eval or {}, final or {}, config.method.beta, run.data.eval)
+            comparison["chosen_drop"] = drop
+        was_picked = step != state.step or config.eval.patience
+        tried = max(evaluated_steps(folder.metrics), 1) if was_picked else 1
+        comparison = with_verdict(comparison, notes, (1, tried), is_unscored and bool(scorer.classes))
+        comparison |= {"forgetting": forgetting} if forgetting else {}
+    warnings = [*_skipping(run), *_rise_in_loss(run, folder, step, comparison)]
+    warnings += comparison["warnings"] if comparison else []
     if comparison and comparison["verdict"] == WORSE and not warnings:
         warnings.append("The model got worse on a score. Read its answers with `looptrain eval`.")
-    folder.summary.record_verdict(comparison, warnings + (comparison["warnings"] if comparison else []))
+    folder.summary.record_verdict(comparison, warnings)
 
 
 def say_conclusion(config: Config, folder: RunFolder) -> None:
@@ -74,6 +93,9 @@ def say_conclusion(config: Config, folder: RunFolder) -> None:
 
 
 def say_how_to_train_on(config: Config, folder: RunFolder) -> None:
+    summary = folder.read_summary()
+    if summary.final_step != summary.step:  # more training made it worse
+        return
     if command := command_for_more(config, folder, config.train.max_steps or config.train.epochs):
         say(f"To train it for as long again, in a new run: {command}")
 
@@ -119,6 +141,37 @@ def refuse_to_lengthen(config: Config, folder: RunFolder) -> None:
         )
 
 
+def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comparison | None:
+    """None where either step's rows are not stored."""
+    before, after = (Measurement.read(folder.measurement(step)) for step in (first, second))
+    if not (before and after):
+        return None
+    try:
+        rows = HeldOutRows.of(run.data, is_overlapping(run.data.train, run.data.eval))
+        return compare(before, after, run.evaluator.scorer, rows)
+    except Exception as error:  # a score of the user's must not cost the result
+        warn(f"step {second} could not be compared with step {first}: {cause_of(error)}")
+        return None
+
+
+def _has_overfitted(run: Run, folder: RunFolder) -> bool:
+    """Whether the last step has a higher held-out loss than the best, and no better score to show for it."""
+    comparison = _compare_steps(run, folder, run.state.best_step or 0, run.state.step)
+    if not comparison:
+        best, last = ((each or {})["eval/loss"] for each in (run.state.best_eval, run.state.last_eval))
+        return run.method.figure != REWARD and has_diverged(best, last)
+    found, change = directions(comparison), comparison["difference"]["loss"]
+    if run.method.figure == REWARD:  # it is noisy, and its size says nothing
+        return found.get(REWARD, 0) < 0
+    best, last = (comparison[side]["loss"] for side in ("base", "tuned"))
+    if best is None or last is None:
+        return last is None
+    rise = (last - best) / max(best, _LEAST_LOSS)
+    has_risen = rise > _LARGE or (rise > _NOTABLE and change["p_value"] <= _LIKELY_LEVEL)
+    # A classifier's loss often rises with its confidence, while its accuracy still improves.
+    return bool(has_risen and not any(found[name] > 0 for name in found if name not in FORM_SCORES))
+
+
 def _forgetting(run: Run, folder: RunFolder) -> dict[str, object] | None:
     processes = run.processes
     if not processes.on_main(folder.general_text.exists):
@@ -144,14 +197,12 @@ def _skipping(run: Run) -> list[str]:
     ]
 
 
-def _rise_in_loss(
-    run: Run, folder: RunFolder, step: int, final: Measurement | None, comparison: Comparison | None
-) -> list[str]:
-    """A warning if the result is worse than the start, or than the best checkpoint."""
+def _rise_in_loss(run: Run, folder: RunFolder, step: int, comparison: Comparison | None) -> list[str]:
+    """A warning if the result is worse than the start."""
     state, lower = run.state, f"Try train.learning_rate = {run.learning_rate / 10:.0e}"
     # A reward is stored as a negative loss, whose size says nothing of divergence.
     is_reward = run.method.figure == REWARD
-    measure, sign, best_is = ("reward", -1, "highest") if is_reward else ("loss", 1, "lowest")
+    measure = "reward" if is_reward else "loss"
     if is_reward and not comparison:  # the rewards have changed on the way, or no rows are held out
         return []
     if not (state.first_eval and state.last_eval and state.best_eval):
@@ -163,33 +214,19 @@ def _rise_in_loss(
             return []
         rise = f"from {format_value(fmean(losses[:tenth]))} to {format_value(end)}"
         return [f"The model got worse: the training loss rose {rise}. {lower}."]
-    start, best, end = (each["eval/loss"] for each in (state.first_eval, state.best_eval, state.last_eval))
-    checkpoint = checkpoint_path(run.checkpoints.folder, state.best_step)
-    of_best = f"No checkpoint had a better {measure} than the start"
-
-    def shown(loss: float | None) -> str:
-        return "NaN" if loss is None else format_value(sign * loss + 0.0)
-
-    if state.best_step:
-        of_best = (
-            f"Step {state.best_step} had the {best_is} {measure}, {shown(best)}, and every command takes its "
-            f"checkpoint, as in: looptrain chat {quoted(checkpoint)}"
-        )
     if step == 0:
-        return [f"{of_best}, so the result is the model that it started from. {lower}."]
-    if step != state.step:
-        return []
-    worsened = f"the held-out {measure} {'fell' if is_reward else 'rose'}"
-    got_worse = comparison and direction("loss", comparison["difference"]["loss"]) < 0
-    if got_worse or (has_diverged(start, end) and not is_reward):
-        rise = f"from {shown(start)} to {shown(end)}"
-        return [f"The model got worse: {worsened} {rise}. {lower}, or fewer epochs. {of_best}"]
-    at_best = Measurement.read(folder.measurement(state.best_eval["step"]))
-    is_clear = at_best and final and direction("loss", loss_change(at_best, final)) < 0
-    is_far = has_diverged(best, end) and not is_reward
-    if state.best_step and (is_far or (is_clear and end > best + abs(best) * _NOTABLE)):
         return [
-            f"The model overfitted: {worsened} again, to {shown(end)}. Try fewer epochs, "
-            f"more rows, or eval.patience. {of_best}"
+            f"No step had a better {measure} than the start, so the result is the starting model. {lower}."
         ]
-    return []
+    final = state.last_eval if step == state.step else state.best_eval
+    start, end = state.first_eval["eval/loss"], final["eval/loss"]
+    got_worse = has_diverged(start, end)
+    if comparison:  # it leaves out the rows that appear in training
+        start, end = (comparison[side]["scores"][measure]["value"] for side in ("base", "tuned"))
+        has_grown = not is_reward and has_diverged(start, end)
+        got_worse = has_grown or directions(comparison).get(measure, 0) < 0
+    if not got_worse:
+        return []
+    change = f"from {format_figure(measure, start)} to {format_figure(measure, end)}"
+    moved = "fell" if is_reward else "rose"
+    return [f"The model got worse: the held-out {measure} {moved} {change}. {lower}, or fewer epochs."]

@@ -21,7 +21,7 @@ from looptrain.runtime.stopping import Stopped
 from looptrain.runtime.summary import Status
 from looptrain.storage.files import read_json
 from looptrain.terminal import say, warn
-from looptrain.training.conclusion import record_verdict
+from looptrain.training.conclusion import final_step, record_verdict
 from looptrain.training.run import Run
 
 
@@ -86,12 +86,11 @@ def saving_on_interruption(run: Run, folder: RunFolder) -> Iterator[None]:
 
 
 def save_result(run: Run, folder: RunFolder, base: Base) -> None:
-    """Write final/ from the last step's weights, or from the best step's with `patience`. A collective."""
+    """Write final/ from the last step's weights or the best step's, and give the verdict. A collective."""
     config, state, model, processes = run.config, run.state, run.policy.model, run.processes
     processes.barrier()  # rank 0 may still be flushing the last checkpoint
-    step = state.step
-    if config.eval.patience:
-        step = load_best_weights(model, state.best_step, state.step, run.checkpoints.folder, processes)
+    wanted = processes.on_main(lambda: final_step(run, folder))
+    step = load_best_weights(model, wanted, state.step, run.checkpoints.folder, processes)
     if config.lora is None:
         processes.on_main(lambda: _refuse_changed_base(folder, base, config.model.name))
     _record_predictions(run, folder)

@@ -47,8 +47,8 @@ def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     folder = str(looptrain.train(tiny_run(LORA, SHORT, {"data.path": str(data)})).output_dir)
     assert main(["eval", folder, "--data", str(other), "--scores", "stops"]) == 0
     output = capsys.readouterr()
-    assert "were also trained on" in output.err
-    assert [line.split()[:2] for line in output.out.splitlines() if "stops" in line] == [["stops", "30"]]
+    assert "18 of the 30 rows also appear in training, and are left out." in output.out
+    assert [line.split()[:2] for line in output.out.splitlines() if "stops" in line] == [["stops", "12"]]
 
     write_jsonl(data, sums(24))
     assert main(["eval", folder]) == 2
@@ -63,7 +63,7 @@ def test_a_files_rows_are_all_accounted_for_and_never_overwritten(tiny_run, sums
     held_out = [rows[each["row"] - 1] for each in model.evaluate(**quick).row_results]
     [lost] = model.evaluate([*held_out, {"prompt": "Why?", "completion": ""}], **quick)["warnings"]
     assert lost.startswith("Not measured (") and lost.endswith("1 row (row 6).")
-    assert model.evaluate(rows, **quick)["warnings"][0].startswith("18 of these rows were also trained on")
+    assert model.evaluate(rows, **quick)["overlapping"] == 18
     file = write_jsonl(tmp_path / "test.jsonl", held_out)
     for out in file, sums_file:
         assert main(["eval", str(folder), "--data", str(file), "--out", str(out)]) == 2
@@ -88,7 +88,7 @@ def two_runs(tiny_model, tmp_path_factory):
     """On the same 21 held-out rows, and the second trained faster."""
     folder = tmp_path_factory.mktemp("runs")
     data = write_jsonl(folder / "rows.jsonl", sums(60))
-    changes = [LORA | SHORT | {"data.eval_size": 21, "train.learning_rate": rate} for rate in (2e-5, 5e-3)]
+    changes = [LORA | SHORT | {"data.eval_size": 21, "train.learning_rate": rate} for rate in (4e-5, 5e-3)]
     configs = [
         settings(tiny_model(), data, folder / name, own) for name, own in zip("ab", changes, strict=True)
     ]

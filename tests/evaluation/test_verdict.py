@@ -1,29 +1,16 @@
 """Verdicts on synthetic measurements, of the kinds that could flatter."""
 
 import random
+import time
 
 import pytest
 
-from looptrain.evaluation.compare import compare
-from looptrain.evaluation.measurement import Measurement, RowLoss
-from looptrain.evaluation.scorer import Scorer
+from looptrain.evaluation import intervals
+from looptrain.evaluation.classes import macro_f1
 from looptrain.evaluation.scores import Answer
-from looptrain.evaluation.verdict import with_verdict
+from tests.evaluation.measured import judged, measured, of_method, verdict
 
 ROWS = 80
-
-
-def measured(losses, texts=(), references=(), stopped=True):
-    answers = [Answer(text, reference, stopped) for text, reference in zip(texts, references, strict=True)]
-    return Measurement(
-        {(0, row): RowLoss(10 * loss, 5, 10) for row, loss in enumerate(losses)},
-        {(0, row, 0): answer for row, answer in enumerate(answers)},
-        32,
-    )
-
-
-def verdict(before, after, *scores):
-    return with_verdict(compare(before, after, Scorer(scores, None)), [])["verdict"]
 
 
 def around(loss, seed, spread=0.01):
@@ -76,12 +63,120 @@ def test_a_classifier_is_better_only_if_it_beats_guessing(references, named, wan
 )
 def test_a_gain_in_a_score_does_not_hide_the_loss(losses, answers_well, wanted):
     references = [f"answer {row}" for row in range(ROWS)]
-    before = measured(around(6, 0), [""] * ROWS, references, stopped=False)
+    before = measured(around(6, 0), [""] * ROWS, references, stopped=answers_well)
     after = measured(losses, references if answers_well else [""] * ROWS, references)
     assert verdict(before, after, "token_f1", "stops") == wanted
 
 
-def test_rounding_is_no_change_and_noise_is_seldom_called_a_change():
-    assert verdict(measured([1] * ROWS), measured(around(1, 0, 2e-4))) == "no change"
-    verdicts = [verdict(measured([1] * ROWS), measured(around(1, seed, 0.1))) for seed in range(400)]
-    assert 0.92 <= verdicts.count("too few rows to tell") / 400 <= 0.98
+def test_a_change_must_be_large_enough_to_matter():
+    start = measured([11.74] * ROWS)
+    assert verdict(start, measured(around(11.74, 0, 2e-4))) == "no change"
+    assert verdict(start, measured(around(11.73, 0, 1e-3))) == "no change"
+    assert verdict(start, measured(around(11.5, 0, 1e-3))) == "better"
+    assert verdict(start, measured(around(11.74, 0, 2))) == "too few rows to tell"
+
+
+def test_copies_of_a_row_count_as_one():
+    right = [1, 1, 1, 1, 1, 1, 1, 0, 0, 0]
+
+    def comparison(copies):
+        shares = [each for each in right for _ in range(copies)]
+        before = of_method("ranked_rightly", [0.69] * len(shares), [0.5] * len(shares))
+        return judged(before, of_method("ranked_rightly", [0.75] * len(shares), shares), copies=copies)
+
+    once, tenfold = comparison(1), comparison(10)
+    assert tenfold["difference"]["ranked_rightly"] == once["difference"]["ranked_rightly"]
+    assert (
+        "7 of 10 prompts improved" in tenfold["headline"] and "100 rows count as 10" in tenfold["notes"][-1]
+    )
+
+
+def test_rows_that_appear_in_training_have_no_say():
+    before, after = measured(around(3, 0)), measured([0.1] * 60 + around(4, 1)[:20])
+    assert verdict(before, after) == "better"
+    partly = judged(before, after, overlapping=frozenset((0, row) for row in range(60)))
+    assert (partly["verdict"], partly["rows"], partly["overlapping"]) == ("worse", 20, 60)
+    wholly = judged(before, after, overlapping=frozenset(after.losses))
+    assert wholly["verdict"] == "too few rows to tell" and "cannot tell" in wholly["headline"]
+    assert verdict(before, measured([30] * ROWS), overlapping=frozenset(after.losses)) == "worse"
+
+
+@pytest.mark.parametrize(("drop", "wanted"), [(-0.2, "better"), (0.4, "better"), (1, "mixed"), (2, "worse")])
+def test_the_chosen_answers_may_lose_a_little_likelihood(drop, wanted):
+    before = of_method("ranked_rightly", [0.69] * ROWS, [0.5] * ROWS)
+    assert (
+        verdict(before, of_method("ranked_rightly", around(0.2, 0), [1] * ROWS), chosen_drop=drop) == wanted
+    )
+
+
+def test_a_lower_loss_on_preferences_counts_only_in_a_model_that_ranks_well():
+    def after_training(shares):
+        return verdict(*(of_method("ranked_rightly", around(loss, loss), shares) for loss in (3, 1)))
+
+    assert after_training([1] * ROWS) == "better"
+    assert after_training([0, 1] * (ROWS // 2)) == "too few rows to tell"
+
+
+def test_ktos_labels_count_equally_in_the_rows_that_are_left():
+    labels = {(0, row): row < 40 for row in range(ROWS)}
+    before = of_method("ranked_rightly", [0.5] * ROWS, [0.5] * ROWS)
+    all_bad = of_method("ranked_rightly", [0.5] * ROWS, [0] * 40 + [1] * 40)
+    found = judged(before, all_bad, labels=labels, overlapping=frozenset((0, row) for row in range(35)))
+    assert found["tuned"]["scores"]["ranked_rightly"]["value"] == pytest.approx(0.5)
+    assert found["verdict"] != "better"
+
+
+@pytest.mark.parametrize(("stopped_before", "words"), [(True, "no longer stop"), (False, "None of the")])
+def test_a_model_whose_answers_do_not_stop_is_not_better(stopped_before, words):
+    references, rambling = ["Yes.", "No.", "Maybe."], ["and so on " * 5] * 3
+    before = measured(around(3, 0), rambling, references, stopped=stopped_before)
+    found = judged(before, measured(around(1, 1), rambling, references, stopped=False))
+    assert found["verdict"] == "mixed" and words in found["warnings"][0]
+    assert verdict(before, measured(around(1, 1), ["Y", "N", "M"], references, stopped=False)) == "better"
+
+
+def test_cut_answers_cannot_fake_a_gain_or_hide_a_loss():
+    references, losses = [f"answer {row}" for row in range(ROWS)], around(3, 0)
+    right, wrong = (measured(losses, texts, references) for texts in (references, ["no"] * ROWS))
+    cut = measured(losses, ["Let me"] * ROWS, references, stopped=False)
+    assert verdict(wrong, right, "exact_match") == "better"
+    found = judged(cut, right, "exact_match")
+    assert found["verdict"] == "too few rows to tell" and "cut 80 before and 0 after" in found["notes"][-1]
+    half_cut = measured(losses, references[:40] + ["Let me"] * 40, references, [True] * 40 + [False] * 40)
+    assert verdict(half_cut, wrong, "exact_match") == "worse"
+
+
+def test_guessing_among_more_classes_than_rows_is_found():
+    names = [f"topic {number}" for number in range(300)]
+    references, guesses = (random.Random(seed).choices(names, k=ROWS) for seed in (0, 1))
+    before = measured(around(5, 0), ["Well"] * ROWS, references)
+    for named, wanted in (guesses, "mixed"), (references[:20] + guesses[20:], "better"):
+        assert verdict(before, measured(around(1, 1), named, references), "accuracy", classes=names) == wanted
+
+
+def test_a_policy_that_is_rewarded_for_naming_the_majority_class_is_not_better():
+    def policy(named):
+        rewards = [float(text == reference) for text, reference in zip(named, SKEWED, strict=True)]
+        found = of_method("reward", [-each for each in rewards], rewards)
+        found.answers.update(measured([], named, SKEWED).answers)
+        return found
+
+    assert verdict(policy(["Well"] * ROWS), policy(["yes"] * ROWS)) == "mixed"
+    assert verdict(policy(["Well"] * ROWS), policy(SKEWED)) == "better"
+
+
+def test_macro_f1_without_each_row_is_exact_and_takes_linear_time():
+    draw = random.Random(0)
+    references = draw.choices(range(77), k=4000)
+    answers = [Answer(str(draw.choice([each, draw.randrange(90)])), str(each), True) for each in references]
+    few = answers[:60]  # most classes have one row
+    assert macro_f1(few)[1] == pytest.approx([macro_f1(few[:at] + few[at + 1 :])[0] for at in range(60)])
+    started = time.process_time()
+    macro_f1(answers)
+    assert time.process_time() - started < 0.5
+
+
+def test_known_p_values():
+    assert intervals.sign_flip_p([1, 2, 3, 4, 5, 6, 70, 0]) == 2 / 128
+    assert intervals.sign_flip_p([1] * 30 + [-1] * 12 + [0] * 9) == pytest.approx(0.00871, abs=1e-5)
+    assert intervals.student_p(intervals.ratio([1, 2, 3, 4, 5], [1] * 5)) == pytest.approx(0.01324, abs=1e-5)

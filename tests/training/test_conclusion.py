@@ -62,21 +62,32 @@ def overfitting(tiny_run, tmp_path):
     return lambda more: tiny_run(files, changes, more)
 
 
-def test_an_overfitted_run_names_its_best_checkpoint_which_eval_takes(overfitting, capsys):
-    result = looptrain.train(overfitting({}))
-    [warning], best = result.summary["warnings"], result.summary["best_eval"]
-    checkpoint = result.output_dir / f"checkpoints/step-{best['step']}"
-    assert warning.startswith("The model overfitted") and warning.endswith(f"looptrain chat {checkpoint}")
-    figures = looptrain.load(checkpoint).evaluate(scores=[], forgetting=False)
+def test_the_result_of_an_overfitted_run_is_its_best_step_also_after_a_stop(overfitting, tmp_path, capsys):
+    config = overfitting({})
+    with faults.signalled(45):
+        assert looptrain.train(config).status == "stopped"
+    result = looptrain.train(config)
+    stored, best = result.summary, result.summary["best_eval"]
+    assert 0 < stored["final_step"] == best["step"] < stored["step"] == 48
+    assert stored["comparison"]["tuned"]["loss"] == pytest.approx(best["eval/loss"])
+    assert stored["verdict"] == "better" and not stored["warnings"]
+    assert f"of step {best['step']} of 48" in (result.final / "README.md").read_text()
+    assert "as long again" not in capsys.readouterr().err
+    model = looptrain.load(result.output_dir)
+    figures = model.evaluate(scores=[], forgetting=False)
     assert figures["tuned"]["loss"] == pytest.approx(best["eval/loss"], rel=1e-5)
     assert "also chose this checkpoint" in figures["notes"][-1]
+    assert model.export("merged", tmp_path / "merged").is_dir()  # which checks it against the predictions
+    last = looptrain.load(stored["comparison"]["notes"][0].split("looptrain chat ")[1])
+    figures = last.evaluate(scores=[], forgetting=False)
+    assert figures["tuned"]["loss"] == pytest.approx(stored["last_eval"]["eval/loss"], rel=1e-5)
     assert len(list((result.output_dir / "held-out").iterdir())) <= 4
 
 
 def test_with_patience_the_verdict_is_on_the_best_step_and_says_so(overfitting):
     stored = looptrain.train(overfitting({"eval.patience": 1})).summary
     assert stored["comparison"]["tuned"]["loss"] == pytest.approx(stored["best_eval"]["eval/loss"])
-    assert not stored["warnings"] and "also chose this checkpoint" in stored["comparison"]["notes"][0]
+    assert not stored["warnings"] and "also chose this checkpoint" in stored["comparison"]["notes"][-1]
 
 
 def test_a_run_that_skipped_most_steps_says_so(tiny_run):
