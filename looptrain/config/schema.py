@@ -384,6 +384,8 @@ class ExportConfig(Section):
     """For `gguf` and `ollama`. The K-quants need `llama-quantize`."""
     ollama_name: Free[Name | None] = None
     """The model's name in Ollama. Unset: the run folder's name."""
+    allow_worse: Free[bool] = False
+    """Make `formats` even where the verdict is `worse`."""
 
 
 MethodName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
