@@ -31,7 +31,7 @@ class Reference:
         return self._sums[key_of(example)]
 
     def fill(self, policy: Policy, groups_of: Callable[[Rows], list[Group]]) -> None:
-        """Compute all that the file lacks. A collective.
+        """Compute all that the file lacks, which is everything if it is damaged. A collective.
 
         The rows are batched as their steps will be, so that the first step rounds as its reference did.
         """
@@ -75,14 +75,24 @@ class Reference:
         file = self._context.reference_file
         try:
             stored = load(file.read_bytes() if file else b"")
-            return dict(zip(stored["keys"].tolist(), stored["sums"].tolist(), strict=True))
-        except (OSError, SafetensorError, KeyError):
+            keys, sums = stored["keys"], stored["sums"]
+            found = dict(zip(keys.tolist(), sums.tolist(), strict=True))
+        except (OSError, SafetensorError, KeyError, ValueError):
             return {}
+        if "checksum" in stored:
+            return found if np.array_equal(stored["checksum"], _checksum(keys, sums)) else {}
+        # Earlier releases stored no checksum. A value that no log-probability has shows damage too.
+        return found if all(-np.inf < value < 0 for value in found.values()) else {}
 
     def _write(self) -> None:
         if self._context.reference_file and self._context.processes.is_main:
             keys, sums = np.array(list(self._sums), np.int64), np.array(list(self._sums.values()))
-            write_bytes(self._context.reference_file, save({"keys": keys, "sums": sums}))
+            stored = {"keys": keys, "sums": sums, "checksum": _checksum(keys, sums)}
+            write_bytes(self._context.reference_file, save(stored))
+
+
+def _checksum(keys: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(keys.tobytes() + sums.tobytes()).digest(), np.uint8)
 
 
 def key_of(example: Example) -> int:
