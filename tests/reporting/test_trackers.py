@@ -1,11 +1,13 @@
 """The real clients: W&B offline or against a server on loopback, TensorBoard and MLflow on local files."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,9 +18,11 @@ from accelerate.tracking import WandBTracker
 import looptrain
 from looptrain.reporting.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
+from tests.runs import LORA
+from tests.tiny import write_jsonl
 
 ALL = {"log.trackers": ["wandb", "tensorboard", "mlflow"]}
-WANDB = {"log.trackers": ["wandb"]}
+WANDB = {"log.trackers": ["wandb"], "log.data_text": True}
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +138,7 @@ def test_tensorboard_and_mlflow_each_continue_one_run(tmp_path):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    crash_and_resume(tmp_path, **{"log.trackers": ["tensorboard", "mlflow"]})
+    crash_and_resume(tmp_path, **{"log.trackers": ["tensorboard", "mlflow"], "log.data_text": True})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("train/loss")] == [1, 2, 3, 4, 5, 6]
     assert events.Scalars("train/loss")[-1].value == 0.25
@@ -167,6 +171,27 @@ def test_one_setting_keeps_all_data_text_out(tmp_path, monkeypatch, data_text):
     assert not files_holding("sagemaker-uploaded", tmp_path / "wandb")
     assert bool(files_holding("prompting.json", tmp_path / "wandb")) == data_text
     assert "CONFIDENTIAL" in (tmp_path / "samples.jsonl").read_text()
+
+
+def test_by_default_no_text_of_a_real_run_reaches_a_tracker(tiny_run, tiny_model, tmp_path, capsys):
+    rows = [{"word": f"SECRET-{n}", "kind": f"SECRET-{n % 2}", "rule": "SECRET-rule"} for n in range(16)]
+    data = {
+        "data.path": str(write_jsonl(tmp_path / "rows.jsonl", rows)),
+        "data.prompt": "SECRET-form {word}",
+        "data.completion": "SECRET-is {kind}",
+        "data.system": "SECRET-system {rule}",
+        "model.template_kwargs": {"note": "SECRET-note"},
+    }
+    more = {"log.artifact": True, "eval.samples": 2, "eval.max_new_tokens": 4, "train.max_steps": 2}
+    run = looptrain.train(tiny_run(ALL, LORA, data, more)).output_dir
+    wandb.teardown()
+    assert "SECRET" in capsys.readouterr().err and files_holding("SECRET", run / "final")
+    staged = Path(os.environ["WANDB_DATA_DIR"])  # an artifact's files wait there
+    for folder in run / "wandb", run / "tensorboard", run / "mlflow":
+        assert files_holding("train.seed", folder) or list(folder.rglob("train.seed"))
+        assert files_holding("SECRET", folder, staged) == []
+    [adapter_config] = files_holding("base_model_name_or_path", staged)
+    assert json.loads(adapter_config.read_text())["base_model_name_or_path"] == tiny_model().name
 
 
 @pytest.mark.parametrize("key", [None, "0123456789" * 4])

@@ -10,6 +10,7 @@ from looptrain.reporting.text import excerpt
 from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun, sample_table
 from looptrain.runtime.summary import Summary
 from looptrain.storage.files import entries_of
+from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import quoted, say, warn
 
 
@@ -112,7 +113,12 @@ class Wandb:
         for path in entries_of(self._run.folder.final):
             # The other files count as data text, since they can quote the system prompt.
             is_weights = ".safetensors" in path.name or path.name in ("config.json", "adapter_config.json")
-            if path.is_file() and (is_weights or self._run.log.data_text):
+            if not path.is_file() or not (is_weights or self._run.log.data_text):
+                continue
+            if content := without_local_paths(path):
+                with artifact.new_file(path.name, "wb") as file:
+                    file.write(content)
+            else:
                 artifact.add_file(str(path))
         self._tracker.tracker.log_artifact(artifact)
 
