@@ -12,7 +12,8 @@ from looptrain.checkpoint.load import checkpoint_path
 from looptrain.checkpoint.signature import refuse_changes, run_signature
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
-from looptrain.export.formats import export_run, refuse_unexportable
+from looptrain.errors import InputError
+from looptrain.export.formats import export_run, formats_to_make, got_worse, refuse_unexportable
 from looptrain.model.base import find_base
 from looptrain.model.earlier_stage import with_earlier_stage
 from looptrain.model.saved_adapter import with_adapters_tokens
@@ -23,7 +24,9 @@ from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped, StopRequests
-from looptrain.terminal import say
+from looptrain.runtime.trusted_code import trust
+from looptrain.storage.locks import locked_folder
+from looptrain.terminal import is_main_process, say
 from looptrain.training.claim import claimed
 from looptrain.training.conclusion import refuse_to_lengthen, say_conclusion, say_how_to_train_on
 from looptrain.training.lifecycle import (
@@ -71,6 +74,11 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
                 folder.stop_file.unlink(missing_ok=True)
             say(f"Stopped by {reason} while starting. Run the same command again to continue.")
             finished = False
+    if finished and is_main_process() and formats_to_make(config, folder) and _is_held_back(config, folder):
+        raise InputError(  # only now, so that the run stays finished
+            f"The model got worse, so export.formats was not made. {folder.final} is kept. To export it all "
+            "the same, run this command again with --export.allow_worse true."
+        )
     summary = folder.summary.read()
     return TrainResult(
         status="finished" if finished else "stopped",
@@ -100,8 +108,11 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             signature = run_signature(config, base, data)
             refuse_changes(trained.learning, signature, checkpoint_path(checkpoints, trained.final_step))
         if trained and trained.status == "finished" and processes.on_main(lambda: final_is_intact(folder)):
-            say(f"This run has already finished, and nothing was changed. Its result is in {folder.final}.")
-            if processes.is_main:
+            say(f"This run has already finished. Its result is in {folder.final}.")
+            if processes.is_main and formats_to_make(config, folder):
+                with locked_folder(folder.path):
+                    _export(config, folder, stop)
+            elif processes.is_main:
                 say_how_to_train_on(config, folder)
             return True
 
@@ -117,6 +128,8 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             explaining_lack_of_memory(config, processes.device),
         ):
             run = start_run(config, folder, processes, stop, base, data, checkpoint, loop.take_step)
+        if processes.is_main:
+            trust(folder)  # its config.toml has just been written from this user's own config
         with recording_status(folder, checkpoints, run.plan.total_steps, run.state, run.reporter, processes):
             with saving_on_interruption(run, folder):
                 loop.train(run)
@@ -126,6 +139,8 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             processes.accelerator.free_memory()
             reclaim_memory(processes.device)
             if processes.is_main:
+                if config.model.trust_remote_code:  # final/ now has a copy of the model's code
+                    trust(folder)
                 _export(config, folder, stop)
             return True
     return False
@@ -133,10 +148,15 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
 
 def _export(config: Config, folder: RunFolder, stop: StopRequests) -> None:
     """Make the exports that the config asks for, and print the closing lines."""
-    for format in config.export.formats:
+    settings = config.export
+    for format in () if _is_held_back(config, folder) else formats_to_make(config, folder):
         with stop.interruptible(alone=True):
-            export_run(folder, format)
+            export_run(folder, format, gguf_type=settings.gguf_type, ollama_name=settings.ollama_name)
     say_conclusion(config, folder)
+
+
+def _is_held_back(config: Config, folder: RunFolder) -> bool:
+    return not config.export.allow_worse and got_worse(folder.read_summary())
 
 
 def _for_this_trial(config: Config) -> Config:

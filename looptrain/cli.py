@@ -10,6 +10,7 @@ import io
 import sys
 import time
 from collections.abc import Sequence
+from importlib import metadata
 from types import ModuleType
 from typing import get_args
 
@@ -23,12 +24,22 @@ from looptrain.terminal import is_main_process, printable
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        try:
+            print(f"looptrain {metadata.version('looptrain')}")
+        except metadata.PackageNotFoundError:
+            print("looptrain, from a folder that is not installed")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="looptrain",
         description="Fine-tune a language model: accelerate launch -m looptrain --config x.toml",
         epilog=_OVERRIDES,
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, takes: str = "") -> argparse.ArgumentParser:
@@ -38,6 +49,9 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--config", required=True, metavar="FILE", help="the run's TOML file")
         if takes == "run":
             sub.add_argument("run", metavar="RUN", help="a finished run's folder, or RUN/checkpoints/step-N")
+            sub.add_argument(
+                "--trust-code", action="store_true", help="run the code that RUN names, from now on"
+            )
         return sub
 
     init = command("init", "write a config that fits this data and this machine")
@@ -101,10 +115,20 @@ def build_parser() -> argparse.ArgumentParser:
     push = command("push", "upload a run's result to the Hugging Face Hub", takes="run")
     push.add_argument("--repo", required=True, metavar="USER/NAME")
     push.add_argument("--public", action="store_true", help="default: private")
+    push.add_argument("--format", choices=("final", "merged"), default="final", help="default: final")
+    push.add_argument(
+        "--prompt-text", choices=("keep", "drop"), help="upload the system prompt and such, or leave it out"
+    )
+    push.add_argument("--allow-worse", action="store_true", help="push a run whose verdict is worse")
 
     report = command("report", "write one self-contained HTML page for one run or several")
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument("--out", metavar="FILE", help="default: RUN/report.html, or comparison.html")
+
+    for sub in init, inspect, evaluate, predict, export, report:
+        sub.add_argument(
+            "--overwrite", action="store_true", help="replace an output that is another's, or was edited"
+        )
     return parser
 
 
@@ -151,7 +175,7 @@ def _import_for_good(name: str) -> ModuleType:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code. Arguments that start with an option mean `train`."""
     words = list(sys.argv[1:] if argv is None else argv)
-    if words and words[0].startswith("--") and words[0] != "--help":
+    if words and words[0].startswith("--") and words[0] not in ("--help", "--version"):
         words.insert(0, "train")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy console cannot print all text
@@ -159,7 +183,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, extra = parser.parse_known_args(words or ["--help"])
     try:
         if getattr(args, "config", None) is not None:
-            args.config = load_config(args.config, parse_overrides(extra))
+            args.config_file, args.config = args.config, load_config(args.config, parse_overrides(extra))
         elif args.command in ("init", "predict"):
             args.settings = data_settings(args, extra)
         elif args.command == "eval" and not args.other and len(extra) == 1 and extra[0][:1] != "-":

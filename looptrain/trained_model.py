@@ -31,6 +31,7 @@ from looptrain.reporting.comparison import comparison_text
 from looptrain.reporting.report import comparison_html
 from looptrain.runtime.processes import inference_job
 from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.trusted_code import require_trusted
 from looptrain.storage.locks import locked_folder
 from looptrain.storage.python_rows import plain_rows, save_rows
 from looptrain.terminal import printable, progress, warn
@@ -57,8 +58,8 @@ class Evaluation(dict[str, Any]):
 class TrainedModel:
     """A run's result. Its weights are loaded by the first `predict`, and then stay."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, trust_code: bool = False) -> None:
+        self._folder, self._trust_code = folder, trust_code
         self._predictor: Predictor | None = None
 
     def __repr__(self) -> str:
@@ -103,6 +104,7 @@ class TrainedModel:
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
         trained = trained_sources(self._folder)
         if all(isinstance(value, dict) for value in values):
+            require_trusted(self._folder, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
         if all(source.settings.prompt or source.settings.transform for source in trained):
             warn("each text is taken as a whole prompt. For the run's template or transform, give rows.")
@@ -126,7 +128,8 @@ class TrainedModel:
         against = load(against) if isinstance(against, str | os.PathLike) else against
         self._predictor = None  # two models may not fit in memory
         folders = [against._folder, self._folder] if against else [self._folder]
-        return Evaluation(*evaluate_runs(folders, data, Options(scores, limit, max_new_tokens, general)))
+        options = Options(scores, limit, max_new_tokens, general)
+        return Evaluation(*evaluate_runs(folders, data, options, self._trust_code))
 
     def export(
         self,
@@ -135,24 +138,30 @@ class TrainedModel:
         *,
         gguf_type: GgufType | None = None,
         ollama_name: str | None = None,
+        overwrite: bool = False,
     ) -> Path:
-        """Write and check an export, and return its folder."""
+        """Write and check an export, and return its folder. `overwrite` may replace another run's."""
         _checked({"export.formats": [format], "export.gguf_type": gguf_type or "Q8_0"})
         folder, target = self._folder, Path(out).expanduser() if out else None
         # A checkpoint has been copied already, so it can be exported while its run goes on.
         with nullcontext() if folder.suffix else locked_folder(folder.path):
-            return export_run(folder, format, target, gguf_type=gguf_type, ollama_name=ollama_name)
+            return export_run(
+                folder, format, target, gguf_type=gguf_type, ollama_name=ollama_name, overwrite=overwrite
+            )
 
 
-def load(run: Location) -> TrainedModel:
-    """The result of a finished run, or of a checkpoint such as `RUN/checkpoints/step-40`."""
-    folder = open_result(run)
+def load(run: Location, *, trust_code: bool = False) -> TrainedModel:
+    """The result of a finished run, or of a checkpoint such as `RUN/checkpoints/step-40`.
+
+    Code that the run names runs only if you have trained with it here, or have once given `trust_code`.
+    """
+    folder = open_result(run, trust_code)
     folder.require_final()
-    return TrainedModel(folder)
+    return TrainedModel(folder, trust_code)
 
 
 def evaluate_runs(
-    folders: list[RunFolder], path: str | None, options: Options
+    folders: list[RunFolder], path: str | None, options: Options, trust_code: bool = False
 ) -> tuple[Comparison, list[dict[str, Any]]]:
     """Compare one run with its base, or the second of two with the first. Also gives each row's result."""
     if any(count is not None and count < 1 for count in (options.limit, options.max_new_tokens)):
@@ -163,6 +172,10 @@ def evaluate_runs(
         options = replace(options, scores=_checked({"eval.scores": list(options.scores)}).eval.scores)
     for folder in folders:
         folder.require_final()
+        require_trusted(folder, "model", "data.transform")
+    require_trusted(folders[-1], "method.rewards", "teacher")  # both are measured by the last one's method
+    if options.scores is None:
+        require_trusted(folders[-1], "eval.scores")
     if options.scores and folders[-1].read_config().method.name == "grpo":
         raise InputError("A grpo run is measured by its rewards. Remove --scores.")
     sides = [Side(folder, *eval_data(folder, path)) for folder in folders]
@@ -170,7 +183,7 @@ def evaluate_runs(
     if len(sides) == 1:  # a method with a reference is judged against that
         refuse_other_start(folders[0].read_summary().learning, config)
         start = config.train.init_from if config.method.name != "sft" else None
-        before = replace(before, is_base=True, start=open_result(start) if start else None)
+        before = replace(before, is_base=True, start=open_result(start, trust_code) if start else None)
     with inference_job() as processes:
         own = replace(options, on_own_rows=not path)
         # Both models are measured again, so that rounding does not differ between them.

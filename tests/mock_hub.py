@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, and a process that uses it."""
 
+import base64
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 COMMIT = "c" * 40
+TOKEN = "hf_synthetic"  # the one that may write
 _REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/(\w+)/?(.*))?")
 _QUICK_PAUSES = "import time; pause = time.sleep; time.sleep = lambda seconds: pause(seconds / 500)\n"
 
@@ -24,9 +26,11 @@ def _oid(content):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = unquote(urlparse(self.path).path)
-        status, headers, body = self.server.answer(self.command, path)
+        status, headers, body = self.server.upload(path, sent, self.headers) or self.server.answer(
+            self.command, path
+        )
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
@@ -47,12 +51,44 @@ class Hub(ThreadingHTTPServer):
         self.commits = {"main": COMMIT}  # of each branch or tag
         self.older_files = {}  # by commit; any other commit has the repository's files
         self.requests, self.downloads = [], []
+        self.private, self.commits_made = set(), 0
         self.delay = 0
         self.fail(times=0)
 
     def fail(self, pattern="", status=503, times=10**6, headers=None):
         """So many of the requests that match, as in "GET /path", get this status."""
         self._pattern, self._failure, self._failures_left = pattern, (status, headers or {}, b""), times
+
+    def upload(self, path, sent, headers):
+        """The answer to a request that creates or changes a repository. None for any other."""
+        match = re.fullmatch(r"/api/(?:validate-yaml|repos/create|models/(.+)/(preupload|commit)/main)", path)
+        if not match:
+            return None
+        url, status, value = f"http://127.0.0.1:{self.server_port}", 200, {}
+        if path.endswith("validate-yaml"):
+            pass
+        elif headers["Authorization"] != f"Bearer {TOKEN}":
+            status = 401
+        elif path.endswith("create"):
+            asked = json.loads(sent)
+            name = f"{asked['organization']}/{asked['name']}"
+            status, value = 409 if name in self.repositories else 200, {"url": f"{url}/{name}"}
+            if status == 200 and (asked.get("private") or asked.get("visibility") == "private"):
+                self.private.add(name)
+            self.repositories.setdefault(name, {})
+        elif match[2] == "preupload":
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            value = {"files": [{"path": file["path"]} | mode for file in json.loads(sent)["files"]]}
+        else:
+            files = self.repositories[match[1]]
+            for line in map(json.loads, sent.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            self.commits_made += 1
+            value = {"commitUrl": f"{url}/{match[1]}/commit/{COMMIT}", "commitOid": COMMIT}
+        return status, {}, json.dumps(value).encode()
 
     def answer(self, method, path):
         self.requests.append(f"{method} {path}")
@@ -78,6 +114,7 @@ class Hub(ThreadingHTTPServer):
             return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
         listing = [{"type": "file", "path": n, "size": len(b), "oid": _oid(b)} for n, b in files.items()]
         about = {"id": repository, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+        about["private"] = repository in self.private
         return 200, headers, json.dumps({"tree": listing, "paths-info": []}.get(kind, about)).encode()
 
 

@@ -1,6 +1,9 @@
 import gc
 import subprocess
 import sys
+from importlib import metadata
+
+import pytest
 
 from looptrain.cli import main
 
@@ -15,3 +18,9 @@ def test_a_program_that_calls_main_keeps_its_garbage_collectable(tmp_path):
     hidden = gc.get_freeze_count()
     assert main(["report", str(tmp_path)]) == 2
     assert gc.get_freeze_count() <= hidden
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["--version"])
+    assert (ended.value.code, capsys.readouterr().out) == (0, f"looptrain {metadata.version('looptrain')}\n")

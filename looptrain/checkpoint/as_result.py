@@ -27,6 +27,7 @@ from looptrain.model.stored.model import StoredModel
 from looptrain.runtime.run_folder import RunFolder, is_checkpoint
 from looptrain.runtime.sharding import set_dtypes
 from looptrain.runtime.summary import Summary
+from looptrain.runtime.trusted_code import require_trusted, trust
 from looptrain.storage.files import atomic_folder
 from looptrain.storage.scratch import SharedScratch
 from looptrain.terminal import say
@@ -62,13 +63,16 @@ class CheckpointFolder(RunFolder):
         return super().read_summary().model_copy(update={"final_step": self.step})
 
 
-def open_result(path: str | os.PathLike[str]) -> RunFolder:
+def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> RunFolder:
     """The run at `path`, which may also name its final/ or one of its checkpoints."""
     path = Path(path).expanduser()
+    if trust_code:
+        trust(RunFolder.existing(path))
     if not is_checkpoint(path):
         return RunFolder.existing(path)
     checkpoint = require_checkpoint(path, "Name another step, or the run's folder.")
     run = RunFolder.existing(path)
+    require_trusted(run, "model")
     name = hashlib.sha256(repr([run.path.resolve(), checkpoint.hashes]).encode()).hexdigest()[:16]
     folder = CheckpointFolder(run.path, checkpoint.state.step, SharedScratch(name))
     say(f"Reading the checkpoint of step {folder.step}.")
@@ -112,6 +116,7 @@ def _trained_format(
     if run.final.is_dir():
         trained = read_format(run)
         return trained.tokenizer, trained.prompting
+    require_trusted(run, "data.transform")
     try:
         data = prepare_data(
             config, base.location, base.max_positions, commits=checkpoint.signature.get(COMMITS)

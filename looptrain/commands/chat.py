@@ -32,7 +32,7 @@ _TOOLS_HELP = " /result TEXT answers a tool call."
 
 def run(args: Namespace) -> int:
     decoding = Decoding(args.max_new_tokens, Sampling(args.temperature, args.top_k, args.top_p), args.seed)
-    folder = open_result(args.run)
+    folder = open_result(args.run, args.trust_code)
     if args.prompt == "":
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
     with inference_job() as processes:
@@ -54,7 +54,7 @@ def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Nam
         _reply(predictor, conversation([args.prompt], None), tools, decoding, next(seeds), args)
         return 0
 
-    help_text = _HELP + _TOOLS_HELP * bool(tools)
+    help_text = _HELP + _TOOLS_HELP if tools else _HELP
     say(help_text)
     turns: list[Message] = []
     while (text := _read_message("base" if on_base else "tuned")) is not None:

@@ -2,29 +2,40 @@
 
 import json
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from looptrain.checkpoint.as_result import open_result
 from looptrain.evaluation.after_training import Options
 from looptrain.reporting.comparison import comparison_text
 from looptrain.runtime.processes import destroy_process_group
-from looptrain.storage.tables import refuse_unwritable, write_table
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_outputs import owner_of, protected_files
+from looptrain.storage.outputs import Output
+from looptrain.storage.tables import table_writer
 from looptrain.terminal import is_main_process, printable, say, show
 from looptrain.trained_model import evaluate_runs
 
 
 def run(args: Namespace) -> int:
-    out = Path(args.out).expanduser() if args.out else None
     options = Options(args.scores, args.limit, args.max_new_tokens, args.general or not args.no_forgetting)
-    folders = [open_result(path) for path in (args.run, args.other) if path]
-    if out:
-        of_runs = [path for folder in folders for path in folder.data_paths()]
-        refuse_unwritable(out, "--out", [args.data, args.general, *of_runs])
-    comparison, rows = evaluate_runs(folders, args.data, options)
-    if is_main_process():
-        show(json.dumps(comparison, indent=2) if args.json else printable(comparison_text(comparison)))
-        if out:
-            write_table(out, lambda: rows)
-            say(f"Wrote each row's result to {out}.")
+    folders = [open_result(path, args.trust_code) for path in (args.run, args.other) if path]
+    output = _output(args, folders) if args.out and is_main_process() else None
+    with output.claimed() if output else nullcontext():
+        comparison, rows = evaluate_runs(folders, args.data, options, args.trust_code)
+        if is_main_process():
+            show(json.dumps(comparison, indent=2) if args.json else printable(comparison_text(comparison)))
+        if output:
+            with output.writing() as draft:
+                table_writer(output.path)(draft, lambda: rows)
+            say(f"Wrote each row's result to {output.path}.")
     destroy_process_group()
     return 0
+
+
+def _output(args: Namespace, folders: list[RunFolder]) -> Output:
+    out = Path(args.out).expanduser()
+    table_writer(out)
+    configs = {folder: folder.read_config() for folder in folders}
+    protected = protected_files(out, configs, args.data, args.general)
+    return Output(out, owner_of("eval", folders), protected, args.overwrite)

@@ -16,6 +16,8 @@ def run(args: Namespace) -> int:
 
     from looptrain.trained_model import load  # torch is slow to import, so bad flags fail first
 
-    written = load(args.run).export(args.format, args.out, gguf_type=args.type, ollama_name=args.name)
+    written = load(args.run, trust_code=args.trust_code).export(
+        args.format, args.out, gguf_type=args.type, ollama_name=args.name, overwrite=args.overwrite
+    )
     print(printable(str(written)))
     return 0

@@ -3,9 +3,21 @@
 from argparse import Namespace
 
 from looptrain.checkpoint.as_result import open_result
+from looptrain.errors import InputError
+from looptrain.export.formats import got_worse
 from looptrain.export.hub import push
+from looptrain.runtime.run_folder import RunFolder
 
 
 def run(args: Namespace) -> int:
-    print(push(open_result(args.run), args.repo, public=args.public))
+    folder = open_result(args.run, args.trust_code)
+    folder.require_final()
+    summary = RunFolder(folder.path).read_summary()  # the verdict is on one step, and on no other checkpoint
+    is_worse = got_worse(summary) and summary.final_step == folder.read_summary().final_step
+    if is_worse and not args.allow_worse:
+        raise InputError(
+            f"The model of {folder.name} got worse in training, so nothing was pushed. See "
+            f"{folder.report}. To push it all the same, add --allow-worse."
+        )
+    print(push(folder, args.repo, args.format, public=args.public, prompt_text=args.prompt_text))
     return 0

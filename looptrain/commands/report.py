@@ -6,18 +6,21 @@ from pathlib import Path
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
 from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_outputs import owner_of, protected_files
+from looptrain.storage.outputs import Output, Protected
 from looptrain.terminal import printable
 
 
 def run(args: Namespace) -> int:
     folders = [RunFolder.existing(path) for path in args.runs]
-    out = Path(args.out or (folders[0].report if len(folders) == 1 else "comparison.html"))
+    out = Path(args.out or (folders[0].report if len(folders) == 1 else "comparison.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. Name a file that ends in .html.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_report(folders, out)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another file with --out.") from None
+    # A run's own page is written anew whenever the run stops, too.
+    is_own_page = len(folders) == 1 and out.resolve() == folders[0].path.resolve() / folders[0].report.name
+    protected = Protected() if is_own_page else protected_files(out, {})
+    output = Output(out, owner_of("report", folders), protected, args.overwrite or is_own_page)
+    with output.claimed(), output.writing() as draft:
+        write_report(folders, draft)
     print(printable(str(out)))
     return 0

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -20,12 +21,12 @@ from looptrain.data.formats.records import ChatRecord, Record
 from looptrain.data.formats.squad import one_for_each_question
 from looptrain.data.formats.texts import text
 from looptrain.data.formats.transform import transformed
-from looptrain.data.read.cells import excerpt
+from looptrain.data.read.cells import excerpt, is_blank
 from looptrain.data.read.known_columns import KnownColumns, normalized
 from looptrain.data.read.row import Passage, Row, RowError
 from looptrain.data.read.sources import Source, SourceFiles, find_source
 from looptrain.errors import InputError
-from looptrain.terminal import say, warn
+from looptrain.terminal import quoted, say
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
 # Formats are built around an answer, so each row gets this one. Only what comes before it is used.
@@ -41,14 +42,29 @@ _ANSWER_FIELDS: tuple[str, ...] = (
 )
 _ANSWER_FIELDS += ("answer_a", "answer_b", "winner")
 _PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
+# Fields that add to a prompt, each with the columns that can stand for it in rows of another format.
+_PARTS_OF_PROMPTS = {
+    "context": ("context", "passage", "input", "messages", "conversations"),
+    "system": ("system", "system_prompt", "messages", "conversations"),
+    "tools": ("tools", "functions"),
+    "documents": ("documents",),
+}
+_TRAINED_ROWS_READ = 20_000
 _FORMATS = {form.name: form for form in FORMATS}
 
 
 class TrainedSource(NamedTuple):
     """How a run read one of its sources."""
 
+    path: str
     settings: SourceSettings
     format: str
+    columns: dict[str, str]
+
+
+class _Blank(NamedTuple):
+    """A blank row of a table. It keeps its place, so that no answer moves up to another's line."""
+
     columns: dict[str, str]
 
 
@@ -57,6 +73,7 @@ class _Reading:
     mapping: ColumnMapping
     settings: SourceSettings
     transform: UserFunction | None = None
+    trained: TrainedSource | None = None  # the source that these rows are read like
 
 
 def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
@@ -68,15 +85,26 @@ def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: Source
 
 
 def rows_in(files: SourceFiles) -> Iterator[Row]:
-    """Each row as it was saved. A text file has a prompt on each line."""
+    """Each row as it was saved, with the blank ones among them. A text file has a prompt on each line."""
     for open_file in files.openers:
-        unfinished = ""
-        for row in open_file().rows:
-            if not isinstance(row.value, Passage):
-                yield from one_for_each_question(with_columns(row))
-                continue
-            *lines, unfinished = (unfinished + row.value.text + "\n" * row.value.is_last).split("\n")
-            yield from (Row(row.place, {"prompt": line}) for line in lines if line.strip())
+        for row in _in_lines(open_file().rows):
+            for _ in range(row.blank_rows_before):
+                names = row.value if isinstance(row.value, dict) else ()
+                yield Row(f"a row before {row.place}", _Blank(dict.fromkeys(names, "")))
+            yield from one_for_each_question(with_columns(row))
+
+
+def _in_lines(rows: Iterator[Row]) -> Iterator[Row]:
+    unfinished, blanks = "", 0
+    for row in rows:
+        if not isinstance(row.value, Passage):
+            yield row
+            continue
+        *lines, unfinished = (unfinished + row.value.text + ("\n" if row.value.is_last else "")).split("\n")
+        for line in lines:
+            if line.strip():
+                yield Row(row.place, {"prompt": line}, blank_rows_before=blanks)
+            blanks = 0 if line.strip() else blanks + 1
 
 
 def whole_prompt(row: Row) -> Record:
@@ -93,8 +121,13 @@ def whole_prompt(row: Row) -> Record:
     return replace(record, place=row.place)
 
 
+def names_its_prompt(given: SourceSettings) -> bool:
+    """Whether the user's own settings say how prompts are made, so that the run's play no part."""
+    return bool(given.columns or given.prompt or given.transform)
+
+
 class PromptReader:
-    """Gives each row's own columns with its record, as often as it is iterated."""
+    """Gives each row's own columns with its record."""
 
     def __init__(
         self,
@@ -104,7 +137,7 @@ class PromptReader:
         has_title: bool = False,
     ) -> None:
         """`given` has the user's own settings, which replace the run's. `has_title` is for a table's."""
-        head = list(islice(open_rows(), SAMPLE_ROWS))
+        head = list(islice((row for row in open_rows() if not isinstance(row.value, _Blank)), SAMPLE_ROWS))
         with_values = [row for row in head if isinstance(row.value, dict)]
         if not with_values:
             raise InputError(
@@ -112,7 +145,9 @@ class PromptReader:
             )
         reading = _choose_reading(with_values, trained, given, has_title)
         sample = _sample(with_values, reading.transform)
-        settings = _without_unfillable_system(reading.settings, sample)
+        settings = _with_fillable_system(reading.settings, sample)
+        self._trained = reading.trained
+        self._is_needed = cache(partial(_every_prompt_had, reading.trained))
         self._open_rows, self._transform = open_rows, reading.transform
         self._keeps_broken = given.bad_rows == "skip"
         self._converter = RowConverter(reading.mapping, settings, sample.values, verdicts=False)
@@ -122,22 +157,32 @@ class PromptReader:
         )
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], Record]]:
-        # Loaded afresh, since it may keep state, and each pass must give the same rows.
+        # Loaded afresh, since it may keep state from the sample.
         function = self._transform and load_function(self._transform.name, "data.transform")
         for number, row in enumerate(self._open_rows(), 1):
             if isinstance(row.value, RowError) and not self._keeps_broken:
                 raise InputError(
                     f"{row.place}: {row.value}. Or add --data.bad_rows skip, which leaves that row empty."
                 )
+            if isinstance(row.value, _Blank):
+                yield row.value.columns, unconverted(number, row._replace(value=RowError("it is blank")))
+                continue
             own = row.value if isinstance(row.value, dict) else {}
             made = _transformed(row, function)
             for each in made:
                 if isinstance(each.value, dict):
-                    record = self._converter.record(number, each._replace(value=_with_stand_in(each.value)))
+                    record = self._record(number, each)
                     added = {name: cell for name, cell in each.value.items() if name not in own}
                     yield own | added if len(made) > 1 else own, record
                 else:
                     yield own, unconverted(number, each)
+
+    def _record(self, number: int, row: Row) -> Record:
+        column = self._trained.columns.get("context") if self._trained else None
+        if column and _is_empty(row.value, column) and self._is_needed(column):
+            problem = RowError(f"it has no {excerpt(column)}, which every trained prompt had")
+            return unconverted(number, row._replace(value=problem))
+        return self._converter.record(number, row._replace(value=_with_stand_in(row.value)))
 
 
 def _with_stand_in(row: dict[str, Any]) -> dict[str, Any]:
@@ -187,17 +232,20 @@ def _choose_reading(
     """The run's own columns where the rows have them, and else whatever column is known to hold a prompt."""
     settings = given if given.system else given.model_copy(update={"system": trained[0].settings.system})
     why_not = ""
-    for source in () if given.columns or given.prompt or given.transform else trained:
+    for source in () if names_its_prompt(given) else trained:
         try:
             function = _transform_of(source.settings)
             sample = _sample(rows, function)
         except RowError as error:
             why_not = why_not or f"the run's transform fails on these rows ({error})"
             continue
-        if mapping := _trained_mapping(source, sample):
+        mapping = _trained_mapping(source, sample)
+        if lacking := _lacking_column(source, sample, given, is_read_alike=bool(mapping)):
+            why_not = why_not or f"the rows have no {excerpt(lacking)}, which every trained prompt had"
+        elif mapping:
             system = {"system": given.system} if given.system else {}
-            return _Reading(mapping, source.settings.model_copy(update=system), function)
-        if source.settings.prompt or "context" in source.columns or function:
+            return _Reading(mapping, source.settings.model_copy(update=system), function, source)
+        elif source.settings.prompt or function:
             why_not = why_not or "these rows lack the columns that the run made its prompts from"
     try:
         function = _transform_of(given)
@@ -208,8 +256,56 @@ def _choose_reading(
         used = next(
             mapping.columns[field] for field in (*_PROMPT_FIELDS, "chosen") if field in mapping.columns
         )
-        warn(f"{why_not}, so the column {excerpt(used)} is taken as the whole prompt.")
+        flag = quoted(f"{'messages' if 'messages' in mapping.columns else 'prompt'}={used}")
+        raise InputError(
+            f"{rows[0].place}: {why_not}. Add what is missing. Or, if the column {excerpt(used)} holds the "
+            f"whole prompt, add --columns {flag} (in Python, give its values in place of the rows)."
+        )
     return _Reading(mapping, settings, function)
+
+
+def _lacking_column(
+    source: TrainedSource, sample: Sample, given: SourceSettings, is_read_alike: bool
+) -> str | None:
+    """A column that every trained prompt had, and that these rows have nothing in place of."""
+    names = set(map(normalized, sample.names))
+    for field, others in _PARTS_OF_PROMPTS.items():
+        column = source.columns.get(field)
+        if not column or any(lookup(row, column) is not ABSENT for row in sample.values):
+            continue
+        if not is_read_alike and not names.isdisjoint(others):  # the rows are read by their own format
+            continue
+        if field == "system" and (given.system or source.settings.system):
+            continue
+        # A system prompt that all rows share is saved with the model, and needs no column.
+        if _every_prompt_had(source, column, must_vary=field == "system", if_unknown=field == "context"):
+            return column
+    return None
+
+
+def _every_prompt_had(
+    source: TrainedSource | None, column: str, must_vary: bool = False, if_unknown: bool = False
+) -> bool:
+    """Whether the run's own rows all fill this column. `if_unknown` is the answer where they are gone."""
+    if not source:
+        return False
+    limit = source.settings.limit or _TRAINED_ROWS_READ
+    settings, values = source.settings.model_copy(update={"limit": limit}), set()
+    try:
+        function = settings.transform and load_function(settings.transform, "data.transform")
+        for row in islice(rows_in(find_prompt_files(source.path, [source], settings)), limit):
+            for each in transformed(row, function) if function else [row]:
+                if isinstance(each.value, dict):
+                    if _is_empty(each.value, column):
+                        return False
+                    values.add(hash(repr(lookup(each.value, column))))
+    except InputError:
+        return if_unknown
+    return len(values) > 1 if must_vary else bool(values)
+
+
+def _is_empty(row: dict[str, Any], column: str) -> bool:
+    return (value := lookup(row, column)) is ABSENT or is_blank(value)
 
 
 def _transform_of(settings: SourceSettings) -> UserFunction | None:
@@ -235,8 +331,6 @@ def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | N
     needed = needed or [columns[field] for field in ("context", "chosen") if field in columns][:1]
     if not all(map(is_there, needed)):
         return None
-    if "context" in columns and not is_there(columns["context"]):
-        warn(f"the rows have no {excerpt(columns['context'])}, which the run added to its prompts.")
     return _without_answers(ColumnMapping(form, columns, templates))
 
 
@@ -283,8 +377,8 @@ def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
     return replace(mapping, format=form, columns=kept | answers)
 
 
-def _without_unfillable_system(settings: SourceSettings, sample: Sample) -> SourceSettings:
-    """Drop a system prompt that needs a column which the rows lack. Any default then serves."""
+def _with_fillable_system(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """Refuse a system prompt that needs a column which the rows lack, unless it has a default."""
     system = settings.system
     if isinstance(system, SystemByColumn):
         paths = [system.column]
@@ -292,6 +386,10 @@ def _without_unfillable_system(settings: SourceSettings, sample: Sample) -> Sour
         paths = ColumnTemplate(system, "system", sample.values).paths if system else []
     for path in paths:
         if all(lookup(row, path) is ABSENT for row in sample.values):
-            warn(f"the rows have no {excerpt(path)}, which the run's system prompt is made from.")
-            return settings.model_copy(update={"system": None})
+            if isinstance(system, SystemByColumn) and system.default is not None:
+                return settings.model_copy(update={"system": None})  # the Prompter adds the default
+            raise InputError(
+                f"{sample.usual.place}: the rows have no {excerpt(path)}, which the system prompt is made "
+                "from. Add that column, or give one system prompt for all rows with --data.system TEXT."
+            )
     return settings

@@ -1,34 +1,72 @@
-"""The folder that an export is written to."""
+"""The folder that an export is written to. Its record is inside it, since such a folder travels."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from looptrain.config.schema import Config
 from looptrain.errors import InputError
-from looptrain.storage.files import entries_of, read_json, write_json
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_outputs import owner_of, protected_files
+from looptrain.storage.files import atomic_folder, entries_of, read_json, sha256, write_json
+from looptrain.storage.outputs import Output
 
 RECORD_FILE = "looptrain-export.json"  # marks a folder as an export, and lists its files and checks
+_AROUND = "the run around this folder"  # the owner of an export in its run's own folder
 
 
-def refuse_unreplaceable(out: Path, base_name: str) -> None:
-    """Refuse a folder that holds anything but an earlier export, since an export replaces all of it."""
-    remedy = "Name a new or empty folder with --out"
-    existing = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"Cannot write to {out}: {existing} is not a writable folder. {remedy}.")
-    if not out.exists():
-        return
-    base = Path(base_name).expanduser()
-    if base.exists() and base.resolve().is_relative_to(out.resolve()):
-        raise InputError(f"{out} holds this run's base model, which the run still needs. {remedy}.")
-    try:
-        exported = {RECORD_FILE, *read_json(out / RECORD_FILE)["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        exported = set()
-    if others := sorted({path.name for path in entries_of(out)} - exported):
-        raise InputError(f"{out} holds {others[0]}, which no export wrote. {remedy}, or move that away.")
+@dataclass(frozen=True)
+class ExportFolder(Output):
+    @classmethod
+    def of(cls, run: RunFolder, config: Config, path: Path, overwrite: bool = False) -> "ExportFolder":
+        is_inside = path.resolve().is_relative_to(run.path.resolve()) or path.parent == run.path
+        owner = _AROUND if is_inside else owner_of("export", [run])
+        return cls(path, owner, protected_files(path, {run: config}), overwrite)
+
+    def refuse_taken(self) -> None:
+        existing = next(path for path in (self.path.resolve(), *self.path.resolve().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(
+                f"Cannot write to {self.path}: {existing} is not a writable folder. Name another with --out."
+            )
+        super().refuse_taken()
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        with atomic_folder(self.path.resolve()) as draft:
+            yield draft
+            self.refuse_taken()
+
+    def write_record(self, draft: Path, format: str, checks: list[str]) -> None:
+        hashes = {path.name: _hash_of(path) for path in entries_of(draft)}
+        record = {"format": format, "files": list(hashes), "checks": checks}
+        write_json(draft / RECORD_FILE, record | {"owner": self.owner, "sha256": hashes})
+
+    def _obstacle(self) -> str | None:
+        try:
+            record: dict[str, Any] = read_json(self.path / RECORD_FILE)
+            exported = {RECORD_FILE, *record["files"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            record, exported = {}, set()
+        present = {path.name for path in entries_of(self.path)}
+        if others := sorted(present - exported):  # the whole folder is replaced, so no flag allows this
+            raise InputError(
+                f"{self.path} holds {others[0]}, which no export wrote. Name a new or empty folder with "
+                "--out, or move that away."
+            )
+        if not present or self.overwrite:
+            return None
+        # Earlier releases recorded neither an owner nor hashes.
+        if record.get("owner", _AROUND) != self.owner:
+            return "is not known to be an export of this run"
+        for name, digest in record.get("sha256", {}).items():
+            if name in present and _hash_of(self.path / name) != digest:
+                return f"its {name} has changed since it was exported"
+        return None
 
 
-def write_record(out: Path, format: str, checks: list[str]) -> None:
-    """List the export's files, so that a later export can tell them from the user's own."""
-    files = [path.name for path in entries_of(out)]
-    write_json(out / RECORD_FILE, {"format": format, "files": files, "checks": checks})
+def _hash_of(path: Path) -> str:
+    return sha256(path) if path.is_file() else " ".join(map(_hash_of, entries_of(path)))

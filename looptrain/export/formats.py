@@ -4,15 +4,16 @@ An export is written to a temporary folder, and is moved into place only after i
 """
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import assert_never
 
 from looptrain.config.schema import Config, ExportFormat, GgufType
 from looptrain.data.render.tokenizer import load_tokenizer
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export.destination import refuse_unreplaceable, write_record
+from looptrain.export.destination import ExportFolder
 from looptrain.export.merge import plan_merge, write_merged
-from looptrain.export.ollama.install import model_name
+from looptrain.export.ollama.install import model_name, record_model, refuse_taken_name
 from looptrain.export.reference import make_checks, trained_dtype
 from looptrain.export.served.formats import export_gguf, export_ollama, refuse_unservable
 from looptrain.inference.result import base_change, final_as_model, read_format
@@ -20,23 +21,43 @@ from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.stored.model import StoredModel
 from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import atomic_folder
+from looptrain.runtime.summary import Summary
 from looptrain.terminal import quoted, say
 
 _GGUF_FORMATS = {"gguf", "ollama"}
 
 
+def got_worse(summary: Summary) -> bool:
+    """By the verdict. Without held-out rows there is none, and only the training loss can tell."""
+    if summary.verdict:
+        return summary.verdict == "worse"
+    return any(warning.startswith("The model got worse") for warning in summary.warnings)
+
+
+def formats_to_make(config: Config, run: RunFolder) -> Sequence[ExportFormat]:
+    """Those of `export.formats` that `train` has yet to write. A finished run keeps the exports it has."""
+    summary = run.summary.read()
+    is_finished = summary and summary.status == "finished" and run.final.exists()
+    return [format for format in config.export.formats if not (is_finished and (run.path / format).exists())]
+
+
 def refuse_unexportable(config: Config, base: Base) -> None:
     """Refuse, before training, an entry of `export.formats` that could not be written after it."""
-    run = Path(config.train.output_dir)
-    for format in config.export.formats:
-        refuse_unreplaceable(run / format, config.model.name)
+    run = RunFolder(Path(config.train.output_dir).expanduser())
+    for format in formats_to_make(config, run):
+        out = run.path / format
+        try:
+            ExportFolder.of(run, config, out).refuse_taken()
+        except InputError as error:  # its remedies are flags of `export`
+            cause = str(error).partition(". Name ")[0].removeprefix("--out ")
+            raise InputError(f"export.formats: {cause}. Move it away, or take {format} out.") from None
         if format in _GGUF_FORMATS:
             # With the template that will be trained. A miniature of the base has no room for added tokens.
             tokenizer = load_tokenizer(config.model.model_copy(update={"added_tokens": []}), base.location)
             refuse_unservable(base, tokenizer, format, config.export.gguf_type, before_training=True)
-    if "ollama" in config.export.formats:
-        model_name(config.export.ollama_name, run, config.model.name)
+        if format == "ollama":
+            name = model_name(config.export.ollama_name, run.path, config.model.name)
+            refuse_taken_name(name, run, out, "Set another as export.ollama_name")
 
 
 def export_run(
@@ -46,12 +67,27 @@ def export_run(
     *,
     gguf_type: GgufType | None = None,
     ollama_name: str | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Write and check one export, and return its folder. An option left out comes from the run's config."""
     out = out or folder.path / (format + folder.suffix)
     config = folder.read_config()
     gguf_type = gguf_type or config.export.gguf_type
-    refuse_unreplaceable(out, config.model.name)
+    destination = ExportFolder.of(folder, config, out, overwrite)
+    with destination.claimed():
+        _export(folder, config, format, destination, gguf_type, ollama_name)
+    return out
+
+
+def _export(
+    folder: RunFolder,
+    config: Config,
+    format: ExportFormat,
+    destination: ExportFolder,
+    gguf_type: GgufType,
+    ollama_name: str | None,
+) -> None:
+    out = destination.path
     edited = _refuse_changed_model(folder)
     trained = read_format(folder)
     # A full fine-tune needs no base.
@@ -65,6 +101,8 @@ def export_run(
         name = model_name(
             ollama_name or configured, Path(f"{folder.path.resolve()}{folder.suffix}"), config.model.name
         )
+        if not destination.overwrite:
+            refuse_taken_name(name, folder, out, "Choose another with --name, or add --overwrite")
 
     if config.lora:
         fetch_weights(base)
@@ -81,7 +119,7 @@ def export_run(
         checks.skipped(f"what was edited after training, in {folder.final}: {', '.join(edited)}")
     installed = False
     try:
-        with atomic_folder(out.resolve()) as draft:
+        with destination.writing() as draft:
             merged = draft if format == "merged" else draft / "merged"
             write_merged(merge, trained, folder.final, merged, checks)
             match format:
@@ -92,18 +130,19 @@ def export_run(
                 case "ollama":
                     assert name
                     installed = export_ollama(merged, trained, draft, gguf_type, name, checks)
+                    if installed:
+                        record_model(name, folder)
                 case _:
                     assert_never(format)
             if merged != draft:
                 shutil.rmtree(merged)
-            write_record(draft, format, checks.record)
+            destination.write_record(draft, format, checks.record)
     except OSError as error:
         raise LooptrainError(f"The export to {out} stopped, and nothing of it was kept: {error}") from None
     say(f"Wrote {out}.")
     if name:
         create = "" if installed else f"ollama create {name} --file {quoted(out / 'Modelfile')} && "
         say(f"Next: {create}ollama run {name}")
-    return out
 
 
 def _refuse_changed_model(folder: RunFolder) -> list[str]:

@@ -1,43 +1,94 @@
-"""Upload a run's final/ to the Hugging Face Hub."""
+"""Upload a run's result to the Hugging Face Hub."""
 
-import json
-from pathlib import Path
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from typing import Literal
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import httpx  # the Hub's public name for its client: httpx in 1.x, httpx2 in 2.x
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.storage.files import entries_of, read_json
-from looptrain.terminal import warn
+from looptrain.export.formats import export_run
+from looptrain.export.uploads import files_to_upload, refuse_prompt_text, without_prompt_text
+from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
+from looptrain.storage.scratch import SharedScratch
+from looptrain.terminal import say
+
+# What Transformers or PEFT would load beside the new files, or in their place.
+_MODEL_FILES = (
+    *("adapter_config.json", "adapter_model.*", "model*.safetensors*", "pytorch_model*.bin*"),
+    *("config.json", "generation_config.json", "*processor_config.json", PROMPTING_FILE),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"),
+)
 
 
-def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
-    """Upload final/ in one commit, and return the repository's address. A new one is private by default."""
-
-    if not folder.final.is_dir():
-        raise InputError(f"{folder.path} has no final/ yet. Run its training command to the end first.")
+def push(
+    folder: RunFolder,
+    repo: str,
+    format: Literal["final", "merged"] = "final",
+    *,
+    public: bool = False,
+    prompt_text: Literal["keep", "drop"] | None = None,
+) -> str:
+    """Upload it in one commit, and return the repository's address. A new one is private by default."""
     if not get_token():
         raise InputError("Pushing needs a Hugging Face token that may write. Run `hf auth login`.")
-    files = [path for path in entries_of(folder.final, "**/*") if path.is_file()]
-    uploads = [
-        CommitOperationAdd(path.relative_to(folder.final).as_posix(), _without_local_path(path, folder))
-        for path in files
-    ]
-    api = HfApi()
-    try:
+    config, api = folder.read_config(), HfApi()
+    base = public_name(config.model.name)
+    if config.lora and repo.lower() == config.model.name.lower():
+        raise InputError(f"{repo} is this adapter's base, which a push would replace. Name another --repo.")
+    if public and not prompt_text:
+        refuse_prompt_text(folder.final, config)
+    with _explaining_errors(repo), suppress(RepositoryNotFoundError):
+        _refuse_public(repo, api.model_info(repo).private, public)  # now, since a merge takes long
+    source = folder.final
+    if format == "merged":
+        # Made anew, since the run's own export may be of an earlier final/.
+        scratch = SharedScratch(f"push-{secrets.token_hex(8)}")
+        source = export_run(folder, "merged", scratch.path / "merged")
+    elif config.lora and base != config.model.name:
+        say(f"The base, {base}, is on this machine only. For a model that needs none, add --format merged.")
+    files = files_to_upload(source, folder.final, base)
+    if prompt_text == "drop":
+        files = without_prompt_text(files, config)
+    with _explaining_errors(repo):
         address = api.create_repo(repo, private=not public, exist_ok=True)
-        # A repository that was there already keeps its visibility, whatever was asked for.
-        private = api.model_info(address.repo_id).private
-        if not private and not public:
-            raise InputError(
-                f"{repo} exists and is public. Add --public to push there, or name another --repo."
-            )
-        if private and public:
-            warn(f"{repo} exists and stays private. Its settings page can make it public.")
-        api.create_commit(address.repo_id, uploads, commit_message="Upload a looptrain result")
+        info = api.model_info(address.repo_id)
+        _refuse_public(repo, info.private, public)
+        if info.private and public:
+            say(f"{repo} exists and stays private. Its settings page can make it public.")
+        present = {sibling.rfilename for sibling in info.siblings or ()}
+        stale = sorted(filter(_is_model_file, present - files.keys()))
+        api.create_commit(
+            address.repo_id,
+            [*(CommitOperationAdd(*each) for each in files.items()), *map(CommitOperationDelete, stale)],
+            commit_message="Upload a looptrain result",
+            parent_commit=info.sha,
+        )
+    if stale:
+        say(f"The same commit removed an earlier model's files: {', '.join(stale)}.")
+    return str(address)
+
+
+def _is_model_file(name: str) -> bool:
+    return any(name.count("/") == each.count("/") and fnmatchcase(name, each) for each in _MODEL_FILES)
+
+
+def _refuse_public(repo: str, is_private: bool | None, is_allowed: bool) -> None:
+    """A repository that is there already keeps its visibility, whatever is asked for."""
+    if not is_private and not is_allowed:
+        raise InputError(f"{repo} exists and is public. Add --public to push there, or name another --repo.")
+
+
+@contextmanager
+def _explaining_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
     except HFValidationError:
         raise InputError(f"--repo: {repo!r} is not a Hub id. Write it as USER/NAME.") from None
     except HfHubHTTPError as error:
@@ -48,16 +99,3 @@ def push(folder: RunFolder, repo: str, *, public: bool = False) -> str:
         raise LooptrainError(f"The Hub refused the push: {error}") from None
     except httpx.TransportError as error:
         raise LooptrainError(f"The Hub could not be reached ({error}). Run the same command again.") from None
-    return str(address)
-
-
-def _without_local_path(path: Path, folder: RunFolder) -> Path | bytes:
-    """What to upload for this file. adapter_config.json loses the folders of a local base model."""
-    if path.name != "adapter_config.json":
-        return path
-    settings = read_json(path)
-    base = public_name(folder.read_config().model.name)
-    if settings["base_model_name_or_path"] == base:  # a model on the Hub
-        return path
-    warn(f"The adapter's base, {base}, is on this machine only. Whoever loads the adapter needs a copy.")
-    return json.dumps(settings | {"base_model_name_or_path": base}, indent=2).encode()

@@ -1,28 +1,64 @@
-"""The predictions so far, kept beside the output so that a killed `predict` continues."""
+"""What `predict` keeps beside its output: a copy of the rows, and the predictions so far."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+import pickle
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
 
+from looptrain.data.formats.records import Record
 from looptrain.inference.predictor import Prediction
 from looptrain.storage.files import flush, write_text
+
+PromptRow = tuple[dict[str, Any], Record]  # a row's own columns, and its prompt
+
+
+class RowCopy:
+    """The rows as they were read, in a file without a name. Only this process can have written to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self.count, self.digest = 0, ""
+
+    def fill(self, rows: Iterable[PromptRow]) -> None:
+        self._file, digest = TemporaryFile(dir=self._folder), hashlib.sha256()  # noqa: SIM115 - see `close`
+        for columns, record in rows:
+            pickle.dump((columns, record), self._file)
+            digest.update(ascii(columns).encode())
+            self.count += 1
+        self.digest = digest.hexdigest()
+
+    def __iter__(self) -> Iterator[PromptRow]:
+        """From the first row. Only the newest iterator may be used."""
+        if self._file:
+            self._file.seek(0)
+            yield from (pickle.load(self._file) for _ in range(self.count))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 @dataclass(frozen=True)
 class Journal:
-    """Its first line is a hash of all that decides the predictions. Each other line is one round of rows."""
+    """Lets a killed `predict` continue.
+
+    Its first line is a hash of all that decides the predictions. Each other line is one round of rows.
+    """
 
     path: Path
-    key: str
 
-    def resume(self) -> int | None:
+    def resume(self, key: str) -> int | None:
         """The number of rows that are done. None where a journal of other work had to be discarded."""
         if not self.path.exists():
-            write_text(self.path, f"{self.key}\n")
+            write_text(self.path, f"{key}\n")
             return 0
         with self.path.open("r+b") as file:
-            if file.readline().strip() == self.key.encode():
+            if file.readline().strip() == key.encode():
                 done, end = 0, file.tell()
                 for line in file:
                     try:
@@ -31,7 +67,7 @@ class Journal:
                         break
                 file.truncate(end)
                 return done
-        write_text(self.path, f"{self.key}\n")
+        write_text(self.path, f"{key}\n")
         return None
 
     def append(self, predictions: list[Prediction]) -> None:

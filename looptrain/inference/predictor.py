@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import TrainedSource
 from looptrain.errors import InputError, NotFiniteError
@@ -116,10 +115,10 @@ class Predictor:
 
 
 def trained_sources(folder: RunFolder) -> list[TrainedSource]:
-    settings: Sequence[SourceSettings] = folder.read_config().data.all_sources()
+    settings = folder.read_config().data.all_sources()
     reports = read_json(folder.preflight)["sources"]  # that of `eval_path` comes last
     return [
-        TrainedSource(own, each["format"], each["columns"])
+        TrainedSource(own.path, own, each["format"], each["columns"])
         for own, each in zip(settings, reports, strict=False)
     ]
 
@@ -135,6 +134,7 @@ def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) 
             first or prediction.problem,
         )
     warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
-    return warnings + [f"answers that were cut at the token limit of {max_new_tokens:,}: {cut:,}."] * bool(
-        cut
-    )
+    if cut:
+        limit = f"the token limit of {max_new_tokens:,}"
+        warnings.append(f"answers that were cut at {limit}: {cut:,}. Raise --max-new-tokens.")
+    return warnings

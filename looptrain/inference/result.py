@@ -23,6 +23,7 @@ from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
 from looptrain.runtime.device import FP32_AFTER_OVERFLOW, choose, detect
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
+from looptrain.runtime.trusted_code import require_trusted
 from looptrain.storage.files import read_json
 from looptrain.terminal import warn
 
@@ -48,6 +49,7 @@ class Result(TrainedFormat):
 
 def read_format(folder: RunFolder) -> TrainedFormat:
     folder.require_final()
+    require_trusted(folder, "model")
     config = folder.read_config()
     tokenizer = AutoTokenizer.from_pretrained(folder.final, trust_remote_code=config.model.trust_remote_code)
     prompting = read_prompting(folder.final)

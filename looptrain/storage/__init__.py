@@ -1,4 +1,4 @@
-"""Files that survive a kill, locks between processes, and downloads from the Hub.
+"""Files that survive a kill, claims on output paths, locks between processes, and downloads from the Hub.
 
 Takes paths and repository names. Gives files that are complete or absent.
 """

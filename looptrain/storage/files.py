@@ -149,6 +149,6 @@ def _delete(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Where tokenized data and converted base models are kept. All of it can be made again."""
+    """Holds tokenized data, converted base models, and the records of outputs and of trusted code."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "looptrain"
     return Path(os.environ.get("LOOPTRAIN_CACHE") or default)

@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from looptrain.errors import InputError
-from looptrain.storage.files import atomic_file
 from looptrain.terminal import warn
 
 Rows = Callable[[], Iterable[dict[str, Any]]]  # gives all rows anew, since a table's columns come before them
@@ -21,24 +19,11 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?%?")
 _ROWS_AT_ONCE = 1024
 
 
-def refuse_unwritable(path: Path, flag: str, inputs: Iterable[str | Path | None]) -> None:
-    """Refuse before the work is done, and not after it. None of the `inputs` may be overwritten."""
-    if path.resolve() in [Path(each).expanduser().resolve() for each in inputs if each]:
-        raise InputError(
-            f"{flag} {path} is a file that is read, or that the run was trained on. Name another."
-        )
-    if path.suffix.lower() not in _WRITERS or path.is_dir():
-        raise InputError(f"{flag} {path}: name a file that ends in {', '.join(_WRITERS)}.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file with {flag}.") from None
-
-
-def write_table(path: Path, rows: Rows) -> None:
-    with atomic_file(path) as draft:
-        _WRITERS[path.suffix.lower()](draft, rows)
+def table_writer(path: Path) -> Callable[[Path, Rows], None]:
+    """The function that writes rows in the format of this path's suffix, to any path."""
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"--out {path}: name a file that ends in {', '.join(_WRITERS)}.")
+    return _WRITERS[path.suffix.lower()]
 
 
 def as_json(value: Any) -> str:
@@ -77,7 +62,7 @@ def _write_csv(path: Path, rows: Rows) -> None:
         text = _as_text(value) or ""
         is_formula = bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text.strip())
         guarded += is_formula
-        return "'" * is_formula + text
+        return f"'{text}" if is_formula else text
 
     # Without a byte order mark, Excel reads UTF-8 in the system's own encoding.
     with path.open(
@@ -110,6 +95,13 @@ def _write_parquet(path: Path, rows: Rows) -> None:
                 if known is not None and "struct<>" not in str(found):  # Parquet has no empty objects
                     schemas = [pa.schema([(name, each)]) for each in (known, found)]
                     types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    for chunk in chunks():  # a type for all may not hold each value, as a float cannot hold a long id
+        for name, kind in types.items():
+            try:
+                if kind is not None:
+                    pa.array([row.get(name) for row in chunk], kind)
+            except (pa.ArrowException, OverflowError):
+                types[name] = None
     mixed = [name for name, kind in types.items() if kind is None]
     schema = pa.schema(
         [(name, pa.string() if kind in (None, pa.null()) else kind) for name, kind in types.items()]

@@ -67,7 +67,7 @@ def test_a_files_rows_are_all_accounted_for_and_never_overwritten(tiny_run, sums
     file = write_jsonl(tmp_path / "test.jsonl", held_out)
     for out in file, sums_file:
         assert main(["eval", str(folder), "--data", str(file), "--out", str(out)]) == 2
-    assert capsys.readouterr().err.count("is a file that is read") == 2
+    assert capsys.readouterr().err.count("would overwrite an input") == 2
 
 
 def test_a_run_with_relative_paths_opens_from_another_folder(tiny_run, tmp_path, monkeypatch, capsys):

@@ -3,13 +3,15 @@ import json
 import subprocess
 from unittest.mock import patch
 
+import openpyxl
 import pytest
 from pyarrow import parquet
 
 import looptrain
 from looptrain.cli import main
 from looptrain.inference import sampler
-from looptrain.inference.predictor import Predictor
+from looptrain.inference.predictor import Prediction, Predictor
+from looptrain.storage.tables import table_writer
 from tests.runs import LORA, ROOT, launcher, settings
 from tests.tiny import make_tokenizer, write_jsonl
 
@@ -99,8 +101,12 @@ def test_the_runs_templates_and_transform_apply_where_the_rows_allow(tiny_model,
     file = write_jsonl(tmp_path / "new.jsonl", [{"raw": "knot", "language": "Welsh"}])
     assert prompts_for(run, file) == [ASKED.format("Define KNOT").replace("Be brief", "In Welsh")]
     assert list(predicted(run, file)[0]) == ["raw", "language", "prediction"]
-    assert "user\nWhy?<" in prompts_for(run, write_jsonl(file, [{"prompt": "Why?"}]))[0]
-    assert 'the column "prompt" is taken as the whole prompt' in capsys.readouterr().err
+    assert main(arguments(run, write_jsonl(file, [{"prompt": "Why?"}]), tmp_path / "out.csv")) == 2
+    assert "add --columns prompt=prompt" in capsys.readouterr().err
+    assert main(arguments(run, file, tmp_path / "out.csv", "--columns", "prompt=prompt")) == 2
+    assert 'no "language", which the system prompt is made from' in capsys.readouterr().err
+    whole = "--columns", "prompt=prompt", "--data.system", "Be brief."
+    assert prompts_for(run, file, *whole) == [ASKED.format("Why?")]
 
 
 @pytest.mark.parametrize(
@@ -174,6 +180,91 @@ def test_text_stays_text_in_a_spreadsheet_and_types_stay_in_parquet(run, tmp_pat
     assert "would run as formulas" in capsys.readouterr().err
 
 
+def test_parquet_keeps_long_ids_beside_a_later_fraction(tmp_path):
+    rows = [{"id": 2**60 + 1, "n": 1}] * 1100 + [{"id": 0.5, "n": 0.5}]
+    table_writer(out := tmp_path / "out.parquet")(out, lambda: rows)
+    table = parquet.read_table(out).to_pydict()
+    assert (table["id"][-2:], table["n"][-2:]) == ([str(2**60 + 1), "0.5"], [1, 0.5])
+
+
+def echo(monkeypatch, meanwhile=lambda: None):
+    """Make each prediction the prompt that it answers."""
+
+    def predict(self, records, first_row, decoding):
+        meanwhile()
+        return [Prediction(record.messages[0]["content"]) for record in records]
+
+    monkeypatch.setattr(sampler.Sampler, "prompts_at_once", 2)
+    monkeypatch.setattr(Predictor, "predict", predict)
+
+
+def test_answers_stay_with_their_rows_when_the_file_is_sorted_and_grows(run, tmp_path, monkeypatch):
+    rows = [{"Frage": each} for each in QUESTIONS]
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+    echo(monkeypatch, lambda: write_jsonl(file, [*rows[::-1], {"Frage": "New?"}]))
+    assert predicted(run, file) == [{"Frage": each, "prediction": each} for each in QUESTIONS]
+
+
+def test_answers_stay_with_the_rows_of_a_random_transform(run, tmp_path, monkeypatch):
+    (tmp_path / "fan.py").write_text(
+        "import uuid\n\ndef rows(row):\n"
+        "    return [{'prompt': tag, 'tag': tag} for tag in (uuid.uuid4().hex, uuid.uuid4().hex)]\n"
+    )
+    echo(monkeypatch)
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"n": 1}, {"n": 2}])
+    written = predicted(run, file, "--transform", f"{tmp_path}/fan.py:rows")
+    assert [row["prediction"] == row["tag"] for row in written] == [True] * 4
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.xlsx"])
+def test_a_blank_row_keeps_its_place(run, tmp_path, name):
+    file = tmp_path / name
+    if name == "a.xlsx":
+        book = openpyxl.Workbook()
+        for cell in "Frage", None, "Why?", None, " ", "How?":
+            book.active.append([cell])
+        book.save(file)
+    else:
+        file.write_text('Frage\n\nWhy?\n\n""\nHow?\n\n' if name == "a.csv" else "\nWhy?\n\n \nHow?\n\n")
+    written = predicted(run, file)
+    assert [next(iter(row.values())) for row in written] == ["", "Why?", "", "", "How?"]
+    assert [row["prediction"] is not None for row in written] == [False, True, False, False, True]
+
+
+def test_it_stops_without_a_column_that_every_trained_prompt_had(tiny_model, tmp_path, capsys):
+    rows = [{"question": f"Who is {n}?", "context": f"{n} is me.", "answer": "I am."} for n in range(3)]
+    run = trained(tiny_model(), tmp_path, rows, {"data.system": "Be brief."})
+    for name, column in ("a.jsonl", "question"), ("b.jsonl", "prompt"):
+        file = write_jsonl(tmp_path / name, [{column: "Why?"}])
+        assert main(arguments(run, file, tmp_path / "out.jsonl")) == 2
+        printed = capsys.readouterr().err
+        assert 'no "context", which every trained prompt had' in printed
+        assert f"--columns prompt={column}" in printed and not (tmp_path / "out.jsonl").exists()
+    assert prompts_for(run, file, "--columns", "prompt=prompt") == [ASKED.format("Why?")]
+    assert prompts_for(run, write_jsonl(file, [{"messages": [USER]}])) == [ASKED.format("Why?")]
+    some = write_jsonl(file, [rows[0], rows[1] | {"context": ""}])
+    assert [row["prediction"] is None for row in predicted(run, some)] == [False, True]
+    with pytest.raises(looptrain.InputError, match="every trained prompt had"):
+        looptrain.load(run).predict([{"question": "Why?"}])
+
+
+def test_columns_that_not_every_prompt_had_are_not_needed(tiny_model, tmp_path):
+    rows = [{"instruction": "Go", "input": text, "output": "No", "system": "Be brief."} for text in ("a", "")]
+    run = trained(tiny_model(), tmp_path, rows, {})
+    assert prompts_for(run, write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Why?"}])) == [
+        ASKED.format("Why?")
+    ]
+
+
+def test_it_stops_without_a_system_prompt_that_varied(tiny_model, tmp_path, capsys):
+    rows = [{"messages": [USER, {"role": "assistant", "content": "So."}], "system": text} for text in "ab"]
+    run, file = trained(tiny_model(), tmp_path, rows, {}), tmp_path / "a.jsonl"
+    assert main(arguments(run, write_jsonl(file, [{"messages": [USER]}]), tmp_path / "out.jsonl")) == 2
+    assert "--columns messages=messages" in capsys.readouterr().err
+    assert prompts_for(run, file, "--columns", "messages=messages")[0].startswith("<|im_start|>user\nWhy?")
+    assert prompts_for(run, file, "--data.system", "Be brief.") == [ASKED.format("Why?")]
+
+
 def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypatch, capsys):
     file, flags = (
         write_jsonl(tmp_path / "rows.jsonl", [{"Frage": each} for each in QUESTIONS]),
@@ -204,7 +295,7 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     ("out", "flags", "message"),
     [
         ("out.xlsx", [], "ends in .jsonl, .csv, .parquet"),
-        ("rows.jsonl", [], "is a file that is read"),
+        ("rows.jsonl", [], "would overwrite an input"),
         ("out.csv", [], 'The columns are "x", "y". Name the prompt\'s with --columns'),
         ("out.csv", ["--columns", "prompt=z"], 'no column is named "z"'),
         ("out.csv", ["--top-k", "5"], "Give a temperature"),

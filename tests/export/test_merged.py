@@ -112,15 +112,42 @@ def test_only_an_earlier_export_is_replaced(tmp_path, tiny_model):
     (out / "notes.txt").write_text("mine")
     for target in (out, folder.final, folder.path, folder.config, folder.config / "below"):
         with pytest.raises(InputError, match="--out"):
-            export_run(folder, "merged", target)
+            export_run(folder, "merged", target, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_another_runs_export_or_an_edited_one_needs_overwrite(tmp_path, tiny_model, capsys):
+    first, second = (finished_run(tmp_path / name, tiny_model())[0] for name in "ab")
+    out, inside = export_run(first, "merged", tmp_path / "out"), export_run(first, "merged")
+    assert export_run(first, "merged", out) == out
+    for taken in out, inside:
+        with pytest.raises(InputError, match="not known to be an export of this run.*--overwrite"):
+            export_run(second, "merged", taken)
+    (out / "generation_config.json").write_text("{}")
+    with pytest.raises(InputError, match="generation_config.json has changed.*--overwrite"):
+        export_run(first, "merged", out)
+    assert (out / "generation_config.json").read_text() == "{}"
+    assert main(["export", str(second.path), "--format", "merged", "--out", str(inside), "--overwrite"]) == 0
+    with pytest.raises(InputError, match="not known to be an export of this run"):
+        export_run(first, "merged")
+
+
+def test_an_earlier_releases_export_in_the_runs_folder_is_replaced(tmp_path, tiny_model):
+    folder, _ = finished_run(tmp_path / "run", tiny_model())
+    for out in folder.path / "merged", tmp_path / "elsewhere":
+        out.mkdir()
+        (out / "config.json").write_text("{}")
+        (out / "looptrain-export.json").write_text('{"format": "merged", "files": ["config.json"]}')
+    assert (export_run(folder, "merged") / "model.safetensors").exists()
+    with pytest.raises(InputError, match="--overwrite"):
+        export_run(folder, "merged", tmp_path / "elsewhere")
 
 
 def test_an_export_never_replaces_the_runs_own_base(tmp_path, tiny_model):
     base = export_run(finished_run(tmp_path / "first", tiny_model())[0], "merged")
     second, _ = finished_run(tmp_path / "second", base)
-    with pytest.raises(InputError, match="holds this run's base model.*--out"):
-        export_run(second, "merged", base)
+    with pytest.raises(InputError, match="would overwrite an input.*--out"):
+        export_run(second, "merged", base, overwrite=True)
 
 
 def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, capsys):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run
 from looptrain.export.ollama import modelfile
-from looptrain.export.ollama.install import model_name, server_url
+from looptrain.export.ollama.install import model_name, refuse_taken_name, server_url
 from looptrain.export.programs import request, run_program
 from looptrain.inference.prompter import conversation
 from tests.export.runs import checks_of, finished_run, needs_gguf, save_family
@@ -93,6 +93,28 @@ def test_the_users_own_model_is_not_replaced(tmp_path, tiny_model, ollama):
     run_program(["ollama", "create", "mine", "--file", folder.path / "gguf" / "Modelfile"])
     with pytest.raises(InputError, match="already has a model mine.*--name"):
         export_run(folder, "ollama")
+
+
+def test_only_the_runs_own_unedited_model_is_replaced(tmp_path, tiny_model, ollama, monkeypatch):
+    first, _ = finished_run(tmp_path / "a" / "twin", tiny_model())
+    second, _ = finished_run(tmp_path / "b" / "twin", tiny_model(), lora={"r": 2})
+    out = export_run(first, "ollama")
+    before = stored(ollama)
+    with pytest.raises(InputError, match="already has a model twin.*--overwrite"):
+        export_run(second, "ollama")
+    refuse_taken_name("twin", first, out, "")
+    with monkeypatch.context() as unrecorded:  # as after an earlier release's export
+        unrecorded.setenv("LOOPTRAIN_CACHE", str(tmp_path / "empty"))
+        refuse_taken_name("twin", first, out, "")
+        with pytest.raises(InputError, match="already has a model twin"):
+            export_run(second, "ollama")
+    assert stored(ollama) == before
+    (out / "Modelfile").write_text((out / "Modelfile").read_text() + "PARAMETER temperature 0.3\n")
+    run_program(["ollama", "create", "twin", "--file", out / "Modelfile"])
+    with pytest.raises(InputError, match="has changed since"):
+        refuse_taken_name("twin", first, out, "")
+    export_run(second, "ollama", overwrite=True)
+    refuse_taken_name("twin", second, out, "")
 
 
 def test_without_a_server_the_files_are_written_and_it_says_so(tmp_path, tiny_model, capsys):

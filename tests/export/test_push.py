@@ -1,101 +1,141 @@
 """The real Hub client, in a process of its own, against a stand-in on loopback."""
 
-import base64
 import json
 import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import shutil
+from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
 from looptrain.runtime.run_folder import RunFolder
+from tests.export.runs import logits
+from tests.mock_hub import TOKEN, serving
 from tests.runs import LORA, settings
+from tests.tiny import TEMPLATE, sums, write_jsonl
 
-TOKEN = "hf_synthetic"
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.reply(
-            404 if self.server.private is None else 200, {"id": "me/tuned", "private": self.server.private}
-        )
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        hub = self.server
-        if self.path == "/api/validate-yaml":
-            self.reply(200, {})
-        elif self.headers["Authorization"] != f"Bearer {TOKEN}":
-            self.reply(401, {"error": "Invalid credentials"})
-        elif self.path == "/api/repos/create":
-            asked, existed = json.loads(body), hub.private is not None
-            if not existed:
-                hub.private = bool(asked.get("private") or asked.get("visibility") == "private")
-            self.reply(409 if existed else 200, {"url": f"{hub.url}/me/tuned"})
-        elif "/preupload/" in self.path:
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
-            self.reply(200, {"files": [{"path": file["path"]} | mode for file in json.loads(body)["files"]]})
-        else:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-            hub.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
-            self.reply(200, {"commitUrl": f"{hub.url}/me/tuned/commit/{'a' * 40}", "commitOid": "a" * 40})
-
-    def reply(self, status, value):
-        body = json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-
-@pytest.fixture
-def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.url, server.private, server.files = f"http://127.0.0.1:{server.server_port}", None, {}
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+CLIENT = """
+import contextlib, io, json, os, sys
+from looptrain.cli import main
+for line in sys.stdin:
+    asked = json.loads(line)
+    os.environ["HF_TOKEN"] = asked["token"]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        code = main(asked["words"])
+    print(json.dumps([code, out.getvalue()]), flush=True)
+"""
+QUICK = {"train.max_steps": 1, "train.packing": "padded"}
+REPO = "team/tuned"
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, tiny_model, sums_file):
-    quick = {"train.max_steps": 1, "train.packing": "padded"}
-    config = settings(tiny_model(), sums_file, tmp_path_factory.mktemp("run"), LORA, quick)
-    return RunFolder(looptrain.train(config).output_dir)
+def _hub(tmp_path_factory):
+    with serving({}, tmp_path_factory.mktemp("hub"), CLIENT) as hub:
+        yield hub
 
 
 @pytest.fixture
-def push(hub, run, tmp_path):
-    def command(*flags, token=TOKEN, repo="me/tuned"):
-        inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))
-        }
-        own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_TOKEN": token, "NO_PROXY": "127.0.0.1"}
-        words = [sys.executable, "-m", "looptrain", "push", run.path, "--repo", repo, *flags]
-        return subprocess.run(words, env=inherited | own, capture_output=True, text=True)
+def hub(_hub):
+    def push(run, *flags, token=TOKEN, repo=REPO):
+        code, _hub.out = _hub.ask(words=["push", str(run), "--repo", repo, *flags], token=token)
+        return code
 
-    return command
+    _hub.repositories, _hub.private, _hub.commits_made, _hub.push = {}, set(), 0, push
+    return _hub
 
 
-def test_push_is_private_and_sends_final_without_local_paths(push, hub, run, tiny_model):
-    done = push()
-    assert (done.returncode, done.stdout, hub.private) == (0, f"{hub.url}/me/tuned\n", True), done.stderr
-    assert sorted(hub.files) == sorted(os.listdir(run.final))
-    assert hub.files["adapter_model.safetensors"] == (run.final / "adapter_model.safetensors").read_bytes()
-    assert json.loads(hub.files["adapter_config.json"])["base_model_name_or_path"] == tiny_model().name
-    assert TOKEN not in done.stderr
-    assert not [name for name, content in hub.files.items() if str(tiny_model().parent).encode() in content]
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, tiny_model, sums_file):
+    config = settings(tiny_model(), sums_file, tmp_path_factory.mktemp("run"), LORA, QUICK)
+    return looptrain.train(config).output_dir
 
 
-def test_a_public_repository_takes_the_flag_each_time(push, hub):
-    assert (push("--public").returncode, hub.private) == (0, False)
-    hub.files.clear()
-    done = push()
-    assert (done.returncode, hub.files) == (2, {})
-    assert "--public" in done.stderr
+def holding(text, files):
+    return [name for name, content in files.items() if str(text).encode() in content]
+
+
+def downloaded(files, folder):
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def test_push_is_private_and_sends_final_without_local_paths(hub, adapter, tiny_model, tmp_path):
+    final = shutil.copytree(adapter, tmp_path / "run") / "final"
+    (final / ".env").write_text("hidden")
+    assert hub.push(final.parent) == 0, hub.printed
+    files = hub.repositories[REPO]
+    assert hub.out.endswith(f"/{REPO}\n") and hub.private == {REPO} and TOKEN not in hub.printed
+    assert sorted(files) == sorted(os.listdir(adapter / "final"))
+    assert files["adapter_model.safetensors"] == (final / "adapter_model.safetensors").read_bytes()
+    assert json.loads(files["adapter_config.json"])["base_model_name_or_path"] == tiny_model().name
+    assert holding(tiny_model().parent, files) == []
+
+
+def test_a_public_repository_takes_the_flag_each_time(hub, adapter):
+    assert (hub.push(adapter, "--public"), hub.private) == (0, set())
+    assert (hub.push(adapter), hub.commits_made) == (2, 1) and "--public" in hub.printed
+
+
+def test_a_public_push_shows_the_prompts_text_until_a_flag_keeps_or_drops_it(
+    hub, tiny_run, tiny_model, tmp_path
+):
+    tools = [{"type": "function", "function": {"name": "SECRET_tool", "description": "Adds."}}]
+    own = {"system": "SECRET system", "tools": tools, "chat_template_kwargs": {"a": "SECRET a", "b": True}}
+    data = {"data.path": str(write_jsonl(tmp_path / "rows.jsonl", [row | own for row in sums(9)]))}
+    data |= {"model.template_kwargs": {"c": "SECRET c"}, "data.prompt": "SECRET form {prompt}"}
+    data["model.name"] = str(tiny_model(template="{{ a }}{{ b }}{{ c }}" + TEMPLATE))
+    run = looptrain.train(tiny_run(LORA, QUICK, data)).output_dir
+    assert (hub.push(run, "--public"), hub.repositories) == (2, {})
+    for text in "SECRET system", "SECRET_tool", "SECRET a", "SECRET c", "SECRET form", "--prompt-text drop":
+        assert text in hub.printed
+    assert hub.push(run, "--public", "--prompt-text", "drop") == 0, hub.printed
+    files = hub.repositories[REPO]
+    assert holding("SECRET", files) == []
+    assert json.loads(files["prompting.json"])["template_kwargs"] == {"b": True}
+    tokenizer = AutoTokenizer.from_pretrained(downloaded(files, tmp_path))
+    assert "user\nHi<" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert hub.push(run, "--public", "--prompt-text", "keep") == 0
+    assert json.loads(files["prompting.json"])["system"] == "SECRET system"
+
+
+def test_a_merged_model_replaces_an_adapter_in_one_commit_and_back(hub, adapter, tiny_model, tmp_path):
+    assert hub.push(adapter) == 0
+    files, of_adapter = hub.repositories[REPO], set(hub.repositories[REPO])
+    others = {"LICENSE": b"mine", "model.gguf": b"mine", "older/model.safetensors": b"mine"}
+    files |= others | {"model-00001-of-00002.safetensors": b"", "model.safetensors.index.json": b""}
+    assert (hub.push(adapter, "--format", "merged"), hub.commits_made) == (0, 2), hub.printed
+    assert not [name for name in files if "adapter" in name or "-of-" in name or "index" in name]
+    assert holding(tiny_model().parent, files) == [] and "looptrain-export.json" not in files
+    assert b"library_name: transformers" in files["README.md"] and b"peft" not in files["README.md"]
+    top = {name: content for name, content in files.items() if name not in others}
+    pushed = AutoModelForCausalLM.from_pretrained(downloaded(top, tmp_path), dtype=torch.float32)
+    trained = AutoModelForCausalLM.from_pretrained(adapter / "final")
+    assert (logits(pushed) - logits(trained)).abs().max() < 0.02
+    assert hub.push(adapter) == 0 and set(files) == of_adapter | set(others)
+
+
+def test_a_full_model_leaves_no_stale_adapter(hub, adapter, tiny_run, tiny_model):
+    full = looptrain.train(tiny_run(QUICK)).final
+    assert (hub.push(adapter), hub.push(full)) == (0, 0)
+    assert sorted(hub.repositories[REPO]) == sorted(os.listdir(full))
+    assert holding(tiny_model().parent, hub.repositories[REPO]) == []
+
+
+def test_a_worse_run_is_pushed_only_with_the_flag(hub, adapter, tmp_path):
+    run = RunFolder(Path(shutil.copytree(adapter, tmp_path / "run")))
+    run.summary.record_verdict({"verdict": "worse"}, [])
+    for path in run.path, run.path / "checkpoints/step-1":
+        assert (hub.push(path), hub.repositories) == (2, {}) and "--allow-worse" in hub.printed
+    assert hub.push(run.path, "--allow-worse") == 0
+
+
+def test_an_adapter_never_replaces_its_own_base(hub, adapter, tiny_model, tmp_path):
+    config = shutil.copytree(adapter, tmp_path / "run") / "config.toml"
+    config.write_text(config.read_text().replace(str(tiny_model()), REPO))
+    assert (hub.push(config.parent), hub.commits_made) == (2, 0) and "adapter's base" in hub.printed
 
 
 @pytest.mark.parametrize(
@@ -106,7 +146,6 @@ def test_a_public_repository_takes_the_flag_each_time(push, hub):
         ({"repo": "a b"}, "USER/NAME"),
     ],
 )
-def test_bad_input(push, hub, change, remedy):
-    done = push(**change)
-    assert (done.returncode, hub.files) == (2, {})
-    assert remedy in done.stderr and "Traceback" not in done.stderr
+def test_bad_input(hub, adapter, change, remedy):
+    assert (hub.push(adapter, **change), hub.repositories) == (2, {})
+    assert remedy in hub.printed

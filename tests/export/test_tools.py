@@ -187,8 +187,12 @@ def test_an_export_is_replaced_where_ollama_shows_the_jinja_template(
     """Ollama 0.30 and later show the template that they chose. The real one's reply is changed to that."""
     folder, _ = finished_run(tmp_path / "again", tiny_model())
     export_run(folder, "ollama")
-    monkeypatch.setattr(ollama_export, "request", lambda *args: request(*args) | {"template": tiny.TEMPLATE})
-    assert ollama_export.model_name(None, folder.path, "base") == "again"
+    shown = {"template": tiny.TEMPLATE}
+    monkeypatch.setattr(
+        ollama_export, "request", lambda *args, **more: (request(*args, **more) or {}) | shown
+    )
+    monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "no-records"))
+    assert export_run(folder, "ollama") == folder.path / "ollama"
 
 
 @pytest.mark.slow

@@ -18,7 +18,6 @@ from looptrain.export.formats import export_run
 from looptrain.model.stored.files import WeightFiles
 from looptrain.model.stored.model import streamed_model
 from looptrain.model.stored.processor import copy_processor_and_code
-from looptrain.runtime.run_folder import RunFolder
 from tests.data.bench import chat
 from tests.export.runs import IDS, checks_of, finished_run, logits
 from tests.reference import mean_loss
@@ -245,7 +244,7 @@ def test_a_base_with_code_of_its_own_keeps_it(tmp_path, monkeypatch):
     classes = {"AutoConfig": "doubling.Config", "AutoModelForCausalLM": "doubling.Model"}
     rewrite(base, tensors(base), model_type="doubling", auto_map=classes)
     folder, trained = finished_run(tmp_path / "run", base, model={"trust_remote_code": True})
-    out = export_run(RunFolder(folder.path), "merged")
+    out = looptrain.load(folder.path, trust_code=True).export("merged")
     shutil.rmtree(base)
     assert (logits(reloaded(out, trust_remote_code=True)) - logits(trained)).abs().max() < 2 * ROUNDING
 

@@ -13,8 +13,12 @@ from looptrain.export.check import Checks
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.ollama.modelfile import SIGNATURE, TextPrompter
 from looptrain.export.ollama.prompts import check_prompts
-from looptrain.export.programs import ServerError, is_up, request, run_program
+from looptrain.export.programs import is_up, request, run_program
 from looptrain.model.gguf import ollama_store
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_outputs import owner_of
+from looptrain.storage.files import sha256
+from looptrain.storage.outputs import is_recorded, record_output, why_not_own
 
 _NAME = re.compile(r"(\w[\w.-]{0,79}/){0,2}\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _TOP_TOKENS = 20  # the most that Ollama gives
@@ -32,7 +36,7 @@ def server_url() -> str:
 def model_name(wanted: str | None, run: Path, base_name: str) -> str:
     """The export's name in Ollama: `wanted`, or else one made from the run folder's name.
 
-    Refuses the name of the run's base model, and of any other model that is not an earlier export.
+    Refuses the name of the run's base model.
     """
     name = wanted or re.sub(r"[^a-z0-9_.-]+", "-", run.resolve().name.lower()).strip("-.")[:80] or "looptrain"
     remedy = "Choose another with --name or export.ollama_name."
@@ -43,19 +47,42 @@ def model_name(wanted: str | None, run: Path, base_name: str) -> str:
     before, prefix, base = base_name.partition(ollama_store.PREFIX)
     if prefix and not before and ollama_store.full_name(name) == ollama_store.full_name(base):
         raise InputError(f"The Ollama name {name} is this run's base model. {remedy}")
-    if is_up(f"{server_url()}/api/version"):
-        try:
-            shown = request(f"{server_url()}/api/show", {"model": name})
-        except ServerError as error:
-            if error.status != 404:
-                raise
-        else:
-            # Not "template": from Ollama 0.30 on, that may be the GGUF file's own.
-            if SIGNATURE not in shown.get("modelfile", ""):
-                raise InputError(
-                    f"Ollama already has a model {name}, which is not an earlier export. {remedy}"
-                )
     return name
+
+
+def refuse_taken_name(name: str, run: RunFolder, out: Path, remedy: str) -> None:
+    """Refuse a name that the running Ollama has, unless that model is this run's unedited export."""
+    if not is_up(f"{server_url()}/api/version") or not (digest := _digest_of(name)):
+        return
+    obstacle = why_not_own(_address(name), owner_of("export", [run]), digest)
+    if obstacle and (is_recorded(_address(name)) or not _is_made_from(name, {out, run.path / "ollama"})):
+        raise InputError(
+            f"Ollama already has a model {name}, which {obstacle}. {remedy}. "
+            f"`ollama rm {name}` deletes that model."
+        )
+
+
+def record_model(name: str, run: RunFolder) -> None:
+    record_output(_address(name), owner_of("export", [run]), _digest_of(name) or "")
+
+
+def _address(name: str) -> str:
+    return f"{server_url()} {ollama_store.full_name(name)}"
+
+
+def _digest_of(name: str) -> str | None:
+    """The hash of the model's manifest, which covers its weights, template and parameters."""
+    models = request(f"{server_url()}/api/tags", method="GET")["models"] or []
+    digests = {ollama_store.full_name(model["name"]): model["digest"] for model in models}
+    return digests.get(ollama_store.full_name(name))
+
+
+def _is_made_from(name: str, exports: set[Path]) -> bool:
+    """Whether the model is one of these exports, which the user or an earlier release put into Ollama."""
+    # Not "template": from Ollama 0.30 on, that may be the GGUF file's own.
+    shown = request(f"{server_url()}/api/show", {"model": name}).get("modelfile", "")
+    weights = (file for folder in exports for file in folder.glob("*.gguf"))
+    return SIGNATURE in shown and any(sha256(file) in shown for file in weights)
 
 
 def install(modelfile: Path, name: str, prompter: TextPrompter, gguf_type: str, checks: Checks) -> bool:
