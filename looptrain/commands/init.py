@@ -34,6 +34,8 @@ from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import lopsided
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.memory import free_bytes
+from looptrain.runtime.run_outputs import protected_files
+from looptrain.storage.outputs import Output
 from looptrain.terminal import printable, quoted, say, warn
 from looptrain.training.rate_search import MAX_COST
 
@@ -43,8 +45,14 @@ _WORK = {"dpo": 1.4, "ipo": 1.4, "kto": 2.2, "distill": 2.5, "grpo": 2}  # for a
 def run(args: Namespace) -> int:
     name = re.sub(r"[^\w.-]+", "", Path(args.data).name.partition(".")[0]).lstrip("-") or "run"
     out = Path(args.out or f"{name}.toml")
-    if out.exists():
-        raise InputError(f"{out} exists, and init overwrites nothing. Name another file with --out.")
+    protected = protected_files(out, {}, args.data, args.model, (args.transform or "").rpartition(":")[0])
+    output = Output(out, f"init {Path(args.data).resolve()}", protected, args.overwrite)
+    with output.claimed():
+        return _write_config(args, output)
+
+
+def _write_config(args: Namespace, output: Output) -> int:
+    out = output.path
     device = choose(detect()).device.value
     model = args.model or default_model(device, free_bytes(torch.device(device)))
     given = args.settings
@@ -76,12 +84,8 @@ def run(args: Namespace) -> int:
     settings, data = with_honest_split(settings, sample)
     config = build_config(tables, settings)
     text = as_commented_toml(config, model, data, memory, _unused_folder(out.stem))
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    with output.writing() as draft:
+        draft.write_text(text, encoding="utf-8")
     if share_read(data) != 1:
         say(f"This comes from a sample: the first {counted(data.report.rows)}. `inspect` reads all.")
     for warning in [*data.report.warnings, *lopsided(data)]:

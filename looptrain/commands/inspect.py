@@ -8,10 +8,8 @@ from rich.console import Console
 
 from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.batching.plan import Plan
-from looptrain.config.schema import DataConfig, ModelConfig
+from looptrain.config.schema import ModelConfig
 from looptrain.data.prepare import PreparedData, prepare_data
-from looptrain.data.read.files import named_files
-from looptrain.errors import InputError
 from looptrain.evaluation.rewards import Rewards, reference_of
 from looptrain.model.base import Base, find_base
 from looptrain.model.earlier_stage import with_earlier_stage
@@ -19,10 +17,23 @@ from looptrain.model.saved_adapter import with_adapters_tokens
 from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
+from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_outputs import protected_files
+from looptrain.storage.outputs import Output
 from looptrain.terminal import show
 
 
 def run(args: Namespace) -> int:
+    if not args.dump:
+        return _inspect(args, None)
+    path, folder = Path(args.dump).expanduser(), RunFolder(Path(args.config.train.output_dir).expanduser())
+    protected = protected_files(path, {folder: args.config}, args.config_file)
+    dump = Output(path, f"inspect {folder.path.resolve()}", protected, args.overwrite, "--dump")
+    with dump.claimed():
+        return _inspect(args, dump)
+
+
+def _inspect(args: Namespace, dump: Output | None) -> int:
     config = with_earlier_stage(args.config)
     base = find_base(config.model)
     config = with_adapters_tokens(config, base)
@@ -33,10 +44,9 @@ def run(args: Namespace) -> int:
     Rewards(config.method, data).refuse_unusable()
     memory = estimate_memory(config, base, len(data.train.longest()))
     report = preflight(config, data, Plan(data, config.train), memory)
-    if args.dump:
-        if Path(args.dump).exists() and any(map(Path(args.dump).samefile, _data_files(config.data))):
-            raise InputError(f"--dump {args.dump} would overwrite the data. Name another file.")
-        write_dump(data, Path(args.dump), config.method.rewards)
+    if dump:
+        with dump.writing() as draft:
+            write_dump(data, draft, config.method.rewards)
     if rewards := config.method.rewards:
         rows = (split.examples(at)[-1] for split in (data.train, data.eval) for at in range(len(split)))
         report["references"] = [
@@ -56,29 +66,20 @@ def _vocabulary_size(settings: ModelConfig, base: Base, data: PreparedData) -> i
     return max(own, len(data.tokenizer)) if settings.added_tokens else own
 
 
-def _data_files(data: DataConfig) -> list[Path]:
-    patterns = [*(source.path for source in data.all_sources()), data.eval_path]
-    return [file for pattern in patterns if pattern for file in named_files(pattern)]
-
-
 def write_dump(data: PreparedData, path: Path, rewards: list[str] | None = None) -> None:
     """Write one JSON line for each example, with its tokens and labels."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8", newline="\n") as file:
-            for name, split in (("train", data.train), ("eval", data.eval)):
-                for index in range(len(split)):
-                    for turn, example in enumerate(split.examples(index)):
-                        line = {
-                            "split": name,
-                            "source": data.sources[example.source],
-                            "row": example.row,
-                            "continues": turn > 0,
-                            "input_ids": example.input_ids.tolist(),
-                            "labels": example.labels.tolist(),
-                        }
-                        line |= {"side": example.side} if example.side else {}
-                        line |= reference_of(example, rewards) if rewards else {}
-                        file.write(json.dumps(line) + "\n")
-    except OSError as error:
-        raise InputError(f"Cannot write --dump {path}: {error.strerror}. Name another file.") from None
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for name, split in (("train", data.train), ("eval", data.eval)):
+            for index in range(len(split)):
+                for turn, example in enumerate(split.examples(index)):
+                    line = {
+                        "split": name,
+                        "source": data.sources[example.source],
+                        "row": example.row,
+                        "continues": turn > 0,
+                        "input_ids": example.input_ids.tolist(),
+                        "labels": example.labels.tolist(),
+                    }
+                    line |= {"side": example.side} if example.side else {}
+                    line |= reference_of(example, rewards) if rewards else {}
+                    file.write(json.dumps(line) + "\n")

@@ -162,10 +162,6 @@ class RunFolder:
             tables["data"]["path"] = str(self.path / PYTHON_ROWS)
         return build_config(tables)
 
-    def data_paths(self) -> list[str | None]:
-        data = self.read_config().data
-        return [*(source.path for source in data.all_sources()), data.eval_path]
-
     def refuse_foreign(self) -> None:
         """Refuse to train in a folder that holds other files than a looptrain run's."""
         if self.path.exists() and not self.path.is_dir():
