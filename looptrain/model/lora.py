@@ -98,6 +98,8 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
             warnings.filterwarnings("ignore", message=".*Found unexpected adapter keys")
         try:
             config = _renamed(peft.PeftConfig.from_pretrained(location), renaming)
+            if getattr(config, "megatron_config", None):  # PEFT would import the module that the file names
+                raise ValueError("it is for Megatron.")
             names_of_modules = copy.copy(getattr(config, "target_modules", None))
             adapted = peft.PeftModel.from_pretrained(
                 model,
