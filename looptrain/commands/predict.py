@@ -12,7 +12,8 @@ from looptrain.checkpoint.as_result import open_result
 from looptrain.config.load import build_config
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.records import Record
-from looptrain.data.prompt_rows import PromptReader, find_prompt_files, names_its_prompt, rows_in
+from looptrain.data.prompt_files import find_prompt_files, rows_in
+from looptrain.data.prompt_rows import PromptReader, names_its_prompt
 from looptrain.data.report import counted
 from looptrain.errors import InputError
 from looptrain.inference.journal import Journal, RowCopy

@@ -6,42 +6,32 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from looptrain.config.schema import SourceConfig, SourceSettings, SystemByColumn
+from looptrain.config.schema import SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import chat
 from looptrain.data.formats.columns.leftovers import why_not_left_out
 from looptrain.data.formats.columns.mappings import ColumnMapping, Sample, check_settings, fitting_mappings
 from looptrain.data.formats.columns.paths import ABSENT, lookup
-from looptrain.data.formats.columns.templates import ColumnTemplate, named_paths
-from looptrain.data.formats.convert import SAMPLE_ROWS, with_columns
+from looptrain.data.formats.columns.templates import ColumnTemplate
+from looptrain.data.formats.convert import SAMPLE_ROWS
 from looptrain.data.formats.converter import RowConverter, unconverted
-from looptrain.data.formats.known_formats import FORMATS, PROMPTS, TEXTS
+from looptrain.data.formats.known_formats import FORMATS
 from looptrain.data.formats.records import ChatRecord, Record
-from looptrain.data.formats.squad import one_for_each_question
 from looptrain.data.formats.texts import text
 from looptrain.data.formats.transform import transformed
-from looptrain.data.read.cells import excerpt, is_blank
-from looptrain.data.read.known_columns import KnownColumns, normalized
-from looptrain.data.read.row import Passage, Row, RowError
-from looptrain.data.read.sources import Source, SourceFiles, find_source
+from looptrain.data.prompt_files import PROMPT_FIELDS, Blank, TrainedSource, every_prompt_had, is_empty
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 from looptrain.terminal import quoted, say
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
 # Formats are built around an answer, so each row gets this one. Only what comes before it is used.
 _STAND_IN, _STAND_IN_TEXT = "\0answer", '["a"]'
-_ANSWER_FIELDS: tuple[str, ...] = (
-    "completion",
-    "chosen",
-    "rejected",
-    "answers",
-    "tool_calls",
-    "reasoning",
-    "label",
-)
-_ANSWER_FIELDS += ("answer_a", "answer_b", "winner")
-_PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
+_ANSWER_FIELDS = {"completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label"}
+_ANSWER_FIELDS |= {"answer_a", "answer_b", "winner"}
 # Fields that add to a prompt, each with the columns that can stand for it in rows of another format.
 _PARTS_OF_PROMPTS = {
     "context": ("context", "passage", "input", "messages", "conversations"),
@@ -49,23 +39,7 @@ _PARTS_OF_PROMPTS = {
     "tools": ("tools", "functions"),
     "documents": ("documents",),
 }
-_TRAINED_ROWS_READ = 20_000
 _FORMATS = {form.name: form for form in FORMATS}
-
-
-class TrainedSource(NamedTuple):
-    """How a run read one of its sources."""
-
-    path: str
-    settings: SourceSettings
-    format: str
-    columns: dict[str, str]
-
-
-class _Blank(NamedTuple):
-    """A blank row of a table. It keeps its place, so that no answer moves up to another's line."""
-
-    columns: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -74,37 +48,6 @@ class _Reading:
     settings: SourceSettings
     transform: UserFunction | None = None
     trained: TrainedSource | None = None  # the source that these rows are read like
-
-
-def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
-    named = [*given.columns.values(), *named_paths(given.prompt or "")]
-    named += [column for source in trained for column in source.columns.values()]
-    names = frozenset(map(normalized, [*named, *PROMPTS, *_PROMPT_FIELDS, "instruction", "input"]))
-    source = Source(SourceConfig(path=path, **given.model_dump(include=set(SourceSettings.model_fields))))
-    return find_source(source, KnownColumns([[names]], generic_names=TEXTS))
-
-
-def rows_in(files: SourceFiles) -> Iterator[Row]:
-    """Each row as it was saved, with the blank ones among them. A text file has a prompt on each line."""
-    for open_file in files.openers:
-        for row in _in_lines(open_file().rows):
-            for _ in range(row.blank_rows_before):
-                names = row.value if isinstance(row.value, dict) else ()
-                yield Row(f"a row before {row.place}", _Blank(dict.fromkeys(names, "")))
-            yield from one_for_each_question(with_columns(row))
-
-
-def _in_lines(rows: Iterator[Row]) -> Iterator[Row]:
-    unfinished, blanks = "", 0
-    for row in rows:
-        if not isinstance(row.value, Passage):
-            yield row
-            continue
-        *lines, unfinished = (unfinished + row.value.text + ("\n" if row.value.is_last else "")).split("\n")
-        for line in lines:
-            if line.strip():
-                yield Row(row.place, {"prompt": line}, blank_rows_before=blanks)
-            blanks = 0 if line.strip() else blanks + 1
 
 
 def whole_prompt(row: Row) -> Record:
@@ -137,7 +80,7 @@ class PromptReader:
         has_title: bool = False,
     ) -> None:
         """`given` has the user's own settings, which replace the run's. `has_title` is for a table's."""
-        head = list(islice((row for row in open_rows() if not isinstance(row.value, _Blank)), SAMPLE_ROWS))
+        head = list(islice((row for row in open_rows() if not isinstance(row.value, Blank)), SAMPLE_ROWS))
         with_values = [row for row in head if isinstance(row.value, dict)]
         if not with_values:
             raise InputError(
@@ -147,7 +90,7 @@ class PromptReader:
         sample = _sample(with_values, reading.transform)
         settings = _with_fillable_system(reading.settings, sample)
         self._trained = reading.trained
-        self._is_needed = cache(partial(_every_prompt_had, reading.trained))
+        self._is_needed = cache(partial(every_prompt_had, reading.trained))
         self._open_rows, self._transform = open_rows, reading.transform
         self._keeps_broken = given.bad_rows == "skip"
         self._converter = RowConverter(reading.mapping, settings, sample.values, verdicts=False)
@@ -164,7 +107,7 @@ class PromptReader:
                 raise InputError(
                     f"{row.place}: {row.value}. Or add --data.bad_rows skip, which leaves that row empty."
                 )
-            if isinstance(row.value, _Blank):
+            if isinstance(row.value, Blank):
                 yield row.value.columns, unconverted(number, row._replace(value=RowError("it is blank")))
                 continue
             own = row.value if isinstance(row.value, dict) else {}
@@ -179,7 +122,7 @@ class PromptReader:
 
     def _record(self, number: int, row: Row) -> Record:
         column = self._trained.columns.get("context") if self._trained else None
-        if column and _is_empty(row.value, column) and self._is_needed(column):
+        if column and is_empty(row.value, column) and self._is_needed(column):
             problem = RowError(f"it has no {excerpt(column)}, which every trained prompt had")
             return unconverted(number, row._replace(value=problem))
         return self._converter.record(number, row._replace(value=_with_stand_in(row.value)))
@@ -254,7 +197,7 @@ def _choose_reading(
         raise InputError(f"{error}.") from None
     if why_not:
         used = next(
-            mapping.columns[field] for field in (*_PROMPT_FIELDS, "chosen") if field in mapping.columns
+            mapping.columns[field] for field in (*PROMPT_FIELDS, "chosen") if field in mapping.columns
         )
         flag = quoted(f"{'messages' if 'messages' in mapping.columns else 'prompt'}={used}")
         raise InputError(
@@ -278,34 +221,9 @@ def _lacking_column(
         if field == "system" and (given.system or source.settings.system):
             continue
         # A system prompt that all rows share is saved with the model, and needs no column.
-        if _every_prompt_had(source, column, must_vary=field == "system", if_unknown=field == "context"):
+        if every_prompt_had(source, column, must_vary=field == "system", if_unknown=field == "context"):
             return column
     return None
-
-
-def _every_prompt_had(
-    source: TrainedSource | None, column: str, must_vary: bool = False, if_unknown: bool = False
-) -> bool:
-    """Whether the run's own rows all fill this column. `if_unknown` is the answer where they are gone."""
-    if not source:
-        return False
-    limit = source.settings.limit or _TRAINED_ROWS_READ
-    settings, values = source.settings.model_copy(update={"limit": limit}), set()
-    try:
-        function = settings.transform and load_function(settings.transform, "data.transform")
-        for row in islice(rows_in(find_prompt_files(source.path, [source], settings)), limit):
-            for each in transformed(row, function) if function else [row]:
-                if isinstance(each.value, dict):
-                    if _is_empty(each.value, column):
-                        return False
-                    values.add(hash(repr(lookup(each.value, column))))
-    except InputError:
-        return if_unknown
-    return len(values) > 1 if must_vary else bool(values)
-
-
-def _is_empty(row: dict[str, Any], column: str) -> bool:
-    return (value := lookup(row, column)) is ABSENT or is_blank(value)
 
 
 def _transform_of(settings: SourceSettings) -> UserFunction | None:
@@ -326,7 +244,7 @@ def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | N
         return None
     templates = {"prompt": ColumnTemplate(template, "prompt", sample.values)} if template else {}
     columns = {field: column for field, column in source.columns.items() if field not in templates}
-    needed = [column for field, column in columns.items() if field in _PROMPT_FIELDS]
+    needed = [column for field, column in columns.items() if field in PROMPT_FIELDS]
     needed += [path for each in templates.values() for path in each.paths]
     needed = needed or [columns[field] for field in ("context", "chosen") if field in columns][:1]
     if not all(map(is_there, needed)):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from looptrain.data.formats.records import Record
-from looptrain.data.prompt_rows import TrainedSource
+from looptrain.data.prompt_files import TrainedSource
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompter
 from looptrain.inference.result import inference_sampler, load_checked_result, trained_prompts

@@ -84,12 +84,22 @@ def _function_records(name: str) -> list[Path]:
         return []
     if not files and origin == path.name:  # an installed library's
         return [_record(name)]
-    own = [path.name, function, _hashes(_with_imports(files, folder), folder)]
-    # Loading puts the folder on sys.path, where a library's optional import could find any module in it.
+    roots = _folders_around(files[0]) if is_file else [folder]
+    files += [root / "__init__.py" for root in roots[:-1]]
+    own = [path.name, function, _hashes(_with_imports(files, roots), folder)]
+    # Loading puts these folders on sys.path, where a library's optional import could find any module.
     # So the same code counts in another folder only if the modules beside it are the same too.
     patterns = "*.py", "*.pyc", "*.so", "*.pyd", "*/__init__.*"
-    beside = [file for pattern in patterns for file in folder.glob(pattern)]
+    beside = [file for root in roots for pattern in patterns for file in root.glob(pattern)]
     return [_record(own, str(folder)), _record(own, _hashes(beside, folder))]
+
+
+def _folders_around(file: Path) -> list[Path]:
+    """Its own folder. With relative imports, also each one above, up to that which holds its top package."""
+    depth = max((level for level, _ in _imports_of(file)), default=0)
+    while 0 < depth < len(file.parents) and os.path.isfile(file.parents[depth] / "__init__.py"):
+        depth += 1
+    return list(file.parents[: depth + 1])
 
 
 def _files_of_module(folder: Path, name: str) -> list[Path]:
@@ -100,7 +110,7 @@ def _files_of_module(folder: Path, name: str) -> list[Path]:
     return list(filter(os.path.isfile, files))
 
 
-def _with_imports(files: list[Path], folder: Path) -> list[Path]:
+def _with_imports(files: list[Path], roots: list[Path]) -> list[Path]:
     """The files, and the user's others that they import, directly or through another."""
     found, pending = set(), list(files)
     while pending:
@@ -108,8 +118,8 @@ def _with_imports(files: list[Path], folder: Path) -> list[Path]:
             continue
         found.add(file)
         for level, name in _imports_of(file):
-            start = file.parents[min(level, len(file.parents)) - 1] if level else folder
-            pending += _files_of_module(start, name)
+            for start in file.parents[level - 1 : level] if level else roots:
+                pending += _files_of_module(start, name)
     return list(found)
 
 

@@ -175,8 +175,10 @@ def test_the_record_covers_the_function_and_what_it_imports_and_runs_nothing(nam
     for folder in project, project.parent, copy, copy / "tools":
         (folder / "flash_attn.py").write_text(MARK)
     assert is_trusted(run) and not is_trusted(RunFolder(copy / "run"))
-    (project / "words.py").write_text("edited = True")
-    assert not is_trusted(run) and not list(tmp_path.rglob("RAN"))
+    for file in "words.py", "__init__.py":
+        trust(run)
+        (project / file).write_text("edited = True")
+        assert not is_trusted(run) and not list(tmp_path.rglob("RAN"))
 
 
 def test_an_installed_librarys_function_needs_trust_too(monkeypatch):
