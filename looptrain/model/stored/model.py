@@ -14,11 +14,13 @@ from looptrain.errors import InputError
 from looptrain.model.architecture import remove_towers
 from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.experts import FOUR_BIT, as_trained, fused_experts
+from looptrain.model.gguf.base import is_gguf
 from looptrain.model.stored.conversion import Conversion, find_conversions
 from looptrain.model.stored.empty import empty_model
 from looptrain.model.stored.files import WeightFiles, local_folder
 from looptrain.model.stored.lazy import LazyTensor
 from looptrain.model.stored.rounding import Rounding, is_quantized
+from looptrain.runtime.run_folder import PROMPTING_FILE
 
 
 def streamed_model(
@@ -43,6 +45,7 @@ class StoredModel:
         """Weights are rounded as `load_model` rounds them with these settings, in the type `trained_in`."""
         fetch_weights(base)
         self.base, self.folder = base, local_folder(base)
+        self.was_saved_by_looptrain = is_gguf(settings.name) or (self.folder / PROMPTING_FILE).exists()
         self.files = WeightFiles(self.folder)
         model = empty_model(base, torch.float32)
         self.class_name = type(model).__name__

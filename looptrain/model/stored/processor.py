@@ -38,12 +38,23 @@ def copy_processor_and_code(source: Path, out: Path) -> None:
 def save_tokenizer(tokenizer: Any, out: Path) -> None:
     """Save it, and give a template that the processor keeps for itself the same adaptations."""
     tokenizer.save_pretrained(out)
+    _use_names_of_both_versions(out / "tokenizer_config.json")
     templates = tokenizer.chat_template
     adapted = (templates.get("default") if isinstance(templates, dict) else templates) or ""
     for file in (out / name for name in _WITH_TEMPLATE):
         settings = read_json(file) if preamble_steps(adapted) and file.exists() else {}
         if isinstance(template := settings.get("chat_template"), str):
             write_json(file, settings | {"chat_template": with_preamble_of(template, adapted)})
+
+
+def _use_names_of_both_versions(file: Path) -> None:
+    """Transformers 4, which many servers have, fails on two names of version 5. That reads the older ones."""
+    settings = read_json(file)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(file, settings)
 
 
 def _code_named_in(settings: Path) -> Iterator[Path]:

@@ -1,10 +1,11 @@
 """Write new weights into a copy of a model's folder, a tensor at a time."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from looptrain.model.stored.model import StoredModel
 from looptrain.model.stored.processor import copy_processor_and_code, fetch_processor
 from looptrain.storage.files import write_json
 from looptrain.terminal import progress
+
+_DTYPE_KEYS = "dtype", "torch_dtype"
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,7 @@ def write_model(
     The weights may be lazy, and tied ones are one object. `trained` is the config of the model that has them.
     """
     _write_parts(list(_parts(stored, weights, dtype)), stored.files.paths, out)
-    config = deepcopy(stored.base.config)
-    _update_config(config, trained, dtype)
-    _update_config(config.get_text_config(), trained.get_text_config(), dtype)
-    config.architectures = [stored.class_name]
-    config.save_pretrained(out)
+    _write_config(stored, trained, dtype, out)
     fetch_processor(stored.base)
     copy_processor_and_code(stored.folder, out)
 
@@ -137,15 +136,43 @@ def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -
     return sum(planned.nbytes for planned in part.planned.values())
 
 
-def _update_config(config: PreTrainedConfig, trained: PreTrainedConfig | None, dtype: torch.dtype) -> None:
-    """Take over what training can change of the weights' shapes, and nothing else that it has set."""
-    vars(config).pop("quantization_config", None)
-    config.dtype = dtype
-    if hasattr(config, "use_cache"):
-        config.use_cache = True
-    for key, value in vars(trained).items() if trained else ():
-        if key.startswith("vocab_size") or key == "tie_word_embeddings":
-            setattr(config, key, value)
-    for key in config.sub_configs:
-        if isinstance(part := getattr(config, key, None), PreTrainedConfig):
-            _update_config(part, None, dtype)
+def _write_config(stored: StoredModel, trained: PreTrainedConfig, dtype: torch.dtype, out: Path) -> None:
+    """The base's own file, with what training changed.
+
+    `save_pretrained` would write this version's keys, and Transformers 4 would then miss `rope_theta`.
+    """
+    settings = json.loads((stored.folder / "config.json").read_bytes())
+    own, type_name = stored.base.config, str(dtype).removeprefix("torch.")
+    text = own.get_text_config()
+    key = next((key for key in own.sub_configs if getattr(own, key, None) is text), "")
+    of_text = settings.get(key) or settings  # some files have the decoder's settings at the top
+    for table, before, after in (settings, own, trained), (of_text, text, trained.get_text_config()):
+        for name, value in vars(after).items():
+            is_changeable = name.startswith("vocab_size") or name == "tie_word_embeddings"
+            if is_changeable and value != getattr(before, name, None):
+                table[name] = value
+    if settings.keys().isdisjoint(_DTYPE_KEYS):
+        settings["dtype"] = type_name
+    _set_storage(settings, type_name)
+    settings["architectures"] = [stored.class_name]
+    if stored.was_saved_by_looptrain:
+        _add_flat_rope(of_text)
+    (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _set_storage(table: dict[str, Any], type_name: str) -> None:
+    """Say in this table, and in those within it, that the weights are unquantized and of this type."""
+    table.pop("quantization_config", None)
+    table.update({key: type_name for key in _DTYPE_KEYS if key in table})
+    for part in table.values():
+        if isinstance(part, dict):
+            _set_storage(part, type_name)
+
+
+def _add_flat_rope(table: dict[str, Any]) -> None:
+    """Repeat Transformers 5's `rope_parameters` under the keys that version 4 reads."""
+    rope = dict(table.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        table.setdefault("rope_theta", rope.pop("rope_theta"))
+        if rope.get("rope_type", "default") != "default":
+            table.setdefault("rope_scaling", rope)
