@@ -8,6 +8,7 @@ import torch
 
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.data.prepare import PreparedData
+from looptrain.errors import InputError
 from looptrain.model.architecture import decoder_of, is_multimodal
 from looptrain.model.base import Base
 from looptrain.model.experts import fused_experts, has_packed_experts
@@ -19,22 +20,23 @@ from looptrain.model.load import (
     usable_attention,
 )
 from looptrain.model.lora import add_adapter
+from looptrain.model.lora_targets import as_in_checkpoint, names_the_head
 from looptrain.model.policy import Policy
 from looptrain.model.quantization import refuse_full_tuning, refuse_untrainable
+from looptrain.model.token_rows import can_learn_to_predict, end_tokens, has_unlearnt_row, trained_rows
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import set_dtypes, shard
 from looptrain.terminal import say, warn
 
 
-class ExpertsSoFar(NamedTuple):
-    """How the checkpoint that a run goes on from had its fused experts, where the settings do not tell.
+class Begun(NamedTuple):
+    """What the checkpoint that a run goes on from has, where the settings do not tell."""
 
-    The first release never quantized them, and its `all-linear` adapted them in some models.
-    """
-
-    are_packed: bool
-    are_adapted: bool
+    is_own: bool  # the run resumes from it; otherwise it is `train.init_from`
+    packs_experts: bool  # the first release never quantized fused experts
+    adapts_experts: bool
+    token_rows: list[int]
 
 
 def assemble(
@@ -44,7 +46,7 @@ def assemble(
     base: Base,
     data: PreparedData,
     processes: Processes,
-    experts: ExpertsSoFar | None = None,
+    begun: Begun | None = None,
 ) -> tuple[Policy, dict[str, Choice[str]]]:
     """The policy on this rank's device, and the choices that were made in loading its model."""
     placement, device, sharded = processes.placement, processes.device, processes.is_sharded
@@ -58,29 +60,19 @@ def assemble(
     stays_mapped = sharded and not (lora and lora.dora)
     dtype = None if stays_mapped else placement.dtype if lora else torch.float32
     loaded_on = torch.device("cpu") if sharded else device
-    pack_experts = experts is None or experts.are_packed
+    pack_experts = begun is None or begun.packs_experts
     model = load_model(base, settings, attention.value, dtype, loaded_on, pack_experts=pack_experts)
     refuse_untrainable(model, settings.name)
     _fit_vocabulary(model, settings, data)
 
-    added_ids = data.tokenizer.convert_tokens_to_ids(settings.added_tokens)
-    stop_id = data.prompting.stop_token_ids[0]
-    stop_is_new = stop_id not in [*known_stop_ids(model), *added_ids]
-    set_stop_tokens(model, data.prompting.stop_token_ids, data.tokenizer.pad_token_id)
     if lora:
         torch.manual_seed(seed)
-        as_first_release = experts is not None and experts.are_adapted and "experts" not in lora.targets
-        model = add_adapter(model, lora, added_ids, as_first_release)
-        if stop_is_new and not any(each.requires_grad for each in model.get_output_embeddings().parameters()):
-            token = data.tokenizer.convert_ids_to_tokens(stop_id)
-            warn(
-                f"answers end with {token}, which is not a stop token of the base model. If the base never "
-                f"learnt it, LoRA may not either, and the model will not stop: "
-                f'set model.added_tokens = ["{token}"].'
-            )
+        model = _with_adapter(model, settings, lora, data, begun)
         _warn_of_experts(model, settings)
     else:
         _freeze_all_but_text(model)
+    inner = model.get_base_model() if lora else model
+    set_stop_tokens(inner, data.prompting.stop_token_ids, data.tokenizer.pad_token_id)
 
     policy = Policy(model, placement.dtype, device)
     if sharded:
@@ -93,6 +85,43 @@ def assemble(
     if has_packed_experts(model):
         choices["experts"] = Choice(settings.quantization, "as model.quantization")
     return policy, choices
+
+
+def _with_adapter(
+    model: Any, settings: ModelConfig, lora: LoraConfig, data: PreparedData, begun: Begun | None
+) -> Any:
+    """Add the adapter. A new one also trains the rows of an end token that the base never learnt."""
+    tokenizer = data.tokenizer
+    added = tokenizer.convert_tokens_to_ids(settings.added_tokens)
+    ends = [token for token in end_tokens(data) if token not in added]
+    unlearnt = [token for token in ends if has_unlearnt_row(model, token)]
+    rows, as_first_release = added, False
+    if begun:
+        lora, as_first_release = as_in_checkpoint(lora, begun.adapts_experts)
+        rows = begun.token_rows or added
+    elif not lora.adapter and not names_the_head(model, lora):
+        # A row shows only the worst cases, so a token at which the base does not stop counts too.
+        unlearnt = [token for token in ends if token in unlearnt or token not in known_stop_ids(model)]
+        rows = added + unlearnt
+    adapted = add_adapter(model, lora, rows, as_first_release)
+    if begun and begun.is_own:
+        return adapted
+
+    is_continued = bool(begun or lora.adapter)
+    left_out = [token for token in unlearnt if not can_learn_to_predict(adapted, token)]
+    if is_continued and not adapted.active_peft_config.modules_to_save:
+        left_out += [token for token in added if not can_learn_to_predict(adapted, token)]
+    if left_out:
+        remedy = "Add the head, usually lm_head, to lora.train_modules."
+        if is_continued:
+            remedy = "Export what the run starts from as merged, and name that as model.name in its place."
+        raise InputError(
+            f"The base never learnt {tokenizer.convert_ids_to_tokens(left_out[0])}, which this run needs, "
+            f"and the adapter cannot train its row. {remedy}"
+        )
+    if ending := tokenizer.convert_ids_to_tokens([each for each in trained_rows(adapted) if each in ends]):
+        say(f"Answers end with {' or '.join(ending)}, which is new to the base, so its rows are trained too.")
+    return adapted
 
 
 def _freeze_all_but_text(model: Any) -> None:

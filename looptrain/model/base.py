@@ -1,5 +1,6 @@
 """Find the base model, and refuse one that cannot be fine-tuned before its weights download."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,13 @@ class Base:
     location: str  # a folder or a Hub id, for `from_pretrained`
     options: dict[str, Any]  # keywords for `from_pretrained`: revision and trust_remote_code
     config: PreTrainedConfig
+
+    @property
+    def commit(self) -> str | None:
+        """The commit on the Hub that every load of it is pinned to."""
+        revision = self.options.get("revision") or ""
+        is_pinned = re.fullmatch("[0-9a-f]{40}", revision) and not Path(self.location).is_dir()
+        return revision if is_pinned else None
 
     @property
     def max_positions(self) -> int | None:

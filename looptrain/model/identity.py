@@ -11,8 +11,10 @@ from typing import Any, TypedDict
 
 from transformers import CONFIG_MAPPING
 
-from looptrain.model.base import Base
+from looptrain.errors import InputError
+from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.stored.files import local_folder, weight_paths
+from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import cache_folder, read_json, sha256, write_text
 from looptrain.storage.locks import file_lock
 from looptrain.terminal import progress
@@ -39,8 +41,7 @@ class Identity(TypedDict):
 def identify(base: Base) -> Identity:
     folder = local_folder(base)
     config = json.dumps(_essentials(read_json(folder / "config.json")), sort_keys=True)
-    commit = None if Path(base.location).is_dir() else folder.name
-    return Identity(config=config, files=_hashes(weight_paths(folder)), commit=commit)
+    return Identity(config=config, files=_hashes(weight_paths(folder)), commit=base.commit)
 
 
 def identity_changes(old: Identity, new: Identity) -> list[str]:
@@ -51,7 +52,7 @@ def identity_changes(old: Identity, new: Identity) -> list[str]:
         changed = [name for name, digest in after.items() if digest not in before.values()]
         found += [f"{name} holds other weights" for name in changed] or ["a weight file is gone"]
     more = len(found) - _NAMED_CHANGES
-    return found[:_NAMED_CHANGES] + [f"and {more} more"] * (more > 0)
+    return [*found[:_NAMED_CHANGES], f"and {more} more"] if more > 0 else found
 
 
 def changes_since(signature: dict[str, Any], base: Base) -> list[str]:
@@ -61,6 +62,32 @@ def changes_since(signature: dict[str, Any], base: Base) -> list[str]:
     # The samples also catch a file that was overwritten in the Hub's cache, whose name is taken as its hash.
     sampled = signature.get("content", {}).get(WEIGHTS)
     return ["its files hold other weights"] if sampled and weights_digest(base) not in (sampled, None) else []
+
+
+def refuse_changed_base(signature: dict[str, Any], base: Base, trained: Path, where: str) -> None:
+    """Refuse a base other than the one that `trained`, which has this signature, was trained on."""
+    fetch_weights(base)
+    if changes := changes_since(signature, base):
+        name, commit = signature["settings"]["model.name"], signature.get(IDENTITY, {}).get("commit")
+        remedy = f"Put the original {name} back, or name a copy of it as model.name"
+        if commit:
+            remedy = f'Set model.name = "{name}" and model.revision = "{commit}"'
+        raise InputError(
+            f"{base.location} no longer has the weights and config that {trained} was trained on: "
+            f"{'; '.join(changes)}. {remedy} in {where}."
+        )
+
+
+def trained_base(folder: RunFolder) -> Base:
+    """The base that a run was trained on, with its weights downloaded. Refuses one that has changed."""
+    try:
+        base = find_base(folder.read_config().model)
+    except InputError as error:
+        raise InputError(
+            f"{error} If the run's base has moved, correct [model] in {folder.config}."
+        ) from None
+    refuse_changed_base(folder.read_summary().learning, base, folder.path, str(folder.config))
+    return base
 
 
 def weights_digest(base: Base) -> str | None:

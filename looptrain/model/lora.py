@@ -35,22 +35,13 @@ def add_adapter(
 ) -> peft.PeftModel:
     """Add a trainable adapter: the saved one that `lora.adapter` names, or else a new one.
 
-    `token_rows` are the ids of added tokens, whose embedding rows are trained in full. With
+    `token_rows` are the tokens whose rows a new adapter trains in full. With
     `as_first_release`, PEFT may take a layer's name to mean the fused experts of that name too.
     """
     import_bitsandbytes()
     if settings.adapter:
-        adapted = load_adapter(model, os.path.expanduser(settings.adapter), trainable=True)
-        trained = adapted.active_peft_config
-        if token_rows and not (trained.trainable_token_indices or trained.modules_to_save):
-            raise InputError(
-                f"lora.adapter: {settings.adapter} trains no embedding rows, so model.added_tokens would "
-                "not be learnt. Export it as a merged model, and name that as model.name."
-            )
-        return adapted
+        return load_adapter(model, os.path.expanduser(settings.adapter), trainable=True)
     targets = choose_targets(model, settings)
-    if targets.experts:
-        require('lora.targets = "experts"', "peft", PEFT_FOR_EXPERTS)
     if names := sorted({path.rpartition(".")[2] for path in targets.refused}):
         warn(f"all-linear leaves {', '.join(names)} out, since PEFT does not adapt it in this model.")
     names_of_modules = module_names(model, targets.modules, as_first_release)

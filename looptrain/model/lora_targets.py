@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
 from looptrain.model.architecture import is_multimodal, text_modules
 from looptrain.model.experts import fused_experts
 
-ALL_LINEAR, EXPERTS = "all-linear", "experts"
+AUTO, ALL_LINEAR, EXPERTS = "auto", "all-linear", "experts"
 Modules = dict[str, nn.Module]  # by path
 
 
@@ -26,11 +27,36 @@ class Targets:
     refused: Modules  # linear layers that `all-linear` skips, since PEFT does not adapt them
 
 
+def target_names(model: Any, settings: LoraConfig) -> list[str]:
+    """`lora.targets` as a list, with `auto` spelt out for this model."""
+    if settings.targets == AUTO and fused_experts(model):
+        return [ALL_LINEAR, EXPERTS]
+    return [ALL_LINEAR] if isinstance(settings.targets, str) else settings.targets
+
+
+def names_the_head(model: Any, settings: LoraConfig) -> bool:
+    """Whether the settings adapt the head, or train it in full."""
+    path = next(path for path, each in model.named_modules() if each is model.get_output_embeddings())
+    return any(
+        f".{path}".endswith(f".{name}") for name in target_names(model, settings) + settings.train_modules
+    )
+
+
+def as_in_checkpoint(settings: LoraConfig, adapts_experts: bool) -> tuple[LoraConfig, bool]:
+    """The settings that give a checkpoint's adapter, and whether the first release chose its experts.
+
+    That release's `all-linear` reached the fused experts of some models.
+    """
+    if settings.targets != AUTO:
+        return settings, adapts_experts and EXPERTS not in settings.targets
+    return settings if adapts_experts else settings.model_copy(update={"targets": ALL_LINEAR}), False
+
+
 def choose_targets(model: Any, settings: LoraConfig) -> Targets:
     """Match the settings' names against the decoder and the head. Every name must match something."""
     modules = text_modules(model)
     fully_trained = _find(modules, settings.train_modules, "lora.train_modules", (nn.Module,))
-    names = [ALL_LINEAR] if settings.targets == ALL_LINEAR else settings.targets
+    names = target_names(model, settings)
     named = [name for name in names if name not in (ALL_LINEAR, EXPERTS)]
     adapted = _find(modules, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
     head = model.get_output_embeddings()
@@ -61,12 +87,18 @@ def choose_targets(model: Any, settings: LoraConfig) -> Targets:
         raise InputError(
             "lora.targets leaves nothing to adapt outside lora.train_modules. Name another module."
         )
-    if experts and (settings.dropout or settings.dora):
-        key = "lora.dora" if settings.dora else "lora.dropout"
-        raise InputError(
-            f'{key}: PEFT lacks it for fused experts. Remove it, or "experts" from lora.targets.'
-        )
+    if experts:
+        _refuse_unadaptable_experts(settings)
     return Targets(adapted, experts, fully_trained, not_fully_trained(refused) if ALL_LINEAR in names else {})
+
+
+def _refuse_unadaptable_experts(settings: LoraConfig) -> None:
+    problem = lack("Training this model's experts", "peft", PEFT_FOR_EXPERTS)
+    if settings.dropout or settings.dora:
+        key = "lora.dora" if settings.dora else "lora.dropout"
+        problem = f"{key}: PEFT lacks it for fused experts. Remove it."
+    if problem:
+        raise InputError(f'{problem} Or leave the experts untrained, with lora.targets = "all-linear".')
 
 
 def module_names(model: Any, chosen: Modules, may_reach_experts: bool = False) -> list[str]:

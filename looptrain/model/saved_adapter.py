@@ -28,6 +28,12 @@ def refuse_to_continue(location: str) -> None:
         )
 
 
+def revision_of_base(location: str, name: str) -> str | None:
+    """The revision of the base `name` that the adapter was trained on, if its config says."""
+    settings = _read(location, "adapter_config.json")
+    return settings.get("revision") if settings.get("base_model_name_or_path") == name else None
+
+
 def with_adapters_tokens(config: Config, base: Base) -> Config:
     """The config, with the tokens that `lora.adapter` was trained with at the start of `added_tokens`."""
     if not config.lora or not config.lora.adapter:

@@ -98,7 +98,8 @@ def test_a_multimodal_checkpoint_of_the_first_release_loads(tiny_model, tmp_path
 
 @pytest.mark.skipif(bool(lack("", "peft", "0.22")), reason="older versions do not reach these experts")
 def test_experts_that_all_linear_reached_in_the_first_release_stay_adapted(tiny_run, tiny_model, monkeypatch):
-    config = tiny_run(LORA, {"model.name": str(tiny_model("qwen3_next")), "checkpoint.every": 2})
+    as_stored = LORA | {"lora.targets": "all-linear", "model.name": str(tiny_model("qwen3_next"))}
+    config = tiny_run(as_stored, {"checkpoint.every": 2})
     with monkeypatch.context() as released:
         released.setattr(
             assemble, "add_adapter", lambda *given: add_adapter(*given[:3], as_first_release=True)
@@ -106,7 +107,7 @@ def test_experts_that_all_linear_reached_in_the_first_release_stay_adapted(tiny_
         whole = looptrain.train(config)
     weights = final_weights(whole.output_dir)
     start = {"train.init_from": str(whole.output_dir / "checkpoints/step-4"), "train.max_steps": 1}
-    further = looptrain.train(tiny_run(LORA, {"model.name": config.model.name}, start, name="further"))
+    further = looptrain.train(tiny_run(as_stored, start, name="further"))
     assert final_weights(further.output_dir).keys() == weights.keys()
     shutil.rmtree(whole.final)
     shutil.rmtree(whole.output_dir / "checkpoints/step-5")

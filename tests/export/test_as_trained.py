@@ -84,12 +84,12 @@ def change_rope(base):
         (change_rope, "rope_theta in config.json was 10000.0 and is 50.0"),
     ],
 )
-def test_a_changed_base_is_refused_by_export_and_resume_and_warned_of_otherwise(run, capsys, change, named):
+def test_a_changed_base_is_refused_by_export_loading_and_resume(run, capsys, change, named):
     change(run.path.parent / "base")
     assert main(["export", "run", "--format", "merged"]) == 2
     assert named in capsys.readouterr().err and not (run.path / "merged").exists()
-    load_result(run)
-    assert named in capsys.readouterr().err
+    with pytest.raises(InputError, match=named):
+        load_result(run)
     shutil.rmtree(run.final)
     with pytest.raises(InputError, match=f"cannot continue.*{named}"):
         looptrain.train(looptrain.load_config(run.config))

@@ -115,7 +115,8 @@ def test_adapted_experts_are_stored_as_the_base_stores_them(tmp_path, tiny_model
 
 def test_quantized_experts_are_merged_as_they_were_rounded(tiny_run, tiny_model):
     base = tiny_model("qwen3_moe")
-    result = looptrain.train(tiny_run(LORA, EXPORTED, {"model.name": str(base), "model.quantization": "nf4"}))
+    changes = {"model.name": str(base), "model.quantization": "nf4", "lora.targets": "all-linear"}
+    result = looptrain.train(tiny_run(LORA, EXPORTED, changes))
     key = "model.layers.0.mlp.experts.1.down_proj.weight"
     written, original = tensors(result.output_dir / "merged")[key], tensors(base)[key]
     assert len(written.flatten()[:64].unique()) <= 16 and 0 < (written - original).abs().max() < 0.1

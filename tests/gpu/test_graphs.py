@@ -37,7 +37,7 @@ def processes(card):
 
 def adapted(architecture, dtype, **changes):
     model = make_model(architecture, **changes).to("cuda", dtype)
-    return wake_adapter(add_adapter(model, LoraConfig(rank=4), [])).eval()
+    return wake_adapter(add_adapter(model, LoraConfig(rank=4, targets="all-linear"), [])).eval()
 
 
 def without_graphs(sampler):

@@ -16,6 +16,7 @@ from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.kernels import four_bit
 from looptrain.kernels.fused import FUSED_EXPERTS
+from looptrain.model import lora_targets
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
@@ -24,10 +25,12 @@ from looptrain.model.quantization import keep_trainable_layout
 from tests.model.test_fast_paths import CPU, assert_equals_stock, build
 from tests.reference import branching_examples, mean_loss
 from tests.runs import LORA, curve, final_weights, launch_jobs, planned
+from tests.tiny import make_model
 
 pytestmark = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
 BOTH = ["all-linear", "experts"]
-WITH_EXPERTS = LORA | {"lora.targets": BOTH, "train.learning_rate": 1e-2}
+WITH_EXPERTS = LORA | {"train.learning_rate": 1e-2}
+WITHOUT_EXPERTS = LORA | {"lora.targets": "all-linear"}
 
 
 def stock_in_four_bits(folder):
@@ -92,7 +95,7 @@ def test_four_bit_experts_are_never_kept_unpacked(tiny_model, monkeypatch):
 def test_all_linear_leaves_the_experts_out_and_says_how_much(tiny_run, tiny_model, capsys, architecture):
     """Qwen3-Next's shared expert has layers named as the fused experts' are, which PEFT takes for those."""
     base = tiny_model(architecture)
-    result = looptrain.train(tiny_run(LORA, {"model.name": str(base), "train.max_steps": 1}))
+    result = looptrain.train(tiny_run(WITHOUT_EXPERTS, {"model.name": str(base), "train.max_steps": 1}))
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), result.final)
     assert not any(".experts." in name and "lora" in name for name, _ in stock.named_parameters())
     share = 2 * 4 * 3 * 64 * 32 / stock.num_parameters()
@@ -102,9 +105,9 @@ def test_all_linear_leaves_the_experts_out_and_says_how_much(tiny_run, tiny_mode
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [
-        ("llama", {}, "llama has no experts"),
-        ("qwen3_moe", {"lora.dropout": 0.1}, "lora.dropout: PEFT lacks it for fused experts"),
-        ("qwen3_moe", {"lora.dora": True}, "lora.dora: PEFT lacks it for fused experts"),
+        ("llama", {"lora.targets": BOTH}, "llama has no experts"),
+        ("qwen3_moe", {"lora.dropout": 0.1}, 'lora.dropout: PEFT lacks it.*lora.targets = "all-linear"'),
+        ("qwen3_moe", {"lora.dora": True}, 'lora.dora: PEFT lacks it.*lora.targets = "all-linear"'),
         ("qwen3_moe", {"lora.targets": ["up_proj"]}, "no 'up_proj'. It has: embed_tokens, experts, "),
         ("llama", {"lora.targets": "all-linear", "train.router_loss_weight": 0.1}, "has no balancing loss"),
     ],
@@ -112,6 +115,20 @@ def test_all_linear_leaves_the_experts_out_and_says_how_much(tiny_run, tiny_mode
 def test_what_cannot_be_had_is_refused(tiny_run, tiny_model, architecture, changes, message):
     with pytest.raises(looptrain.InputError, match=message):
         looptrain.train(tiny_run(WITH_EXPERTS, {"model.name": str(tiny_model(architecture))}, changes))
+
+
+def test_an_old_peft_stops_a_bare_lora_table_until_the_experts_are_left_out(
+    tiny_run, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(lora_targets, "PEFT_FOR_EXPERTS", "99")
+    mixture = {"model.name": str(tiny_model("qwen3_moe")), "train.max_steps": 1}
+    with pytest.raises(looptrain.InputError, match='needs peft 99.*lora.targets = "all-linear"'):
+        looptrain.train(tiny_run(LORA, mixture))
+    first = looptrain.train(tiny_run(WITHOUT_EXPERTS, mixture, {"lora.dora": True}))
+    # A run that starts from that checkpoint has its adapter, so the default asks for no experts there.
+    start = {"train.init_from": str(first.output_dir / "checkpoints/step-1"), "lora.dora": True}
+    second = looptrain.train(tiny_run(LORA, mixture, start, name="second"))
+    assert final_weights(second.output_dir).keys() == final_weights(first.output_dir).keys()
 
 
 def test_the_router_loss_adds_the_gradient_of_the_models_own(tiny_run, tiny_model):
@@ -152,10 +169,10 @@ def test_the_estimate_counts_experts_as_they_are_stored(tiny_run, tiny_model, ca
     assert "int8 does not quantize the experts" in capsys.readouterr().err
 
 
-def test_init_names_the_experts(tiny_model, sums_file, tmp_path):
+def test_inits_config_reaches_the_experts(tiny_model, sums_file, tmp_path):
     out = tmp_path / "x.toml"
     assert cli.main(["init", str(sums_file), "--model", str(tiny_model("gpt_oss")), "--out", str(out)]) == 0
-    assert looptrain.load_config(out).lora.targets == BOTH
+    assert lora_targets.target_names(make_model("gpt_oss"), looptrain.load_config(out).lora) == BOTH
 
 
 def test_a_run_of_the_first_release_resumes_on_unquantized_experts(tiny_run, tiny_model, monkeypatch):

@@ -35,7 +35,9 @@ def build(architecture, lora=None, dtype=torch.float32, **changes):
     model = make_model(architecture, **changes)
     remove_towers(model)
     if lora is not None:
-        model = wake_adapter(add_adapter(model.to(dtype), LoraConfig(rank=4, **lora), []))
+        model = wake_adapter(
+            add_adapter(model.to(dtype), LoraConfig(rank=4, **{"targets": "all-linear"} | lora), [])
+        )
     return Policy(model, dtype, CPU)
 
 

@@ -1,6 +1,5 @@
 """Each kind of adapter trains as stock PEFT does in a naive loop, and reloads from final/ with its loss."""
 
-import json
 import shutil
 
 import peft
@@ -8,14 +7,14 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import looptrain
 from looptrain.model.lora import add_adapter
 from looptrain.model.quantization import keep_trainable_layout
 from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, planned
-from tests.tiny import TEMPLATE, save_model, sums, write_jsonl
+from tests.tiny import sums, write_jsonl
 
 FAST = LORA | {"train.learning_rate": 1e-2, "train.schedule": "constant", "train.warmup": 0}
 LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -119,19 +118,3 @@ def test_continuing_from_an_adapter_and_from_one_that_lacks_a_weight(tiny_run, t
     save_file({name: weight.clone() for name, weight in list(load_file(file).items())[1:]}, file)
     with pytest.raises(looptrain.InputError, match="missing adapter keys"):
         looptrain.train(tiny_run({"lora.adapter": str(file.parent)}, name="third"))
-
-
-def test_a_base_model_tuned_on_chats_learns_where_to_stop(tiny_run, tmp_path, capsys):
-    base = save_model(tmp_path / "base", template=None, eos_token_id=0)
-    settings = json.loads((base / "tokenizer_config.json").read_text()) | {"eos_token": "<|endoftext|>"}
-    (base / "tokenizer_config.json").write_text(json.dumps(settings))
-    (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    chats = FAST | {"model.name": str(base), "model.chat_template": str(tmp_path / "chat.jinja")}
-    result = looptrain.train(tiny_run(chats))
-    assert 'will not stop: set model.added_tokens = ["<|im_end|>"]' in capsys.readouterr().err
-    assert GenerationConfig.from_pretrained(result.final).eos_token_id == [2, 0]
-    assert AutoTokenizer.from_pretrained(result.final).chat_template == TEMPLATE
-
-    _, reloaded = assert_reloads(tiny_run(chats, {"model.added_tokens": ["<|im_end|>"]}, name="remedied"))
-    assert "will not stop" not in capsys.readouterr().err
-    assert reloaded.active_peft_config.trainable_token_indices["lm_head"] == [2]

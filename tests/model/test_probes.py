@@ -23,7 +23,11 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
 def fresh(dtype, architecture="llama", **changes):
-    model = add_adapter(make_model(architecture, **changes).to(dtype), LoraConfig(rank=4, dropout=0.1), [])
+    model = add_adapter(
+        make_model(architecture, **changes).to(dtype),
+        LoraConfig(rank=4, dropout=0.1, targets="all-linear"),
+        [],
+    )
     return Policy(model, dtype, torch.device("cpu")).train()
 
 

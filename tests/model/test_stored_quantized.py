@@ -57,7 +57,12 @@ def test_mxfp4_is_unpacked_on_any_device_and_trains_as_the_plain_model(bases, ti
 
 
 def test_mxfp4_experts_go_to_nf4_and_merge_as_they_were_trained(bases, tiny_run):
-    changes = {"model.name": str(bases[0]), "lora.rank": 4, "export.formats": ["merged"]}
+    changes = {
+        "model.name": str(bases[0]),
+        "lora.rank": 4,
+        "lora.targets": "all-linear",
+        "export.formats": ["merged"],
+    }
     with pytest.raises(looptrain.InputError, match=r"stored in mxfp4.*to int8\. Remove model\.quantization"):
         looptrain.train(tiny_run(changes, {"model.quantization": "int8"}))
     config = tiny_run(changes, {"model.quantization": "nf4"})
