@@ -1,9 +1,9 @@
-"""The model card: what a result was made from, how, and how well it did. It quotes no data."""
+"""The model card: what a result was made from, how, and how well it did. It quotes no row."""
 
 import html
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -13,7 +13,7 @@ from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
@@ -22,6 +22,11 @@ _SHOWN_SECTIONS = ("model.", "lora.", "method.", "train.")
 _SHOWN_DATA_KEYS = ("data.train_on", "data.too_long")
 _PATH_KEYS = ("model.name", "model.chat_template", "lora.adapter", "train.init_from", "method.teacher")
 _UNSHOWN_KEYS = ("train.output_dir", "train.peer_timeout", "train.time_limit", "method.rewards")
+_NOT_IN_VLLM = {  # keys of adapter_config.json
+    "use_dora": "DoRA",
+    "modules_to_save": "fully trained modules",
+    "trainable_token_indices": "trained token rows",
+}
 _COUNTS = (
     "rows",
     "max_length",
@@ -81,7 +86,8 @@ def write_card(
         _results_table(summary, step),
         "## Use",
         f"```python\n{_usage(config.lora is not None, multimodal, grown_to)}\n```",
-        "The tokenizer in this folder has the template that was trained.",
+        *_how_to_prompt(final, config),
+        *_how_to_serve(final),
         "## Data",
         _table(("Count", "Value"), counts),
         "## Settings",
@@ -113,12 +119,48 @@ def _usage(is_adapter: bool, multimodal: bool, grown_to: int | None) -> str:
     # PEFT's automatic class would load the causal class, whose weights may have other names.
     lines = [
         f"from peft import PeftConfig, PeftModel\nfrom transformers import {auto}\n",
-        "base_name = PeftConfig.from_pretrained(folder_or_hub_id).base_model_name_or_path",
-        f"base = {auto}.from_pretrained(base_name)",
+        "config = PeftConfig.from_pretrained(folder_or_hub_id)",
+        f"base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision)",
         *([f"base.resize_token_embeddings({grown_to})"] if grown_to else []),
         "model = PeftModel.from_pretrained(base, folder_or_hub_id)",
     ]
     return "\n".join(lines)
+
+
+def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
+    prompting = _settings_in(final / PROMPTING_FILE)
+    is_chat = prompting.get("style", "chat") == "chat"
+    if is_chat:
+        yield "The tokenizer in this folder has the template that was trained."
+    if prompting.get("system"):
+        yield "Training had a system prompt, which the template does not add. Send it with each request."
+    if forms := [source.prompt for source in config.data.all_sources() if source.prompt]:
+        yield "The trained prompts have this form, with a row's values in the braces:"
+        for form in map(printable, dict.fromkeys(forms)):
+            fence = "`" * max(_backticks_in_a_row(form) + 1, 3)
+            yield f"{fence}text\n{form}\n{fence}"
+        if is_chat and prompting.get("form"):
+            yield "The template puts each message of the user into it, so send the value alone."
+        else:
+            yield "Write each prompt in that form yourself."
+
+
+def _how_to_serve(final: Path) -> Iterator[str]:
+    adapter = _settings_in(final / "adapter_config.json")
+    if refused := [name for key, name in _NOT_IN_VLLM.items() if adapter.get(key)]:
+        yield (
+            f"vLLM refuses an adapter with {' or '.join(refused)}, as this one has. Serve the merged model "
+            "there: `looptrain export RUN --format merged` writes it, and "
+            "`looptrain push RUN --format merged --repo USER/NAME` uploads it."
+        )
+
+
+def _settings_in(file: Path) -> dict[str, Any]:
+    return dict(read_json(file)) if file.exists() else {}
+
+
+def _backticks_in_a_row(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
 
 
 def _plain(text: str) -> str:
@@ -128,7 +170,7 @@ def _plain(text: str) -> str:
 
 def _code(text: str) -> str:
     """A code span, fenced by more backticks than the text has in a row."""
-    longest = max(map(len, re.findall("`+", text)), default=0)
+    longest = _backticks_in_a_row(text)
     fence, space = "`" * (longest + 1), " " * bool(longest)
     return f"{fence}{space}{_one_line(text)}{space}{fence}"
 

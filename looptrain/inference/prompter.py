@@ -1,11 +1,12 @@
 """Prompts for a trained model, built by the renderer that built its training rows."""
 
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from os.path import commonprefix
 from typing import Any
 
-from looptrain.config.schema import SourceSettings, SystemByColumn
+from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
 from looptrain.data.formats.messages.tools import with_call_ids
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -17,6 +18,7 @@ from looptrain.data.formats.records import (
     TextRecord,
     TokensRecord,
 )
+from looptrain.data.prompting import Prompting
 from looptrain.data.render.renderer import Renderer, RenderSettings
 from looptrain.data.render.spans import added_bos
 from looptrain.data.render.template import PROBE_TOOLS, Template, Tools
@@ -115,6 +117,26 @@ class Prompter:
             raise InputError(row.error or "The message is too long. Shorten it.")
         example = row.examples[-1]
         return list(example.input_ids[: example.is_target.argmax()].tolist())
+
+
+def refuse_unfillable_form(data: DataConfig, prompting: Prompting, remedy: str) -> None:
+    """Refuse a bare message, where every trained prompt had a form that one message cannot fill."""
+    forms = [source.prompt for source in data.all_sources()]
+    if all(forms) and not prompting.form:
+        raise InputError(
+            f"This model learnt prompts of the form {' or '.join(map(repr, dict.fromkeys(forms)))}, which "
+            f"looptrain cannot fill in from one message. {remedy}"
+        )
+
+
+def record_in_form(record: Record, prompting: Prompting) -> Record:
+    """A bare text or chat, with each of the user's messages put into the trained form."""
+    match record:
+        case ChatRecord(messages=messages):
+            return replace(record, messages=prompting.messages_in_form(messages))
+        case TextRecord(segments=[(text, is_target)]):
+            return replace(record, segments=[(prompting.in_form(text), is_target)])
+    return record
 
 
 def _before_last_answer(pieces: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:

@@ -6,7 +6,7 @@ preamble off, so that a result that is trained again is adapted once, and its ad
 
 import json
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,18 @@ _PREAMBLE = re.compile(f"{re.escape(_HEAD.splitlines()[0])}.*?{re.escape(_END)}"
 _FAMILY_MARKS = re.compile(r"(?<=tool)(?=_list_|▁call|s: \[)")
 
 
-def with_preamble(source: str, steps: Set[str], variables: Mapping[str, Any] | None = None) -> str:
-    """The template after a preamble of these steps and these defaults, which replaces any that it has."""
+def with_preamble(
+    source: str, steps: Set[str], variables: Mapping[str, Any] | None = None, form: Sequence[str] = ()
+) -> str:
+    """The template after a preamble of these steps, defaults and form, which replaces any that it has."""
     sections = {_STEP.findall(section)[0]: section for section in _SECTIONS}
     for name, value in (variables or {}).items():
         sections["variables"] += (
             f"{{%- if {name} is not defined -%}}{{%- set {name} = {_literal(value)} -%}}{{%- endif -%}}\n"
         )
-    chosen = [
-        section for name, section in sections.items() if (variables if name == "variables" else name in steps)
-    ]
+    sections["form"] = sections["form"].replace("FORM", " + text + ".join(map(_literal, form)))
+    given = {"variables": variables, "form": any(form)}
+    chosen = [section for name, section in sections.items() if given.get(name, name in steps)]
     return _after("".join([_HEAD, *chosen, _END]) if chosen else "", source)
 
 

@@ -1,6 +1,6 @@
 """The chat template that is saved with a result: the model's own, with the adaptations of its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from looptrain.data.render import adaptations
@@ -9,12 +9,17 @@ from looptrain.data.render.template import Template
 
 
 def saved_template(
-    tokenizer: Any, changed: Mapping[str, int], rows: int, variables: Mapping[str, Any] | None = None
+    tokenizer: Any,
+    changed: Mapping[str, int],
+    rows: int,
+    variables: Mapping[str, Any] | None = None,
+    form: Sequence[str] = (),
 ) -> str | dict[str, str] | None:
     """The tokenizer's template, made to build the prompts of a run that kept `rows` rows.
 
     `changed` counts the rows for each change, as the run's report does. `variables` become the template's
-    defaults. Adaptations from an earlier run's preamble stay, since the model was trained with those too.
+    defaults, and each user's message is put into `form`. Adaptations from an earlier run's preamble stay,
+    since the model was trained with those too. Its form does not, since this run's rows did not get it.
     """
     own: str | dict[str, str] | None = tokenizer.chat_template
     if not own:
@@ -45,7 +50,7 @@ def saved_template(
 
     def adapted(source: str) -> str:
         earlier = preamble_steps(source) - {"thinking_on", "thinking_off"}
-        return with_preamble(source, steps | earlier, template.variables)
+        return with_preamble(source, steps | earlier, template.variables, form)
 
     return adapted(own) if isinstance(own, str) else {name: adapted(source) for name, source in own.items()}
 

@@ -1,5 +1,6 @@
 """Write a Modelfile that makes Ollama build the same prompts as training did, and parse the answers."""
 
+import re
 from functools import cached_property, partial
 
 from looptrain.data.formats.records import Message
@@ -7,6 +8,7 @@ from looptrain.data.render.template import Tools
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.ollama.go_template.gaps import Gaps, read_gaps
 from looptrain.export.ollama.go_template.notation import QUESTION, JsonCall, Notation, Tool
+from looptrain.export.ollama.go_template.syntax import literal
 from looptrain.export.ollama.go_template.write import chat_template, last_message_template
 from looptrain.inference.prompter import Prompter, conversation
 from looptrain.inference.result import TrainedFormat
@@ -42,13 +44,14 @@ class TextPrompter(Prompter):
         return self.chat_text(conversation(turns, None), system)
 
     def chat_text(self, messages: list[Message], system: str | None = None, tools: Tools = None) -> str:
-        return self.server_tokenizer.decode(self.chat_tokens(messages, system, tools))
+        asked = self.prompting.messages_in_form(messages)
+        return self.server_tokenizer.decode(self.chat_tokens(asked, system, tools))
 
     def question_in(self, prompt: str, tools: Tools = None) -> str | None:
         """The user's message in a prompt, or None if it and the tools would not give this prompt."""
-        before, _, after = self.chat_text([QUESTION], None, tools).partition(QUESTION["content"])
-        fits = prompt.startswith(before) and prompt.endswith(after)
-        return prompt.removeprefix(before).removesuffix(after) if fits else None
+        first, *others = map(re.escape, self.chat_text([QUESTION], None, tools).split(QUESTION["content"]))
+        found = re.fullmatch(f"{first}(.*)" + r"(?:\1)".join(others), prompt, re.DOTALL)
+        return found[1] if found else None
 
     def tools_in(self, prompt: str) -> list[Tool]:
         """The trained tools that a prompt lists, in its order."""
@@ -60,7 +63,13 @@ class TextPrompter(Prompter):
     def gaps(self) -> Gaps:
         """What the Go template is made from. It has no notation for tools whose calls Ollama cannot parse."""
         with_thoughts = self.is_chat and bool(self.think_tags or self.template.has_reasoning)
-        read = partial(read_gaps, self.chat_text, is_chat=self.is_chat, with_thoughts=with_thoughts)
+        # A form may repeat the message. From its first mention to its last, it then counts as one part.
+        repeated = QUESTION["content"].join(["", *self.prompting.form[1:-1], ""])
+
+        def render(messages: list[Message], system: str | None = None, tools: Tools = None) -> str:
+            return self.chat_text(messages, system, tools).replace(repeated, QUESTION["content"])
+
+        read = partial(read_gaps, render, is_chat=self.is_chat, with_thoughts=with_thoughts)
         gaps = read(tools=self.prompting.tools if self.is_chat and self.mentions_tools else None)
         needs_parser = gaps.notation and not isinstance(gaps.notation.call, JsonCall)
         return read(tools=None) if needs_parser and not _parser(self, gaps.notation) else gaps
@@ -90,9 +99,10 @@ def _fits_quotes(text: str) -> bool:
 
 def go_template(prompter: TextPrompter) -> str:
     """Ollama's template for this model."""
+    question = "{{ .Content }}".join(["", *map(literal, prompter.prompting.form[1:-1]), ""])
     if not prompter.is_chat:
-        return f"{SIGNATURE}\n{last_message_template(prompter.gaps)}"
-    return f"{SIGNATURE}\n{chat_template(prompter.gaps, prompter.think_tags)}"
+        return f"{SIGNATURE}\n{last_message_template(prompter.gaps, question)}"
+    return f"{SIGNATURE}\n{chat_template(prompter.gaps, question, prompter.think_tags)}"
 
 
 def _parser(prompter: TextPrompter, notation: Notation | None) -> str | None:

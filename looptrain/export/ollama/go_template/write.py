@@ -11,15 +11,15 @@ _PLACEHOLDERS = {SYSTEM: "{{ $.System }}", LISTING: '{{ template "schemas" $.Too
 _PHASES = ("earlier", "current", "last")
 
 
-def last_message_template(gaps: Gaps) -> str:
+def last_message_template(gaps: Gaps, question: str) -> str:
     """For a model that was not trained on conversations: it gets only the last message."""
-    message = _gap(gaps, "start", "user", "last") + "{{ .Content }}" + _gap(gaps, "user", "end", "last")
+    message = _gap(gaps, "start", "user", "last") + question + _gap(gaps, "user", "end", "last")
     is_last = "eq (len (slice $.Messages $i)) 1"
     return lines("{{ range $i, $_ := .Messages }}" + if_else(is_last, message) + "{{ end }}")
 
 
-def chat_template(gaps: Gaps, think_tags: tuple[str, str] | None) -> str:
-    """For a chat model."""
+def chat_template(gaps: Gaps, question: str, think_tags: tuple[str, str] | None) -> str:
+    """For a chat model. `question` is the Go that prints a user's message."""
     notation = gaps.notation
 
     def part(name: str, content: str) -> str:
@@ -57,7 +57,7 @@ def chat_template(gaps: Gaps, think_tags: tuple[str, str] | None) -> str:
         '{{ if eq .Role "assistant" }}' + thought,
         answer,
         *calls_and_results,
-        '{{ else if ne .Role "system" }}' + part("user", "{{ .Content }}"),
+        '{{ else if ne .Role "system" }}' + part("user", question),
         "{{ end }}",
         "{{ end }}",
         # A last message from the assistant stays open, for the model to continue.
