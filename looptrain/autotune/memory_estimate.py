@@ -14,6 +14,7 @@ from looptrain.kernels.packed_weights import SMALLEST, copies_that_fit
 from looptrain.model.architecture import skeleton
 from looptrain.model.base import Base
 from looptrain.model.experts import FOUR_BIT, fused_experts
+from looptrain.model.lora_targets import target_names
 from looptrain.model.quantization import stored_format
 from looptrain.model.teacher import find_teacher
 from looptrain.runtime.device import choose, detect
@@ -102,7 +103,7 @@ def _adapter_weights(
     config: Config, model: nn.Module, linear: dict[str, torch.Size], experts: list[torch.Size]
 ) -> int:
     assert config.lora is not None
-    targets = config.lora.targets
+    targets = target_names(model, config.lora)
     adapted = [
         shape for name, shape in linear.items() if "all-linear" in targets or name.endswith(tuple(targets))
     ]

@@ -18,7 +18,6 @@ from looptrain.commands.init_settings import (
     with_honest_split,
 )
 from looptrain.commands.init_toml import as_commented_toml
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.config.load import build_config, dotted
 from looptrain.config.schema import Config, SourceSettings
 from looptrain.data.formats.columns.ask import UnclearColumns
@@ -26,10 +25,8 @@ from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.report import counted
 from looptrain.errors import InputError
 from looptrain.evaluation.rewards import Rewards
-from looptrain.model.architecture import skeleton
 from looptrain.model.base import find_base
 from looptrain.model.earlier_stage import with_earlier_stage
-from looptrain.model.experts import fused_experts
 from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import lopsided
 from looptrain.runtime.device import choose, detect
@@ -76,10 +73,6 @@ def _write_config(args: Namespace, output: Output) -> int:
         Rewards(build_config(tables, settings).method, data).refuse_unusable()
     if args.method == "distill":
         find_teacher(build_config(tables, settings), data.tokenizer)
-    if fused_experts(skeleton(base)):
-        settings["lora.targets"] = ["all-linear", "experts"]
-        if missing := lack("Training this model's experts", "peft", PEFT_FOR_EXPERTS):
-            warn(missing)
     settings, memory = fit_memory(tables, settings, base, len(data.train.longest()))
     settings, data = with_honest_split(settings, sample)
     config = build_config(tables, settings)

@@ -26,14 +26,12 @@ def as_commented_toml(
     given = config.data.model_dump(exclude_unset=True, exclude={"path", "max_length", "eval_size"})
     needs = f"needs about {gigabytes(memory['needed_bytes'])} of {gigabytes(memory['available_bytes'])}"
     lengths = f"the median row has {report.lengths['median']:,} tokens, the longest {report.lengths['max']:,}"
-    has_experts = config.lora is not None and "experts" in config.lora.targets
     lines = [
         "[model]",
         _line("name", model, "a Hub id, a folder, a finished run, a .gguf file or ollama:NAME"),
         _line("quantization", config.model.quantization, f"{needs} on {memory['device']}"),
         "\n[lora]  # remove this table for a full fine-tune",
         _line("rank", 16, "higher learns more, and makes a larger adapter"),
-        *(['targets = ["all-linear", "experts"]  # most weights are in the experts'] if has_experts else []),
         *_method_lines(config),
         "\n[data]",
         _line(

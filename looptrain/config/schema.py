@@ -173,8 +173,8 @@ class LoraConfig(Section):
     """The update is scaled by alpha / rank."""
     dropout: Share = 0.0
     """Dropout on the adapter's input."""
-    targets: Literal["all-linear"] | Annotated[list[Name], Field(min_length=1)] = "all-linear"
-    """Module names. `all-linear` leaves out the head and fused experts: list `lm_head` or `experts` too."""
+    targets: Literal["auto", "all-linear"] | Annotated[list[Name], Field(min_length=1)] = "auto"
+    """Module names. `all-linear` is every linear layer but the head; `auto` adds a mixture's `experts`."""
     train_modules: list[Name] = []
     """Modules that are trained in full."""
     dora: bool = False
