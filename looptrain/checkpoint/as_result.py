@@ -20,10 +20,13 @@ from looptrain.errors import InputError
 from looptrain.export.adapter import grow_streamed
 from looptrain.export.card import write_card_of
 from looptrain.inference.result import read_format
-from looptrain.model.base import Base, find_base
+from looptrain.model.base import Base
+from looptrain.model.identity import trained_base
 from looptrain.model.load import grow_vocabulary, load_model, set_stop_tokens
 from looptrain.model.lora import add_adapter
+from looptrain.model.lora_targets import as_in_checkpoint
 from looptrain.model.stored.model import StoredModel
+from looptrain.model.token_rows import TOKEN_ROWS
 from looptrain.runtime.run_folder import RunFolder, is_checkpoint
 from looptrain.runtime.sharding import set_dtypes
 from looptrain.runtime.summary import Summary
@@ -89,7 +92,7 @@ def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> RunFo
 
 def _write(folder: CheckpointFolder, run: RunFolder, checkpoint: Checkpoint) -> None:
     config = run.read_config()
-    base = find_base(config.model)
+    base = trained_base(run)
     tokenizer, prompting = _trained_format(run, config, base, checkpoint)
     if config.lora:
         # The adapter that was continued gives only the shapes, which final/ has too, and it may be gone.
@@ -136,9 +139,9 @@ def _adapter(
     model = load_model(base, settings, "eager", None, torch.device("cpu"))
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
-    as_first_release = has_expert_adapters(checkpoint.path) and "experts" not in lora.targets
-    added_ids = tokenizer.convert_tokens_to_ids(settings.added_tokens)
-    adapted = add_adapter(model, lora, added_ids, as_first_release)
+    lora, as_first_release = as_in_checkpoint(lora, has_expert_adapters(checkpoint.path))
+    rows = checkpoint.signature.get(TOKEN_ROWS) or tokenizer.convert_tokens_to_ids(settings.added_tokens)
+    adapted = add_adapter(model, lora, rows, as_first_release)
     set_dtypes(adapted)
     checkpoint.load(adapted)
     return adapted

@@ -89,6 +89,7 @@ def write_result(
     if isinstance(model, PeftModel):
         # An adapter that was continued would still name the base as its first run found it.
         model.active_peft_config.base_model_name_or_path = base.location
+        model.active_peft_config.revision = base.commit
         for name, value in vars(model.active_peft_config).items():
             if isinstance(value, set):  # its order, and so the file's hash, would differ between processes
                 setattr(model.active_peft_config, name, sorted(value))

@@ -16,8 +16,9 @@ from looptrain.export.merge import plan_merge, write_merged
 from looptrain.export.ollama.install import model_name, record_model, refuse_taken_name
 from looptrain.export.reference import make_checks, trained_dtype
 from looptrain.export.served.formats import export_gguf, export_ollama, refuse_unservable
-from looptrain.inference.result import base_change, final_as_model, read_format
-from looptrain.model.base import Base, fetch_weights, find_base
+from looptrain.inference.result import final_as_model, read_format
+from looptrain.model.base import Base, find_base
+from looptrain.model.identity import trained_base
 from looptrain.model.stored.model import StoredModel
 from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.run_folder import RunFolder
@@ -92,7 +93,7 @@ def _export(
     trained = read_format(folder)
     # A full fine-tune needs no base.
     settings = config.model if config.lora else final_as_model(config.model, folder.final)
-    base = find_base(settings)
+    base = trained_base(folder) if config.lora else find_base(settings)
     if format in _GGUF_FORMATS:
         refuse_unservable(base, trained.tokenizer, format, gguf_type, before_training=False)
     name = None
@@ -103,11 +104,6 @@ def _export(
         )
         if not destination.overwrite:
             refuse_taken_name(name, folder, out, "Choose another with --name, or add --overwrite")
-
-    if config.lora:
-        fetch_weights(base)
-        if change := base_change(folder, settings, base):
-            raise InputError(f"{change} Nothing was exported.")
 
     say(f"Exporting {folder.name} as {format}.")
     tune_cpu(returns_memory=True)

@@ -16,7 +16,7 @@ from looptrain.inference.predictions import log_probs_of
 from looptrain.inference.probe import SAMPLER, probed_sampler
 from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.model.base import Base, find_base
-from looptrain.model.identity import IDENTITY, changes_since
+from looptrain.model.identity import IDENTITY, trained_base
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
 from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
@@ -75,19 +75,6 @@ def final_as_model(settings: ModelConfig, final: Path) -> ModelConfig:
     return settings.model_copy(update={"name": str(final), "revision": None})
 
 
-def base_change(folder: RunFolder, settings: ModelConfig, base: Base) -> str | None:
-    """What has changed in the base since the run was trained, and the remedy. None if nothing has."""
-    signature = folder.read_summary().learning
-    if not (changes := changes_since(signature, base)):
-        return None
-    commit = signature.get(IDENTITY, {}).get("commit")
-    setting = f'model.revision = "{commit}"' if commit else "model.name"
-    return (
-        f"{settings.name} no longer has the weights and config that {folder.path} was trained on: "
-        f"{'; '.join(changes)}. Put the original back, or name it with {setting} in {folder.config}."
-    )
-
-
 def load_result(
     folder: RunFolder, *, device: str | None = None, precision: str | None = None, base_only: bool = False
 ) -> Result:
@@ -96,7 +83,7 @@ def load_result(
     config, tokenizer = trained.config, trained.tokenizer
     has_own_weights = config.lora is None and not base_only
     settings = config.model.model_copy(update={"attention": "auto"})
-    base = find_base(final_as_model(settings, folder.final) if has_own_weights else settings)
+    base = find_base(final_as_model(settings, folder.final)) if has_own_weights else trained_base(folder)
     # This machine may lack the 16-bit type that the run was trained in, so only fp32 is carried over.
     precision = precision or ("fp32" if config.train.precision == "fp32" else "auto")
     # flash-attn is left off, since it may be built for another torch and gains little in generation.
@@ -104,8 +91,6 @@ def load_result(
     attention = usable_attention(base, settings, placement).value
     loaded_on, pack_experts = torch.device(placement.device.value), folder.read_summary().packs_experts
     model = load_model(base, settings, attention, placement.dtype, loaded_on, pack_experts=pack_experts)
-    if not has_own_weights and (change := base_change(folder, settings, base)):
-        warn(f"{change} Until then, what follows may be wrong.")
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     model.generation_config = GenerationConfig.from_pretrained(folder.final)

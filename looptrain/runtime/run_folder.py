@@ -12,7 +12,7 @@ from looptrain.config import load
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import CheckpointConfig, Config
 from looptrain.errors import InputError
-from looptrain.runtime.summary import Summary, SummaryFile
+from looptrain.runtime.summary import Summary, SummaryFile, recorded_commit
 from looptrain.storage.files import entries_of, is_upload_marker, read_json, sha256
 from looptrain.storage.python_rows import PYTHON_ROWS
 
@@ -136,6 +136,9 @@ class RunFolder:
     def read_config(self) -> Config:
         """The run's config, with its relative paths made to work from the current directory."""
         tables, summary = as_tables(load.load_config(self.config)), self.summary.read()
+        model = tables["model"]
+        if summary and (commit := recorded_commit(summary.learning, model["name"], model.get("revision"))):
+            model["revision"] = commit
         origin = (self.path / ((summary and summary.working_directory) or Path.cwd())).resolve()
         for table in (
             (tables["model"], tables["data"], *tables["data"]["sources"]) if origin != Path.cwd() else ()

@@ -121,6 +121,13 @@ class SummaryFile:
         write_json(self.path, updated.as_dict())
 
 
+def recorded_commit(signature: dict[str, Any], name: str, revision: str | None) -> str | None:
+    """The commit of a run's base on the Hub, unless this name or revision now asks for another."""
+    settings = signature.get("settings", {})
+    is_same = name == settings.get("model.name") and revision in (None, settings.get("model.revision"))
+    return signature.get("base", {}).get("commit") if is_same else None
+
+
 def refuse_newer(version: int, path: Path) -> None:
     if version > FORMAT_VERSION:
         raise InputError(

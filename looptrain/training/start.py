@@ -47,10 +47,11 @@ from looptrain.inference.probe import SAMPLER, probed_sampler
 from looptrain.inference.sampler import GRAPHS, Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context, Rows
-from looptrain.model.assemble import ExpertsSoFar, assemble
+from looptrain.model.assemble import Begun, assemble
 from looptrain.model.base import Base
+from looptrain.model.earlier_stage import refuse_unfit_start, signature_of_start
 from looptrain.model.policy import Policy
-from looptrain.model.saved_adapter import refuse_to_continue
+from looptrain.model.token_rows import TOKEN_ROWS, trained_rows
 from looptrain.reporting.preflight import preflight, print_short
 from looptrain.reporting.reporter import Reporter, StepRecorder
 from looptrain.runtime.cpu_allocator import tune_cpu
@@ -89,8 +90,8 @@ def start_run(
     checkpoint = _as_seen_by_this_rank(checkpoint, saved_in, processes)
     if processes.device.type == "cpu":
         tune_cpu(returns_memory=processes.is_sharded)
-    if config.lora and config.lora.adapter and not checkpoint:
-        refuse_to_continue(config.lora.adapter)
+    if not checkpoint:
+        refuse_unfit_start(config, base)
     # A classifier's loss falls even if it names one class for every row, so its answers are always scored.
     is_classifier = config.method.name == "sft" and config.eval.samples and holds_classes(data)
     scores = config.eval.scores or (["accuracy"] if is_classifier else [])
@@ -100,9 +101,10 @@ def start_run(
     scorer, general_texts = Scorer(scores, data), None
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
-    experts = processes.on_main(lambda: _experts_so_far(folder, checkpoint, settings.init_from))
-    policy, loaded = assemble(config.model, config.lora, settings.seed, base, data, processes, experts)
+    begun = processes.on_main(lambda: _begun(folder, checkpoint, config))
+    policy, loaded = assemble(config.model, config.lora, settings.seed, base, data, processes, begun)
     signature = run_signature(config, base, data) | {SCORE_CODE: scorer.digests, REWARDS: rewards.digests}
+    signature[TOKEN_ROWS] = trained_rows(policy.model)
     signature = _checked_signature(signature, checkpoint, folder, processes)
     if processes.is_main:
         folder.summary.mark_as_ours()
@@ -208,13 +210,14 @@ def _as_seen_by_this_rank(
     return own_copy(found, saved_in, processes) if found else None
 
 
-def _experts_so_far(
-    folder: RunFolder, checkpoint: Checkpoint | None, init_from: str | None
-) -> ExpertsSoFar | None:
-    if not checkpoint:
-        return ExpertsSoFar(True, has_expert_adapters(Path(init_from).expanduser())) if init_from else None
-    summary = folder.summary.read()
-    return ExpertsSoFar(not summary or summary.packs_experts, has_expert_adapters(checkpoint.path))
+def _begun(folder: RunFolder, checkpoint: Checkpoint | None, config: Config) -> Begun | None:
+    if checkpoint:
+        summary, rows = folder.summary.read(), checkpoint.signature.get(TOKEN_ROWS, [])
+        return Begun(True, not summary or summary.packs_experts, has_expert_adapters(checkpoint.path), rows)
+    if start := config.train.init_from:
+        rows = signature_of_start(config).get(TOKEN_ROWS, [])
+        return Begun(False, True, has_expert_adapters(Path(start).expanduser()), rows)
+    return None
 
 
 def _checked_signature(
