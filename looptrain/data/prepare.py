@@ -135,6 +135,7 @@ def prepare_data(
         separator=configs[0].separator if style == "completion" else None,
         tools=_trained_tools(trained),
         template_kwargs=template.variables | (variables or {}),
+        form=_shared_form(trained),
     )
     if block_length:
         max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
@@ -143,7 +144,9 @@ def prepare_data(
         template_warnings = _template_warnings(tokenizer, template, bool(own_template), config.model)
         report = replace(report, warnings=[*report.warnings, *template_warnings])
         rows = len(train) + len(held_out)
-        tokenizer.chat_template = saved_template(tokenizer, report.changed, rows, prompting.template_kwargs)
+        tokenizer.chat_template = saved_template(
+            tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form
+        )
     else:
         tokenizer.chat_template = own_template
     return PreparedData(
@@ -225,6 +228,16 @@ def _prompt_style(stores: Sequence[Store], has_template: bool) -> Literal["chat"
 def _shared_system_prompt(stores: Sequence[Store]) -> str | None:
     systems = {system for store in stores for system in store.summary.counts.systems}
     return systems.pop() if len(systems) == 1 else None
+
+
+def _shared_form(stores: Sequence[Store]) -> list[str]:
+    """The form of `data.prompt`, where it made every user message: none has a history or a context added."""
+    first = stores[0].summary.prompt_form
+    is_shared = all(
+        store.summary.prompt_form == first and store.summary.columns.keys().isdisjoint(("history", "context"))
+        for store in stores
+    )
+    return first if is_shared else []
 
 
 def _trained_tools(stores: Sequence[Store]) -> list[dict[str, Any]]:

@@ -69,6 +69,7 @@ class SourceLoader:
             unused_columns=records.unused_columns[:_UNUSED_COLUMNS_LISTED],
             notices=notice_texts(records.notices | counts.notices),
             counts=counts,
+            prompt_form=records.prompt_form,
             share_read=records.share_read() if source.sampled else 1.0,
         )
 

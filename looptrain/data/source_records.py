@@ -34,6 +34,7 @@ class SourceRecords:
         self.formats: dict[str, None] = {}  # as an ordered set
         self.columns: dict[str, str] = {}
         self.unused_columns: list[str] = []
+        self.prompt_form: list[str] = []
         self.notices: NoticeCounts = {}
         self._sizes = [path.stat().st_size + 1 for path in files.paths][: len(files.openers)] or [1]
         self._file: FileRows | None = None
@@ -126,6 +127,7 @@ class SourceRecords:
                 self.formats[found.name] = None
                 self.columns |= found.columns
                 self.unused_columns = found.unused_columns
+                self.prompt_form = found.prompt_form
                 for notice in found.notices:
                     count_notice(self.notices, notice)
             yield record

@@ -38,6 +38,7 @@ class FileFormat:
     columns: dict[str, str] = field(default_factory=dict)  # the column or template of each field
     unused_columns: list[str] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
+    prompt_form: list[str] = field(default_factory=list)  # as `Prompting.form`
 
 
 class FileRecords:
@@ -217,4 +218,5 @@ def _described(
         columns={field: template.text for field, template in mapping.templates.items()} | columns,
         unused_columns=[name for name in names if name not in used and kind != "prompts"],  # rewards get all
         notices=[Notice("format", notice)] if notice else [],
+        prompt_form=prompt.around_its_column() if (prompt := mapping.templates.get("prompt")) else [],
     )

@@ -69,6 +69,7 @@ class SourceSummary:
     unused_columns: list[str]
     notices: list[str]
     counts: RowCounts
+    prompt_form: list[str] = field(default_factory=list)  # as `Prompting.form`
     has_class_labels: bool = False  # its `label` column was found to hold classes, so it dropped no row
     commit: str | None = None  # of a Hub data set
     share_read: float | None = 1.0  # less for a sample, and None if the size of the whole is not known

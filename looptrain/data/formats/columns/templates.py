@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import groupby
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -60,6 +61,14 @@ class ColumnTemplate:
         self._pieces.append(text[done:])
         self.paths = list(dict.fromkeys(p.path for p in self._pieces if isinstance(p, Placeholder)))
         self._in_json = _places_in_json(self._pieces) if field == "completion" else {}
+
+    def around_its_column(self) -> list[str]:
+        """The text, cut at each mention of its one column. Empty if it has several, or labels a list."""
+        is_simple = len(self.paths) == 1 and not any(
+            p.first_label for p in self._pieces if isinstance(p, Placeholder)
+        )
+        runs = groupby(self._pieces, lambda piece: isinstance(piece, str))
+        return ["".join(map(str, texts)) for is_text, texts in runs if is_text] if is_simple else []
 
     def _is_column(self, name: str, sample: Sequence[Columns]) -> bool:
         if _NAME.fullmatch(name) or (name == name.strip() and _is_in(name, sample)):
