@@ -104,6 +104,9 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--prompt", metavar="TEXT", help="print one reply and nothing else")
     chat.add_argument("--system", metavar="TEXT", help="default: the system prompt that was trained")
     chat.add_argument("--tools", metavar="FILE", help="a JSON file of tool schemas to send with each message")
+    chat.add_argument(
+        "--whole-prompt", action="store_true", help="send messages as typed, without data.prompt"
+    )
     _add_decoding_flags(chat)
 
     export = command("export", "write the model for other programs, then check it", takes="run")

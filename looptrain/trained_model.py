@@ -26,6 +26,8 @@ from looptrain.inference.predictor import (
     prediction_warnings,
     trained_sources,
 )
+from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
+from looptrain.inference.result import read_prompting
 from looptrain.inference.sampling import Sampling
 from looptrain.reporting.comparison import comparison_text
 from looptrain.reporting.report import comparison_html
@@ -100,15 +102,17 @@ class TrainedModel:
         return predictions[0].text if is_one else [each.text for each in predictions]
 
     def _records(self, values: list[Any]) -> Iterator[Record]:
-        """A text or a chat is a whole prompt, as in `looptrain chat`. Rows are read as the run's were."""
+        """A text or a chat is taken as `looptrain chat` takes it. Rows are read as the run's were."""
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
         trained = trained_sources(self._folder)
         if all(isinstance(value, dict) for value in values):
             require_trusted(self._folder, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
-        if all(source.settings.prompt or source.settings.transform for source in trained):
-            warn("each text is taken as a whole prompt. For the run's template or transform, give rows.")
-        return map(whole_prompt, rows)
+        prompting = read_prompting(self._folder.final)
+        refuse_unfillable_form(self._folder.read_config().data, prompting, "Give rows with those columns.")
+        if all(source.settings.transform for source in trained):
+            warn("the run's transform does not see a text. For that, give rows.")
+        return (record_in_form(whole_prompt(row), prompting) for row in rows)
 
     def evaluate(
         self,

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,8 @@ from looptrain.data.render.template import REMEDY, Tools
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.tool_calls import calls_as_written
 from looptrain.inference.predictor import Decoding, Predictor
-from looptrain.inference.prompter import Prompter, conversation
+from looptrain.inference.prompter import Prompter, conversation, refuse_unfillable_form
+from looptrain.inference.result import read_prompting
 from looptrain.inference.sampler import Sampler
 from looptrain.inference.sampling import Sampling, Seed
 from looptrain.runtime.memory import reclaim_memory
@@ -42,6 +44,7 @@ def run(args: Namespace) -> int:
 def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Namespace) -> int:
     tools = None if args.tools is None else read_tool_file(Path(args.tools).expanduser())
     on_base, seeds = args.base, ((decoding.seed, number) for number in count())
+    in_form = _message_form(folder, args.whole_prompt)
     predictor = Predictor.load(folder, processes, on_base)
     prompter = predictor.prompter
     if args.system is not None and prompter.prompting.style == "text":
@@ -51,7 +54,7 @@ def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Nam
     if tools:
         _refuse_unlistable(prompter, tools, args.tools)
     if args.prompt is not None:
-        _reply(predictor, conversation([args.prompt], None), tools, decoding, next(seeds), args)
+        _reply(predictor, conversation([in_form(args.prompt)], None), tools, decoding, next(seeds), args)
         return 0
 
     help_text = _HELP + _TOOLS_HELP if tools else _HELP
@@ -72,7 +75,7 @@ def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Nam
         elif word[:1] == "/" and word[1:].isalpha():
             say(help_text)
         elif word:
-            message = {"role": "user", "content": text}
+            message = {"role": "user", "content": in_form(text)}
             if tools and word.startswith("/result "):
                 message = {"role": "tool", "content": word.removeprefix("/result ")}
                 turns = _ready_for(message, turns, prompter, tools)
@@ -83,6 +86,17 @@ def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Nam
             except KeyboardInterrupt:
                 say("\n(interrupted, and left out of the chat)")
     return 0
+
+
+def _message_form(folder: RunFolder, whole_prompt: bool) -> Callable[[str], str]:
+    """What makes a typed message into a prompt like those that were trained."""
+    if whole_prompt:
+        return str
+    folder.require_final()
+    prompting = read_prompting(folder.final)
+    remedy = "Add --whole-prompt, and write each message in that form yourself."
+    refuse_unfillable_form(folder.read_config().data, prompting, remedy)
+    return prompting.in_form
 
 
 def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools: Tools) -> list[Message]:
