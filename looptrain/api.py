@@ -35,7 +35,7 @@ from looptrain.training.lifecycle import (
     saving_on_interruption,
     try_to_write_report,
 )
-from looptrain.training.run_data import run_data
+from looptrain.training.run_data import run_data, with_stored_defaults
 from looptrain.training.start import start_run, sweep_trial
 
 
@@ -95,7 +95,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
     checkpoints = folder.checkpoints(config.checkpoint)
     with stop.interruptible(alone=True):
         processes.on_main(folder.refuse_foreign)
-        config = with_earlier_stage(config)
+        config = with_stored_defaults(with_earlier_stage(config), folder, processes)
         base = find_base(config.model)
         config = with_adapters_tokens(config, base)
         processes.on_main(lambda: refuse_unexportable(config, base))

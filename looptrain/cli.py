@@ -148,7 +148,9 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_decoding_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base", action="store_true", help="use the base model")
-    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    parser.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="default: 512, or more for long answers"
+    )
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy"
     )

@@ -24,6 +24,7 @@ from looptrain.inference.predictor import (
     Prediction,
     Predictor,
     prediction_warnings,
+    token_limit,
     trained_sources,
 )
 from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
@@ -70,7 +71,7 @@ class TrainedModel:
     def predict(
         self,
         prompts: Any,
-        max_new_tokens: int = 512,
+        max_new_tokens: int | None = None,
         *,
         temperature: float = 0.0,
         top_k: int = 0,
@@ -82,7 +83,9 @@ class TrainedModel:
         A prompt is a text, a list of messages, or a row with the run's columns. A DataFrame or a `Dataset`
         serves as rows. A prompt that cannot be answered gets None, with a warning.
         """
-        decoding = Decoding(max_new_tokens, Sampling(temperature, top_k, top_p), seed)
+        decoding = Decoding(
+            token_limit(self._folder, max_new_tokens), Sampling(temperature, top_k, top_p), seed
+        )
         is_one = isinstance(prompts, str) or _is_a_chat(prompts)
         values = list(plain_rows([prompts] if is_one else prompts))
         if not values:
@@ -97,7 +100,7 @@ class TrainedModel:
                     predictions += predictor.predict(chunk, len(predictions), decoding)
                     advance(len(chunk))
             predictor.sampler.budget.release()  # the next cell of a notebook may need the GPU's memory
-        for warning in prediction_warnings(iter(predictions), max_new_tokens):
+        for warning in prediction_warnings(iter(predictions), decoding.max_new_tokens):
             warn(warning)
         return predictions[0].text if is_one else [each.text for each in predictions]
 

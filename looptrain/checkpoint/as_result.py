@@ -12,9 +12,8 @@ from transformers import GenerationConfig
 from looptrain.checkpoint.final import write_result
 from looptrain.checkpoint.load import Checkpoint, has_expert_adapters, require_checkpoint
 from looptrain.checkpoint.shards import lazy_weights
-from looptrain.checkpoint.signature import COMMITS
+from looptrain.checkpoint.signature import prepare_as_begun
 from looptrain.config.schema import Config, LoraConfig, ModelConfig
-from looptrain.data.prepare import prepare_data
 from looptrain.data.prompting import Prompting
 from looptrain.errors import InputError
 from looptrain.export.adapter import grow_streamed
@@ -121,9 +120,7 @@ def _trained_format(
         return trained.tokenizer, trained.prompting
     require_trusted(run, "data.transform")
     try:
-        data = prepare_data(
-            config, base.location, base.max_positions, commits=checkpoint.signature.get(COMMITS)
-        )
+        data = prepare_as_begun(config, base, checkpoint.signature)
     except InputError as error:
         raise InputError(
             f"{run.path} has not finished, so its data is needed for its prompts. {error}"

@@ -21,7 +21,7 @@ from looptrain.model.identity import (
     weights_digest,
 )
 from looptrain.model.teacher import find_teacher
-from looptrain.runtime.summary import FORMAT_VERSION
+from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
 from looptrain.storage.files import sha256
 from looptrain.terminal import quoted, warn
 
@@ -29,7 +29,6 @@ from looptrain.terminal import quoted, warn
 # It is stored as "learning".
 Signature = dict[str, Any]
 COMMITS = "data_commits"  # of the Hub data sets
-FORMAT = "format"  # the one that the run began in; format 1 had no such key
 READER = "data_reader"  # a hash of the code that made the tokens
 RATE_SEARCH = "rate_search"  # what `learning_rate = "auto"` became, with its reason and its trials
 SCORE_CODE = "scores"  # a hash of each of the user's own
@@ -53,11 +52,6 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
         fetch_weights(teacher)
         origin[_TEACHER] = weights_digest(teacher)
     return {"settings": dotted(config), "content": content, **origin}
-
-
-def first_format(signature: Signature) -> int | None:
-    """The format that the run began in. None if it has not begun."""
-    return signature.get(FORMAT, 1) if signature else None
 
 
 def prepare_as_begun(

@@ -16,7 +16,7 @@ from looptrain.data.formats.records import Message
 from looptrain.data.render.template import REMEDY, Tools
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.tool_calls import calls_as_written
-from looptrain.inference.predictor import Decoding, Predictor
+from looptrain.inference.predictor import Decoding, Predictor, token_limit
 from looptrain.inference.prompter import Prompter, conversation, refuse_unfillable_form
 from looptrain.inference.result import read_prompting
 from looptrain.inference.sampler import Sampler
@@ -33,8 +33,10 @@ _TOOLS_HELP = " /result TEXT answers a tool call."
 
 
 def run(args: Namespace) -> int:
-    decoding = Decoding(args.max_new_tokens, Sampling(args.temperature, args.top_k, args.top_p), args.seed)
     folder = open_result(args.run, args.trust_code)
+    folder.require_final()
+    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    decoding = Decoding(token_limit(folder, args.max_new_tokens), sampling, args.seed)
     if args.prompt == "":
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
     with inference_job() as processes:
@@ -142,7 +144,7 @@ def _reply(
     """Print the answer while it is generated, and return the conversation with it added."""
     prompter, limit = predictor.prompter, predictor.sampler.positions
     prompt = prompter.chat_tokens(turns, args.system, tools)
-    while len(prompt) + min(args.max_new_tokens, limit // 4) > limit:
+    while len(prompt) + min(decoding.max_new_tokens, limit // 4) > limit:
         questions = [index for index, message in enumerate(turns) if message["role"] == "user"]
         if len(questions) < 2:
             break

@@ -17,7 +17,13 @@ from looptrain.data.prompt_rows import PromptReader, names_its_prompt
 from looptrain.data.report import counted
 from looptrain.errors import InputError
 from looptrain.inference.journal import Journal, RowCopy
-from looptrain.inference.predictor import Decoding, Predictor, prediction_warnings, trained_sources
+from looptrain.inference.predictor import (
+    Decoding,
+    Predictor,
+    prediction_warnings,
+    token_limit,
+    trained_sources,
+)
 from looptrain.inference.sampling import Sampling
 from looptrain.runtime.processes import destroy_process_group, inference_job
 from looptrain.runtime.run_folder import RunFolder
@@ -34,10 +40,11 @@ _COLUMN = "prediction"
 def run(args: Namespace) -> int:
     out = Path(args.out).expanduser()
     table_writer(out)
-    decoding = Decoding(args.max_new_tokens, Sampling(args.temperature, args.top_k, args.top_p), args.seed)
     given = build_config({"model": {"name": "any"}, "data": {"path": args.data}}, args.settings).data
     folder = open_result(args.run, args.trust_code)
     folder.require_final()
+    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    decoding = Decoding(token_limit(folder, args.max_new_tokens), sampling, args.seed)
     require_trusted(folder, "model")
     if not names_its_prompt(given):
         require_trusted(folder, "data.transform")

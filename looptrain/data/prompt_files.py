@@ -29,6 +29,7 @@ class TrainedSource(NamedTuple):
     settings: SourceSettings
     format: str
     columns: dict[str, str]
+    stored_format: int | None = None
 
 
 class Blank(NamedTuple):

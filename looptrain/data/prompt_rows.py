@@ -38,6 +38,7 @@ _PARTS_OF_PROMPTS = {
     "system": ("system", "system_prompt", "messages", "conversations"),
     "tools": ("tools", "functions"),
     "documents": ("documents",),
+    "options": ("options", "choices"),
 }
 _FORMATS = {form.name: form for form in FORMATS}
 
@@ -93,7 +94,10 @@ class PromptReader:
         self._is_needed = cache(partial(every_prompt_had, reading.trained))
         self._open_rows, self._transform = open_rows, reading.transform
         self._keeps_broken = given.bad_rows == "skip"
-        self._converter = RowConverter(reading.mapping, settings, sample.values, verdicts=False)
+        is_format_1 = trained[0].stored_format == 1
+        self._converter = RowConverter(
+            reading.mapping, settings, sample.values, False, "answers", is_format_1
+        )
         # All that decides the prompts, apart from the rows.
         self.key = repr(
             [settings, given, reading.mapping.columns, reading.transform and reading.transform.digest]

@@ -34,6 +34,7 @@ class DataReport:
     eval_examples: int
     tokens: int  # in the training split
     targets: int
+    longest_answer: int  # the most targets of one training example
     eval_tokens: int
     eval_targets: int
     truncated: int
@@ -76,6 +77,7 @@ def describe(
         eval_examples=len(held_out.example_lengths),
         tokens=int(train.example_lengths.sum()),
         targets=int(train.example_field("targets").sum()),
+        longest_answer=int(train.example_field("targets").max(initial=0)),
         eval_tokens=int(held_out.example_lengths.sum()),
         eval_targets=int(held_out.example_field("targets").sum()),
         truncated=changed.pop(TRUNCATED, 0),

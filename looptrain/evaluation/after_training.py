@@ -6,13 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.config.schema import SCORES, Config
 from looptrain.data.prepare import PreparedData
-from looptrain.data.store.overlap import is_overlapping
+from looptrain.data.store.overlap import Digests, is_overlapping
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.evaluation.answers import answer_rows
 from looptrain.evaluation.common_rows import on_common_rows, with_row_keys_of, with_rows
@@ -57,6 +54,7 @@ class Side:
 
     folder: RunFolder
     data: PreparedData
+    trained: Digests  # of the rows that its run was trained on
     warnings: Sequence[str] = ()  # about those rows
     is_base: bool = False
     start: RunFolder | None = None  # the checkpoint that stands in for the base
@@ -136,7 +134,8 @@ def evaluate_sides(
     first, second = with_row_keys_of(measured[0], before.data, after.data), measured[1]
 
     def conclude() -> tuple[Comparison, list[dict[str, Any]]]:
-        overlaps = _overlaps(before, options) | _overlaps(after, options)
+        overlaps = is_overlapping(before.trained, before.data.eval)
+        overlaps |= is_overlapping(after.trained, after.data.eval)
         comparison = compare(first, second, scorer, HeldOutRows.of(after.data, overlaps))
         if second.figure == RANKED_RIGHTLY:
             comparison["chosen_drop"] = chosen_drop(
@@ -163,13 +162,6 @@ def _default_scores(config: Config, data: PreparedData) -> list[str]:
     unsuited = ("token_f1", "rouge_l") if holds_classes(data) else ("accuracy", "macro_f1")
     suited = [name for name in SCORES if name not in ("f1", *unsuited) and config.method.name == "sft"]
     return list(filter(is_loadable, own)) or suited
-
-
-def _overlaps(side: Side, options: Options) -> NDArray[np.bool_]:
-    """Which rows the side's run was trained on. None are known where only the given file could be read."""
-    if not options.on_own_rows and len(side.data.loaded) == 1:
-        return np.zeros(len(side.data.eval), bool)
-    return is_overlapping(side.data.train, side.data.eval)
 
 
 def _steps_tried(side: Side) -> int:

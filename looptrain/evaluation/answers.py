@@ -22,7 +22,22 @@ class Question:
 
 def questions(split: Split, count: int) -> list[Question]:
     """The last turn of up to `count` rows."""
-    return [_turns(_preferred(split.examples(row))[-1])[-1] for row in split.spread(count).tolist()]
+    return [last_turn(split, row) for row in split.spread(count).tolist()]
+
+
+def last_turn(split: Split, row: int) -> Question:
+    return _turns(_preferred(split.examples(row))[-1])[-1]
+
+
+def rows_to_answer(data: PreparedData, count: int) -> list[int]:
+    """Up to `count` held-out rows, but none that `max_length` cut, since a part is no reference."""
+
+    def is_cut(turn: Question) -> bool:
+        is_full = len(turn.prompt) + len(turn.reference) == data.max_length
+        return is_full and turn.reference[-1] not in data.prompting.stop_token_ids
+
+    rows = data.eval.spread(count).tolist()
+    return [row for row in rows if data.prompting.style == "text" or not is_cut(last_turn(data.eval, row))]
 
 
 def _preferred(examples: list[Example]) -> list[Example]:
@@ -48,7 +63,7 @@ def answer_rows(
     check_for_stop: Callable[[], None] = lambda: None,
     lets_finish: bool = False,
 ) -> dict[RowKey, Answer]:
-    """Greedy answers to `questions(data.eval, count)`, on every rank. A collective.
+    """Greedy answers to `rows_to_answer(data, count)`, on every rank. A collective.
 
     `with_calls` also answers each row's last turn that calls a tool, where that is not its last turn.
     With `lets_finish`, an automatic limit is enough for a model that explains itself, however slow that is.
@@ -57,7 +72,8 @@ def answer_rows(
     def text(tokens: list[int]) -> str:
         return str(data.tokenizer.decode(tokens[:-1] if tokens[-1] in sampler.stop_ids else tokens))
 
-    rows, asked = data.eval.spread(count).tolist(), questions(data.eval, count)
+    rows = rows_to_answer(data, count)
+    asked = [last_turn(data.eval, row) for row in rows]
     calling: dict[int, Question] = {}
     for index, row in enumerate(rows if with_calls else ()):
         turns = [turn for example in _preferred(data.eval.examples(row)) for turn in _turns(example)]

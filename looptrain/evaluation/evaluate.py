@@ -8,7 +8,7 @@ from looptrain.batching.layout import Layout
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey
-from looptrain.evaluation.answers import Question, answer_rows, questions
+from looptrain.evaluation.answers import Question, answer_rows, last_turn, questions, rows_to_answer
 from looptrain.evaluation.classes import describe_classes
 from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_base_predictions
 from looptrain.evaluation.held_out_loss import measure_loss, worst_rows
@@ -61,15 +61,15 @@ class Evaluator:
         metrics |= processes.on_main(lambda: self._scores(answers))
         if processes.is_main:
             Measurement.of(groups, answers, limit, self.method.figure).write(self.folder.measurement(step))
-        shown = zip(questions(data.eval, count)[: settings.samples], answers.values(), strict=False)
+        shown = zip(rows_to_answer(data, count)[: settings.samples], answers.values(), strict=False)
         samples = own_samples or [
             {
-                "prompt": data.tokenizer.decode(question.prompt),
+                "prompt": data.tokenizer.decode(last_turn(data.eval, row).prompt),
                 "reference": answer.reference,
                 "answer": answer.text,
                 "cut": not answer.stopped,
             }
-            for question, answer in shown
+            for row, answer in shown
         ]
         return Evaluation(metrics, samples, worst_rows(groups, data.eval, data.sources, data.tokenizer))
 

@@ -15,6 +15,7 @@ from looptrain.inference.sampling import GREEDY, Sampling
 from looptrain.runtime.device import AUTOMATIC_FP16
 from looptrain.runtime.processes import Processes, Value
 from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.summary import first_format
 from looptrain.storage.files import read_json
 
 
@@ -114,11 +115,21 @@ class Predictor:
         return Prediction(text, is_cut)
 
 
+def token_limit(folder: RunFolder, given: int | None) -> int:
+    """The longest answer to generate. Unless one is given, it leaves room for any that was trained."""
+    if given is not None:
+        return given
+    report = read_json(folder.preflight)
+    longest = 0 if report["style"] == "text" else report.get("longest_answer", 0)
+    return max(Decoding.max_new_tokens, int(longest * 1.25))
+
+
 def trained_sources(folder: RunFolder) -> list[TrainedSource]:
     settings = folder.read_config().data.all_sources()
     reports = read_json(folder.preflight)["sources"]  # that of `eval_path` comes last
+    stored_format = first_format(folder.read_summary().learning)
     return [
-        TrainedSource(own.path, own, each["format"], each["columns"])
+        TrainedSource(own.path, own, each["format"], each["columns"], stored_format)
         for own, each in zip(settings, reports, strict=False)
     ]
 

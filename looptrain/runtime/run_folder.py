@@ -90,6 +90,11 @@ class RunFolder:
         return self.path / "held-out" / "general.safetensors"
 
     @property
+    def trained_rows(self) -> Path:
+        """Hashes of the training rows, by which `eval` knows them in any file, also once the data is gone."""
+        return self.path / "trained-rows.safetensors"
+
+    @property
     def memory_record(self) -> Path:
         """The micro-batch size and the other settings that were found for this hardware."""
         return self.path / "memory.json"

@@ -10,6 +10,7 @@ from looptrain.errors import InputError
 from looptrain.storage.files import read_json, write_json
 
 FORMAT_VERSION = 2  # of the run folder and its checkpoints
+FORMAT = "format"  # in a signature: the format that the run began in
 Status = Literal["starting", "running", "finished", "stopped", "failed"]
 Metrics = dict[str, Any]  # a line of metrics.jsonl
 
@@ -119,6 +120,11 @@ class SummaryFile:
         stored = summary.as_dict() if (summary := self.read()) else {}
         updated = Summary.model_validate(stored | {"looptrain_format": FORMAT_VERSION} | fields)
         write_json(self.path, updated.as_dict())
+
+
+def first_format(signature: dict[str, Any]) -> int | None:
+    """The format that a run began in, which format 1 did not record. None if it has not begun."""
+    return signature.get(FORMAT, 1) if signature else None
 
 
 def recorded_commit(signature: dict[str, Any], name: str, revision: str | None) -> str | None:

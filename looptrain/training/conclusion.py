@@ -9,7 +9,7 @@ from looptrain.checkpoint.signature import RATE_SEARCH, with_chosen_rate
 from looptrain.config.load import dotted
 from looptrain.config.on_resume import changed_settings
 from looptrain.config.schema import Config, OnResume
-from looptrain.data.store.overlap import is_overlapping
+from looptrain.data.store.overlap import is_overlapping, trained_digests
 from looptrain.errors import InputError, cause_of
 from looptrain.evaluation.compare import Comparison, compare
 from looptrain.evaluation.faults import chosen_drop
@@ -147,7 +147,7 @@ def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comp
     if not (before and after):
         return None
     try:
-        rows = HeldOutRows.of(run.data, is_overlapping(run.data.train, run.data.eval))
+        rows = HeldOutRows.of(run.data, is_overlapping(trained_digests(run.data.train), run.data.eval))
         return compare(before, after, run.evaluator.scorer, rows)
     except Exception as error:  # a score of the user's must not cost the result
         warn(f"step {second} could not be compared with step {first}: {cause_of(error)}")

@@ -1,6 +1,9 @@
 """The rows that a trained run is measured on: its own held-out ones again, or those of a file."""
 
-from dataclasses import replace
+from contextlib import suppress
+
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
 from looptrain.checkpoint.signature import other_reader, prepare_as_begun
 from looptrain.config.load import as_tables, build_config
@@ -8,6 +11,7 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.render.renderer import TRUNCATED
 from looptrain.data.report import counted, row_numbers
+from looptrain.data.store.overlap import Digests, trained_digests
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.runtime.run_folder import RunFolder
@@ -16,17 +20,26 @@ from looptrain.terminal import say, warn
 from looptrain.user_code import shown_name
 
 
-def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, list[str]]:
-    """The rows, and warnings about them that belong beside the result."""
+def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digests, list[str]]:
+    """The rows, those that were trained on, and warnings that belong beside the result."""
     config = folder.read_config()
     for name in dict.fromkeys(source.transform for source in config.data.all_sources() if source.transform):
         say(f"Reading the data runs {shown_name(name)}, which the run's data.transform names.")
     if not path:
-        return _held_out_data(config, folder), []
-    data, warnings = _data_from_file(config, folder, path)
+        data = _held_out_data(config, folder)
+        return data, trained_digests(data.train), []
+    with_file = build_config(as_tables(config), {"data.eval_path": path})
+    try:
+        data = _prepare(with_file, folder)
+    except InputError:  # the training data may be gone; if the new file is at fault, it raises again
+        data = _prepare(with_file, folder, eval_only=True)
+    trained, warnings = _trained_rows(config, folder), _left_out(data)
+    if trained is None:
+        trained = {name: values[:0] for name, values in trained_digests(data.eval).items()}
+        warnings.append("The training data could not be read, so its overlap with these rows is not known.")
     for warning in warnings:
         warn(warning)
-    return data, warnings
+    return data, trained, warnings
 
 
 def _prepare(config: Config, folder: RunFolder, eval_only: bool = False) -> PreparedData:
@@ -47,16 +60,13 @@ def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
     return data
 
 
-def _data_from_file(config: Config, folder: RunFolder, path: str) -> tuple[PreparedData, list[str]]:
-    """The run's data with this file as its held-out rows, prepared with the run's settings."""
-    with_file = build_config(as_tables(config), {"data.eval_path": path})
-    try:
-        data, trained = _prepare(with_file, folder), _prepare(config, folder).train
-    except InputError:  # the training data may be gone; if the new file is at fault, it raises again
-        data = _prepare(with_file, folder, eval_only=True)
-        unknown = "The training data could not be read, so its overlap with these rows is not known."
-        return data, [*_left_out(data), unknown]
-    return replace(data, train=trained), _left_out(data)  # the verdict leaves out what overlaps these
+def _trained_rows(config: Config, folder: RunFolder) -> Digests | None:
+    """As the run stored them. Format 1 did not, so there they come from its data, if that can be read."""
+    with suppress(OSError, SafetensorError):
+        return dict(load(folder.trained_rows.read_bytes()))
+    with suppress(InputError):
+        return trained_digests(_prepare(config, folder).train)
+    return None
 
 
 def _left_out(data: PreparedData) -> list[str]:

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from looptrain.checkpoint.load import STATE_FILE, checkpoint_path, saved_steps
 from looptrain.checkpoint.signature import (
-    FORMAT,
     Signature,
-    first_format,
     how_to_go_on,
     other_reader,
     prepare_as_begun,
@@ -19,7 +17,7 @@ from looptrain.errors import InputError
 from looptrain.model.base import Base
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import FORMAT_VERSION
+from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
 from looptrain.storage.files import read_json
 from looptrain.terminal import say
 

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.cli import main
+from looptrain.inference import predictor
+from looptrain.runtime.run_folder import RunFolder
 from tests.reference import summed_loss
 from tests.runs import LORA, curve, planned, settings, summary
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
@@ -55,6 +57,25 @@ def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     assert "has changed since it was trained" in capsys.readouterr().err
     data.unlink()
     assert main(["eval", folder, "--data", str(other), "--scores"]) == 0
+    assert "18 of the 30 rows also appear in training" in capsys.readouterr().out
+
+
+def test_a_reference_that_max_length_cut_is_never_scored(tiny_run, tmp_path):
+    rows = [{"prompt": f"Count to {n}.", "completion": "1 2 3 " * (1 + n % 2 * 20)} for n in range(30)]
+    settings = {"data.path": str(write_jsonl(tmp_path / "a.jsonl", rows)), "data.max_length": 80}
+    model = looptrain.load(
+        looptrain.train(tiny_run(LORA, SHORT, settings, {"data.eval_size": 10})).output_dir
+    )
+    results = model.evaluate(scores=["exact_match"], forgetting=False).row_results
+    assert {each.get("reference") for each in results} == {"1 2 3 ", None}
+
+
+def test_predict_has_room_for_the_longest_trained_answer(tiny_run, monkeypatch):
+    monkeypatch.setattr(predictor.Decoding, "max_new_tokens", 8)  # in place of 512
+    folder = RunFolder(looptrain.train(tiny_run(LORA, SHORT)).output_dir)
+    longest = max(len(row["completion"]) for row in sums(23))  # a byte is a token
+    assert longest < predictor.token_limit(folder, None) < 2 * longest
+    assert predictor.token_limit(folder, 3) == 3
 
 
 def test_a_files_rows_are_all_accounted_for_and_never_overwritten(tiny_run, sums_file, tmp_path, capsys):

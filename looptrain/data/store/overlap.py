@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from looptrain.data.store.cache import Store
 from looptrain.data.store.split import Split
 
+Digests = dict[str, NDArray[np.uint64]]
 _MOST_CHATS_OF_A_PROMPT = 20
 
 
@@ -20,27 +21,35 @@ class Overlap(TypedDict):
     same_prompt: int
 
 
-def is_overlapping(train: Split, held_out: Split) -> NDArray[np.bool_]:
+def trained_digests(train: Split) -> Digests:
+    """All that is needed of the training rows to find what overlaps them."""
+    fields = {name: train.row_field(name) for name in ("digest", "prompt", "last_prompt")}
+    return {name: np.unique(values) for name, values in (fields | {"parts": train.part_digests()}).items()}
+
+
+def is_overlapping(trained: Digests, held_out: Split) -> NDArray[np.bool_]:
     """For each held-out row, whether `overlap` counts it."""
-    equal, inside, same_prompt = _kinds(train, held_out)
+    equal, inside, same_prompt = _kinds(trained, held_out)
     return equal | inside | same_prompt
 
 
-def _kinds(train: Split, held_out: Split) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.bool_]]:
-    equal, same_prompt = (
-        np.isin(held_out.row_field(name), train.row_field(name)) for name in ("digest", "prompt")
+def _kinds(
+    trained: Digests, held_out: Split
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.bool_]]:
+    equal, same_first, same_last = (
+        np.isin(held_out.row_field(name), trained[name]) for name in ("digest", "prompt", "last_prompt")
     )
     counts = held_out.row_field("parts")
-    is_new = ~np.isin(held_out.part_digests(), train.part_digests())
+    is_new = ~np.isin(held_out.part_digests(), trained["parts"])
     inside = counts > 0
     inside[np.repeat(np.arange(len(counts)), counts)[is_new]] = False
-    return equal, inside, same_prompt
+    return equal, inside, same_first | same_last
 
 
 def overlap(train: Split, held_out: Split) -> Overlap:
     if not len(held_out):
         return Overlap(equal=0, inside=0, same_prompt=0)
-    equal, inside, same_prompt = _kinds(train, held_out)
+    equal, inside, same_prompt = _kinds(trained_digests(train), held_out)
     return Overlap(
         equal=int(equal.sum()),
         inside=int((inside & ~equal).sum()),

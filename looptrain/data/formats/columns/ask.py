@@ -58,7 +58,7 @@ def ask(problem: str, sample: Sample, settings: SourceSettings, kind: RowKind) -
     if len(sample.names) > _COLUMNS_SHOWN:
         lines.append(f"  and {len(sample.names) - _COLUMNS_SHOWN:,} more")
     if re.search(r"(?i)\.(csv|tsv|xls.)\b", sample.usual.place) and settings.header == "auto":
-        lines.append("If those names are data or a title, set data.header to \"none\" or to the header's line.")
+        lines.append('If those names are data or a title, set data.header to "none" or to its line.')
     names = set(map(normalized, sample.names))
     if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint(ANSWERS):
         lines.append("If the rows have no answers, they serve grpo, or distill with --method.on_policy 1.")
