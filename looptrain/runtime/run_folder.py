@@ -194,6 +194,9 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     """
     config, folder = load.load_config(path, overrides), RunFolder(Path(path).parent)
     summary = folder.summary.read() if Path(path) == folder.config else None
+    if summary and summary.looptrain_format == 1:  # it stored true as the default, and not as a wish
+        overrides = {"log.data_text": False} | dict(overrides or {})
+        config = load.load_config(path, overrides)
     stored, named = summary.learning.get("settings", {}) if summary else {}, Path(config.train.output_dir)
     is_as_stored = stored.get("train.output_dir") == config.train.output_dir
     if (

@@ -65,6 +65,12 @@ def test_a_finished_run_of_the_second_release_evaluates_and_exports(second_relea
     assert main(["report", run]) == 0
 
 
+def test_a_released_default_sends_no_text_to_trackers(second_release):
+    stored = "sft-stopped/config.toml"
+    assert not looptrain.load_config(stored).log.data_text
+    assert looptrain.load_config(stored, {"log.data_text": True}).log.data_text
+
+
 def test_a_run_that_left_no_weights_starts_over_by_todays_rules(second_release):
     shutil.rmtree("dpo-stopped/checkpoints")
     result = looptrain.train(looptrain.load_config("dpo.toml"))
