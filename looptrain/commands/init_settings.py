@@ -117,9 +117,12 @@ def _suited_scores(texts: list[str]) -> list[str]:
 
 
 def _ends_in_a_value(text: str) -> bool:
-    """Whether it ends in a number, or is marked as maths, or is a short value such as 12 cm or a fraction."""
+    """Whether it is marked as maths, is a short value such as 12 cm, or is prose that ends in a number."""
+    is_marked = re.search(r"\\boxed|####|<answer>", text)
     is_short_value = len(text.split()) <= 3 and re.match(r"[-$(]*[\d\\]", text)
-    return bool((text.rstrip(".")[-1:].isdigit() or "\\boxed" in text or is_short_value) and value_in(text))
+    is_code = re.search(r"\b[A-Z]{4,}\b|[_;<>\[\]\"]|==|\b(?:def|return|select)\b", text)
+    ends_in_number = text.rstrip(".")[-1:].isdigit() and not is_code
+    return bool((is_marked or is_short_value or ends_in_number) and value_in(text))
 
 
 def share_read(data: PreparedData) -> float | None:

@@ -15,6 +15,10 @@ _LONGEST_VALUE, _LONGEST_SEARCH = 500, 4000  # characters
 _SCALES = {"%": -2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = rf"(?:{'|'.join(_SCALES)})"
 _UNIT = r"(?:[mck]?m|[mk]?g|m?s|ml|mph|min|h|ft|lb|oz)(?![A-Za-z])"
+_SYMBOLS = {"second": "s", "minute": "min", "hour": "h", "day": "d", "week": "wk", "year": "yr"}
+_SYMBOLS |= {"gram": "g", "kilogram": "kg", "meter": "m", "metre": "m", "mile": "mi", "feet": "ft"}
+_MEASURES = "feet|foot|ft|inch|hour|hr|minute|min|second|pound|lb|ounce|oz|year|month"
+_MEASURE = rf" ?(?:\\text\{{ ?)?(?:{_MEASURES})e?s?\b ?\}}?"
 _DIGITS = r"(?:\d{1,3}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)(?:\.\d+)?|\d*\.\d+|\d+)"
 _PLAIN = re.compile(
     rf"(?P<sign>[-+]?) ?(?P<digits>{_DIGITS})"
@@ -36,12 +40,17 @@ _SPELLINGS: list[tuple[re.Pattern[str], Any]] = [
         r"\\%|\bper ?cent\b": "%",
         r"\b(?:Thousand|[MB]illion|Trillion)\b": lambda word: word[0].lower(),
         r"(?:(?<!\\)\\[ ,;]|[ \t~])+": " ",
+        rf"(?<![\d.])(\d+){_MEASURE} ?(?:and )?(\d+){_MEASURE}": r"(\1, \2)",  # as in 5 feet 3 inches
         r"(?<![\d/.])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
     }.items()
 ]
+_CLOCK = re.compile(r"\d\d?:[0-5]\d")
+_IN_BASE = re.compile(r"(\d[\dA-F]*)_\{?(\d+)\}?")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|and|or)*")
-_MARKER = re.compile(r"(?i)(?:####|answer ?:|(?P<says>answer is|答案[是为]) ?:?)\s*+(?=(?P<rest>.{0,500}))")
+_MARKER = re.compile(
+    r"(?i)(?:####|(?P<label>answer ?:)|(?P<says>answer is|答案[是为]) ?:?)\s*+(?=(?P<rest>.{0,500}))"
+)
 _SENTENCE_END = re.compile(r"[.!](?: |$)|。")
 _TEXT = r"\\(?:text[a-z]*|mathrm|mbox) ?\{([^{}]*)\}"
 _WITH_UNITS = re.compile(
@@ -93,12 +102,19 @@ def final_value(text: str) -> Value | None:
     text = _respelt(text[-_LONGEST_SEARCH:])
     for marker in reversed(list(_MARKER.finditer(text))):
         said = _SENTENCE_END.split(marker["rest"])[0] if marker["says"] else marker["rest"]
+        goes_on = re.search(r"\d", text[marker.end("rest") :])
+        if goes_on and marker["label"] and "=" in said:
+            continue  # the working begins here
         if formula := _formula(said.rstrip("! ")):  # which is no factorial here
             return _value(formula)
-        opening = _IN_PROSE.match(said.removeprefix("$")) if marker["says"] and "=" not in said else None
+        is_final = marker["says"] or (marker["label"] and not goes_on)
+        opening = _IN_PROSE.match(said.removeprefix("$")) if is_final and "=" not in said else None
         if opening and (formula := _formula_of(_IN_PROSE.match(said) or opening)):
             return _value(formula)
-    return _last_value(text)
+    sentences = re.split(r"(?<=[.!?])\s|\n", text)
+    return _last_value(
+        " ".join(each for each in sentences if not each.endswith("?")) if "?" in text else text
+    )
 
 
 def is_judgeable(reference: Value) -> bool:
@@ -109,6 +125,10 @@ def is_same(answer: Value, reference: Value) -> bool:
     """Units count only where both have one. 50% is both 0.5 and 50, since a question may ask for either."""
     if answer.unit and reference.unit and answer.unit != reference.unit:
         return False
+    if _CLOCK.fullmatch(reference.text):  # which the library would take for a ratio
+        return answer.text.lstrip("0") == reference.text.lstrip("0")
+    if in_base := _IN_BASE.fullmatch(reference.text):  # the library would drop the base
+        return re.sub("[{}]", "", answer.text) in (in_base[1], f"{in_base[1]}_{in_base[2]}")
     ours, theirs = _PLAIN.fullmatch(answer.text), _PLAIN.fullmatch(reference.text)
     if ours and theirs:
         is_one_a_share = {ours["scale"], theirs["scale"]} == {"%", None}
@@ -182,7 +202,8 @@ def _formula(text: str) -> Value | None:
     unit, in_words = "", re.sub(" +", " ", re.sub(_TEXT, r" \1", text)).strip()
     if (measured := _WITH_UNITS.fullmatch(in_words)) and not _PLAIN.fullmatch(in_words):
         symbol = re.match(_UNIT, measured["units"].strip())
-        text, unit = measured["value"], symbol[0] if symbol else ""
+        word = measured["units"].split()[0].removesuffix("s")
+        text, unit = measured["value"], symbol[0] if symbol else _SYMBOLS.get(word, "")
     elif re.search(r"\d", in_words) and not _PROSE.search(in_words) or _PLAIN.fullmatch(in_words):
         text = in_words
     is_prose = _PROSE.search(re.sub(rf"{_TEXT}|\\(?:begin|end)\{{\w+\}}", "", text))
@@ -191,6 +212,10 @@ def _formula(text: str) -> Value | None:
 
 def _value(formula: Value) -> Value | None:
     """Arithmetic that is left undone has no value, or repeating the question would earn a reward."""
+    if (division := re.fullmatch(r"(\d+) / ([1-9]\d*)", formula.text)) and not int(division[1]) % int(
+        division[2]
+    ):
+        return None
     worked, _, result = formula.text.rpartition("=")
     if re.fullmatch(r"(?:[^A-Za-z<>]|\\[a-z]+|\b x (?=\d))+", worked) or _ARITHMETIC.fullmatch(
         result.strip()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from looptrain.checkpoint.signature import other_reader, prepare_as_begun
+from looptrain.checkpoint.signature import Signature, other_reader, prepare_as_begun
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
@@ -15,6 +15,7 @@ from looptrain.data.store.overlap import Digests, trained_digests
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.runtime.run_folder import RunFolder
+from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
 from looptrain.storage.files import read_json
 from looptrain.terminal import say, warn
 from looptrain.user_code import shown_name
@@ -29,10 +30,11 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digest
         data = _held_out_data(config, folder)
         return data, trained_digests(data.train), []
     with_file = build_config(as_tables(config), {"data.eval_path": path})
+    signature = _signature_for_files(config, folder)
     try:
-        data = _prepare(with_file, folder)
+        data = _prepare(with_file, signature)
     except InputError:  # the training data may be gone; if the new file is at fault, it raises again
-        data = _prepare(with_file, folder, eval_only=True)
+        data = _prepare(with_file, signature, eval_only=True)
     trained, warnings = _trained_rows(config, folder), _left_out(data)
     if trained is None:
         trained = {name: values[:0] for name, values in trained_digests(data.eval).items()}
@@ -42,13 +44,25 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digest
     return data, trained, warnings
 
 
-def _prepare(config: Config, folder: RunFolder, eval_only: bool = False) -> PreparedData:
-    return prepare_as_begun(config, find_base(config.model), folder.read_summary().learning, eval_only)
+def _prepare(config: Config, signature: Signature, eval_only: bool = False) -> PreparedData:
+    return prepare_as_begun(config, find_base(config.model), signature, eval_only)
+
+
+def _signature_for_files(config: Config, folder: RunFolder) -> Signature:
+    """A file is read by today's rules, unless those would take other columns than the run was trained on."""
+    signature = folder.read_summary().learning
+    if first_format(signature) != FORMAT_VERSION:
+        with suppress(InputError):
+            todays = signature | {FORMAT: FORMAT_VERSION}
+            reports = _prepare(config, todays).report.sources, read_json(folder.preflight)["sources"]
+            if all(now["columns"] == then["columns"] for now, then in zip(*reports, strict=True)):
+                return todays
+    return signature
 
 
 def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
     """The run's own split of its data. Refuses if the data has changed since training."""
-    data = _prepare(config, folder)
+    data = _prepare(config, folder.read_summary().learning)
     if data.fingerprint != read_json(folder.preflight)["fingerprint"]:
         raise InputError(
             f"The data of {folder.path} has changed since it was trained, so its held-out rows are not "
@@ -65,7 +79,7 @@ def _trained_rows(config: Config, folder: RunFolder) -> Digests | None:
     with suppress(OSError, SafetensorError):
         return dict(load(folder.trained_rows.read_bytes()))
     with suppress(InputError):
-        return trained_digests(_prepare(config, folder).train)
+        return trained_digests(_prepare(config, folder.read_summary().learning).train)
     return None
 
 

@@ -21,8 +21,9 @@ from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
 from looptrain.storage.files import read_json
 from looptrain.terminal import say
 
-# The settings that may not change on a resume and had another default in format 1: then, and today.
+# The settings that decide what is learnt and had another default in format 1: then, and today.
 _CHANGED_DEFAULTS = {
+    "data.too_long": ("truncate", "auto"),
     "lora.targets": ("all-linear", "auto"),
     "method.max_new_tokens": (256, 512),
     "method.beta": (0.1, 2.0),

@@ -65,6 +65,15 @@ def test_a_finished_run_of_the_second_release_evaluates_and_exports(second_relea
     assert main(["report", run]) == 0
 
 
+def test_a_new_file_is_read_by_todays_rules_for_an_old_run(second_release, tmp_path):
+    answers = ["Łódź czeka przy molo, a żagiel już schnie.", "Żeglarz wiąże węzeł i płynie na północ."]
+    table = "question,answer\n" + "".join(f'Gdzie {n}?,"{answers[n % 2]}"\n' for n in range(6))
+    (tmp_path / "new.csv").write_text(table, encoding="cp1250")
+    model = looptrain.load("sft-finished")
+    found = model.evaluate(tmp_path / "new.csv", scores=["exact_match"], max_new_tokens=2, forgetting=False)
+    assert {row["reference"] for row in found.row_results} == set(answers)
+
+
 def test_a_released_default_sends_no_text_to_trackers(second_release):
     stored = "sft-stopped/config.toml"
     assert not looptrain.load_config(stored).log.data_text

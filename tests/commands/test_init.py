@@ -67,7 +67,7 @@ def test_short_memory_quantizes_then_refuses_with_a_remedy(tmp_path, tiny_model,
     tighter = needed[-1] - 1
     assert fitted("tighter.toml", tighter) is None
     flags = capsys.readouterr().err.partition("long rows out with ")[2].rstrip(".\n").split()
-    assert fitted("tighter.toml", tighter, *flags) == ("nf4", int(flags[1]))
+    assert fitted("tighter.toml", tighter, *flags) == ("none", int(flags[1]))
     assert fitted("none.toml", 1) is None and not (tmp_path / "none.toml").exists()
     assert "smaller --model" in capsys.readouterr().err
 
@@ -126,3 +126,16 @@ def test_it_reads_a_sample_and_says_so(tmp_path, tiny_model, monkeypatch, capsys
     write_jsonl(tmp_path / "many.jsonl", [*sums(200), {"messages": "broken, and never read"}])
     assert main(["init", "many.jsonl", "--model", str(tiny_model())]) == 0
     assert "This comes from a sample: the first 50 rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [
+        ("So she has {} in all, which makes {}.", "final_number"),
+        ("SELECT {} FROM t WHERE age > {}", "token_f1"),
+    ],
+)
+def test_code_that_ends_in_a_number_is_not_rewarded_for_the_number(tmp_path, tiny_model, answer, reward):
+    write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"{n}?", "answer": answer.format(n, n)} for n in range(20)])
+    assert main(["init", "a.jsonl", "--model", str(tiny_model()), "--method", "grpo"]) == 0
+    assert load_config("a.toml").method.rewards == [reward]

@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -91,6 +90,7 @@ def judge(config):
         {"question": "Why?", "solution": "Twice 4 is 8, in 2 steps.", "final_answer": "8"},
         {"question": "Why?", "solution": ["Twice 4 is 8, in 2 steps."], "final_answer": ["8"]},
         {"problem": "Why?", "solution": "Double the 4.", "answer": 8},
+        {"problem": "Why?", "solution": "Double the 4.", "result": 8},
         {"problem": "Why?", "solution": "8", "answer": "Double the 4."},
         {"prompt": [user("Why?")], "reward_model": {"style": "rule", "ground_truth": "8"}},
         {"messages": [user("Why?")], "Answer": "8"},
@@ -138,6 +138,16 @@ def test_inspect_shows_what_is_read_and_its_dump_keeps_the_references(grpo, tmp_
     assert judge(grpo(["final_number"], [line]))("14", "2").totals == [1, 0]
 
 
+@pytest.mark.parametrize("position", [1, 120])
+def test_a_final_answer_of_several_parts_is_one_reference(grpo, position):
+    rows = [
+        {"question": f"Roots of {n}?", "solution": "Try 3 or 4.", "final_answer": ["7"]} for n in range(130)
+    ]
+    rows[position]["final_answer"] = ["$1$", "$2$"]
+    data = data_of(grpo(["final_number"], rows, {"data.eval_size": 0}))
+    assert [row_of(data.train.examples(at)[0])["answer"] for at in (0, position)] == ["7", "$1$, $2$"]
+
+
 def test_a_prefill_is_continued(grpo):
     row = {"prompt": [user("Why?"), bot('{"a":')], "answer": "8"}
     config = grpo(["valid_json"], [row])
@@ -149,13 +159,8 @@ def test_a_prefill_is_continued(grpo):
 
 def test_a_released_run_keeps_its_reference_and_its_closed_turn(grpo):
     row = {"prompt": [user("Why?"), bot("Well,")], "solution": "Twice 4.", "final_answer": "8"}
-    sources = prepare.training_sources
-
-    def as_released(*arguments, **options):
-        return [replace(each, stored_format=1) for each in sources(*arguments, **options)]
-
-    with patch.object(prepare, "training_sources", as_released):
-        data = data_of(grpo(["final_number"], [row]))
+    config = grpo(["final_number"], [row])
+    data = prepare.prepare_data(config, config.model.name, 512, stored_format=1)
     assert prompt_of(data).endswith("Well,<|im_end|>\n<|im_start|>assistant\n")
     assert row_of(data.train.examples(0)[0]) == {
         "columns": row,

@@ -8,6 +8,7 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.columns.mappings import Sample
+from looptrain.data.formats.columns.paths import lookup
 from looptrain.data.formats.messages.turns import holds_messages, split_thinking
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -32,6 +33,8 @@ _REFERENCES: tuple[str, ...] = (
     "expected_answer",
 )
 _REFERENCES += ("short_answer", "gold_answer", "correct_answer", "reference_answer", "answer", "solution")
+_IN_PARTS = "final_answer"  # a list here is one answer of several parts, as in OlympiadBench
+_BESIDE_A_SOLUTION = ("result", "target")
 _CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
 # Formats are built around an answer, so a prompt without one gets this.
 NO_ANSWER_COLUMN, NO_ANSWER = "\0answer", "(no answer)"
@@ -88,11 +91,12 @@ def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSett
 
 def _shortest_reference(sample: Sample) -> str | None:
     lengths = {}
-    for path in _REFERENCES:
+    for path in (*_REFERENCES, *(_BESIDE_A_SOLUTION if sample.at("solution") else ())):
         if not (values := sample.at(path)):
             continue
         # A list of one is its item. SQuAD's `answer` is left to its own format.
-        if path != "answer" and all(isinstance(each, list) and len(each) == 1 for each in values):
+        are_lists = all(isinstance(each, list) and (len(each) == 1 or path == _IN_PARTS) for each in values)
+        if path != "answer" and are_lists:
             path, values = f"{path}.0", [each[0] for each in values]
         if not any(isinstance(each, dict | list) for each in values):
             lengths[path] = fmean(len(as_text(each)) for each in values)
@@ -114,6 +118,9 @@ def as_prompt(record: Record, row: dict[str, Any], prompt_column: str | None) ->
         has_answer = record.messages[-1]["role"] == "assistant"
         asked, last = (record.messages[:-1], record.messages[-1]) if has_answer else (record.messages, {})
         answer, prefill = _as_text(last) if last and last["content"] != NO_ANSWER else "", []
+        parts = lookup(row, _IN_PARTS) if prompt_column is not None else None
+        if isinstance(parts, list) and parts and answer == as_text(parts[0]):
+            answer = ", ".join(map(as_text, parts))
         if prompt_column and len(asked) > 1 and asked[-1]["role"] == "assistant":
             asked, prefill = asked[:-1], [] if normalized(prompt_column) in _CHATS else asked[-1:]
         system = [{"role": "system", "content": record.system}] if record.system else []

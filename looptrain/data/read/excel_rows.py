@@ -16,8 +16,8 @@ from looptrain.data.read.row import FileRows, Notice, Row
 from looptrain.errors import InputError
 
 
-def excel_rows(path: Path, sheet_name: str | None, table: TableSettings) -> FileRows:
-    """Read the named sheet of a workbook, or else the only one with data. `*` names all that have data."""
+def excel_rows(path: Path, sheet_name: str | None, split: str, table: TableSettings) -> FileRows:
+    """Read the named sheet of a workbook, the split's, or else the only one with data. `*` names all."""
     import openpyxl
 
     with open_bytes(path) as file:
@@ -44,17 +44,26 @@ def excel_rows(path: Path, sheet_name: str | None, table: TableSettings) -> File
     if sheet_name and sheet_name not in (*heads, "*"):
         raise InputError(f"{path} has no sheet {sheet_name}. Set subset to one of: {', '.join(heads)}.")
     notices = []
-    if sheet_name and sheet_name != "*":
+    of_split = next((name for name in filled if name.lower() == split.lower()), None)
+    # `subset` also applies to `eval_path`, where it would choose the training rows again.
+    if of_split and not table.is_old_run and (split != "train" or not sheet_name):
+        names = [of_split]
+        if others := [name for name in filled if name != of_split and split == "train"]:
+            notices.append(
+                Notice("sheet", f"these sheets of {path.name} were not read: {', '.join(others)}.")
+            )
+    elif sheet_name and sheet_name != "*":
         names = [sheet_name]
     else:
-        names = _sheets_with_data(filled, table)
+        shown = {name: head for name, head in filled.items() if books[0][name].sheet_state == "visible"}
+        names = _sheets_with_data(filled if table.is_old_run else shown or filled, table)
         if len(names) > 1 and not sheet_name:
             raise InputError(
                 f"{path} has data on several sheets: {', '.join(names)}. Name one in data.subset, as in "
                 f'subset = {excerpt(names[0])}, or read them all with subset = "*".'
             )
         if notes := [name for name in filled if name not in names]:
-            notice = f"these sheets of {path.name} hold no table, and were not read: {', '.join(notes)}."
+            notice = f"hidden sheets and notes in {path.name} were not read: {', '.join(notes)}."
             notices.append(Notice("sheet", notice))
     # A workbook does not store the empty cells at a row's end.
     sheets = [rows_under_header(cells_of(name), table, pad_short_rows=True) for name in names]

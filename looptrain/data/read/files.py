@@ -79,22 +79,32 @@ def find_files(
 
 def _of_split(folder: Path, names: list[Path], split: str, is_old_run: bool) -> list[Path]:
     """Leave out the files of other splits, so that test rows are not trained on, nor the other way round."""
-    others, own = _SPLITS - {split.lower()}, [name for name in names if is_named_for(name, split)]
+    spelt = {name: name if is_old_run else _respelt(name) for name in names}
+    words = {name: _words_in(spelt[name]) for name in names}
+    others = _SPLITS - {split.lower()}
+    own = [name for name in names if is_named_for(name, split) or is_named_for(spelt[name], split)]
     if own and split != "train" and not is_old_run:
         return own
-    if own or any(is_named_for(name, "train") for name in names):
-        return [name for name in names if name in own or not _words_in(name) & others]
+    if own or any(is_named_for(spelt[name], "train") for name in names):
+        return [name for name in names if name in own or not words[name] & others]
     if is_old_run or split != "train":
         return names
     # A word that all files have sets none of them apart.
-    others -= set.intersection(set(others), *map(_words_in, names))
-    kept = [name for name in names if not _stems_in(name) & others]
-    if unclear := [name for name in kept or names if _words_in(name) & others]:
+    others -= set.intersection(set(others), *words.values())
+    kept = [name for name in names if not _stems_in(spelt[name]) & others]
+    if unclear := [name for name in kept or names if words[name] & others]:
         raise InputError(
             f"{folder / unclear[0]} may be meant for evaluation, and no file is named for training. "
             f"Name the files to train on, or all of them with the glob {folder / '**/*'}{unclear[0].suffix}"
         )
     return kept
+
+
+def _respelt(name: Path) -> Path:
+    """With `testData`, `devset`, `holdout` and the like as the split's own name."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.as_posix())
+    text = re.sub(r"(?i)h[oe]ld[_-]?out", "test", text)
+    return Path(re.sub(rf"(?i)({'|'.join(_SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
 
 
 def _not_read(names: list[str]) -> list[Notice]:

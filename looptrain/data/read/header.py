@@ -134,8 +134,8 @@ def _is_like_the_data(header: list[str], below: list[list[str]], known: KnownCol
     for at, name in enumerate(header):
         column = [cells[at] for cells in below if at < len(cells)]
         is_number = bool(column) and all(_NUMBER.fullmatch(cell) for cell in (name, *column))
-        is_value = _has_sentence([name]) or name in column or is_number
-        if is_value and name.strip() and not known.count([name]):
+        is_value = (_has_sentence([name]) or is_number) and not known.count([name])
+        if name.strip() and (is_value or (name in column and len(header) > 1)):
             return True
     return False
 

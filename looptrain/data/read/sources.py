@@ -136,7 +136,9 @@ def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     if file is None:
         is_excel = kind == "excel"
         return (
-            excel_rows(path, config.subset, table) if is_excel else arrow_file_rows(path, kind == "parquet")
+            excel_rows(path, config.subset, config.split, table)
+            if is_excel
+            else arrow_file_rows(path, kind == "parquet")
         )
     if kind == "csv":
         read = csv_rows(file, table, start_only=source.is_read_in_part)

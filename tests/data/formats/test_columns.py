@@ -62,6 +62,32 @@ def test_the_column_that_tells_equal_prompts_apart_is_the_input(prepare, name):
     assert f'would lose "{name}",' in message_for(prepare, rows)
 
 
+@pytest.mark.parametrize("name", ["original_text", "raw_context", "source", "product_info", "notes"])
+@pytest.mark.parametrize("tasks", [1, 3])
+@pytest.mark.parametrize("columns", [{}, {"completion": "output"}])
+def test_no_name_excuses_the_text_that_a_few_instructions_work_on(prepare, name, tasks, columns):
+    rows = [{"instruction": f"Task {n % tasks}.", name: f"{STORY} {n}", "output": f"{n}"} for n in range(15)]
+    assert f'would lose "{name}",' in message_for(prepare, rows, columns=columns)
+
+
+def test_several_answers_to_a_prompt_may_have_tags_and_codes(prepare):
+    tags = [{"model": f"m{n % 4}", "created_at": n, "language_code": "en", "score": n} for n in range(16)]
+    rows = [{"question": f"Knot {n // 8}?", "answer": f"Number {n}."} | each for n, each in enumerate(tags)]
+    assert len(prepare(rows).train) == 16
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        {"image_path": "My Knots/Trip 2/1.jpg"},
+        {"image_url": "https://example.com/p-1"},
+        {"source_image": "a.png"},
+    ],
+)
+def test_pictures_are_known_by_their_columns_name_too(prepare, picture):
+    assert "holds images" in message_for(prepare, [picture | PAIR])
+
+
 def test_each_shape_in_the_message_reads_the_file(prepare):
     rows = [{"user": "k77", "story": STORY, "text": ASKED, "response": TOLD}]
     message, names = message_for(prepare, rows), {"INPUT": "text", "ANSWER": "response", "CONTEXT": "story"}

@@ -8,7 +8,7 @@ from looptrain.data.formats.columns.mappings import known_columns
 from looptrain.data.read.cells import BrokenCell
 from looptrain.data.read.sources import Source, find_source
 from looptrain.errors import InputError
-from tests.data.bench import exchanges
+from tests.data.bench import exchanges, texts
 
 BODY = "Is it open?,Until six.\nIs it far?,Ten minutes.\n"
 PAIRS = [("Is it open?", "Until six."), ("Is it far?", "Ten minutes.")]
@@ -104,6 +104,31 @@ def test_a_second_sheet_with_data_is_asked_about(prepare, second):
     with pytest.raises(InputError, match='several sheets: May, June.*subset = "May"'):
         rows_of(path)
     assert len(rows_of(path, subset="May")) == 2
+
+
+def test_sheets_that_are_named_for_splits_are_those_splits(prepare):
+    sheets = {name: f"question,answer\n{name}?,Yes." for name in ("Train", "Test")}
+    path = saved(prepare, **sheets)
+    for settings in {}, {"subset": "Train"}:
+        data = prepare(path, eval_path=str(path), **settings)
+        assert exchanges(data) == [("Train?", "Yes.")] and "Test?" in texts(data, data.eval)[0]
+
+
+def test_a_hidden_sheet_is_no_rival(prepare):
+    path = saved(prepare, Rows="question,answer\nOpen?,Yes.", Lists="colour,size\nred,S")
+    book = openpyxl.load_workbook(path)
+    book["Lists"].sheet_state = "hidden"
+    book.save(path)
+    assert exchanges(prepare(path)) == [("Open?", "Yes.")]
+
+
+@pytest.mark.parametrize(
+    ("own", "other"), [("train", "testset"), ("trainData", "testData"), ("data", "holdout")]
+)
+def test_other_spellings_of_a_test_file_are_left_out(prepare, own, other):
+    for name in own, other:
+        file = prepare.file(f"folder/{name}.csv", f"question,answer\n{name}?,Yes.\n")
+    assert exchanges(prepare(file.parent)) == [(f"{own}?", "Yes.")]
 
 
 def test_all_sheets_can_be_read(prepare):

@@ -28,7 +28,10 @@ _INPUTS |= {"background", "evidence", "table", "schema", "definition", "dialogue
 _INPUTS -= {"user", "human"}  # left over, these are people's names
 _ANSWERS = {*ANSWERS, "label", "summary", "translation", "sentiment", "class"}
 _COPIES = {"original", "orig", "raw", "num", "n"}  # a first word, as in `original_question` or `num_words`
-_DECORATIONS = {"avatar", "thumbnail", "icon", "logo", "source"}
+_DECORATIONS = {"avatar", "thumbnail", "icon", "logo"}
+_MEDIA_NAMES = {"image", "img", "photo", "picture", "screenshot", "audio", "video"}
+_COUNTERS = {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split", "unnamed", "column"}
+_COUNTERS |= {"timestamp", "at", "created", "updated"}  # these differ in every row, whatever it asks
 
 _MEDIA = re.compile(
     r"data:(image|audio|video)/.*|.{1,300}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm)(\?\S*)?",
@@ -82,8 +85,11 @@ def why_not_left_out(
 def media_among(names: Collection[str], sample: Sample) -> str | None:
     """The problem, if one of these columns holds pictures, sound or films, or their paths."""
     for name in names:
-        cells = sample.at(name) if _DECORATIONS.isdisjoint(_words(name)) else []
-        if 2 * sum(map(_is_media, cells)) > len(cells):
+        words = set(_words(name))
+        is_named = bool(words & _MEDIA_NAMES) and words <= _MEDIA_NAMES | _LINKS | {"source", "input"}
+        cells = [] if words & _DECORATIONS or ("source" in words and not is_named) else sample.at(name)
+        found = [_is_media(cell) or (is_named and "/" in as_text(cell)) for cell in cells]
+        if 2 * sum(found) > len(cells):
             return f"{excerpt(name)} holds images or other media, and only text can be trained"
     return None
 
@@ -93,7 +99,7 @@ def _is_media(cell: Any) -> bool:
     if isinstance(cell, dict):  # as `datasets` saves an image
         return "bytes" in cell or _is_media(cell.get("path"))
     if isinstance(cell, str):  # a sentence may end in a file's name too
-        return bool(_MEDIA.fullmatch(cell)) and cell.count(" ") < 2
+        return bool(_MEDIA.fullmatch(cell)) and re.split(r"[/\\]", cell)[-1].count(" ") < 2
     return isinstance(cell, bytes) or hasattr(cell, "getpixel")
 
 
@@ -111,23 +117,33 @@ def _matters(name: str, mapping: ColumnMapping, sample: Sample, inputs_only: boo
     words, cells = _words(name), sample.at(name)
     if sample.options and name in sample.options.columns:
         return True
+    asking = [mapping.columns[field] for field in ("prompt", "context") if field in mapping.columns]
+    prompts = [[row.get(column) for column in asking] for row in sample.values]
+    length, kinds = _mean_words(cells), len(set(map(as_text, cells)))
+    if asking and words[-1] not in _COUNTERS and _tells_apart(cells, len(set(map(as_text, prompts)))):
+        return True
     is_tag = words[-1] in _TAGS or words[-1] == "title"
     if _is_about_the_row(name, sample) and not is_tag:
         return False
     is_text = not all(_NO_TEXT.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
+    is_text &= words[-1] != "code" or len(words) == 1 or length > 1  # and not a country's code
     if is_text and words[-1] in _INPUTS and (len(words) == 1 or not inputs_only):
         return True
     if inputs_only or (words[-1] in _ANSWERS and "chosen" in mapping.columns):
         return False
-    asking = [mapping.columns[field] for field in ("prompt", "context") if field in mapping.columns]
-    prompts = [[row.get(column) for column in asking] for row in sample.values]
-    length, kinds = _mean_words(cells), len(set(map(as_text, cells)))
-    if asking and kinds > 1 and len(set(map(as_text, prompts))) == 1:
-        return True  # every row has the same prompt, so this is what tells them apart
     if is_tag or kinds == 1 < len(cells):
         return not is_tag and length >= _PARAGRAPH
     varies = 4 * kinds > len(cells)
     return length >= _SENTENCE or (is_text and varies and 0 < 2 * _mean_words(prompts) < length)
+
+
+def _tells_apart(cells: list[Any], prompts: int) -> bool:
+    """Whether the rows have one prompt, or only a few, so that this column must be what differs in them."""
+    kinds = len(set(map(as_text, cells)))
+    if prompts == 1:
+        return kinds > 1
+    is_text = all(isinstance(cell, str) for cell in cells) and _mean_words(cells) >= _SENTENCE
+    return is_text and kinds >= 4 * prompts
 
 
 def _is_about_the_row(name: str, sample: Sample) -> bool:
@@ -136,7 +152,10 @@ def _is_about_the_row(name: str, sample: Sample) -> bool:
         return all(as_text(cell).isdigit() for cell in sample.at(name))
     if words in (["source"], ["html"], ["page"], ["file"]) or (words[-1] == "info" and words[0] != "extra"):
         return _mean_words(sample.at(name)) < _PARAGRAPH  # if longer, it is a text to work on
-    return words[-1] in _ORIGINS or (len(words) > 1 and words[0] in _COPIES)
+    if len(words) > 1 and words[0] in _COPIES:  # `raw_text` is a copy only where there is a `text`
+        is_text_to_work_on = words[-1] in _INPUTS - {*PROMPTS, "instruction"}
+        return not is_text_to_work_on or words[1:] in map(_words, sample.names)
+    return words[-1] in _ORIGINS
 
 
 def _is_copy(name: str, mapping: ColumnMapping, used: Collection[str], sample: Sample) -> bool:
