@@ -54,8 +54,9 @@ def train(run: Run) -> None:
 
 
 def refuse_idle(run: Run) -> None:
-    """End a run in which no step has taught anything. It goes back to step 0, so that nothing is saved."""
+    """End a run in which no step has taught anything. It goes back to step 0, where settings may change."""
     if run.state.idle:
+        run.checkpoints.discard_all()  # they hold only the starting weights
         steps, run.state.step = run.state.step, 0
         raise InputError(f"Nothing was learnt up to step {steps}, since {run.state.idle}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from looptrain.checkpoint.as_result import open_result
-from looptrain.checkpoint.signature import refuse_other_start
+from looptrain.checkpoint.signature import refuse_other_start, refuse_other_teacher
 from looptrain.config.load import build_config
 from looptrain.config.schema import Config, ExportFormat, GgufType, SourceSettings
 from looptrain.data.formats.records import Record
@@ -111,7 +111,7 @@ class TrainedModel:
         if all(isinstance(value, dict) for value in values):
             require_trusted(self._folder, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
-        prompting = read_prompting(self._folder.final)
+        prompting = read_prompting(self._folder)
         refuse_unfillable_form(self._folder.read_config().data, prompting, "Give rows with those columns.")
         if all(source.settings.transform for source in trained):
             warn("the run's transform does not see a text. For that, give rows.")
@@ -186,6 +186,8 @@ def evaluate_runs(
     if options.scores and folders[-1].read_config().method.name == "grpo":
         raise InputError("A grpo run is measured by its rewards. Remove --scores.")
     sides = [Side(folder, *eval_data(folder, path)) for folder in folders]
+    last = folders[-1]
+    refuse_other_teacher(last.read_summary().learning, last.read_config(), sides[-1].data.tokenizer)
     before, config = sides[0], folders[0].read_config()
     if len(sides) == 1:  # a method with a reference is judged against that
         refuse_other_start(folders[0].read_summary().learning, config)

@@ -85,6 +85,11 @@ class CheckpointWriter:
             self._saved_state = None
             raise error
 
+    def discard_all(self) -> None:
+        self.wait_until_durable()
+        for step in saved_steps(self.folder) if self._processes.is_main else ():
+            files.discard(self.path(step))
+
     def save_in_place_of_main(
         self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]
     ) -> None:

@@ -48,9 +48,7 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
     if digest := _start_digest(config):
         origin[_START] = digest
     if config.method.teacher:
-        teacher = find_teacher(config, data.tokenizer)
-        fetch_weights(teacher)
-        origin[_TEACHER] = weights_digest(teacher)
+        origin[_TEACHER] = _teacher_digest(config, data.tokenizer)
     return {"settings": dotted(config), "content": content, **origin}
 
 
@@ -83,6 +81,20 @@ def refuse_other_start(saved: Signature, config: Config) -> None:
             f"{config.starting_point} is gone or has changed, and this run is measured against it. Put it "
             "back, or compare with another run: looptrain eval OTHER RUN"
         )
+
+
+def refuse_other_teacher(saved: Signature, config: Config, tokenizer: Any) -> None:
+    if _TEACHER in saved and saved[_TEACHER] != _teacher_digest(config, tokenizer):
+        raise InputError(
+            f"method.teacher: the weights of {config.method.teacher} have changed, and this run is measured "
+            "against them. Put them back, or name a copy of them in the run's config.toml."
+        )
+
+
+def _teacher_digest(config: Config, tokenizer: Any) -> str | None:
+    teacher = find_teacher(config, tokenizer)
+    fetch_weights(teacher)
+    return weights_digest(teacher)
 
 
 def changed_rewards(saved: Signature, now: Signature) -> list[str]:

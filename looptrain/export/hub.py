@@ -13,7 +13,7 @@ from huggingface_hub.utils import httpx  # the Hub's public name for its client:
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.card import public_name
 from looptrain.export.formats import export_run
-from looptrain.export.uploads import files_to_upload, refuse_prompt_text, without_prompt_text
+from looptrain.export.uploads import files_to_upload, mended_files, refuse_prompt_text, without_prompt_text
 from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.storage.scratch import SharedScratch
 from looptrain.terminal import say
@@ -53,7 +53,7 @@ def push(
         source = export_run(folder, "merged", scratch.path / "merged")
     elif config.lora and base != config.model.name:
         say(f"The base, {base}, is on this machine only. For a model that needs none, add --format merged.")
-    files = files_to_upload(source, folder.final, base)
+    files = files_to_upload(source, folder.final, base) | (mended_files(folder) if format == "final" else {})
     if prompt_text == "drop":
         files = without_prompt_text(files, config)
     with _explaining_errors(repo):

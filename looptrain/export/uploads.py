@@ -8,7 +8,9 @@ from typing import Any
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.export.destination import RECORD_FILE
-from looptrain.runtime.run_folder import PROMPTING_FILE
+from looptrain.inference.result import read_format, read_prompting
+from looptrain.model.stored.write import add_flat_rope
+from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
 from looptrain.storage.files import entries_of, read_json
 from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import printable
@@ -31,6 +33,22 @@ def files_to_upload(source: Path, final: Path, base: str) -> Files:
     return files
 
 
+def mended_files(folder: RunFolder) -> Files:
+    """What a final/ of format 1 lacks for a server: its prompt's form, and rope for Transformers 4."""
+    files: Files = {}
+    if "form" in read_json(folder.final / PROMPTING_FILE):
+        return files
+    if read_prompting(folder).form and isinstance(
+        template := read_format(folder).tokenizer.chat_template, str
+    ):
+        files["chat_template.jinja"] = template.encode()
+    if (file := folder.final / "config.json").exists():
+        settings = json.loads(without_local_paths(file) or file.read_bytes())
+        add_flat_rope(settings.get("text_config") or settings)
+        files[file.name] = json.dumps(settings, indent=2).encode()
+    return files
+
+
 def _card_of_merged(card: str) -> str:
     """An adapter's card, with the user's edits, for the model that the adapter is merged into."""
     auto = "AutoModelForImageTextToText" if "image-text-to-text" in card else "AutoModelForCausalLM"
@@ -49,7 +67,7 @@ def refuse_prompt_text(final: Path, config: Config) -> None:
     texts = {
         "the system prompt": prompting.get("system"),
         "the tools": prompting.get("tools"),
-        "the template's variables": _text_variables(prompting),
+        "the template's variables": _text_variables(prompting, config),
         "data.prompt": _forms(config),
     }
     shown = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items() if text}
@@ -73,7 +91,7 @@ def without_prompt_text(files: Files, config: Config) -> Files:
         return content.decode() if isinstance(content, bytes) else content.read_text(encoding="utf-8")
 
     prompting = json.loads(text_of(PROMPTING_FILE))
-    secret = _text_variables(prompting)
+    secret = _text_variables(prompting, config)
 
     def cleaned(template: str) -> str:
         for name in secret:
@@ -100,9 +118,9 @@ def without_prompt_text(files: Files, config: Config) -> Files:
     return files | {name: text.encode() for name, text in changed.items()}
 
 
-def _text_variables(prompting: dict[str, Any]) -> dict[str, Any]:
-    """The template's variables, other than flags and numbers."""
-    variables = prompting.get("template_kwargs", {})
+def _text_variables(prompting: dict[str, Any], config: Config) -> dict[str, Any]:
+    """The template's variables, other than flags and numbers. The card also has those that it never reads."""
+    variables = config.model.template_kwargs | prompting.get("template_kwargs", {})
     return {
         name: value for name, value in variables.items() if value and isinstance(value, str | list | dict)
     }

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from looptrain.config.schema import Config, ModelConfig
+from looptrain.data.formats.columns.templates import ColumnTemplate
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.saved_template import saved_template
 from looptrain.errors import NotFiniteError
@@ -52,17 +53,34 @@ def read_format(folder: RunFolder) -> TrainedFormat:
     require_trusted(folder, "model")
     config = folder.read_config()
     tokenizer = AutoTokenizer.from_pretrained(folder.final, trust_remote_code=config.model.trust_remote_code)
-    prompting = read_prompting(folder.final)
+    prompting = read_prompting(folder)
     is_of_first_release = IDENTITY not in folder.read_summary().learning  # which saved no adaptations
-    if is_of_first_release and prompting.style == "chat" and folder.preflight.exists():
+    lacks_form = prompting.form and "form" not in read_json(folder.final / PROMPTING_FILE)
+    if (is_of_first_release or lacks_form) and prompting.style == "chat" and folder.preflight.exists():
         report = read_json(folder.preflight)
         rows = report["train_rows"] + report["eval_rows"]
-        tokenizer.chat_template = saved_template(tokenizer, report["changed"], rows)
+        tokenizer.chat_template = saved_template(
+            tokenizer, report["changed"], rows, prompting.template_kwargs, prompting.form
+        )
     return TrainedFormat(tokenizer, prompting, config)
 
 
-def read_prompting(final: Path) -> Prompting:
-    return Prompting(**read_json(final / PROMPTING_FILE))
+def read_prompting(folder: RunFolder) -> Prompting:
+    stored = read_json(folder.final / PROMPTING_FILE)
+    return Prompting(**stored) if "form" in stored else Prompting(**stored, form=_form_in_config(folder))
+
+
+def _form_in_config(folder: RunFolder) -> list[str]:
+    """Format 1 stored none. Without the rows, only a plain `{name}` is beyond doubt."""
+    first, *others = {source.prompt for source in folder.read_config().data.all_sources()}
+    if others or not first or not folder.preflight.exists():
+        return []
+    if any(
+        each["columns"].keys() & {"history", "context"} for each in read_json(folder.preflight)["sources"]
+    ):
+        return []
+    form = ColumnTemplate(first, "prompt", []).around_its_column()
+    return [] if "{" in "".join(form) else form
 
 
 def trained_prompts(folder: RunFolder) -> list[list[int]]:

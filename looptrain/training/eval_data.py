@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load
+from safetensors.numpy import load, save
 
 from looptrain.checkpoint.signature import Signature, other_reader, prepare_as_begun
 from looptrain.config.load import as_tables, build_config
@@ -16,7 +17,7 @@ from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
-from looptrain.storage.files import read_json
+from looptrain.storage.files import read_json, write_bytes
 from looptrain.terminal import say, warn
 from looptrain.user_code import shown_name
 
@@ -28,7 +29,7 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digest
         say(f"Reading the data runs {shown_name(name)}, which the run's data.transform names.")
     if not path:
         data = _held_out_data(config, folder)
-        return data, trained_digests(data.train), []
+        return data, _stored_rows(folder) or trained_digests(data.train), []
     with_file = build_config(as_tables(config), {"data.eval_path": path})
     signature = _signature_for_files(config, folder)
     try:
@@ -42,6 +43,24 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digest
     for warning in warnings:
         warn(warning)
     return data, trained, warnings
+
+
+def record_trained_rows(folder: RunFolder, config: Config, data: PreparedData) -> None:
+    """`eval` compares a supervised run with the base, so the rows of a run that it continues count too."""
+    digests, earlier = trained_digests(data.train), None
+    if config.starting_point and config.method.name == "sft":
+        with suppress(InputError):  # an adapter need not be a run's
+            earlier = _stored_rows(RunFolder.existing(config.starting_point))
+    if earlier:
+        digests = {name: np.union1d(values, earlier[name]) for name, values in digests.items()}
+    write_bytes(folder.trained_rows, save(digests))
+
+
+def _stored_rows(folder: RunFolder) -> Digests | None:
+    try:
+        return dict(load(folder.trained_rows.read_bytes()))
+    except (OSError, SafetensorError):
+        return None
 
 
 def _prepare(config: Config, signature: Signature, eval_only: bool = False) -> PreparedData:
@@ -76,8 +95,8 @@ def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
 
 def _trained_rows(config: Config, folder: RunFolder) -> Digests | None:
     """As the run stored them. Format 1 did not, so there they come from its data, if that can be read."""
-    with suppress(OSError, SafetensorError):
-        return dict(load(folder.trained_rows.read_bytes()))
+    if stored := _stored_rows(folder):
+        return stored
     with suppress(InputError):
         return trained_digests(_prepare(config, folder.read_summary().learning).train)
     return None

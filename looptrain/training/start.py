@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import save
 from torch.optim import Optimizer
 
 from looptrain.autotune.memory_estimate import estimate_memory
@@ -37,7 +36,6 @@ from looptrain.checkpoint.state import TrainingState
 from looptrain.config.load import as_toml
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
-from looptrain.data.store.overlap import trained_digests
 from looptrain.errors import InputError
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.evaluate import Evaluator
@@ -61,10 +59,11 @@ from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import StopRequests
-from looptrain.storage.files import atomic_file, write_bytes, write_json, write_text
+from looptrain.storage.files import atomic_file, write_json, write_text
 from looptrain.storage.python_rows import PYTHON_ROWS
 from looptrain.terminal import say, warn
 from looptrain.training.ddp import wrap_in_ddp
+from looptrain.training.eval_data import record_trained_rows
 from looptrain.training.optimizers import build_optimizers
 from looptrain.training.rate_search import TakeStep, choose_rate
 from looptrain.training.run import Run
@@ -174,6 +173,8 @@ def start_run(
         origin = _working_directory_from(folder.path)
         folder.summary.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
         _write_inputs(folder, config, data, report)
+        if not (checkpoint and folder.trained_rows.exists()):
+            record_trained_rows(folder, config, data)
         setup.memory.write_record()
     reporter = Reporter(
         config,
@@ -321,6 +322,5 @@ def _write_inputs(folder: RunFolder, config: Config, data: PreparedData, report:
         config = config.model_copy(update={"data": config.data.model_copy(update={"path": str(kept)})})
     write_text(folder.config, as_toml(config))
     write_json(folder.preflight, report)
-    write_bytes(folder.trained_rows, save(trained_digests(data.train)))
     prompts = questions(data.eval if len(data.eval) else data.train, _PROMPTS_FOR_EXPORT_CHECKS)
     write_json(folder.prompts, [asdict(question) for question in prompts])

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,15 @@ def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     data.unlink()
     assert main(["eval", folder, "--data", str(other), "--scores"]) == 0
     assert "18 of the 30 rows also appear in training" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("key", ["model.name", "train.init_from"])
+def test_rows_that_an_earlier_stage_trained_on_give_no_verdict(tiny_run, key):
+    first = looptrain.train(tiny_run(LORA, SHORT, {"data.eval_size": 0}, name="first")).output_dir
+    start = first if key == "model.name" else next(first.glob("checkpoints/step-*"))
+    second = looptrain.train(tiny_run(LORA, SHORT, {key: str(start)}, name="second")).output_dir
+    found = looptrain.load(second).evaluate(scores=[], forgetting=False)
+    assert found["overlapping"] == 5 and found.verdict == "too few rows to tell"
 
 
 def test_a_reference_that_max_length_cut_is_never_scored(tiny_run, tmp_path):
@@ -181,3 +191,11 @@ def test_forgetting_is_the_change_in_loss_and_the_divergence_on_general_text(two
     assert found["loss"]["value"] == pytest.approx(float(torch.cat(changes).mean()), rel=1e-3)
     assert found["divergence"]["value"] == pytest.approx(float(torch.cat(divergences).mean()), rel=0.02)
     assert evaluated(capsys, two_runs[1], "--scores")["forgetting"]["loss"]["count"] == 24
+
+
+def test_a_teacher_that_has_changed_measures_nothing(tiny_run, tiny_model, tmp_path, capsys):
+    teacher = shutil.copytree(tiny_model(), tmp_path / "teacher")
+    method = {"method.name": "distill", "method.teacher": str(teacher)}
+    folder = looptrain.train(tiny_run(LORA, SHORT, method)).output_dir
+    shutil.copytree(tiny_model("qwen3"), teacher, dirs_exist_ok=True)
+    assert main(["eval", str(folder)]) == 2 and "have changed" in capsys.readouterr().err

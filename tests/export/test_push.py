@@ -149,3 +149,24 @@ def test_an_adapter_never_replaces_its_own_base(hub, adapter, tiny_model, tmp_pa
 def test_bad_input(hub, adapter, change, remedy):
     assert (hub.push(adapter, **change), hub.repositories) == (2, {})
     assert remedy in hub.printed
+
+
+def test_a_variable_that_the_template_never_reads_is_not_published_unasked(hub, tiny_run):
+    run = looptrain.train(tiny_run(LORA, QUICK, {"model.template_kwargs": {"who": "Kim Larsen"}})).output_dir
+    assert hub.push(run, "--public") == 2
+    assert hub.push(run, "--public", "--prompt-text", "drop") == 0
+    assert not holding("Kim Larsen", hub.repositories[REPO])
+
+
+def test_a_result_of_format_1_is_served_with_its_form_and_its_rope(hub, tiny_run, tmp_path):
+    run = looptrain.train(tiny_run(QUICK, {"data.prompt": "Solve: {prompt}"})).output_dir
+    # As format 1 wrote them.
+    (run / "final/chat_template.jinja").write_text(TEMPLATE)
+    for name, key in ("prompting.json", "form"), ("config.json", "rope_theta"):
+        stored = json.loads((run / "final" / name).read_text())
+        (run / "final" / name).write_text(json.dumps({each: stored[each] for each in stored if each != key}))
+    assert hub.push(run) == 0
+    folder = downloaded(hub.repositories[REPO], tmp_path)
+    chat = [{"role": "user", "content": "1 + 1"}]
+    assert "Solve: 1 + 1" in AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, tokenize=False)
+    assert json.loads((folder / "config.json").read_text())["rope_theta"] == 10_000

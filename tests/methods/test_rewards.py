@@ -236,7 +236,8 @@ def test_twenty_idle_steps_stop_a_run_across_a_resume(grpo, tmp_path):
     assert run(stops_at_step_5, "idle").status == "stopped"
     with pytest.raises(looptrain.InputError, match="Nothing was learnt up to step 20,"):
         run(lambda completions: [0] * len(completions), "idle")
-    assert run(teaches_once, "other").status == "finished"
+    assert not list((tmp_path / "idle/checkpoints").iterdir()), "they would refuse the remedy's new settings"
+    assert run(teaches_once, "idle").status == "finished"
 
 
 # Rewards that were written for TRL

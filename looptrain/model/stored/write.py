@@ -156,7 +156,7 @@ def _write_config(stored: StoredModel, trained: PreTrainedConfig, dtype: torch.d
     _set_storage(settings, type_name)
     settings["architectures"] = [stored.class_name]
     if stored.was_saved_by_looptrain:
-        _add_flat_rope(of_text)
+        add_flat_rope(of_text)
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
@@ -169,7 +169,7 @@ def _set_storage(table: dict[str, Any], type_name: str) -> None:
             _set_storage(part, type_name)
 
 
-def _add_flat_rope(table: dict[str, Any]) -> None:
+def add_flat_rope(table: dict[str, Any]) -> None:
     """Repeat Transformers 5's `rope_parameters` under the keys that version 4 reads."""
     rope = dict(table.get("rope_parameters") or {})
     if "rope_theta" in rope:
