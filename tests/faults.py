@@ -223,7 +223,7 @@ def weighing(file):
     with (
         patch.object(assemble, "shard", weigh_loaded),
         hooked(on_step=weigh_training),
-        patch("looptrain.api.export_run", lambda *_: weigh("exporting")),
+        patch("looptrain.api.export_run", lambda *_, **__: weigh("exporting")),
     ):
         yield
     _write_on_rank_0(file, shares)

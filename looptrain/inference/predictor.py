@@ -119,8 +119,8 @@ def token_limit(folder: RunFolder, given: int | None) -> int:
     """The longest answer to generate. Unless one is given, it leaves room for any that was trained."""
     if given is not None:
         return given
-    report = read_json(folder.preflight)
-    longest = 0 if report["style"] == "text" else report.get("longest_answer", 0)
+    report = read_json(folder.preflight) if folder.preflight.exists() else {}
+    longest = 0 if report.get("style") == "text" else report.get("longest_answer", 0)
     return max(Decoding.max_new_tokens, int(longest * 1.25))
 
 

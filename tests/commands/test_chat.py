@@ -94,6 +94,8 @@ def test_real_templates_are_asked_as_in_training(tmp_path, tiny_model, prompts, 
     (tmp_path / "x.toml").write_text("[data]\neval_size = 0\n[log]\ntrackers = []\n")
     options = [f"--data.path={write_jsonl(tmp_path / 'row.jsonl', [{'messages': messages}])}"]
     options += [f"--model.name={tiny_model()}", f"--model.chat_template={file}"]
+    if end := {"gemma4_v5": "<turn|>", "gptoss": "<|return|>"}.get(template):
+        options.append(f'--model.added_tokens=["{end}"]')
     assert main([f"--config={tmp_path / 'x.toml'}", f"--train.output_dir={tmp_path / 'run'}", *options]) == 0
     assert main(["chat", str(tmp_path / "run"), "--prompt=Colour?", "--max-new-tokens=1"]) == 0
     assert prompts == [read_json(RunFolder(tmp_path / "run").prompts)[0]["prompt"]]

@@ -77,7 +77,10 @@ def test_a_reference_that_max_length_cut_is_never_scored(tiny_run, tmp_path):
         looptrain.train(tiny_run(LORA, SHORT, settings, {"data.eval_size": 10})).output_dir
     )
     results = model.evaluate(scores=["exact_match"], forgetting=False).row_results
-    assert {each.get("reference") for each in results} == {"1 2 3 ", None}
+    assert {(each["reference"] == "1 2 3 ", "answer" in each) for each in results} == {
+        (True, True),
+        (False, False),
+    }
 
 
 def test_predict_has_room_for_the_longest_trained_answer(tiny_run, monkeypatch):

@@ -52,14 +52,14 @@ def test_real_templates(tmp_path, ollama, name):
     base = save_family(tmp_path / "base", "qwen3", max_position_embeddings=2048)
     templates = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
     shutil.copyfile(templates / f"{name}.jinja", base / "chat_template.jinja")
-    folder, _ = finished_run(tmp_path / name, base)
+    folder, _ = finished_run(tmp_path / f"{name}-template", base)
     assert "6 test chats and 3 held-out rows" in checks_of(export_run(folder, "ollama"))
     messages = conversation(TURNS, None if name == "mistral_v3" else "Add.")  # it has no system role
     date = "01 Jan 2025"  # Llama's template prints today's date, which training pins to this one
     expected = AutoTokenizer.from_pretrained(base).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False, date_string=date
     )
-    assert ask(ollama, name, messages)[0] == expected
+    assert ask(ollama, folder.path.name, messages)[0] == expected
 
 
 def test_a_system_prompt_stays_text(tmp_path, tiny_model, ollama):
