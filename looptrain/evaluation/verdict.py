@@ -76,6 +76,8 @@ def with_verdict(
     elif may_guess and verdict == BETTER:
         verdict = TOO_FEW
         reasons.append("The answers are classes and none was scored, so the model may be guessing.")
+    elif verdict == TOO_FEW and found.get("loss", 0) > 0:
+        notes = ["The loss clearly fell, but the ranking has not clearly improved. Train for longer.", *notes]
     elif verdict == TOO_FEW:
         notes = ["Chance could explain this change. Measure more rows, or train for longer.", *notes]
     elif verdict == SAME and any(map(_has_moved, changes.values())):
