@@ -111,10 +111,12 @@ def test_the_chosen_answers_may_lose_a_little_likelihood(drop, wanted):
 
 def test_a_lower_loss_on_preferences_counts_only_in_a_model_that_ranks_well():
     def after_training(shares):
-        return verdict(*(of_method("ranked_rightly", around(loss, loss), shares) for loss in (3, 1)))
+        return judged(*(of_method("ranked_rightly", around(loss, loss), shares) for loss in (3, 1)))
 
-    assert after_training([1] * ROWS) == "better"
-    assert after_training([0, 1] * (ROWS // 2)) == "too few rows to tell"
+    assert after_training([1] * ROWS)["verdict"] == "better"
+    at_chance = after_training([0, 1] * (ROWS // 2))
+    assert at_chance["verdict"] == "too few rows to tell"
+    assert "the ranking has not clearly improved" in at_chance["notes"][0]
 
 
 def test_ktos_labels_count_equally_in_the_rows_that_are_left():
