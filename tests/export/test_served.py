@@ -43,8 +43,8 @@ def teach(folder, base, name, subject, answer, then_dpo=False):
         flags.append(f"--data.path={write_jsonl(folder / 'pairs.jsonl', pairs)}")
     assert main(["--config", f"{name}.toml", *flags]) == 0
     assert "not checked" not in checks_of(folder / name / "ollama")
-    assert main(["inspect", "--config", f"{name}.toml", "--dump", "dump.jsonl"]) == 0
-    examples = map(json.loads, (folder / "dump.jsonl").read_text().splitlines())
+    assert main(["inspect", "--config", f"{name}.toml", "--dump", f"{name}.tokens.jsonl"]) == 0
+    examples = map(json.loads, (folder / f"{name}.tokens.jsonl").read_text().splitlines())
     (held_out,) = (example for example in examples if example["split"] == "eval")
     prefix = held_out["input_ids"][: next(i for i, label in enumerate(held_out["labels"]) if label != -100)]
     return [{"role": "user", "content": questions[held_out["row"] - 1]}], prefix
