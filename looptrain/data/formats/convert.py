@@ -23,6 +23,10 @@ from looptrain.errors import InputError
 
 SAMPLE_ROWS = 100  # how many rows the format is detected from
 _MOST_ROWS_HELD = 10_000  # with the broken ones between them
+_UNEVEN_ROWS = (
+    "The rows differ in their columns. A template needs its columns in every row, so put the rows that have "
+    "them in a file of their own, and list both files in [[data.sources]]"
+)
 _NEEDS = {
     "pairs": "a chosen and a rejected answer in each row",
     "labelled": "a label that says whether each answer is good, or a chosen and a rejected answer",
@@ -143,6 +147,8 @@ class FileRecords:
             if sample is not head and sample.options and "options" not in mapping.columns:
                 used -= set(sample.options.columns)  # as a context, they would have no letters
             if problem := why_not_left_out(names, used, mapping, sample, settings, self._kind):
+                if any(row.keys() != sample.usual.value.keys() for row in head.values):
+                    problem += f". {_UNEVEN_ROWS}"
                 raise ask(problem, sample, settings, self._kind)
 
         judged, lacks_answers = set(head.filled), NO_ANSWER_COLUMN in mapping.columns.values()

@@ -173,7 +173,9 @@ def test_a_column_that_begins_late_is_judged_too(prepare, position, late, was_bl
     if "choices" in late and was_blank and position == 3:
         assert exchanges(prepare(rows))[-1] == (LETTERED, "B")
     else:
-        assert f'\n  "{next(iter(late))}": ' in message_for(prepare, rows, bad_rows="skip")
+        message = message_for(prepare, rows, bad_rows="skip")
+        assert f'\n  "{next(iter(late))}": ' in message
+        assert ("in a file of their own" in message) != was_blank
 
 
 def test_late_metadata_and_a_late_context_need_no_setting(prepare):
