@@ -296,7 +296,7 @@ def test_paths_layout_and_logging_may_change(tiny_run, made, stopped, tiny_model
 
 def test_a_new_run_can_start_from_a_checkpoints_weights(tiny_run, made):
     start = {"train.init_from": str(made / "unbroken/checkpoints/step-10"), "train.max_steps": 1}
-    result = looptrain.train(tiny_run(LORA, start))
+    result = looptrain.train(tiny_run(DROPOUT, start))  # dropout picks the kernels, and so the rounding
     assert curve(result.output_dir, "eval/loss")[0] == curve(made / "unbroken", "eval/loss")[-1]
     with pytest.raises(looptrain.InputError, match="does not hold the weights that this run trains"):
         looptrain.train(tiny_run(start, name="full"))
