@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
@@ -112,7 +113,7 @@ def test_a_merged_model_replaces_an_adapter_in_one_commit_and_back(hub, adapter,
     assert b"library_name: transformers" in files["README.md"] and b"peft" not in files["README.md"]
     top = {name: content for name, content in files.items() if name not in others}
     pushed = AutoModelForCausalLM.from_pretrained(downloaded(top, tmp_path), dtype=torch.float32)
-    trained = AutoModelForCausalLM.from_pretrained(adapter / "final")
+    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model()), adapter / "final")
     assert (logits(pushed) - logits(trained)).abs().max() < 0.02
     assert hub.push(adapter) == 0 and set(files) == of_adapter | set(others)
 
