@@ -94,7 +94,6 @@ def _message_form(folder: RunFolder, whole_prompt: bool) -> Callable[[str], str]
     """What makes a typed message into a prompt like those that were trained."""
     if whole_prompt:
         return str
-    folder.require_final()
     prompting = read_prompting(folder)
     remedy = "Add --whole-prompt, and write each message in that form yourself."
     refuse_unfillable_form(folder.read_config().data, prompting, remedy)

@@ -127,6 +127,10 @@ def _usage(is_adapter: bool, multimodal: bool, grown_to: int | None) -> str:
     return "\n".join(lines)
 
 
+def prompt_forms(config: Config) -> list[str]:
+    return list(dict.fromkeys(source.prompt for source in config.data.all_sources() if source.prompt))
+
+
 def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
     prompting = _settings_in(final / PROMPTING_FILE)
     is_chat = prompting.get("style", "chat") == "chat"
@@ -134,9 +138,9 @@ def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
         yield "The tokenizer in this folder has the template that was trained."
     if prompting.get("system"):
         yield "Training had a system prompt, which the template does not add. Send it with each request."
-    if forms := [source.prompt for source in config.data.all_sources() if source.prompt]:
+    if forms := prompt_forms(config):
         yield "The trained prompts have this form, with a row's values in the braces:"
-        for form in map(printable, dict.fromkeys(forms)):
+        for form in map(printable, forms):
             fence = "`" * max(_backticks_in_a_row(form) + 1, 3)
             yield f"{fence}text\n{form}\n{fence}"
         if is_chat and prompting.get("form"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
+from looptrain.export.card import prompt_forms
 from looptrain.export.destination import RECORD_FILE
 from looptrain.inference.result import read_format, read_prompting
 from looptrain.model.stored.write import add_flat_rope
@@ -68,7 +69,7 @@ def refuse_prompt_text(final: Path, config: Config) -> None:
         "the system prompt": prompting.get("system"),
         "the tools": prompting.get("tools"),
         "the template's variables": _text_variables(prompting, config),
-        "data.prompt": _forms(config),
+        "data.prompt": prompt_forms(config),
     }
     shown = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items() if text}
     if shown:
@@ -112,7 +113,7 @@ def without_prompt_text(files: Files, config: Config) -> Files:
                 changed[name] = json.dumps(settings | {"chat_template": cleaned(template)}, indent=2)
     if _CARD in files:
         card = re.sub(r"\n\| model.template_kwargs \|.*", "", text_of(_CARD)) if secret else text_of(_CARD)
-        for form in _forms(config):
+        for form in prompt_forms(config):
             card = card.replace(f"\n{printable(form)}\n", "\n(not published)\n")
         changed[_CARD] = re.sub(r"\nThe template puts each message .*\n", "", card)
     return files | {name: text.encode() for name, text in changed.items()}
@@ -124,7 +125,3 @@ def _text_variables(prompting: dict[str, Any], config: Config) -> dict[str, Any]
     return {
         name: value for name, value in variables.items() if value and isinstance(value, str | list | dict)
     }
-
-
-def _forms(config: Config) -> list[str]:
-    return list(dict.fromkeys(source.prompt for source in config.data.all_sources() if source.prompt))

@@ -13,6 +13,7 @@ from looptrain.data.read.json_values import WrittenFloat, parse_json
 from looptrain.data.read.row import RowError
 
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+PYTHON_OPENINGS = ("['", "{'", "[{'")  # of a list or an object as Python prints it
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
 # As spreadsheets write them in English, and then in other languages.
 SPREADSHEET_ERROR = re.compile(

@@ -38,7 +38,7 @@ def csv_rows(file: TextFile, table: TableSettings, start_only: bool = False) -> 
     separator = max("\t,;|" if ".tsv" in file.path.name.lower() else ",\t;|", key=score)
     # In a file typed as `a, b`, the space is part of the separator. The header and every row must show it.
     rows = [cells[1:] for cells in head(separator) if len(cells) > 1]
-    if not table.is_old_run:  # a space is often left out before a quote
+    if not table.is_format_1:  # a space is often left out before a quote
         rows[1:] = [cells for cells in rows[1:] if not all(re.search(f'[{separator}"\n]', c) for c in cells)]
     spaced = [[cell.startswith(" ") for cell in cells] for cells in rows]
     if spaced and all(spaced[0]) and all(map(any, spaced)):

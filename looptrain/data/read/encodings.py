@@ -25,7 +25,7 @@ _GARBLED = re.compile(r"[¡-ÿ]{4}|[£¥¯³¹¼¾][^\W\d_]|[a-z][À-ÖØ-ÞŠŽ
 _NAME_IT = 'Save it as UTF-8, or set data.encoding to its encoding, as in encoding = "cp1252".'
 
 
-def text_file(path: Path, encoding: str | None, is_old_run: bool = False) -> TextFile:
+def text_file(path: Path, encoding: str | None, is_format_1: bool = False) -> TextFile:
     """Settle a file's encoding: the one that `data.encoding` gives, or else the one that is detected."""
     if name := encoding or _marked_encoding(path):
         name = codecs.lookup(name).name
@@ -35,7 +35,7 @@ def text_file(path: Path, encoding: str | None, is_old_run: bool = False) -> Tex
     invalid = len(re.findall("[\udc80-\udcff]", text))
     if invalid <= len(re.findall("[^\x00-\x7f]", text)) - invalid:  # a few invalid bytes cost only their rows
         return TextFile(path, "utf-8-sig")
-    if is_old_run:
+    if is_format_1:
         return TextFile(path, "cp1252")
     # Whole lines are hardly ever valid by chance, so this is UTF-8 that rows in a code page were added to.
     if 10 * sum(_decodes(line, "utf-8") for line in lines) >= len(lines):

@@ -46,7 +46,7 @@ def excel_rows(path: Path, sheet_name: str | None, split: str, table: TableSetti
     notices = []
     of_split = next((name for name in filled if name.lower() == split.lower()), None)
     # `subset` also applies to `eval_path`, where it would choose the training rows again.
-    if of_split and not table.is_old_run and (split != "train" or not sheet_name):
+    if of_split and not table.is_format_1 and (split != "train" or not sheet_name):
         names = [of_split]
         if others := [name for name in filled if name != of_split and split == "train"]:
             notices.append(
@@ -56,7 +56,7 @@ def excel_rows(path: Path, sheet_name: str | None, split: str, table: TableSetti
         names = [sheet_name]
     else:
         shown = {name: head for name, head in filled.items() if books[0][name].sheet_state == "visible"}
-        names = _sheets_with_data(filled if table.is_old_run else shown or filled, table)
+        names = _sheets_with_data(filled if table.is_format_1 else shown or filled, table)
         if len(names) > 1 and not sheet_name:
             raise InputError(
                 f"{path} has data on several sheets: {', '.join(names)}. Name one in data.subset, as in "
@@ -74,7 +74,7 @@ def excel_rows(path: Path, sheet_name: str | None, split: str, table: TableSetti
 def _sheets_with_data(heads: dict[str, list[list[str]]], table: TableSettings) -> list[str]:
     """The sheets with a known header or with a table. Notes are a single column beside a wider table."""
     fitting = [name for name, head in heads.items() if any(map(table.known.match, head))]
-    if table.is_old_run:
+    if table.is_format_1:
         return (fitting or list(heads))[:1]
     widths = {name: max(map(filled_count, head)) for name, head in heads.items()}
     return [name for name in heads if name in fitting or widths[name] >= min(2, max(widths.values()))]

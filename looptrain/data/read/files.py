@@ -50,14 +50,14 @@ def named_files(pattern: str) -> list[Path]:
 
 
 def find_files(
-    pattern: str, split: str, subset: str | None, is_old_run: bool = False
+    pattern: str, split: str, subset: str | None, is_format_1: bool = False
 ) -> tuple[list[Path], list[Notice]]:
     """Return the files to read, and a notice of any that were left out.
 
     From a folder, only the data files of this split and subset are read.
     """
     path, files = Path(pattern).expanduser(), named_files(pattern)
-    indexes = [] if is_old_run else [file for file in files if file.name.lower() in _INDEXES]
+    indexes = [] if is_format_1 else [file for file in files if file.name.lower() in _INDEXES]
     if indexes and indexes == files:
         raise InputError(f"{indexes[0]} describes data sets, and holds no rows. Name a data file instead.")
     if not path.is_dir():
@@ -68,26 +68,26 @@ def find_files(
     chosen = [name for name in names if file_type(name) and (path / name).is_file()]
     chosen = [name for name in chosen if path / name not in indexes]
     chosen = [name for name in chosen if name.stem.lower() not in _NOT_DATA] or chosen
-    if not is_old_run:
+    if not is_format_1:
         chosen = [name for name in chosen if not _TRANSLATED_README.fullmatch(name.name)] or chosen
     chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
     if names and not chosen:
         raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
-    chosen = _of_split(path, chosen, split, is_old_run)
+    chosen = _of_split(path, chosen, split, is_format_1)
     return [path / name for name in chosen], _not_read([name.as_posix() for name in {*names} - {*chosen}])
 
 
-def _of_split(folder: Path, names: list[Path], split: str, is_old_run: bool) -> list[Path]:
+def _of_split(folder: Path, names: list[Path], split: str, is_format_1: bool) -> list[Path]:
     """Leave out the files of other splits, so that test rows are not trained on, nor the other way round."""
-    spelt = {name: name if is_old_run else _respelt(name) for name in names}
+    spelt = {name: name if is_format_1 else _respelt(name) for name in names}
     words = {name: _words_in(spelt[name]) for name in names}
     others = _SPLITS - {split.lower()}
     own = [name for name in names if is_named_for(name, split) or is_named_for(spelt[name], split)]
-    if own and split != "train" and not is_old_run:
+    if own and split != "train" and not is_format_1:
         return own
     if own or any(is_named_for(spelt[name], "train") for name in names):
         return [name for name in names if name in own or not words[name] & others]
-    if is_old_run or split != "train":
+    if is_format_1 or split != "train":
         return names
     # A word that all files have sets none of them apart.
     others -= set.intersection(set(others), *words.values())

@@ -23,7 +23,7 @@ class TableSettings(NamedTuple):
 
     known: KnownColumns
     header: int | Literal["auto", "none"] = "auto"
-    is_old_run: bool = False  # of stored format 1, which guessed where it was unclear, and kept #N/A
+    is_format_1: bool = False  # that stored format guessed where it was unclear, and kept #N/A
 
     @property
     def first_line(self) -> int:
@@ -47,7 +47,7 @@ def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows:
     if table.header != "auto":
         if _line_of(head[0]) != table.header or not cells[0]:
             raise InputError(f"{head[0].place}: line {table.header} holds no header. Correct data.header.")
-    elif not table.is_old_run:
+    elif not table.is_format_1:
         _refuse_unclear_header(head, cells, index, table.known)
     above = [row.value for row in head[:index]]
     notices = [error.notice for error in above if isinstance(error, RowError) and error.notice]
@@ -179,11 +179,11 @@ def _as_dicts(
                 f"{len(cells)} cells stand under {len(names)} headers. Quote cells that hold the separator"
             )
             yield Row(place, RowError(problem), blank_rows_before=blanks)
-        elif not (cells == header if table.is_old_run else _repeats(cells, header)):
+        elif not (cells == header if table.is_format_1 else _repeats(cells, header)):
             cells += [""] * (named[-1] + 1 - len(cells)) if pad_short_rows else []
             filled = [i for i in unnamed[: bisect_left(unnamed, len(cells))] if cells[i].strip()]
             kept = sorted(named + filled) if filled else named
-            if not table.is_old_run:
+            if not table.is_format_1:
                 cells = [BrokenCell(c) if "#" in c and SPREADSHEET_ERROR.fullmatch(c) else c for c in cells]
             value = {names[index]: cells[index] for index in kept if index < len(cells)}
             yield Row(place, value, blank_rows_before=blanks)

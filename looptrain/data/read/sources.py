@@ -118,15 +118,15 @@ def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
 def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     """Hand the file to the reader for its type."""
     config, kind, file = source.config, file_type(path), None
-    table = TableSettings(known, config.header, is_old_run=source.stored_format == 1)
-    if is_binary(path) and not table.is_old_run:
+    table = TableSettings(known, config.header, is_format_1=source.stored_format == 1)
+    if is_binary(path) and not table.is_format_1:
         raise InputError(why_unreadable(path))
     if kind not in ("excel", "parquet", "arrow"):
         kind = kind or ("text" if config.format == "text" else None)
         may_hold_rows = (
             config.format != "text" and uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT
         )
-        file = text_file(path, config.encoding, table.is_old_run) if kind or may_hold_rows else None
+        file = text_file(path, config.encoding, table.is_format_1) if kind or may_hold_rows else None
         kind = (_type_by_content(file, table) if file and may_hold_rows else None) or kind
     if not kind:
         raise InputError(_about_a_config(path) or why_unreadable(path))

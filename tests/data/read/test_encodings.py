@@ -102,4 +102,4 @@ def test_one_polish_word_in_english(prepare):
 
 def test_an_old_run_keeps_windows_1252(prepare):
     content = SAID["cp1250"].encode("cp1250")
-    assert text_of(prepare, content, is_old_run=True) == content.decode("cp1252")
+    assert text_of(prepare, content, is_format_1=True) == content.decode("cp1252")

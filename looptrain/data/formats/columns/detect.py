@@ -13,7 +13,7 @@ from looptrain.data.formats.columns.paths import ABSENT, includes, lookup, steps
 from looptrain.data.formats.columns.templates import ColumnTemplate
 from looptrain.data.formats.known_formats import ANSWERS, LAST_RESORT, LIKELY_ANSWERS
 from looptrain.data.formats.messages.turns import holds_messages
-from looptrain.data.read.cells import as_text, excerpt, is_flat, parsed_if_json
+from looptrain.data.read.cells import PYTHON_OPENINGS, as_text, excerpt, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import normalized
 from looptrain.data.read.row import RowError
 from looptrain.errors import InputError
@@ -174,7 +174,7 @@ def why_no_text(
 
 
 def _is_python_text(cell: object) -> bool:
-    is_python = isinstance(cell, str) and cell.startswith(("['", "{'", "[{'")) and cell.endswith(("]", "}"))
+    is_python = isinstance(cell, str) and cell.startswith(PYTHON_OPENINGS) and cell.endswith(("]", "}"))
     return is_python and not holds_messages(parsed_if_json(cell))
 
 

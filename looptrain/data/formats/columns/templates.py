@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from looptrain.data.formats.columns.paths import ABSENT, lookup, matching_columns, root_of
 from looptrain.data.formats.messages.content import ANSWER_AS_JSON, OBJECT_AS_JSON
 from looptrain.data.formats.messages.turns import holds_messages
-from looptrain.data.read.cells import as_text, excerpt, is_blank, is_flat, parsed_if_json
+from looptrain.data.read.cells import PYTHON_OPENINGS, as_text, excerpt, is_blank, is_flat, parsed_if_json
 from looptrain.data.read.row import RowError
 from looptrain.errors import InputError
 
@@ -182,7 +182,7 @@ def _as_json_value(value: Any) -> str:
     """A cell as a JSON value. A table's numbers are text, so text that is valid JSON stays as it is."""
     if is_blank(value) and not isinstance(value, dict | list):
         return "null"
-    text = as_text(parsed_if_json(value) if as_text(value).startswith(("['", "{'", "[{'")) else value)
+    text = as_text(parsed_if_json(value) if as_text(value).startswith(PYTHON_OPENINGS) else value)
     with suppress(ValueError, RecursionError):
         json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
         return text
