@@ -16,6 +16,7 @@ from looptrain.evaluation.faults import chosen_drop
 from looptrain.evaluation.forgetting import measure_forgetting, read_base_predictions
 from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
+from looptrain.evaluation.scorer import Scorer
 from looptrain.evaluation.verdict import FORM_SCORES, WORSE, directions, has_diverged, with_verdict
 from looptrain.methods.grpo import REWARD
 from looptrain.methods.pairs import RANKED_RIGHTLY
@@ -146,12 +147,13 @@ def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comp
     before, after = (Measurement.read(folder.measurement(step)) for step in (first, second))
     if not (before and after):
         return None
+    rows = HeldOutRows.of(run.data, is_overlapping(trained_digests(run.data.train), run.data.eval))
     try:
-        rows = HeldOutRows.of(run.data, is_overlapping(trained_digests(run.data.train), run.data.eval))
         return compare(before, after, run.evaluator.scorer, rows)
-    except Exception as error:  # a score of the user's must not cost the result
-        warn(f"step {second} could not be compared with step {first}: {cause_of(error)}")
-        return None
+    except Exception as error:  # a score of the user's must neither cost the result nor hide a worse one
+        warn(f"step {second} is compared with step {first} without eval.scores: {cause_of(error)}")
+        against_guessing = ["accuracy"] if run.evaluator.scorer.classes else []
+        return compare(before, after, Scorer(against_guessing, run.data), rows)
 
 
 def _has_overfitted(run: Run, folder: RunFolder) -> bool:

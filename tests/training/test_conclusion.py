@@ -153,6 +153,18 @@ def test_a_score_of_the_users_gets_the_rows_columns(tiny_run, tmp_path, capsys):
     assert result.summary["comparison"]["difference"]["mine"]["value"] == 0  # both sides by the new code
 
 
+def test_a_score_that_fails_at_the_end_does_not_cost_the_verdict(tiny_run, tmp_path, capsys):
+    (file := tmp_path / "scores.py").write_text("def mine(answer, reference):\n    return 1\n")
+    ruinous = {"train.learning_rate": 3.0, "eval.max_new_tokens": 2}
+    config = tiny_run(ruinous, {"eval.scores": [f"{file}:mine"]})
+    with faults.signalled(3):
+        looptrain.train(config)
+    # It scores the last step's five answers, and then fails on the stored ones of step 0.
+    file.write_text("left = [1] * 5\ndef mine(answer, reference):\n    return left.pop()\n")
+    assert looptrain.train(config).summary["verdict"] == "worse"
+    assert "compared with step 0 without eval.scores" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("body", "message"), [("1 / 0", "raised ZeroDivisionError.*line 2"), ("float('nan')", "returned nan")]
 )
