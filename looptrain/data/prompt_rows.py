@@ -204,9 +204,12 @@ def _choose_reading(
             mapping.columns[field] for field in (*PROMPT_FIELDS, "chosen") if field in mapping.columns
         )
         flag = quoted(f"{'messages' if 'messages' in mapping.columns else 'prompt'}={used}")
+        # Python's `predict` takes a text as the whole prompt only where there is no form to put it into.
+        has_form = all(source.settings.prompt for source in trained)
+        in_python = "" if has_form else " (in Python, give its values in place of the rows)"
         raise InputError(
             f"{rows[0].place}: {why_not}. Add what is missing. Or, if the column {excerpt(used)} holds the "
-            f"whole prompt, add --columns {flag} (in Python, give its values in place of the rows)."
+            f"whole prompt, add --columns {flag}{in_python}."
         )
     return _Reading(mapping, settings, function)
 

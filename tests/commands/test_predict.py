@@ -102,7 +102,9 @@ def test_the_runs_templates_and_transform_apply_where_the_rows_allow(tiny_model,
     assert prompts_for(run, file) == [ASKED.format("Define KNOT").replace("Be brief", "In Welsh")]
     assert list(predicted(run, file)[0]) == ["raw", "language", "prediction"]
     assert main(arguments(run, write_jsonl(file, [{"prompt": "Why?"}]), tmp_path / "out.csv")) == 2
-    assert "add --columns prompt=prompt" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "add --columns prompt=prompt" in message
+    assert "in Python" not in message  # a text would be put into the form there
     assert main(arguments(run, file, tmp_path / "out.csv", "--columns", "prompt=prompt")) == 2
     assert 'no "language", which the system prompt is made from' in capsys.readouterr().err
     whole = "--columns", "prompt=prompt", "--data.system", "Be brief."
