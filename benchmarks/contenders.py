@@ -23,8 +23,8 @@ from benchmarks.jobs import Job
 from benchmarks.settings import Setting
 
 try:
-    from looptrain.runtime.cpu_allocator import tune_cpu
     from looptrain.runtime.memory import is_out_of_memory, memory_in_use
+    from looptrain.runtime.torch_settings import tune_cpu
 except ImportError:  # --commit names one that has them in their earlier place
     from looptrain.model.device import is_out_of_memory, memory_in_use, tune_cpu
 
@@ -103,7 +103,9 @@ def train_looptrain(job, changes, clock, profile):
     # A race is too short to repay timing the micro-batch sizes, which a real run would do. With `compile`
     # left at "auto" that would compile too, so such a race stays a short run.
     as_long_run = (
-        patch("looptrain.autotune.timing._LIKELY_GAIN", 1e9) if "train.compile" in changes else nullcontext()
+        patch("looptrain.training.tuning.timing._LIKELY_GAIN", 1e9)
+        if "train.compile" in changes
+        else nullcontext()
     )
     with (
         tempfile.TemporaryDirectory(dir=job.folder) as folder,

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import linear
 
-from looptrain.runtime.cpu_allocator import tune_cpu
+from looptrain.runtime.torch_settings import tune_cpu
 
 LIBRARIES = "torch transformers accelerate peft trl bitsandbytes triton flash-attn liger-kernel unsloth"
 

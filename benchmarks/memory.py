@@ -106,7 +106,7 @@ def time_saves(run):
 def train(overrides):
     """One rank of a short run: its memory after loading and at its peak, and the time of a save."""
     from looptrain import api, loop
-    from looptrain.runtime.run_folder import RunFolder
+    from looptrain.runs.folder import RunFolder
     from looptrain.training import start as building
 
     folder = RunFolder(Path(overrides["train.output_dir"]))

@@ -26,8 +26,8 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import synthetic
-from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.device import choose, detect, now
+from looptrain.runtime.torch_settings import tune_cpu
 
 STUDENT, TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 SHAPES = synthetic.MODELS | {"tiny": synthetic.SMALL_MODELS["1b"]}

@@ -24,9 +24,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from benchmarks import synthetic
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import cause_of
-from looptrain.inference.result import inference_sampler
-from looptrain.inference.sampling import Sampling
 from looptrain.model.lora import add_adapter
+from looptrain.rollouts.sampling import Sampling
+from looptrain.runs.result import inference_sampler
 from looptrain.runtime.device import DTYPES, now
 from looptrain.runtime.processes import inference_job
 from looptrain.runtime.torch_settings import without_cudnn_attention

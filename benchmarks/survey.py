@@ -35,12 +35,12 @@ from looptrain.batching.collators import collate
 from looptrain.compat import import_bitsandbytes
 from looptrain.data.example import Example
 from looptrain.export.formats import export_run
-from looptrain.inference.result import load_result
 from looptrain.model.experts import fused_experts
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
-from looptrain.reporting.history import read_lines
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import read_lines
+from looptrain.runs.result import load_result
 from tests.tiny import make_tokenizer
 
 _SECONDS = 300  # for one architecture

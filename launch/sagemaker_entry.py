@@ -19,7 +19,7 @@ import psutil
 from looptrain.config.load import as_toml, build_config, load_config, parse_overrides
 from looptrain.config.schema import Config
 from looptrain.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, LooptrainError
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from looptrain.storage.files import read_json, write_text
 
 ROOT = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")).resolve()

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from looptrain.config.schema import Config
 from looptrain.errors import InputError, LooptrainError
-from looptrain.runtime.run_folder import load_config
-from looptrain.storage.python_rows import build_config
+from looptrain.runs.folder import load_config
+from looptrain.storage.tables import build_config
 
 if TYPE_CHECKING:
     from looptrain.api import TrainResult, train

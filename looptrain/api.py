@@ -6,37 +6,40 @@ from pathlib import Path
 from typing import Any, Literal
 
 from looptrain import loop
-from looptrain.autotune.memory_remedies import explaining_lack_of_memory
-from looptrain.checkpoint.final import final_is_intact
-from looptrain.checkpoint.load import checkpoint_path
-from looptrain.checkpoint.signature import refuse_changes, run_signature
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.export.formats import export_run, formats_to_make, got_worse, refuse_unexportable
 from looptrain.model.base import find_base
-from looptrain.model.earlier_stage import with_earlier_stage
-from looptrain.model.saved_adapter import with_adapters_tokens
 from looptrain.model.stored.processor import fetch_processor
-from looptrain.reporting.history import read_lines
 from looptrain.reporting.report import result_html
+from looptrain.runs.checkpoints.load import checkpoint_path
+from looptrain.runs.final import final_is_intact
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import read_lines
+from looptrain.runs.signature import refuse_changes, run_signature
+from looptrain.runs.trusted_code import trust
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, distributed_job
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped, StopRequests
-from looptrain.runtime.trusted_code import trust
 from looptrain.storage.locks import locked_folder
 from looptrain.terminal import is_main_process, say
-from looptrain.training.claim import claimed
 from looptrain.training.conclusion import refuse_to_lengthen, say_conclusion, say_how_to_train_on
 from looptrain.training.lifecycle import (
+    claimed,
     recording_status,
     save_result,
     saving_on_interruption,
     try_to_write_report,
 )
-from looptrain.training.run_data import run_data, with_stored_defaults
+from looptrain.training.resolve import (
+    run_data,
+    with_adapters_tokens,
+    with_earlier_stage,
+    with_stored_defaults,
+)
 from looptrain.training.start import start_run, sweep_trial
+from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
 
 
 @dataclass(frozen=True)

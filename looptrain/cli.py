@@ -18,7 +18,7 @@ from looptrain.config.data_flags import data_settings
 from looptrain.config.load import parse_overrides
 from looptrain.config.schema import SCORES, ExportFormat, GgufType, MethodName
 from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
-from looptrain.runtime.run_folder import load_config
+from looptrain.runs.folder import load_config
 from looptrain.terminal import is_main_process, printable
 
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."

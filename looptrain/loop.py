@@ -15,8 +15,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.plan import Plan
-from looptrain.batching.step import Step
+from looptrain.batching.plan import Plan, Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError, LooptrainError
 from looptrain.methods.method import Loss

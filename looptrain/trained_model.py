@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from looptrain.checkpoint.as_result import open_result
-from looptrain.checkpoint.signature import refuse_other_start, refuse_other_teacher
 from looptrain.config.load import build_config
 from looptrain.config.schema import Config, ExportFormat, GgufType, SourceSettings
 from looptrain.data.formats.records import Record
@@ -28,15 +26,17 @@ from looptrain.inference.predictor import (
     trained_sources,
 )
 from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
-from looptrain.inference.result import read_prompting
-from looptrain.inference.sampling import Sampling
 from looptrain.reporting.comparison import comparison_text
 from looptrain.reporting.report import comparison_html
+from looptrain.rollouts.sampling import Sampling
+from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import read_prompting
+from looptrain.runs.signature import refuse_other_start, refuse_other_teacher
+from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import inference_job
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.trusted_code import require_trusted
 from looptrain.storage.locks import locked_folder
-from looptrain.storage.python_rows import plain_rows, save_rows
+from looptrain.storage.tables import plain_rows, save_rows
 from looptrain.terminal import printable, progress, warn
 from looptrain.training.eval_data import eval_data
 

@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def card(request):
     """The real GPU, or the one that `--simulate` names. With neither, a test that asks for it is left out."""
-    from looptrain.runtime.gpu_driver import gpu_fault
+    from looptrain.runtime.device import gpu_fault
 
     assert gpu_fault() is None
     return request.param

@@ -18,10 +18,10 @@ from weakref import WeakSet
 import torch
 
 import looptrain
-from looptrain.checkpoint.save import CheckpointWriter
-from looptrain.inference.sampler import Sampler
 from looptrain.methods import METHODS
 from looptrain.model import assemble
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs.checkpoints.save import CheckpointWriter
 from looptrain.runtime.sharding import local_shard
 
 

@@ -16,7 +16,7 @@ import looptrain
 from looptrain.batching.plan import Plan
 from looptrain.config.load import as_tables
 from looptrain.data.prepare import prepare_data
-from looptrain.reporting.history import read_lines
+from looptrain.runs.history import read_lines
 
 ROOT = Path(__file__).parent.parent
 QUIET = {

@@ -4,9 +4,9 @@ import json
 import re
 
 from looptrain.config.load import sections
-from looptrain.config.on_resume import rule_for
 from looptrain.config.schema import SourceConfig, SourceSettings
 from looptrain.config.trainer_names import TRAINER_NAMES
+from looptrain.runs.signature import rule_for
 from tests.runs import ROOT
 
 REFERENCE = ROOT / "docs/config.md"

@@ -12,7 +12,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
-from looptrain.reporting.history import read_lines
+from looptrain.runs.history import read_lines
 from looptrain.storage.files import read_json
 from tests import faults
 from tests.reference import mean_loss, naive_training
@@ -108,7 +108,7 @@ def noting_loss_scales(nan_in_step=None):
 def test_fp16_trains_fp32_weights_and_repeats_a_step_that_overflows(tiny_run, monkeypatch):
     head = LORA | {"lora.train_modules": ["lm_head"], "train.max_steps": 2}
     exact = looptrain.train(tiny_run(head, name="fp32"))
-    monkeypatch.setattr("looptrain.checkpoint.state.FIRST_LOSS_SCALE", 2.0**22)
+    monkeypatch.setattr("looptrain.runs.checkpoints.state.FIRST_LOSS_SCALE", 2.0**22)
     with noting_loss_scales() as scales:
         half = looptrain.train(tiny_run(head, {"train.precision": "fp16"}))
     first = [scale for number, scale in scales if number == 1]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-from looptrain.batching.step import Group, MicroBatch
+from looptrain.batching.plan import Group, MicroBatch
 from looptrain.batching.tree import count_nodes, input_tokens, sort_by_prefix
 
 Packing = Literal["tree", "flat", "padded"]

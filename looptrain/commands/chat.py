@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 from transformers import TextStreamer
 
-from looptrain.checkpoint.as_result import open_result
 from looptrain.data.formats.messages.tool_file import read_tool_file
 from looptrain.data.formats.records import Message
 from looptrain.data.render.template import REMEDY, Tools
 from looptrain.errors import InputError, NotFiniteError
-from looptrain.evaluation.tool_calls import calls_as_written
 from looptrain.inference.predictor import Decoding, Predictor, token_limit
 from looptrain.inference.prompter import Prompter, conversation, refuse_unfillable_form
-from looptrain.inference.result import read_prompting
-from looptrain.inference.sampler import Sampler
-from looptrain.inference.sampling import Sampling, Seed
+from looptrain.rollouts.sampler import Sampler
+from looptrain.rollouts.sampling import Sampling, Seed
+from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import read_prompting
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, inference_job
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.scoring.tool_calls import calls_as_written
 from looptrain.terminal import printable, say, warn
 
 _HELP = (

@@ -5,12 +5,12 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from looptrain.checkpoint.as_result import open_result
 from looptrain.evaluation.after_training import Options
 from looptrain.reporting.comparison import comparison_text
+from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.runtime.processes import destroy_process_group
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import owner_of, protected_files
 from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer
 from looptrain.terminal import is_main_process, printable, say, show

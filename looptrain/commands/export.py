@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from looptrain.terminal import printable
 
 

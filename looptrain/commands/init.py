@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from looptrain.autotune.time_estimate import estimate_seconds, in_words
 from looptrain.commands.init_settings import (
     fit_memory,
     in_all,
@@ -24,17 +23,18 @@ from looptrain.data.formats.columns.ask import UnclearColumns
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.report import counted
 from looptrain.errors import InputError
-from looptrain.evaluation.rewards import Rewards
+from looptrain.methods.rewards import Rewards
+from looptrain.methods.teacher import find_teacher
 from looptrain.model.base import find_base
-from looptrain.model.earlier_stage import with_earlier_stage
-from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import lopsided
+from looptrain.runs.outputs import protected_files
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.memory import free_bytes
-from looptrain.runtime.run_outputs import protected_files
 from looptrain.storage.outputs import Output
 from looptrain.terminal import printable, quoted, say, warn
 from looptrain.training.rate_search import MAX_COST
+from looptrain.training.resolve import with_earlier_stage
+from looptrain.training.tuning.estimates import estimate_seconds, in_words
 
 _WORK = {"dpo": 1.4, "ipo": 1.4, "kto": 2.2, "distill": 2.5, "grpo": 2}  # for a token, where sft has 1
 

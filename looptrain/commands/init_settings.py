@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.config.load import build_config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.read.known_columns import is_group_id
 from looptrain.errors import InputError
 from looptrain.evaluation.classes import are_classes
-from looptrain.evaluation.rewards import row_of
-from looptrain.evaluation.scores import JUDGES, Answer, value_in, wants_a_call
+from looptrain.methods.rewards import row_of
 from looptrain.model.base import Base
 from looptrain.reporting.preflight import gigabytes
+from looptrain.scoring.scores import JUDGES, Answer, value_in, wants_a_call
+from looptrain.training.tuning.estimates import estimate_memory
 
 _SHORTEST_ADVISED = 128  # tokens
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little

@@ -6,21 +6,20 @@ from pathlib import Path
 
 from rich.console import Console
 
-from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import ModelConfig
 from looptrain.data.prepare import PreparedData, prepare_data
-from looptrain.evaluation.rewards import Rewards, reference_of
+from looptrain.methods.rewards import Rewards, reference_of
+from looptrain.methods.teacher import find_teacher
 from looptrain.model.base import Base, find_base
-from looptrain.model.earlier_stage import with_earlier_stage
-from looptrain.model.saved_adapter import with_adapters_tokens
-from looptrain.model.teacher import find_teacher
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import protected_files
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import protected_files
 from looptrain.storage.outputs import Output
 from looptrain.terminal import show
+from looptrain.training.resolve import with_adapters_tokens, with_earlier_stage
+from looptrain.training.tuning.estimates import estimate_memory
 
 
 def run(args: Namespace) -> int:

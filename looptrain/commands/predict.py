@@ -8,7 +8,6 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from looptrain.checkpoint.as_result import open_result
 from looptrain.config.load import build_config
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.records import Record
@@ -24,11 +23,12 @@ from looptrain.inference.predictor import (
     token_limit,
     trained_sources,
 )
-from looptrain.inference.sampling import Sampling
+from looptrain.rollouts.sampling import Sampling
+from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import owner_of, protected_files
+from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import destroy_process_group, inference_job
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import owner_of, protected_files
-from looptrain.runtime.trusted_code import require_trusted
 from looptrain.storage.files import entries_of, sha256
 from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer

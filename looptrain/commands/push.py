@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from looptrain.checkpoint.as_result import open_result
 from looptrain.errors import InputError
 from looptrain.export.formats import got_worse
 from looptrain.export.hub import push
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.folder import RunFolder
 
 
 def run(args: Namespace) -> int:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import owner_of, protected_files
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.storage.outputs import Output, Protected
 from looptrain.terminal import printable
 

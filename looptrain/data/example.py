@@ -22,6 +22,7 @@ class Example:
     extras: Mapping[str, Any] = field(default_factory=dict)  # a method's own numbers, such as an advantage
     side: Side | None = None
     continues: bool = False  # it belongs to the same row as the example before it
+    weights: NDArray[np.float32] | None = None  # each target's weight in the loss, above 0; None is all 1
     row_json: str = ""  # what a reward gets of the row: see formats/row_kinds.py
 
     def __len__(self) -> int:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+PROMPTING_FILE = "prompting.json"  # in final/
+
 
 @dataclass(frozen=True)
 class Prompting:

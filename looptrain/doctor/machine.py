@@ -9,8 +9,7 @@ from packaging.requirements import Requirement
 
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.runtime.device import Hardware
-from looptrain.runtime.gpu_driver import listed_gpus
+from looptrain.runtime.device import Hardware, listed_gpus
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.processes import Processes
 

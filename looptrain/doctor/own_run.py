@@ -5,26 +5,25 @@ from pathlib import Path
 
 import torch
 
-from looptrain.autotune.memory_remedies import explaining_lack_of_memory
-from looptrain.autotune.setup import Setup, set_up
 from looptrain.batching.collators import batches_for_rank
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
 from looptrain.data.prepare import prepare_data
 from looptrain.doctor.check import Failed, Skipped
-from looptrain.evaluation.rewards import Rewards
 from looptrain.export.formats import refuse_unexportable
-from looptrain.inference.probe import probed_sampler
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context, Rows
+from looptrain.methods.rewards import Rewards
 from looptrain.model.assemble import assemble
 from looptrain.model.base import find_base
-from looptrain.model.earlier_stage import with_earlier_stage
 from looptrain.model.policy import COMPILED
-from looptrain.model.saved_adapter import with_adapters_tokens
+from looptrain.rollouts.probe import probed_sampler
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
+from looptrain.training.resolve import with_adapters_tokens, with_earlier_stage
+from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
+from looptrain.training.tuning.setup import Setup, set_up
 
 # These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
 _TREE_FAMILIES = {"llama", "gpt2", "phi", "gpt_neox", "mistral", "mixtral", "cohere", "granite"}

@@ -18,7 +18,6 @@ from looptrain.config.schema import TrainConfig
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
-from looptrain.inference.probe import SamplerProbe, probe_sampler
 from looptrain.kernels import loss
 from looptrain.kernels.attention import efficient, flash
 from looptrain.kernels.attention.probe import kernel_fault
@@ -38,6 +37,7 @@ from looptrain.model.policy import (
     Policy,
 )
 from looptrain.model.probes import compilation_fault, path_fault
+from looptrain.rollouts.probe import SamplerProbe, probe_sampler
 from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
 

@@ -16,9 +16,9 @@ from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.machine import require_several
 from looptrain.model.policy import Policy
-from looptrain.reporting.history import read_lines
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import read_lines
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
 
 _SETTINGS = {
     "lora.rank": 8,

@@ -25,25 +25,25 @@ from looptrain.evaluation.forgetting import (
 from looptrain.evaluation.held_out_loss import in_chunks, measure_loss
 from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
-from looptrain.evaluation.rewards import Rewards
 from looptrain.evaluation.row_results import row_results, worst_answers
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.evaluation.verdict import with_verdict
-from looptrain.inference.probe import probed_sampler
-from looptrain.inference.result import load_checked_result, read_format, trained_prompts
-from looptrain.inference.sampler import Sampler
 from looptrain.methods import METHODS
 from looptrain.methods.context import Context
-from looptrain.methods.metrics import logged_means
+from looptrain.methods.method import logged_means
 from looptrain.methods.pairs import RANKED_RIGHTLY
+from looptrain.methods.rewards import Rewards
 from looptrain.model.base import find_base
-from looptrain.model.frozen import frozen_policy
 from looptrain.model.lora import load_adapter
-from looptrain.reporting.history import evaluated_steps
+from looptrain.model.probes import frozen_policy
+from looptrain.rollouts.probe import probed_sampler
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import evaluated_steps
+from looptrain.runs.result import load_checked_result, read_format, trained_prompts
 from looptrain.runtime.device import configured
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.terminal import say, warn
 from looptrain.user_code import is_loadable
 

@@ -8,8 +8,8 @@ import numpy as np
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey, Split
-from looptrain.evaluation.scores import Answer, wants_a_call
-from looptrain.inference.sampler import Sampler
+from looptrain.rollouts.sampler import Sampler
+from looptrain.scoring.scores import Answer, wants_a_call
 
 _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run the command again."
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.evaluation.scores import Answer, class_name
-from looptrain.evaluation.tool_calls import attempts_a_call
+from looptrain.scoring.scores import Answer, class_name
+from looptrain.scoring.tool_calls import attempts_a_call
 
 _MAX_WORDS, _MAX_CHARACTERS = 6, 60
 _SHORT_SHARE = 0.9  # of the references; a few long names do not make them free text

@@ -14,12 +14,11 @@ from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_
 from looptrain.evaluation.held_out_loss import measure_loss, worst_rows
 from looptrain.evaluation.measurement import Measurement
 from looptrain.evaluation.scorer import Scorer
-from looptrain.evaluation.scores import Answer
-from looptrain.inference.result import TrainedFormat
-from looptrain.inference.sampler import Sampler
-from looptrain.methods.method import Method
-from looptrain.methods.metrics import logged_means
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.methods.method import Method, logged_means
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import TrainedFormat
+from looptrain.scoring.scores import Answer
 
 
 @dataclass(frozen=True)

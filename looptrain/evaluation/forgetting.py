@@ -18,12 +18,12 @@ from looptrain.data.prepare import prepare_data
 from looptrain.errors import InputError
 from looptrain.evaluation import intervals
 from looptrain.evaluation.answers import Question, questions
-from looptrain.inference.predictions import log_probs_of
 from looptrain.inference.prompter import Prompter
-from looptrain.inference.result import TrainedFormat
-from looptrain.inference.sampler import Sampler
 from looptrain.model.base import Base
 from looptrain.model.policy import Policy
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs.predictions import log_probs_of
+from looptrain.runs.result import TrainedFormat
 from looptrain.storage.files import write_bytes
 
 _ANSWER_TOKENS = 32  # of the base's own answers

@@ -10,15 +10,13 @@ import torch
 
 from looptrain.batching.collators import Batch, batches_for_rank, collate_groups
 from looptrain.batching.layout import Layout
-from looptrain.batching.step import Group, Step, ungrouped
+from looptrain.batching.plan import Group, Step, ungrouped
 from looptrain.data.example import Example
 from looptrain.data.store.split import Split
 from looptrain.methods.context import Rows
-from looptrain.methods.method import GroupMetrics, Method
-from looptrain.methods.metrics import mean, metrics_by_group
+from looptrain.methods.method import GroupMetrics, Method, mean, metrics_by_group
 from looptrain.model.policy import Policy
-from looptrain.runtime.processes import Processes
-from looptrain.runtime.retry_smaller import retry_smaller
+from looptrain.runtime.processes import Processes, retry_smaller
 
 _ROWS_AT_ONCE = 512  # these are laid out together, so that they can share prefixes
 _WORST_ROWS = 5

@@ -6,8 +6,8 @@ from typing import Any
 from looptrain.data.prepare import PreparedData
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.measurement import Measurement
-from looptrain.evaluation.rewards import row_of
 from looptrain.evaluation.scorer import Scorer
+from looptrain.methods.rewards import row_of
 
 _WORST_ANSWERS = 3
 

@@ -19,7 +19,7 @@ from looptrain.evaluation import intervals
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.classes import are_classes, are_short, macro_f1
 from looptrain.evaluation.intervals import Estimate
-from looptrain.evaluation.scores import JUDGES, TOOL_SCORES, Answer, class_name, wants_a_call
+from looptrain.scoring.scores import JUDGES, TOOL_SCORES, Answer, class_name, wants_a_call
 from looptrain.user_code import UserFunction, load_function, shown_name
 
 Answers = Mapping[RowKey, Answer]

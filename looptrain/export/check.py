@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
 from looptrain.errors import LooptrainError
-from looptrain.inference.predictions import CheckCase, log_probs_of
 from looptrain.kernels.recurrence.swapping import without_gpu_kernels
+from looptrain.runs.predictions import CheckCase, log_probs_of
 from looptrain.terminal import progress, say, warn
 
 TOP_TOKENS = 64  # compared at each position, since servers report only the likeliest tokens

@@ -9,8 +9,8 @@ from typing import Any
 
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import owner_of, protected_files
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.storage.files import atomic_folder, entries_of, read_json, sha256, write_json
 from looptrain.storage.outputs import Output
 

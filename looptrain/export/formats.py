@@ -16,13 +16,13 @@ from looptrain.export.merge import plan_merge, write_merged
 from looptrain.export.ollama.install import model_name, record_model, refuse_taken_name
 from looptrain.export.reference import make_checks, trained_dtype
 from looptrain.export.served.formats import export_gguf, export_ollama, refuse_unservable
-from looptrain.inference.result import final_as_model, read_format
 from looptrain.model.base import Base, find_base
-from looptrain.model.identity import trained_base
 from looptrain.model.stored.model import StoredModel
-from looptrain.runtime.cpu_allocator import tune_cpu
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import Summary
+from looptrain.runs.base_identity import trained_base
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import final_as_model, read_format
+from looptrain.runs.summary import Summary
+from looptrain.runtime.torch_settings import tune_cpu
 from looptrain.terminal import quoted, say
 
 _GGUF_FORMATS = {"gguf", "ollama"}

@@ -10,12 +10,13 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import httpx  # the Hub's public name for its client: httpx in 1.x, httpx2 in 2.x
 
+from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export.card import public_name
 from looptrain.export.formats import export_run
 from looptrain.export.uploads import files_to_upload, mended_files, refuse_prompt_text, without_prompt_text
-from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
-from looptrain.storage.scratch import SharedScratch
+from looptrain.runs.card import public_name
+from looptrain.runs.folder import RunFolder
+from looptrain.storage.locks import SharedScratch
 from looptrain.terminal import say
 
 # What Transformers or PEFT would load beside the new files, or in their place.

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looptrain.export.adapter import adapt, grow_streamed
+from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.export.check import Checks, dtype_name
-from looptrain.inference.result import TrainedFormat
+from looptrain.model.stored.adapter import adapt, grow_streamed
 from looptrain.model.stored.empty import empty_model
 from looptrain.model.stored.lazy import LazyTensor, loaded
 from looptrain.model.stored.model import StoredModel, loaded_types, streamed_model
 from looptrain.model.stored.processor import save_tokenizer
 from looptrain.model.stored.write import write_model
-from looptrain.runtime.run_folder import PROMPTING_FILE
+from looptrain.runs.result import TrainedFormat
 from looptrain.terminal import say
 
 

@@ -7,14 +7,14 @@ import torch
 
 from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, predict_case
 from looptrain.export.merge import Merge, plan_merge
-from looptrain.inference.predictions import CheckCase, predict_cases, read_predictions
-from looptrain.inference.result import TrainedFormat
 from looptrain.kernels.recurrence.swapping import without_gpu_kernels
 from looptrain.model.experts import fused_experts
-from looptrain.model.identity import IDENTITY, UNIDENTIFIED
+from looptrain.runs.base_identity import IDENTITY, UNIDENTIFIED
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.predictions import CheckCase, predict_cases, read_predictions
+from looptrain.runs.result import TrainedFormat
+from looptrain.runs.summary import Summary
 from looptrain.runtime.device import DTYPES
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import Summary
 from looptrain.storage.files import read_json
 from looptrain.terminal import progress
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from looptrain.config.schema import Config
+from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.errors import InputError
-from looptrain.export.card import prompt_forms
 from looptrain.export.destination import RECORD_FILE
-from looptrain.inference.result import read_format, read_prompting
 from looptrain.model.stored.write import add_flat_rope
-from looptrain.runtime.run_folder import PROMPTING_FILE, RunFolder
+from looptrain.runs.card import prompt_forms
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import read_format, read_prompting
 from looptrain.storage.files import entries_of, read_json
 from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import printable

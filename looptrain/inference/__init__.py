@@ -1,4 +1,4 @@
-"""Using a trained model.
+"""Answering a user's prompts with a trained model, for `chat` and `predict`.
 
-Takes a finished run and a user's text. Gives the loaded model, its prompts and its answers.
+Takes a finished run and a user's text. Gives its prompts and its answers.
 """

@@ -9,13 +9,13 @@ from looptrain.data.formats.records import Record
 from looptrain.data.prompt_files import TrainedSource
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompter
-from looptrain.inference.result import inference_sampler, load_checked_result, trained_prompts
-from looptrain.inference.sampler import Sampler
-from looptrain.inference.sampling import GREEDY, Sampling
+from looptrain.rollouts.sampler import Sampler
+from looptrain.rollouts.sampling import GREEDY, Sampling
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import inference_sampler, load_checked_result, trained_prompts
+from looptrain.runs.summary import first_format
 from looptrain.runtime.device import AUTOMATIC_FP16
 from looptrain.runtime.processes import Processes, Value
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import first_format
 from looptrain.storage.files import read_json
 
 

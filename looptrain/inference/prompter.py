@@ -24,7 +24,7 @@ from looptrain.data.render.spans import added_bos
 from looptrain.data.render.template import PROBE_TOOLS, Template, Tools
 from looptrain.data.render.tokenizer import plain_template
 from looptrain.errors import InputError
-from looptrain.inference.result import TrainedFormat
+from looptrain.runs.result import TrainedFormat
 
 _MAX_TOKENS = 2**20  # high enough that no prompt is cut
 # A prompt can depend on how its answer starts: a leading space removes the separator, and reasoning can

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 
 from looptrain.batching.collators import Batch, batches_for_rank, collate_groups
 from looptrain.batching.layout import Layout
-from looptrain.batching.step import Group, Step, examples_of
+from looptrain.batching.plan import Group, Step, examples_of
 from looptrain.config.schema import Config
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
-from looptrain.inference.sampler import Sampler
 from looptrain.model.policy import Policy
-from looptrain.runtime.processes import Processes
-from looptrain.runtime.retry_smaller import retry_smaller
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runtime.processes import Processes, retry_smaller
 
 _REMEDY = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."
 

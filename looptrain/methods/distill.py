@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.step import Step, by_rows, ungrouped
+from looptrain.batching.plan import Step, by_rows, ungrouped
 from looptrain.errors import InputError
 from looptrain.methods.context import Context
 from looptrain.methods.method import Loss, Method
-from looptrain.methods.rollouts import with_own_answers
+from looptrain.methods.teacher import load_teacher
 from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
-from looptrain.model.teacher import load_teacher
+from looptrain.rollouts.episodes import with_own_answers
 
 
 class Distillation(Method):

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.collators import Batch, to_device
-from looptrain.batching.step import Step, by_rows, ungrouped
+from looptrain.batching.plan import Step, by_rows, ungrouped
 from looptrain.data.example import Example
 from looptrain.methods.context import Context, Rewarded
 from looptrain.methods.method import GroupMetrics, Loss, Method
-from looptrain.methods.rollouts import with_own_answers
 from looptrain.model.policy import Policy
+from looptrain.rollouts.episodes import with_own_answers
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.weights import copies_of, overwrite, restoring
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from looptrain.batching.collators import Batch, to_device
-from looptrain.batching.step import Group, Step, by_rows, ungrouped
+from looptrain.batching.plan import Group, Step, by_rows, ungrouped
 from looptrain.data.example import Example
 from looptrain.data.store.split import Split
 from looptrain.methods.context import Context, Rows

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.step import Step
+from looptrain.batching.plan import Step
 from looptrain.methods.pairs import Answers, PairMethod
 from looptrain.model.policy import Policy
 

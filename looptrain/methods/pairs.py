@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.collators import Batch, to_device
-from looptrain.batching.step import Group, Step, by_rows
+from looptrain.batching.plan import Group, Step, by_rows
 from looptrain.methods.context import Context, Rows
 from looptrain.methods.method import Loss, Method
 from looptrain.methods.reference import Reference

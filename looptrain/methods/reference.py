@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from looptrain.batching.step import Group, examples_of
+from looptrain.batching.plan import Group, examples_of
 from looptrain.data.example import Example
 from looptrain.methods.context import Context, Rows
 from looptrain.model.policy import Policy

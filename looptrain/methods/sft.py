@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.step import Step
+from looptrain.batching.plan import Step
 from looptrain.methods.method import Loss, Method
 from looptrain.model.policy import Policy
 

@@ -20,10 +20,16 @@ from looptrain.model.load import (
     usable_attention,
 )
 from looptrain.model.lora import add_adapter
-from looptrain.model.lora_targets import as_in_checkpoint, names_the_head
+from looptrain.model.lora_targets import (
+    as_in_checkpoint,
+    can_learn_to_predict,
+    end_tokens,
+    has_unlearnt_row,
+    names_the_head,
+    trained_rows,
+)
 from looptrain.model.policy import Policy
 from looptrain.model.quantization import refuse_full_tuning, refuse_untrainable
-from looptrain.model.token_rows import can_learn_to_predict, end_tokens, has_unlearnt_row, trained_rows
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import set_dtypes, shard

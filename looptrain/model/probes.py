@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from looptrain.batching.layout import Packing
 from looptrain.data.example import Example
 from looptrain.errors import InputError
+from looptrain.model.architecture import decoder_of
 from looptrain.model.comparison import AnyRank, Probe, trial_weights
 from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
@@ -101,3 +103,14 @@ def compilation_fault(
         fault = probe.fault(packing, [*(path for path in before if path != COMPILED), COMPILED])
         policy.use_paths(before)
     return fault
+
+
+def frozen_policy(model: Any, dtype: torch.dtype, sample: Example, longest: int, any_rank: AnyRank) -> Policy:
+    """The model in evaluation mode, with every fast path that passes the probes. A collective."""
+    policy = Policy(model, dtype, model.device).eval()
+    # The probes compare gradients, so one small weight near the input is left trainable.
+    model.requires_grad_(False)
+    vectors = (weight for weight in decoder_of(model).parameters() if weight.ndim == 1)
+    next(vectors, model.get_input_embeddings().weight).requires_grad_()
+    choose_paths(policy, sample, "auto", longest, any_rank)
+    return policy.eval()

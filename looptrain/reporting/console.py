@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from looptrain.reporting.history import Line
 from looptrain.reporting.text import CHAT_MARKER, excerpt, format_value
+from looptrain.runs.history import Line
 from looptrain.terminal import say, shows_bars
 
 _SECONDS_BETWEEN_LINES = 10

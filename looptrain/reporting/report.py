@@ -14,10 +14,10 @@ from looptrain.config.load import dotted
 from looptrain.reporting import charts
 from looptrain.reporting.charts import Chart, Points, Series, downsample
 from looptrain.reporting.comparison import confusion_table, figures_table, remarks
-from looptrain.reporting.history import Line, is_evaluation, read_lines, with_initial_answers
 from looptrain.reporting.text import CHAT_MARKER, format_value, is_share
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import Summary
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import Line, is_evaluation, read_lines, with_initial_answers
+from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
 

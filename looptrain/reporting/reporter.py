@@ -6,7 +6,10 @@ from typing import Any
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
-from looptrain.reporting.history import (
+from looptrain.reporting.trackers.thread import TrackerCall, TrackerThread
+from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import (
     Line,
     append_line,
     is_evaluation,
@@ -14,9 +17,6 @@ from looptrain.reporting.history import (
     replace_non_finite,
     with_initial_answers,
 )
-from looptrain.reporting.trackers.thread import TrackerCall, TrackerThread
-from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage.files import flush
 from looptrain.terminal import is_main_process
 

@@ -1,6 +1,6 @@
 """The processes of a job: joining them, and the collectives between their ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -13,7 +13,6 @@ from accelerate.utils import GradientAccumulationPlugin, gather_object
 
 from looptrain.config.schema import TrainConfig, seconds
 from looptrain.errors import InputError, LooptrainError, NotFiniteError
-from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.device import AUTOMATIC_FP16, FP32_AFTER_OVERFLOW, Choice, Placement, choose, detect
 from looptrain.runtime.launcher import (
     check_launcher_settings,
@@ -21,8 +20,8 @@ from looptrain.runtime.launcher import (
     launched_processes,
     use_all_cores,
 )
-from looptrain.runtime.memory import reclaim_memory
-from looptrain.runtime.torch_settings import training_settings
+from looptrain.runtime.memory import is_out_of_memory, reclaim_memory
+from looptrain.runtime.torch_settings import training_settings, tune_cpu
 from looptrain.terminal import say, warn
 
 Value = TypeVar("Value")
@@ -178,3 +177,25 @@ def _choose_placement(settings: TrainConfig, attention: str) -> Placement:
     if placement.device.value == "mps" and launched_processes() > 1:
         raise InputError('Processes cannot share an MPS device. Launch one, or set train.device = "cpu".')
     return placement
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def retry_smaller(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], processes: Processes, remedy: str
+) -> list[Result]:
+    """Return `work(items)`. While memory runs out, halve the items and join the results."""
+    try:
+        return work(items)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    # Under FSDP all ranks run each forward pass together, so one cannot repeat it alone.
+    if len(items) < 2 or processes.is_sharded:
+        raise LooptrainError(f"Evaluating or generating ran out of memory on {processes.device}. {remedy}")
+    reclaim_memory(processes.device)
+    warn(f"out of memory: a batch of {len(items)} rows to evaluate or answer is repeated in halves.")
+    halves = items[: len(items) // 2], items[len(items) // 2 :]
+    return [result for half in halves for result in retry_smaller(work, half, processes, remedy)]

@@ -1,9 +1,12 @@
-"""A lock between processes that never outlives its holder."""
+"""What a machine's processes share: locks and temporary folders. A killed process leaves neither behind."""
 
 import errno
+import shutil
 import sys
+import uuid
+import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -12,6 +15,7 @@ from filelock import Timeout
 
 from looptrain.compat import FILELOCK_FOR_LEASES, require
 from looptrain.errors import InputError
+from looptrain.storage.files import cache_folder
 
 LEASE_SECONDS = 30.0
 
@@ -61,3 +65,37 @@ def locked_folder(folder: Path) -> Iterator[None]:
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
         yield
+
+
+class SharedScratch:
+    """Each object holds a lock in the folder while it lives. The last to go deletes the folder."""
+
+    def __init__(self, name: str) -> None:
+        self.path = cache_folder() / "scratch" / name  # not /tmp, which may be too small for a whole model
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        held = ExitStack()
+        with self.exclusively():
+            for folder in filter(Path.is_dir, self.path.parent.iterdir()):
+                _remove_if_unused(folder)
+            self.path.mkdir(exist_ok=True)
+            held.enter_context(file_lock(self.path / f"user-{uuid.uuid4().hex}.lock"))
+        weakref.finalize(self, _leave, held, self.path)
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Other processes wait meanwhile, so that only one fills the folder."""
+        with file_lock(self.path.parent / "all.lock"):
+            yield
+
+
+def _leave(held: ExitStack, folder: Path) -> None:
+    held.close()
+    _remove_if_unused(folder)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(Timeout, OSError):
+        for lock in folder.glob("user-*"):
+            with file_lock(lock, wait=False):
+                pass
+        shutil.rmtree(folder)

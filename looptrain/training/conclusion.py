@@ -4,10 +4,7 @@ from itertools import count
 from pathlib import Path
 from statistics import fmean
 
-from looptrain.checkpoint.load import checkpoint_path
-from looptrain.checkpoint.signature import RATE_SEARCH, with_chosen_rate
 from looptrain.config.load import dotted
-from looptrain.config.on_resume import changed_settings
 from looptrain.config.schema import Config, OnResume
 from looptrain.data.store.overlap import is_overlapping, trained_digests
 from looptrain.errors import InputError, cause_of
@@ -21,9 +18,11 @@ from looptrain.evaluation.verdict import FORM_SCORES, WORSE, directions, has_div
 from looptrain.methods.grpo import REWARD
 from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.reporting.comparison import comparison_text
-from looptrain.reporting.history import evaluated_steps, read_lines
 from looptrain.reporting.text import format_figure, format_value
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.checkpoints.load import checkpoint_path
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import evaluated_steps, read_lines
+from looptrain.runs.signature import RATE_SEARCH, changed_settings, with_chosen_rate
 from looptrain.terminal import quoted, say, warn
 from looptrain.training.run import Run
 from looptrain.user_code import is_given_in_python

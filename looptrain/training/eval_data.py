@@ -6,7 +6,6 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from looptrain.checkpoint.signature import Signature, other_reader, prepare_as_begun
 from looptrain.config.load import as_tables, build_config
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
@@ -15,8 +14,9 @@ from looptrain.data.report import counted, row_numbers
 from looptrain.data.store.overlap import Digests, trained_digests
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.summary import FORMAT, FORMAT_VERSION, first_format
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.signature import Signature, other_reader, prepare_as_begun
+from looptrain.runs.summary import FORMAT, FORMAT_VERSION, first_format
 from looptrain.storage.files import read_json, write_bytes
 from looptrain.terminal import say, warn
 from looptrain.user_code import shown_name

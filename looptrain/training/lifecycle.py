@@ -1,28 +1,79 @@
-"""How a run ends: saving after a stop or a failure, writing final/, and recording the status."""
+"""A run's hold on its folder: claiming it, saving after a stop or a failure, and writing the result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from looptrain.checkpoint.final import load_best_weights, write_final
-from looptrain.checkpoint.load import checkpoint_path
-from looptrain.checkpoint.state import TrainingState
+from looptrain.config.schema import CheckpointConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
-from looptrain.export.card import write_card_of
-from looptrain.inference.predictions import predict_cases, write_predictions
 from looptrain.model.base import Base
-from looptrain.model.identity import changes_since
 from looptrain.reporting.report import write_report
 from looptrain.reporting.reporter import Reporter
+from looptrain.runs.base_identity import changes_since
+from looptrain.runs.card import write_card_of
+from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_intact
+from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.predictions import predict_cases, write_predictions
+from looptrain.runs.summary import Status
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import Stopped
-from looptrain.runtime.summary import Status
-from looptrain.storage.files import read_json
+from looptrain.storage.files import clean_up_after_kill, entries_of, read_json
+from looptrain.storage.locks import locked_folder
 from looptrain.terminal import say, warn
 from looptrain.training.conclusion import final_step, record_verdict
 from looptrain.training.run import Run
+
+
+@contextmanager
+def claimed(
+    folder: RunFolder, settings: CheckpointConfig, processes: Processes
+) -> Iterator[Checkpoint | None]:
+    """Keep other runs out of the run's folders, and yield the checkpoint to continue from. A collective."""
+    checkpoints = folder.checkpoints(settings)
+    with ExitStack() as locks:
+
+        def lock() -> None:
+            locks.enter_context(locked_folder(folder.path))
+            if settings.dir and checkpoints.resolve() != folder.path.resolve():
+                _refuse_vanished(folder, settings)
+                locks.enter_context(locked_folder(checkpoints))
+            clean_up_after_kill(folder.path)
+
+        def check(newest: Checkpoint | None) -> None:
+            starts_over = newest is None and folder.config.exists()
+            if starts_over:
+                _refuse_to_leave_behind(folder.checkpoints(folder.read_config().checkpoint), checkpoints)
+            if set_damaged_final_aside(folder, has_checkpoint=newest is not None):
+                folder.summary.forget_final()
+            if starts_over and not folder.final.exists():
+                say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
+
+        processes.on_main(lock)
+        newest = newest_intact(checkpoints, processes)
+        processes.on_main(lambda: check(newest))
+        yield newest
+
+
+def _refuse_vanished(folder: RunFolder, settings: CheckpointConfig) -> None:
+    """Refuse a `checkpoint.dir` that an earlier start made and that is gone: it may not be mounted yet."""
+    checkpoints = folder.checkpoints(settings)
+    if checkpoints.exists() or folder.final.exists() or not folder.config.exists():
+        return
+    if folder.read_config().checkpoint.dir == settings.dir:
+        raise InputError(
+            f"checkpoint.dir: {checkpoints} is gone. Mount it or put it back. To start this run from its "
+            "beginning, make it an empty folder."
+        )
+
+
+def _refuse_to_leave_behind(earlier: Path, now: Path) -> None:
+    if entries_of(earlier, "step-*"):
+        raise InputError(
+            f"checkpoint.dir has changed: move the checkpoints from {earlier} to {now}, or set it back."
+        )
 
 
 @contextmanager

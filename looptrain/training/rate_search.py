@@ -6,15 +6,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from looptrain.batching.plan import Plan
-from looptrain.batching.prefetch import Prefetcher
-from looptrain.batching.step import Step
-from looptrain.checkpoint.state import TrainingState
+from looptrain.batching.collators import Prefetcher
+from looptrain.batching.plan import Plan, Step
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import NotFiniteError
 from looptrain.evaluation.held_out_loss import measure_examples
-from looptrain.methods.metrics import mean
+from looptrain.methods.method import mean
 from looptrain.reporting.reporter import StepRecorder
+from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runtime.weights import restoring
 from looptrain.terminal import say, warn
 from looptrain.training.optimizers import reset_optimizers

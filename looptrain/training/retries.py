@@ -4,13 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from looptrain.autotune.memory_budget import MemoryBudget
-from looptrain.batching.collators import Batch
-from looptrain.batching.prefetch import Prefetcher
-from looptrain.batching.step import Step
-from looptrain.checkpoint.state import TrainingState
+from looptrain.batching.collators import Batch, Prefetcher
+from looptrain.batching.plan import Step
+from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.training.step_metrics import StepMetrics
+from looptrain.training.tuning.memory_budget import MemoryBudget
 
 ComputeGradient = Callable[[list[Batch], float], StepMetrics]  # from micro-batches and a loss scale
 

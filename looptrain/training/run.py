@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from looptrain.autotune.memory_budget import MemoryBudget
+from looptrain.batching.collators import Prefetcher
 from looptrain.batching.plan import Plan
-from looptrain.batching.prefetch import Prefetcher
-from looptrain.checkpoint.save import CheckpointWriter
-from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.methods.method import Method
 from looptrain.model.policy import Policy
 from looptrain.reporting.reporter import Reporter
+from looptrain.runs.checkpoints.save import CheckpointWriter
+from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import StopRequests
+from looptrain.training.tuning.memory_budget import MemoryBudget
 
 
 @dataclass

@@ -14,14 +14,34 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from looptrain.autotune.memory_estimate import estimate_memory
-from looptrain.autotune.setup import Setup, set_up
+from looptrain.batching.collators import Prefetcher
 from looptrain.batching.plan import Plan
-from looptrain.batching.prefetch import Prefetcher
-from looptrain.checkpoint.load import Checkpoint, has_expert_adapters, require_checkpoint
-from looptrain.checkpoint.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
-from looptrain.checkpoint.save import CheckpointWriter
-from looptrain.checkpoint.signature import (
+from looptrain.config.load import as_toml
+from looptrain.config.schema import Config
+from looptrain.data.prepare import PreparedData
+from looptrain.errors import InputError
+from looptrain.evaluation.answers import questions
+from looptrain.evaluation.evaluate import Evaluator
+from looptrain.evaluation.forgetting import texts_of_file
+from looptrain.evaluation.held_out_loss import in_chunks
+from looptrain.evaluation.scorer import Scorer, holds_classes
+from looptrain.methods import METHODS
+from looptrain.methods.context import Context, Rows
+from looptrain.methods.rewards import Rewards
+from looptrain.model.assemble import Begun, assemble
+from looptrain.model.base import Base
+from looptrain.model.lora_targets import TOKEN_ROWS, trained_rows
+from looptrain.model.policy import Policy
+from looptrain.reporting.preflight import preflight, print_short
+from looptrain.reporting.reporter import Reporter, StepRecorder
+from looptrain.rollouts.probe import SAMPLER, probed_sampler
+from looptrain.rollouts.sampler import GRAPHS, Sampler
+from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, require_checkpoint
+from looptrain.runs.checkpoints.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
+from looptrain.runs.checkpoints.save import CheckpointWriter
+from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.signature import (
     RATE_SEARCH,
     REWARDS,
     SCORE_CODE,
@@ -32,41 +52,21 @@ from looptrain.checkpoint.signature import (
     run_signature,
     with_chosen_rate,
 )
-from looptrain.checkpoint.state import TrainingState
-from looptrain.config.load import as_toml
-from looptrain.config.schema import Config
-from looptrain.data.prepare import PreparedData
-from looptrain.errors import InputError
-from looptrain.evaluation.answers import questions
-from looptrain.evaluation.evaluate import Evaluator
-from looptrain.evaluation.forgetting import texts_of_file
-from looptrain.evaluation.held_out_loss import in_chunks
-from looptrain.evaluation.rewards import Rewards
-from looptrain.evaluation.scorer import Scorer, holds_classes
-from looptrain.inference.probe import SAMPLER, probed_sampler
-from looptrain.inference.sampler import GRAPHS, Sampler
-from looptrain.methods import METHODS
-from looptrain.methods.context import Context, Rows
-from looptrain.model.assemble import Begun, assemble
-from looptrain.model.base import Base
-from looptrain.model.earlier_stage import refuse_unfit_start, signature_of_start
-from looptrain.model.policy import Policy
-from looptrain.model.token_rows import TOKEN_ROWS, trained_rows
-from looptrain.reporting.preflight import preflight, print_short
-from looptrain.reporting.reporter import Reporter, StepRecorder
-from looptrain.runtime.cpu_allocator import tune_cpu
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.runtime.stopping import StopRequests
+from looptrain.runtime.torch_settings import tune_cpu
 from looptrain.storage.files import atomic_file, write_json, write_text
-from looptrain.storage.python_rows import PYTHON_ROWS
+from looptrain.storage.tables import PYTHON_ROWS
 from looptrain.terminal import say, warn
 from looptrain.training.ddp import wrap_in_ddp
 from looptrain.training.eval_data import record_trained_rows
 from looptrain.training.optimizers import build_optimizers
 from looptrain.training.rate_search import TakeStep, choose_rate
+from looptrain.training.resolve import refuse_unfit_start, signature_of_start
 from looptrain.training.run import Run
+from looptrain.training.tuning.estimates import estimate_memory
+from looptrain.training.tuning.setup import Setup, set_up
 
 _PROMPTS_FOR_EXPORT_CHECKS = 8
 Choices = dict[str, dict[str, Any]]  # each automatic choice's value and reason

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.step import Step
-from looptrain.methods.method import GroupMetrics, Loss, Method
-from looptrain.methods.metrics import logged_means, mean, metrics_by_group
+from looptrain.batching.plan import Step
+from looptrain.methods.method import GroupMetrics, Loss, Method, logged_means, mean, metrics_by_group
 from looptrain.runtime.memory import memory_in_use
 from looptrain.runtime.processes import Processes
 

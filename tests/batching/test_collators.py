@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from looptrain.batching.collators import collate
 from looptrain.batching.layout import Layout
-from looptrain.batching.step import examples_of, ungrouped
+from looptrain.batching.plan import examples_of, ungrouped
 from looptrain.batching.tree import count_nodes, input_tokens
 from tests.kernels.test_attention import (
     ROWS,

@@ -5,7 +5,7 @@ import pytest
 
 from looptrain.batching.collators import batches_for_rank
 from looptrain.batching.layout import Layout
-from looptrain.batching.step import ungrouped
+from looptrain.batching.plan import ungrouped
 from looptrain.data.example import Example
 
 

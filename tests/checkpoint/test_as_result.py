@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import looptrain
-from looptrain.checkpoint.as_result import open_result
 from looptrain.cli import main
+from looptrain.runs.checkpoints.as_result import open_result
 from tests import faults
 from tests.runs import LORA, ROOT, curve, final_weights, same_weights
 

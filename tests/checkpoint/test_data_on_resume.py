@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 import looptrain
-from looptrain.checkpoint import signature
 from looptrain.cli import main
 from looptrain.data.read import sources
 from looptrain.data.read.arrow_rows import arrow_rows
 from looptrain.data.read.row import FileRows
+from looptrain.runs import signature
 from tests import faults
 from tests.runs import LORA, curve, summary, write_config
 from tests.tiny import sums, write_jsonl

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import looptrain
-from looptrain.checkpoint.shards import read_shards, write_shard
 from looptrain.cli import main
 from looptrain.compat import lack
 from looptrain.config.schema import LoraConfig, ModelConfig
@@ -17,7 +16,8 @@ from looptrain.model import assemble
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
-from looptrain.runtime.summary import FORMAT_VERSION
+from looptrain.runs.checkpoints.shards import read_shards, write_shard
+from looptrain.runs.summary import FORMAT_VERSION
 from tests import faults
 from tests.reference import branching_examples, summed_loss
 from tests.runs import LORA, ROOT, curve, final_weights

@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain import cli
-from looptrain.checkpoint import load, save
-from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
+from looptrain.runs.checkpoints import load, save
+from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.summary import FORMAT_VERSION
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.summary import FORMAT_VERSION
 from looptrain.storage import files
 from looptrain.storage.locks import locked_folder
 from tests import faults
@@ -183,7 +183,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
         faults.signalled(stop_in_step),
         pytest.raises(looptrain.LooptrainError, match="No space left.*Make room"),
     ):
-        patch.setattr("looptrain.checkpoint.safetensors_writer._pieces", fill)
+        patch.setattr("looptrain.runs.checkpoints.shards._pieces", fill)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1, "eval.every": 100}))
     assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)

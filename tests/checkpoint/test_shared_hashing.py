@@ -11,13 +11,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from looptrain.checkpoint.save import CheckpointWriter
-from looptrain.checkpoint.state import TrainingState
 from looptrain.config.schema import CheckpointConfig
+from looptrain.runs.checkpoints.save import CheckpointWriter
+from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.folder import RunFolder
 from looptrain.runtime.processes import Processes, destroy_process_group
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage import files
-from looptrain.training.claim import claimed
+from looptrain.training.lifecycle import claimed
 from tests.runs import ROOT, free_port, settings
 
 SHARD = "checkpoints/step-2/shard-1.safetensors"

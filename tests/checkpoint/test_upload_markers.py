@@ -5,10 +5,10 @@ import os
 import pytest
 
 import looptrain
-from looptrain.checkpoint import final
-from looptrain.checkpoint.load import newest_intact
+from looptrain.runs import final
+from looptrain.runs.checkpoints.load import newest_intact
+from looptrain.runs.folder import RunFolder
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.run_folder import RunFolder
 from looptrain.storage import files
 from tests.runs import LORA
 

@@ -10,9 +10,9 @@ import pytest
 from looptrain.cli import main
 from looptrain.commands import chat
 from looptrain.inference.prompter import Prompter
-from looptrain.inference.result import read_format
-from looptrain.inference.sampler import Sampler
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import read_format
 from looptrain.storage.files import read_json
 from tests.data.bench import chat as chat_row
 from tests.export.runs import finished_run

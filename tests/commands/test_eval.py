@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain.cli import main
 from looptrain.inference import predictor
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests.reference import summed_loss
 from tests.runs import LORA, curve, planned, settings, summary
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl

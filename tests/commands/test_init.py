@@ -2,12 +2,12 @@ import shlex
 
 import pytest
 
-from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.cli import main
 from looptrain.commands import init, init_settings
 from looptrain.config.load import load_config
 from looptrain.data import source_records
 from looptrain.data.prepare import prepare_data
+from looptrain.training.tuning.estimates import estimate_memory
 from tests.data.bench import chat, exchanges
 from tests.tiny import sums, write_jsonl
 
@@ -50,7 +50,7 @@ def test_short_memory_quantizes_then_refuses_with_a_remedy(tmp_path, tiny_model,
     command = ["init", str(write_jsonl(tmp_path / "long.jsonl", rows)), "--model", str(tiny_model())]
     needed = []
     monkeypatch.setattr(
-        "looptrain.autotune.memory_estimate.free_bytes", lambda _: 0
+        "looptrain.training.tuning.estimates.free_bytes", lambda _: 0
     )  # so it estimates the leanest
 
     def fitted(out, available, *flags):

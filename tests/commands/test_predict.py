@@ -9,8 +9,8 @@ from pyarrow import parquet
 
 import looptrain
 from looptrain.cli import main
-from looptrain.inference import sampler
 from looptrain.inference.predictor import Prediction, Predictor
+from looptrain.rollouts import sampler
 from looptrain.storage.tables import table_writer
 from tests.runs import LORA, ROOT, launcher, settings
 from tests.tiny import make_tokenizer, write_jsonl

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
-from looptrain.checkpoint.signature import refuse_changes
-from looptrain.config import on_resume
 from looptrain.config.load import build_config, dotted, sections
 from looptrain.config.schema import Free, TrainConfig
 from looptrain.errors import InputError
+from looptrain.runs import signature as on_resume
+from looptrain.runs.signature import refuse_changes
 
 KEYS = [f"{name}.{key}" for name, section in sections().items() for key in section.model_fields]
 # Written out, apart from the schema. A key that is in neither list fails the test below.

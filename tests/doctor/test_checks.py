@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.batching import collators
-from looptrain.checkpoint.load import Checkpoint
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.doctor import examine, machine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
@@ -19,7 +17,9 @@ from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
 from looptrain.kernels.attention import block_kernels, blocks
 from looptrain.kernels.attention import tree_attention as attention
+from looptrain.runs.checkpoints.load import Checkpoint
 from looptrain.runtime.device import Hardware
+from looptrain.training.tuning.memory_budget import MemoryBudget
 
 needs_peft = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
 

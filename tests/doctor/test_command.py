@@ -39,7 +39,7 @@ import os, sys
 from accelerate import Accelerator
 from looptrain import cli
 from looptrain.doctor import examine
-from looptrain.checkpoint.load import Checkpoint
+from looptrain.runs.checkpoints.load import Checkpoint
 listed, reduce, load = examine._of_the_machine, Accelerator.reduce, Checkpoint.load
 examine._of_the_machine = lambda *given: listed(*given)[-2:]
 if os.environ["RANK"] == "1":

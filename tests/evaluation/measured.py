@@ -4,8 +4,8 @@ from looptrain.evaluation.compare import compare
 from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement, RowLoss
 from looptrain.evaluation.scorer import Scorer
-from looptrain.evaluation.scores import Answer
 from looptrain.evaluation.verdict import with_verdict
+from looptrain.scoring.scores import Answer
 
 
 def measured(losses, texts=(), references=(), stopped=True):

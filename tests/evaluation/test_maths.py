@@ -8,8 +8,8 @@ from itertools import combinations
 
 import pytest
 
-from looptrain.evaluation import maths
-from looptrain.evaluation.scores import JUDGES, Answer
+from looptrain.scoring import maths
+from looptrain.scoring.scores import JUDGES, Answer
 
 # Each line spells one value, and no two lines have the same.
 SPELLINGS = [

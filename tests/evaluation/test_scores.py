@@ -10,8 +10,8 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from looptrain.evaluation.classes import are_classes, describe_classes, macro_f1
-from looptrain.evaluation.scores import JUDGES, Answer
-from looptrain.evaluation.tool_calls import tool_calls
+from looptrain.scoring.scores import JUDGES, Answer
+from looptrain.scoring.tool_calls import tool_calls
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "x"}}\n</tool_call>'
 OTHER = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'

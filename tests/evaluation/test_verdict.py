@@ -7,7 +7,7 @@ import pytest
 
 from looptrain.evaluation import intervals
 from looptrain.evaluation.classes import macro_f1
-from looptrain.evaluation.scores import Answer
+from looptrain.scoring.scores import Answer
 from tests.evaluation.measured import judged, measured, of_method, verdict
 
 ROWS = 80

@@ -21,7 +21,7 @@ from looptrain.data.render.template import Template
 from looptrain.export.programs import free_port, is_up
 from looptrain.model.base import find_base
 from looptrain.model.load import grow_vocabulary, load_model
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests import tiny
 
 QUESTIONS = ["What is 1234 plus 56?", "It's  naïve,\nisn't it?", "Name the colour of the sea."]

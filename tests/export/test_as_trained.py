@@ -19,11 +19,11 @@ from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.check import TOP_TOKENS, Checks, divergence
 from looptrain.export.formats import export_run
-from looptrain.inference.predictions import CheckCase, read_predictions, write_predictions
-from looptrain.inference.result import load_result
-from looptrain.model import identity
 from looptrain.model.base import find_base
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs import base_identity as identity
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.predictions import CheckCase, read_predictions, write_predictions
+from looptrain.runs.result import load_result
 from tests.export.runs import checks_of, logits
 from tests.runs import LORA, ROOT, settings, summary
 from tests.tiny import save_model

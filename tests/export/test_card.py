@@ -2,8 +2,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from looptrain.config.load import build_config
-from looptrain.export.card import write_card
-from looptrain.runtime.summary import Summary
+from looptrain.runs.card import write_card
+from looptrain.runs.summary import Summary
 
 SUMMARY = {
     "status": "finished",

@@ -11,7 +11,7 @@ from looptrain.data.prepare import prepare_data
 from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.programs import request
 from looptrain.inference.prompter import conversation
-from looptrain.inference.sampler import Sampler
+from looptrain.rollouts.sampler import Sampler
 from tests.export.runs import checks_of, needs, needs_gguf
 from tests.export.test_ollama import ask
 from tests.runs import LORA, settings, summary

@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests.export.runs import logits
 from tests.mock_hub import TOKEN, serving
 from tests.runs import LORA, settings

@@ -17,7 +17,7 @@ from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.ollama import install as ollama_export
 from looptrain.export.ollama import modelfile
 from looptrain.export.programs import request
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests import tiny
 from tests.data.bench import say, trl_template
 from tests.export.runs import byte_level_tokenizer, checks_of, finished_run, needs, needs_gguf

@@ -3,8 +3,8 @@
 import pytest
 
 import looptrain
-from looptrain.autotune.memory_budget import MemoryBudget
 from looptrain.kernels.attention.varlen import VARLEN_KERNELS, VarlenPlan
+from looptrain.training.tuning.memory_budget import MemoryBudget
 from tests.runs import LORA, curve
 from tests.tiny import write_jsonl
 

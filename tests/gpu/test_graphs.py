@@ -8,16 +8,16 @@ import torch
 import looptrain
 from looptrain.config.schema import LoraConfig, TrainConfig
 from looptrain.doctor import tiny
-from looptrain.inference import cache_budget
-from looptrain.inference.cache_budget import CacheBudget
-from looptrain.inference.probe import probed_sampler
-from looptrain.inference.result import inference_sampler
-from looptrain.inference.sampler import GRAPHS
-from looptrain.inference.sampling import GREEDY, Sampling, gumbel_noise
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.graphs import Graphs
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
+from looptrain.rollouts import cache_budget
+from looptrain.rollouts.cache_budget import CacheBudget
+from looptrain.rollouts.probe import probed_sampler
+from looptrain.rollouts.sampler import GRAPHS
+from looptrain.rollouts.sampling import GREEDY, Sampling, gumbel_noise
+from looptrain.runs.result import inference_sampler
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
 from tests.reference import wake_adapter

@@ -13,10 +13,10 @@ import looptrain
 from looptrain import cli
 from looptrain.doctor.own_run import OwnRun
 from looptrain.errors import NotFiniteError
-from looptrain.inference import result as loading
-from looptrain.inference.predictions import predict_cases
-from looptrain.inference.sampler import Sampler
 from looptrain.model import assemble
+from looptrain.rollouts.sampler import Sampler
+from looptrain.runs import result as loading
+from looptrain.runs.predictions import predict_cases
 from looptrain.runtime import device as devices
 from tests.runs import LORA, curve
 from tests.tiny import make_model, make_tokenizer, write_jsonl

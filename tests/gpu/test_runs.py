@@ -12,11 +12,11 @@ from transformers import BitsAndBytesConfig
 
 import looptrain
 from looptrain import loop
-from looptrain.autotune import timing as tuning
 from looptrain.config.schema import LoraConfig
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.kernels.recurrence.fla import has_fla
 from looptrain.model.lora import add_adapter
+from looptrain.training.tuning import timing as tuning
 from tests import faults
 from tests.gpu.card import DTYPES, stock_on_card
 from tests.launch.jobs import wait_until

@@ -10,14 +10,14 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from looptrain.config.schema import LoraConfig, TrainConfig
 from looptrain.doctor import tiny
 from looptrain.errors import InputError, NotFiniteError
-from looptrain.inference import decode
-from looptrain.inference.cache_budget import MAX_ROWS, estimated_row_size
-from looptrain.inference.probe import probed_sampler
-from looptrain.inference.result import inference_sampler
-from looptrain.inference.sampling import Request, Sampling, gumbel_noise, noise_key
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
+from looptrain.rollouts import decode
+from looptrain.rollouts.cache_budget import MAX_ROWS, estimated_row_size
+from looptrain.rollouts.probe import probed_sampler
+from looptrain.rollouts.sampling import Request, Sampling, gumbel_noise, noise_key
+from looptrain.runs.result import inference_sampler
 from looptrain.runtime.processes import distributed_job
 from tests.tiny import ARCHITECTURES, VOCABULARY, make_model
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from looptrain.reporting.history import read_lines
+from looptrain.runs.history import read_lines
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests.launch.jobs import (
     LAUNCH,
     free_port,

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests.launch.jobs import (
     LAUNCH,
     free_port,

@@ -4,7 +4,7 @@ import subprocess
 import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from tests.launch.jobs import LAUNCH
 from tests.tiny import sums, write_jsonl
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from looptrain.batching.step import by_rows
+from looptrain.batching.plan import by_rows
 from tests.reference import example, log_probs
 
 

@@ -14,11 +14,11 @@ import pytest
 import torch
 
 import looptrain
-from looptrain.batching.step import Step
+from looptrain.batching.plan import Step
 from looptrain.cli import main
 from looptrain.commands.init_settings import settings_for_rewards
 from looptrain.data import prepare
-from looptrain.evaluation.rewards import Rewards, row_of
+from looptrain.methods.rewards import Rewards, row_of
 from tests import faults
 from tests.methods.test_rows import CALL, bot, user
 from tests.runs import curve, write_config

@@ -7,7 +7,7 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from looptrain.data.prepare import prepare_data
-from looptrain.evaluation.rewards import _built_in, row_of
+from looptrain.methods.rewards import _built_in, row_of
 from tests.data.bench import trl_template
 from tests.runs import write_config
 from tests.tiny import write_jsonl

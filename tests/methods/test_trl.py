@@ -5,7 +5,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
-from looptrain.batching.step import by_rows
+from looptrain.batching.plan import by_rows
 from tests.methods.cases import EPSILON, RATE, rows_for, sampled
 from tests.reference import mean_loss
 from tests.runs import ROOT, curve, planned

@@ -7,9 +7,9 @@ import pytest
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import looptrain
-from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.cli import main
 from looptrain.model.base import find_base
+from looptrain.training.tuning.estimates import estimate_memory
 from tests import faults
 from tests.methods.cases import rows_for, sampled
 from tests.reference import mean_loss

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationCon
 import looptrain
 from looptrain import cli
 from looptrain.config.schema import ModelConfig
-from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY, Request
 from looptrain.model.base import find_base
 from looptrain.model.load import usable_attention
+from looptrain.rollouts.generate import generate
+from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runtime.device import Choice, choose, detect
 from tests.runs import LORA, curve
 from tests.tiny import make_model, make_tokenizer, sums, write_jsonl

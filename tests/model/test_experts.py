@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import looptrain
 from looptrain import cli
-from looptrain.autotune.memory_estimate import estimate_memory
 from looptrain.batching.collators import collate
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.config.schema import LoraConfig, ModelConfig
@@ -22,6 +21,7 @@ from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.model.quantization import keep_trainable_layout
+from looptrain.training.tuning.estimates import estimate_memory
 from tests.model.test_fast_paths import CPU, assert_equals_stock, build
 from tests.reference import branching_examples, mean_loss
 from tests.runs import LORA, curve, final_weights, launch_jobs, planned

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 import looptrain
 from looptrain import cli
 from looptrain.config.schema import ModelConfig
-from looptrain.inference.result import load_result
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.policy import Policy
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.result import load_result
 from tests.reference import mean_loss, wake_adapter
 from tests.runs import LORA, curve, final_weights, planned
 from tests.tiny import MULTIMODAL, sums, write_jsonl

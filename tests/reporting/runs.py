@@ -4,7 +4,7 @@ import math
 
 from looptrain.config.load import as_toml, build_config
 from looptrain.reporting.reporter import Reporter
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
 from looptrain.storage.files import write_json, write_text
 
 PREFLIGHT = {

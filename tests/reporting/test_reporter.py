@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from looptrain.reporting.console import Progress
-from looptrain.reporting.history import read_lines
+from looptrain.runs.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 
 

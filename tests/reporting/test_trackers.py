@@ -16,7 +16,7 @@ from accelerate import PartialState
 from accelerate.tracking import WandBTracker
 
 import looptrain
-from looptrain.reporting.history import read_lines
+from looptrain.runs.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 from tests.runs import LORA
 from tests.tiny import write_jsonl

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import looptrain
-from looptrain.runtime.gpu_driver import gpu_fault
+from looptrain.runtime.device import gpu_fault
 
 AUTO = {"train.device": "auto", "train.max_steps": 1}
 

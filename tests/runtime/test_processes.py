@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
-from looptrain.checkpoint.as_result import open_result
+from looptrain.runs.checkpoints.as_result import open_result
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import (
@@ -228,7 +228,7 @@ def test_fsdp_in_bf16_keeps_a_tied_head_tied(runs):
 
 def test_ddp_and_fsdp_generate_the_same_answers(runs):
     def answers(processes):
-        lines = looptrain.reporting.history.read_lines(runs.root / f"fsdp on {processes}" / "samples.jsonl")
+        lines = looptrain.runs.history.read_lines(runs.root / f"fsdp on {processes}" / "samples.jsonl")
         return [line["samples"] for line in lines]
 
     assert answers(2) == answers(3) and len(answers(2)[0]) == 3

@@ -8,15 +8,15 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 import looptrain
-from looptrain.inference import result
-from looptrain.inference.generate import generate
-from looptrain.inference.sampling import GREEDY, Request
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.tree_scope import TreeScope
+from looptrain.rollouts.generate import generate
+from looptrain.rollouts.sampling import GREEDY, Request
+from looptrain.runs import result
+from looptrain.runs.folder import RunFolder
 from looptrain.runtime import processes
 from looptrain.runtime import torch_settings as backends
 from looptrain.runtime.device import Hardware
-from looptrain.runtime.run_folder import RunFolder
 from tests import faults
 from tests.runs import LORA
 from tests.tiny import make_model

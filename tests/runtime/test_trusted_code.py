@@ -10,8 +10,8 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.trusted_code import require_trusted, trust
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.trusted_code import require_trusted, trust
 from tests.runs import LORA, settings, write_config
 from tests.tiny import save_model, sums, write_jsonl
 

@@ -21,6 +21,7 @@ class Record:
     changes: Set[str] = frozenset()  # how the row was altered, in phrases that the report counts
     split_group: str | None = None  # records with the same value are all trained on, or all held out
     side: Side | None = None
+    weight: float = 1.0  # multiplies the loss of each of its targets
     row_json: str = ""
 
 

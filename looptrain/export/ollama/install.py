@@ -15,8 +15,8 @@ from looptrain.export.ollama.modelfile import SIGNATURE, TextPrompter
 from looptrain.export.ollama.prompts import check_prompts
 from looptrain.export.programs import is_up, request, run_program
 from looptrain.model.gguf import ollama_store
-from looptrain.runtime.run_folder import RunFolder
-from looptrain.runtime.run_outputs import owner_of
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.outputs import owner_of
 from looptrain.storage.files import sha256
 from looptrain.storage.outputs import is_recorded, record_output, why_not_own
 

@@ -11,7 +11,7 @@ from looptrain.export.ollama.go_template.notation import QUESTION, JsonCall, Not
 from looptrain.export.ollama.go_template.syntax import literal
 from looptrain.export.ollama.go_template.write import chat_template, last_message_template
 from looptrain.inference.prompter import Prompter, conversation
-from looptrain.inference.result import TrainedFormat
+from looptrain.runs.result import TrainedFormat
 
 SIGNATURE = "{{- /* written by looptrain */ -}}"  # marks a model in Ollama that a later export may replace
 _THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]  # those that Ollama looks for in Jinja

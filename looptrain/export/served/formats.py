@@ -26,9 +26,9 @@ from looptrain.export.served.routes import (
     write_checked,
 )
 from looptrain.export.served.trial import try_route
-from looptrain.inference.result import TrainedFormat
 from looptrain.model.base import Base
 from looptrain.model.gguf.base import require_gguf_libraries
+from looptrain.runs.result import TrainedFormat
 from looptrain.storage.files import write_text
 from looptrain.terminal import say, warn
 

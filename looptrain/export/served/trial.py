@@ -16,9 +16,9 @@ from looptrain.export.check import KL_LIMITS, Checks
 from looptrain.export.gguf.converter import add_sentencepiece_file, find_converter
 from looptrain.export.served.miniature import miniature
 from looptrain.export.served.routes import CONVERTER, Job, Route, write_checked
-from looptrain.inference.predictions import predict_cases
 from looptrain.model.base import Base
 from looptrain.model.experts import fused_experts
+from looptrain.runs.predictions import predict_cases
 from looptrain.storage.files import cache_folder
 from looptrain.terminal import say, warn
 

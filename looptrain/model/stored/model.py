@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 
 from looptrain.config.schema import ModelConfig
+from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.errors import InputError
 from looptrain.model.architecture import remove_towers
 from looptrain.model.base import Base, fetch_weights, find_base
@@ -20,7 +21,6 @@ from looptrain.model.stored.empty import empty_model
 from looptrain.model.stored.files import WeightFiles, local_folder
 from looptrain.model.stored.lazy import LazyTensor
 from looptrain.model.stored.rounding import Rounding, is_quantized
-from looptrain.runtime.run_folder import PROMPTING_FILE
 
 
 def streamed_model(

@@ -4,8 +4,8 @@ import os
 import re
 from typing import Any
 
-from looptrain.reporting.history import Line
 from looptrain.reporting.trackers.tracker import TrackedRun, sample_table
+from looptrain.runs.history import Line
 
 
 class Mlflow:

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from looptrain.reporting.history import Line, with_initial_answers
 from looptrain.reporting.trackers.tracker import SAMPLE_COLUMNS, TrackedRun
+from looptrain.runs.history import Line, with_initial_answers
 from looptrain.terminal import printable
 
 

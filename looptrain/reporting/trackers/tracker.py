@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from looptrain.config.schema import LogConfig
-from looptrain.reporting.history import Line, with_initial_answers
-from looptrain.runtime.run_folder import RunFolder
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import Line, with_initial_answers
 
 FINISH_SECONDS = 120  # how long the end of a run waits for a tracker
 SAMPLE_COLUMNS = ["step", "prompt", "reference", "before", "answer"]

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from looptrain.reporting.history import Line, read_lines
 from looptrain.reporting.text import excerpt
 from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun, sample_table
-from looptrain.runtime.summary import Summary
+from looptrain.runs.history import Line, read_lines
+from looptrain.runs.summary import Summary
 from looptrain.storage.files import entries_of
 from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import quoted, say, warn

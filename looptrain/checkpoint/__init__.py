@@ -1,4 +1,0 @@
-"""Saving and resuming, the best checkpoint, and `final/`.
-
-Takes the weights, the optimizers and the run's progress. Gives folders that are complete or absent.
-"""

@@ -1,0 +1,255 @@
+"""Rewards for sampled answers: the built-in scores, and the user's functions with TRL's signature."""
+
+import inspect
+import json
+import math
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from looptrain.batching.plan import Step
+from looptrain.config.schema import MethodConfig, score_name
+from looptrain.data.example import Example
+from looptrain.data.prepare import PreparedData
+from looptrain.data.read.cells import excerpt
+from looptrain.errors import InputError
+from looptrain.methods.context import Rewarded
+from looptrain.scoring.scores import JUDGES, Answer, value_in
+from looptrain.terminal import with_progress
+from looptrain.user_code import UserFunction, load_function, shown_name
+
+_WITHOUT_REFERENCE = ("stops", "valid_json")
+_LARGEST = 1e12  # of a reward and of a weight; the variance of far larger ones overflows
+
+
+class Rewards:
+    def __init__(self, settings: MethodConfig, data: PreparedData, total_steps: int = 0) -> None:
+        self._data, self._total_steps, listed = data, total_steps, settings.rewards or []
+        self._weights = dict(
+            zip(map(score_name, listed), settings.reward_weights or [1.0] * len(listed), strict=True)
+        )
+        if not all(map(_is_in_range, self._weights.values())):
+            raise InputError(f"method.reward_weights: write numbers from -{_LARGEST:g} to {_LARGEST:g}.")
+        modules: dict[str, ModuleType] = {}  # rewards from one file share its state, such as a loaded judge
+        self._functions = {
+            score_name(each): load_function(each, "method.rewards", modules) for each in listed if ":" in each
+        }
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """What each reward is, so that a resume can report a change."""
+        code = {name: function.digest for name, function in self._functions.items()}
+        return {name: f"{weight} {code.get(name, 'built in')}" for name, weight in self._weights.items()}
+
+    def refuse_unusable(self) -> None:
+        """Refuse a row whose reference a built-in reward cannot judge, and tools that no reward looks at."""
+        for name, weight in self._weights.items():
+            if weight and name not in (*self._functions, *_WITHOUT_REFERENCE):
+                self._refuse_unjudgeable(name)
+        with_tools = [each.config.path for each in self._data.loaded if each.store.summary.counts.tools]
+        if with_tools and self._weights and "tool_call" not in self._weights:
+            raise InputError(
+                f"{with_tools[0]}: its rows have tools, and grpo runs none, so an answer ends at its first "
+                'call. To reward the calls themselves, add "tool_call" to method.rewards, with a weight of 0 '
+                'if a function of yours judges them. To hide the tools, add tools = "" to data.columns.'
+            )
+
+    def _refuse_unjudgeable(self, name: str) -> None:
+        judged, unjudged = 0, []
+        for source, store, positions in (*self._data.train.parts, *self._data.eval.parts):
+            config = next(each.config for each in self._data.loaded if each.store is store)
+            for position in with_progress(positions, "Reading references", lambda: None):
+                example = store.read(position, source)[-1]
+                reference = row_of(example).get("answer")
+                if _built_in(name, "", reference, True) is not None:
+                    judged += 1
+                elif config.bad_rows != "skip":
+                    unjudged.append((f"{config.path}, row {example.row}", reference))
+        if not judged:
+            first = self._data.train.examples(0)[-1]
+            row = row_of(first)
+            columns = ", ".join(excerpt(column, 30) for column in list(row.get("columns", ()))[:30])
+            raise InputError(
+                f"method.rewards: {name} needs an answer of its kind to compare with, and found none "
+                f"({self._place(first)} has {_shown(row.get('answer'))}). Choose another reward, or name the "
+                f'answers\' column with data.columns = {{ completion = "NAME" }}, from: {columns}.'
+            )
+        if unjudged:
+            place, reference = unjudged[0]
+            raise InputError(
+                f"{place} has {_shown(reference)}, so {name} cannot judge an answer to it. Such rows: "
+                f"{len(unjudged):,}. Correct them, or to leave them without this reward, set "
+                'data.bad_rows = "skip".'
+            )
+
+    def __call__(self, samples: Sequence[Example], step: Step) -> Rewarded:
+        rows = list(map(row_of, samples))
+        metrics: dict[str, float] = {}
+        parts: dict[str, list[float | None]] = {}
+        for name in self._weights:
+            if function := self._functions.get(name):
+                # The answers follow from train.seed, so a resumed run gets the same numbers.
+                with _seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
+                    parts[name] = self._of_the_user(function, samples, self._of_the_trainer(step, metrics))
+                continue
+            parts[name] = [
+                _built_in(
+                    name, self._whole_answer(name, each, row), row.get("answer"), each.extras["stopped"]
+                )
+                for each, row in zip(samples, rows, strict=True)
+            ]
+        totals = [self._total(values) for values in zip(*parts.values(), strict=True)]
+        return Rewarded(totals, parts, [row.get("answer") for row in rows], metrics)
+
+    def _total(self, values: Sequence[float | None]) -> float | None:
+        pairs = zip(self._weights.values(), values, strict=True)
+        weighted = [weight * value for weight, value in pairs if value is not None]
+        return math.fsum(weighted) if weighted else None
+
+    def _sampled_text(self, sample: Example) -> str:
+        """Without its stop token. Other special tokens stay, since <think> may be one."""
+        answer = sample.input_ids[sample.prompt_length : len(sample) - sample.extras["stopped"]]
+        return str(self._data.tokenizer.decode(answer.tolist()))
+
+    def _whole_answer(self, name: str, sample: Example, row: dict[str, Any]) -> str:
+        """With the start of it that is in the prompt: an open <think>, or the first characters of JSON."""
+        start, prefill, text = sample.prompt_length, row.get("prefill", ""), self._sampled_text(sample)
+        prompt_end = self._data.tokenizer.decode(sample.input_ids[max(start - 10, 0) : start].tolist())
+        if prompt_end.rstrip().endswith("<think>") or _is_thinking(prefill):
+            return f"<think>{text}"
+        return prefill + text if name in ("valid_json", "tool_call") else text
+
+    def _of_the_trainer(self, step: Step, metrics: dict[str, float]) -> dict[str, Any]:
+        from transformers import TrainerState
+
+        done = max(step.number - 1, 0)
+        return {
+            "trainer_state": TrainerState(global_step=done, max_steps=self._total_steps, epoch=step.epoch),
+            "log_metric": lambda key, value: metrics.update({str(key): float(value)}),
+            "log_extra": lambda *_, **__: None,
+        }
+
+    def _arguments(self, samples: Sequence[Example]) -> dict[str, list[Any]]:
+        """New lists, which a function may edit. An answer has the form of its prompt: text, or messages."""
+        rows = list(map(row_of, samples))
+        prompts = [
+            row.get("prompt") or self._data.tokenizer.decode(each.input_ids[: each.prompt_length].tolist())
+            for row, each in zip(rows, samples, strict=True)
+        ]
+        completions = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, map(self._sampled_text, samples), strict=True)
+        ]
+        ids = [each.input_ids[each.is_target].tolist() for each in samples]
+        names = dict.fromkeys(name for row in rows for name in row.get("columns", ()))
+        columns = {name: [row.get("columns", {}).get(name) for row in rows] for name in names}
+        return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
+
+    def _of_the_user(
+        self, function: UserFunction, samples: Sequence[Example], extras: dict[str, Any]
+    ) -> list[float | None]:
+        def refusal(problem: str, at: Sequence[Example]) -> InputError:
+            places = list(dict.fromkeys(map(self._place, at)))
+            return InputError(
+                f"method.rewards: on {'; '.join(places[:3])}{' and others' if len(places) > 3 else ''}, "
+                f"{shown_name(function.name)} {problem}. Correct it, and run the same command again."
+            )
+
+        def fails_alone(sample: Example) -> bool:
+            try:
+                _call(function, self._arguments([sample]) | extras)
+            except (Exception, SystemExit):
+                return True
+            return False
+
+        try:
+            values = _call(function, self._arguments(samples) | extras)
+        except InputError:
+            raise
+        except (Exception, SystemExit) as error:
+            failing = next(filter(fails_alone, samples), None)
+            raise refusal(f"raised {function.explain(error)}", [failing] if failing else samples) from None
+        if not isinstance(values, list) or len(values) != len(samples):
+            found = f"{len(values)} values" if isinstance(values, list) else f"{values!r:.60}"
+            raise refusal(
+                f"returned {found}, and not a list with one for each of {len(samples)} answers", samples
+            )
+        for sample, value in zip(samples, values, strict=True):
+            if value is not None and not _is_in_range(value):
+                wanted = f"None or a number from -{_LARGEST:g} to {_LARGEST:g}"
+                raise refusal(f"returned {value!r:.60}, and not {wanted}", [sample])
+        return [None if value is None else float(value) for value in values]
+
+    def _place(self, example: Example) -> str:
+        return f"{self._data.sources[example.source]}, row {example.row}"
+
+
+def row_of(example: Example) -> dict[str, Any]:
+    """Its `prompt`, `prefill`, `answer` and `columns`, as far as the row has them."""
+    return dict(json.loads(example.row_json or "{}"))
+
+
+def reference_of(example: Example, rewards: Sequence[str]) -> dict[str, str | None]:
+    """A row's reference, and with `final_number` the value that is read in it."""
+    reference = row_of(example).get("answer")
+    if "final_number" not in rewards:
+        return {"reference": reference}
+    value = value_in(reference or "")
+    return {"reference": reference, "final_number": str(value) if value else None}
+
+
+def _built_in(name: str, text: str, reference: str | None, stopped: bool) -> float | None:
+    if name in _WITHOUT_REFERENCE:
+        reference = "{}"
+    elif reference is None:
+        return None
+    if not stopped or (name != "stops" and _is_thinking(text)):
+        text = ""  # neither a cut answer nor unfinished reasoning is an answer
+    value = JUDGES[name](Answer(text, reference, stopped))
+    if value is None and name == "tool_call":  # no call is wanted and none is made, which must beat a call
+        return float(bool(text.strip()))
+    return None if value is None else float(stopped and value)
+
+
+def _is_thinking(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
+def _shown(reference: str | None) -> str:
+    return f"the reference {excerpt(reference)}" if reference else "no reference"
+
+
+def _call(function: UserFunction, arguments: dict[str, Any]) -> Any:
+    """It gets only the keywords that it takes."""
+    parameters = inspect.signature(function.function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    values = function(**{name: value for name, value in arguments.items() if takes_any or name in parameters})
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else values
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, and afterwards give Python's and NumPy's back as they were."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)  # the loop seeds this again before each use
+    try:
+        yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+def _is_in_range(value: Any) -> bool:
+    try:
+        return not isinstance(value, str | bytes) and abs(float(value)) <= _LARGEST
+    except (TypeError, ValueError, OverflowError):
+        return False

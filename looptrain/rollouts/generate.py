@@ -1,0 +1,101 @@
+"""The model's own `generate`: the reference for the sampler's probe, and its fallback."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+
+from looptrain.errors import InputError, cause_of
+from looptrain.rollouts.sampling import Answer, Choose, Request
+from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.torch_settings import without_cudnn_attention
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    requests: Sequence[Request],
+    stop_ids: list[int],
+    choose: Choose,
+    on_token: Callable[[int], None] | None = None,
+) -> list[Answer]:
+    """Answer a batch of requests. `generate` has one limit for all, so each size of room gets a call."""
+    answers: dict[int, Answer] = {}
+    for room in sorted({each.room for each in requests}):
+        rows = [row for row, each in enumerate(requests) if each.room == room]
+        batch = [requests[row] for row in rows]
+        answers |= zip(rows, _generate(model, batch, stop_ids, choose, on_token), strict=True)
+    return [answers[row] for row in range(len(requests))]
+
+
+def _generate(
+    model: Any,
+    requests: list[Request],
+    stop_ids: list[int],
+    choose: Choose,
+    on_token: Callable[[int], None] | None,
+) -> list[Answer]:
+    prompts, rooms, keys = zip(*requests, strict=True)
+    width = max(map(len, prompts))
+    padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    noise_keys, last_positions = torch.tensor(
+        [keys, [len(each) - 1 for each in prompts]], device=model.device
+    )
+    log_probs: list[Tensor] = []
+
+    def leave_only_the_chosen(_: Tensor, logits: Tensor) -> Tensor:
+        chosen, of_chosen = choose(logits, noise_keys, last_positions + len(log_probs))
+        log_probs.append(of_chosen)
+        if on_token and not of_chosen[0].isnan():
+            on_token(int(chosen[0]))
+        return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
+
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with without_cudnn_attention(), _without_own_settings(inner), _explaining_failure(inner):
+        output = GenerationMixin.generate(  # a class's own version may drop the logits processor
+            inner,
+            input_ids=torch.tensor(padded, device=model.device),
+            attention_mask=torch.tensor(attention_mask, device=model.device),
+            max_new_tokens=rooms[0],
+            do_sample=False,
+            logits_processor=LogitsProcessorList([leave_only_the_chosen]),
+            eos_token_id=stop_ids or None,
+            pad_token_id=stop_ids[0] if stop_ids else 0,
+            use_cache=True,
+            synced_gpus=False,  # ranks make different numbers of calls, and the sampler keeps them in step
+        )
+    rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
+    return [_until_stop(*row, stop_ids) for row in rows]
+
+
+@contextmanager
+def _without_own_settings(model: Any) -> Iterator[None]:
+    """Set the model's generation config aside, whose penalties or beams would change the answers."""
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+@contextmanager
+def _explaining_failure(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, KeyError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"model.name: {model.config.model_type} cannot generate here, since its own `generate` fails "
+            f"({cause_of(error)}). To train it without answers, set eval.samples = 0 and no eval.scores."
+        ) from None
+
+
+def _until_stop(tokens: list[int], log_probs: list[float], stop_ids: list[int]) -> Answer:
+    end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+    return Answer(tokens[:end], log_probs[:end])

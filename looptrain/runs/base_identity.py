@@ -1,0 +1,180 @@
+"""Telling whether a base model is still the one that a run was trained on: its config and all its weights."""
+
+import hashlib
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, TypedDict
+
+from transformers import CONFIG_MAPPING
+
+from looptrain.errors import InputError
+from looptrain.model.base import Base, fetch_weights, find_base
+from looptrain.model.stored.files import local_folder, weight_paths
+from looptrain.runs.folder import RunFolder
+from looptrain.storage.files import cache_folder, read_json, sha256, write_text
+from looptrain.storage.locks import file_lock
+from looptrain.terminal import progress
+
+WEIGHTS = "the base model's weights"  # the key of their sampled digest in summary.json and in checkpoints
+IDENTITY = "base"  # the key of the identity in both. The first release stored none.
+UNIDENTIFIED = (
+    "whether the base's config and all of its weights are unchanged, since an earlier looptrain stored only "
+    "samples of the weights for this run"
+)
+_SAMPLED_BYTES = 2**16
+_CACHED_FROM_BYTES = 2**26
+_SETTLED_SECONDS = 2  # some file systems cannot tell two writes within that time apart
+_NOT_OF_THE_MODEL = ("transformers_version", "use_cache")  # keys of config.json
+_NAMED_CHANGES = 4
+
+
+class Identity(TypedDict):
+    config: str  # config.json as text, since it may hold Infinity, which the run's JSON files may not
+    files: dict[str, str]  # each weight file's SHA-256; empty if they are not downloaded
+    commit: str | None  # of a model on the Hub
+
+
+def identify(base: Base) -> Identity:
+    folder = local_folder(base)
+    config = json.dumps(_essentials(read_json(folder / "config.json")), sort_keys=True)
+    return Identity(config=config, files=_hashes(weight_paths(folder)), commit=base.commit)
+
+
+def identity_changes(old: Identity, new: Identity) -> list[str]:
+    """A phrase for each setting and each weight file that differs."""
+    found = _config_changes(json.loads(old["config"]), json.loads(new["config"]))
+    before, after = old["files"], new["files"]
+    if before and after and sorted(before.values()) != sorted(after.values()):
+        changed = [name for name, digest in after.items() if digest not in before.values()]
+        found += [f"{name} holds other weights" for name in changed] or ["a weight file is gone"]
+    more = len(found) - _NAMED_CHANGES
+    return [*found[:_NAMED_CHANGES], f"and {more} more"] if more > 0 else found
+
+
+def changes_since(signature: dict[str, Any], base: Base) -> list[str]:
+    """How the base differs from the one in a run's signature."""
+    if IDENTITY in signature and (found := identity_changes(signature[IDENTITY], identify(base))):
+        return found
+    # The samples also catch a file that was overwritten in the Hub's cache, whose name is taken as its hash.
+    sampled = signature.get("content", {}).get(WEIGHTS)
+    return ["its files hold other weights"] if sampled and weights_digest(base) not in (sampled, None) else []
+
+
+def refuse_changed_base(signature: dict[str, Any], base: Base, trained: Path, where: str) -> None:
+    """Refuse a base other than the one that `trained`, which has this signature, was trained on."""
+    fetch_weights(base)
+    if changes := changes_since(signature, base):
+        name, commit = signature["settings"]["model.name"], signature.get(IDENTITY, {}).get("commit")
+        remedy = f"Put the original {name} back, or name a copy of it as model.name"
+        if commit:
+            remedy = f'Set model.name = "{name}" and model.revision = "{commit}"'
+        raise InputError(
+            f"{base.location} no longer has the weights and config that {trained} was trained on: "
+            f"{'; '.join(changes)}. {remedy} in {where}."
+        )
+
+
+def trained_base(folder: RunFolder) -> Base:
+    """The base that a run was trained on, with its weights downloaded. Refuses one that has changed."""
+    try:
+        base = find_base(folder.read_config().model)
+    except InputError as error:
+        raise InputError(
+            f"{error} If the run's base has moved, correct [model] in {folder.config}."
+        ) from None
+    refuse_changed_base(folder.read_summary().learning, base, folder.path, str(folder.config))
+    return base
+
+
+def weights_digest(base: Base) -> str | None:
+    """A hash of 16 samples from each weight file, as the first release stored. None if there are no files."""
+    folder, digest = local_folder(base), hashlib.sha256()
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for part in range(16):
+                stream.seek(size * part // 16)
+                digest.update(stream.read(_SAMPLED_BYTES))
+    return digest.hexdigest() if files else None
+
+
+def _essentials(config: Any) -> Any:
+    """The config without what says where, and by which version, it was saved."""
+    if not isinstance(config, dict) or "__float__" in config:
+        return config
+    kept = (key for key in config if key not in _NOT_OF_THE_MODEL and not str(key).startswith("_"))
+    return {key: _essentials(config[key]) for key in kept}
+
+
+def _config_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    if old == new:
+        return []
+    # Another version of Transformers writes the same settings under other keys, and adds defaults. A class
+    # that rejects a config may raise anything, and the files are then compared as they are.
+    with suppress(Exception):
+        old, new = (_essentials(CONFIG_MAPPING[each["model_type"]](**each).to_dict()) for each in (old, new))
+    before, after = _flattened(old), _flattened(new)
+    return [
+        f"{key} in config.json was {before.get(key, 'unset')} and is {after.get(key, 'unset')}"
+        for key in sorted(before | after)
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in config.items():
+        name = f"{prefix}{key}"
+        flat |= _flattened(value, f"{name}.") if isinstance(value, dict) else {name: json.dumps(value)}
+    return flat
+
+
+def _hashes(files: list[Path]) -> dict[str, str]:
+    hashes = {file: _known_hash(file) for file in files}
+    unknown = [file for file in files if not hashes[file] and file.stat().st_size >= _CACHED_FROM_BYTES]
+    if unknown:
+        total = sum(file.stat().st_size for file in unknown)
+        with progress("Hashing the base's weights", total, "B") as advance, ThreadPoolExecutor(8) as pool:
+            for file, digest in zip(unknown, pool.map(_hash_and_cache, unknown), strict=True):
+                hashes[file] = digest
+                advance(file.stat().st_size)
+    return {file.name: digest or sha256(file) for file, digest in hashes.items()}
+
+
+def _known_hash(file: Path) -> str | None:
+    """The hash, where it can be had without reading the file. The Hub's cache names a file by its hash."""
+    target = file.resolve()
+    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
+        return target.name
+    with suppress(OSError, ValueError):
+        return _cache_entry(file).read_text(encoding="ascii")
+    return None
+
+
+def _hash_and_cache(file: Path) -> str:
+    """Ranks that share the cache take turns, so only the first reads the file."""
+    entry = _cache_entry(file)
+    with ExitStack() as stack:
+        with suppress(OSError):  # the cache may be read-only
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(file_lock(entry.with_suffix(".lock")))
+        if known := _known_hash(file):
+            return known
+        is_settled = time.time() - file.stat().st_ctime > _SETTLED_SECONDS
+        digest = sha256(file)
+        if is_settled:
+            with suppress(OSError):
+                write_text(entry, digest)
+        return digest
+
+
+def _cache_entry(file: Path) -> Path:
+    """Any write to the file changes this path, also one that restores its modification time."""
+    stat = file.stat()
+    state = repr((str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return cache_folder() / "hashes" / f"{hashlib.sha256(state.encode()).hexdigest()[:32]}.txt"

@@ -1,0 +1,160 @@
+"""Any checkpoint as a result: it is written as final/ would be, in a temporary folder."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from looptrain.config.schema import Config, LoraConfig, ModelConfig
+from looptrain.data.prompting import Prompting
+from looptrain.errors import InputError
+from looptrain.model.base import Base
+from looptrain.model.load import grow_vocabulary, load_model, set_stop_tokens
+from looptrain.model.lora import add_adapter
+from looptrain.model.lora_targets import TOKEN_ROWS, as_in_checkpoint
+from looptrain.model.stored.adapter import grow_streamed
+from looptrain.model.stored.model import StoredModel
+from looptrain.runs.base_identity import trained_base
+from looptrain.runs.card import write_card_of
+from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, require_checkpoint
+from looptrain.runs.checkpoints.shards import lazy_weights
+from looptrain.runs.final import write_result
+from looptrain.runs.folder import RunFolder, is_checkpoint
+from looptrain.runs.result import read_format
+from looptrain.runs.signature import prepare_as_begun
+from looptrain.runs.summary import Summary
+from looptrain.runs.trusted_code import require_trusted, trust
+from looptrain.runtime.sharding import set_dtypes
+from looptrain.storage.files import atomic_folder
+from looptrain.storage.locks import SharedScratch
+from looptrain.terminal import say
+
+
+@dataclass(frozen=True)
+class CheckpointFolder(RunFolder):
+    """A run whose result is one of its checkpoints. The temporary folder goes when this object does."""
+
+    step: int
+    scratch: SharedScratch
+
+    @property
+    def name(self) -> str:
+        return f"{self.path} at step {self.step}"
+
+    @property
+    def suffix(self) -> str:
+        return f"-step-{self.step}"
+
+    @property
+    def final(self) -> Path:
+        return self.scratch.path / "final"
+
+    @property
+    def predictions(self) -> Path:
+        return self.scratch.path / super().predictions.name  # the run's are of another step
+
+    def changed_in_final(self) -> list[str]:
+        return []
+
+    def read_summary(self) -> Summary:
+        return super().read_summary().model_copy(update={"final_step": self.step})
+
+
+def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> RunFolder:
+    """The run at `path`, which may also name its final/ or one of its checkpoints."""
+    path = Path(path).expanduser()
+    if trust_code:
+        trust(RunFolder.existing(path))
+    if not is_checkpoint(path):
+        return RunFolder.existing(path)
+    checkpoint = require_checkpoint(path, "Name another step, or the run's folder.")
+    run = RunFolder.existing(path)
+    require_trusted(run, "model")
+    name = hashlib.sha256(repr([run.path.resolve(), checkpoint.hashes]).encode()).hexdigest()[:16]
+    folder = CheckpointFolder(run.path, checkpoint.state.step, SharedScratch(name))
+    say(f"Reading the checkpoint of step {folder.step}.")
+    try:
+        with folder.scratch.exclusively():
+            if not folder.final.exists():
+                _write(folder, run, checkpoint)
+    except FileNotFoundError:
+        if path.exists():
+            raise
+        raise InputError(f"Its run deleted {path} while it was being read. Name a newer step.") from None
+    return folder
+
+
+def _write(folder: CheckpointFolder, run: RunFolder, checkpoint: Checkpoint) -> None:
+    config = run.read_config()
+    base = trained_base(run)
+    tokenizer, prompting = _trained_format(run, config, base, checkpoint)
+    if config.lora:
+        # The adapter that was continued gives only the shapes, which final/ has too, and it may be gone.
+        own = {"adapter": str(run.final)} if config.lora.adapter and run.final.is_dir() else {}
+        model, weights = (
+            _adapter(checkpoint, config.model, config.lora.model_copy(update=own), base, tokenizer),
+            None,
+        )
+    else:
+        model, weights = _whole_model(checkpoint, config, base, tokenizer)
+    set_stop_tokens(
+        model.get_base_model() if config.lora else model, prompting.stop_token_ids, tokenizer.pad_token_id
+    )
+    summary = folder.read_summary().model_copy(update=dict(checkpoint.state.progress()))
+    with atomic_folder(folder.final) as draft:
+        write_result(draft, model, weights, base, config.model, tokenizer, prompting)
+        write_card_of(draft, config, summary, run, base, model)
+
+
+def _trained_format(
+    run: RunFolder, config: Config, base: Base, checkpoint: Checkpoint
+) -> tuple[Any, Prompting]:
+    """The tokenizer and the prompting, which only final/ stores. Before that, they follow from the data."""
+    if run.final.is_dir():
+        trained = read_format(run)
+        return trained.tokenizer, trained.prompting
+    require_trusted(run, "data.transform")
+    try:
+        data = prepare_as_begun(config, base, checkpoint.signature)
+    except InputError as error:
+        raise InputError(
+            f"{run.path} has not finished, so its data is needed for its prompts. {error}"
+        ) from None
+    return data.tokenizer, data.prompting
+
+
+def _adapter(
+    checkpoint: Checkpoint, settings: ModelConfig, lora: LoraConfig, base: Base, tokenizer: Any
+) -> Any:
+    """The adapter on a base that stays mapped in its files. Its weights do not depend on the quantization."""
+    settings = settings.model_copy(update={"quantization": "none"})
+    model = load_model(base, settings, "eager", None, torch.device("cpu"))
+    if settings.added_tokens:
+        grow_vocabulary(model, len(tokenizer))
+    lora, as_first_release = as_in_checkpoint(lora, has_expert_adapters(checkpoint.path))
+    rows = checkpoint.signature.get(TOKEN_ROWS) or tokenizer.convert_tokens_to_ids(settings.added_tokens)
+    adapted = add_adapter(model, lora, rows, as_first_release)
+    set_dtypes(adapted)
+    checkpoint.load(adapted)
+    return adapted
+
+
+def _whole_model(
+    checkpoint: Checkpoint, config: Config, base: Base, tokenizer: Any
+) -> tuple[Any, dict[str, Any]]:
+    """A model that is never in memory at once: each weight is joined from the shards as it is written."""
+    stored = StoredModel(base, config.model)
+    model = stored.streamed(torch.float32)
+    if config.model.added_tokens:
+        grow_streamed(model, len(tokenizer))
+    if (stored.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(stored.folder)
+    weights = model.state_dict(keep_vars=True)
+    trained = lazy_weights(checkpoint.shard_files, model)
+    # Tied weights are one object, and the checkpoint has only the first of their names.
+    by_object = {id(weights[name]): weight for name, weight in trained.items()}
+    return model, {name: by_object.get(id(weight), weight) for name, weight in weights.items()}

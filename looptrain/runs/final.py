@@ -1,0 +1,145 @@
+"""`final/`: the run's result, in the form that stock PEFT or Transformers loads."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from looptrain.config.schema import ModelConfig
+from looptrain.data.prepare import PreparedData
+from looptrain.data.prompting import PROMPTING_FILE, Prompting
+from looptrain.errors import InputError, LooptrainError
+from looptrain.model.base import Base
+from looptrain.model.stored.model import StoredModel
+from looptrain.model.stored.processor import save_tokenizer
+from looptrain.model.stored.write import write_model
+from looptrain.runs.checkpoints.load import checkpoint_path, open_or_set_aside
+from looptrain.runs.folder import RunFolder
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.sharding import full_tensor
+from looptrain.storage.files import (
+    atomic_folder,
+    entries_of,
+    remedy_for,
+    set_aside,
+    sha256,
+    write_json,
+)
+from looptrain.terminal import say, warn
+
+
+def load_best_weights(
+    model: nn.Module, best_step: int | None, last_step: int, checkpoints: Path, processes: Processes
+) -> int:
+    """Load the best checkpoint, if it is intact. Returns the step that the weights are from. A collective."""
+    if best_step is None or best_step == last_step:
+        return last_step
+    consequence = f"It did best on the held-out rows. The weights of step {last_step} are the result instead"
+    best = open_or_set_aside(checkpoint_path(checkpoints, best_step), consequence, processes)
+    if best is None:
+        return last_step
+    say(f"Step {best_step} did best on the held-out rows, so its weights are the result.")
+    if processes.is_sharded or processes.is_main:
+        best.load(model)
+    return best_step
+
+
+def write_final(
+    target: Path,
+    model: Any,
+    base: Base,
+    settings: ModelConfig,
+    data: PreparedData,
+    add_card: Callable[[Path], None],
+    processes: Processes,
+) -> dict[str, str]:
+    """Save the model, tokenizer and model card. Returns the files' hashes on rank 0. A collective."""
+    has_added_tokens = bool(settings.added_tokens)
+    gathered = _gather_weights(model, has_added_tokens, processes.is_main) if processes.is_sharded else None
+    if not processes.is_main:
+        return {}
+    try:
+        with atomic_folder(target) as draft:
+            write_result(draft, model, gathered, base, settings, data.tokenizer, data.prompting)
+            add_card(draft)
+            # The model card has no hash, since people edit it.
+            hashed = [file for file in entries_of(draft) if file.is_file() and file.name != "README.md"]
+            return {file.name: sha256(file) for file in hashed}
+    except (OSError, SafetensorError) as error:
+        raise LooptrainError(
+            f"Could not write {target}: {error}. {remedy_for(error)}, and run the same command again."
+        ) from None
+
+
+def write_result(
+    out: Path,
+    model: Any,
+    weights: dict[str, Tensor] | None,
+    base: Base,
+    settings: ModelConfig,
+    tokenizer: Any,
+    prompting: Prompting,
+) -> None:
+    """The files that load the model and prompt it. `weights` replace the model's own."""
+    if isinstance(model, PeftModel):
+        # An adapter that was continued would still name the base as its first run found it.
+        model.active_peft_config.base_model_name_or_path = base.location
+        model.active_peft_config.revision = base.commit
+        for name, value in vars(model.active_peft_config).items():
+            if isinstance(value, set):  # its order, and so the file's hash, would differ between processes
+                setattr(model.active_peft_config, name, sorted(value))
+        # No base model has the embeddings of added tokens, so an adapter must include them.
+        model.save_pretrained(out, state_dict=weights, save_embedding_layers=bool(settings.added_tokens))
+    else:
+        weights = weights or model.state_dict(keep_vars=True)
+        write_model(StoredModel(base, settings), weights, model.config, torch.float32, out)
+    model.generation_config.save_pretrained(out)
+    save_tokenizer(tokenizer, out)
+    write_json(out / PROMPTING_FILE, asdict(prompting))
+
+
+def final_is_intact(folder: RunFolder) -> bool:
+    """Whether final/ has every file that was written, unchanged."""
+    summary = folder.summary.read()
+    return bool(summary and summary.final_files) and not folder.changed_in_final()
+
+
+def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> bool:
+    """Rename a damaged final/, so that it is written again. Returns whether one was damaged or missing."""
+    if final_is_intact(folder):
+        return False
+    if folder.final.exists() and not has_checkpoint:
+        raise InputError(
+            f"{folder.final} may have been changed, and no checkpoint is left to make it again. It is "
+            "untouched. To train from the beginning, move it away or choose another train.output_dir."
+        )
+    if not _recorded_hashes(folder):
+        return False
+    kept = f" It is set aside as {set_aside(folder.final).name}." if folder.final.exists() else ""
+    warn(f"{folder.final} is missing or damaged, and is made again.{kept}")
+    return True
+
+
+def _recorded_hashes(folder: RunFolder) -> dict[str, str]:
+    summary = folder.summary.read()
+    return (summary.final_files if summary else None) or {}
+
+
+def _gather_weights(model: Any, with_embeddings: bool, is_main: bool) -> dict[str, Tensor]:
+    """Gather the weights to save, one at a time, into rank 0's host memory. Tied weights stay one tensor."""
+    embeddings = [model.get_input_embeddings(), model.get_output_embeddings()] if with_embeddings else []
+    frozen_but_saved = {id(weight) for module in embeddings for weight in module.parameters()}
+    copies: dict[int, Tensor] = {}
+    by_name = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(model, PeftModel) or tensor.requires_grad or id(tensor) in frozen_but_saved:
+            if id(tensor) not in copies:
+                gathered = full_tensor(tensor.detach())
+                copies[id(tensor)] = gathered.cpu() if is_main else gathered.new_empty(0)
+            by_name[name] = copies[id(tensor)]
+    return by_name

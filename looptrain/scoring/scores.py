@@ -1,0 +1,148 @@
+"""The built-in scores of one answer. Each gives None where the reference makes it meaningless."""
+
+import json
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from looptrain.scoring.maths import Value, final_value, is_judgeable, is_same
+from looptrain.scoring.tool_calls import Call, attempts_a_call, tool_calls
+
+_REASONING = re.compile(r"\A.*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
+_SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]*\|>")
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_UNSPACED = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")  # Chinese and Japanese count a character as a word
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    reference: str
+    stopped: bool  # ended with a stop token, and not at the token limit
+    # A chat that uses tools mostly ends in prose. This is the answer at its last turn that calls one.
+    at_call: "Answer | None" = None
+
+
+def _conclusion(text: str) -> str:
+    """What follows the reasoning, if there is any."""
+    return _REASONING.sub("", text).strip()
+
+
+def class_name(text: str) -> str:
+    """An answer as the name of a class, in which case, spacing and a final full stop do not count."""
+    return " ".join(_conclusion(text).casefold().split()).removesuffix(".")
+
+
+def _words(text: str, for_punctuation: str) -> list[str]:
+    def is_punctuation(character: str) -> bool:
+        return character in string.punctuation or unicodedata.category(character).startswith("P")
+
+    plain = "".join(for_punctuation if is_punctuation(each) else each for each in _conclusion(text).lower())
+    return _UNSPACED.sub(r" \1 ", plain).split()
+
+
+def _f1(common: int, answer: list[str], reference: list[str]) -> float:
+    return 2 * common / (len(answer) + len(reference)) if answer or reference else 1.0
+
+
+def _token_f1(answer: Answer) -> float:
+    """As SQuAD defines it: the words in common, without punctuation and English articles."""
+    text, reference = (
+        [word for word in _words(each, "") if word not in ("a", "an", "the")]
+        for each in (answer.text, answer.reference)
+    )
+    return _f1((Counter(text) & Counter(reference)).total(), text, reference)
+
+
+def _rouge_l(answer: Answer) -> float:
+    from rapidfuzz.distance import LCSseq
+
+    text, reference = _words(answer.text, " "), _words(answer.reference, " ")
+    return _f1(LCSseq.similarity(text, reference), text, reference)
+
+
+def _exact_match(answer: Answer) -> bool:
+    return _conclusion(answer.text).split() == _conclusion(answer.reference).split()
+
+
+def value_in(text: str) -> Value | None:
+    """What `final_number` reads in an answer or a reference."""
+    return final_value(_SPECIAL_TOKEN.sub(" ", _conclusion(text)))
+
+
+def _final_number(answer: Answer) -> bool | None:
+    wanted, given = value_in(answer.reference), value_in(answer.text)
+    if wanted is None or not is_judgeable(wanted):
+        return None
+    return given is not None and is_same(given, wanted)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        # `int` refuses NaN and Infinity, which Python's reader would let through.
+        return isinstance(json.loads(text, parse_constant=int), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _valid_json(answer: Answer) -> bool | None:
+    text, reference = _conclusion(answer.text), _conclusion(answer.reference)
+    if _FENCED.fullmatch(reference):  # a code fence is allowed only if the reference has one
+        text, reference = (_FENCED.sub(r"\1", each) for each in (text, reference))
+    return _is_json(text) if _is_json(reference) else None
+
+
+def wants_a_call(reference: str) -> bool:
+    return bool(tool_calls(_conclusion(reference)))
+
+
+def _of_calls(judge: Callable[[list[Call], list[Call]], bool]) -> Callable[[Answer], bool | None]:
+    """A score that compares the wanted calls with those that were made, on a turn that wants any."""
+
+    def score(answer: Answer) -> bool | None:
+        turn = answer.at_call or answer
+        wanted, made = (tool_calls(_conclusion(text)) for text in (turn.reference, turn.text))
+        return judge(wanted, made) if wanted else None
+
+    return score
+
+
+def _are_valid(_wanted: list[Call], made: list[Call]) -> bool:
+    return bool(made) and all(isinstance(arguments, dict) for _, arguments in made)
+
+
+def _have_the_names(wanted: list[Call], made: list[Call]) -> bool:
+    return sorted(name for name, _ in wanted) == sorted(name for name, _ in made)
+
+
+def _are_the_same(wanted: list[Call], made: list[Call]) -> bool:
+    return len(made) == len(wanted) and all(made.count(call) == wanted.count(call) for call in wanted)
+
+
+def _tool_invented(answer: Answer) -> bool | None:
+    return None if wants_a_call(answer.reference) else attempts_a_call(_conclusion(answer.text))
+
+
+def _tool_call(answer: Answer) -> bool | None:
+    """A row that wants no call counts only if one is invented, so that never calling earns nothing."""
+    return False if _tool_invented(answer) else _of_calls(_are_the_same)(answer)
+
+
+JUDGES: dict[str, Callable[[Answer], float | None]] = {
+    "exact_match": _exact_match,
+    "accuracy": lambda answer: class_name(answer.text) == class_name(answer.reference),
+    "token_f1": _token_f1,
+    "rouge_l": _rouge_l,
+    "final_number": _final_number,
+    "valid_json": _valid_json,
+    "tool_call": _tool_call,
+    "tool_valid": _of_calls(_are_valid),
+    "tool_name": _of_calls(_have_the_names),
+    "tool_arguments": _of_calls(_are_the_same),
+    "tool_invented": _tool_invented,
+    "stops": lambda answer: answer.stopped,
+}
+TOOL_SCORES = [name for name in JUDGES if name.startswith("tool_")]

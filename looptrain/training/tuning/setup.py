@@ -1,0 +1,116 @@
+"""Setting a policy up for this machine: probe the fast paths, fit the memory, then time the options."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from looptrain.batching.plan import Plan
+from looptrain.config.schema import MethodConfig, TrainConfig
+from looptrain.data.example import Example
+from looptrain.data.prepare import PreparedData
+from looptrain.data.store.split import Split
+from looptrain.errors import InputError
+from looptrain.kernels.recurrence import fla
+from looptrain.model.policy import ATTENTION_KERNELS, Policy
+from looptrain.model.probes import choose_paths, compilation_fault
+from looptrain.runtime.device import Choice
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.torch_settings import allow_tf32
+from looptrain.terminal import warn
+from looptrain.training.tuning.memory_budget import MemoryBudget
+from looptrain.training.tuning.timing import TimingTrials
+
+
+@dataclass(frozen=True)
+class Setup:
+    memory: MemoryBudget
+    choices: dict[str, Choice[Any]]
+    fallbacks: dict[str, str]  # each fast path that was tried and is off, with the cause
+    has_unused_weights: bool  # some trainable weight gets no gradient, which DDP must be told
+
+
+def set_up(
+    policy: Policy,
+    settings: TrainConfig,
+    method: MethodConfig,
+    data: PreparedData,
+    plan: Plan,
+    resumed_at: int | None,
+    processes: Processes,
+    record: Path,
+) -> Setup:
+    """Leave the policy ready to train, with its weights unchanged. A collective.
+
+    `resumed_at` is the checkpoint's step, if there is one. `record` is the path of memory.json.
+    """
+    longest, first_step = data.train.longest(), plan.step(1)
+    if settings.gradient_checkpointing is True:  # on for the probes too, which might not fit without it
+        policy.layers.recomputed = len(policy.layers)
+    _set_router_loss(policy, settings.router_loss_weight)
+    if method.name != "sft":  # with dropout, the policy would differ from its reference and its own samples
+        policy.has_dropout = False
+        policy.balancing_weight = 0.0
+    probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
+    if probed.untrained:
+        names = ", ".join(sorted({_module_name(name) for name in probed.untrained}))
+        warn(f"{len(probed.untrained)} trainable tensors get no gradient, and stay unchanged: {names}.")
+    if policy.gains_from_fla and not fla.has_fla():
+        warn('this model trains faster with flash-linear-attention: pip install "looptrain[fla]"')
+    if settings.tf32 and policy.device.type == "cuda":  # after the probes, which need exact fp32
+        allow_tf32(policy)
+    policy.train()
+
+    max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
+    if method.samples_answers:
+        longest = _with_longest_answer(longest, method.max_new_tokens or 0, policy)
+        max_step_tokens = len(longest) * settings.global_batch_size * (method.group_size or 1)
+    group_tokens = int(data.train.by_side("length").sum(1).max())  # a pair is never split; 0 without sides
+    memory = MemoryBudget(policy, settings, processes, longest, group_tokens, max_step_tokens, record)
+    policy.tree_attention.kinds.clear()
+    fitted = memory.choose(first_step, resuming=resumed_at is not None)
+    # The probes ran without dropout. The memory trials were the first to show the kernel that training takes.
+    for path, kernel in ATTENTION_KERNELS.items():
+        if path in policy.paths and all(kind.kernel != kernel for kind in policy.tree_attention.kinds):
+            probed = replace(probed, faults=probed.faults | {path: "the model has attention dropout"})
+            policy.use_paths([other for other in policy.paths if other != path])
+
+    check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
+    steps_left = plan.total_steps - (resumed_at or 0)
+    timed = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
+    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
+    return Setup(
+        memory,
+        choices | fitted | timed.choices,
+        probed.fallbacks | timed.fallbacks,
+        probed.has_unused_weights,
+    )
+
+
+def _set_router_loss(policy: Policy, weight: float | None) -> None:
+    if weight is None:
+        return
+    if weight and not policy.has_balancing_loss():
+        kind = policy.model.config.model_type
+        raise InputError(f"train.router_loss_weight: {kind} has no balancing loss. Remove that key.")
+    policy.balancing_weight = weight
+
+
+def _module_name(weight_name: str) -> str:
+    """`dt_proj` for `model.layers.0.mixer.dt_proj.lora_A.default.weight`."""
+    return re.sub(r"\.(lora_.*|weight|bias)$", "", weight_name).rpartition(".")[2]
+
+
+def _with_longest_answer(example: Example, answer_tokens: int, policy: Policy) -> Example:
+    positions = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
+    length = min(len(example) + answer_tokens, positions or 2**31)
+    return Example(np.resize(example.input_ids, length), np.arange(length) > 0)
+
+
+def _max_step_tokens(split: Split, rows: int) -> int:
+    """An upper bound on the tokens in a step of this many rows."""
+    examples = rows * int(split.row_field("examples").max())
+    return int(np.resize(np.sort(split.example_lengths)[::-1], examples).sum())

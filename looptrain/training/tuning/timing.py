@@ -1,0 +1,157 @@
+"""Choosing `micro_batch_tokens` and `compile` by timing them, where the run is long enough to repay that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from looptrain.batching.collators import Batch, batches_for_rank
+from looptrain.batching.plan import Step
+from looptrain.config.schema import TrainConfig
+from looptrain.errors import LooptrainError, cause_of
+from looptrain.kernels.compilation import missing_compiler
+from looptrain.model.policy import COMPILED, Policy
+from looptrain.runtime.device import Choice, configured, now
+from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.processes import Processes
+from looptrain.runtime.torch_settings import using_random_state
+from looptrain.terminal import say
+from looptrain.training.tuning.memory_budget import MemoryBudget
+
+# The sizes to try, as multiples of the default. A CPU tries none: its default comes from the benchmark.
+SIZE_FACTORS = {"cpu": (), "mps": (0.5, 2), "cuda": (0.25, 0.5, 2, 4)}
+_LIKELY_GAIN = 0.1  # a trial is made only if saving this share of the run's time would repay it
+_COMPILE_SECONDS = 90  # about what compiling takes when nothing is cached
+_CLEARLY_FASTER = 0.97  # a candidate must beat the default by this factor, or the difference may be noise
+_COMPILED_GROWTH = 1.3  # compiled layers keep up to this many times the activations of the fused ones
+_TIMED_MICRO_BATCHES, _REPEATS = 2, 2
+_TOO_SHORT = "the run is too short to repay it"
+
+
+@dataclass(frozen=True)
+class TimedChoices:
+    choices: dict[str, Choice[Any]]
+    fallbacks: dict[str, str]
+
+
+@dataclass
+class TimingTrials:
+    """Its methods are collectives: every rank makes the same trials, and the slowest rank's time counts."""
+
+    policy: Policy
+    memory: MemoryBudget
+    processes: Processes
+    settings: TrainConfig
+    step: Step  # the examples that are timed
+    steps_left: int
+    compilation_fault: Callable[[], str | None]
+
+    def tune(self) -> TimedChoices:
+        """Leave the policy and the memory budget at the fastest setting, and the random state unchanged."""
+        with using_random_state(self.policy.device):
+            size = self._choose_size()
+            eager_budget = self.memory.budget
+            compile, fault = self._choose_compile()
+        if not compile.value:
+            self.memory.use(eager_budget)
+        elif self.memory.budget != eager_budget:
+            size = self.memory.choices("the most that fits with compiled layers")
+        return TimedChoices(size | {"compile": compile}, {COMPILED: fault} if fault else {})
+
+    def _choose_size(self) -> dict[str, Choice[Any]]:
+        memory, factors = self.memory, SIZE_FACTORS[self.policy.device.type]
+        if self.settings.micro_batch_tokens != "auto" or memory.is_recorded or not factors:
+            return {}
+        default = memory.budget.tokens
+        count = len(self._batches(default))
+        sizes = {count: default}  # by the number of micro-batches, since equal numbers give equal layouts
+        for tokens in sorted((int(default * each) for each in factors), key=lambda size: abs(size - default)):
+            sizes.setdefault(len(self._batches(tokens)), tokens)
+        step_seconds = self._rough_step_seconds()
+        cost = len(sizes) * _REPEATS * step_seconds * min(1, _TIMED_MICRO_BATCHES / count)
+        if len(sizes) == 1 or not self._repays(cost, step_seconds):
+            return {}
+        seconds = {size: self._time(size) for size in sizes.values() if size <= default or memory.fits(size)}
+        best = min(seconds, key=lambda size: seconds[size] * (_CLEARLY_FASTER if size == default else 1))
+        memory.keep_measured(tokens=best)
+        times = ", ".join(f"{size}: {seconds[size]:.3g} s" for size in sorted(seconds))
+        return {"micro_batch_tokens": Choice(best, f"timed for a step at {times}")}
+
+    def _choose_compile(self) -> tuple[Choice[bool], str | None]:
+        """Whether to compile, and the cause if compiling was tried and failed."""
+        memory, eager_seconds = self.memory, None
+        if self.settings.compile != "auto":
+            choice = configured(self.settings.compile)
+        elif memory.compile is not None:
+            choice = Choice(memory.compile, "as recorded for this hardware")
+        elif self._repays(_COMPILE_SECONDS, self._rough_step_seconds()):
+            eager_seconds = self._time(memory.budget.tokens)
+            choice = Choice(self._repays(_COMPILE_SECONDS, eager_seconds), _TOO_SHORT)
+        else:
+            choice = Choice(False, _TOO_SHORT)
+        if not choice.value:
+            return choice, None
+        if fault := self._turn_compilation_on():
+            return Choice(False, fault), fault
+        if eager_seconds is None:
+            return choice, None
+        compiled_seconds = self._time(memory.budget.tokens)
+        is_faster = compiled_seconds < _CLEARLY_FASTER * eager_seconds
+        self._use_compilation(is_faster)
+        memory.keep_measured(compile=is_faster)
+        times = f"a step took {compiled_seconds:.3g} s compiled and {eager_seconds:.3g} s eagerly"
+        return Choice(is_faster, times), None
+
+    def _turn_compilation_on(self) -> str | None:
+        """Compile and probe the layers. If that fails, leave compilation off and return the cause."""
+        fault = self._first_of_any_rank(missing_compiler(self.policy.device))
+        if not self.policy.layers:
+            fault = "looptrain cannot find this model's decoder layers"
+        if fault:
+            return fault
+        say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
+        self.memory.make_room(_COMPILED_GROWTH)
+        torch.compiler.reset()  # graphs from an earlier run in this process would count against its limit
+        self._use_compilation(True)
+        try:
+            # The compiler tunes its kernels for the first size that it sees, so the largest comes first.
+            fault = None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, LooptrainError):
+                raise
+            self.policy.recover_from_exception()
+            fault = f"it raised {cause_of(error)}"
+        fault = self._first_of_any_rank(fault) or self.compilation_fault()
+        self._use_compilation(not fault)
+        return fault
+
+    def _use_compilation(self, on: bool) -> None:
+        self.policy.use_paths([path for path in self.policy.paths if path != COMPILED] + [COMPILED] * on)
+
+    def _first_of_any_rank(self, fault: str | None) -> str | None:
+        return next(filter(None, self.processes.all_gather(fault)), None)
+
+    def _repays(self, cost: float, step_seconds: float) -> bool:
+        return _LIKELY_GAIN * step_seconds * self.steps_left > cost
+
+    def _rough_step_seconds(self) -> float:
+        """A step's time, estimated from the memory trial so that a short run needs no trial of its own."""
+        tokens = sum(batch.size for batch in self._batches(self.memory.budget.tokens))
+        return max(self.processes.all_gather(self.memory.seconds_per_token * tokens))
+
+    def _batches(self, tokens: int) -> list[Batch]:
+        layout = replace(self.memory.layout, max_tokens=tokens)
+        return batches_for_rank(self.step.groups, layout, self.processes.rank)
+
+    def _time(self, tokens: int) -> float:
+        """The seconds for a step in micro-batches of this size, scaled up from its first few."""
+        batches, times = self._batches(tokens), []
+        for _ in range(_REPEATS):  # the first time is slower, since this size's kernels and memory are new
+            started = now(self.policy.device)
+            for batch in batches[:_TIMED_MICRO_BATCHES]:
+                self.policy.cross_entropy(batch).total.backward()
+            times.append(now(self.policy.device) - started)
+            self.policy.zero_grad()
+        sizes = [batch.size for batch in batches]
+        return max(self.processes.all_gather(min(times) * sum(sizes) / sum(sizes[:_TIMED_MICRO_BATCHES])))
