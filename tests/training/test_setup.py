@@ -18,6 +18,10 @@ from tests.reference import example
 ONE_STEP = {"train.max_steps": 1}
 
 
+def cross_entropy(policy, batch):
+    return policy.cross_entropy(batch).total
+
+
 def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys):
     result = looptrain.train(tiny_run(ONE_STEP, {"model.name": str(tiny_model("bloom"))}))
     assert list(result.summary["fallbacks"]) == ["tree packing", "flat packing"]
@@ -49,9 +53,18 @@ def test_paged_state_takes_no_gpu_memory():
 
 def test_the_cost_of_a_token_is_measured_without_recomputing():
     policy, sample = build("llama", {}), example(range(10, 50))
-    kept = activation_bytes_per_token(policy, sample)
+    kept = activation_bytes_per_token(policy, cross_entropy, sample)
     policy.layers.recomputed = 2
-    assert (activation_bytes_per_token(policy, sample), policy.layers.recomputed) == (kept, 2)
+    assert (activation_bytes_per_token(policy, cross_entropy, sample), policy.layers.recomputed) == (kept, 2)
+
+
+def test_the_cost_of_a_token_includes_what_the_methods_loss_keeps():
+    def wasteful(policy, batch):
+        return policy.log_probs(batch)[:, None].repeat(1, 100_000).sin().sum()
+
+    policy, sample = build("llama", {}), example(range(10, 50))
+    usual, found = (activation_bytes_per_token(policy, loss, sample) for loss in (cross_entropy, wasteful))
+    assert found - usual == pytest.approx(400_000, rel=0.05)
 
 
 def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run, monkeypatch):

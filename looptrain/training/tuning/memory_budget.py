@@ -25,7 +25,12 @@ from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
 from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
 from looptrain.training.tuning.memory_remedies import listed_remedies, remedies_for_weights
-from looptrain.training.tuning.memory_trials import activation_bytes_per_token, largest_batch, timed_trial
+from looptrain.training.tuning.memory_trials import (
+    TrialLoss,
+    activation_bytes_per_token,
+    largest_batch,
+    timed_trial,
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class MemoryBudget:
     def __init__(
         self,
         policy: Policy,
+        trial_loss: TrialLoss,
         settings: TrainConfig,
         processes: Processes,
         longest: Example,
@@ -76,6 +82,7 @@ class MemoryBudget:
         record_path: Path,
     ) -> None:
         self._policy, self._settings, self._processes = policy, settings, processes
+        self.trial_loss = trial_loss
         self._longest, self._longest_tokens = longest, max(len(input_tokens(longest)), group_tokens)
         self._max_step_tokens, self._record_path = max_step_tokens, record_path
         self._layers = len(policy.layers)
@@ -130,7 +137,7 @@ class MemoryBudget:
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
         if cache.spare and not self._processes.is_sharded:
-            per_token = activation_bytes_per_token(policy, self._longest)
+            per_token = activation_bytes_per_token(policy, self.trial_loss, self._longest)
             cache.spare = int(self._room() - self._activation_bytes(self.budget, per_token))
         return cache
 
@@ -154,7 +161,9 @@ class MemoryBudget:
         batch = largest_batch(
             self._policy, self.layout, self._longest, self._longest_tokens, self._max_step_tokens
         )
-        seconds = timed_trial(self._policy, batch, self._training_bytes(with_gradients=False))
+        seconds = timed_trial(
+            self._policy, self.trial_loss, batch, self._training_bytes(with_gradients=False)
+        )
         if seconds is not None:
             self.seconds_per_token = seconds / batch.size
             return True
@@ -237,7 +246,7 @@ class MemoryBudget:
 
     def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
         """Lower a budget until it should fit. A trial is not enough: a CPU process is killed, not refused."""
-        per_token = growth * activation_bytes_per_token(self._policy, self._longest)
+        per_token = growth * activation_bytes_per_token(self._policy, self.trial_loss, self._longest)
         room = self._room()
         while True:
             fits = self._activation_bytes(budget, per_token) <= room

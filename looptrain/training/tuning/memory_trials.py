@@ -1,7 +1,10 @@
 """Trial runs that show how much memory a micro-batch needs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import Layout
@@ -13,17 +16,20 @@ from looptrain.model.policy import ATTENTION_KERNELS, Policy
 from looptrain.runtime.device import now
 from looptrain.runtime.memory import is_out_of_memory
 
+# The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
+TrialLoss = Callable[[Policy, Batch], Tensor]
 
-def activation_bytes_per_token(policy: Policy, sample: Example) -> float:
+
+def activation_bytes_per_token(policy: Policy, loss: TrialLoss, sample: Example) -> float:
     """What each token of a forward pass keeps for backward if no layer is recomputed."""
     recomputed, policy.layers.recomputed = policy.layers.recomputed, 0
     try:
-        return (_saved_bytes(policy, sample, 32) - _saved_bytes(policy, sample, 16)) / 16
+        return (_saved_bytes(policy, loss, sample, 32) - _saved_bytes(policy, loss, sample, 16)) / 16
     finally:
         policy.layers.recomputed = recomputed
 
 
-def _saved_bytes(policy: Policy, sample: Example, tokens: int) -> int:
+def _saved_bytes(policy: Policy, loss: TrialLoss, sample: Example, tokens: int) -> int:
     storages = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,9 +39,9 @@ def _saved_bytes(policy: Policy, sample: Example, tokens: int) -> int:
 
     example = Example(np.resize(sample.input_ids, tokens + 1), np.arange(tokens + 1) > 0)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        result = policy.cross_entropy(collate([example], policy.packing))
+        total = loss(policy, collate([example], policy.packing))
     saved = sum(storage.nbytes() for storage in storages.values())
-    result.total.backward()  # frees the graph; FSDP also expects a backward pass after each forward pass
+    total.backward()  # frees the graph; FSDP also expects a backward pass after each forward pass
     policy.zero_grad()
     return saved
 
@@ -57,7 +63,7 @@ def largest_batch(
     return collate([Example(row, np.arange(len(row)) > 0) for row in rows], layout.packing)
 
 
-def timed_trial(policy: Policy, batch: Batch, reserved_bytes: int) -> float | None:
+def timed_trial(policy: Policy, loss: TrialLoss, batch: Batch, reserved_bytes: int) -> float | None:
     """The seconds for forward and backward, or None where memory runs out.
 
     Gradients and `reserved_bytes` more are held meanwhile, as they will be in training.
@@ -67,7 +73,7 @@ def timed_trial(policy: Policy, batch: Batch, reserved_bytes: int) -> float | No
         for weight in policy.parameters():
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         started = now(policy.device)
-        policy.cross_entropy(batch).total.backward()
+        loss(policy, batch).backward()
         del reserved
         return now(policy.device) - started
     except Exception as error:

@@ -22,6 +22,7 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
 from looptrain.terminal import warn
 from looptrain.training.tuning.memory_budget import MemoryBudget
+from looptrain.training.tuning.memory_trials import TrialLoss
 from looptrain.training.tuning.timing import TimingTrials
 
 
@@ -43,15 +44,46 @@ def set_up(
     processes: Processes,
     record: Path,
 ) -> Setup:
-    """Leave the policy ready to train, with its weights unchanged. A collective.
+    return set_up_policy(
+        policy,
+        settings,
+        data,
+        plan,
+        resumed_at,
+        processes,
+        record,
+        trial_loss=lambda policy, batch: policy.cross_entropy(batch).total,
+        allows_dropout=method.name == "sft",
+        sampled_tokens=(method.max_new_tokens or 0) * method.samples_answers,
+        answers_per_row=method.group_size or 1,
+    )
+
+
+def set_up_policy(
+    policy: Policy,
+    settings: TrainConfig,
+    data: PreparedData,
+    plan: Plan,
+    resumed_at: int | None,
+    processes: Processes,
+    record: Path,
+    *,
+    trial_loss: TrialLoss,
+    allows_dropout: bool,
+    sampled_tokens: int = 0,
+    answers_per_row: int = 1,
+) -> Setup:
+    """Leave the policy ready to train, with its weights unchanged. Every rank must call it.
 
     `resumed_at` is the checkpoint's step, if there is one. `record` is the path of memory.json.
+    The other four come from the method: the loss that the memory and timing trials run, whether dropout
+    and a router's balancing loss may be on, and the most tokens and answers that it samples for a row.
     """
     longest, first_step = data.train.longest(), plan.step(1)
     if settings.gradient_checkpointing is True:  # on for the probes too, which might not fit without it
         policy.layers.recomputed = len(policy.layers)
     _set_router_loss(policy, settings.router_loss_weight)
-    if method.name != "sft":  # with dropout, the policy would differ from its reference and its own samples
+    if not allows_dropout:  # with dropout, the policy would differ from its reference and its own samples
         policy.has_dropout = False
         policy.balancing_weight = 0.0
     probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
@@ -65,11 +97,13 @@ def set_up(
     policy.train()
 
     max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
-    if method.samples_answers:
-        longest = _with_longest_answer(longest, method.max_new_tokens or 0, policy)
-        max_step_tokens = len(longest) * settings.global_batch_size * (method.group_size or 1)
+    if sampled_tokens:
+        longest = _with_longest_answer(longest, sampled_tokens, policy)
+        max_step_tokens = len(longest) * settings.global_batch_size * answers_per_row
     group_tokens = int(data.train.by_side("length").sum(1).max())  # a pair is never split; 0 without sides
-    memory = MemoryBudget(policy, settings, processes, longest, group_tokens, max_step_tokens, record)
+    memory = MemoryBudget(
+        policy, trial_loss, settings, processes, longest, group_tokens, max_step_tokens, record
+    )
     policy.tree_attention.kinds.clear()
     fitted = memory.choose(first_step, resuming=resumed_at is not None)
     # The probes ran without dropout. The memory trials were the first to show the kernel that training takes.

@@ -150,7 +150,7 @@ class TimingTrials:
         for _ in range(_REPEATS):  # the first time is slower, since this size's kernels and memory are new
             started = now(self.policy.device)
             for batch in batches[:_TIMED_MICRO_BATCHES]:
-                self.policy.cross_entropy(batch).total.backward()
+                self.memory.trial_loss(self.policy, batch).backward()
             times.append(now(self.policy.device) - started)
             self.policy.zero_grad()
         sizes = [batch.size for batch in batches]
