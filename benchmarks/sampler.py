@@ -25,8 +25,8 @@ from benchmarks import synthetic
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import cause_of
 from looptrain.model.lora import add_adapter
+from looptrain.rollouts.probe import inference_sampler
 from looptrain.rollouts.sampling import Sampling
-from looptrain.runs.result import inference_sampler
 from looptrain.runtime.device import DTYPES, now
 from looptrain.runtime.processes import inference_job
 from looptrain.runtime.torch_settings import without_cudnn_attention

@@ -1,22 +1,26 @@
 """The sampler's probe: its fast path must match the model's own `generate`, and a graph the eager pass."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from looptrain.data.example import Example
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.comparison import AnyRank, hidden_limit
-from looptrain.model.policy import Policy
+from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
+from looptrain.model.probes import frozen_policy
 from looptrain.rollouts.cache_budget import CacheBudget
 from looptrain.rollouts.decode import Decoder, shared_length
 from looptrain.rollouts.generate import generate
-from looptrain.rollouts.sampler import Sampler
+from looptrain.rollouts.sampler import GRAPHS, Sampler
 from looptrain.rollouts.sampling import Request
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
+from looptrain.terminal import warn
 
 SAMPLER = "the fast sampler"
 # Relative errors of the logits. A row that reads another's cache is off by about 1.
@@ -29,6 +33,43 @@ class SamplerProbe(NamedTuple):
     fault: str | None
     row_size: RowSize | None = None
     graph_fault: str | None = None
+
+
+def inference_sampler(
+    model: Any,
+    processes: Processes,
+    stop_ids: list[int],
+    tree: bool = True,
+    *,
+    eval_example: Example | None = None,
+    max_length: int = 0,
+) -> Sampler:
+    """A sampler for a model that is not being trained. Every rank must call it.
+
+    If its `policy` will also compute losses, give an `eval_example` and the data's `max_length`: the fast
+    paths are then probed as for training. Otherwise the sampler's probe checks them, with no backward pass.
+    """
+    if eval_example is not None:
+        policy = frozen_policy(model, model.dtype, eval_example, max_length, processes.any_rank)
+        return probed_sampler(policy, processes, stop_ids)
+    policy = Policy(model, model.dtype, model.device).eval()
+    wanted = [path for path in policy.possible_paths() if path != FLA]
+    # Without the fast paths, the tree is still much faster than `generate`.
+    for paths in wanted, [CHUNKED_LOSS]:
+        if tree:
+            with suppress(Exception):  # without the chunked loss, the head runs on every token
+                policy.packing = "tree"
+                policy.use_paths(paths)
+        if not (sampler := probed_sampler(policy, processes, stop_ids)).fault:
+            break
+    if sampler.graph_fault:
+        warn(f"{GRAPHS} is off, so answers may be slower: {sampler.graph_fault}.")
+    if sampler.fault:
+        policy.packing = "padded"
+        policy.use_paths([])
+        if tree:
+            warn(f"{SAMPLER} is off, so answers may be slower: {sampler.fault}.")
+    return sampler
 
 
 def probed_sampler(

@@ -14,10 +14,9 @@ from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.rollouts import cache_budget
 from looptrain.rollouts.cache_budget import CacheBudget
-from looptrain.rollouts.probe import probed_sampler
+from looptrain.rollouts.probe import inference_sampler, probed_sampler
 from looptrain.rollouts.sampler import GRAPHS
 from looptrain.rollouts.sampling import GREEDY, Sampling, gumbel_noise
-from looptrain.runs.result import inference_sampler
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
 from tests.reference import wake_adapter

@@ -5,8 +5,8 @@ import torch
 from peft import PeftModel
 
 from looptrain.config.schema import TrainConfig
+from looptrain.rollouts.probe import inference_sampler
 from looptrain.rollouts.sampling import Sampling
-from looptrain.runs.result import inference_sampler
 from looptrain.runtime.processes import distributed_job
 from tests.gpu.card import stock_on_card
 from tests.runs import planned

@@ -15,9 +15,8 @@ from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.rollouts import decode
 from looptrain.rollouts.cache_budget import MAX_ROWS, estimated_row_size
-from looptrain.rollouts.probe import probed_sampler
+from looptrain.rollouts.probe import inference_sampler, probed_sampler
 from looptrain.rollouts.sampling import Request, Sampling, gumbel_noise, noise_key
-from looptrain.runs.result import inference_sampler
 from looptrain.runtime.processes import distributed_job
 from tests.tiny import ARCHITECTURES, VOCABULARY, make_model
 
