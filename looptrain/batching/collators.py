@@ -1,12 +1,14 @@
 """From a micro-batch's examples to tensors. The shift from inputs to targets happens here, and only here."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from looptrain.batching.layout import Layout, Packing
@@ -28,9 +30,10 @@ class Batch:
     tree: Tree | None  # set where attention has to follow a prefix tree
     predictors: Tensor  # each prediction's position in the flattened inputs
     target_ids: Tensor  # each prediction's token
-    repeats: Tensor  # how many targets each prediction stands for
+    repeats: Tensor  # for each prediction, the summed weight of the targets that it stands for
     prediction_of_target: Tensor  # for the targets of all examples, in order
-    example_of_target: Tensor
+    example_of_target: Tensor  # stays on the host
+    weights: Tensor  # of each target; stays on the host
     is_filler: bool = False  # run only so that this rank joins the others' collectives; it counts for nothing
 
     @property
@@ -86,22 +89,23 @@ def collate_groups(groups: Sequence[Group], packing: Packing) -> Batch:
         inputs, paths = _pad(examples)
     else:
         inputs, paths = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}, tree.paths
+    inputs |= _further_inputs(examples, paths, inputs["input_ids"].shape)
     targets = [np.flatnonzero(example.is_target) for example in examples]
     predictors = np.concatenate([path[at - 1] for path, at in zip(paths, targets, strict=True)])
     target_ids = np.concatenate([example.input_ids[example.is_target] for example in examples])
     # A position and its token are packed into one integer, so that `unique` finds the repeated pairs.
-    pairs, pair_of_target, repeats = np.unique(
-        predictors << 32 | target_ids, return_inverse=True, return_counts=True
-    )
+    pairs, pair_of_target = np.unique(predictors << 32 | target_ids, return_inverse=True)
+    weights = np.concatenate([example.token_weights[example.is_target] for example in examples])
     return Batch(
         groups=groups,
         inputs={name: torch.from_numpy(array) for name, array in inputs.items()},
         tree=tree if packing == "tree" else None,
         predictors=torch.from_numpy(pairs >> 32),
         target_ids=torch.from_numpy(pairs & 0xFFFFFFFF),
-        repeats=torch.from_numpy(repeats).float(),
+        repeats=torch.from_numpy(np.bincount(pair_of_target, weights)).float(),
         prediction_of_target=torch.from_numpy(pair_of_target),
         example_of_target=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(at) for at in targets])),
+        weights=torch.from_numpy(weights),
     )
 
 
@@ -116,6 +120,19 @@ def _pad(examples: list[Example]) -> tuple[dict[str, Indices], list[Indices]]:
     return {"input_ids": input_ids, "attention_mask": attention_mask}, paths
 
 
+def _further_inputs(
+    examples: list[Example], paths: list[Indices], shape: tuple[int, ...]
+) -> dict[str, NDArray[Any]]:
+    """Lay out `Example.inputs` as the tokens are laid out. Padding, and an example without one, get zeros."""
+    flat: dict[str, NDArray[Any]] = {}
+    for example, path in zip(examples, paths, strict=True):
+        for name, values in example.inputs.items():
+            if name not in flat:
+                flat[name] = np.zeros((math.prod(shape), *values.shape[1:]), values.dtype)
+            flat[name][path] = values[: len(path)]
+    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()}
+
+
 class _Collated(NamedTuple):
     step: Step
     layout: Layout
@@ -123,6 +140,8 @@ class _Collated(NamedTuple):
 
 
 class Prefetcher:
+    """Reads and collates the next step on a thread, while the current one trains."""
+
     def __init__(self, plan: Plan, rank: int) -> None:
         self._plan, self._rank = plan, rank
         self._worker = ThreadPoolExecutor(1, "looptrain-prefetch")

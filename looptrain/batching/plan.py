@@ -39,6 +39,10 @@ class Step:
         return sum(example.targets for example in self.examples)
 
     @property
+    def total_weight(self) -> float:
+        return sum(example.total_weight for example in self.examples)
+
+    @property
     def tokens(self) -> int:
         return sum(len(example) for example in self.examples)
 

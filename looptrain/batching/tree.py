@@ -27,9 +27,7 @@ class TreeShape:
     def parents(self) -> Indices:
         """Each node's parent, or -1 for a root."""
         parents = np.arange(len(self.positions)) - 1
-        latest = np.full(
-            self.positions.max() + 2, -1
-        )  # the last node so far at each position, shifted by one
+        latest = np.full(self.positions.max() + 2, -1)  # at p + 1, the last node so far that has position p
         for chain in self.chains():
             parents[chain.start] = latest[self.positions[chain.start]]
             latest[self.positions[chain] + 1] = np.arange(chain.start, chain.stop)
@@ -51,16 +49,21 @@ class Tree(TreeShape):
 
 def input_tokens(example: Example) -> NDArray[np.int32]:
     """The tokens that go through the model: those before the last target, as the rest predict nothing."""
-    return example.input_ids[: np.flatnonzero(example.is_target)[-1]]
+    targets = np.flatnonzero(example.is_target)
+    return example.input_ids[: targets[-1]] if len(targets) else example.input_ids
+
+
+def _input_content(example: Example) -> NDArray[np.integer]:
+    return example.content_ids[: len(input_tokens(example))]
 
 
 def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
-    """The examples' order by their tokens, and how many each shares with the one before it."""
-    return _sorted([input_tokens(example) for example in examples])
+    """The examples' order by their content, and how many tokens each shares with the one before it."""
+    return _sorted([_input_content(example) for example in examples])
 
 
-def _sorted(sequences: Sequence[NDArray[np.int32]]) -> tuple[list[int], list[int]]:
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+def _sorted(sequences: Sequence[NDArray[np.integer]]) -> tuple[list[int], list[int]]:
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
     shared = [_common_length(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False)]
     return order, [0, *shared][: len(order)]
 
@@ -71,12 +74,18 @@ def count_nodes(examples: Sequence[Example]) -> int:
 
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     """Merge the examples' common prefixes. Without `share` nothing is merged, which is ordinary packing."""
-    return tree_of_sequences([input_tokens(example) for example in examples], share)
+    order, shared = sort_by_prefix(examples)
+    return _merged(
+        [input_tokens(example) for example in examples], order, shared if share else [0] * len(order)
+    )
 
 
-def tree_of_sequences(sequences: Sequence[NDArray[np.int32]], share: bool = True) -> Tree:
-    order, shared = _sorted(sequences)
-    shared = shared if share else [0] * len(order)
+def tree_of_sequences(sequences: Sequence[NDArray[np.int32]]) -> Tree:
+    """The tree of bare token ids."""
+    return _merged(sequences, *_sorted(sequences))
+
+
+def _merged(sequences: Sequence[NDArray[np.int32]], order: list[int], shared: list[int]) -> Tree:
     size = sum(map(len, sequences)) - sum(shared)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path = np.empty(0, np.int64)
@@ -91,7 +100,7 @@ def tree_of_sequences(sequences: Sequence[NDArray[np.int32]], share: bool = True
     return Tree(positions, ends, tokens, paths)
 
 
-def _common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def _common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

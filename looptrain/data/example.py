@@ -1,7 +1,8 @@
 """An example: one tokenized sequence, and which of its tokens are trained."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,10 @@ Side = Literal["chosen", "rejected"]  # of a pair; an answer that is labelled go
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One sequence. It has at least one target, and its first token is never one."""
+    """One sequence. Its first token is never a target.
+
+    An example with no target at all is a prompt, whose answer the model will sample: see `with_answer`.
+    """
 
     input_ids: NDArray[np.int32]
     is_target: NDArray[np.bool_]
@@ -22,8 +26,11 @@ class Example:
     extras: Mapping[str, Any] = field(default_factory=dict)  # a method's own numbers, such as an advantage
     side: Side | None = None
     continues: bool = False  # it belongs to the same row as the example before it
-    weights: NDArray[np.float32] | None = None  # each target's weight in the loss, above 0; None is all 1
-    row_json: str = ""  # what a reward gets of the row: see formats/row_kinds.py
+    # Each target's weight in the loss, above 0, or None if all are 1. A prompt has one, for its whole answer.
+    weights: NDArray[np.float32] | None = None
+    row_json: str = ""  # the row's columns, prompt and reference answer, for reward functions
+    # Further keyword arguments of the model, such as `token_type_ids`, with one entry for each token.
+    inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -33,10 +40,88 @@ class Example:
         return int(self.is_target.sum())
 
     @property
+    def first_target(self) -> int:
+        """The position of the first target, or the length if there is none."""
+        return int(self.is_target.argmax()) or len(self)
+
+    @property
     def prompt_length(self) -> int:
-        """The tokens before the first target."""
-        return int(self.is_target.argmax())
+        return self.first_target
 
     @property
     def labels(self) -> NDArray[np.int64]:
         return np.where(self.is_target, self.input_ids, IGNORED).astype(np.int64)
+
+    @property
+    def token_weights(self) -> NDArray[np.float32]:
+        """Each token's weight in the loss, which is 0 where it is not a target."""
+        weights = np.zeros(len(self), np.float32)
+        weights[self.is_target] = 1 if self.weights is None else self.weights
+        return weights
+
+    @property
+    def weight(self) -> float:
+        """The example's weight as one number: the mean over its targets."""
+        return 1.0 if self.weights is None else float(self.weights.mean(dtype=np.float64))
+
+    @property
+    def total_weight(self) -> float:
+        """The sum of its targets' weights."""
+        return self.weight * self.targets
+
+    @property
+    def answer_spans(self) -> list[tuple[int, int]]:
+        """The start and end of each answer. A prompt has an empty one at its end.
+
+        In plain text every token is a target, so there the second half counts as the answer.
+        """
+        edges = np.flatnonzero(np.diff(np.r_[False, self.is_target, False])).reshape(-1, 2).tolist()
+        spans = [(start if start > 1 else max(1, end // 2), end) for start, end in edges]
+        return spans or [(len(self), len(self))]
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        """The tokens before the last answer."""
+        return self.input_ids[: self.answer_spans[-1][0]]
+
+    def with_answer(self, answer: Sequence[int] | NDArray[np.int32]) -> "Example":
+        """The prompt followed by these tokens, which are the only targets. They weigh as the last answer."""
+        prompt = self.prompt
+        return replace(
+            self,
+            input_ids=np.concatenate([prompt, np.array(answer, np.int32)]),
+            is_target=np.arange(len(prompt) + len(answer)) >= len(prompt),
+            weights=None if self.weights is None else np.full(len(answer), self.weights[-1]),
+            inputs={
+                name: np.concatenate([own[: len(prompt)], np.zeros((len(answer), *own.shape[1:]), own.dtype)])
+                for name, own in self.inputs.items()
+            },
+        )
+
+    @property
+    def content_ids(self) -> NDArray[np.integer]:
+        """A number for each token that stands for all that the model gets there. For text, the token's id.
+
+        Whatever compares examples compares these, so that equal tokens with other inputs stay apart.
+        """
+        if not self.inputs:
+            return self.input_ids.astype("<i4", copy=False)
+        names = sorted(self.inputs)
+        columns = [self.input_ids.astype("<i4"), *(self.inputs[name] for name in names)]
+        tokens = (b"".join(part.tobytes() for part in token) for token in zip(*columns, strict=True))
+        return np.array([short_hash(repr(names).encode() + token) for token in tokens], "<u8")
+
+    @property
+    def key(self) -> int:
+        """`content_hash` of this example, as the signed number that reference.safetensors stores."""
+        return int(np.uint64(content_hash([self])).astype(np.int64))
+
+
+def content_hash(examples: Iterable[Example]) -> int:
+    """A hash of the examples' tokens, inputs and targets. It ignores their weights."""
+    return short_hash(b"".join(each.content_ids.tobytes() + each.is_target.tobytes() for each in examples))
+
+
+def short_hash(data: bytes) -> int:
+    """A 64-bit hash. It must never change, since stored runs hold its values and the split depends on it."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")

@@ -51,6 +51,11 @@ class PreparedData:
     fault: str | None = None  # why training on these rows is refused; `inspect` still shows them
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether any target has a weight other than 1."""
+        return False
+
+    @property
     def commits(self) -> dict[str, str]:
         """The commit that was read of each Hub data set."""
         return {

@@ -1,14 +1,14 @@
 """The kinds of record that a row becomes. Later stages see only these, and never the file's format."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from looptrain.data.example import Side
 from looptrain.data.read.row import Notice, Passage
 
-# Every message has `role` and `content`. An assistant's may add `reasoning`, `tool_calls` and `train`
-# (False keeps it out of the loss), and a tool's may add `name` and `tool_call_id`.
+# Every message has `role` and `content`. A tool's may add `name` and `tool_call_id`. An assistant's may add
+# `reasoning`, `tool_calls`, `train` (False keeps it out of the loss) and `weight` (a factor on its loss).
 Message = dict[str, Any]
 
 
@@ -22,7 +22,8 @@ class Record:
     split_group: str | None = None  # records with the same value are all trained on, or all held out
     side: Side | None = None
     weight: float = 1.0  # multiplies the loss of each of its targets
-    row_json: str = ""
+    is_prompt: bool = False  # the model will sample the answer, so the record needs none
+    row_json: str = ""  # the row's columns, prompt and reference answer, for reward functions
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class ChatRecord(Record):
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
     rival_reasons: bool = False  # the other side of its pair has reasoning, so both are prompted to think
-    prefill: str = ""  # the start of the last answer, which is part of its prompt
+    prefill: str = ""  # with `is_prompt`: the start of the answer, which the model continues
 
 
 @dataclass(frozen=True)
 class PairRecord(ChatRecord):
-    """A chat of one prompt and one plain answer, which can also be trained without a chat template."""
+    """One prompt and at most one plain answer, which can also be trained without a chat template."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class TextRecord(Record):
 class TokensRecord(Record):
     """A row that is already tokenized."""
 
-    sequences: list[tuple[list[int], list[bool]]]  # token ids, and whether each is a target
+    sequences: list[tuple[list[int], Sequence[float]]]  # token ids, and their weights: 0 is not a target
     held_out: bool = False  # marked as `eval` by `inspect --dump`
     continues: bool = False  # belongs to the same row as the record before it
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from looptrain.data.example import Example
+from looptrain.data.example import Example, content_hash
 from looptrain.data.formats.messages.template_inputs import document_text
 from looptrain.data.formats.records import ChatRecord, Message, Record, TextRecord
 
@@ -24,7 +24,7 @@ class Digests(NamedTuple):
 
 def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> Digests:
     """With `by_prompt`, the group is that of the user's first message. Letter case is ignored."""
-    row = _digest(b"".join(part.tobytes() for e in examples for part in (e.input_ids, e.is_target)))
+    row = content_hash(examples)
     parts: list[int] = []
     if isinstance(record, ChatRecord):
         first = next((message["content"] for message in record.messages if message["role"] == "user"), "")
@@ -35,7 +35,9 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
         parts = _exchanges(record.messages, setting)
     else:
         start = int(examples[0].is_target.argmax())
-        group = prompt = last_prompt = _digest(examples[0].input_ids[:start].tobytes()) if start > 1 else row
+        group = prompt = last_prompt = (
+            _digest(examples[0].content_ids[:start].tobytes()) if start > 1 else row
+        )
         if isinstance(record, TextRecord):
             text = "".join(text for text, _ in record.segments)[:_MOST_CHARACTERS]
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]

@@ -189,6 +189,9 @@ class Renderer:
         return self._finished(draft, [tokens for pair in pairs for tokens in self._tokenizer.tokens(*pair)])
 
     def _draft(self, record: Record) -> _Draft:
+        if record.is_prompt and isinstance(record, ChatRecord):
+            asked = [message | {"train": False} for message in record.messages]
+            record = replace(record, messages=[*asked, {"role": "assistant", "content": "..."}])
         style = self._style(record)
         try:
             texts, changes = self._texts(record, style)
