@@ -36,20 +36,21 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A simulated card changes the whole process, so the tests that do not ask for a card stay out of it."""
-    if config.getoption("simulate"):
-        config.hook.pytest_deselected(items=[item for item in items if "card" not in item.fixturenames])
-        items[:] = [item for item in items if "card" in item.fixturenames]
-        return
-    has_none = {
-        item: "card" in item.fixturenames
-        and "card" not in getattr(getattr(item, "callspec", None), "params", ())
-        for item in items
-    }
-    config.hook.pytest_deselected(items=[item for item in items if has_none[item]])
-    items[:] = [item for item in items if not has_none[item]]
-    if has_none and not items:
+    left_out = [item for item in items if not _runs_here(item, config.getoption("simulate"))]
+    if items and left_out == items and not config.getoption("simulate"):
         raise pytest.UsageError("these tests need a GPU, and PyTorch finds none: add --simulate h100 or t4")
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if _runs_here(item, config.getoption("simulate"))]
+
+
+def _runs_here(item, simulated):
+    """A simulated card changes the whole process, so the tests that do not ask for it stay out of it."""
+    if "card" not in item.fixturenames:
+        return not simulated
+    if simulated:
+        marker = item.get_closest_marker("cards")
+        return simulated in (marker.args if marker else ["h100"])
+    return hasattr(item, "callspec") and "card" in item.callspec.params  # there is a real GPU
 
 
 @pytest.fixture(scope="session")

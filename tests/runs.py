@@ -1,11 +1,9 @@
-"""Tiny runs: in this process, or several to one launch, since starting processes is what takes time."""
+"""Tiny runs: their settings, how to launch them on several processes, and how to read their results."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import tomli_w
@@ -17,6 +15,7 @@ from looptrain.batching.plan import Plan
 from looptrain.config.load import as_tables
 from looptrain.data.prepare import prepare_data
 from looptrain.runs.history import read_lines
+from tests import forks
 
 ROOT = Path(__file__).parent.parent
 QUIET = {
@@ -116,19 +115,17 @@ def _torchrun(jobs, file, *options):
 def launch_jobs(processes, jobs, folder):
     options = f"--master-port={free_port()}", f"--nproc-per-node={processes}"
     command = _torchrun(jobs, folder / f"jobs-{processes}.json", *options)
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    return forks.run(command)
 
 
 def launch_on_machines(folders, jobs):
     """A launcher in each folder, so that relative paths are not shared. Returns what each printed."""
     common = f"--master-port={free_port()}", f"--nnodes={len(folders)}"
-
-    def machine(rank, folder):
-        command = _torchrun(jobs, folder / "jobs.json", *common, f"--node-rank={rank}")
-        environment = os.environ | {"PYTHONPATH": str(ROOT)}
-        return subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400
-        ).stderr
-
-    with ThreadPoolExecutor(len(folders)) as pool:
-        return list(pool.map(machine, range(len(folders)), folders))
+    with ExitStack() as stack:
+        launchers = []
+        for rank, folder in enumerate(folders):
+            command = _torchrun(jobs, folder / "jobs.json", *common, f"--node-rank={rank}")
+            launchers.append(stack.enter_context(forks.start(command, folder / "log", cwd=folder)))
+        for each in launchers:
+            each.wait(400)
+    return [(folder / "log").read_text() for folder in folders]

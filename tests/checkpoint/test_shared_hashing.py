@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +17,8 @@ from looptrain.runs.folder import RunFolder
 from looptrain.runtime.processes import Processes, destroy_process_group
 from looptrain.storage import files
 from looptrain.training.lifecycle import claimed
-from tests.runs import ROOT, free_port, settings
+from tests import forks
+from tests.runs import free_port, settings
 
 SHARD = "checkpoints/step-2/shard-1.safetensors"
 CASES = {
@@ -56,9 +56,7 @@ def job(tmp_path_factory):
     root = tmp_path_factory.mktemp("hashing")
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command += [f"--master-port={free_port()}", __file__, root]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    done = forks.run(command, check=True)
     return root, json.loads((root / "found.json").read_text()), done.stderr
 
 

@@ -1,22 +1,14 @@
 """What the simulated cluster jobs share."""
 
-import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from looptrain.runs.history import read_lines
+from tests.forks import kill
 
 LAUNCH = Path(__file__).parents[2] / "launch"
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def home_with_a_default_config(folder):
@@ -33,11 +25,7 @@ def running(command, **options):
     try:
         yield process
     finally:
-        if process.poll() is None:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    each.kill()
-            process.wait()
+        kill(process)
 
 
 def trained_steps(run):

@@ -11,14 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from looptrain.errors import InputError
 from looptrain.runs.folder import RunFolder
-from tests.launch.jobs import (
-    LAUNCH,
-    free_port,
-    home_with_a_default_config,
-    running,
-    trained_steps,
-    wait_until,
-)
+from tests import forks
+from tests.launch.jobs import LAUNCH, home_with_a_default_config, trained_steps, wait_until
+from tests.runs import free_port
 from tests.tiny import sums, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="SageMaker runs Linux containers")
@@ -38,7 +33,7 @@ def container(root, hyperparameters, channels=("train",), hosts=("algo-1",), hos
 def started(root, port=0):
     environment = os.environ | {"SAGEMAKER_BASE_DIR": str(root), "SM_NUM_GPUS": "0", "MASTER_PORT": str(port)}
     environment["HF_HOME"] = str(home_with_a_default_config(root / "home"))
-    return running([sys.executable, ENTRY, "train"], env=environment)
+    return forks.start([sys.executable, ENTRY, "train"], root / "log", env=environment)
 
 
 def read_config(root, monkeypatch, host_count=1):
@@ -46,7 +41,6 @@ def read_config(root, monkeypatch, host_count=1):
     return runpy.run_path(str(ENTRY))["read_config"](host_count)
 
 
-@pytest.mark.slow
 def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_on_one(tmp_path, tiny_model):
     settings = {"model.name": str(tiny_model()), "lora.rank": "2", "train.max_steps": "60"}
     settings |= {"train.global_batch_size": "2", "train.device": "cpu", "eval.samples": "0"}

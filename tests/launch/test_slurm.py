@@ -9,14 +9,8 @@ import sys
 import pytest
 
 from looptrain.runs.folder import RunFolder
-from tests.launch.jobs import (
-    LAUNCH,
-    free_port,
-    home_with_a_default_config,
-    running,
-    trained_steps,
-    wait_until,
-)
+from tests.launch.jobs import LAUNCH, home_with_a_default_config, running, trained_steps, wait_until
+from tests.runs import free_port
 from tests.tiny import sums, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Slurm runs on Linux")

@@ -1,10 +1,10 @@
 import os
-import subprocess
 
 import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from looptrain.runs.folder import RunFolder
+from tests import forks
 from tests.launch.jobs import LAUNCH
 from tests.tiny import sums, write_jsonl
 
@@ -21,7 +21,7 @@ def test_a_trial_trains_its_values_in_its_own_folder(tmp_path, tiny_model):
     command += [f"--model.name={tiny_model()}", f"--data.path={write_jsonl(tmp_path / 'a.jsonl', sums(40))}"]
     command += ["--train.max_steps=2", "--data.eval_size=4", "--eval.samples=0"]
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
-    subprocess.run(command, cwd=tmp_path, env=os.environ | agent, check=True, timeout=300)
+    forks.run(command, cwd=tmp_path, env=os.environ | agent, check=True)
 
     trial = RunFolder(tmp_path / "runs/sweep/trial1")
     config = trial.read_config()

@@ -6,7 +6,9 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.launch.jobs import LAUNCH, free_port, running
+from tests import forks
+from tests.launch.jobs import LAUNCH
+from tests.runs import free_port
 
 PROBE = """
 import json, os, sys, tempfile
@@ -26,7 +28,8 @@ def test_it_starts_its_processes(tmp_path, path):
         for rank in range(machines):
             place = f"--machine_rank {rank} --main_process_ip 127.0.0.1 --main_process_port {port}".split()
             command = ["accelerate", "launch", "--config_file", path, *(place if machines > 1 else [])]
-            launchers.append(stack.enter_context(running([*command, "-m", "probe", tmp_path], cwd=tmp_path)))
+            launcher = forks.start([*command, "-m", "probe", tmp_path], tmp_path / f"log{rank}", cwd=tmp_path)
+            launchers.append(stack.enter_context(launcher))
         assert [launcher.wait(timeout=180) for launcher in launchers] == [0] * machines
     seen = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
     count = PROCESSES[path.stem]

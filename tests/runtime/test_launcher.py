@@ -5,17 +5,16 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import looptrain
-from benchmarks.soak import kill, soak
+from benchmarks.soak import soak
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import StopRequests
-from tests import faults
+from tests import faults, forks
 from tests.launch.jobs import wait_until
 from tests.runs import LORA, curve, free_port, launcher, summary, write_config
 from tests.tiny import write_jsonl
@@ -24,22 +23,11 @@ from tests.tiny import write_jsonl
 ENDLESS = LORA | {"train.max_steps": 10**6, "eval.every": 10**6, "train.compile": False}
 
 
-@contextmanager
-def started(command, log):
-    with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, command)), stderr=output, start_new_session=True)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            kill(process)
-
-
 def wait_for_steps(folder, count, *processes):
     deadline = time.monotonic() + 200
     while len(curve(folder)) < count:
         assert all(process.poll() is None for process in processes) and time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.05)
     return [child for process in processes for child in psutil.Process(process.pid).children(recursive=True)]
 
 
@@ -57,10 +45,9 @@ def assert_gone(family):
     ],
     ids=["SIGTERM", "launcher killed", "Ctrl-C on two"],
 )
-@pytest.mark.slow
 def test_a_signal_to_the_launcher_ends_in_a_checkpoint(tiny_run, tmp_path, processes, send, reason):
     config, log = write_config(tiny_run(ENDLESS), tmp_path / "x.toml"), tmp_path / "log"
-    with started([*launcher(processes), "-m", "looptrain", "--config", config], log) as process:
+    with forks.start([*launcher(processes), "-m", "looptrain", "--config", config], log) as process:
         family = wait_for_steps(tmp_path / "run", 2, process)
         send(process.pid)
         process.wait(60)
@@ -74,7 +61,7 @@ def test_a_signal_to_the_launcher_ends_in_a_checkpoint(tiny_run, tmp_path, proce
 
 def test_sigusr1_gives_exit_code_75(tiny_run, tmp_path):
     config = write_config(tiny_run(ENDLESS), tmp_path / "x.toml")
-    with started(["looptrain", "train", "--config", config], tmp_path / "log") as process:
+    with forks.start(["looptrain", "train", "--config", config], tmp_path / "log") as process:
         wait_for_steps(tmp_path / "run", 2, process)
         process.send_signal(signal.SIGUSR1)
         assert process.wait(60) == 75
@@ -114,11 +101,10 @@ sys.exit(cli.main())
 """
 
 
-@pytest.mark.slow
 def test_a_second_ctrl_c_ends_several_processes_in_the_middle_of_a_save(tiny_run, tmp_path):
     config, log = write_config(tiny_run(ENDLESS), tmp_path / "x.toml"), tmp_path / "log"
     (tmp_path / "slow.py").write_text(SLOW_TO_SAVE)
-    with started([*launcher(2), tmp_path / "slow.py", "--config", config], log) as process:
+    with forks.start([*launcher(2), tmp_path / "slow.py", "--config", config], log) as process:
         family = wait_for_steps(tmp_path / "run", 2, process)
         os.killpg(process.pid, signal.SIGINT)
         wait_until((tmp_path / "run/saving").exists, process)
@@ -128,7 +114,6 @@ def test_a_second_ctrl_c_ends_several_processes_in_the_middle_of_a_save(tiny_run
         assert_gone(family)
 
 
-@pytest.mark.slow
 def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_path):
     steady = ENDLESS | {"train.schedule": "constant", "train.warmup": 0}
     config = write_config(tiny_run(steady), tmp_path / "x.toml")
@@ -136,13 +121,13 @@ def test_two_nodes_train_together_and_a_dead_rank_ends_the_job(tiny_run, tmp_pat
     common += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
 
     def node(rank):
-        return started(
+        return forks.start(
             [*common, "--machine_rank", rank, "-m", "looptrain", "--config", config], tmp_path / f"log{rank}"
         )
 
     with node(0) as first, node(1) as second:
         family = wait_for_steps(tmp_path / "run", 3, first, second)
-        kill(second)
+        forks.kill(second)
         assert first.wait(60) != 0
         assert_gone(family)
     state = summary(tmp_path / "run")
@@ -200,7 +185,6 @@ def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_m
 
 
 @pytest.mark.parametrize(("processes", "kills"), [(1, 1), (2, 1)])
-@pytest.mark.slow
 def test_a_short_soak(tmp_path, processes, kills):
     soak(tmp_path, processes, kills, seed=0)
     assert summary(tmp_path / "killed")["status"] == "finished"
