@@ -30,7 +30,7 @@ ROOT = Path(__file__).parent.parent
 _MODULES = {"accelerate": "accelerate.commands.accelerate_cli", "looptrain": "looptrain"}  # of each command
 _LAUNCHERS = "accelerate.commands.", "torch.distributed.run", "sagemaker_entry.py"
 _READ_AT_IMPORT = "HF_ENDPOINT", "HF_HUB_", "MALLOC_", "PYTHONPATH", "PYTHONHASHSEED"
-_Popen = subprocess.Popen
+_open = subprocess.Popen.__init__
 
 # Only on Linux is it safe to fork after these imports. Elsewhere each process is a new interpreter.
 _FORKS = sys.platform == "linux"
@@ -41,6 +41,7 @@ _context.set_forkserver_preload(
         "looptrain.cli",
         "looptrain.trained_model",
         "bitsandbytes",
+        "peft.tuners.lora.bnb",
         "torch.distributed.launcher",
         "transformers.models.llama.modeling_llama",
     ]
@@ -107,13 +108,11 @@ class _Program(_context.Process):
         kill(self)
 
 
-class _ForkingPopen(_Popen):
-    """In a launcher, runs a Python command in the forked child itself, which then never calls exec."""
-
-    def __init__(self, args, env=None, **options):
-        if args[0] == sys.executable:
-            options["preexec_fn"] = partial(_become_rank, list(args), dict(env or os.environ))
-        super().__init__(args, env=env, **options)
+def _open_by_forking(popen, args, env=None, **options):
+    """A launcher's `Popen.__init__`. A Python command runs in the forked child, which never calls exec."""
+    if args[0] == sys.executable:
+        options["preexec_fn"] = partial(_become_rank, list(args), dict(env or os.environ))
+    _open(popen, args, env=env, **options)
 
 
 def _become_program(command, stdout, stderr, cwd, env):
@@ -177,7 +176,7 @@ def _run_as_main(command):
         del words[0]
     option = words.pop(0) if words[0] in ("-m", "-c") else None
     is_launcher = option != "-c" and any(name in words[0] for name in _LAUNCHERS)
-    subprocess.Popen = _ForkingPopen if is_launcher and _FORKS else _Popen
+    subprocess.Popen.__init__ = _open_by_forking if is_launcher and _FORKS else _open
     sys.argv = words
     sys.path.insert(0, os.getcwd() if option else os.path.dirname(words[0]))
     if option == "-m":
