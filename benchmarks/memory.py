@@ -16,7 +16,7 @@ import torch
 
 import looptrain
 from looptrain.config.schema import CheckpointConfig, seconds
-from looptrain.kernels.loss import LogitTransform, chunked_loss
+from looptrain.kernels.loss import LogitTransform, chunked_loss, cross_entropy_task
 from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,7 +55,7 @@ def loss(trained_head):
     ids, weights = torch.randint(vocabulary, (targets,), device=device), torch.ones(targets, device=device)
     peak = Peak()
     with torch.autocast(device, placement.dtype, enabled=placement.dtype != torch.float32):
-        total, *_ = chunked_loss(hidden, head, LogitTransform(vocabulary), ids, weights)
+        total, *_ = chunked_loss(hidden, cross_entropy_task(head, LogitTransform(vocabulary), ids), weights)
     total.backward()
     beyond = peak.most - peak.first - (head.weight.grad.nbytes if trained_head else 0)
     whole = 4 * targets * vocabulary

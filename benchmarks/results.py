@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from benchmarks.jobs import RANK, targets_in, tokens_in
-from looptrain.model.experts import fused_experts
+from looptrain.model.architecture import fused_experts
 
 COLUMNS = [
     "Contender",

@@ -5,30 +5,18 @@ The model is tiny and saves at every step, so that kills often land in the middl
 
 import argparse
 import random
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests import forks
 from tests.runs import curve, history, launcher, same_weights, settings, write_config
 from tests.tiny import save_model, sums, write_jsonl
 
 STEPS_FOR_EACH_KILL = 12
 EARLY_SHARE = 0.15  # of the kills come while the run is starting
-
-
-def kill(process):
-    with suppress(psutil.NoSuchProcess):
-        family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
 
 
 def soak(root, processes, kills, seed, sharding="none"):
@@ -47,8 +35,7 @@ def soak(root, processes, kills, seed, sharding="none"):
 
     def start(name):
         config = write_config(settings(model, data, root / name, changes), root / f"{name}.toml")
-        with (root / "log").open("w", encoding="utf-8") as log:
-            return subprocess.Popen([*launcher(processes), "-m", "looptrain", "--config", config], stderr=log)
+        return forks.start([*launcher(processes), "-m", "looptrain", "--config", config], root / "log")
 
     def finish(name):
         assert start(name).wait(timeout=900) == 0, (root / "log").read_text(encoding="utf-8")
@@ -64,7 +51,7 @@ def soak(root, processes, kills, seed, sharding="none"):
             time.sleep(0.02)
         start_up = start_up or time.monotonic() - started
         time.sleep(draw.uniform(0, 0.05))
-        kill(process)
+        forks.kill(process)
         in_a_save += any(folder.glob("checkpoints/.*"))
     finish("killed")
     assert history(folder) == history(root / "unbroken"), "the loss histories differ"

@@ -35,7 +35,7 @@ from looptrain.batching.collators import collate
 from looptrain.compat import import_bitsandbytes
 from looptrain.data.example import Example
 from looptrain.export.formats import export_run
-from looptrain.model.experts import fused_experts
+from looptrain.model.architecture import fused_experts
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
 from looptrain.runs.folder import RunFolder
@@ -123,7 +123,7 @@ def _compare_gradients(run: RunFolder, stock: Any, stock_loss: float) -> None:
     ours = {name: model.get_parameter(name).requires_grad_() for name in weights}
     policy = Policy(model, torch.float32, torch.device("cpu")).eval()
     choose_paths(policy, examples()[0], "auto", 128)
-    policy.layers.recomputed = len(policy.layers) // 2
+    policy.layers.checkpointed = len(policy.layers) // 2
     total = policy.cross_entropy(collate(examples(), policy.packing)).total
     total.backward()
     _require_close("the loss", total, torch.tensor(stock_loss), _ALLOWED_LOSS_ERROR)

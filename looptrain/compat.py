@@ -22,7 +22,7 @@ def require(feature: str, library: str, version: str | None = None) -> None:
 
 
 def lack(feature: str, library: str, version: str | None = None) -> str | None:
-    """Why a feature cannot be had here, and the remedy. This does not import the library."""
+    """The message for a feature whose library is absent or too old, or None. It imports nothing."""
     if importlib.util.find_spec(library) is None:
         return f"{feature} needs {library}, which is not installed. Run `pip install {library}`."
     if version and _release(installed := importlib.metadata.version(library)) < _release(version):

@@ -20,11 +20,11 @@ class Check:
 
 
 class Skipped(Exception):
-    """This machine cannot do what the check is about. The text is the reason."""
+    """The check does not apply to this machine. The text is the reason."""
 
 
 class Failed(Exception):
-    """The text is the cause."""
+    """The check found a problem. The text is the cause."""
 
 
 def run_check(name: str, check: Callable[[], str], remedy: str) -> Check:
@@ -66,3 +66,8 @@ def _for_a_report(text: str) -> str:
     """Put the text on one line, and hide the home folder, which holds the user's name."""
     home = str(Path.home())
     return " ".join((text.replace(home, "~") if len(home) > 1 else text).split())
+
+
+def require_several(world_size: int) -> None:
+    if world_size == 1:
+        raise Skipped("it needs several processes: run doctor under `accelerate launch`, as you would train")

@@ -1,4 +1,4 @@
-"""Checks of each precision and fast path on tiny models, by the probes that training itself runs."""
+"""Checks of each precision and fast path on tiny models, using the same probes as training."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -19,13 +19,14 @@ from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
 from looptrain.kernels import loss
-from looptrain.kernels.attention import efficient, flash
 from looptrain.kernels.attention.probe import kernel_fault
+from looptrain.kernels.attention.varlen_kernels import has_efficient_kernel, has_flash_kernel
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
 from looptrain.kernels.fused_experts import has_grouped_products
 from looptrain.kernels.linear import dequantized, is_four_bit
 from looptrain.kernels.recurrence import fla
+from looptrain.model.comparison import relative_error
 from looptrain.model.policy import (
     CHUNKED_LOSS,
     COMPILED,
@@ -43,23 +44,24 @@ from looptrain.training.optimizers import build_optimizers
 
 _CPU = torch.device("cpu")
 # Relative errors of the losses and the gradient, against fp32 on the CPU. A broken kernel is off by about 1.
-_ALLOWED = {
+_TOLERANCE = {
     "fp32": (1e-4, 1e-3),
     "fp16": (2e-3, 0.02),
     "bf16": (0.01, 0.1),
     "int8": (0.01, 0.1),  # it rounds the activations too
 }
-_ALLOWED_IN_WEIGHTS = {"int8": 0.015, "nf4": 0.11}  # rounding normal values gives about 0.006 and 0.092
+_WEIGHT_TOLERANCE = {"int8": 0.015, "nf4": 0.11}  # rounding normal values gives about 0.006 and 0.092
 _LONG_WINDOW = 1100
-Outcome = tuple[Tensor, Tensor]  # each target's loss, and the gradient
 
 
 @dataclass
-class Paths:
+class FastPathChecks:
+    """Each public method is a check. It returns what it found, or raises `Failed` or `Skipped`."""
+
     folder: Path
     hardware: Hardware
     device: torch.device
-    dtype: torch.dtype  # the one that training would take
+    dtype: torch.dtype  # the dtype that training would use
 
     def precision(self, name: str) -> str:
         try:
@@ -68,20 +70,20 @@ class Paths:
             raise Skipped("it needs a GPU of compute capability 8 or more") from None
         if name == "bf16" and self.device.type == "mps" and not self.hardware.mps_bf16:
             raise Skipped("it needs macOS 14 or later")
-        return _compared(self._policy("llama", DTYPES[name]), self._on_the_cpu(), name)
+        return _compare(self._policy("llama", DTYPES[name]), self._reference(), name)
 
     def tree_attention(self) -> str:
         return self._attention(["llama", "mistral", "gemma2", "gpt_oss"], [])
 
     def flash_attention(self) -> str:
-        if not flash.has_flash_kernel(self.device, self.dtype):
+        if not has_flash_kernel(self.device, self.dtype):
             raise Skipped(
                 "it needs an NVIDIA GPU of compute capability 8 or more, 16 bits, and a build with it"
             )
         return self._attention(["llama", "mistral", "gpt_oss"], [FLASH])
 
     def efficient_attention(self) -> str:
-        if not efficient.has_efficient_kernel(self.device):
+        if not has_efficient_kernel(self.device):
             raise Skipped("it needs an NVIDIA GPU")
         return self._attention(["llama", "mistral", "gpt_oss"], [EFFICIENT])
 
@@ -106,8 +108,8 @@ class Paths:
         for kind in kinds:
             policy = self._policy("qwen3_moe", quantization=kind)
             self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
-            for tokens in 2, 40:  # fewer pairs of a token and an expert than there are experts, and more
-                self._decodes_alike(policy, tokens, f"with quantization {kind}, ")
+            for tokens in 2, 40:  # once with fewer (token, expert) pairs than experts, and once with more
+                self._check_expert_decoding(policy, tokens, f"with quantization {kind}, ")
         return f"adapted experts match PEFT's own{', in 4 bits too' if 'nf4' in kinds else ''}"
 
     def chunked_loss(self) -> str:
@@ -119,11 +121,13 @@ class Paths:
         targets = torch.randint(vocabulary, (count,), generator=generator).to(self.device)
         head = nn.Linear(16, vocabulary, device=self.device)
         weights = torch.ones(count, device=self.device)
-        total = loss.chunked_loss(hidden, head, loss.LogitTransform(vocabulary), targets, weights)[0]
+        task = loss.cross_entropy_task(head, loss.LogitTransform(vocabulary), targets)
+        total = loss.chunked_loss(hidden, task, weights)[0]
         found = torch.autograd.grad(total, [hidden, head.weight])
         for rows in torch.arange(count, device=self.device).split(256):
             F.cross_entropy(head(hidden[rows]), targets[rows], reduction="sum").backward()
-        if not (error := max(map(_error, found, [hidden.grad, head.weight.grad]))) < 1e-3:
+        expected: list[Any] = [hidden.grad, head.weight.grad]
+        if not (error := max(map(relative_error, found, expected))) < 1e-3:
             raise Failed(f"over several chunks, the gradient differed by {error:.1%}")
         return f"matches the model's own loss, with a soft cap too, and on {count:,} x {vocabulary:,} logits"
 
@@ -167,34 +171,37 @@ class Paths:
             probes[name] = probe_sampler(policy, self.device.type == "cuda", prefix_tokens=64)
         return probes
 
-    def recomputation(self) -> str:
+    def checkpointing(self) -> str:
         policy = self._policy("gpt2", dropout=0.2).train()
         policy.use_paths(policy.possible_paths())
         gradients = []
         for count, seed in (0, 0), (2, 0), (0, 1):
-            policy.layers.recomputed = count
+            policy.layers.checkpointed = count
             torch.manual_seed(seed)
-            gradients.append(_outcome(policy, "tree")[1])
-        error, by_other_masks = _error(gradients[1], gradients[0]), _error(gradients[2], gradients[0])
+            gradients.append(_losses_and_gradient(policy, "tree")[1])
+        error, by_other_masks = (
+            relative_error(gradients[1], gradients[0]),
+            relative_error(gradients[2], gradients[0]),
+        )
         if not error < by_other_masks / 20:
-            raise Failed(f"with dropout, recomputed layers changed the gradient by {error:.1%}")
+            raise Failed(f"with dropout, gradient checkpointing changed the gradient by {error:.1%}")
         return "the gradient is the same with dropout on"
 
     def quantized(self, kind: str) -> str:
         _require_bitsandbytes()
         policy = self._policy("llama", quantization=kind)
-        with torch.no_grad():  # training evaluates first, which has spoilt later gradients on some CPUs
+        with torch.no_grad():  # training evaluates first, and on some CPUs that has corrupted later gradients
             policy.cross_entropy(collate(tiny.examples(), "padded"))
         self._probe(policy, "tree", possible_fusions(policy.model))
-        # The reference gets the same rounded weights, since their rounding would hide a fault of that size.
-        reference = self._on_the_cpu()
+        # The reference gets the same rounded weights, or the quantization error could hide a kernel's error.
+        reference = self._reference()
         for name, layer in policy.named_modules():
             if (rounded := _rounded_weight(layer)) is not None:
                 weight = reference.get_parameter(f"{name}.weight").detach()
-                if not (error := _error(rounded, weight)) <= _ALLOWED_IN_WEIGHTS[kind]:
+                if not (error := relative_error(rounded, weight)) <= _WEIGHT_TOLERANCE[kind]:
                     raise Failed(f"a quantized weight is {error:.1%} from the original")
                 weight.copy_(rounded)
-        seen = _compared(policy, reference, kind if kind == "int8" else _name_of(self.dtype))
+        seen = _compare(policy, reference, kind if kind == "int8" else _name_of(self.dtype))
         return f"with the same rounded weights, {seen}"
 
     def optimizer_8bit(self) -> str:
@@ -210,7 +217,7 @@ class Paths:
             for gradient in gradients:
                 layer.weight.grad = gradient.clone()
                 optimizer.step()
-        if not (error := _error(*weights)) < 0.1:
+        if not (error := relative_error(*weights)) < 0.1:
             raise Failed(f"three steps differed from AdamW's by {error:.1%}")
         return "three steps follow AdamW's"
 
@@ -225,8 +232,8 @@ class Paths:
         require(compilation_fault(policy, sample, "tree", tiny.LONGEST))
         policy.train().use_paths([*policy.paths, COMPILED])
         with torch.compiler.set_stance("fail_on_recompile"):
-            _outcome(policy, "tree")
-        return "a compiled layer matches the model's own, and serves another length as it is"
+            _losses_and_gradient(policy, "tree")
+        return "a compiled layer matches the model's own, and takes another length without recompiling"
 
     def _attention(self, architectures: list[str], paths: list[str]) -> str:
         kernels = set()
@@ -241,33 +248,27 @@ class Paths:
         used = ", ".join(sorted(kernels))
         return f"matches the model's own, across tiles and sliding windows; kernels: {used}"
 
-    def _policy(
-        self,
-        architecture: str,
-        dtype: torch.dtype | None = None,
-        quantization: str = "none",
-        dropout: float = 0.0,
-    ) -> Policy:
+    def _policy(self, architecture: str, dtype: torch.dtype | None = None, **options: Any) -> Policy:
         folder = tiny.saved_model(self.folder, architecture)
-        return tiny.policy(folder, self.device, dtype or self.dtype, quantization, dropout)
+        return tiny.policy(folder, self.device, dtype or self.dtype, **options)
 
     def _probe(self, policy: Policy, packing: Packing, paths: Sequence[str], where: str = "") -> None:
         if fault := path_fault(policy, tiny.examples()[3], packing, paths, tiny.LONGEST):
             raise Failed(where + fault)
 
     @torch.no_grad()
-    def _decodes_alike(self, policy: Policy, tokens: int, where: str) -> None:
-        """Check the experts on few tokens without gradients, where they take other products."""
+    def _check_expert_decoding(self, policy: Policy, tokens: int, where: str) -> None:
+        """Check the experts as decoding runs them, on few tokens without gradients."""
         ids, outputs = torch.from_numpy(tiny.examples()[1].input_ids[:tokens]).to(self.device), []
         for paths in [FUSED_EXPERTS], []:
             policy.use_paths(paths)
             with policy.autocast():
                 states = policy.model.get_input_embeddings()(ids[None])
                 outputs.append(policy.layers.modules[0].mlp(states).float())
-        if not (error := _error(*outputs)) <= _ALLOWED[_name_of(self.dtype)][1]:
+        if not (error := relative_error(*outputs)) <= _TOLERANCE[_name_of(self.dtype)][1]:
             raise Failed(f"{where}the experts' output for {tokens} tokens differed by {error:.1%}")
 
-    def _on_the_cpu(self) -> Policy:
+    def _reference(self) -> Policy:
         return tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
 
 
@@ -275,11 +276,13 @@ def _name_of(dtype: torch.dtype) -> str:
     return next(name for name, each in DTYPES.items() if each == dtype)
 
 
-def _compared(policy: Policy, reference: Policy, name: str) -> str:
+def _compare(policy: Policy, reference: Policy, name: str) -> str:
     policy.use_paths([])
-    errors = list(map(_error, _outcome(policy, "padded"), _outcome(reference, "padded")))
+    errors = list(
+        map(relative_error, _losses_and_gradient(policy, "padded"), _losses_and_gradient(reference, "padded"))
+    )
     seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
-    if not all(error <= allowed for error, allowed in zip(errors, _ALLOWED[name], strict=True)):
+    if not all(error <= allowed for error, allowed in zip(errors, _TOLERANCE[name], strict=True)):
         raise Failed(seen)
     return seen
 
@@ -294,17 +297,12 @@ def _rounded_weight(layer: Any) -> Tensor | None:
     return values.cpu()
 
 
-def _outcome(policy: Policy, packing: Packing) -> Outcome:
+def _losses_and_gradient(policy: Policy, packing: Packing) -> tuple[Tensor, Tensor]:
     policy.zero_grad()
     result = policy.cross_entropy(collate(tiny.examples(), packing))
     result.total.backward()
     gradients = [weight.grad.flatten() for weight in policy.parameters() if weight.grad is not None]
     return result.losses.cpu(), torch.cat(gradients).cpu()
-
-
-def _error(found: Tensor, right: Tensor | None) -> float:
-    assert right is not None
-    return float(((found - right).norm() / right.norm()).detach())
 
 
 def _require_bitsandbytes() -> None:

@@ -1,21 +1,32 @@
-"""Tiny random models and synthetic rows, so that no check needs the network or the user's data."""
+"""Tiny random models, synthetic rows and short runs on them. No check needs the network or user data."""
 
 import json
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from looptrain.api import TrainResult, train
+from looptrain.config.load import build_config
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.data.example import Example
+from looptrain.doctor.check import Failed, Skipped, require_several
 from looptrain.model.base import find_base
+from looptrain.model.comparison import relative_error
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import read_lines
+from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import set_dtypes
 
 LONGEST = 4096
@@ -33,7 +44,7 @@ _COMMON: dict[str, Any] = {
 }
 _GROUPED = _COMMON | {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-# Rounding must not change a token's route. So every token takes every expert, or `_fix_routes` chooses.
+# Rounding must not change which experts a token gets. So each gets all, or `_fix_routes` assigns them.
 _ALL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
 _SPARSE_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTA_RULE = {
@@ -55,20 +66,28 @@ _ARCHITECTURES = {
 }
 
 
+_RUN_SETTINGS = {
+    "lora.rank": 8,
+    "data.eval_size": 0,
+    "train.max_steps": 3,
+    "train.global_batch_size": 8,
+    "train.learning_rate": 1e-2,
+    "train.eps": 1e-4,  # or AdamW would scale the rounding errors of tiny gradients up to full steps
+    "train.precision": "fp32",
+    "train.tf32": False,
+    "train.compile": False,
+    "log.trackers": [],
+}
+_AFTER_ONE_STEP = {"train.time_limit": "0s"}
+_MORE_THAN_ANY_DEVICE_HAS = 2**56
+
+
 def examples(count: int = 4) -> list[Example]:
     """Random examples of differing lengths, with a common prefix."""
     draw = np.random.default_rng(0)
     prefix = draw.integers(1, _VOCABULARY, 20)
     rows = [np.r_[prefix, draw.integers(1, _VOCABULARY, 10 + 37 * index % 61)] for index in range(count)]
     return [Example(row.astype(np.int32), np.arange(len(row)) >= 24) for row in rows]
-
-
-def write_rows(file: Path, count: int) -> Path:
-    rows = (
-        {"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in examples(count)
-    )
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return file
 
 
 def saved_model(parent: Path, architecture: str) -> Path:
@@ -110,7 +129,7 @@ def policy(
 ) -> Policy:
     """A policy loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
-    attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # it lacks soft caps and sinks
+    attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # SDPA lacks soft caps and sinks
     model = load_model(find_base(settings), settings, attention, dtype, device)
     # Attention's gradient is far larger than the experts', and would hide a fault in theirs.
     targets = ["experts" if folder.name == "qwen3_moe" else "all-linear"]
@@ -122,3 +141,90 @@ def policy(
         if weight.requires_grad:
             weight.detach().copy_(0.05 * torch.randn(weight.shape, generator=generator))
     return built
+
+
+@dataclass
+class TinyRuns:
+    """Checks that train a tiny model for three steps, through the same code as any run."""
+
+    folder: Path  # on rank 0
+    processes: Processes
+
+    def resume(self) -> str:
+        self._require_uninterrupted_result(self._stopped_and_resumed("resumed", {}))
+        return "a run that was stopped and resumed ends as an uninterrupted one"
+
+    def out_of_memory(self) -> str:
+        if self.processes.world_size > 1:
+            raise Skipped("only a single process repeats a step; run doctor without a launcher for this")
+        metrics = RunFolder(self.folder / "short").metrics
+        failed: list[Policy] = []
+
+        def exhaust_once(module: Any, *_: Any) -> None:
+            if isinstance(module, Policy) and not failed and read_lines(metrics):  # in the second step
+                failed.append(module)
+                torch.empty(_MORE_THAN_ANY_DEVICE_HAS, dtype=torch.uint8, device=module.device)
+
+        with register_module_forward_hook(exhaust_once):
+            result = self._train("short", {})
+        first, second, _ = (line["train/passes"] for line in result.metrics)
+        if second <= first:
+            raise Failed("the step was not repeated in smaller micro-batches")
+        self._require_uninterrupted_result(result)
+        return "after a real out-of-memory error, smaller micro-batches gave the same update"
+
+    def fsdp(self) -> str:
+        require_several(self.processes.world_size)
+        self._require_uninterrupted_result(self._stopped_and_resumed("sharded", {"train.sharding": "fsdp"}))
+        own_precision = {"train.sharding": "fsdp", "train.precision": "auto", "train.max_steps": 1}
+        loss, expected = (
+            run.metrics[0]["train/loss"] for run in (self._train("auto", own_precision), self._uninterrupted)
+        )
+        if loss is None or not math.isclose(loss, expected, rel_tol=0.02):
+            raise Failed(
+                f"in the device's own precision the first loss is {loss}, and in fp32 {expected:.4g}"
+            )
+        return "a sharded run that was stopped and resumed ends as an uninterrupted DDP run"
+
+    def _stopped_and_resumed(self, name: str, settings: dict[str, Any]) -> TrainResult:
+        stopped = self._train(name, settings | _AFTER_ONE_STEP)
+        if stopped.status != "stopped":
+            raise Failed("the run did not stop at its time limit")
+        return self._train(name, settings)
+
+    def _require_uninterrupted_result(self, result: TrainResult) -> None:
+        if not (error := relative_error(_updates(result), _updates(self._uninterrupted))) < 1e-3:
+            raise Failed(f"the weights' update differs from an uninterrupted run's by {error:.1%}")
+
+    @cached_property
+    def _uninterrupted(self) -> TrainResult:
+        return self._train("uninterrupted", {})
+
+    @cached_property
+    def _inputs(self) -> dict[str, str]:
+        def write() -> dict[str, str]:
+            rows = [
+                {"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()}
+                for each in examples(24)
+            ]
+            file = self.folder / "rows.jsonl"
+            file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+            return {"model.name": str(saved_model(self.folder, "llama")), "data.path": str(file)}
+
+        if not all(self.processes.all_gather(self.folder.is_dir())):
+            raise Skipped("the machines share no temporary folder; set TMPDIR to one that they do")
+        return self.processes.on_main(write)
+
+    def _train(self, name: str, settings: dict[str, Any]) -> TrainResult:
+        own = {"train.output_dir": str(self.folder / name), "train.device": self.processes.device.type}
+        result = train(build_config({}, _RUN_SETTINGS | self._inputs | own | settings))
+        # Only rank 0 is sure to have the last summary. Gathering it also waits for rank 0's files.
+        if fallbacks := self.processes.all_gather(result.summary.get("fallbacks"))[0]:
+            raise Failed("; ".join(f"{path} is off, as {cause}" for path, cause in fallbacks.items()))
+        return replace(result, metrics=read_lines(RunFolder(result.output_dir).metrics))
+
+
+def _updates(result: TrainResult) -> torch.Tensor:
+    """The run's update: its LoRA B matrices, which started at zero."""
+    weights = load_file(result.output_dir / "final" / "adapter_model.safetensors")
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])

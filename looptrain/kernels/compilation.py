@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 _SETTINGS = {
-    # This would split a layer at DDP's buckets in forward but not when it is recomputed, so the two differ.
+    # This would split a layer at DDP's buckets in forward, but not when checkpointing runs it again.
     "optimize_ddp": False,
     # Without these guards, a sharded layer with a sliding window could get the graph of one without.
     "skip_fsdp_guards": False,
 }
-# This GPU optimization depends on the number of tokens, so a trained norm would be compiled again in mid-run.
+# This GPU optimization depends on the number of tokens, so a trained norm would be recompiled in mid-run.
 _OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 

@@ -1,8 +1,8 @@
-"""What the layers keep between the forward passes that generate answers. No tensor ever moves or grows.
+"""The key-value cache for generation. No tensor ever moves or grows, so CUDA graphs can use it.
 
-A read is a pass over some prompts as one prefix tree. A step is a pass over one token for each row, side by
-side. A layer finds what it has kept by the order in which the layers call. Attention keeps four tensors: the
-prefix's keys and values, then the rows'. A recurrent layer keeps each input's prefix, then the rows' states.
+A prefill runs some prompts as one prefix tree. A decode step runs one token for each row. A layer finds its
+tensors by the order of the layers' calls. An attention layer has four: the shared prefix's keys and values,
+then the rows' own. A recurrent layer has the prefix of each of its inputs, then the rows' states.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Indices
 from looptrain.kernels.attention.decoding import Cached, Lengths
+from looptrain.kernels.tree_scope import on_device
 
 
 class CacheShape(NamedTuple):
@@ -23,7 +23,7 @@ class CacheShape(NamedTuple):
     shared: int  # tokens of the prefix that all rows share
 
     def ring(self, window: int) -> int:
-        """The window, if a row can outgrow it. The row then keeps its last keys alone, shared ones too."""
+        """The size of the ring buffer that holds a row's last keys, or 0 if no row outgrows the window."""
         return window if window < self.shared + self.own else 0
 
 
@@ -32,7 +32,7 @@ class RowSize(NamedTuple):
 
     attention: Sequence[tuple[int, int]]  # each layer's bytes for a token, and its window or 0
     states: int = 0  # the recurrent layers' bytes for a row
-    prefix: int = 0  # and for a token of the shared prefix
+    prefix: int = 0  # the recurrent layers' bytes for a token of the shared prefix
 
     def bytes_for(self, shape: CacheShape) -> int:
         recurrent = shape.rows * self.states + shape.shared * self.prefix
@@ -47,9 +47,9 @@ class DecodeCache:
 
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
         self.shape, self._device = shape, device
-        self.is_reading = True
+        self.is_prefill = True
         self.shared = 0  # the length of the prefix that the present prompts share
-        self.skipped = 0  # this many of a read's first nodes were computed by an earlier read
+        self.skipped = 0  # how many of a prefill's first nodes an earlier prefill has computed
         self._shared_on_device = torch.zeros(1, dtype=torch.long, device=device)
         self._tensors: list[Tensor] = []  # in the order of the layers' calls
         self._by_row: list[Tensor] = []
@@ -58,32 +58,32 @@ class DecodeCache:
 
     @property
     def row_size(self) -> RowSize:
-        """It is known after the first read."""
-        of_attention = sum(size for size, _ in self._attention_sizes)
-        return RowSize(self._attention_sizes, self._state_bytes, self._prefix_bytes - of_attention)
+        """The memory that the layers have asked for. It is known after the first prefill."""
+        attention_bytes = sum(size for size, _ in self._attention_sizes)
+        return RowSize(self._attention_sizes, self._state_bytes, self._prefix_bytes - attention_bytes)
 
     def begin_prompts(self, shared: int) -> None:
-        """All prompts from now on have this many first tokens in common, and at least one more."""
+        """Start on prompts that have `shared` first tokens in common, and at least one more token each."""
         self.shared, self._has_prefix = shared, False
         self._shared_on_device.fill_(shared)
 
-    def begin_read(self, paths: Sequence[Indices], first_row: int) -> None:
+    def begin_prefill(self, paths: Sequence[Indices], first_row: int) -> None:
         """`paths` has each prompt's nodes in the tree. The prompts go to the rows from `first_row` on."""
-        self.is_reading, self._calls = True, 0
+        self.is_prefill, self._calls = True, 0
         self.skipped, self._has_prefix = self.shared if self._has_prefix else 0, True
         self._paths, self._rows = paths, slice(first_row, first_row + len(paths))
         self._copies: dict[int, Tensor] = {}
 
     def begin_step(self, positions: Tensor, highest: int | None) -> None:
-        """The first rows get a token at these positions. `highest` bounds them; a CUDA graph gives None."""
-        self.is_reading, self._calls = False, 0
+        """Start a decode step at these positions. `highest` is their maximum, or None in a CUDA graph."""
+        self.is_prefill, self._calls = False, 0
         self._positions, self._highest, self._rows = positions, highest, slice(len(positions))
         self._row_numbers = torch.arange(len(positions), device=self._device)
         self._columns: dict[int, tuple[Tensor, Lengths]] = {}
-        self._of_prefix = Lengths(self._shared_on_device, self.shared if highest else self.shape.shared)
+        self._prefix_lengths = Lengths(self._shared_on_device, self.shared if highest else self.shape.shared)
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """For each pair of rows, make the first a copy of the second."""
+        """For each (target, source) pair, copy the source row's cache to the target row."""
         for dtype in {each.dtype for each in self._by_row} if moves else ():  # one kernel takes one dtype
             tensors = [each for each in self._by_row if each.dtype == dtype]
             targets, sources = ([each[pair[side]] for each in tensors for pair in moves] for side in (0, 1))
@@ -94,12 +94,12 @@ class DecodeCache:
         return np.array([path[-1] for path in self._paths])
 
     def last_nodes(self, count: int) -> Tensor:
-        """Each prompt's last nodes as [rows, count], after -1s where it has fewer."""
+        """Each prompt's last nodes as [rows, count], padded with -1 on the left."""
         rows = [np.r_[np.full(count, -1), path][len(path) :] for path in self._paths]
-        return to_device(torch.from_numpy(np.stack(rows)), self._device)
+        return on_device(np.stack(rows), self._device)
 
     def with_prefix(self, states: Tensor) -> Tensor:
-        """In a read, these states for all of the tree's nodes. Those of the shared prefix are kept."""
+        """In a prefill, cache the shared prefix's states, or prepend them if they are cached already."""
         if self._calls == len(self._tensors):
             self._prefix_bytes += states[0].nbytes
         size = states.shape[1], self.shape.shared, *states.shape[2:]
@@ -110,18 +110,18 @@ class DecodeCache:
         return states
 
     def keep_states(self, states: Tensor) -> None:
-        """In a read, keep a recurrent layer's state for each prompt."""
+        """In a prefill, keep a recurrent layer's state for each prompt."""
         if self._calls == len(self._tensors):
             self._state_bytes += states[0].nbytes
         self._next_by_row(states, states.shape[1:])[self._rows] = states
 
     def states(self, prefixes: int) -> Tensor:
-        """In a step, a recurrent layer's states, to update in place. Its read kept so many prefixes first."""
+        """In a decode step, a recurrent layer's states, to update in place. `prefixes` counts its inputs."""
         self._calls += prefixes + 1
         return self._tensors[self._calls - 1][self._rows]
 
     def keep_keys_and_values(self, key: Tensor, value: Tensor, window: int) -> list[Tensor]:
-        """In a read, keep these states of [nodes, heads, width]. Returns them for all of the tree's nodes."""
+        """In a prefill, cache keys and values of [nodes, heads, width]. Returns them with the prefix's."""
         if self._calls == len(self._tensors):
             self._attention_sizes.append((key[0].nbytes + value[0].nbytes, window))
         ring, whole = self.shape.ring(window), [self.with_prefix(key), self.with_prefix(value)]
@@ -134,7 +134,7 @@ class DecodeCache:
         return whole
 
     def add_key_and_value(self, key: Tensor, value: Tensor, window: int) -> tuple[Cached, Cached | None]:
-        """In a step, add these states of [rows, heads, width]. Returns the rows' own, and the shared ones."""
+        """In a decode step, cache [rows, heads, width]. Returns the rows' own cache, and the shared one."""
         shared_keys, shared_values, keys, values = self._tensors[self._calls : self._calls + 4]
         self._calls += 4
         if (ring := self.shape.ring(window)) not in self._columns:
@@ -144,20 +144,20 @@ class DecodeCache:
         own = Cached(keys[self._rows], values[self._rows], lengths)
         if ring or not self.shared:
             return own, None
-        return own, Cached(shared_keys[None], shared_values[None], self._of_prefix)
+        return own, Cached(shared_keys[None], shared_values[None], self._prefix_lengths)
 
     def _plan_copies(self, ring: int) -> Tensor:
-        """The row, the column and the node of each token that a read keeps."""
+        """The cache row, the cache column and the tree node of each token that a prefill stores."""
         copies = []
         for row, path in enumerate(self._paths, self._rows.start):
             positions = np.arange(max(0, len(path) - ring) if ring else self.shared, len(path))
             columns = positions % ring if ring else positions - self.shared
             copies.append(np.stack([np.full(len(positions), row), columns, path[positions]]))
-        return to_device(torch.from_numpy(np.concatenate(copies, 1)), self._device)
+        return on_device(np.concatenate(copies, 1), self._device)
 
     def _plan_columns(self, ring: int) -> tuple[Tensor, Lengths]:
         """The column of each row's new token, and the rows' lengths with it."""
-        if ring:  # keys hold their own positions, so their order does not matter
+        if ring:  # a key encodes its own position, so their order does not matter
             bound = min(ring, self._highest + 1) if self._highest else ring
             return self._positions % ring, Lengths((self._positions + 1).clamp_(max=ring), bound)
         columns = self._positions - self._shared_on_device
@@ -171,7 +171,7 @@ class DecodeCache:
         return self._tensors[self._calls - 1]
 
     def _next_by_row(self, like: Tensor, size: Sequence[int]) -> Tensor:
-        def make() -> Tensor:  # zeros, since a masked column still counts if it holds NaN
+        def make() -> Tensor:  # zeros, since NaN in a masked column would still reach the output
             self._by_row.append(like.new_zeros(self.shape.rows, *size))
             return self._by_row[-1]
 

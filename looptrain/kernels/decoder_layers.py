@@ -19,7 +19,7 @@ class DecoderLayers:
 
     def __init__(self, model: nn.Module, scope: TreeScope, device: torch.device) -> None:
         self.modules = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-        self.recomputed = 0  # the first this many layers keep only their inputs, and run again in backward
+        self.checkpointed = 0  # gradient checkpointing is on for this many layers, from the first
         self.compile = False
         self._scope, self._device = scope, device
         for index, layer in enumerate(self.modules):
@@ -30,10 +30,10 @@ class DecoderLayers:
 
     def _forward(self, index: int, *args: Any, **kwargs: Any) -> Any:
         layer, tree = self.modules[index], self._scope.tree
-        if not torch.is_grad_enabled():  # compiling for evaluation and generation would take further graphs
+        if not torch.is_grad_enabled():  # compiling for evaluation and generation would need more graphs
             return _own_forward(layer, *args, **kwargs)
         forward = self._compiled if self.compile else _own_forward
-        if index >= self.recomputed:
+        if index >= self.checkpointed:
             return forward(layer, *args, **kwargs)
 
         def repeatable(*args: Any) -> Any:

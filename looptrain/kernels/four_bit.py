@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from looptrain.kernels.linear import concatenated
+
 _aten = torch.ops.aten
 _SLICE_VALUES = 2**30  # bitsandbytes counts a tensor's values in 32 bits
 
 
 class FourBitTensor(Tensor):
-    """It has the shape and dtype of the values that it stands for, and any operation on it unpacks them.
+    """Has the shape and dtype of the original values, and dequantizes them for any operation.
 
-    So the model's own forward pass and PEFT use it as they would a plain weight.
+    So the model's own forward pass and PEFT can use it as a plain weight. bitsandbytes' parametrization would
+    not do: PEFT adapts experts by a parametrization too, and cannot remove its own beside another.
     """
 
     slices: list[tuple[Tensor, Any]]  # the packed values and their scales, for some rows each
@@ -37,10 +40,10 @@ class FourBitTensor(Tensor):
         from bitsandbytes.functional import dequantize_4bit
 
         parts = [dequantize_4bit(packed, scales).view(-1, *self.shape[1:]) for packed, scales in self.slices]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
+        return concatenated(parts).to(self.dtype)
 
     def unpacked_rows(self, rows: Tensor) -> Tensor:
-        """`unpacked()[rows]`, without unpacking the others, and without waiting for the device."""
+        """`unpacked()[rows]`, without unpacking the other rows, and without a host-device sync."""
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
         size, first = self.shape[1:].numel(), self.slices[0][1]
@@ -91,7 +94,7 @@ class FourBitTensor(Tensor):
 
 
 def _scales(state: Any) -> Tensor:
-    """The scale of each block. With double quantization they are packed too, across the borders of rows."""
+    """The scale of each block. Double quantization packs the scales too, in blocks that span rows."""
     from bitsandbytes.functional import dequantize_blockwise
 
     scales: Tensor = (

@@ -4,17 +4,23 @@ Under `torch.compile` they use plain operations. The compiler fuses those itself
 gradient of a compiled autograd function that works in place.
 """
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from looptrain.kernels.activations import ACTIVATIONS, GELU, Activation, activation_of
 from looptrain.kernels.fused_experts import experts_forward, is_fusable_experts
 from looptrain.kernels.fused_lora import (
+    ACTIVATIONS,
+    GELU,
+    Activation,
+    activation_of,
     can_join,
     compute_ahead,
     forget_computed,
@@ -22,7 +28,6 @@ from looptrain.kernels.fused_lora import (
     lora_forward,
     mlp_forward,
 )
-from looptrain.kernels.norm import rms_norm, weight_offset
 
 FUSED_EXPERTS = "fused experts"
 
@@ -37,7 +42,7 @@ def possible_fusions(model: nn.Module) -> list[str]:
 
 
 def use_fusions(model: nn.Module, names: Sequence[str]) -> None:
-    """Turn these on, and the others off. Where two apply to a module, the later in FUSIONS wins."""
+    """Turn these fusions on, and the others off. If two apply to a module, the later in FUSIONS wins."""
     for module in model.modules():
         forwards = [each.forward for name, each in FUSIONS.items() if name in names and each.applies(module)]
         own = _own_class(module)
@@ -56,7 +61,7 @@ def _own_class(module: nn.Module) -> Any:
 
 
 def joined_layers(model: nn.Module) -> list[tuple[Any, ...]]:
-    """The LoRA layers that run fused at present, in the groups in which they are computed."""
+    """The LoRA layers that currently run fused, grouped by the input that they share."""
     groups: list[tuple[Any, ...]] = []
     for module in model.modules():
         if type(module).forward is _attention_forward:
@@ -69,23 +74,66 @@ def joined_layers(model: nn.Module) -> list[tuple[Any, ...]]:
 
 
 def _is_norm(offset: int, module: Any) -> bool:
-    return weight_offset(module, _own_class(module)) == offset
+    """Whether this is an RMSNorm that adds `offset` to its weight: 1 in Gemma and Qwen3.5, and mostly 0."""
+    own_class, weight = _own_class(module), getattr(module, "weight", None)
+    if not (own_class.__name__.endswith("RMSNorm") and weight is not None and weight.ndim == 1):
+        return False
+    # Run the module's own forward pass to tell. The values grow along the row, to reveal a grouped norm.
+    trial, inputs = copy.copy(module), torch.linspace(0.1, 2, len(weight), device="cpu")[None]
+    trial._parameters = {"weight": inputs[0].flip(0)}
+    with suppress(Exception):
+        normalized = F.rms_norm(inputs, weight.shape, eps=_epsilon(module))
+        return torch.allclose(
+            own_class.forward(trial, inputs), normalized * (offset + trial.weight), rtol=1e-4
+        )
+    return False
 
 
-def _norm_forward(module: Any, inputs: Tensor) -> Tensor:
+def _norm_forward(module: Any, inputs: Tensor, offset: int = 0) -> Tensor:
+    """RMSNorm in few kernels. For backward it saves its input as it is, and no fp32 copy."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
-    return rms_norm(module, inputs, offset=0)
+    weight = module.weight
+    if inputs.is_cuda:
+        # One kernel each way, provided that the dtypes agree. Autocast would make both fp32.
+        takes_weight = not offset and weight.dtype == inputs.dtype
+        with torch.autocast("cuda", enabled=False):
+            normalized = F.rms_norm(inputs, weight.shape, weight if takes_weight else None, _epsilon(module))
+        if takes_weight:
+            return normalized
+    else:
+        normalized = _Normalize.apply(inputs, _epsilon(module))
+    # In 16 bits, `1 + weight` would round most of a small weight away.
+    return torch.addcmul(normalized, normalized, weight.to(inputs.dtype)) if offset else weight * normalized
 
 
 def _offset_norm_forward(module: Any, inputs: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return _own_class(module).forward(module, inputs)
-    return rms_norm(module, inputs, offset=1)
+    return _norm_forward(module, inputs, offset=1)
+
+
+def _epsilon(module: Any) -> float:
+    epsilon: float = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return epsilon
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, epsilon: float) -> Tensor:
+        exact = inputs.to(torch.float32, copy=True)
+        factor = exact.norm(dim=-1, keepdim=True).square_().div_(exact.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, factor)
+        return exact.mul_(factor).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, factor = ctx.saved_tensors
+        exact, grad = inputs.float(), grads[0].to(torch.float32, copy=True)
+        along = (grad * exact).mean(-1, keepdim=True).mul_(factor.square())
+        return grad.addcmul_(exact, along, value=-1).mul_(factor).to(inputs.dtype), None
 
 
 def _projections(attention: Any) -> tuple[Any, ...]:
-    """Those of the query, key and value layers that have an adapter."""
+    """The query, key and value projections that have an adapter."""
     layers = (attention._modules.get(name) for name in ("q_proj", "k_proj", "v_proj"))
     return tuple(layer for layer in layers if isinstance(layer, LoraLayer))
 
@@ -110,7 +158,7 @@ def _attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_gated_mlp(module: Any) -> bool:
-    # Only a `forward` that uses just these names qualifies. Another may clamp, which a probe could miss.
+    # Only a `forward` that uses just these names qualifies. Any other might clamp, which a probe could miss.
     parts = set(getattr(getattr(_own_class(module).forward, "__code__", None), "co_names", ()))
     is_usual = parts == {"gate_proj", "up_proj", "down_proj", "act_fn"}
     return is_usual and type(module.act_fn).__name__ in ACTIVATIONS

@@ -1,8 +1,8 @@
-"""A mixture's experts as grouped matrix products, and as batched ones for the few tokens of decoding.
+"""A mixture's experts as grouped matrix products, or as batched ones for the few tokens of decoding.
 
-PEFT adds an adapter to a copy of all the experts' weights, keeps that copy for backward, and computes its
-whole gradient. Transformers keeps unpacked weights likewise, and runs trained ones in fp32. On most
-GPUs it also waits for the device, which a CUDA graph cannot do.
+PEFT adds an adapter to a copy of all the experts' weights, where bf16 rounds a small update away. It saves
+that copy for backward, and computes its whole gradient. Transformers saves dequantized weights too, and runs
+trained ones in fp32. On most GPUs it also syncs with the host, which a CUDA graph cannot do.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.kernels.linear import compute_dtype
 
 _ALIGNMENT = 8  # a grouped product needs rows of a multiple of 16 bytes
-_FEW_TOKENS = 256  # up to these, a pass without gradients never waits for a GPU
+_FEW_TOKENS = 256  # up to this many tokens, a pass without gradients never syncs with the host
 _COST_OF_A_COPY = 3  # a chosen matrix is read, written and read again
 # Takes rows, the experts' weight, and whether that is transposed.
 Product = Callable[[Tensor, Tensor, bool], Tensor]
@@ -29,7 +29,7 @@ def has_grouped_products(device: torch.device) -> bool:
 
 
 def is_fusable_experts(module: Any) -> bool:
-    """Whether these are experts of Transformers' common form, which the fused form would improve on."""
+    """Whether the module holds experts in Transformers' usual form, and the fused form would be faster."""
     experts = module.get_base_layer() if isinstance(module, ParamWrapper) else module
     if not hasattr(experts, "has_gate") or not hasattr(experts, "down_proj"):
         return False
@@ -40,7 +40,7 @@ def is_fusable_experts(module: Any) -> bool:
 
 
 def _is_plain(module: Any) -> bool:
-    """Whether the experts are frozen, and neither adapted nor in 4 bits. Only decoding gains on those."""
+    """Whether the experts are frozen, unadapted and not in 4 bits. Then only decoding gains from fusing."""
     if isinstance(module, ParamWrapper):
         return False
     return not module.down_proj.requires_grad and not isinstance(module.down_proj, FourBitTensor)
@@ -54,7 +54,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return forward(hidden_states, top_k_index, top_k_weights)
 
 
-@torch.compiler.disable  # the number of tokens for each expert is known only as it runs
+@torch.compiler.disable  # the number of tokens for each expert is known only at run time
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     adapters, experts = {}, module
     while isinstance(experts, ParamWrapper):
@@ -69,14 +69,14 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     def product(rows: Tensor, weight: Tensor, is_transposed: bool) -> Tensor:
         if torch.is_grad_enabled() or tokens > _FEW_TOKENS:
             return _grouped(rows, weight, is_transposed, ends)
-        is_packed = isinstance(weight, FourBitTensor)
-        if is_packed and len(rows) < count:
-            return _with_chosen(rows, weight, is_transposed, expert_of_row)
-        if not _grouped_product_waits(rows):
+        is_4bit = isinstance(weight, FourBitTensor)
+        if is_4bit and len(rows) < count:
+            return _bmm_with_chosen(rows, weight, is_transposed, expert_of_row)
+        if not _grouped_product_syncs(rows):
             return _grouped(rows, weight, is_transposed, ends)
         if _COST_OF_A_COPY * len(rows) < count:
-            return _with_chosen(rows, weight, is_transposed, expert_of_row)
-        return _with_all(rows, weight, is_transposed, expert_of_row * tokens + order // chosen, tokens)
+            return _bmm_with_chosen(rows, weight, is_transposed, expert_of_row)
+        return _bmm_with_all(rows, weight, is_transposed, expert_of_row * tokens + order // chosen, tokens)
 
     def project(rows: Tensor, name: str) -> Tensor:
         output = product(rows, getattr(experts, name), experts.is_transposed)
@@ -108,7 +108,7 @@ def _grouped(rows: Tensor, weight: Tensor, is_transposed: bool, ends: Tensor) ->
     return F.grouped_mm(rows, weight if is_transposed else weight.mT, offs=ends)
 
 
-def _grouped_product_waits(rows: Tensor) -> bool:
+def _grouped_product_syncs(rows: Tensor) -> bool:
     """Whether `grouped_mm` would read the groups' ends from a GPU, and loop over them on the host."""
     if not rows.is_cuda:
         return False
@@ -116,8 +116,8 @@ def _grouped_product_waits(rows: Tensor) -> bool:
     return not (has_kernel and rows.dtype == torch.bfloat16)
 
 
-def _with_chosen(rows: Tensor, weight: Tensor, is_transposed: bool, expert_of_row: Tensor) -> Tensor:
-    """As `_grouped`, with a copy of its expert's matrix for each row."""
+def _bmm_with_chosen(rows: Tensor, weight: Tensor, is_transposed: bool, expert_of_row: Tensor) -> Tensor:
+    """The result of `_grouped`, by copying each row's expert matrix."""
     if isinstance(weight, FourBitTensor):
         matrices = weight.unpacked_rows(expert_of_row).to(rows.dtype)
     else:
@@ -125,8 +125,8 @@ def _with_chosen(rows: Tensor, weight: Tensor, is_transposed: bool, expert_of_ro
     return torch.bmm(rows[:, None], matrices if is_transposed else matrices.mT)[:, 0]
 
 
-def _with_all(rows: Tensor, weight: Tensor, is_transposed: bool, places: Tensor, tokens: int) -> Tensor:
-    """As `_grouped`, with each row at its place in [experts, tokens], and zeros at the other places."""
+def _bmm_with_all(rows: Tensor, weight: Tensor, is_transposed: bool, places: Tensor, tokens: int) -> Tensor:
+    """The result of `_grouped`, by running every expert on a zero-padded tensor of [experts, tokens]."""
     matrices = (weight.unpacked() if isinstance(weight, FourBitTensor) else weight).to(rows.dtype)
     spread = rows.new_zeros(len(matrices) * tokens, rows.shape[1]).index_copy_(0, places, rows)
     output = torch.bmm(spread.view(len(matrices), tokens, -1), matrices if is_transposed else matrices.mT)

@@ -1,6 +1,9 @@
-"""LoRA layers with hand-written backward passes: projections of one input, and a whole gated MLP."""
+"""LoRA with hand-written backward passes: for projections that share an input, and for a whole gated MLP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +12,9 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.kernels.activations import Activation, activation_of
-from looptrain.kernels.adapter_copies import Matrices, matrices_of, trained_weights
 from looptrain.kernels.linear import (
     compute_dtype,
+    concatenated,
     dequantized,
     input_gradient,
     is_four_bit,
@@ -21,7 +23,84 @@ from looptrain.kernels.linear import (
     weight_gradient,
 )
 
-_COMPUTED = "_looptrain_computed"  # a layer's input, with the output that was computed ahead for it
+
+class Activation(NamedTuple):
+    forward: Callable[[Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor], Tensor]  # takes the output's gradient, and the input
+
+
+_SILU = Activation(F.silu, torch.ops.aten.silu_backward)
+GELU = Activation(
+    partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")
+)
+ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": GELU}  # by the name of the module's class
+_COMPUTED = "_looptrain_computed"  # an attribute of a layer: its input, and the output from `compute_ahead`
+_active_copies: ContextVar["AdapterCopies | None"] = ContextVar("adapter_copies", default=None)
+
+
+def activation_of(mlp: Any) -> Activation:
+    return ACTIVATIONS[type(mlp.act_fn).__name__]
+
+
+class Matrices(NamedTuple):
+    """A and B of LoRA layers with one input. The As are stacked, so one product serves them all."""
+
+    down: Tensor
+    ups: Sequence[Tensor]
+
+
+class AdapterCopies:
+    """Copies of LoRA's fp32 matrices in the compute dtype, all refreshed by one kernel before each pass.
+
+    The copies stay at their addresses, so a CUDA graph that reads them sees every update.
+    """
+
+    def __init__(self) -> None:
+        self.kept: dict[tuple[Any, ...], Matrices] = {}
+        self._targets: list[Tensor] = []
+        self._sources: list[Tensor] = []
+
+    def keep(self, groups: Sequence[tuple[Any, ...]], dtype: torch.dtype) -> None:
+        """From now on, keep copies for these groups of layers only."""
+        self.kept, self._targets, self._sources = {}, [], []
+        for layers in groups:
+            weights = _trained_weights(layers)
+            downs, ups = weights[: len(layers)], weights[len(layers) :]
+            ranks = [len(each) for each in downs]
+            down = downs[0].new_empty(sum(ranks), downs[0].shape[1], dtype=dtype)
+            self.kept[layers] = Matrices(down, [torch.empty_like(each, dtype=dtype) for each in ups])
+            self._targets += [*down.split(ranks), *self.kept[layers].ups]
+            self._sources += weights
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self._targets:
+            torch._foreach_copy_(self._targets, self._sources)
+
+    @contextmanager
+    def following(self, tree: Tensor | None) -> Iterator[None]:
+        """Use the copies inside the block only, since they may be stale when other code calls the model."""
+        token = _active_copies.set(self)
+        try:
+            yield
+        finally:
+            _active_copies.reset(token)
+
+
+def _matrices_of(layers: Sequence[Any], dtype: torch.dtype) -> Matrices:
+    """The active copies of these layers' matrices, or new ones if there are none."""
+    copies = _active_copies.get()
+    if copies and (kept := copies.kept.get(tuple(layers))) and kept.down.dtype == dtype:
+        return kept
+    weights = [weight.detach().to(dtype) for weight in _trained_weights(layers)]
+    downs, ups = weights[: len(layers)], weights[len(layers) :]
+    return Matrices(concatenated(downs), ups)
+
+
+def _trained_weights(layers: Sequence[Any]) -> list[Tensor]:
+    """Every layer's A, and then every layer's B."""
+    name = layers[0].active_adapters[0]
+    return [each.lora_A[name].weight for each in layers] + [each.lora_B[name].weight for each in layers]
 
 
 def is_plain_lora(module: Any) -> bool:
@@ -61,7 +140,7 @@ def lora_forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 def compute_ahead(layers: Sequence[Any], inputs: Tensor) -> None:
-    """Run these layers together. Each then returns its output, when it is called with these very inputs."""
+    """Run these layers together now. Each returns its cached output when it is called with `inputs`."""
     outputs = _project(layers, inputs.to(compute_dtype(inputs)), None)
     for layer, output in zip(layers, outputs, strict=True):
         vars(layer)[_COMPUTED] = inputs, output
@@ -85,7 +164,7 @@ def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
         (gate, up), _ = first.forward(inputs, inputs)
         gated = activation.forward(gate).mul_(up)
         return second.forward(gated, gated)[0][0]
-    weights = *trained_weights(layers[:2]), *trained_weights(layers[2:])
+    weights = *_trained_weights(layers[:2]), *_trained_weights(layers[2:])
     return _LoraMlp.apply(inputs, first, second, activation, *weights)
 
 
@@ -93,7 +172,7 @@ def _project(layers: Sequence[Any], inputs: Tensor, dropped: Tensor | None) -> S
     joined = _Joined.of(layers, inputs.dtype)
     if not torch.is_grad_enabled():
         return joined.forward(inputs, inputs if dropped is None else dropped)[0]
-    outputs: Sequence[Tensor] = _Lora.apply(inputs, dropped, joined, *trained_weights(layers))
+    outputs: Sequence[Tensor] = _Lora.apply(inputs, dropped, joined, *_trained_weights(layers))
     return outputs
 
 
@@ -110,7 +189,7 @@ class _Joined(NamedTuple):
 
     @classmethod
     def of(cls, layers: Sequence[Any], dtype: torch.dtype) -> "_Joined":
-        return cls([each.base_layer for each in layers], matrices_of(layers, dtype), _scale(layers[0]))
+        return cls([each.base_layer for each in layers], _matrices_of(layers, dtype), _scale(layers[0]))
 
     def forward(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's output, and their low-rank states side by side."""
@@ -127,12 +206,12 @@ class _Joined(NamedTuple):
         parts = [
             scaled_linear(grad, up.T, self.scale) for grad, up in zip(grads, self.matrices.ups, strict=True)
         ]
-        grad_low_rank = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        of_downs = self._split(weight_gradient(grad_low_rank, adapter_rows, dtype), 0)
+        grad_low_rank = concatenated(parts, 1)
+        grad_downs = self._split(weight_gradient(grad_low_rank, adapter_rows, dtype), 0)
         pairs = zip(grads, self._split(low_rank, 1), strict=True)
-        return grad_low_rank, [*of_downs, *(weight_gradient(grad, own, dtype) for grad, own in pairs)]
+        return grad_low_rank, [*grad_downs, *(weight_gradient(grad, own, dtype) for grad, own in pairs)]
 
-    def through_bases(self, grads: Sequence[Tensor]) -> Tensor:
+    def base_input_gradient(self, grads: Sequence[Tensor]) -> Tensor:
         """The frozen layers' share of the input's gradient. A 4-bit weight is unpacked, and never kept."""
         total = None
         for grad, base in zip(grads, self.bases, strict=True):
@@ -162,14 +241,18 @@ class _Lora(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (adapter_inputs, low_rank), joined = ctx.saved_tensors, ctx.joined
         rows, shape = [_rows(grad) for grad in grads], adapter_inputs.shape
-        grad_low_rank, of_weights = joined.adapter_gradients(rows, _rows(adapter_inputs), low_rank, ctx.dtype)
+        grad_low_rank, grad_weights = joined.adapter_gradients(
+            rows, _rows(adapter_inputs), low_rank, ctx.dtype
+        )
         grad_inputs = grad_dropped = None
         if ctx.needs_input_grad[0] and ctx.has_dropout:
-            grad_inputs = joined.through_bases(rows).view(shape)
+            grad_inputs = joined.base_input_gradient(rows).view(shape)
             grad_dropped = (grad_low_rank @ joined.matrices.down).view(shape)
         elif ctx.needs_input_grad[0]:
-            grad_inputs = joined.through_bases(rows).addmm_(grad_low_rank, joined.matrices.down).view(shape)
-        return grad_inputs, grad_dropped, None, *of_weights
+            grad_inputs = (
+                joined.base_input_gradient(rows).addmm_(grad_low_rank, joined.matrices.down).view(shape)
+            )
+        return grad_inputs, grad_dropped, None, *grad_weights
 
 
 class _LoraMlp(torch.autograd.Function):
@@ -189,16 +272,16 @@ class _LoraMlp(torch.autograd.Function):
         inputs, gate, up, first_low_rank, second_low_rank = map(_rows, ctx.saved_tensors)
         first, second, activation = ctx.parts
         grad, activated = _rows(grads[0]), activation.forward(gate)
-        grad_low_rank, of_second = second.adapter_gradients(
+        grad_low_rank, grads_second = second.adapter_gradients(
             [grad], activated * up, second_low_rank, ctx.dtype
         )
-        grad_gated = second.through_bases([grad]).addmm_(grad_low_rank, second.matrices.down)
+        grad_gated = second.base_input_gradient([grad]).addmm_(grad_low_rank, second.matrices.down)
         grad_up = activated.mul_(grad_gated)
-        of_both = activation.backward(grad_gated.mul_(up), gate), grad_up
+        grad_gate_up = activation.backward(grad_gated.mul_(up), gate), grad_up
 
-        grad_low_rank, of_first = first.adapter_gradients(of_both, inputs, first_low_rank, ctx.dtype)
-        grad_inputs = first.through_bases(of_both).addmm_(grad_low_rank, first.matrices.down)
-        return grad_inputs.view(*grads[0].shape[:-1], -1), None, None, None, *of_first, *of_second
+        grad_low_rank, grads_first = first.adapter_gradients(grad_gate_up, inputs, first_low_rank, ctx.dtype)
+        grad_inputs = first.base_input_gradient(grad_gate_up).addmm_(grad_low_rank, first.matrices.down)
+        return grad_inputs.view(*grads[0].shape[:-1], -1), None, None, None, *grads_first, *grads_second
 
 
 def _base_output(base: Any, inputs: Tensor) -> Tensor:
@@ -206,7 +289,7 @@ def _base_output(base: Any, inputs: Tensor) -> Tensor:
         output = linear(inputs, base.weight, base.bias)
     else:
         output = base(inputs)
-    # If it were a view, autograd would let neither a model nor the loss change it in place.
+    # Detached, since autograd would not let a model or the loss change a view in place.
     return output.detach()
 
 

@@ -30,8 +30,8 @@ class Graphs:
         elif self.fault:
             function()
         else:
-            with _on_the_capturing_stream(self._device) as stream, _without_kept_casts():
-                function()  # libraries set themselves up in a first call, which a capture forbids
+            with _on_the_capturing_stream(self._device) as stream, _without_autocast_cache():
+                function()  # a warm-up: libraries initialize in their first call, which a capture forbids
                 self._capture(key, function, stream)
 
     def _capture(self, key: Hashable, function: Callable[[], None], stream: Any) -> None:
@@ -39,7 +39,7 @@ class Graphs:
         try:
             # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
             capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
-            with _without_garbage_collection(), _with_own_workspaces(), capturing, _refusing_waits():
+            with _without_garbage_collection(), _with_own_workspaces(), capturing, _raising_on_sync():
                 function()
             self._graphs[key] = graph
         except Exception as error:  # a capture computes nothing, so nothing is lost
@@ -59,12 +59,12 @@ def _on_the_capturing_stream(device: torch.device) -> Iterator[Any]:
 
 @cache
 def _stream_for(device: torch.device) -> Any:
-    """One for the process, since cuBLAS keeps memory for every stream that it has run on."""
+    """One stream for the whole process, since cuBLAS keeps memory for every stream that it has run on."""
     return torch.cuda.Stream(device)
 
 
-def _without_kept_casts() -> torch.autocast:
-    """Autocast keeps its copy of a trained weight. A graph must make it anew, since the weight changes."""
+def _without_autocast_cache() -> torch.autocast:
+    """Autocast caches its cast of a trained weight. A graph must cast it anew, since the weight changes."""
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, is_on, cache_enabled=False)
 
@@ -85,7 +85,7 @@ def _with_own_workspaces() -> Iterator[None]:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """It might destroy an earlier graph, which CUDA forbids during a capture."""
+    """Garbage collection might destroy an earlier graph, which CUDA forbids during a capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -96,13 +96,13 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
-    """Raise before CUDA sees a wait. A capture that CUDA has refused leaves PyTorch's generator unusable."""
+def _raising_on_sync() -> Iterator[None]:
+    """Raise on a host-device sync before CUDA does, since CUDA's own error breaks PyTorch's generator."""
     if not torch.cuda.is_initialized():
         yield
         return
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield

@@ -1,22 +1,33 @@
-"""Linear layers' arithmetic, for code that writes its own backward pass."""
+"""Matrix products for code that writes its own backward pass, each in the fastest way for its device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from looptrain.kernels.packed_weights import BACKWARD, FORWARD, IS_AMD, packed
+from looptrain.runtime.memory import host_bytes
 
 _CPU = torch.cpu.get_capabilities()
 _FEW_ROWS, _SOME_ROWS, _LARGE_WEIGHT = 32, 256, 2**16
+
+
+MAX_PACKED_BYTES = 2**30
+_SHARE_OF_MEMORY = 1 / 12  # of total memory, not free memory, so that a run rounds the same at each start
+MIN_PACKED_VALUES = 2**16  # a smaller weight gets no packed copy
+_TYPICAL_ROWS = 512
+_FORWARD, _BACKWARD = range(2)  # backward multiplies by the transpose
+_COPIES = "_looptrain_packed"  # an attribute of a weight: its packed copy for each direction
+# PyTorch sends fp32 products to MKL, which is as fast as oneDNN on Intel's processors and slow on AMD's.
+IS_AMD = torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("sse4a"))
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, without a gradient."""
     if not inputs.is_cpu or inputs.dtype != weight.dtype:
         return F.linear(inputs, weight, bias)
-    if (copy := packed(weight, FORWARD)) is not None:
+    if (copy := _packed_copy(weight, _FORWARD)) is not None:
         return _by_onednn(inputs, copy, bias)
     if not _is_slow_in_mkl(inputs):
         return F.linear(inputs, weight, bias)
@@ -52,7 +63,7 @@ def scaled_linear(rows: Tensor, weight: Tensor, scale: float) -> Tensor:
 
 def input_gradient(grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
     """`grad @ weight`, which is added to `total` in place if that is given."""
-    copy = packed(weight, BACKWARD)
+    copy = _packed_copy(weight, _BACKWARD)
     if total is not None and copy is None and not _is_slow_in_mkl(grad):
         return total.addmm_(grad, weight)
     product = linear(grad, weight.T) if copy is None else _by_onednn(grad, copy, None)
@@ -94,3 +105,46 @@ def dequantized(layer: Any) -> Tensor:
 
     weight: Tensor = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     return weight
+
+
+def copies_that_fit(weight_bytes: int, dtype: torch.dtype, device: torch.device) -> int:
+    """How many packed copies of these frozen weights to keep: 0, 1 for forward, or 2 with backward."""
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available() or not weight_bytes:
+        return 0
+    has_bf16 = dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    useful = 2 if has_bf16 else int(dtype == torch.float32 and IS_AMD)  # in fp32, only decoding gains
+    return min(useful, int(min(MAX_PACKED_BYTES, _SHARE_OF_MEMORY * host_bytes()) // weight_bytes))
+
+
+class PackedWeights:
+    """Copies of a small model's frozen weights, prepacked for oneDNN on a CPU.
+
+    Without them, every product first rearranges its weight, which takes up to a third of its time. A copy is
+    made when it is first needed, and stays while the fast path is turned off and on.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        weights = {each.weight for each in model.modules() if type(each) is nn.Linear}
+        frozen = [each for each in weights if not each.requires_grad and each.numel() >= MIN_PACKED_VALUES]
+        count = copies_that_fit(sum(each.numel() for each in frozen) * dtype.itemsize, dtype, device)
+        self.copies: dict[Tensor, list[Tensor | None]] = {each: [None] * count for each in frozen if count}
+
+    def use(self, is_on: bool) -> None:
+        for weight, copies in self.copies.items():
+            setattr(weight, _COPIES, copies if is_on else [])
+
+
+def _packed_copy(weight: Tensor, direction: int) -> Tensor | None:
+    """The weight's packed copy for the forward or the backward pass, if it has one."""
+    copies = getattr(weight, _COPIES, [])
+    if direction >= len(copies):
+        return None
+    if copies[direction] is None:
+        plain = weight if direction == _FORWARD else weight.T.contiguous()
+        copies[direction] = torch.ops.mkldnn._reorder_linear_weight(plain, _TYPICAL_ROWS)
+    return copies[direction]
+
+
+def concatenated(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, without a copy if there is only one part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

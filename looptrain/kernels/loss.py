@@ -1,5 +1,9 @@
-"""Exact cross-entropy and log-probabilities, a chunk of targets at a time, so that all logits never exist."""
+"""Cross-entropy, log-probabilities and distillation losses, computed a chunk of rows at a time.
 
+The results are exact, and the logits of all rows never exist at once.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,11 +16,7 @@ from looptrain.kernels.linear import compute_dtype, input_gradient, linear
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}  # the logits that one call of the head computes
-_SLICE = {
-    "cpu": 2**19,
-    "mps": 2**23,
-    "cuda": 2**24,
-}  # the logits held in fp32 at once; they fit a CPU's cache
+_SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}  # the logits held in fp32 at once, to fit a CPU's cache
 _UNDERFLOW = 80  # at a larger loss, the target's probability is too small for fp32
 
 
@@ -38,67 +38,86 @@ class LogitTransform:
         return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
 
     def backward(self, scores: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:
-        """From each row's gradient for its scores to the weighted one for the head's logits, in place."""
+        """Turn the gradient of the transformed logits into the weighted gradient of the head's, in place."""
         if self.cap:
             gradient *= 1 - (scores / self.cap).square_()
         return gradient.mul_(weights[:, None] * self.scale)
 
 
-# Takes a chunk of the head's logits, its rows and their weights. Gives each row's loss, and whether its
-# likeliest token was the right one. Given weights, it instead overwrites the logits with their gradient.
+# Takes a chunk of the head's logits, its rows and their weights, and returns each row's loss. With weights,
+# it overwrites the logits with their gradient. With None, it also returns whether each row was correct.
 ChunkLoss = Callable[[Tensor, slice, Tensor | None], tuple[Tensor, Tensor | None]]
+TeacherLogits = Callable[[slice], Tensor]  # for some of the student's rows, in fp32 and at the temperature
 
 
-def chunked_loss(
-    hidden: Tensor,
-    head: nn.Module,
-    transform: LogitTransform,
-    target_ids: Tensor,
-    weights: Tensor,
-    compile: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted sum in fp32, each target's loss, and whether each target was the likeliest token.
+class LossTask(NamedTuple):
+    """A head, and the loss to take of each chunk of its logits."""
 
-    The last is found only while gradients are off.
-    """
-    return chunked_sum(hidden, head, transform, _of_targets(transform, target_ids, compile), weights)
-
-
-def chunked_sum(
-    hidden: Tensor, head: nn.Module, transform: LogitTransform, of_chunk: ChunkLoss, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `chunked_loss`, for any loss of one row's logits."""
-    task = _Task(head, transform.vocabulary, of_chunk)
-    results: tuple[Tensor, Tensor, Tensor]
-    results = _ChunkedLoss.apply(hidden, task, weights, torch.is_grad_enabled(), *_trainable(head))
-    return results
-
-
-def chunked_log_probs(
-    hidden: Tensor, head: nn.Module, transform: LogitTransform, target_ids: Tensor, compile: bool = False
-) -> Tensor:
-    """Each target's log-probability in fp32, with a gradient."""
-    task = _Task(head, transform.vocabulary, _of_targets(transform, target_ids, compile))
-    log_probs: Tensor
-    if trainable := _trainable(head):
-        log_probs = _TrainedHeadLogProbs.apply(hidden, task, *trainable)
-    else:
-        log_probs = _FrozenHeadLogProbs.apply(hidden, task, torch.is_grad_enabled())
-    return log_probs
-
-
-class _Task(NamedTuple):
     head: nn.Module
     vocabulary: int
-    of_chunk: ChunkLoss
+    chunk_loss: ChunkLoss
+
+
+def chunked_loss(hidden: Tensor, task: LossTask, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted sum in fp32, each row's loss, and (only with gradients off) whether each was correct."""
+    return _ChunkedLoss.apply(hidden, task, weights, torch.is_grad_enabled(), *_trainable(task.head))
+
+
+def chunked_log_probs(hidden: Tensor, task: LossTask) -> Tensor:
+    """Each target's log-probability in fp32, with a gradient. The task is from `cross_entropy_task`."""
+    if trainable := _trainable(task.head):
+        return _TrainedHeadLogProbs.apply(hidden, task, *trainable)
+    return _FrozenHeadLogProbs.apply(hidden, task, torch.is_grad_enabled())
+
+
+def cross_entropy_task(
+    head: nn.Module, transform: LogitTransform, target_ids: Tensor, compile: bool = False
+) -> LossTask:
+    """Cross-entropy. A row is correct if its target is the likeliest token."""
+
+    def chunk_loss(logits: Tensor, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        arguments = logits, transform, target_ids[rows], weights
+        if weights is None:
+            is_correct = logits.max(-1).indices == target_ids[rows]
+            return _in_slices(*arguments), is_correct
+        # The compiled kernel holds nothing in fp32, so it needs no slices.
+        function = compiled(_cross_entropy, arguments, 1) if compile and len(logits) > 1 else _in_slices
+        return function(*arguments), None
+
+    return LossTask(head, transform.vocabulary, chunk_loss)
+
+
+def divergence_task(
+    head: nn.Module, transform: LogitTransform, kind: str, teacher_logits: TeacherLogits
+) -> LossTask:
+    """The divergence from a teacher. A row is correct if both models find the same token likeliest."""
+
+    def chunk_loss(logits: Tensor, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        teacher = teacher_logits(rows)
+        width = min(logits.shape[1], teacher.shape[1])  # any further tokens only pad the vocabulary
+        agrees = (
+            None if weights is not None else logits[:, :width].argmax(-1) == teacher[:, :width].argmax(-1)
+        )
+        losses = []
+        for part in _fp32_slices(logits):
+            scores = transform.apply(logits[part, :width])
+            loss, gradient = divergence(kind, scores, teacher[part, :width])
+            losses.append(loss)
+            if weights is not None:
+                logits[part, :width] = transform.backward(scores, gradient, weights[part])
+        if weights is not None:
+            logits[:, width:] = 0
+        return torch.cat(losses), agrees
+
+    return LossTask(head, transform.vocabulary, chunk_loss)
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each target's weight is known beforehand, so forward takes the gradient while it has the logits."""
+    """Each row's weight is known in advance, so forward computes the gradient while it has the logits."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, task: _Task, weights: Tensor, needs_grad: bool, *trainable: Tensor
+        ctx: Any, hidden: Tensor, task: LossTask, weights: Tensor, needs_grad: bool, *trainable: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         losses, correct, ctx.gradients = _sweep(hidden, task, weights if needs_grad else None, trainable)
         ctx.mark_non_differentiable(losses, correct)
@@ -112,10 +131,10 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 class _FrozenHeadLogProbs(torch.autograd.Function):
-    """A row's gradient comes from its own target alone. Forward takes it, and backward only scales it."""
+    """A row's gradient depends only on its own target, so forward computes it and backward only scales it."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, task: _Task, needs_grad: bool) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, task: LossTask, needs_grad: bool) -> Tensor:
         ones = hidden.new_ones(len(hidden), dtype=torch.float32)
         losses, _, gradients = _sweep(hidden, task, ones if needs_grad else None, ())
         ctx.save_for_backward(*gradients)
@@ -123,15 +142,15 @@ class _FrozenHeadLogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (of_losses,) = ctx.saved_tensors
-        return (of_losses * -grads[0][:, None]).to(of_losses.dtype), None, None
+        (grad_of_losses,) = ctx.saved_tensors
+        return (grad_of_losses * -grads[0][:, None]).to(grad_of_losses.dtype), None, None
 
 
 class _TrainedHeadLogProbs(torch.autograd.Function):
     """The head's gradient needs each target's weight, so backward computes the logits again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, task: _Task, *trainable: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, task: LossTask, *trainable: Tensor) -> Tensor:
         device = hidden.device.type
         ctx.save_for_backward(hidden)
         ctx.task, ctx.trainable = task, trainable
@@ -152,44 +171,30 @@ def _trainable(head: nn.Module) -> list[nn.Parameter]:
 
 
 def _sweep(
-    hidden: Tensor, task: _Task, weights: Tensor | None, trainable: Sequence[Tensor]
+    hidden: Tensor, task: LossTask, weights: Tensor | None, trainable: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Run the head over all rows. Returns each target's loss, whether it was the likeliest, and gradients.
 
     With `weights`, the gradients are those of the weighted sum of the losses, for `hidden` and `trainable`.
     Without them there are no gradients, and the likeliest tokens are found instead.
     """
-    head, vocabulary, of_chunk = task
+    head, vocabulary, chunk_loss = task
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     correct, grad_hidden = torch.zeros_like(losses), torch.empty_like(hidden)
-    projection = (_PlainHead if type(head) is nn.Linear else _AnyHead)(
-        head, () if weights is None else trainable
-    )
+    head_class = _PlainHead if type(head) is nn.Linear else _AnyHead
+    projection = head_class(head, () if weights is None else trainable)
     for rows in _even_slices(len(hidden), max(1, CHUNK[hidden.device.type] // vocabulary)):
         logits = projection.logits(hidden[rows], needs_grad=weights is not None)
-        losses[rows], is_right = of_chunk(logits, rows, None if weights is None else weights[rows])
-        if is_right is None:
+        losses[rows], is_correct = chunk_loss(logits, rows, None if weights is None else weights[rows])
+        if is_correct is None:
             grad_hidden[rows] = projection.backward(logits)
         else:
-            correct[rows] = is_right
+            correct[rows] = is_correct
         del logits  # before the next chunk's are computed
     return losses, correct, [] if weights is None else [grad_hidden, *projection.gradients]
 
 
-def _of_targets(transform: LogitTransform, target_ids: Tensor, compile: bool) -> ChunkLoss:
-    def of_chunk(logits: Tensor, rows: slice, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        arguments = logits, transform, target_ids[rows], weights
-        if weights is None:
-            is_right = logits.max(-1).indices == target_ids[rows]
-            return _in_slices(*arguments), is_right
-        # The compiled kernel holds nothing in fp32, so it needs no slices.
-        function = compiled(_cross_entropy, arguments, 1) if compile and len(logits) > 1 else _in_slices
-        return function(*arguments), None
-
-    return of_chunk
-
-
-def fp32_slices(logits: Tensor) -> list[slice]:
+def _fp32_slices(logits: Tensor) -> list[slice]:
     """The rows that are held in fp32 at once."""
     return _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1]))
 
@@ -199,7 +204,7 @@ def _in_slices(
 ) -> Tensor:
     losses = [
         _cross_entropy(logits[rows], transform, target_ids[rows], None if weights is None else weights[rows])
-        for rows in fp32_slices(logits)
+        for rows in _fp32_slices(logits)
     ]
     return torch.cat(losses)
 
@@ -225,7 +230,7 @@ def _cross_entropy(
 
 
 def _losses_and_probabilities(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    # A plain softmax needs half the exponentials. Its check for underflow would stall a GPU.
+    # A plain softmax needs half the exponentials, but its check for underflow would make a GPU sync.
     if scores.is_cpu:
         probabilities = scores.softmax(-1)
         losses = -probabilities.gather(1, targets).log_()
@@ -233,6 +238,22 @@ def _losses_and_probabilities(scores: Tensor, targets: Tensor) -> tuple[Tensor, 
             return losses, probabilities
     log_probabilities = scores.log_softmax(-1)
     return -log_probabilities.gather(1, targets), log_probabilities.exp_()
+
+
+def divergence(kind: str, student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's divergence in nats, and its gradient for the student's logits."""
+    log_p, log_q = student.log_softmax(-1), teacher.log_softmax(-1)
+    p, q = log_p.exp(), log_q.exp()
+    if kind == "forward_kl":
+        return (q * (log_q - log_p)).sum(-1), p - q
+    # Jensen-Shannon is the mean of each side's KL divergence from the mixture of both.
+    log_other = log_q if kind == "reverse_kl" else torch.logaddexp(log_p, log_q) - math.log(2)
+    ratios = log_p - log_other
+    own = (p * ratios).sum(-1)
+    gradient = p * (ratios - own[:, None])
+    if kind == "reverse_kl":
+        return own, gradient
+    return (own + (q * (log_q - log_other)).sum(-1)) / 2, gradient / 2
 
 
 class _AnyHead:

@@ -1,14 +1,21 @@
-"""Which prefix tree a model's layers follow at the moment."""
+"""Tells a model's layers which prefix tree to follow, and passes that tree to the kernels.
 
-from collections.abc import Iterator
+A tree holds a micro-batch's examples in one row, with each shared prefix once. See batching/tree.py.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Protocol
+from types import ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Tree, TreeShape
+
+Functions = Mapping[tuple[ModuleType, str], Callable[..., Any]]  # replacements, by module and function name
 
 
 class Follower(Protocol):
@@ -41,9 +48,26 @@ def as_tensor(tree: Tree) -> Tensor:
 
 
 def as_key(tree: Tensor) -> bytes:
-    """The tree in a form by which its plans can be cached."""
+    """The tree as a hashable key, for caching the kernels' plans."""
     return tree.numpy().tobytes()
 
 
 def shape_of(key: bytes) -> TreeShape:
     return TreeShape(*np.frombuffer(key, np.int32).reshape(-1, 2).T.astype(np.int64))
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return to_device(torch.from_numpy(array), device)
+
+
+@contextmanager
+def swapped(functions: Functions) -> Iterator[None]:
+    """Replace these functions in their modules inside the block."""
+    before = {place: getattr(*place) for place in functions}
+    try:
+        for place, function in functions.items():
+            setattr(*place, function)
+        yield
+    finally:
+        for place, function in before.items():
+            setattr(*place, function)

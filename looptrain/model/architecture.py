@@ -1,7 +1,7 @@
-"""Which class a checkpoint is loaded as, and which of its modules text goes through.
+"""Which class a checkpoint is loaded as, and where its decoder, embeddings and experts are.
 
-A multimodal checkpoint keeps its own class, so that every weight keeps its own name. Its towers, which read
-images or sound, are left out.
+A multimodal checkpoint keeps its own class: the text-only class renames the weights, so an adapter trained on
+that would not apply to the checkpoint. Its towers (the image and audio encoders) are left out.
 """
 
 import copy
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
-    """Whether Transformers has an image-text class for this checkpoint, and it was not saved as another."""
+    """Whether this is an image-text model, and was not saved as its text-only class."""
     own = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     saved_as_causal = causal != own and causal in (config.architectures or ())
-    return own is not None and not saved_as_causal and not _is_remote(config)
+    return own is not None and not saved_as_causal and not _has_remote_code(config)
 
 
 def is_decoder_only(config: PreTrainedConfig) -> bool:
@@ -42,8 +42,8 @@ def is_decoder_only(config: PreTrainedConfig) -> bool:
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    """The checkpoint's own class. None where that comes with the checkpoint's code, or does not exist."""
-    if _is_remote(config):
+    """The checkpoint's model class. None if it has none, or if the class is in the checkpoint's own code."""
+    if _has_remote_code(config):
         return None
     if is_multimodal(config):
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -51,23 +51,21 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
-    """The class of Transformers that builds the checkpoint's own class, with its own code too."""
+    """The auto class that builds this checkpoint, also if it comes with its own code."""
     return transformers.AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
-def _is_remote(config: PreTrainedConfig) -> bool:
+def _has_remote_code(config: PreTrainedConfig) -> bool:
     return not type(config).__module__.startswith("transformers.")
 
 
 def skeleton(base: "Base") -> PreTrainedModel:
     """The model that training loads, on the meta device: every module and shape, and no values."""
-    config = copy.deepcopy(base.config)
+    config, trusts_code = copy.deepcopy(base.config), base.options["trust_remote_code"]
     try:
         with torch.device("meta"):
-            model = auto_class(config).from_config(
-                config, trust_remote_code=base.options["trust_remote_code"]
-            )
-    except ImportError as error:  # as Gemma 3n's tower needs timm, though it is removed at once
+            model = auto_class(config).from_config(config, trust_remote_code=trusts_code)
+    except ImportError as error:  # for example, Gemma 3n's tower needs timm, though it is removed at once
         why = " ".join(str(error).split())
         raise InputError(f"model.name: {config.model_type} needs another library. {why}") from None
     remove_towers(model)
@@ -89,7 +87,7 @@ def without_towers(own: Any) -> Any:
 
 
 def remove_towers(model: PreTrainedModel) -> list[str]:
-    """Remove the modules that stand beside the decoder and that no text reaches. Returns their paths."""
+    """Remove the modules outside the decoder that text never passes through. Returns their paths."""
     if not is_multimodal(model.config):
         return []
     decoder, head = decoder_of(model), model.get_output_embeddings()
@@ -102,7 +100,7 @@ def remove_towers(model: PreTrainedModel) -> list[str]:
                 continue
             if decoder in inside or head in inside:
                 prune(child, f"{prefix}{name}.")
-            elif any(True for _ in child.parameters()) and not _looks_up_tokens(inside):
+            elif any(True for _ in child.parameters()) and not _is_token_embedding(inside):
                 setattr(parent, name, None)
                 removed.append(prefix + name)
 
@@ -111,14 +109,14 @@ def remove_towers(model: PreTrainedModel) -> list[str]:
     return removed
 
 
-def _looks_up_tokens(modules: list[nn.Module]) -> bool:
-    """Whether these are a further embedding of tokens, as in Gemma 3n. A tower is a model of its own."""
+def _is_token_embedding(modules: list[nn.Module]) -> bool:
+    """Whether these modules are a second token embedding, as in Gemma 3n, and not a tower."""
     is_tower = any(isinstance(each, PreTrainedModel) for each in modules)
     return not is_tower and any(isinstance(each, nn.Embedding) for each in modules)
 
 
 def decoder_of(model: Any) -> nn.Module:
-    """The part of a multimodal model that holds the embedding and the layers. Any other model is all text."""
+    """The part of a multimodal model that holds the embedding and the layers; else the whole model."""
     if not is_multimodal(model.config):
         return model
     embedding = model.get_input_embeddings()
@@ -146,3 +144,23 @@ def token_embeddings(model: Any) -> list[Any]:
     """Each table with a row for every token. Gemma 4 has a second one, which feeds all of its layers."""
     per_layer = getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None)
     return [model.get_input_embeddings(), *([model.get_per_layer_input_embeddings()] if per_layer else [])]
+
+
+def is_fused_expert(module: nn.Module, weight: Tensor | None) -> bool:
+    """Whether this weight is a stack of matrices as [experts, outputs, inputs], and not a linear layer."""
+    return weight is not None and weight.ndim == 3 and "Expert" in type(module).__name__
+
+
+def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The fused experts' weights, by their paths in the model."""
+    return {
+        f"{path}.{name}": weight
+        for path, module in model.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if is_fused_expert(module, weight)
+    }
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    """The longest sequence that the model takes, if its config says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

@@ -9,9 +9,8 @@ import torch
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.architecture import decoder_of, is_multimodal
+from looptrain.model.architecture import decoder_of, fused_experts, is_multimodal
 from looptrain.model.base import Base
-from looptrain.model.experts import fused_experts, has_packed_experts
 from looptrain.model.load import (
     grow_vocabulary,
     known_stop_ids,
@@ -24,25 +23,30 @@ from looptrain.model.lora_targets import (
     as_in_checkpoint,
     can_learn_to_predict,
     end_tokens,
-    has_unlearnt_row,
+    has_untrained_row,
     names_the_head,
+    short_name,
     trained_rows,
+    unadaptable_layers,
 )
 from looptrain.model.policy import Policy
-from looptrain.model.quantization import refuse_full_tuning, refuse_untrainable
+from looptrain.model.quantization import has_packed_experts, refuse_full_tuning, refuse_untrainable
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import set_dtypes, shard
 from looptrain.terminal import say, warn
 
 
-class Begun(NamedTuple):
-    """What the checkpoint that a run goes on from has, where the settings do not tell."""
+class CheckpointLayout(NamedTuple):
+    """What the settings do not tell about the checkpoint that a run starts from."""
 
-    is_own: bool  # the run resumes from it; otherwise it is `train.init_from`
-    packs_experts: bool  # the first release never quantized fused experts
+    is_resume: bool  # otherwise the checkpoint is another run's, named by `train.init_from`
+    packs_experts: bool  # checkpoints of format 1 never had quantized fused experts
     adapts_experts: bool
     token_rows: list[int]
+
+
+Begun = CheckpointLayout  # until start.py has switched
 
 
 def assemble(
@@ -52,7 +56,7 @@ def assemble(
     base: Base,
     data: PreparedData,
     processes: Processes,
-    begun: Begun | None = None,
+    start: CheckpointLayout | None = None,
 ) -> tuple[Policy, dict[str, Choice[str]]]:
     """The policy on this rank's device, and the choices that were made in loading its model."""
     placement, device, sharded = processes.placement, processes.device, processes.is_sharded
@@ -66,14 +70,21 @@ def assemble(
     stays_mapped = sharded and not (lora and lora.dora)
     dtype = None if stays_mapped else placement.dtype if lora else torch.float32
     loaded_on = torch.device("cpu") if sharded else device
-    pack_experts = begun is None or begun.packs_experts
+    pack_experts = start is None or start.packs_experts
     model = load_model(base, settings, attention.value, dtype, loaded_on, pack_experts=pack_experts)
     refuse_untrainable(model, settings.name)
-    _fit_vocabulary(model, settings, data)
+    if settings.added_tokens:
+        grow_vocabulary(model, len(data.tokenizer))
+    data.refuse_ids_beyond(model.get_input_embeddings().weight.shape[0], settings.name)
 
+    choices = {"attention": attention}
     if lora:
+        if skipped := ", ".join(sorted(set(map(short_name, unadaptable_layers(model))))):
+            choices["layers_without_adapter"] = Choice(skipped, "PEFT cannot adapt them in this model")
         torch.manual_seed(seed)
-        model = _with_adapter(model, settings, lora, data, begun)
+        model = _with_adapter(model, settings, lora, data, start)
+        if rows := data.tokenizer.convert_ids_to_tokens(trained_rows(model)):
+            choices["trained_tokens"] = Choice(" ".join(rows), "the base model was not trained on them")
         _warn_of_experts(model, settings)
     else:
         _freeze_all_but_text(model)
@@ -87,46 +98,43 @@ def assemble(
         set_dtypes(policy)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     say(f"Model: {settings.name}; {trained:,} of {model.num_parameters():,} weights are trained")
-    choices = {"attention": attention}
     if has_packed_experts(model):
         choices["experts"] = Choice(settings.quantization, "as model.quantization")
     return policy, choices
 
 
 def _with_adapter(
-    model: Any, settings: ModelConfig, lora: LoraConfig, data: PreparedData, begun: Begun | None
+    model: Any, settings: ModelConfig, lora: LoraConfig, data: PreparedData, start: CheckpointLayout | None
 ) -> Any:
-    """Add the adapter. A new one also trains the rows of an end token that the base never learnt."""
+    """Add the adapter. A new one also trains the rows of any end token that the base was not trained on."""
     tokenizer = data.tokenizer
     added = tokenizer.convert_tokens_to_ids(settings.added_tokens)
     ends = [token for token in end_tokens(data) if token not in added]
-    unlearnt = [token for token in ends if has_unlearnt_row(model, token)]
+    untrained = [token for token in ends if has_untrained_row(model, token)]
     rows, as_first_release = added, False
-    if begun:
-        lora, as_first_release = as_in_checkpoint(lora, begun.adapts_experts)
-        rows = begun.token_rows or added
+    if start:
+        lora, as_first_release = as_in_checkpoint(lora, start.adapts_experts)
+        rows = start.token_rows or added
     elif not lora.adapter and not names_the_head(model, lora):
-        # A row shows only the worst cases, so a token at which the base does not stop counts too.
-        unlearnt = [token for token in ends if token in unlearnt or token not in known_stop_ids(model)]
-        rows = added + unlearnt
+        # The row test finds only the clearest cases, so a token at which the base does not stop counts too.
+        untrained = [token for token in ends if token in untrained or token not in known_stop_ids(model)]
+        rows = added + untrained
     adapted = add_adapter(model, lora, rows, as_first_release)
-    if begun and begun.is_own:
+    if start and start.is_resume:
         return adapted
 
-    is_continued = bool(begun or lora.adapter)
-    left_out = [token for token in unlearnt if not can_learn_to_predict(adapted, token)]
+    is_continued = bool(start or lora.adapter)
+    left_out = [token for token in untrained if not can_learn_to_predict(adapted, token)]
     if is_continued and not adapted.active_peft_config.modules_to_save:
         left_out += [token for token in added if not can_learn_to_predict(adapted, token)]
     if left_out:
         remedy = "Add the head, usually lm_head, to lora.train_modules."
         if is_continued:
-            remedy = "Export what the run starts from as merged, and name that as model.name in its place."
+            remedy = "Export the adapter that this run starts from as merged, and set model.name to that."
         raise InputError(
-            f"The base never learnt {tokenizer.convert_ids_to_tokens(left_out[0])}, which this run needs, "
-            f"and the adapter cannot train its row. {remedy}"
+            f"The base model never learnt {tokenizer.convert_ids_to_tokens(left_out[0])}, which this run "
+            f"needs, and the adapter cannot train that token's weights. {remedy}"
         )
-    if ending := tokenizer.convert_ids_to_tokens([each for each in trained_rows(adapted) if each in ends]):
-        say(f"Answers end with {' or '.join(ending)}, which is new to the base, so its rows are trained too.")
     return adapted
 
 
@@ -138,13 +146,11 @@ def _freeze_all_but_text(model: Any) -> None:
 
 
 def _warn_of_experts(model: Any, settings: ModelConfig) -> None:
-    """Say what share of the model is in fused experts that are not trained, or not quantized."""
+    """Warn if a mixture's fused experts, most of its weights, are not trained or not quantized."""
     experts = fused_experts(model)
-    frozen = {name: weight for name, weight in experts.items() if not weight.requires_grad}
+    frozen = [name for name, weight in experts.items() if not weight.requires_grad]
     # An adapter wraps its module as `base_layer`, and a fully trained copy leaves it as `original_module`.
-    left_out = [
-        weight for name, weight in frozen.items() if not re.search("base_layer|original_module", name)
-    ]
+    left_out = [experts[name] for name in frozen if not re.search("base_layer|original_module", name)]
 
     def share(weights: Iterable[torch.Tensor]) -> str:
         return f"{sum(weight.numel() for weight in weights) / model.num_parameters():.0%}"
@@ -159,10 +165,3 @@ def _warn_of_experts(model: Any, settings: ModelConfig) -> None:
             f"int8 does not quantize the experts, which hold {share(experts.values())} of this model's "
             'weights. model.quantization = "nf4" does.'
         )
-
-
-def _fit_vocabulary(model: Any, settings: ModelConfig, data: PreparedData) -> None:
-    """Make room for added tokens, and refuse data with a token id that the model lacks."""
-    if settings.added_tokens:
-        grow_vocabulary(model, len(data.tokenizer))
-    data.refuse_ids_beyond(model.get_input_embeddings().weight.shape[0], settings.name)

@@ -14,7 +14,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, cause_of
-from looptrain.model.architecture import is_decoder_only
+from looptrain.model.architecture import is_decoder_only, max_positions
 from looptrain.model.gguf.base import converted_folder, is_gguf
 from looptrain.model.quantization import refuse_unloadable
 from looptrain.storage.files import read_json
@@ -54,7 +54,7 @@ class Base:
 
     @property
     def max_positions(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return max_positions(self.config)
 
 
 def find_base(settings: ModelConfig) -> Base:
@@ -69,10 +69,9 @@ def find_base(settings: ModelConfig) -> Base:
         # Absolute, so that a saved adapter finds its base from any working directory.
         location = str(folder.resolve())
         if not (folder / "config.json").exists():
-            adapter = (folder / "adapter_config.json").exists()
-            remedy = (
-                "Name its base here and this folder as lora.adapter" if adapter else "Name a model's folder"
-            )
+            remedy = "Name a model's folder"
+            if (folder / "adapter_config.json").exists():
+                remedy = "Name its base here and this folder as lora.adapter"
             raise InputError(f"model.name: {settings.name} has no config.json. {remedy}.")
     options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
     try:
@@ -111,7 +110,8 @@ def _cached_commit(name: str, revision: str | None) -> str | None:
         try_to_load_from_cache(name, file, revision=revision)
         for file in ("config.json", "adapter_config.json")
     )
-    # An adapter's repository is not pinned: Transformers would look for that commit in its base's too.
+    # An adapter's repository is not pinned, since Transformers would look for its commit in the base model
+    # too.
     return Path(config).parent.name if isinstance(config, str) and not isinstance(adapter, str) else None
 
 

@@ -1,4 +1,4 @@
-"""Comparing a packing and its fast paths with the model's own forward pass. probes.py chooses by it."""
+"""Compares a packing and its fast paths with the model's own forward pass. probes.py uses the result."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
 from looptrain.batching.collators import Batch, collate
@@ -17,20 +18,20 @@ from looptrain.batching.tree import build_tree
 from looptrain.data.example import Example
 from looptrain.errors import Fp16OverflowError, InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
-from looptrain.model.experts import has_adapted_experts, has_packed_experts
 from looptrain.model.policy import COMPILED, Policy
+from looptrain.model.quantization import has_packed_experts
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.sharding import local_shard
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
-# Pairs of relative errors: in the targets' losses, and in the gradient. These are always allowed.
-_ALLOWED = {torch.float32: (1e-3, 5e-3), torch.float16: (5e-3, 0.03), torch.bfloat16: (0.02, 0.1)}
+# The relative errors that are always allowed: in the targets' losses, and in the gradient.
+_TOLERANCE = {torch.float32: (1e-3, 5e-3), torch.float16: (5e-3, 0.03), torch.bfloat16: (0.02, 0.1)}
 # Deep models amplify rounding, so a multiple of this model's rounding error is allowed too, up to a limit.
-_TIMES_ROUNDING, _NEVER_ALLOWED = 2.5, (0.12, 0.5)
+_ROUNDING_FACTOR, _MAX_TOLERANCE = 2.5, (0.12, 0.5)
 _SAMPLED_GRADIENTS = 4096  # values compared for each weight; comparing all would need a second full gradient
 _LONG_EXAMPLE = 144  # tokens, to cross a GPU kernel's tile of 128; the kernels' own probe tries longer rows
 _TARGETS = 13  # in each example, so that the long one weighs no more than the others
-_LOSS_SCALES = 2.0**-3, 2.0**-8, 2.0**-13  # the first at which fp16 does not overflow is used
+_LOSS_SCALES = 2.0**-3, 2.0**-8, 2.0**-13  # tried in turn, until the gradient does not overflow
 AnyRank = Callable[[bool], bool]  # whether a flag is true on any rank, so that all ranks decide alike
 
 
@@ -43,13 +44,12 @@ class _Outcome(NamedTuple):
 
 
 class Probe:
-    """Four examples, and what the model's own forward pass gives for each of them alone."""
+    """Four examples, with the losses and gradient that the model's own forward pass gives on each alone."""
 
     def __init__(self, policy: Policy, sample: Example, longest: int, any_rank: AnyRank) -> None:
         self._policy, self._longest, self._any_rank = policy, longest, any_rank
-        positions = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
-        self._examples = _branching_examples(sample, min(longest, positions or longest))
-        self.kernels: set[str] = set()  # those that attention has run on, in any trial
+        self._examples = _branching_examples(sample, min(longest, policy.max_positions))
+        self.kernels: set[str] = set()  # the attention kernels that any trial has used
         policy.use_paths([])
         for self._loss_scale in _LOSS_SCALES:
             with _refusing_a_failing_model(policy):
@@ -62,18 +62,13 @@ class Probe:
 
     def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
         """What is wrong with this packing and these paths, if anything. All ranks run the same checks."""
-        # The trial is a check of its own, so that a rank on which it raises skips no collective.
+        # Running the trial is a separate check, so that all ranks still sync after it if it raises on one.
         checks: list[Callable[[], str | None]] = [partial(self._try, packing, paths), self._difference]
         if COMPILED not in paths:  # the other checks are of attention, which compiling does not change
-            checks += [partial(each, packing) for each in (self._leak, self._hidden_limit, self._long_rows)]
+            ignored = partial(ignored_attention_limit, self._policy, packing, self._longest)
+            checks += [partial(self._leak, packing), ignored, partial(self._long_rows, packing)]
         for check in checks:
-            try:
-                found = check()
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                self._policy.recover_from_exception()
-                found = f"it raised {cause_of(error)}"
+            found = self._policy.fault_of(check)
             if self._any_rank(found is not None):
                 return found or "it failed on another rank"
         return None
@@ -103,9 +98,9 @@ class Probe:
     def _difference(self) -> str | None:
         """Check that the trial's losses and gradient are the reference's, apart from rounding."""
         outcome, paths = self._outcome, self._policy.paths
-        errors, allowed = self._errors(outcome), np.array(_ALLOWED[self._precision])
+        errors, allowed = self._errors(outcome), np.array(_TOLERANCE[self._precision])
         if self._any_rank(not all(errors <= allowed)):
-            allowed = np.maximum(allowed, np.minimum(_TIMES_ROUNDING * self._rounding, _NEVER_ALLOWED))
+            allowed = np.maximum(allowed, np.minimum(_ROUNDING_FACTOR * self._rounding, _MAX_TOLERANCE))
             self._policy.use_paths(paths)  # measuring the rounding turned them off
         if not outcome.is_finite():
             return "it gave NaN or infinity, where the model's own forward pass did not"
@@ -123,7 +118,7 @@ class Probe:
         reached = self._tokens_that_reach(batch, batch.example_of_target == last)
         return None if reached <= set(paths[last].tolist()) else "one example could see another"
 
-    def refuse_foresight(self) -> None:
+    def refuse_non_causal(self) -> None:
         """Refuse a model that sees later tokens, and so would learn to copy its targets."""
         batch = collate(self._examples[:1], "padded")
         with _refusing_a_failing_model(self._policy):
@@ -151,9 +146,6 @@ class Probe:
         whole = next(each[-batch.size :] for each in gradients if len(each) >= batch.size)
         return set(whole.flatten(1).any(1).nonzero().flatten().tolist())
 
-    def _hidden_limit(self, packing: Packing) -> str | None:
-        return hidden_limit(self._policy, packing, self._longest)
-
     def _long_rows(self, packing: Packing) -> str | None:
         """Check the attention kernels by themselves, on rows that would be slow in the whole model."""
         policy = self._policy
@@ -170,7 +162,7 @@ class Probe:
 
     @cached_property
     def _rounding(self) -> np.ndarray:
-        """The errors from rounding alone: no fast path, and the embeddings off by one rounding step."""
+        """The errors from rounding alone: no fast path, and one rounding step of noise in the embeddings."""
         step, generator = torch.finfo(self._precision).eps, torch.Generator().manual_seed(0)
 
         def add_noise(embedded: Tensor) -> Tensor:
@@ -201,10 +193,7 @@ class Probe:
         return _Outcome(torch.cat(losses), sampled.cpu())
 
     def _errors(self, outcome: _Outcome) -> np.ndarray:
-        pairs = zip(outcome, self._reference, strict=True)
-        return np.array(
-            [float((found - right).norm() / right.norm().clamp(min=1e-12)) for found, right in pairs]
-        )
+        return np.array([*map(relative_error, outcome, self._reference)])
 
     @contextmanager
     def _embeddings_changed(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -213,23 +202,26 @@ class Probe:
             yield
 
 
-def hidden_limit(policy: Policy, packing: Packing, longest: float = math.inf) -> str | None:
-    """Check the config for a window or chunk size that the packing, once tried, would ignore in long rows."""
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).norm() / expected.norm().clamp(min=1e-12)).detach())
+
+
+def ignored_attention_limit(policy: Policy, packing: Packing, longest: float = math.inf) -> str | None:
+    """Check for a sliding window or chunk size that the packing would ignore. Call it after a trial."""
     config = policy.model.config.get_text_config()
     if packing != "padded" and getattr(config, "attention_chunk_size", None):
         return "the model attends in chunks"
     window = getattr(config, "sliding_window", None) or 0
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    longest = min(longest, getattr(config, "max_position_embeddings", None) or longest)
-    window_matters = "sliding_attention" in layer_types and 0 < window < longest
-    window_reached_us = any(kind.window for kind in policy.tree_attention.kinds)
-    if packing == "tree" and window_matters and not window_reached_us:
+    window_matters = "sliding_attention" in layer_types and 0 < window < min(longest, policy.max_positions)
+    kernel_got_window = any(kind.window for kind in policy.tree_attention.kinds)
+    if packing == "tree" and window_matters and not kernel_got_window:
         return "the model keeps its sliding window in its mask"
     return None
 
 
 def _branching_examples(sample: Example, max_tokens: int) -> list[Example]:
-    """Made of the sample's tokens: three examples with prefixes of two lengths in common, and one apart."""
+    """Four examples from the sample's tokens. Three share prefixes of two lengths, and one shares none."""
     text = np.resize(sample.input_ids, _LONG_EXAMPLE)
     other = text[39::-1]
     long_row = np.r_[text[:4], other[:3], text[7 : max(16, max_tokens)][::-1]]
@@ -263,8 +255,8 @@ def _not_finite_error(dtype: torch.dtype) -> InputError:
 
 @contextmanager
 def trial_weights(policy: Policy) -> Iterator[None]:
-    """Turn dropout off, and put noise in weights that are zero. With LoRA's B at zero, any path passes."""
-    was_training, recomputed = policy.training, policy.layers.recomputed
+    """Prepare for probing: turn dropout off, and put noise in zero weights, where any path would pass."""
+    was_training, checkpointed = policy.training, policy.layers.checkpointed
     trainable = [local_shard(weight.detach()) for weight in policy.parameters() if weight.requires_grad]
     zeros = [weight for weight in trainable if weight.ndim > 1 and not weight.any()]
     generator = torch.Generator().manual_seed(0)
@@ -272,9 +264,11 @@ def trial_weights(policy: Policy) -> Iterator[None]:
         for weight in zeros:
             weight.copy_(0.01 * torch.randn(weight.shape, generator=generator))
         policy.eval()
-        # Recompute every layer, or without the fast path each would keep a copy of its experts for backward.
-        if has_packed_experts(policy.model) or has_adapted_experts(policy.model):
-            policy.layers.recomputed = len(policy.layers)
+        # Checkpoint every layer, since without the fast path each would save a copy of its experts for
+        # backward.
+        has_adapted_experts = any(isinstance(module, ParamWrapper) for module in policy.modules())
+        if has_packed_experts(policy.model) or has_adapted_experts:
+            policy.layers.checkpointed = len(policy.layers)
         with using_random_state(policy.device):
             yield
     finally:
@@ -282,4 +276,4 @@ def trial_weights(policy: Policy) -> Iterator[None]:
             weight.zero_()
         policy.zero_grad()
         policy.train(was_training)
-        policy.layers.recomputed = recomputed
+        policy.layers.checkpointed = checkpointed

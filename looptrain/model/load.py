@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
-from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH
+from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH
 from looptrain.model.architecture import (
+    fused_experts,
     is_multimodal,
     model_class,
     skeleton,
@@ -22,8 +23,13 @@ from looptrain.model.architecture import (
     without_towers,
 )
 from looptrain.model.base import Base, fetch_weights
-from looptrain.model.experts import FOUR_BIT, fused_experts, packing_experts
-from looptrain.model.quantization import dequantizing_options, keep_trainable_layout, loading_options
+from looptrain.model.quantization import (
+    FOUR_BIT,
+    dequantizing_options,
+    keep_trainable_layout,
+    loading_options,
+    packing_experts,
+)
 from looptrain.runtime.device import Choice, Placement
 from looptrain.runtime.memory import is_out_of_memory
 
@@ -54,8 +60,8 @@ def load_model(
             model, report = (without_towers(own) if own else AutoModelForCausalLM).from_pretrained(
                 base.location,
                 dtype=dtype or "auto",
-                attn_implementation=_for_text_alone(attention, base.config),
-                use_kernels=False,  # those are code from the Hub
+                attn_implementation=_decoder_attention(attention, base.config),
+                use_kernels=False,  # or Transformers may download and run kernels from the Hub
                 ignore_mismatched_sizes=True,  # so that they are in the report, and named below
                 output_loading_info=True,
                 **options,
@@ -63,13 +69,11 @@ def load_model(
     except Exception as error:  # each format and architecture fails in a way of its own
         if is_out_of_memory(error) or isinstance(error, LooptrainError):
             raise
-        is_of_a_file = isinstance(
-            error, OSError | SafetensorError | EOFError | UnpicklingError | RuntimeError
-        )
-        remedy = (
-            "If a file is damaged or cut short, fetch it again" if is_of_a_file else "Choose another model"
-        )
-        remedy = "Install what it asks for" if isinstance(error, ImportError) else remedy
+        remedy = "Choose another model"
+        if isinstance(error, ImportError):
+            remedy = "Install what it asks for"
+        elif isinstance(error, OSError | SafetensorError | EOFError | UnpicklingError | RuntimeError):
+            remedy = "If a file is damaged or cut short, fetch it again"
         raise InputError(
             f"model.name: the weights of {settings.name} did not load ({cause_of(error)}). {remedy}."
         ) from None
@@ -82,8 +86,8 @@ def load_model(
     return model
 
 
-def _for_text_alone(attention: str, config: PreTrainedConfig) -> str | dict[str, str]:
-    """Ask this attention of the decoder only. A tower is built before it is removed, and may not have it."""
+def _decoder_attention(attention: str, config: PreTrainedConfig) -> str | dict[str, str]:
+    """Request this attention for the decoder only. A tower is built first, and may not support it."""
     if not is_multimodal(config):
         return attention
     text = config.get_text_config()
@@ -111,7 +115,7 @@ def usable_attention(base: Base, settings: ModelConfig, placement: Placement) ->
     soft_cap = getattr(base.config.get_text_config(), "attn_logit_softcapping", None)
     usable = {
         "flash_attention_2": getattr(architecture, "_supports_flash_attn", False)
-        and _suits_flash_attn(architecture, base.config),
+        and _supports_flash_attn(architecture, base.config),
         "sdpa": getattr(architecture, "_supports_sdpa", False) and not soft_cap,
         "eager": True,
     }
@@ -123,13 +127,15 @@ def usable_attention(base: Base, settings: ModelConfig, placement: Placement) ->
     return Choice("sdpa" if usable["sdpa"] else "eager", f"{base.config.model_type} cannot use {wanted}")
 
 
-def _suits_flash_attn(architecture: Any, config: PreTrainedConfig) -> bool:
-    """Whether flash-attn has all that the model needs. For sinks, Transformers would fetch other code."""
+def _supports_flash_attn(architecture: Any, config: PreTrainedConfig) -> bool:
+    """Whether flash-attn has all that the model needs. For attention sinks it does not."""
     text = config.get_text_config()
     widths = map(int, re.findall(r'head_dim": (\d+)', text.to_json_string(use_diff=False)))  # of any layer
     kernels = getattr(architecture, "_compatible_flash_implementations", None) or ["flash_attention_2"]
     needs_a_mask = getattr(config, "alibi", False) or getattr(text, "use_bidirectional_attention", False)
-    return "flash_attention_2" in kernels and max(widths, default=0) <= MAX_HEAD_WIDTH and not needs_a_mask
+    return (
+        "flash_attention_2" in kernels and max(widths, default=0) <= MAX_FLASH_HEAD_WIDTH and not needs_a_mask
+    )
 
 
 def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:

@@ -17,17 +17,12 @@ from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, require
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError, cause_of
 from looptrain.model.architecture import causal_names, token_embeddings
-from looptrain.model.lora_targets import (
-    Targets,
-    choose_targets,
-    module_names,
-    target_parameters,
-)
+from looptrain.model.lora_targets import Targets, choose_targets, module_names, target_parameters
 from looptrain.storage.hub import fetch_ahead
 from looptrain.terminal import warn
 
 # None of these applies: PEFT sets fan_in_fan_out for each layer, and export unties a trained head.
-_HARMLESS = ".*(fan_in_fan_out|tie_word_embeddings|Unsupported layer type)"
+_HARMLESS_WARNINGS = ".*(fan_in_fan_out|tie_word_embeddings|Unsupported layer type)"
 
 
 def add_adapter(
@@ -35,22 +30,20 @@ def add_adapter(
 ) -> peft.PeftModel:
     """Add a trainable adapter: the saved one that `lora.adapter` names, or else a new one.
 
-    `token_rows` are the tokens whose rows a new adapter trains in full. With
-    `as_first_release`, PEFT may take a layer's name to mean the fused experts of that name too.
+    `token_rows` are the tokens whose embedding and head rows a new adapter trains in full. `as_first_release`
+    is for checkpoints of format 1, in which a layer's name also matched fused experts of the same name.
     """
     import_bitsandbytes()
     if settings.adapter:
         return load_adapter(model, os.path.expanduser(settings.adapter), trainable=True)
     targets = choose_targets(model, settings)
-    if names := sorted({path.rpartition(".")[2] for path in targets.refused}):
-        warn(f"all-linear leaves {', '.join(names)} out, since PEFT does not adapt it in this model.")
-    names_of_modules = module_names(model, targets.modules, as_first_release)
+    target_modules = module_names(model, targets.modules, as_first_release)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=names_of_modules,
+        target_modules=target_modules,
         target_parameters=target_parameters(model, targets.experts) or None,
         modules_to_save=module_names(model, targets.fully_trained) or None,
         trainable_token_indices=_token_rows_by_layer(model, token_rows, targets) or None,
@@ -60,14 +53,14 @@ def add_adapter(
     )
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=_HARMLESS)
+            warnings.filterwarnings("ignore", message=_HARMLESS_WARNINGS)
             adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
             f"lora.targets: PEFT could not adapt this model ({cause_of(error)}). Name other modules."
         ) from None
     if not as_first_release:
-        _hold_to_targets(adapted, targets, names_of_modules)
+        _pin_targets(adapted, targets, target_modules)
     # PEFT rounds the random A to the base's dtype. Redraw it, so that every precision starts from the same A.
     for name, weight in adapted.named_parameters():
         if ".lora_A." in name:
@@ -82,16 +75,16 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
     renaming = causal_names(model)
     config: Any = None
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=_HARMLESS)
+        warnings.filterwarnings("ignore", message=_HARMLESS_WARNINGS)
         # PEFT only warns of missing weights, and leaves them untrained.
         warnings.filterwarnings("error", message=".*missing adapter keys")
-        if renaming:  # the towers' adapters, of which there is a shorter warning below
+        if renaming:  # these belong to the towers, and `_warn_of_towers` reports them
             warnings.filterwarnings("ignore", message=".*Found unexpected adapter keys")
         try:
             config = _renamed(peft.PeftConfig.from_pretrained(location), renaming)
             if getattr(config, "megatron_config", None):  # PEFT would import the module that the file names
                 raise ValueError("it is for Megatron.")
-            names_of_modules = copy.copy(getattr(config, "target_modules", None))
+            target_modules = copy.copy(getattr(config, "target_modules", None))
             adapted = peft.PeftModel.from_pretrained(
                 model,
                 location,
@@ -109,20 +102,19 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
             ) from None
     if renaming:
         _warn_of_towers(adapted, location, renaming)
-    if names_of_modules:  # undo PEFT's shortening, as for a new adapter
-        config.target_modules = names_of_modules
+    if target_modules:  # undo PEFT's shortening, as for a new adapter
+        config.target_modules = target_modules
     return adapted
 
 
 def _warn_of_towers(adapted: peft.PeftModel, location: str, renaming: dict[str, str]) -> None:
-    """Say where an adapter also changes the towers, which are not loaded."""
+    """Warn if the adapter also changes the image or audio towers, which are not loaded."""
     loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     stored = peft.load_peft_weights(location, "cpu", key_mapping=renaming)
-    if left := [
-        name for name, weight in stored.items() if name not in loaded and "lora_B" in name and weight.any()
-    ]:
+    lost = [name for name in stored if name not in loaded and "lora_B" in name and stored[name].any()]
+    if lost:
         warn(
-            f"{location} adapts {len(left)} layers outside the decoder, such as {left[0]}. Those are dropped."
+            f"{location} adapts {len(lost)} layers outside the decoder, such as {lost[0]}. They are dropped."
         )
 
 
@@ -143,11 +135,11 @@ def _renamed(config: Any, renaming: dict[str, str]) -> Any:
     return config
 
 
-def _hold_to_targets(adapted: peft.PeftModel, targets: Targets, names: list[str]) -> None:
+def _pin_targets(adapted: peft.PeftModel, targets: Targets, names: list[str]) -> None:
     """Make sure that the adapter is on the chosen layers, now and whenever it is loaded."""
     model, config = adapted.get_base_model(), adapted.active_peft_config
     _refuse_other_layers(model, targets)
-    # PEFT shortens a long list, to names that the absent towers or fused experts may answer to as well.
+    # PEFT shortens a long list to suffixes, which could also match the removed towers or fused experts.
     config.target_modules = set(names)
     if lost := _lost_on_loading(adapted):
         if not lost < targets.modules.keys():

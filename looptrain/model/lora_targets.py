@@ -1,4 +1,4 @@
-"""Which weights `[lora]` reaches, and how the adapter's config names them."""
+"""Which weights `[lora]` trains, and how the adapter's config names them."""
 
 import warnings
 from dataclasses import dataclass
@@ -11,14 +11,18 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, lack
 from looptrain.config.schema import LoraConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.architecture import is_multimodal, text_modules
-from looptrain.model.experts import fused_experts
+from looptrain.model.architecture import fused_experts, is_multimodal, text_modules
 
 AUTO, ALL_LINEAR, EXPERTS = "auto", "all-linear", "experts"
+TOKEN_ROWS = "token_rows"  # the key in a run's signature for the ids of the tokens whose rows are trained
+# Tokens that never occurred in pretraining got the same gradient, so their head rows are almost equal.
+# Relative to its norm, <|im_end|>'s row is 0.014 from the nearest row in SmolLM2-135M, and 0.14 in Instruct.
+_SAME_ROW_DISTANCE = 0.05
+_ROWS_AT_ONCE = 4096
 Modules = dict[str, nn.Module]  # by path
 
 
@@ -27,7 +31,6 @@ class Targets:
     modules: Modules  # get an adapter
     experts: dict[str, nn.Parameter]  # fused experts that get one
     fully_trained: Modules
-    refused: Modules  # linear layers that `all-linear` skips, since PEFT does not adapt them
 
 
 def target_names(model: Any, settings: LoraConfig) -> list[str]:
@@ -46,9 +49,9 @@ def names_the_head(model: Any, settings: LoraConfig) -> bool:
 
 
 def as_in_checkpoint(settings: LoraConfig, adapts_experts: bool) -> tuple[LoraConfig, bool]:
-    """The settings that give a checkpoint's adapter, and whether the first release chose its experts.
+    """The settings that rebuild a checkpoint's adapter, and `add_adapter`'s `as_first_release`.
 
-    That release's `all-linear` reached the fused experts of some models.
+    In checkpoints of format 1, `all-linear` also matched the fused experts of some models.
     """
     if settings.targets != AUTO:
         return settings, adapts_experts and EXPERTS not in settings.targets
@@ -62,17 +65,11 @@ def choose_targets(model: Any, settings: LoraConfig) -> Targets:
     names = target_names(model, settings)
     named = [name for name in names if name not in (ALL_LINEAR, EXPERTS)]
     adapted = _find(modules, named, "lora.targets", (nn.Linear, Conv1D, nn.Embedding))
-    head = model.get_output_embeddings()
-    linear = {
-        path: each
-        for path, each in modules.items()
-        if isinstance(each, nn.Linear | Conv1D) and each is not head
-    }
-    refused = _refused_by_peft(model, linear) | {path: each for path, each in linear.items() if _is_odd(each)}
+    linear = linear_layers(model)
+    refused = unadaptable_layers(model)
     if asked := sorted(adapted.keys() & refused.keys()):
-        raise InputError(
-            f"lora.targets: PEFT does not adapt {_last(asked[0])} in {model.config.model_type}. Remove it."
-        )
+        name = short_name(asked[0])
+        raise InputError(f"lora.targets: PEFT does not adapt {name} in {model.config.model_type}. Remove it.")
     if ALL_LINEAR in names:
         adapted |= {path: each for path, each in linear.items() if path not in refused}
     experts = fused_experts(model) if EXPERTS in names else {}
@@ -92,7 +89,7 @@ def choose_targets(model: Any, settings: LoraConfig) -> Targets:
         )
     if experts:
         _refuse_unadaptable_experts(settings)
-    return Targets(adapted, experts, fully_trained, not_fully_trained(refused) if ALL_LINEAR in names else {})
+    return Targets(adapted, experts, fully_trained)
 
 
 def _refuse_unadaptable_experts(settings: LoraConfig) -> None:
@@ -108,11 +105,11 @@ def module_names(model: Any, chosen: Modules, may_reach_experts: bool = False) -
     """Names for the adapter's config: a short one such as `q_proj`, unless it matches anything else too."""
     if is_multimodal(model.config):  # the towers are absent here, and have layers of the same names
         return sorted(chosen)
-    taken = {_last(path) for path, _ in model.named_modules() if path not in chosen}
-    experts = set() if may_reach_experts else set(map(_last, fused_experts(model)))
+    taken = {short_name(path) for path, _ in model.named_modules() if path not in chosen}
+    experts = set() if may_reach_experts else set(map(short_name, fused_experts(model)))
     # PEFT would take the name of an experts' weight, or of its halves, to mean those experts too.
     taken |= experts | ({"gate_proj", "up_proj"} if "gate_up_proj" in experts else set())
-    return sorted({path if _last(path) in taken else _last(path) for path in chosen})
+    return sorted({path if short_name(path) in taken else short_name(path) for path in chosen})
 
 
 def target_parameters(model: Any, chosen: dict[str, nn.Parameter]) -> list[str]:
@@ -129,38 +126,49 @@ def _find(modules: Modules, names: list[str], key: str, kinds: tuple[type, ...])
     for name in names:
         matches = {path: module for path, module in candidates.items() if f".{path}".endswith(f".{name}")}
         if not matches:
-            known = {_last(path) for path, module in candidates.items() if hasattr(module, "weight")}
-            known |= {EXPERTS} & set(map(_last, modules))
+            known = {short_name(path) for path, module in candidates.items() if hasattr(module, "weight")}
+            known |= {EXPERTS} & set(map(short_name, modules))
             raise InputError(f"{key}: the model has no {name!r}. It has: {', '.join(sorted(known))}.")
         found |= matches
     return found
 
 
-def _refused_by_peft(model: Any, linear: Modules) -> Modules:
-    """The layers of Mamba mixers that PEFT refuses to adapt. It is asked about each name, on a stand-in."""
+def linear_layers(model: Any) -> dict[str, Any]:
+    """The linear layers of the decoder, which leaves out the head."""
+    head, modules = model.get_output_embeddings(), text_modules(model).items()
+    return {path: each for path, each in modules if isinstance(each, nn.Linear | Conv1D) and each is not head}
+
+
+def unadaptable_layers(model: Any) -> Modules:
+    """The linear layers that cannot take an adapter, and that `all-linear` therefore skips."""
+    linear = linear_layers(model)
     mixers = {path.rpartition(".")[0] for path, each in model.named_modules() if isinstance(each, nn.Conv1d)}
-    beside = {path: each for path, each in linear.items() if path.rpartition(".")[0] in mixers}
-    refused = set()
-    for name in set(map(_last, beside)):
-        stand_in: Any = nn.ModuleDict({name: nn.Linear(1, 1, device="meta")})
-        stand_in.config = model.config
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                peft.inject_adapter_in_model(peft.LoraConfig(target_modules=[name]), stand_in, "a", True)
-        except ValueError:
-            refused.add(name)
-    return {path: each for path, each in linear.items() if _last(path) in refused}
+    names = {short_name(path) for path in linear if path.rpartition(".")[0] in mixers}
+    refused = {name for name in names if _peft_refuses(model.config, name)}
+    return {path: each for path, each in linear.items() if short_name(path) in refused or _is_unusual(each)}
 
 
-def _is_odd(layer: Any) -> bool:
-    """Whether a model's own subclass of the linear layer gives something else, as Llama 4's router does."""
+def _peft_refuses(config: Any, name: str) -> bool:
+    """PEFT refuses some layers of Mamba mixers by name. This asks it on a dummy module."""
+    import_bitsandbytes()
+    dummy: Any = nn.ModuleDict({name: nn.Linear(1, 1, device="meta")})
+    dummy.config = config
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=[name]), dummy, "a", True)
+    except ValueError:
+        return True
+    return False
+
+
+def _is_unusual(layer: Any) -> bool:
+    """Whether a subclass of the linear layer returns something else, as Llama 4's router does."""
     if not type(layer).__module__.startswith("transformers.models."):
         return False
     try:
         with torch.no_grad():
-            return bool(
-                layer(layer.weight.new_zeros(1, 1, layer.in_features)).shape != (1, 1, len(layer.weight))
-            )
+            output = layer(layer.weight.new_zeros(1, 1, layer.in_features))
+        return bool(output.shape != (1, 1, len(layer.weight)))
     except (AttributeError, RuntimeError, ValueError, TypeError):
         return True
 
@@ -169,15 +177,8 @@ def _inside(path: str, parents: Modules) -> bool:
     return any(f"{path}.".startswith(f"{parent}.") for parent in parents)
 
 
-def _last(path: str) -> str:
+def short_name(path: str) -> str:
     return path.rpartition(".")[2]
-
-
-TOKEN_ROWS = "token_rows"  # the key of their ids in a run's signature
-# Tokens that never occur get the same gradient, so their rows end up almost equal. As a share of its length,
-# <|im_end|>'s row is 0.014 from the nearest other row in SmolLM2-135M, and 0.14 in the Instruct model.
-_SAME_ROW = 0.05
-_ROWS_AT_ONCE = 4096
 
 
 def end_tokens(data: PreparedData) -> list[int]:
@@ -188,18 +189,18 @@ def end_tokens(data: PreparedData) -> list[int]:
 
 
 @torch.no_grad()
-def has_unlearnt_row(model: Any, token: int) -> bool:
-    """Whether the head's row for this token is zero, or cannot be told from another token's."""
+def has_untrained_row(model: Any, token: int) -> bool:
+    """Whether the head's row for this token is zero, or almost equal to another token's."""
     head: Tensor = model.get_output_embeddings().weight
     if not head.is_floating_point() or token >= len(head):
         return False
     row = head[token].float()
     distances = torch.cat([(rows.float() - row).norm(dim=1) for rows in head.split(_ROWS_AT_ONCE)])
-    return int((distances <= _SAME_ROW * row.norm()).sum()) > 1 or not row.any()
+    return int((distances <= _SAME_ROW_DISTANCE * row.norm()).sum()) > 1 or not row.any()
 
 
 def trained_rows(model: Any) -> list[int]:
-    """The tokens whose rows the model's adapter trains one by one."""
+    """The tokens whose embedding and head rows the adapter trains in full."""
     rows = getattr(getattr(model, "active_peft_config", None), "trainable_token_indices", None) or []
     return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)
 

@@ -14,23 +14,33 @@ from torch.distributed.fsdp import FSDPModule
 from looptrain.batching.collators import Batch, collate_groups
 from looptrain.batching.layout import Packing
 from looptrain.compat import reset_fsdp
-from looptrain.kernels.adapter_copies import AdapterCopies
-from looptrain.kernels.attention import efficient, flash
+from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.attention.tree_attention import TreeAttention
+from looptrain.kernels.attention.varlen_kernels import has_efficient_kernel, has_flash_kernel
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.decoder_layers import DecoderLayers
-from looptrain.kernels.divergence import TeacherLogits, chunk_divergence
 from looptrain.kernels.fused import joined_layers, possible_fusions, use_fusions
-from looptrain.kernels.linear import linear
-from looptrain.kernels.loss import LogitTransform, chunked_log_probs, chunked_loss, chunked_sum
-from looptrain.kernels.packed_weights import PackedWeights
+from looptrain.kernels.fused_lora import AdapterCopies
+from looptrain.kernels.linear import PackedWeights, linear
+from looptrain.kernels.loss import (
+    LogitTransform,
+    LossTask,
+    TeacherLogits,
+    chunked_log_probs,
+    chunked_loss,
+    cross_entropy_task,
+    divergence_task,
+)
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
 from looptrain.kernels.tree_scope import TreeScope, as_tensor
+from looptrain.model.architecture import max_positions
+from looptrain.runtime.memory import is_out_of_memory
 
-CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"  # names of fast paths
+# A fast path is an optimization that can be turned off. These names are stored in summary.json.
+CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"
 EFFICIENT, FLA = "efficient attention", "flash-linear-attention"
 COMPILED_LOSS, ROTARY, PACKED = "compiled loss", "fused rotary", "packed weights"
 ATTENTION_KERNELS = {FLASH: "flash", EFFICIENT: "efficient"}  # the kernel that each of these paths turns on
@@ -44,10 +54,13 @@ class CrossEntropy(NamedTuple):
 
 
 class Policy(nn.Module):
-    """DDP and FSDP wrap this and not the model, since the chunked loss calls the model's head by itself."""
+    """A model with its packing and fast paths. Both are off until probes.py has checked them.
+
+    DDP and FSDP wrap the policy and not the model, since the chunked loss calls the model's head separately.
+    """
 
     ddp: nn.Module | None = None
-    has_dropout = True  # without it, the model stays in evaluation mode while it trains
+    has_dropout = True  # if False, the model stays in evaluation mode while it trains
     temperature = 1.0  # divides the logits in every loss; generation has a temperature of its own
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -60,17 +73,20 @@ class Policy(nn.Module):
         self.layers = DecoderLayers(model, self._scope, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
-        self.paths_version = 0  # rises whenever they are set
+        self.paths_version = 0  # counts the calls of `use_paths`, since each makes the CUDA graphs stale
         self.transform: LogitTransform | None = None  # the head's scale and cap, if the chunked loss is on
+        self.vocabulary_size: int = model.get_input_embeddings().weight.shape[0]
+        self.max_positions = max_positions(model.config) or 2**31
         text = model.config.get_text_config()
         balances = getattr(text, "output_router_logits", False)
         self.balancing_weight = getattr(text, "router_aux_loss_coef", 0.0) if balances else 0.0
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in () if self.has_dropout else self.model.modules():
-            # An int8 layer keeps what backward needs only in training mode.
-            module.training = mode and type(module).__name__ == "Linear8bitLt"
+        if not self.has_dropout:
+            for module in self.model.modules():
+                # An int8 layer saves what backward needs only in training mode.
+                module.training = mode and type(module).__name__ == "Linear8bitLt"
         return self
 
     def cross_entropy(self, batch: Batch, weights: Tensor | None = None) -> CrossEntropy:
@@ -94,7 +110,7 @@ class Policy(nn.Module):
         teacher: "Policy",
         adapt: Callable[[Tensor], Tensor] = lambda same: same,
     ) -> CrossEntropy:
-        """As `cross_entropy`, against the teacher's whole prediction at each target, after `adapt`."""
+        """Like `cross_entropy`, but against the teacher's logits at each target, passed through `adapt`."""
         logits = teacher._logits_for(batch)
         return self._run(partial(self._divergence, batch.to(self.device), kind, lambda at: adapt(logits(at))))
 
@@ -135,6 +151,16 @@ class Policy(nn.Module):
             reset_fsdp(self)
         self.zero_grad()
 
+    def fault_of(self, check: Callable[[], str | None]) -> str | None:
+        """What a check of a fast path finds wrong, or the exception that it raises, as text."""
+        try:
+            return check()
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, LooptrainError):
+                raise
+            self.recover_from_exception()
+            return f"it raised {cause_of(error)}"
+
     def possible_paths(self) -> list[str]:
         """The fast paths to probe. Compilation is left out, since it is chosen by timing."""
         paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
@@ -143,10 +169,10 @@ class Policy(nn.Module):
         if self._packed.copies and not isinstance(self, FSDPModule):
             paths.append(PACKED)
         if self.device.type == "cuda" and not missing_compiler(self.device):
-            paths.append(COMPILED_LOSS)  # it takes seconds to compile, and moves a sixth of the bytes
-        if flash.has_flash_kernel(self.device, self.dtype):
+            paths.append(COMPILED_LOSS)  # it compiles in seconds, and moves a sixth of the eager loss's bytes
+        if has_flash_kernel(self.device, self.dtype):
             paths.append(FLASH)
-        elif efficient.has_efficient_kernel(self.device):
+        elif has_efficient_kernel(self.device):
             paths.append(EFFICIENT)
         return [*paths, FLA] if self.gains_from_fla and fla.has_fla() else paths
 
@@ -159,18 +185,13 @@ class Policy(nn.Module):
         self.paths, self.paths_version = list(paths), self.paths_version + 1
         use_fusions(self.model, paths)
         # FSDP casts each layer's weights by itself, as it gathers them.
-        self._adapter_copies.keep(
-            [] if isinstance(self, FSDPModule) else joined_layers(self.model), self.dtype
-        )
+        copied = [] if isinstance(self, FSDPModule) else joined_layers(self.model)
+        self._adapter_copies.keep(copied, self.dtype)
         self.tree_attention.use_flash, self.tree_attention.use_efficient = FLASH in paths, EFFICIENT in paths
         self.layers.compile, self._rotary.is_on = COMPILED in paths, ROTARY in paths
         self._packed.use(PACKED in paths)
         self.tree_recurrence.use_fla = FLA in paths
-        self.transform = self.measure_transform() if {CHUNKED_LOSS, COMPILED_LOSS} & {*paths} else None
-
-    @property
-    def _compiles_loss(self) -> bool:
-        return COMPILED in self.paths or COMPILED_LOSS in self.paths
+        self.transform = self._measure_transform() if {CHUNKED_LOSS, COMPILED_LOSS} & {*paths} else None
 
     def has_balancing_loss(self) -> bool:
         def ask(model: Any) -> bool:
@@ -180,8 +201,8 @@ class Policy(nn.Module):
 
         return hasattr(self.model.config.get_text_config(), "output_router_logits") and self.call_model(ask)
 
-    def measure_transform(self) -> LogitTransform:
-        """Find the scale and soft cap that the model applies to its logits, by giving it known ones."""
+    def _measure_transform(self) -> LogitTransform:
+        """Find the scale and soft cap that the model applies after its head, by feeding in known logits."""
         small, huge = 2.0**-12, 2.0**24
 
         def transformed(model: Any) -> Any:
@@ -189,23 +210,20 @@ class Policy(nn.Module):
             with self._head_replaced(torch.tensor([[[small, huge]]], device=self.device)):
                 return model(input_ids=tokens, use_cache=False).logits.flatten().tolist()
 
-        of_small, of_huge = self.call_model(transformed)
-        scale = of_small / small
-        cap = of_huge if of_huge < scale * huge / 2 else None
-        vocabulary = self.model.get_input_embeddings().weight.shape[0]
-        return LogitTransform(vocabulary, 1.0 if abs(scale - 1) < 1e-6 else scale, cap)
+        small_output, huge_output = self.call_model(transformed)
+        scale = small_output / small
+        cap = huge_output if huge_output < scale * huge / 2 else None
+        return LogitTransform(self.vocabulary_size, 1.0 if abs(scale - 1) < 1e-6 else scale, cap)
 
     def _run(self, work: Callable[[], Result]) -> Result:
         module = self.ddp if self.ddp is not None and torch.is_grad_enabled() else self
-        result: Result = module(work)
-        return result
+        return module(work)
 
     def _cross_entropy(self, batch: Batch) -> CrossEntropy:
         states, output = self._predict(batch)
         if self.transform:
-            head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
             total, losses, correct = chunked_loss(
-                states, head, transform, batch.target_ids, batch.repeats, self._compiles_loss
+                states, self._loss_task(batch, self.transform), batch.repeats
             )
         else:
             losses = F.cross_entropy(states, batch.target_ids, reduction="none")
@@ -219,26 +237,32 @@ class Policy(nn.Module):
     def _log_probs(self, batch: Batch) -> Tensor:
         states, _ = self._predict(batch)
         if self.transform:
-            head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
-            log_probs = chunked_log_probs(states, head, transform, batch.target_ids, self._compiles_loss)
+            log_probs = chunked_log_probs(states, self._loss_task(batch, self.transform))
         else:
             log_probs = -F.cross_entropy(states, batch.target_ids, reduction="none")
         return log_probs.index_select(0, batch.prediction_of_target)
+
+    def _loss_task(self, batch: Batch, transform: LogitTransform) -> LossTask:
+        head, compile = (
+            self.model.get_output_embeddings(),
+            COMPILED in self.paths or COMPILED_LOSS in self.paths,
+        )
+        return cross_entropy_task(head, transform.at(self.temperature), batch.target_ids, compile)
 
     def _divergence(self, batch: Batch, kind: str, teacher_logits: TeacherLogits) -> CrossEntropy:
         states, _ = self._predict(batch)
         head, transform = nn.Identity(), LogitTransform(states.shape[1])
         if self.transform:
             head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
-        of_chunk = chunk_divergence(kind, transform, teacher_logits)
-        total, losses, agrees = chunked_sum(states, head, transform, of_chunk, batch.repeats)
+        task = divergence_task(head, transform, kind, teacher_logits)
+        total, losses, agrees = chunked_loss(states, task, batch.repeats)
         each = batch.prediction_of_target
         return CrossEntropy(total, losses[each], None if torch.is_grad_enabled() else agrees[each])
 
     @torch.no_grad()
     def _logits_for(self, batch: Batch) -> TeacherLogits:
-        """Run this model on another's batch. The logits at its predictions are then computed on demand."""
-        own = collate_groups(batch.groups, self.packing)  # the other model may take another packing
+        """Run the teacher on the student's batch. Returns a function that gives a slice of its logits."""
+        own = collate_groups(batch.groups, self.packing)  # the student may use another packing
         ours = torch.empty_like(batch.predictors)
         ours[batch.prediction_of_target] = own.predictors[own.prediction_of_target]
         states, _ = self._run(partial(self._predict, replace(own, predictors=ours).to(self.device)))

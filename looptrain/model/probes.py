@@ -15,7 +15,7 @@ from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
-_OF_THE_TREE = *ATTENTION_KERNELS, FLA  # fast paths that must not decide whether the tree is taken
+_TREE_KERNELS = *ATTENTION_KERNELS, FLA  # if one of these fails, the tree is still used, with a slower kernel
 _MATCHES = "matches the model's own forward pass"
 
 
@@ -43,7 +43,10 @@ class ProbeResult:
 def choose_paths(
     policy: Policy, sample: Example, wanted: str, longest: int, any_rank: AnyRank = bool
 ) -> ProbeResult:
-    """Give the policy the fastest packing and every fast path that passes. `wanted` is `train.packing`."""
+    """Give the policy the fastest packing and every fast path that passes. Every rank must call it.
+
+    `wanted` is `train.packing`, and `longest` is the most tokens that a row can have.
+    """
     packings = [name for name in _PACKINGS if wanted in ("auto", name)]
     refused: dict[Packing, str] = {}
     faults: dict[str, str | None] = dict.fromkeys(policy.possible_paths())
@@ -53,20 +56,20 @@ def choose_paths(
 
     with trial_weights(policy):
         probe = Probe(policy, sample, longest, any_rank)
-        probe.refuse_foresight()
+        probe.refuse_non_causal()
         # Everything is tried together first. Only if that fails is each part tried alone.
         if probe.fault(packings[0], working()):
             faults |= {
                 path: probe.fault("padded", [path]) for path in faults if path not in ATTENTION_KERNELS
             }
-            others = [path for path in working() if path not in _OF_THE_TREE]
+            others = [path for path in working() if path not in _TREE_KERNELS]
             for packing in packings:
                 if not (found := probe.fault(packing, others)):
                     break
                 refused[packing] = found
             if packings[0] == "tree" and not refused:
                 faults |= {
-                    path: probe.fault("tree", [*others, path]) for path in _OF_THE_TREE if path in working()
+                    path: probe.fault("tree", [*others, path]) for path in _TREE_KERNELS if path in working()
                 }
         for path, kernel in ATTENTION_KERNELS.items():
             if path in working() and (refused or kernel not in probe.kernels):
@@ -98,7 +101,8 @@ def compilation_fault(
     before = policy.paths
     with trial_weights(policy):
         probe = Probe(policy, sample, longest, any_rank)
-        # Training mode gives the very graph that will train, but its results compare only without dropout.
+        # Training mode compiles the graph that training will use, but its results are comparable only without
+        # dropout.
         policy.train(not any_rank(probe.depends_on_training_mode()))
         fault = probe.fault(packing, [*(path for path in before if path != COMPILED), COMPILED])
         policy.use_paths(before)
@@ -106,7 +110,7 @@ def compilation_fault(
 
 
 def frozen_policy(model: Any, dtype: torch.dtype, sample: Example, longest: int, any_rank: AnyRank) -> Policy:
-    """The model in evaluation mode, with every fast path that passes the probes. A collective."""
+    """A policy that is not trained, with every fast path that passes. Every rank must call it."""
     policy = Policy(model, dtype, model.device).eval()
     # The probes compare gradients, so one small weight near the input is left trainable.
     model.requires_grad_(False)

@@ -1,21 +1,33 @@
-"""Frozen weights in 4 or 8 bits, through bitsandbytes."""
+"""Frozen weights in 4 or 8 bits through bitsandbytes, and base models that are stored quantized."""
 
-import importlib.util
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config, PreTrainedConfig
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import (
+    BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+    PreTrainedConfig,
+    modeling_utils,
+)
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from looptrain.compat import require
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, cause_of
-from looptrain.model.experts import FOUR_BIT
+from looptrain.kernels.four_bit import FourBitTensor
+from looptrain.kernels.tree_scope import swapped
+from looptrain.model.architecture import is_fused_expert
 
-_UNPACKED = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
-_NAME_THE_ORIGINAL = 'Name the unquantized model, and set model.quantization = "nf4" to save memory.'
+FOUR_BIT = ("nf4", "fp4")
+_DEQUANTIZED_ON_LOAD = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+_USE_UNQUANTIZED = 'Name the unquantized model, and set model.quantization = "nf4" to save memory.'
 
 
 def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -23,8 +35,7 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
     options: dict[str, Any] = {"device_map": {"": device if device.type == "cuda" else device.type}}
     if settings.quantization == "none":
         return options
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("model.quantization needs bitsandbytes: install it, or remove that key.")
+    require("model.quantization", "bitsandbytes")
     if settings.quantization == "int8":
         # bitsandbytes would warn that it casts its inputs, for every layer in every micro-batch.
         warnings.filterwarnings("ignore", message="MatMul8bitLt")
@@ -42,10 +53,11 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
 def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
     """Keywords for `from_pretrained` that unpack an MXFP4 or FP8 base, whose kernels have no backward."""
     stored = stored_format(config)
-    kind = _UNPACKED.get(stored or "")
+    kind = _DEQUANTIZED_ON_LOAD.get(stored or "")
     if kind is None:
         return {}
-    # MXFP4 holds the experts alone, which we quantize ourselves. The few other weights then stay in 16 bits.
+    # MXFP4 covers only the experts, which `packing_experts` can quantize again. The other weights stay in 16
+    # bits.
     if settings.quantization != "none" and not (stored == "mxfp4" and settings.quantization in FOUR_BIT):
         raise InputError(
             f"{settings.name} is stored in {stored}, and cannot be quantized to {settings.quantization}. "
@@ -55,7 +67,7 @@ def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dic
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:
-    """The quantized format that the base is stored in, if any. MLX is the one that does not name itself."""
+    """The quantized format that the base is stored in, if any. A config that names none is MLX's."""
     stored = getattr(config, "quantization_config", None)
     if not stored:
         return None
@@ -66,20 +78,20 @@ def stored_format(config: PreTrainedConfig) -> str | None:
 def refuse_unloadable(config: PreTrainedConfig, name: str) -> None:
     """Refuse a quantized format that Transformers does not know, or whose library is not installed."""
     kind = stored_format(config)
-    if kind in (None, "bitsandbytes", *_UNPACKED):
+    if kind in (None, "bitsandbytes", *_DEQUANTIZED_ON_LOAD):
         return
     try:
         AutoHfQuantizer.from_config(dict(config.quantization_config)).validate_environment(device_map=None)
     except (ImportError, ValueError, RuntimeError, TypeError) as error:
         raise InputError(
             f"model.name: {name} is stored in {kind}, which does not load here ({cause_of(error)}). "
-            f"{_NAME_THE_ORIGINAL}"
+            f"{_USE_UNQUANTIZED}"
         ) from None
 
 
 def refuse_full_tuning(config: PreTrainedConfig, name: str) -> None:
     """Refuse to train every weight of a base that stays quantized when it is loaded."""
-    if (kind := stored_format(config)) not in (None, *_UNPACKED):
+    if (kind := stored_format(config)) not in (None, *_DEQUANTIZED_ON_LOAD):
         raise InputError(
             f"model.name: {name} is stored quantized ({kind}), and such weights cannot be trained. "
             "Add a [lora] table, or name the unquantized model."
@@ -96,7 +108,7 @@ def refuse_untrainable(model: Any, name: str) -> None:
         method = quantizer.quantization_config.quant_method
         raise InputError(
             f"model.name: {name} is stored in {getattr(method, 'value', method)}, whose kernels pass no "
-            f"gradient back. {_NAME_THE_ORIGINAL}"
+            f"gradient back. {_USE_UNQUANTIZED}"
         )
 
 
@@ -108,3 +120,30 @@ def keep_trainable_layout(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def has_packed_experts(model: nn.Module) -> bool:
+    return any(isinstance(weight, FourBitTensor) for weight in model.parameters())
+
+
+def as_trained(weight: Tensor, settings: ModelConfig) -> Tensor:
+    """An experts' weight as training saw it with these settings: rounded to 4 bits and back."""
+    return FourBitTensor.of(weight, settings.quantization, settings.double_quant).unpacked()
+
+
+@contextmanager
+def packing_experts(settings: ModelConfig, dtype: torch.dtype | None) -> Iterator[None]:
+    """Inside the block, store each experts' weight in 4 bits as soon as it is loaded, to save memory."""
+
+    def pack(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
+        if not is_fused_expert(module, weight) or weight.is_meta or isinstance(weight, FourBitTensor):
+            return None
+        values = weight.to(dtype or weight.dtype)  # some Transformers versions always unpack MXFP4 to bf16
+        packed = nn.Parameter(FourBitTensor.of(values, settings.quantization, settings.double_quant), False)
+        vars(packed).update(vars(weight))  # Transformers marks a loaded weight, and would reset any other
+        return packed
+
+    # Transformers would first reserve the GPU memory that the experts take in 16 bits.
+    no_warmup = swapped({(modeling_utils, "caching_allocator_warmup"): lambda *_: None})
+    with no_warmup, register_module_parameter_registration_hook(pack):  # type: ignore[arg-type]
+        yield

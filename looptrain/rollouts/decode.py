@@ -1,8 +1,13 @@
-"""The decoding loop: read prompts as a prefix tree, grow their answers, and refill the rows that end."""
+"""Two ways to answer a batch of prompts: our own decoding loop, and Transformers' `generate`.
+
+The loop prefills the prompts as a prefix tree, so it needs no padding and caches a shared prefix once. When
+an answer ends, a waiting prompt takes its row. `generate` is the probe's reference, and the fallback.
+"""
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from os.path import commonprefix
 from typing import Any
@@ -10,30 +15,35 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from looptrain.batching.collators import to_device
 from looptrain.batching.tree import tree_of_sequences
+from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
 from looptrain.kernels.tree_scope import as_tensor
 from looptrain.model.policy import Policy
-from looptrain.rollouts.sampling import Answer, Choose, Request
+from looptrain.rollouts.sampling import Answer, Choose, OnToken, Request
+from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.torch_settings import without_cudnn_attention
 
-MAX_READ_TOKENS = 8192  # in one pass, unless a single prompt has more
-_STEPS_BETWEEN_WAITS = {"cuda": 16}  # elsewhere a wait costs less than the tokens that an ended row would get
+MAX_PREFILL_TOKENS = 8192  # in one pass, unless a single prompt has more
+# on other devices, a sync costs less than the tokens wasted on finished rows
+_STEPS_BETWEEN_SYNCS = {"cuda": 16}
 _GRAPH_ROWS = 1, 16, 64, 128  # a step is padded to the next of these, or else to all of the cache's rows
-_REFILL_SHARE = 0.25  # a read holds up every row, so it waits until this share of them is free
+_REFILL_SHARE = 0.25  # a prefill holds up every row, so it waits until this share of the rows is free
 Drawn = list[list[list[float]]]  # for each row and step: the token, and its log-probability
 
 
 class Decoder:
-    """A cache, and the graphs that run on it. They serve any number of calls, while the weights change."""
+    """A cache and the CUDA graphs that run on it. They can be reused, even after the weights change."""
 
     def __init__(self, policy: Policy, shape: CacheShape, use_graphs: bool) -> None:
         self._policy, device = policy, policy.device
         self.cache = DecodeCache(shape, device)
         self.graphs = Graphs(device) if use_graphs else None
-        self.max_steps = _STEPS_BETWEEN_WAITS.get(device.type, 1)
+        self.max_steps = _STEPS_BETWEEN_SYNCS.get(device.type, 1)
         # For each row: its last token, that token's position, the limit on that position, and its noise key.
         self._rows = torch.zeros(4, shape.rows, dtype=torch.long, device=device)
         self._step_number = torch.zeros(1, dtype=torch.long, device=device)
@@ -46,7 +56,7 @@ class Decoder:
         rows: int,
         stop_ids: Sequence[int],
         choose: Choose,
-        on_token: Callable[[int], None] | None = None,
+        on_token: OnToken = None,
     ) -> list[Answer]:
         """Answer the requests in their order, `rows` at once. Call it in `Policy.call_model`."""
         answers, stops = [Answer([], []) for _ in requests], set(stop_ids)
@@ -55,19 +65,19 @@ class Decoder:
 
         def has_ended(request: Request, answer: Answer) -> bool:
             tokens, log_probs = answer
-            return len(tokens) == request.room or tokens[-1] in stops or math.isnan(log_probs[-1])
+            return len(tokens) == request.max_tokens or tokens[-1] in stops or math.isnan(log_probs[-1])
 
         self.cache.begin_prompts(shared_length(requests))
         while waiting or active:
             free = rows - len(active)
             if waiting and free >= min(len(waiting), rows * _REFILL_SHARE):
-                grown = _next_to_read(waiting, free)
-                drawn = self._read([request for request, _ in grown], len(active), choose)
+                grown = _next_to_prefill(waiting, free)
+                drawn = self._prefill([request for request, _ in grown], len(active), choose)
                 active += grown
             else:
                 grown, drawn = active, self._steps(active, choose)
-            for (request, answer), of_row in zip(grown, drawn, strict=True):
-                for token, log_prob in of_row:
+            for (request, answer), row_tokens in zip(grown, drawn, strict=True):
+                for token, log_prob in row_tokens:
                     answer.tokens.append(int(token))
                     answer.log_probs.append(log_prob)
                     if on_token and not math.isnan(log_prob):
@@ -79,25 +89,31 @@ class Decoder:
             active = [active[row] for row in order]
         return answers
 
-    def _read(self, requests: list[Request], first_row: int, choose: Choose) -> Drawn:
+    def _prefill(self, requests: list[Request], first_row: int, choose: Choose) -> Drawn:
         """Put the prompts into the cache, and choose the first token of each answer."""
         tree = tree_of_sequences([np.array(each.prompt, np.int32) for each in requests])
-        self.cache.begin_read(tree.paths, first_row)
+        self.cache.begin_prefill(tree.paths, first_row)
         self._tree, skipped, ends = as_tensor(tree), self.cache.skipped, self.cache.prompt_ends
         tokens, positions = self._on_device([tree.tokens[skipped:], tree.positions[skipped:]])
-        of_rows = [ends - skipped, [each.key for each in requests], tree.positions[ends]]
-        wanted, keys, last_positions = self._on_device(of_rows)
+        by_row = [ends - skipped, [each.key for each in requests], tree.positions[ends]]
+        wanted, keys, last_positions = self._on_device(by_row)
         logits = self._policy.next_logits(tokens, positions, wanted, self._tree, self.cache)
         return torch.stack(choose(logits, keys, last_positions), 1)[:, None].tolist()
 
     def _steps(self, active: list[tuple[Request, Answer]], choose: Choose) -> Drawn:
-        """Take several steps without waiting for the device. A row that ends meanwhile runs on, unheeded."""
+        """Take several steps without a sync. A row that ends meanwhile runs on, and is cut afterwards."""
         rows, shared = len(active), self.cache.shared
         if self.graphs:
             rows = min(size for size in (*_GRAPH_ROWS, self.cache.shape.rows) if size >= rows)
-        table = np.tile([0, shared, shared, 0], (self.cache.shape.rows, 1))  # as the padding rows have it
-        for row, ((prompt, room, key), answer) in enumerate(active):
-            table[row] = answer.tokens[-1], len(prompt) + len(answer.tokens) - 1, len(prompt) + room - 2, key
+        # the values for the rows that only pad a graph
+        table = np.tile([0, shared, shared, 0], (self.cache.shape.rows, 1))
+        for row, ((prompt, budget, key), answer) in enumerate(active):
+            table[row] = (
+                answer.tokens[-1],
+                len(prompt) + len(answer.tokens) - 1,
+                len(prompt) + budget - 2,
+                key,
+            )
         self._rows.copy_(self._on_device(table.T))
         self._step_number.zero_()
         _, positions, limits, _ = table.T
@@ -130,20 +146,97 @@ def shared_length(requests: Sequence[Request]) -> int:
     return len(commonprefix([each.prompt[:-1] for each in requests])) if len(requests) > 1 else 0
 
 
-def _next_to_read(waiting: deque[tuple[Request, Answer]], most: int) -> list[tuple[Request, Answer]]:
-    """Take as many from the queue as one pass may read."""
+def _next_to_prefill(waiting: deque[tuple[Request, Answer]], max_rows: int) -> list[tuple[Request, Answer]]:
+    """Take as many requests from the queue as fit into one prefill."""
     taken, tokens = [waiting.popleft()], 0
-    while waiting and len(taken) < most:
+    while waiting and len(taken) < max_rows:
         prompt = waiting[0][0].prompt
         tokens += len(prompt) - len(commonprefix([prompt, taken[-1][0].prompt]))
-        if len(taken[0][0].prompt) + tokens > MAX_READ_TOKENS and tokens:
+        if len(taken[0][0].prompt) + tokens > MAX_PREFILL_TOKENS and tokens:
             break
         taken.append(waiting.popleft())
     return taken
 
 
-def _filling_gaps(goes_on: list[bool]) -> list[int]:
-    """The places of the rows that go on. The last ones fill the gaps, so that few rows have to be moved."""
-    count = sum(goes_on)
-    late = (place for place in range(count, len(goes_on)) if goes_on[place])
-    return [place if goes_on[place] else next(late) for place in range(count)]
+def _filling_gaps(is_active: list[bool]) -> list[int]:
+    """The new order of the active rows. The last ones fill the gaps, so that few have to be moved."""
+    count = sum(is_active)
+    late = (place for place in range(count, len(is_active)) if is_active[place])
+    return [place if is_active[place] else next(late) for place in range(count)]
+
+
+@torch.no_grad()
+def generate(
+    model: Any, requests: Sequence[Request], stop_ids: list[int], choose: Choose, on_token: OnToken = None
+) -> list[Answer]:
+    """Answer with the model's own `generate`, in one call for each distinct `max_tokens`."""
+    answers: dict[int, Answer] = {}
+    for budget in sorted({each.max_tokens for each in requests}):
+        rows = [row for row, each in enumerate(requests) if each.max_tokens == budget]
+        batch = [requests[row] for row in rows]
+        answers |= zip(rows, _generate(model, batch, stop_ids, choose, on_token), strict=True)
+    return [answers[row] for row in range(len(requests))]
+
+
+def _generate(
+    model: Any, requests: list[Request], stop_ids: list[int], choose: Choose, on_token: OnToken
+) -> list[Answer]:
+    prompts, budgets, keys = zip(*requests, strict=True)
+    width = max(map(len, prompts))
+    padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    ends = [len(prompt) - 1 for prompt in prompts]
+    noise_keys, last_positions = torch.tensor([keys, ends], device=model.device)
+    log_probs: list[Tensor] = []
+
+    def leave_only_the_chosen(_: Tensor, logits: Tensor) -> Tensor:
+        chosen, chosen_log_probs = choose(logits, noise_keys, last_positions + len(log_probs))
+        log_probs.append(chosen_log_probs)
+        if on_token and not chosen_log_probs[0].isnan():
+            on_token(int(chosen[0]))
+        return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
+
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    with without_cudnn_attention(), _without_generation_config(inner), _explaining_failure(inner):
+        output = GenerationMixin.generate(  # a class's own version may drop the logits processor
+            inner,
+            input_ids=torch.tensor(padded, device=model.device),
+            attention_mask=torch.tensor(attention_mask, device=model.device),
+            max_new_tokens=budgets[0],
+            do_sample=False,
+            logits_processor=LogitsProcessorList([leave_only_the_chosen]),
+            eos_token_id=stop_ids or None,
+            pad_token_id=stop_ids[0] if stop_ids else 0,
+            use_cache=True,
+            synced_gpus=False,  # ranks make different numbers of calls, and the sampler keeps them in step
+        )
+    rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
+    return [_until_stop(*row, stop_ids) for row in rows]
+
+
+@contextmanager
+def _without_generation_config(model: Any) -> Iterator[None]:
+    """Set the model's generation config aside, whose penalties or beams would change the answers."""
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+@contextmanager
+def _explaining_failure(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, KeyError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"model.name: {model.config.model_type} cannot generate here, since its own `generate` fails "
+            f"({cause_of(error)}). To train it without answers, set eval.samples = 0 and no eval.scores."
+        ) from None
+
+
+def _until_stop(tokens: list[int], log_probs: list[float], stop_ids: list[int]) -> Answer:
+    end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
+    return Answer(tokens[:end], log_probs[:end])

@@ -1,4 +1,4 @@
-"""The sampler's probe: its fast path must match the model's own `generate`, and a graph the eager pass."""
+"""Builds samplers. The fast path must first match `generate`, and a CUDA graph must match the eager pass."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,25 +8,23 @@ import torch
 from torch import Tensor
 
 from looptrain.data.example import Example
-from looptrain.errors import InputError, cause_of
+from looptrain.errors import InputError
 from looptrain.kernels.decode_cache import CacheShape, RowSize
-from looptrain.model.comparison import AnyRank, hidden_limit
+from looptrain.model.comparison import AnyRank, ignored_attention_limit, relative_error
 from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
 from looptrain.model.probes import frozen_policy
-from looptrain.rollouts.cache_budget import CacheBudget
-from looptrain.rollouts.decode import Decoder, shared_length
-from looptrain.rollouts.generate import generate
-from looptrain.rollouts.sampler import GRAPHS, Sampler
+from looptrain.rollouts.decode import Decoder, generate, shared_length
+from looptrain.rollouts.sampler import GRAPHS, CacheBudget, Sampler
 from looptrain.rollouts.sampling import Request
-from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.terminal import warn
 
 SAMPLER = "the fast sampler"
-# Relative errors of the logits. A row that reads another's cache is off by about 1.
-_ALLOWED = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-# There are two rows. The first ends first, so the second moves into its place and the third prompt is read.
-_ROOMS, _ROWS, _STEPS_BETWEEN_WAITS = (3, 5, 4), 2, 2
+# The relative error allowed in the logits. A row that reads another's cache is off by about 1.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+# Three prompts share two rows. The first ends first, so the second moves to its row and the third is
+# prefilled.
+_ANSWER_LENGTHS, _ROWS, _STEPS_BETWEEN_SYNCS = (3, 5, 4), 2, 2
 
 
 class SamplerProbe(NamedTuple):
@@ -75,7 +73,7 @@ def inference_sampler(
 def probed_sampler(
     policy: Policy, processes: Processes, stop_ids: list[int], budget: CacheBudget | None = None
 ) -> Sampler:
-    """A sampler that takes the fast path if that passes, and `generate` if not. A collective."""
+    """A sampler on the fast path if that passes, and on `generate` if not. Every rank must call it."""
     # Under FSDP the gathered weights are at new addresses each time.
     graphs = policy.device.type == "cuda" and not processes.is_sharded
     fault, row_size, graph_fault = probe_sampler(policy, graphs, processes.any_rank)
@@ -87,28 +85,32 @@ def probed_sampler(
 def probe_sampler(
     policy: Policy, graphs: bool, any_rank: AnyRank = bool, prefix_tokens: int = 5
 ) -> SamplerProbe:
-    """What is wrong with the fast path, and with the policy's other paths as it uses them, if anything."""
+    """Probe the fast sampler together with the policy's fast paths, and then its CUDA graphs."""
     if policy.packing != "tree":
         return SamplerProbe("it needs tree packing")
     was_training, paths, trial = policy.training, policy.paths, _Trial(policy.eval(), prefix_tokens)
 
     def against_generate() -> str | None:
         trial.eager = trial.decoded(use_graphs=False)
-        if limit := hidden_limit(policy, "tree"):
+        if limit := ignored_attention_limit(policy, "tree"):
             return limit
         policy.use_paths([])
-        return _difference(trial.eager, trial.generated(), policy, "`generate`")
+        try:
+            return _difference(trial.eager, trial.generated(), policy, "`generate`")
+        except InputError:
+            policy.recover_from_exception()
+            return "the model's own `generate` fails"
 
     def against_the_eager_pass() -> str | None:
         replayed = trial.decoded(use_graphs=True)
         return trial.capture_fault or _difference(replayed, trial.eager, policy, "the eager pass")
 
-    fault = _fault_of(against_generate, policy)
+    fault = policy.fault_of(against_generate)
     policy.use_paths(paths)
     if any_rank(fault is not None):
         found = SamplerProbe(fault or "it failed on another rank")
     else:
-        graph_fault = _fault_of(against_the_eager_pass, policy) if graphs else None
+        graph_fault = policy.fault_of(against_the_eager_pass) if graphs else None
         found = SamplerProbe(None, trial.row_size, graph_fault)
     policy.train(was_training)
     return found
@@ -121,18 +123,18 @@ class _Trial:
 
     def __init__(self, policy: Policy, prefix_tokens: int) -> None:
         self._policy = policy
-        self._tokens = min(policy.model.get_input_embeddings().weight.shape[0], 1000)
+        self._tokens = min(policy.vocabulary_size, 1000)
         text = [(37 * index + 11) % self._tokens for index in range(prefix_tokens + 24)]
         prefix, rest = text[:prefix_tokens], text[prefix_tokens:]
         prompts = [prefix + rest[:3], prefix + rest[3:13], prefix + rest[3:6] + rest[13:]]
         # Each key is the prompt's number from 1. The rows that pad a graph have 0.
-        self._requests = [Request(prompts[at], room, at + 1) for at, room in enumerate(_ROOMS)]
+        self._requests = [Request(prompts[at], length, at + 1) for at, length in enumerate(_ANSWER_LENGTHS)]
 
     def decoded(self, use_graphs: bool) -> Tensor:
         shared = shared_length(self._requests)
-        own = max(len(each.prompt) + each.room for each in self._requests) - shared
+        own = max(len(each.prompt) + each.max_tokens for each in self._requests) - shared
         decoder = Decoder(self._policy, CacheShape(_ROWS, own, shared), use_graphs)
-        decoder.max_steps = _STEPS_BETWEEN_WAITS
+        decoder.max_steps = _STEPS_BETWEEN_SYNCS
         logits = self._logits_of(lambda _: decoder.run(self._requests, _ROWS, [], self._record))
         self.row_size = decoder.cache.row_size
         self.capture_fault = decoder.graphs.fault if decoder.graphs else None
@@ -147,35 +149,23 @@ class _Trial:
         assert self._table is not None
         # A row that has ended may run on at its last position, so that one is left out.
         places = [
-            (key, (len(prompt) - 1 + step) % max(_ROOMS))
-            for prompt, room, key in self._requests
-            for step in range(room - 1)
+            (key, (len(prompt) - 1 + step) % max(_ANSWER_LENGTHS))
+            for prompt, length, key in self._requests
+            for step in range(length - 1)
         ]
         return torch.stack([self._table[place] for place in places])
 
     def _record(self, logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Every way gets the same next tokens, so that a near tie cannot send two of them apart."""
+        """Record the logits, and return fixed tokens, so that a near tie cannot make two decoders diverge."""
         if self._table is None:
-            self._table = logits.new_zeros(len(_ROOMS) + 1, max(_ROOMS), logits.shape[1])
-        self._table[keys, positions % max(_ROOMS)] = logits
+            self._table = logits.new_zeros(len(_ANSWER_LENGTHS) + 1, max(_ANSWER_LENGTHS), logits.shape[1])
+        self._table[keys, positions % max(_ANSWER_LENGTHS)] = logits
         return (101 * keys + 37 * positions) % self._tokens, logits.new_zeros(len(logits))
 
 
-def _fault_of(check: Callable[[], str | None], policy: Policy) -> str | None:
-    try:
-        return check()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        policy.recover_from_exception()
-        is_of_generate = isinstance(error, InputError)
-        return "the model's own `generate` fails" if is_of_generate else f"it raised {cause_of(error)}"
-
-
-def _difference(found: Tensor, right: Tensor, policy: Policy, reference: str) -> str | None:
-    ours, theirs = (each - each.mean(-1, keepdim=True) for each in (found, right))
-    error = float((ours - theirs).norm() / theirs.norm())
+def _difference(found: Tensor, expected: Tensor, policy: Policy, reference: str) -> str | None:
+    error = relative_error(*(each - each.mean(-1, keepdim=True) for each in (found, expected)))
     may_be_tf32 = policy.dtype == torch.float32 and policy.device.type == "cuda"  # it rounds as fp16 does
-    if error <= _ALLOWED[torch.float16 if may_be_tf32 else policy.dtype]:
+    if error <= _TOLERANCE[torch.float16 if may_be_tf32 else policy.dtype]:
         return None
     return f"its logits differed from those of {reference} by {error:.1%}"

@@ -16,6 +16,7 @@ Seed = Sequence[int]
 # Takes the logits as [rows, vocabulary], and each row's noise key and the position of its last token. Gives
 # each row's next token, and its log-probability. It runs inside a CUDA graph, so it must stay on the device.
 Choose = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+OnToken = Callable[[int], None] | None  # gets each token as it is chosen, for streaming
 # SplitMix64's constants, as the signed integers that a tensor holds.
 _INCREMENT, _FIRST_FACTOR, _SECOND_FACTOR = (
     each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -25,13 +26,13 @@ _UNIFORM_BITS = 23  # with half a step added, fp32 still holds them exactly
 
 class Request(NamedTuple):
     prompt: list[int]
-    room: int  # the most tokens that its answer may have
-    key: int = 0  # of its noise
+    max_tokens: int  # in the answer
+    key: int = 0  # seeds the sampling noise
 
 
 class Answer(NamedTuple):
     tokens: list[int]  # with the stop token, if it reached one
-    log_probs: list[float]  # with which each was chosen; NaN where the logits were not finite
+    log_probs: list[float]  # of each token under the sampling settings; NaN where the logits were not finite
 
 
 def noise_key(seed: Seed) -> int:
@@ -40,9 +41,9 @@ def noise_key(seed: Seed) -> int:
 
 @dataclass(frozen=True)
 class Sampling:
-    """A `Choose`. A temperature of 0 is greedy. The model's own generation config plays no part."""
+    """The settings that choose each next token. The model's own generation config plays no part."""
 
-    temperature: float = 0.0
+    temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
 
@@ -53,7 +54,7 @@ class Sampling:
             raise InputError("Top-k and top-p do nothing in greedy decoding. Give a temperature above 0 too.")
 
     def __call__(self, logits: Tensor, keys: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Choose a block of tokens, and then a token in it. That takes little noise, and few passes.
+        """Choose a block of tokens, then a token in it. That needs far less noise than one flat draw.
 
         A draw is the largest score once Gumbel noise is added, so rounding changes it only in a near tie.
         """
@@ -61,16 +62,16 @@ class Sampling:
             logits = self._filtered(logits if self.temperature == 1 else logits / self.temperature)
         width = math.isqrt(logits.shape[1] - 1) + 1
         blocks = F.pad(logits, (0, width**2 - logits.shape[1]), value=-math.inf).view(-1, width, width)
-        of_blocks = blocks.logsumexp(-1) if self.temperature else blocks.amax(-1)
+        block_scores = blocks.logsumexp(-1) if self.temperature else blocks.amax(-1)
         noise = gumbel_noise(keys, positions, 2 * width).chunk(2, 1) if self.temperature else (0, 0)
-        block = (of_blocks + noise[0]).argmax(-1, keepdim=True)
+        block = (block_scores + noise[0]).argmax(-1, keepdim=True)
         inside = blocks.take_along_dim(block[..., None], 1)[:, 0]
         place = (inside + noise[1]).argmax(-1, keepdim=True)
-        total = of_blocks.logsumexp(-1) if self.temperature else of_blocks.amax(-1)
+        total = block_scores.logsumexp(-1) if self.temperature else block_scores.amax(-1)
         return (block * width + place)[:, 0], inside.gather(1, place)[:, 0] - total
 
     def _filtered(self, logits: Tensor) -> Tensor:
-        """Rule out all but the `top_k` likeliest, then all but the fewest that hold `top_p` of those."""
+        """Keep the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`."""
         if not self.top_k and self.top_p == 1:
             return logits
         top = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1])).values
@@ -83,7 +84,7 @@ GREEDY = Sampling()
 
 
 def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
-    """[rows, count]. It is a hash of integers, so it has no state and is the same on every device."""
+    """Noise as [rows, count], from a hash. It needs no generator in a graph, and is equal on all devices."""
     numbers = positions[:, None] * count + torch.arange(count, device=keys.device)
     bits = keys[:, None] + numbers * _INCREMENT
     bits = (bits ^ _top_bits(bits, 34)) * _FIRST_FACTOR

@@ -17,63 +17,13 @@ _INSTALL = "pip install uv && uv pip install --reinstall-package torch torch --t
 _LAST_BUILD_FOR_OLD_GPUS = "cu126"
 
 
-def listed_gpus() -> list[str]:
-    """Each GPU's name and driver from nvidia-smi, which also lists those that PyTorch cannot use."""
-    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    try:
-        listing = subprocess.run(
-            command, capture_output=True, encoding="utf-8", timeout=20, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return [line.replace(", ", " with driver ") for line in listing.splitlines() if line]
-
-
-def gpu_fault() -> str | None:
-    """Why a GPU cannot be used, with the remedy. None where it can, or where there is none."""
-    build = f"PyTorch {torch.__version__}"
-    if torch.cuda.is_available():
-        return _missing_kernels(build)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    gpus = listed_gpus() or ["a GPU"] * torch.cuda.device_count()  # this works even if CUDA cannot start
-    if not gpus:
-        return None
-    cause = "it is a build without CUDA"
-    if torch.version.cuda:
-        try:
-            torch.cuda.init()
-        except RuntimeError as error:
-            cause = f"it is built for CUDA {torch.version.cuda}, which did not start ({cause_of(error)})"
-    install = _INSTALL.format("auto")
-    return (
-        f"this machine has {gpus[0]}, but {build} cannot use it: {cause}. Install a build that can: {install}"
-    )
-
-
-def _missing_kernels(build: str) -> str | None:
-    """Name a GPU for which the build has neither its generation's kernels nor older, translatable code."""
-    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    built = [(kind, (int(major), int(minor))) for kind, major, minor in targets]
-    for index in range(torch.cuda.device_count() if built else 0):
-        own = torch.cuda.get_device_capability(index)
-        if not any(made <= own and (kind == "compute" or made[0] == own[0]) for kind, made in built):
-            too_old = own < min(made for _, made in built)
-            return (
-                f"{build} has no kernels for {torch.cuda.get_device_name(index)}, of compute capability "
-                f"{own[0]}.{own[1]}. Install a build that has: "
-                f"{_INSTALL.format(_LAST_BUILD_FOR_OLD_GPUS if too_old else 'auto')}"
-            )
-    return None
-
-
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Choice(Generic[Value]):
-    """A setting's value, with the reason that is printed beside it."""
+    """What a setting was resolved to, and why. A run records its choices in summary.json."""
 
     value: Value
     reason: str
@@ -140,11 +90,8 @@ def choose(
     """Resolve each `auto` for this hardware. A value that was set is kept or refused, never replaced."""
     chosen_device = _choose_device(hardware, device)
     chosen_precision = _choose_precision(hardware, chosen_device.value, precision)
-    return Placement(
-        chosen_device,
-        chosen_precision,
-        _choose_attention(hardware, chosen_device.value, chosen_precision.value, attention),
-    )
+    chosen_attention = _choose_attention(hardware, chosen_device.value, chosen_precision.value, attention)
+    return Placement(chosen_device, chosen_precision, chosen_attention)
 
 
 def configured(value: Value) -> Choice[Value]:
@@ -180,24 +127,22 @@ def _choose_precision(hardware: Hardware, device: str, wanted: str) -> Choice[st
 
 
 def _choose_attention(hardware: Hardware, device: str, precision: str, wanted: str) -> Choice[str]:
-    obstacles = {
-        "needs a GPU of compute capability 8 or more": device != "cuda" or not _is_ampere(hardware),
-        "needs bf16 or fp16": precision == "fp32",
-        f"needs flash-attn built for this PyTorch ({hardware.flash_attention_fault})": bool(
-            hardware.flash_attention_fault
-        ),
-        "needs the flash-attn package": not hardware.flash_attention,
-    }
-    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
-    if wanted == "flash_attention_2" and obstacle:
-        raise InputError(f'model.attention = "flash_attention_2" {obstacle}. Set it to "auto".')
+    needs = None
+    if device != "cuda" or not _is_ampere(hardware):
+        needs = "a GPU of compute capability 8 or more"
+    elif precision == "fp32":
+        needs = "bf16 or fp16"
+    elif hardware.flash_attention_fault:
+        needs = f"flash-attn built for this PyTorch ({hardware.flash_attention_fault})"
+    elif not hardware.flash_attention:
+        needs = "the flash-attn package"
+    if wanted == "flash_attention_2" and needs:
+        raise InputError(f'model.attention = "flash_attention_2" needs {needs}. Set it to "auto".')
     if wanted != "auto":
         return configured(wanted)
-    return (
-        Choice("sdpa", f"flash attention {obstacle}")
-        if obstacle
-        else Choice("flash_attention_2", "installed")
-    )
+    if needs:
+        return Choice("sdpa", f"flash attention needs {needs}")
+    return Choice("flash_attention_2", "installed")
 
 
 def _is_ampere(hardware: Hardware) -> bool:
@@ -205,7 +150,57 @@ def _is_ampere(hardware: Hardware) -> bool:
 
 
 def now(device: torch.device) -> float:
-    """The time once the device has finished all that it was given."""
+    """The time, after waiting for the device to finish its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def gpu_fault() -> str | None:
+    """Why a GPU cannot be used, with the remedy. None where it can, or where there is none."""
+    build = f"PyTorch {torch.__version__}"
+    if torch.cuda.is_available():
+        return _missing_kernels(build)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    gpus = listed_gpus() or ["a GPU"] * torch.cuda.device_count()  # this works even if CUDA cannot start
+    if not gpus:
+        return None
+    cause = "it is a build without CUDA"
+    if torch.version.cuda:
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause = f"it is built for CUDA {torch.version.cuda}, which did not start ({cause_of(error)})"
+    install = _INSTALL.format("auto")
+    return (
+        f"this machine has {gpus[0]}, but {build} cannot use it: {cause}. Install a build that can: {install}"
+    )
+
+
+def listed_gpus() -> list[str]:
+    """Each GPU's name and driver from nvidia-smi, which also lists those that PyTorch cannot use."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(
+            command, capture_output=True, encoding="utf-8", timeout=20, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [line.replace(", ", " with driver ") for line in listing.splitlines() if line]
+
+
+def _missing_kernels(build: str) -> str | None:
+    """Report a GPU for which this PyTorch build has neither compiled kernels nor older PTX code."""
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built = [(kind, (int(major), int(minor))) for kind, major, minor in targets]
+    for index in range(torch.cuda.device_count() if built else 0):
+        own = torch.cuda.get_device_capability(index)
+        if not any(made <= own and (kind == "compute" or made[0] == own[0]) for kind, made in built):
+            too_old = own < min(made for _, made in built)
+            return (
+                f"{build} has no kernels for {torch.cuda.get_device_name(index)}, of compute capability "
+                f"{own[0]}.{own[1]}. Install a build that has: "
+                f"{_INSTALL.format(_LAST_BUILD_FOR_OLD_GPUS if too_old else 'auto')}"
+            )
+    return None

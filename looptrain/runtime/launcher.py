@@ -47,8 +47,8 @@ def check_launcher_settings() -> None:
     for variable, name in _LAUNCHER_SETTINGS.items():
         if is_switched_on(variable):
             raise InputError(
-                f"The launcher's config asks for {name}, which looptrain does not use. Launch with a file "
-                'from launch/, and set train.sharding = "fsdp" to shard.'
+                f"The launcher's config asks for {name}, which looptrain does not use. Turn it off with "
+                '`accelerate config`, and set train.sharding = "fsdp" to shard.'
             )
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
         warn("the launcher's mixed precision is not used: train.precision decides.")

@@ -18,7 +18,10 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     process = psutil.Process()
-    limits = [psutil.virtual_memory().available // _neighbours(), host_bytes() - process.memory_info().rss]
+    limits = [
+        psutil.virtual_memory().available // _ranks_on_this_machine(),
+        host_bytes() - process.memory_info().rss,
+    ]
     if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limits.append(address_space - process.memory_info().vms)
     return max(0, min(limits))
@@ -29,10 +32,10 @@ def host_bytes() -> int:
     total, container = psutil.virtual_memory().total, Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (cap := container.read_text(encoding="ascii").strip()).isdigit():
         total = min(total, int(cap))
-    return total // _neighbours()
+    return total // _ranks_on_this_machine()
 
 
-def _neighbours() -> int:
+def _ranks_on_this_machine() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -54,10 +57,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 def reclaim_memory(device: torch.device) -> None:
     """Free unreachable tensors, and then give the device's cached memory back."""
     gc.collect()
-    release_cache(device)
-
-
-def release_cache(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
@@ -79,8 +78,5 @@ def memory_in_use(device: torch.device) -> tuple[int, int]:
 
 def release_cache_if_short(device: torch.device) -> None:
     """Empty MPS's cache when memory is nearly full. It keeps a buffer for each shape, and would swap."""
-    if (
-        device.type == "mps"
-        and torch.mps.driver_allocated_memory() > 0.8 * torch.mps.recommended_max_memory()
-    ):
-        release_cache(device)
+    if device.type == "mps" and memory_in_use(device)[1] > 0.8 * torch.mps.recommended_max_memory():
+        torch.mps.empty_cache()

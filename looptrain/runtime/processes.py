@@ -25,6 +25,7 @@ from looptrain.runtime.torch_settings import training_settings, tune_cpu
 from looptrain.terminal import say, warn
 
 Value = TypeVar("Value")
+Item = TypeVar("Item")
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def distributed_job(settings: TrainConfig, attention: str = "auto") -> Iterator[
 
 @contextmanager
 def inference_job() -> Iterator["Processes"]:
-    """As `distributed_job`, for a trained model. A GPU that cannot be used only makes that slower."""
+    """`distributed_job` for inference. If the GPU cannot be used, it falls back to the CPU."""
     with distributed_job(TrainConfig(device="cpu" if detect().gpu_fault else "auto")) as processes:
         if processes.device.type == "cpu":
             tune_cpu()
@@ -59,7 +60,7 @@ def inference_job() -> Iterator["Processes"]:
 
 
 class Processes:
-    """This rank's view of the job. Its methods are collectives: every rank must call them, in one order."""
+    """This rank's view of the job. Every rank must call the methods that communicate, in the same order."""
 
     def __init__(self, settings: TrainConfig, attention: str = "auto") -> None:
         check_launcher_settings()
@@ -72,7 +73,8 @@ class Processes:
         timeout = timedelta(seconds=seconds(settings.peer_timeout))
         self.accelerator = Accelerator(
             cpu=on_cpu,
-            mixed_precision="no",  # the policy applies autocast, and the loop scales the loss
+            # Accelerate's scaler would drop a step that overflows, and the loop repeats it
+            mixed_precision="no",
             device_placement=False,
             dynamo_backend="no",
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),
@@ -93,7 +95,7 @@ class Processes:
         if self.world_size != launched:
             raise InputError(
                 f"{launched} processes were launched, but {self.world_size} joined, so each would train "
-                "alone. Launch with a file from launch/, or with one process."
+                "alone. Launch one process, or use `accelerate launch --multi_gpu` or `torchrun`."
             )
 
     def all_gather(self, value: Value) -> list[Value]:
@@ -138,7 +140,7 @@ class Processes:
             if self.placement.precision != AUTOMATIC_FP16:
                 raise
         self.accelerator.free_memory()
-        reclaim_memory(self.device)  # only here, since the error's traceback held the models
+        reclaim_memory(self.device)  # after the `except` block, whose traceback held the models
         say("The model overflows in fp16, so it is loaded again in fp32, which is slower.")
         self.avoid_fp16()
         return work()
@@ -159,7 +161,7 @@ def _choose_placement(settings: TrainConfig, attention: str) -> Placement:
     hardware, launched_for_cpu = detect(), is_switched_on("ACCELERATE_USE_CPU")
     if settings.device == "auto" and launched_for_cpu:
         on_cpu = choose(hardware, "cpu", settings.precision, attention)
-        return Placement(Choice("cpu", "the launcher asks for it"), on_cpu.precision, on_cpu.attention)
+        return replace(on_cpu, device=Choice("cpu", "the launcher asks for it"))
     placement = choose(hardware, settings.device, settings.precision, attention)
     if settings.device == "auto" and hardware.gpu_fault:
         if torch.version.cuda:
@@ -179,13 +181,9 @@ def _choose_placement(settings: TrainConfig, attention: str) -> Placement:
     return placement
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
 def retry_smaller(
-    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], processes: Processes, remedy: str
-) -> list[Result]:
+    work: Callable[[Sequence[Item]], list[Value]], items: Sequence[Item], processes: Processes, remedy: str
+) -> list[Value]:
     """Return `work(items)`. While memory runs out, halve the items and join the results."""
     try:
         return work(items)

@@ -1,4 +1,7 @@
-"""FSDP2, where each rank holds some rows of every weight. Here a plain tensor counts as a single shard."""
+"""FSDP2, where each rank holds some rows of every weight. Here a plain tensor counts as a single shard.
+
+`fully_shard` is called directly, since on a CPU Accelerate's FSDP plugin silently gives DDP.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +29,7 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, devi
 def staying_gathered(
     layers: Sequence[nn.Module], model_bytes: int, device: torch.device, any_rank: Callable[[bool], bool]
 ) -> Iterator[bool]:
-    """Keep the layers unsharded, if the model fits on every rank. A collective.
+    """Keep the layers unsharded, if the model fits on every rank. Every rank must call it.
 
     Yields whether a rank may now run the layers without the others.
     """
@@ -76,6 +79,6 @@ def sharded_like(weight: Tensor, rows: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """Gather a sharded tensor on every rank. A collective, unless the tensor is a plain one."""
+    """Gather a sharded tensor on every rank. Every rank must call it, unless the tensor is a plain one."""
     gathered: Tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
     return gathered

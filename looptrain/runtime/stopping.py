@@ -19,16 +19,16 @@ _SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
     if hasattr(signal, name)
 ]
-# One Ctrl-C arrives twice: from the terminal, and forwarded by the launcher. This close, they count as one.
+# One Ctrl-C arrives twice: from the terminal and from the launcher. Within this time, two count as one.
 _ECHO_SECONDS = 0.5
 # The launcher kills its processes 30 s after a signal, so a longer step than this is not finished first.
 _LONG_STEP_SECONDS = 5.0
-_replaced_handlers: dict[int, Any] = {}  # while ours are set
+_replaced_handlers: dict[int, Any] = {}  # the earlier handlers, while ours are installed
 _at_fork = threading.local()
 
 
 def _before_fork() -> None:
-    """Hold signals back, or one that is sent to a new child at once could still meet our handler."""
+    """Block our signals during a fork, or the child could get one before it has reset its handlers."""
     _at_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced_handlers))
 
 
@@ -37,7 +37,7 @@ def _after_fork() -> None:
 
 
 def _in_forked_child() -> None:
-    """A child of the user's code, such as a reward's, must end on `terminate()`."""
+    """Restore the signal handlers, so that a process which a user's reward forks ends on `terminate()`."""
     while _replaced_handlers:
         number, handler = _replaced_handlers.popitem()
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -115,18 +115,18 @@ class StopRequests:
         self._longest_step = None
 
     def raise_if_requested(self, save_seconds: float = 0) -> None:
-        """Raise `Stopped` on every rank if any rank has a reason to stop. A collective."""
+        """Raise `Stopped` on every rank if any rank has a reason to stop. Every rank must call it."""
         # Each start takes one step at least, or a short limit would never let the run finish.
         self.raise_before(None if self._longest_step is None else self._longest_step + 2 * save_seconds)
 
     def raise_before(self, work_seconds: float | None) -> None:
-        """The same, before work that takes this long. With None, the time limit does not count."""
+        """Like `raise_if_requested`, before work of this duration. With None, ignore the time limit."""
         reason = self._reason(work_seconds)
         if self._processes.any_rank(reason is not None):
             raise Stopped(next(filter(None, self._processes.all_gather(reason))), on_every_rank=True)
 
     def check_between_micro_batches(self) -> None:
-        """Look for a signal on any rank. That waits for the device, so it is done in long steps only."""
+        """Look for a signal on any rank. That syncs with the device, so it is done in long steps only."""
         long_steps = self._longest_step is None or self._longest_step > _LONG_STEP_SECONDS
         processes = self._processes
         if processes.world_size > 1 and long_steps and processes.any_rank(self._signal is not None):
@@ -149,9 +149,7 @@ class StopRequests:
         if number == signal.SIGINT or forwarded:
             self._first_interrupt = self._first_interrupt or time.monotonic()
             if time.monotonic() - self._first_interrupt > _ECHO_SECONDS:
-                if (
-                    not self._owns_process
-                ):  # exiting would kill a notebook's kernel, and the user's work in it
+                if not self._owns_process:  # exiting would kill a notebook's kernel
                     raise KeyboardInterrupt
                 os._exit(130)
         self._signal = self._signal or ("Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name)

@@ -18,9 +18,9 @@ _ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH
 
 @contextmanager
 def training_settings(device: torch.device) -> Iterator[None]:
-    """Inside the block: exact fp32 products, no cuDNN attention, and the device's allocator set up."""
+    """Inside the block: no TF32, no cuDNN attention, and the device's memory allocator set up."""
     with ExitStack() as stack:
-        stack.enter_context(_exact_products())
+        stack.enter_context(_without_tf32())
         stack.enter_context(without_cudnn_attention())
         # Without a cap, MPS and Windows raise no error when full: they spill to host memory, and crawl.
         if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
@@ -28,10 +28,8 @@ def training_settings(device: torch.device) -> Iterator[None]:
             stack.callback(torch.mps.set_per_process_memory_fraction, 1.7)
             torch.mps.set_per_process_memory_fraction(1.0)
         elif device.type == "cuda" and _has_windows_driver():
-            before, (free, total) = (
-                torch.cuda.get_per_process_memory_fraction(device),
-                torch.cuda.mem_get_info(device),
-            )
+            before = torch.cuda.get_per_process_memory_fraction(device)
+            free, total = torch.cuda.mem_get_info(device)
             stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
             usable = 0.97 * (free + torch.cuda.memory_reserved(device))  # libraries allocate beside PyTorch
             torch.cuda.set_per_process_memory_fraction(min(before, usable / total), device)
@@ -69,7 +67,7 @@ def _has_windows_driver() -> bool:
 
 
 @contextmanager
-def _exact_products() -> Iterator[None]:
+def _without_tf32() -> Iterator[None]:
     backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
     by_backend, overall = [each.fp32_precision for each in backends], "highest"
     with suppress(RuntimeError):  # PyTorch refuses to answer where the backends were set one by one
@@ -123,7 +121,7 @@ def using_random_state(device: torch.device, state: list[Tensor] | None = None) 
 
 
 def tune_cpu(returns_memory: bool = False) -> None:
-    """Apply the settings, except any that the user has made. Call it before the first matrix product.
+    """Tune oneDNN and malloc for a CPU, unless the user has. Call it before the first matrix product.
 
     With `returns_memory`, large blocks go back to the system as soon as they are freed.
     """

@@ -10,9 +10,9 @@ import torch
 
 from looptrain.batching import collators
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
-from looptrain.doctor import examine, machine, tiny
+from looptrain.doctor import examine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, norm, rotary
+from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, rotary
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
 from looptrain.kernels.attention import block_kernels, blocks
@@ -83,7 +83,7 @@ def test_a_flash_attn_for_another_torch(check, monkeypatch):
 
 
 def test_a_device_that_does_not_work_ends_the_examination(monkeypatch):
-    monkeypatch.setattr(machine, "free_bytes", lambda _: 1 / 0)
+    monkeypatch.setattr(examine, "free_bytes", lambda _: 1 / 0)
     *_, last = examine.examine(None)
     assert last.name == "device"
     assert_failed(last, "ZeroDivisionError")
@@ -162,7 +162,7 @@ def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (norm._Normalize, "fused norm"),
+        (fused._Normalize, "fused norm"),
         (rotary._Rotate, "fused rotary"),
         (fused._Gate, "fused gate"),
         (fused_lora._Lora, "fused LoRA"),
@@ -174,14 +174,14 @@ def test_a_fused_layer_with_a_wrong_gradient(check, monkeypatch, function, name)
     assert_failed(check("fused layers"), f"^{name}: ")
 
 
-def test_recomputation_that_draws_another_mask(check, monkeypatch):
+def test_checkpointing_that_draws_another_mask(check, monkeypatch):
     checkpoint = layers.checkpoint
     monkeypatch.setattr(
         layers,
         "checkpoint",
         lambda *given, **options: checkpoint(*given, **options, preserve_rng_state=False),
     )
-    assert_failed(check("recomputation"), "with dropout, recomputed layers changed the gradient")
+    assert_failed(check("gradient checkpointing"), "with dropout, .* changed the gradient")
 
 
 def test_4_bit_weights_that_unpack_wrongly_in_backward(check, monkeypatch):
@@ -285,7 +285,7 @@ def test_no_compiler_is_a_skip_with_its_reason(check, monkeypatch):
 def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
     load = Checkpoint.load
     monkeypatch.setattr(Checkpoint, "load", lambda self, model, _: load(self, model))
-    assert_failed(check("save and resume"), "differs from an unbroken run")
+    assert_failed(check("save and resume"), "differs from an uninterrupted run")
 
 
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):

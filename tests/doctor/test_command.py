@@ -40,8 +40,8 @@ from accelerate import Accelerator
 from looptrain import cli
 from looptrain.doctor import examine
 from looptrain.runs.checkpoints.load import Checkpoint
-listed, reduce, load = examine._of_the_machine, Accelerator.reduce, Checkpoint.load
-examine._of_the_machine = lambda *given: listed(*given)[-2:]
+listed, reduce, load = examine._machine_checks, Accelerator.reduce, Checkpoint.load
+examine._machine_checks = lambda *given: listed(*given)[-2:]
 if os.environ["RANK"] == "1":
     Accelerator.reduce = lambda self, tensor, how: reduce(self, tensor + tensor.ndim, how)
     Checkpoint.load = lambda self, model, optimizers: load(self, model)
@@ -96,7 +96,7 @@ def test_a_fault_on_one_rank_fails_the_collectives_and_fsdp(tmp_path):
 @pytest.fixture
 def own_run(tiny_run, tmp_path, monkeypatch, capsys):
     """`own_run(changes)` is the exit code, and the checks that `--config` adds."""
-    monkeypatch.setattr(examine, "_of_the_machine", lambda *_: [])
+    monkeypatch.setattr(examine, "_machine_checks", lambda *_: [])
 
     def doctor(*changes, config=None):
         file = write_config(config or tiny_run(LORA, *changes), tmp_path / "x.toml")
@@ -140,13 +140,13 @@ def test_a_run_that_cannot_start(own_run):
     assert "lora.targets" in checks["start"]["detail"]
 
 
-def test_a_model_that_cannot_take_the_tree_is_no_fault_of_the_machine(own_run, tiny_model):
+def test_a_model_that_cannot_take_the_tree_is_no_fault_machine_checks(own_run, tiny_model):
     code, checks = own_run({"model.name": str(tiny_model("bloom"))})
     assert code == 0 and checks["packing"]["detail"].startswith("this model trains padded")
 
 
 def test_a_fast_path_that_is_wrong_on_this_model_alone(own_run, tiny_model, monkeypatch):
-    monkeypatch.setattr(Policy, "measure_transform", lambda self: loss.LogitTransform(272))
+    monkeypatch.setattr(Policy, "_measure_transform", lambda self: loss.LogitTransform(272))
     code, checks = own_run({"model.name": str(tiny_model("granite"))})
     assert code == 1 and checks["fast paths"]["detail"].startswith("chunked loss is off")
 

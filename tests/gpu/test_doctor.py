@@ -8,7 +8,7 @@ import torch
 
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.doctor.check import Failed
-from looptrain.doctor.paths import Paths
+from looptrain.doctor.paths import FastPathChecks
 from looptrain.kernels.attention.varlen import VarlenPlan
 from looptrain.runtime.device import detect
 from tests.runs import ROOT
@@ -32,7 +32,7 @@ def test_doctor_passes(card):
 
 @pytest.fixture
 def paths(card, tmp_path):
-    return Paths(tmp_path, detect(), torch.device("cuda", 0), card.dtype)
+    return FastPathChecks(tmp_path, detect(), torch.device("cuda", 0), card.dtype)
 
 
 def test_an_attention_kernel_that_raises(card, paths, monkeypatch):

@@ -3,7 +3,8 @@
 import pytest
 
 import looptrain
-from looptrain.kernels.attention.varlen import VARLEN_KERNELS, VarlenPlan
+from looptrain.kernels.attention.varlen import VarlenPlan
+from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS
 from looptrain.training.tuning.memory_budget import MemoryBudget
 from tests.runs import LORA, curve
 from tests.tiny import write_jsonl
@@ -53,7 +54,7 @@ def test_the_memory_trial_gathers_as_many_keys_as_any_step_on_a_long_prefix(
         calls.clear()
         return outcome
 
-    monkeypatch.setattr(kernel, "forward", lambda *given: calls.append(len(given[1])) or forward(*given))
+    monkeypatch.setattr(kernel, "forward", lambda *given: calls.append(len(given[0][1])) or forward(*given))
     monkeypatch.setattr(MemoryBudget, "fits_largest_micro_batch", trial)
     looptrain.train(tiny_run(ONE_STEP, changes, {"data.eval_size": 0, "train.micro_batch_tokens": 400}))
     assert 400 < max(calls) <= in_trial[-1] < 32 * 200 / 4

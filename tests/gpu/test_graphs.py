@@ -12,10 +12,8 @@ from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.graphs import Graphs
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
-from looptrain.rollouts import cache_budget
-from looptrain.rollouts.cache_budget import CacheBudget
 from looptrain.rollouts.probe import inference_sampler, probed_sampler
-from looptrain.rollouts.sampler import GRAPHS
+from looptrain.rollouts.sampler import GRAPHS, MAX_ROWS, CacheBudget
 from looptrain.rollouts.sampling import GREEDY, Sampling, gumbel_noise
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
@@ -68,7 +66,7 @@ def test_graphs_with_refilled_rows_give_the_eager_answers(
     sampler = inference_sampler(model, processes, STOPS)
     assert (sampler.fault, sampler.graph_fault, sampler.use_graphs) == (None, None, True)
     right = without_graphs(sampler).sample(PROMPTS, 8, Sampling(0.8), SEEDS)
-    monkeypatch.setitem(cache_budget.MAX_ROWS, "cuda", 4)
+    monkeypatch.setitem(MAX_ROWS, "cuda", 4)
     assert_close(sampler.sample(PROMPTS, 8, Sampling(0.8), SEEDS), right, 0.1)
     assert sampler.use_graphs
 

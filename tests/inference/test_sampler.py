@@ -14,8 +14,8 @@ from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.rollouts import decode
-from looptrain.rollouts.cache_budget import MAX_ROWS, estimated_row_size
 from looptrain.rollouts.probe import inference_sampler, probed_sampler
+from looptrain.rollouts.sampler import MAX_ROWS, _estimated_row_size
 from looptrain.rollouts.sampling import Request, Sampling, gumbel_noise, noise_key
 from looptrain.runtime.processes import distributed_job
 from tests.tiny import ARCHITECTURES, VOCABULARY, make_model
@@ -60,7 +60,7 @@ def test_greedy_answers_are_those_of_generate(architecture, processes, monkeypat
     assert sampler.answer(batches[0][:1], 12) == wanted[0][:1]
     # As on a GPU: ended rows run on for a while, and then go to the prompts that wait.
     monkeypatch.setitem(MAX_ROWS, "cpu", 3)
-    monkeypatch.setitem(decode._STEPS_BETWEEN_WAITS, "cpu", 5)
+    monkeypatch.setitem(decode._STEPS_BETWEEN_SYNCS, "cpu", 5)
     assert [sampler.answer(rows, 12) for rows in batches] == wanted
 
 
@@ -93,7 +93,7 @@ def test_rotary_scaling_that_switches_at_a_length(processes):
     assert not sampler.fault and sampler.answer(rows, 12) == wanted
 
 
-def test_a_prefix_is_read_once_and_finished_rows_are_dropped(processes):
+def test_a_prefix_is_prefilled_once_and_finished_rows_are_dropped(processes):
     sampler, sizes = inference_sampler(make_model().eval(), processes, STOPS), []
     embedding = sampler.policy.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
@@ -104,7 +104,7 @@ def test_a_prefix_is_read_once_and_finished_rows_are_dropped(processes):
 
 
 @pytest.mark.parametrize("fault", [None, "for the test"])
-def test_each_prompt_has_its_own_room(processes, fault):
+def test_each_prompt_has_its_own_token_budget(processes, fault):
     sampler = replace(inference_sampler(make_model("gpt2").eval(), processes, []), fault=fault)
     assert list(map(len, sampler.answer([[5] * 509, [5, 6]], 20))) == [3, 20]
     with pytest.raises(InputError, match="The prompt has 512 tokens, and the model takes 512"):
@@ -171,10 +171,10 @@ def test_ended_rows_are_refilled_and_the_prefix_is_still_read_once(processes, mo
     assert {size for size in sizes[:last_read] if size <= 4} == {4}
 
 
-def test_long_prompts_are_read_in_several_passes(processes, monkeypatch):
+def test_long_prompts_are_prefilled_in_several_passes(processes, monkeypatch):
     model = make_model("qwen3_5_text").eval()
     wanted, sampler = own_answers(model, prompts()), inference_sampler(model, processes, STOPS)
-    monkeypatch.setattr(decode, "MAX_READ_TOKENS", 10)
+    monkeypatch.setattr(decode, "MAX_PREFILL_TOKENS", 10)
     assert sampler.answer(prompts(), 12) == wanted
 
 
@@ -217,7 +217,7 @@ def test_the_caches_size_is_known_beforehand_and_has_16_bits(processes, architec
     sampler.policy.call_model(lambda _: decoder.run([Request([5, 6], 2)], 1, [], Sampling()))
     assert sampler.row_size.bytes_for(shape) == sum(each.nbytes for each in decoder.cache._tensors)
     if architecture == "qwen3":  # two layers, keys and values, two heads of 32, two bytes
-        assert sampler.row_size == estimated_row_size(sampler.policy) == ([(2 * 2 * 32 * 2, 0)] * 2, 0, 0)
+        assert sampler.row_size == _estimated_row_size(sampler.policy) == ([(2 * 2 * 32 * 2, 0)] * 2, 0, 0)
 
 
 def test_batches_are_even_and_one_long_prompt_does_not_narrow_the_others(processes):

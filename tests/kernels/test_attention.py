@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
-from looptrain.kernels.attention.block_kernels import KernelOptions
+from looptrain.kernels.attention.block_kernels import KernelOptions, _dropout_mask
 from looptrain.kernels.attention.decoding import Cached, Lengths, attend_to_cache
-from looptrain.kernels.attention.dropout import keep_mask
 from looptrain.kernels.attention.tree_attention import tree_attention
 from looptrain.kernels.attention.varlen import VarlenPlan
 from looptrain.kernels.tree_scope import as_tensor
@@ -119,7 +118,7 @@ def test_the_calls_have_the_shapes_that_pytorch_expects(kernel):
     assert len(plan.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
     if kernel == "efficient":
         return  # PyTorch's check of its backward pass has lost an argument
-    gradients = plan.backward(output, output, sums, *states, settings)
+    gradients = plan.backward(output, (output, sums, *states), settings)
     assert [each.shape for each in gradients] == [each.shape for each in states]
 
 
@@ -149,10 +148,10 @@ def test_attention_dropout_has_the_gradient_of_its_own_mask():
 
 
 def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
-    mask = keep_mask(torch.empty(1000, 1001), 0.1, seed=7)
+    mask = _dropout_mask(torch.empty(1000, 1001), 0.1, seed=7)
     assert (mask == 0).float().mean().item() == pytest.approx(0.1, abs=2e-3)
     assert mask.mean().item() == pytest.approx(1, abs=2e-3)
-    assert not torch.equal(mask, keep_mask(mask, 0.1, seed=8))
+    assert not torch.equal(mask, _dropout_mask(mask, 0.1, seed=8))
 
 
 @pytest.mark.parametrize("kernel", ["fused_cpu", "matmul"])

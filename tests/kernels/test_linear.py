@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from looptrain.kernels import linear as module
-from looptrain.kernels import packed_weights
 from looptrain.model.policy import PACKED
 from tests.model.test_fast_paths import assert_equals_stock, build, fast
 from tests.reference import branching_examples, example, relative_error
@@ -30,7 +29,7 @@ def test_any_number_of_rows(monkeypatch, has_avx512, rows):
 def test_an_adapter_on_a_large_head_trains_on_few_targets(monkeypatch, has_avx512):
     monkeypatch.setattr(module, "IS_AMD", True)
     monkeypatch.setattr(module, "_CPU", {"avx512_f": has_avx512})
-    monkeypatch.setattr(packed_weights, "MAX_BYTES", 0)
+    monkeypatch.setattr(module, "MAX_PACKED_BYTES", 0)
     policy = build("llama", {"targets": ["q_proj", "lm_head"]}, vocab_size=2048)
     assert_equals_stock(policy, [example(range(10, 20))], "tree")
 
@@ -40,8 +39,8 @@ def test_an_adapter_on_a_large_head_trains_on_few_targets(monkeypatch, has_avx51
 def test_packed_weights_give_the_plain_ones_loss_and_gradient(monkeypatch, dtype, tolerance):
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 on this CPU")
-    monkeypatch.setattr(packed_weights, "IS_AMD", True)
-    monkeypatch.setattr(packed_weights, "SMALLEST", 0)
+    monkeypatch.setattr(module, "IS_AMD", True)
+    monkeypatch.setattr(module, "MIN_PACKED_VALUES", 0)
     policy, outcomes = build("qwen2", {}, dtype), []
     for paths in [path for path in policy.possible_paths() if path != PACKED], policy.possible_paths():
         policy.use_paths(paths)
@@ -56,7 +55,7 @@ def test_packed_weights_take_little_of_the_memory(monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
 
     def copies(gigabytes, memory):
-        monkeypatch.setattr(packed_weights, "host_bytes", lambda: memory * 1e9)
-        return packed_weights.copies_that_fit(gigabytes * 1e9, torch.bfloat16, torch.device("cpu"))
+        monkeypatch.setattr(module, "host_bytes", lambda: memory * 1e9)
+        return module.copies_that_fit(gigabytes * 1e9, torch.bfloat16, torch.device("cpu"))
 
     assert [copies(0.27, 20), copies(0.72, 20), copies(2.5, 200), copies(0.27, 2)] == [2, 1, 0, 0]

@@ -106,7 +106,7 @@ def test_short_branches_share_a_chunk():
 def test_a_recomputed_layer_keeps_its_own_tree_and_the_model_gets_its_functions_back():
     policy, own = build("qwen3_5_text", {}), modeling_qwen3_5.causal_conv1d_fn
     expected = fast(policy, branching_examples(), "tree")[1]
-    policy.layers.recomputed = 2
+    policy.layers.checkpointed = 2
     first = policy.cross_entropy(collate(branching_examples(), "tree"))
     policy.cross_entropy(collate([example(range(10, 30))], "tree"))
     assert modeling_qwen3_5.causal_conv1d_fn is own

@@ -14,7 +14,7 @@ from looptrain import cli
 from looptrain.config.schema import ModelConfig
 from looptrain.model.base import find_base
 from looptrain.model.load import usable_attention
-from looptrain.rollouts.generate import generate
+from looptrain.rollouts.decode import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runtime.device import Choice, choose, detect
 from tests.runs import LORA, curve
@@ -88,11 +88,11 @@ def test_an_adapter_that_changed_its_base(tiny_run, tmp_path, start):
 
 
 @pytest.mark.parametrize("architecture", ["falcon_h1", "nemotron_h"])
-def test_a_layer_that_peft_refuses_is_left_out_or_named(tiny_run, tiny_model, capsys, architecture):
+def test_a_layer_that_peft_refuses_is_left_out_or_named(tiny_run, tiny_model, architecture):
     base = LORA | {"model.name": str(tiny_model(architecture)), "train.max_steps": 1}
     assert_refused(tiny_run(base, {"lora.targets": ["out_proj"]}), "PEFT does not adapt out_proj")
-    assert looptrain.train(tiny_run(base)).summary["choices"]["packing"]["value"] == "tree"
-    assert "all-linear leaves out_proj out" in capsys.readouterr().err
+    choices = looptrain.train(tiny_run(base)).summary["choices"]
+    assert [choices[key]["value"] for key in ("packing", "layers_without_adapter")] == ["tree", "out_proj"]
 
 
 def test_an_adapter_that_the_model_bypasses_is_named(tiny_run, tmp_path, capsys):

@@ -55,6 +55,7 @@ def test_only_a_base_that_knows_the_token_is_left_alone(tiny_run, tiny_model):
     assert rows_of(known) is None and "vLLM" not in (known.final / "README.md").read_text()
     undeclared = looptrain.train(tiny_run(QUICK, {"model.name": str(tiny_model(eos_token_id=0))}))
     assert rows_of(undeclared) == {"model.embed_tokens": [END], "lm_head": [END]}
+    assert undeclared.summary["choices"]["trained_tokens"]["value"] == "<|im_end|>"
     assert GenerationConfig.from_pretrained(undeclared.final).eos_token_id == [END, 0]
 
 

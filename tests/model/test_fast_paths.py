@@ -8,8 +8,8 @@ from transformers.models.falcon import modeling_falcon
 
 from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
-from looptrain.kernels.loss import LogitTransform, chunked_loss
-from looptrain.kernels.norm import weight_offset
+from looptrain.kernels.fused import possible_fusions
+from looptrain.kernels.loss import LogitTransform, chunked_loss, cross_entropy_task
 from looptrain.model.architecture import remove_towers
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import CHUNKED_LOSS, Policy
@@ -54,7 +54,7 @@ def fast(policy, examples, packing):
 def assert_equals_stock(policy, examples, packing, wanted="auto", recomputed=0):
     loss = summed_loss(policy.model, examples)
     gradient = take_gradient(policy)
-    policy.layers.recomputed = recomputed
+    policy.layers.checkpointed = recomputed
     probed = choose_paths(policy, branching_examples()[0], wanted, 512)
     assert probed.packing.value == packing, probed.packing.reason
     assert not any(probed.faults.values()), probed.faults
@@ -157,7 +157,9 @@ def test_a_target_whose_probability_underflows_keeps_its_loss():
     head = torch.nn.Linear(1, 3, bias=False)
     head.weight.data = torch.tensor([[0.0], [-200.0], [-200.0]])
     hidden = torch.ones(2, 1, requires_grad=True)
-    total, losses, _ = chunked_loss(hidden, head, LogitTransform(3), torch.tensor([1, 0]), torch.ones(2))
+    total, losses, _ = chunked_loss(
+        hidden, cross_entropy_task(head, LogitTransform(3), torch.tensor([1, 0])), torch.ones(2)
+    )
     total.backward()
     assert losses.tolist() == [200, 0] and hidden.grad.tolist() == [[200], [0]]
 
@@ -168,7 +170,9 @@ def test_a_16_bit_heads_gradient_is_summed_in_fp32(monkeypatch):
     head, count = torch.nn.Linear(1, 2, bias=False, dtype=torch.bfloat16), 1024
     torch.nn.init.zeros_(head.weight)
     hidden, targets = torch.full((count, 1), 2, dtype=torch.bfloat16), torch.zeros(count, dtype=torch.long)
-    chunked_loss(hidden, head, LogitTransform(2), targets, torch.ones(count))[0].backward()
+    chunked_loss(hidden, cross_entropy_task(head, LogitTransform(2), targets), torch.ones(count))[
+        0
+    ].backward()
     assert head.weight.grad.tolist() == [[-count], [count]]
 
 
@@ -198,7 +202,7 @@ def test_recomputing_keeps_the_gradient_with_dropout_on(architecture, layers):
     policy.use_paths(policy.possible_paths())
     gradients = []
     for count in 0, layers:
-        policy.layers.recomputed = count
+        policy.layers.checkpointed = count
         torch.manual_seed(0)
         gradients.append(fast(policy, branching_examples(), best_packing(architecture))[1])
     assert relative_error(*gradients) < 1e-6
@@ -264,8 +268,8 @@ def test_a_norm_that_works_in_groups_is_not_fused():
         def forward(self, inputs):
             return torch.rms_norm(inputs.unflatten(-1, (2, -1)), [4], eps=self.eps).flatten(-2) * self.weight
 
-    assert weight_offset(torch.nn.RMSNorm(8, eps=1e-6), torch.nn.RMSNorm) == 0
-    assert weight_offset(GroupedRMSNorm(8, eps=1e-6), GroupedRMSNorm) is None
+    assert possible_fusions(torch.nn.RMSNorm(8, eps=1e-6)) == ["fused norm"]
+    assert possible_fusions(GroupedRMSNorm(8, eps=1e-6)) == []
 
 
 def test_a_pass_without_gradients_rounds_as_one_with_them():

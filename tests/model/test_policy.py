@@ -5,7 +5,7 @@ import torch
 
 from looptrain.batching.collators import collate
 from looptrain.kernels import loss
-from looptrain.rollouts.generate import generate
+from looptrain.rollouts.decode import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from tests.model.test_fast_paths import build
 from tests.reference import branching_examples, example, log_probs, relative_error, summed_loss, take_gradient
@@ -133,7 +133,7 @@ def test_a_forward_pass_between_anothers_forward_and_backward_changes_nothing(na
     summed_loss(policy.model, examples)
     expected = take_gradient(policy)
     policy.use_paths(policy.possible_paths())
-    policy.layers.recomputed = len(policy.layers)
+    policy.layers.checkpointed = len(policy.layers)
     total = policy.cross_entropy(collate(examples, packing)).total
     IN_BETWEEN[name](policy)
     total.backward()
@@ -145,7 +145,7 @@ def test_two_trees_may_share_one_backward_pass():
     summed_loss(policy.model, [*branching_examples(), *OTHERS])
     expected = take_gradient(policy)
     policy.use_paths(policy.possible_paths())
-    policy.layers.recomputed = len(policy.layers)
+    policy.layers.checkpointed = len(policy.layers)
     sum(-policy.log_probs(collate(each, "tree")).sum() for each in (branching_examples(), OTHERS)).backward()
     assert relative_error(take_gradient(policy), expected) < 1e-4
 

@@ -10,7 +10,7 @@ import torch
 from looptrain.batching import collators
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError
-from looptrain.kernels import fused, fused_lora, loss, norm
+from looptrain.kernels import fused, fused_lora, loss
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.model import comparison
 from looptrain.model.lora import add_adapter
@@ -73,7 +73,7 @@ def test_a_packing_that_was_asked_for_never_falls_back(dtype):
 
 
 def test_a_loss_that_forgets_the_scale_is_turned_off(dtype, monkeypatch):
-    monkeypatch.setattr(Policy, "measure_transform", lambda self: loss.LogitTransform(272))
+    monkeypatch.setattr(Policy, "_measure_transform", lambda self: loss.LogitTransform(272))
     policy = fresh(dtype, "granite")
     packing, off = probe(policy)
     assert (packing.value, off, policy.transform) == ("tree", {"chunked loss"}, None)
@@ -118,7 +118,9 @@ def test_a_leak_too_faint_to_tell_from_rounding_is_caught(dtype):
     assert "one example could see another" in packing.reason
 
 
-@pytest.mark.parametrize(("function", "path"), [(norm._Normalize, "fused norm"), (fused._Gate, "fused gate")])
+@pytest.mark.parametrize(
+    ("function", "path"), [(fused._Normalize, "fused norm"), (fused._Gate, "fused gate")]
+)
 def test_a_fused_layer_with_a_wrong_gradient_is_turned_off(dtype, function, path, monkeypatch):
     backward = function.backward
 

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 import looptrain
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.tree_scope import TreeScope
-from looptrain.rollouts.generate import generate
+from looptrain.rollouts.decode import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runs import result
 from looptrain.runs.folder import RunFolder
@@ -144,7 +144,7 @@ def test_a_recomputed_layer_draws_the_same_mask_on_mps(monkeypatch):
             layer.mlp.register_forward_hook(
                 lambda _, __, output: output * (torch.rand(output.shape, generator=generator) > 0.5)
             )
-        DecoderLayers(model, TreeScope(), device).recomputed = recomputed
+        DecoderLayers(model, TreeScope(), device).checkpointed = recomputed
         generator.manual_seed(0)
         tokens = torch.arange(3, 12)[None]
         model(tokens, labels=tokens, use_cache=False).loss.backward()

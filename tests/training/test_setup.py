@@ -9,8 +9,8 @@ import looptrain
 from looptrain.rollouts.decode import Decoder
 from looptrain.storage.files import read_json
 from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
+from looptrain.training.tuning.memory_budget import activation_bytes_per_token
 from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
-from looptrain.training.tuning.memory_trials import activation_bytes_per_token
 from tests import faults
 from tests.model.test_fast_paths import build
 from tests.reference import example
@@ -54,8 +54,11 @@ def test_paged_state_takes_no_gpu_memory():
 def test_the_cost_of_a_token_is_measured_without_recomputing():
     policy, sample = build("llama", {}), example(range(10, 50))
     kept = activation_bytes_per_token(policy, cross_entropy, sample)
-    policy.layers.recomputed = 2
-    assert (activation_bytes_per_token(policy, cross_entropy, sample), policy.layers.recomputed) == (kept, 2)
+    policy.layers.checkpointed = 2
+    assert (activation_bytes_per_token(policy, cross_entropy, sample), policy.layers.checkpointed) == (
+        kept,
+        2,
+    )
 
 
 def test_the_cost_of_a_token_includes_what_the_methods_loss_keeps():

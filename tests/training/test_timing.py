@@ -21,9 +21,9 @@ class Clock:
         self.time, self.readings, self.seconds = 0.0, 0, lambda tokens, compiled: tokens
         forward = Policy.cross_entropy
 
-        def timed(policy, batch):
+        def timed(policy, batch, *rest):
             self.time += self.seconds(batch.size, policy.layers.compile)
-            return forward(policy, batch)
+            return forward(policy, batch, *rest)
 
         def read(_):
             self.readings += 1
@@ -31,7 +31,7 @@ class Clock:
 
         monkeypatch.setattr(Policy, "cross_entropy", timed)
         monkeypatch.setattr(tuning, "now", read)
-        monkeypatch.setattr("looptrain.training.tuning.memory_trials.now", lambda _: self.time)
+        monkeypatch.setattr("looptrain.training.tuning.memory_budget.now", lambda _: self.time)
 
 
 @pytest.fixture
@@ -55,19 +55,19 @@ def chosen(result):
     ],
     ids=["launches are dear", "long passes are dear"],
 )
-def test_the_fastest_is_chosen_printed_and_not_tried_again(tiny_run, clock, capsys, seconds, expected):
+def test_the_fastest_is_chosen_recorded_and_not_tried_again(tiny_run, clock, seconds, expected):
     clock.seconds = seconds
     with faults.signalled(2):
         stopped = looptrain.train(tiny_run(RUN))
-    output = capsys.readouterr().err
+    reasons = {key: choice["reason"] for key, choice in stopped.summary["choices"].items()}
     assert chosen(stopped) == expected
-    assert f"micro_batch_tokens: {expected[0]} (timed for a step at 75: " in output
-    assert f"compile: {expected[1]} (a step took " in output
+    assert reasons["micro_batch_tokens"].startswith("timed for a step at 75: ")
+    assert reasons["compile"].startswith("a step took ")
 
     clock.readings = 0
     resumed = looptrain.train(tiny_run(RUN))
     assert (chosen(resumed), clock.readings) == (expected, 0)
-    assert f"compile: {expected[1]} (as recorded for this hardware)" in capsys.readouterr().err
+    assert resumed.summary["choices"]["compile"]["reason"] == memory.RECORDED
 
 
 def test_trials_leave_no_trace(tiny_run, clock, monkeypatch):
@@ -111,7 +111,7 @@ def test_a_short_cpu_run_times_nothing_and_compiles_nothing(tiny_run, monkeypatc
     for name in "_time", "_turn_compilation_on":
         monkeypatch.setattr(tuning.TimingTrials, name, lambda *_: pytest.fail("it made a trial"))
     choices = looptrain.train(tiny_run(RUN)).summary["choices"]
-    assert choices["compile"] == {"value": False, "reason": "the run is too short to repay it"}
+    assert choices["compile"] == {"value": False, "reason": "the run is too short to gain from it"}
 
 
 def test_a_compilation_that_failed_is_tried_again_on_a_resume(tiny_run, clock, monkeypatch):

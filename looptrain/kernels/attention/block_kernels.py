@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looptrain.kernels.attention.dropout import keep_mask
 from looptrain.kernels.linear import product_in_fp32
 
 
@@ -17,11 +17,12 @@ class KernelOptions(NamedTuple):
     dropout: float
     softcap: float
     seed: int  # for dropout's mask, so that backward can draw the same one
-    has_sinks: bool = False  # forward must then give the log-sum-exp, and backward must use the one it gets
+    # with attention sinks, forward must return the log-sum-exp and backward must use it
+    has_sinks: bool = False
     kept: Tensor | None = None  # where forward leaves a block's probabilities for backward
 
 
-class Kernel(ABC):
+class BlockKernel(ABC):
     """Attention from a block of queries to its gathered keys, under an additive mask."""
 
     needs_whole_mask = True  # if False, the mask may omit the first keys, which every query sees
@@ -41,8 +42,8 @@ class Kernel(ABC):
         """The gradients of the queries, keys and values. `arguments` are those of `forward`."""
 
 
-class Sdpa(Kernel):
-    """PyTorch's own choice of attention, for MPS, and for a GPU whose own kernels are off."""
+class Sdpa(BlockKernel):
+    """PyTorch's `scaled_dot_product_attention`, for MPS and for a GPU whose varlen kernels are off."""
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
@@ -58,7 +59,7 @@ class Sdpa(Kernel):
         return torch.func.vjp(lambda *states: attend(*states)[0], query, key, value)[1](grad)
 
 
-class FusedCpu(Kernel):
+class FusedCpu(BlockKernel):
     """The kernel behind SDPA on a CPU. Called directly, it needs no second forward pass in backward."""
 
     def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
@@ -81,13 +82,13 @@ class FusedCpu(Kernel):
         return [each[0] for each in gradients]
 
 
-class Matmul(Kernel):
+class Matmul(BlockKernel):
     """Plain matrix products. Only this kernel supports soft caps and dropout."""
 
     needs_whole_mask = False
 
     def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
-        return torch.float32 if given == torch.float16 and device.type == "cpu" else given  # which is faster
+        return torch.float32 if given == torch.float16 and device.type == "cpu" else given  # faster on a CPU
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
@@ -97,7 +98,7 @@ class Matmul(Kernel):
         weights = scores.softmax(-1)
         weights = weights.to(value.dtype) if settings.kept is None else settings.kept.copy_(weights)
         if settings.dropout:
-            weights = weights * keep_mask(weights, settings.dropout, settings.seed)
+            weights = weights * _dropout_mask(weights, settings.dropout, settings.seed)
         return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
 
     def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
@@ -112,7 +113,7 @@ class Matmul(Kernel):
                 weights = scores.softmax(-1).to(value.dtype)
         kept, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
-            keep = keep_mask(weights, settings.dropout, settings.seed)
+            keep = _dropout_mask(weights, settings.dropout, settings.seed)
             kept, grad_weights = weights * keep, grad_weights.mul_(keep)
         grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
         if capped is not None:
@@ -140,4 +141,19 @@ def _scores(queries: Tensor, keys: Tensor, mask: Tensor, settings: KernelOptions
     return scores, capped
 
 
-KERNELS: dict[str, Kernel] = {"sdpa": Sdpa(), "fused_cpu": FusedCpu(), "matmul": Matmul()}
+KERNELS: dict[str, BlockKernel] = {"sdpa": Sdpa(), "fused_cpu": FusedCpu(), "matmul": Matmul()}
+
+
+def _dropout_mask(like: Tensor, rate: float, seed: int) -> Tensor:
+    """A mask to multiply by: 0 for a dropped value, and 1 / (1 - rate) for the others.
+
+    It comes from a seed, so that backward can make it again and need not save it.
+    """
+    if like.device.type == "cpu":
+        # PyTorch's CPU generator is slow. NumPy's gives four 16-bit values with each draw.
+        bits = np.random.SFC64(seed).random_raw(like.numel() // 4 + 1).view(np.uint16)[: like.numel()]
+        kept = torch.from_numpy((bits >= round(rate * 2**16)).view(np.uint8)).view(like.shape)
+    else:
+        generator = torch.Generator(like.device).manual_seed(seed)
+        kept = torch.rand(like.shape, generator=generator, device=like.device) >= rate
+    return kept.to(like.dtype).mul_(1 / (1 - rate))

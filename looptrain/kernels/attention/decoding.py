@@ -10,14 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from looptrain.kernels.attention.sequences import Sequences
-from looptrain.kernels.attention.varlen import VARLEN_KERNELS
+from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS, Sequences
 from looptrain.kernels.linear import product_in_fp32
 
 
 @dataclass
 class Lengths:
-    """How many keys each row has in one pass. What follows from that is computed once, for all layers."""
+    """The number of keys that each row has in one decode step. Its masks and offsets serve all layers."""
 
     counts: Tensor
     bound: int  # no count is larger
@@ -30,7 +29,7 @@ class Lengths:
         return torch.zeros_like(is_unused, dtype=torch.float32).masked_fill_(is_unused, -torch.inf)
 
     def sequences(self, heads: int, queries: int, columns: int) -> Sequences:
-        """One for each row and key head. Its queries are those of the heads that share that key head."""
+        """A sequence for each row and key head, whose queries are the heads that share that key head."""
         if (shape := (heads, queries, columns)) not in self._sequences:
             counts = self.counts.int().repeat_interleave(heads)
             numbers = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)
@@ -56,7 +55,7 @@ def attend_to_cache(
     softcap: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """From queries of [rows, heads, width] to outputs of that form. The shared keys are read only once."""
+    """Attend from queries of [rows, heads, width]. The keys that all rows share are read only once."""
     grouped = query.unflatten(1, (own.keys.shape[1], -1))
     sinks = None if sinks is None else sinks.float().view(grouped.shape[1:3])
     with torch.autocast(query.device.type, enabled=False):
@@ -72,11 +71,11 @@ def _by_kernel(
 ) -> Tensor:
     def attend(query: Tensor, cached: Cached) -> tuple[Tensor, Tensor]:
         sequences = cached.lengths.sequences(query.shape[1], query.shape[2], cached.keys.shape[2])
-        states = (each.reshape(-1, 1, each.shape[3]) for each in (query, cached.keys, cached.values))
-        output, log_sum_exp = VARLEN_KERNELS[kernel].forward(*states, sequences, scale)
+        qkv = [each.reshape(-1, 1, each.shape[3]) for each in (query, cached.keys, cached.values)]
+        output, log_sum_exp = VARLEN_KERNELS[kernel].forward(qkv, sequences, scale)
         return output.view(*query.shape[:3], -1), log_sum_exp.view(*query.shape[:3], 1)
 
-    # Two softmaxes become one when each output is weighted by its share of the two denominators.
+    # To merge two softmaxes, weight each output by its share of the summed denominators.
     output, log_sum_exp = attend(query.contiguous(), own)
     if shared:
         other, its_sum = (_by_row(each, len(query)) for each in attend(_as_one_row(query), shared))

@@ -1,4 +1,4 @@
-"""Checking an attention kernel against the textbook formula, on rows longer than its blocks and window."""
+"""Checks an attention kernel against the textbook formula, on rows longer than its blocks and window."""
 
 import numpy as np
 import torch
@@ -10,19 +10,21 @@ from looptrain.kernels.attention.blocks import BLOCK_QUERIES
 from looptrain.kernels.attention.tree_attention import AttentionKind, tree_attention
 from looptrain.kernels.tree_scope import as_tensor
 
-_ALLOWED = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
-_PAST_THE_LIMITS = 333  # extra tokens in a row: two tiles of 128, and a part of a third
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
+_EXTRA_TOKENS = 333  # beyond the block or window: two tiles of 128, and part of a third
 _BRANCHES = 37, 1, 5  # lengths of the branches on one long prefix; three need several flash calls
-_CHECKED = 48  # only this many last queries of a row are compared, which keeps the formula's memory linear
+_CHECKED_QUERIES = (
+    48  # only this many last queries of a row are compared, which keeps the formula's memory linear
+)
 _KEY_HEADS = 2
 
 
 def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What is wrong with the kernel, if anything. A window longer than `longest` is not crossed."""
+    """How the kernel differs from the formula, or None. A window is tested only if below `longest` tokens."""
     limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
-    # With a window, the efficient kernel itself takes only rows that share nothing.
+    # With a window, trees with shared prefixes bypass the efficient kernel, so unshared rows are tried too.
     ways = [True, False] if kind.kernel == "efficient" and kind.window else [True]
-    trees = (_forked_tree(limit + _PAST_THE_LIMITS, share) for share in ways)
+    trees = (_forked_tree(limit + _EXTRA_TOKENS, share) for share in ways)
     return next(filter(None, (_fault_on(tree, kind, device, dtype) for tree in trees)), None)
 
 
@@ -34,7 +36,7 @@ def _fault_on(tree: Tree, kind: AttentionKind, device: torch.device, dtype: torc
 
     heads = _KEY_HEADS * min(kind.group, 4)
     states = [drawn(heads, kind.width), drawn(_KEY_HEADS, kind.width), drawn(_KEY_HEADS, kind.value_width)]
-    if kind.has_sinks:  # large enough to take a good share from a row of hundreds
+    if kind.has_sinks:  # large enough to get a clear share of the softmax in a row of hundreds of tokens
         states.append((5 + torch.randn(heads, generator=generator)).to(device, dtype))
     states = [each.requires_grad_() for each in states]
     exact = [each.detach().float().cpu().requires_grad_() for each in states]
@@ -45,22 +47,26 @@ def _fault_on(tree: Tree, kind: AttentionKind, device: torch.device, dtype: torc
     output, _ = tree_attention(
         *states[:3], as_tensor(tree), None, *settings, states[3] if kind.has_sinks else None
     )
-    found = output[torch.from_numpy(np.concatenate([path[-_CHECKED:] for path in tree.paths]))].float().cpu()
+    found = (
+        output[torch.from_numpy(np.concatenate([path[-_CHECKED_QUERIES:] for path in tree.paths]))]
+        .float()
+        .cpu()
+    )
     direction = torch.randn(expected.shape, generator=generator)
     gradients = [each.float().cpu() for each in torch.autograd.grad(found, states, direction)]
-    right_gradients = torch.autograd.grad(expected, exact, direction)
+    wanted_gradients = torch.autograd.grad(expected, exact, direction)
 
-    pairs = zip([found.detach(), *gradients], [expected.detach(), *right_gradients], strict=True)
+    pairs = zip([found.detach(), *gradients], [expected.detach(), *wanted_gradients], strict=True)
     error = float(
-        torch.stack([(given - right).norm() / right.norm().clamp(min=0.1) for given, right in pairs]).max()
+        torch.stack([(given - wanted).norm() / wanted.norm().clamp(min=0.1) for given, wanted in pairs]).max()
     )
     where = f"on rows of {len(tree.paths[0])} tokens, the {kind.kernel} kernel"
     if not np.isfinite(error):
         return f"{where} gave NaN or infinity"
-    if error > _ALLOWED[dtype]:
+    if error > _TOLERANCE[dtype]:
         return f"{where} differed from plain attention by {error:.1%}"
-    # A window that is off by one token changes the numbers too little to see, but changes which are zero.
-    if not torch.equal(gradients[2].flatten(1).any(1), right_gradients[2].flatten(1).any(1)):
+    # A window that is off by one token hardly changes the numbers, but it changes which gradients are zero.
+    if not torch.equal(gradients[2].flatten(1).any(1), wanted_gradients[2].flatten(1).any(1)):
         return f"{where} attended to other tokens than plain attention does"
     return None
 
@@ -77,11 +83,11 @@ def _by_formula(
 ) -> Tensor:
     """The last outputs of one row. States are [tokens, heads, width]."""
     key, value = (each.repeat_interleave(query.shape[1] // _KEY_HEADS, 1) for each in (key, value))
-    scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED:], key) * kind.width**-0.5
+    scores = torch.einsum("qhw,khw->hqk", query[-_CHECKED_QUERIES:], key) * kind.width**-0.5
     if kind.softcap:
         scores = kind.softcap * torch.tanh(scores / kind.softcap)
     positions = torch.arange(len(key))
-    distance = positions[-_CHECKED:, None] - positions
+    distance = positions[-_CHECKED_QUERIES:, None] - positions
     hidden = (distance < 0) | (distance >= (kind.window or len(key)))
     scores = scores.masked_fill(hidden, -torch.inf)
     if sinks is not None:

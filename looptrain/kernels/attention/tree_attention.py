@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from looptrain.kernels.attention.block_kernels import KernelOptions
-from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES, BlockPlan, keeps_probabilities
+from looptrain.kernels.attention.blocks import BlockPlan, new_statistics
 from looptrain.kernels.attention.decoding import attend_to_cache
-from looptrain.kernels.attention.flash import MAX_HEAD_WIDTH
-from looptrain.kernels.attention.varlen import VARLEN_KERNELS, VarlenPlan
+from looptrain.kernels.attention.varlen import VarlenPlan
+from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH, VARLEN_KERNELS
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.tree_scope import as_key, shape_of
 
@@ -25,25 +25,25 @@ NAME = "looptrain_tree"
 
 
 class AttentionKind(NamedTuple):
-    """What a layer asks of attention, apart from the number of tokens."""
+    """The settings with which a layer calls attention. The probes test each kind that a model uses."""
 
     kernel: str  # one of VARLEN_KERNELS, or of block_kernels.KERNELS
     group: int  # query heads for each key head
     width: int
     value_width: int
-    window: int  # 0 for none; it counts the query itself
+    window: int  # the sliding window, which counts the query itself; 0 for none
     softcap: float
     has_sinks: bool = False
 
 
 class TreeAttention:
-    """One model's attention function, which is in use while a tree is followed."""
+    """One model's attention function. It replaces the model's own inside `following`."""
 
     def __init__(self, config: Any) -> None:
         self._config = config.get_text_config()
         self._own_attention = self._config._attn_implementation
         self.use_flash = self.use_efficient = False
-        self.kinds: set[AttentionKind] = set()  # those that the layers have asked for
+        self.kinds: set[AttentionKind] = set()  # those that the layers have used so far
         self.tree: Tensor | None = None
         self.cache: DecodeCache | None = None  # set while answers are generated
 
@@ -96,7 +96,7 @@ class TreeAttention:
         heads, width, value_width = query.shape[1], query.shape[2], value.shape[2]
         if dropout or softcap:
             kernel = "matmul"
-        elif self.use_flash and width == value_width <= MAX_HEAD_WIDTH and width % 8 == 0:
+        elif self.use_flash and width == value_width <= MAX_FLASH_HEAD_WIDTH and width % 8 == 0:
             kernel = "flash"
         elif (self.use_flash or self.use_efficient) and query.is_cuda and width % 8 == value_width % 8 == 0:
             kernel = "efficient"
@@ -110,10 +110,10 @@ class TreeAttention:
             group, has_sinks = heads // key.shape[1], s_aux is not None
             self.kinds.add(AttentionKind(kernel, group, width, value_width, window, softcap, has_sinks))
         scale = width**-0.5 if scaling is None else scaling
-        if self.cache and not self.cache.is_reading:
+        if self.cache and not self.cache.is_prefill:
             cached = self.cache.add_key_and_value(key, value, window)
             return attend_to_cache(query, *cached, kernel, scale, softcap, s_aux)[None], None
-        if self.cache:  # a prefix that was read before has its keys in the cache, and needs no queries
+        if self.cache:  # a prefix from an earlier prefill has its keys in the cache, and needs no queries
             key, value = self.cache.keep_keys_and_values(key, value, window)
             query = F.pad(query, (0, 0, 0, 0, self.cache.skipped, 0))
         seed = torch.randint(2**62, ()) if dropout else None
@@ -149,7 +149,7 @@ def _cached_plan(
     return BlockPlan(shape, window, device, dtype, kernel)
 
 
-# The compiler's cache on disk knows an operator by name alone. A change to its outputs needs a new number.
+# torch.compile's disk cache knows an operator only by its name. Raise the number if its outputs change.
 @torch.library.custom_op("looptrain::tree_attention_2", mutates_args=())
 def tree_attention(
     query: Tensor,
@@ -170,8 +170,8 @@ def tree_attention(
         output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
     if sinks is None:
         return output, log_sum_exp
-    # A sink only enlarges the softmax's denominator. Backward rebuilds the probabilities from that, so given
-    # the enlarged one and the output that goes with it, every kernel's backward pass is right as it is.
+    # An attention sink only enlarges the softmax's denominator. Backward rebuilds the probabilities from the
+    # log-sum-exp, so with the enlarged one and the rescaled output, no kernel's backward pass has to change.
     with_sinks = torch.logaddexp(log_sum_exp, sinks.float()[:, None])
     return output.mul_((log_sum_exp - with_sinks).exp().T[..., None]), with_sinks
 
@@ -196,16 +196,14 @@ def _backward(
     settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), has_sinks)
     with torch.autocast(query.device.type, enabled=False):
         saved = output, log_sum_exp, query, key, value
-        return plan(tree, kernel, window, query).backward(grad.contiguous(), *saved, settings)
+        return plan(tree, kernel, window, query).backward(grad.contiguous(), saved, settings)
 
 
 @tree_attention.register_fake
 def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    (tokens, heads, _), (_, _, kernel, *_, softcap, sinks) = query.shape, others
-    output = query.new_empty(tokens, heads, value.shape[2])
-    if keeps_probabilities(kernel, query, softcap, sinks is not None):
-        return output, query.new_empty(heads, tokens * KEPT_PROBABILITIES)
-    return output, query.new_empty(heads, tokens, dtype=torch.float32)
+    _, _, kernel, *_, softcap, sinks = others
+    output = query.new_empty(*query.shape[:2], value.shape[2])
+    return output, new_statistics(kernel, query, softcap, sinks is not None)
 
 
 @_backward.register_fake
@@ -224,12 +222,12 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor) -> tuple[Tensor | N
     if grad is None:
         return (None,) * 11
     *saved, sinks = ctx.saved_tensors
-    of_sinks = None
+    grad_sinks = None
     if ctx.needs_input_grad[-1]:
         output, log_sum_exp = saved[:2]
         taken = (sinks.float()[:, None] - log_sum_exp).exp()  # the sink's probability
-        of_sinks = -(taken * (grad.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
-    return *_backward(grad, *saved, *ctx.settings, sinks is not None), *[None] * 7, of_sinks
+        grad_sinks = -(taken * (grad.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
+    return *_backward(grad, *saved, *ctx.settings, sinks is not None), *[None] * 7, grad_sinks
 
 
 tree_attention.register_autograd(_differentiate, setup_context=_save)

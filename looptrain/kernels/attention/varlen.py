@@ -1,8 +1,10 @@
-"""Tree attention by a GPU's variable-length kernel: each chain of nodes is one sequence of a call.
+"""Tree attention on a GPU's variable-length kernel: each chain of nodes is one sequence of a call.
 
-The kernel aligns a chain's last query with its last key, so ancestors placed before the chain are all seen.
+A chain is a run of nodes in which each is the child of the one before. The kernel aligns a sequence's last
+query with its last key, so a chain sees all the ancestors whose keys are placed before its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,27 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Indices, TreeShape
-from looptrain.kernels.attention import efficient, flash
 from looptrain.kernels.attention.block_kernels import KernelOptions
-from looptrain.kernels.attention.sequences import Sequences
+from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS, Qkv, Sequences
+from looptrain.kernels.linear import concatenated
+from looptrain.kernels.tree_scope import on_device
 
-VARLEN_KERNELS: dict[str, Any] = {"flash": flash, "efficient": efficient}
 # Each chain needs its own copy of its ancestors' keys. A call copies at most this many keys per tree node.
 KEYS_PER_NODE = 2
-Chain = tuple[slice, Indices]  # its nodes, and those of its keys
+Chain = tuple[slice, Indices]  # the nodes of its queries, and the nodes of its keys
 
 
 @dataclass(frozen=True)
-class Call:
+class _KernelCall:
     """Neighbouring chains that go to the kernel together."""
 
     queries: slice
     keys: Tensor | None  # None if no chain has ancestors, so that the keys are the queries' own nodes
     sequences: Sequences
 
-    def states(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> Qkv:
         def gather(states: Tensor) -> Tensor:
             return states[self.queries] if self.keys is None else states.index_select(0, self.keys)
 
@@ -38,7 +39,7 @@ class Call:
 
 
 class VarlenPlan:
-    """One tree's calls of the kernel."""
+    """The kernel calls that attend along one tree."""
 
     def __init__(self, shape: TreeShape, window: int, device: torch.device, kernel: str) -> None:
         self._kernel = VARLEN_KERNELS[kernel]
@@ -47,7 +48,7 @@ class VarlenPlan:
         for chain in shape.chains():
             keys = shape.keys(chain, window)
             total, longest = total + len(keys), max(longest, len(keys))
-            size = longest * (len(groups[-1]) + 1) if self._kernel.PADS_SEQUENCES else total
+            size = longest * (len(groups[-1]) + 1) if self._kernel.pads_sequences else total
             if size > KEYS_PER_NODE * len(shape.positions):
                 groups.append([])
                 total = longest = len(keys)
@@ -58,30 +59,24 @@ class VarlenPlan:
         self, query: Tensor, key: Tensor, value: Tensor, settings: KernelOptions
     ) -> tuple[Tensor, Tensor]:
         results = [
-            self._kernel.forward(*call.states(query, key, value), call.sequences, settings.scale)
+            self._kernel.forward(call.inputs(query, key, value), call.sequences, settings.scale)
             for call in self.calls
         ]
         outputs, log_sum_exps = zip(*results, strict=True)
-        return _joined(outputs, 0), _joined(log_sum_exps, 1)
+        return concatenated(outputs, 0), concatenated(log_sum_exps, 1)
 
     def backward(
-        self,
-        grad: Tensor,
-        output: Tensor,
-        log_sum_exp: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        settings: KernelOptions,
+        self, grad: Tensor, saved: Sequence[Tensor], settings: KernelOptions
     ) -> tuple[Tensor, Tensor, Tensor]:
-        def gradients(call: Call) -> Any:
-            of_output = grad[call.queries], output[call.queries], log_sum_exp[:, call.queries]
-            states = call.states(query, key, value)
-            return self._kernel.backward(*of_output, *states, call.sequences, settings.scale)
+        output, log_sum_exp, query, key, value = saved
+
+        def gradients(call: _KernelCall) -> Any:
+            outputs = grad[call.queries], output[call.queries], log_sum_exp[:, call.queries]
+            inputs = call.inputs(query, key, value)
+            return self._kernel.backward(*outputs, inputs, call.sequences, settings.scale)
 
         if len(self.calls) == 1 and self.calls[0].keys is None:
-            grad_query, grad_key, grad_value = gradients(self.calls[0])
-            return grad_query, grad_key, grad_value
+            return gradients(self.calls[0])
         # A shared key gets a gradient from every chain below it, and 16 bits would round the small ones away.
         totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value)]
         grad_queries = []
@@ -93,23 +88,15 @@ class VarlenPlan:
                     total[call.queries].add_(part)
                 else:
                     total.index_add_(0, call.keys, part.float())
-        return _joined(grad_queries, 0), totals[0].to(key.dtype), totals[1].to(value.dtype)
+        return concatenated(grad_queries, 0), totals[0].to(key.dtype), totals[1].to(value.dtype)
 
 
-def _call(chains: list[Chain], window: int, device: torch.device) -> Call:
+def _call(chains: list[Chain], window: int, device: torch.device) -> _KernelCall:
     queries, keys = [chain.stop - chain.start for chain, _ in chains], [len(nodes) for _, nodes in chains]
-    query_starts, key_starts = (
-        to_device(torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32), device)
-        for counts in (queries, keys)
-    )
-    gathered = torch.from_numpy(np.concatenate([nodes for _, nodes in chains]))
-    return Call(
+    starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (queries, keys))
+    query_starts, key_starts = (on_device(each, device) for each in starts)
+    return _KernelCall(
         slice(chains[0][0].start, chains[-1][0].stop),
-        None if keys == queries else to_device(gathered, device),
+        None if keys == queries else on_device(np.concatenate([nodes for _, nodes in chains]), device),
         Sequences(sum(queries), query_starts, key_starts, max(queries), max(keys), window=window),
     )
-
-
-def _joined(parts: Any, dim: int) -> Tensor:
-    joined: Tensor = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    return joined

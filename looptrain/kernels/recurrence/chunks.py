@@ -1,18 +1,60 @@
-"""A tree cut into chunks for a scan. All that lies before a chunk reaches it through one node's state."""
+"""The layout of a tree's nodes for the recurrent kernels: rearranged rows, and chunks for a scan.
+
+A chunk's entry node is the parent of its first node. Everything before a chunk reaches it through the state
+at that node. Most branches are short, so a mask of ancestors lets several share a chunk.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Indices, TreeShape
-from looptrain.kernels.rows import Rearrangement
-from looptrain.kernels.tree_scope import shape_of
+from looptrain.kernels.tree_scope import on_device, shape_of
 
 CHUNK_NODES = 64
+
+
+class Rearrangement(NamedTuple):
+    """Reorders a tensor's rows, and may drop some or insert rows of zeros. No row is used twice.
+
+    Its backward pass can therefore gather too. That of `index_select` would scatter, which is slower.
+    """
+
+    sources: Tensor  # for each row of the result, the row that it copies
+    blanks: Tensor  # the result's rows that are zero instead
+    places: Tensor  # for each row of the input, where it goes
+    dropped: Tensor  # the input's rows that go nowhere
+
+    @classmethod
+    def of(cls, sources: Indices, rows: int, device: torch.device) -> "Rearrangement":
+        """`sources` has -1 for a row of zeros. `rows` is the length of the input."""
+        places = np.full(rows, -1)
+        places[sources[sources >= 0]] = np.flatnonzero(sources >= 0)
+        parts = [part for each in (sources, places) for part in (each.clip(0), np.flatnonzero(each < 0))]
+        return cls(*(on_device(part, device) for part in parts))
+
+    @property
+    def inverse(self) -> "Rearrangement":
+        return Rearrangement(self.places, self.dropped, self.sources, self.blanks)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        result: Tensor = _Rearrange.apply(rows, self)
+        return result
+
+
+class _Rearrange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, how: Rearrangement) -> Tensor:
+        ctx.how = how
+        return rows.index_select(0, how.sources).index_fill_(0, how.blanks, 0)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.how.inverse(grads[0].contiguous()), None
 
 
 @dataclass(frozen=True)
@@ -20,12 +62,12 @@ class Level:
     """Chunks that can run together, since their entry nodes are all in the level before."""
 
     count: int
-    parents: Tensor | None  # for each, the chunk that holds its entry node; None if that is the same number
-    entries: Tensor  # and that node's place in the chunk
+    parents: Tensor | None  # for each chunk, the one that holds its entry node; None if it has the same index
+    entries: Tensor  # each entry node's index within its chunk
 
 
 class Chunks:
-    """Each chunk is some subtrees under one entry node, or the start of one. They are sorted by level."""
+    """A tree cut into chunks, sorted by level. Each holds whole subtrees, or the start of one."""
 
     def __init__(self, shape: TreeShape, size: int, device: torch.device) -> None:
         self.size, self._device, self._tokens = size, device, len(shape.positions)
@@ -41,8 +83,8 @@ class Chunks:
         for before, chunks in zip([by_level[0], *by_level], by_level, strict=False):
             above = np.searchsorted(before, holders[chunks])
             is_in_line = np.array_equal(above, np.arange(len(before)))
-            places = self._on_device(entries[chunks] - starts[holders[chunks]])
-            self.levels.append(Level(len(chunks), None if is_in_line else self._on_device(above), places))
+            places = on_device(entries[chunks] - starts[holders[chunks]], device)
+            self.levels.append(Level(len(chunks), None if is_in_line else on_device(above, device), places))
 
         order = np.concatenate(by_level)
         nodes = starts[order, None] + np.arange(size)
@@ -50,17 +92,18 @@ class Chunks:
         node, other = nodes[:, :, None], nodes[:, None]
         is_ancestor = (other >= 0) & (other <= node) & (node < shape.subtree_ends[other])
         # As [chunks, 1, node, other]: whether the other is the node itself or one of its ancestors.
-        self.reaches = self._on_device(is_ancestor)[:, None]
+        self.reaches = on_device(is_ancestor, device)[:, None]
         self._by_heads: dict[int, Rearrangement] = {}
 
     def locate(self, nodes: Indices) -> list[tuple[Tensor, Level]]:
-        """For each level: the indices of those `nodes` that are in it, and a level that they would enter."""
+        """For each level: the indices of the `nodes` in it, and a `Level` with those as entry nodes."""
         filled = np.flatnonzero(self._nodes >= 0)
         chunks, places = np.divmod(filled[self._nodes.flat[filled].argsort()][nodes], self.size)
         located, first = [], 0
         for level in self.levels:
             own = np.flatnonzero((chunks >= first) & (chunks < first + level.count))
-            indices, parents, entries = map(self._on_device, (own, chunks[own] - first, places[own]))
+            arrays = own, chunks[own] - first, places[own]
+            indices, parents, entries = (on_device(each, self._device) for each in arrays)
             located.append((indices, Level(len(own), parents, entries)))
             first += level.count
         return located
@@ -81,9 +124,6 @@ class Chunks:
             rows = np.where(nodes < 0, -1, nodes * heads + np.arange(heads)[:, None])
             self._by_heads[heads] = Rearrangement.of(rows.ravel(), self._tokens * heads, self._device)
         return self._by_heads[heads]
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return to_device(torch.from_numpy(array), self._device)
 
 
 @lru_cache(maxsize=2)

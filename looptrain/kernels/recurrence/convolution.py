@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
+from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.linear import compute_dtype
-from looptrain.kernels.rows import Rearrangement
-from looptrain.kernels.tree_scope import as_key, shape_of
+from looptrain.kernels.recurrence.chunks import Rearrangement
+from looptrain.kernels.tree_scope import as_key, on_device, shape_of
 
 
 def tree_convolution(
@@ -26,10 +26,25 @@ def tree_convolution(
     spread = states.index_select(0, sources).index_fill_(0, blanks, 0)
     if states.is_cuda:
         return to_nodes(_ShiftedProducts.apply(spread.to(compute_dtype(spread)), weight, bias, dilation))
-    # As an image one pixel high with its channels last, which is the order that the states have in memory.
+    # Treat the states as a channels-last image that is one pixel high, which is how they lie in memory.
     image, kernel = spread[None, None].permute(0, 3, 1, 2), weight[:, None, None]
     output = F.conv2d(image, kernel, bias, dilation=(1, dilation), groups=len(weight))
     return to_nodes(output.permute(0, 2, 3, 1).flatten(0, 2))
+
+
+def cached_convolution(
+    cache: DecodeCache, states: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, tree: Tensor
+) -> Tensor:
+    """`tree_convolution` during generation. Each row caches the last inputs, which its next tokens need."""
+    if cache.is_prefill:
+        states, nodes = cache.with_prefix(states), cache.last_nodes((weight.shape[1] - 1) * dilation)
+        cache.keep_states(states[nodes].masked_fill_(nodes[..., None] < 0, 0))
+        return tree_convolution(states, weight, bias, dilation, tree)[cache.skipped :]
+    earlier = cache.states(prefixes=1)
+    inputs = torch.cat([earlier, states[:, None]], 1)
+    earlier.copy_(inputs[:, 1:])
+    output = (inputs[:, ::dilation].float() * weight.T).sum(1)
+    return (output if bias is None else output + bias).to(states.dtype)
 
 
 class _ShiftedProducts(torch.autograd.Function):
@@ -49,19 +64,19 @@ class _ShiftedProducts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs, taps = ctx.saved_tensors
-        grad, of_inputs = grads[0].to(taps.dtype), torch.zeros_like(inputs, dtype=taps.dtype)
+        grad, grad_inputs = grads[0].to(taps.dtype), torch.zeros_like(inputs, dtype=taps.dtype)
         for window, tap in zip(ctx.windows, taps, strict=True):
-            of_inputs[window].addcmul_(grad, tap)
+            grad_inputs[window].addcmul_(grad, tap)
         _, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        of_weight = (
+        grad_weight = (
             torch.stack([(grad * inputs[at]).sum(0) for at in ctx.windows], 1) if needs_weight else None
         )
-        return of_inputs, of_weight, grad.sum(0) if needs_bias else None, None
+        return grad_inputs, grad_weight, grad.sum(0) if needs_bias else None, None
 
 
 @lru_cache(maxsize=2)
 def _plan(tree: bytes, reach: int, device: torch.device) -> tuple[Tensor, Tensor, Rearrangement]:
-    """The node for each row of the convolution's input, the rows before a root, and each node's output."""
+    """Each input row's node, the input rows before a root (which are zero), and each node's output row."""
     shape = shape_of(tree)
     parents = np.r_[shape.parents(), -1]  # so that the parent of -1 is -1
     sources, outputs = [], []
@@ -73,7 +88,5 @@ def _plan(tree: bytes, reach: int, device: torch.device) -> tuple[Tensor, Tensor
         sources += [np.array(ancestors[:0:-1], np.int64), nodes]
         outputs.append(nodes + number * reach)
     rows = np.concatenate(sources)
-    copied, blanks = (
-        to_device(torch.from_numpy(each), device) for each in (rows.clip(0), np.flatnonzero(rows < 0))
-    )
+    copied, blanks = (on_device(each, device) for each in (rows.clip(0), np.flatnonzero(rows < 0)))
     return copied, blanks, Rearrangement.of(np.concatenate(outputs), len(rows) - reach, device)

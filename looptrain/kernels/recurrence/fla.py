@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.collators import to_device
-from looptrain.kernels.rows import Rearrangement
-from looptrain.kernels.tree_scope import as_key, shape_of
+from looptrain.kernels.recurrence.chunks import Rearrangement
+from looptrain.kernels.tree_scope import as_key, on_device, shape_of
 
 
 def suits_fla(device: torch.device, dtype: torch.dtype) -> bool:
@@ -29,13 +28,13 @@ def has_fla() -> bool:
 class _Level(NamedTuple):
     tokens: int
     bounds: Tensor  # where each run starts among the level's tokens, and where the last one ends
-    parents: Tensor  # for each run, the one that it continues, by its number in the level before
+    parents: Tensor  # for each run, the index of the run that it continues in the level before
 
 
 def fla_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, normalize: bool, tree: Tensor
 ) -> Tensor:
-    """States are [tokens, heads, width], and the others [tokens, heads]."""
+    """`log_decay` and `beta` are [tokens, heads], and the others [tokens, heads, width]."""
     kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     by_level, levels = _plan(as_key(tree), value.device)
     query, key = (each.repeat_interleave(value.shape[1] // each.shape[1], 1) for each in (query, key))
@@ -69,7 +68,7 @@ def _plan(tree: bytes, device: torch.device) -> tuple[Rearrangement, list[_Level
     before = np.array([-1])
     while len(runs := np.flatnonzero(np.isin(above, before))):
         arrays = np.r_[0, lengths[runs].cumsum()], np.searchsorted(before, above[runs])
-        bounds, continued = (to_device(torch.from_numpy(each), device) for each in arrays)
+        bounds, continued = (on_device(each, device) for each in arrays)
         levels.append(_Level(int(lengths[runs].sum()), bounds, continued))
         order += [np.arange(starts[run], starts[run] + lengths[run]) for run in runs]
         before = runs

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.tree import Indices
+from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.recurrence import chunks as chunking
 from looptrain.kernels.recurrence.chunks import Chunks, Level
 from looptrain.kernels.tree_scope import as_key
@@ -22,11 +23,11 @@ from looptrain.kernels.tree_scope import as_key
 def tree_scan(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, tree: Tensor
 ) -> Tensor:
-    """States are [tokens, heads, width], and the others [tokens, heads]. `beta` makes it the delta rule."""
-    return tree_scan_with_states(query, key, value, log_decay, beta, tree, None)[0]
+    """States are [tokens, heads, width]; `log_decay` and the delta rule's `beta` are [tokens, heads]."""
+    return _scan_with_states(query, key, value, log_decay, beta, tree, None)[0]
 
 
-def tree_scan_with_states(
+def _scan_with_states(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -59,6 +60,33 @@ def tree_scan_with_states(
                 indices, level = located[depth]
                 states[indices] = _entry_states(level, *of_level).to(exact)
         return chunks.scatter(torch.cat(outputs)).to(value.dtype), states
+
+
+def cached_scan(
+    cache: DecodeCache,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None,
+    tree: Tensor,
+) -> Tensor:
+    """`tree_scan` during generation. A row's state is [heads, key width, value width] in fp32."""
+    inputs = query, key, value, log_decay, beta
+    if cache.is_prefill:
+        whole: Any = [None if each is None else cache.with_prefix(each) for each in inputs]
+        output, states = _scan_with_states(*whole, tree, cache.prompt_ends)  # type: ignore[call-arg]
+        cache.keep_states(states.float())
+        return output[cache.skipped :]
+    state = cache.states(prefixes=sum(each is not None for each in inputs))
+    group = value.shape[1] // key.shape[1]
+    query, key = (each.float().repeat_interleave(group, 1)[:, :, None] for each in (query, key))
+    with torch.autocast(value.device.type, enabled=False):
+        state.mul_(log_decay.float().exp()[..., None, None])
+        written = value.float()[:, :, None]
+        if beta is not None:
+            written = (written - key @ state) * beta[..., None, None]
+        return (query @ state.addcmul_(key.mT, written))[:, :, 0].to(value.dtype)
 
 
 def _decays(log_decay: Tensor, chunks: Chunks) -> tuple[Tensor, Tensor]:

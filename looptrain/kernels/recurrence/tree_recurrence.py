@@ -1,8 +1,15 @@
-"""Convolutions and scans that follow a prefix tree, plugged into the model's own layers."""
+"""Makes a hybrid model's convolutions and scans follow a prefix tree.
 
+Transformers has no interface for these, as it has for attention. But every hybrid calls functions of the same
+few names from its own module, so those are swapped. The probes catch a model that does otherwise.
+"""
+
+import inspect
 import logging
+import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,17 +19,21 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from looptrain.kernels.decode_cache import DecodeCache
-from looptrain.kernels.recurrence.cached import cached_convolution, cached_scan
-from looptrain.kernels.recurrence.convolution import tree_convolution
+from looptrain.kernels.recurrence.convolution import cached_convolution, tree_convolution
 from looptrain.kernels.recurrence.fla import fla_delta_rule
-from looptrain.kernels.recurrence.scan import tree_scan
-from looptrain.kernels.recurrence.swapping import in_plain_pytorch, own_functions, swapped
+from looptrain.kernels.recurrence.scan import cached_scan, tree_scan
+from looptrain.kernels.tree_scope import Functions, swapped
 
 _DELTA, _DELTA_RULE = "gated_delta_rule", "torch_chunk_gated_delta_rule"
 
 
+_FUNCTION_NAMES = (
+    r"causal_conv1d_(fn|update)|\w+_delta_(rule|attention)|mamba\w+(scan|update|combined|inner_fn)"
+)
+
+
 class TreeRecurrence:
-    """One model's stand-ins. Each has the arguments of Transformers' function, with a batch of one row."""
+    """One model's replacement functions. They take Transformers' arguments, for a batch of one."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.use_fla = False
@@ -32,16 +43,18 @@ class TreeRecurrence:
             "causal_conv1d_fn": self._convolve,
             _DELTA_RULE: self._delta_rule,
             "mamba2_chunk_scan": self._mamba2_scan,
-            # This runs a whole mixer in one kernel. Given None, the mixer takes its steps one by one.
+            # Transformers' function runs a whole mixer in one kernel. If it returns None, the mixer calls the
+            # convolution and the scan separately.
             "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
         }
-        own = own_functions(model)
-        if own:  # Transformers would warn that its own forms are slow, where only the probes run them
+        own = _own_functions(model)
+        # Transformers would warn that its PyTorch fallbacks are slow, though only the probes run them
+        if own:
             logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
-        # The compiler would build a graph for each shape of tree, so it is kept out of these.
+        # These are not compiled, since torch.compile would build a graph for each shape of tree.
         self._on_tree = {place: torch.compiler.disable(ours[place[1]]) for place in own if place[1] in ours}
-        # Transformers takes any kernel that is installed, in older versions on any device.
-        plain = in_plain_pytorch(own)
+        # Transformers uses any GPU kernel that is installed, and some versions do so even on a CPU.
+        plain = _in_plain_pytorch(own)
         self._with_fla = own if device.type == "cuda" else plain
         self._without_fla = {**self._with_fla, **{each: plain[each] for each in own if _DELTA in each[1]}}
 
@@ -89,7 +102,7 @@ class TreeRecurrence:
             return fla_delta_rule(query, key, value, g, beta, use_qk_l2norm_in_kernel, self._tree)[None], None
         scale = query.shape[-1] ** -0.5
         if use_qk_l2norm_in_kernel:
-            query, key = _Unit.apply(query, scale), _Unit.apply(key, 1.0)
+            query, key = _L2Normalize.apply(query, scale), _L2Normalize.apply(key, 1.0)
         else:
             query = query * scale
         return self._scan(query, key, value, g, beta)[None], None
@@ -128,7 +141,7 @@ def _one_row(batch: Tensor) -> Tensor:
     return batch.squeeze(0)
 
 
-class _Unit(torch.autograd.Function):
+class _L2Normalize(torch.autograd.Function):
     """Scale each vector to the given length. For backward it keeps the result, and no fp32 copies."""
 
     @staticmethod
@@ -146,3 +159,24 @@ class _Unit(torch.autograd.Function):
         exact, grad = output.float(), grads[0].to(torch.float32, copy=True)
         along = (grad * exact).sum(-1, keepdim=True)
         return grad.addcmul_(exact, along, value=-(ctx.length**-2)).mul_(factor).to(output.dtype), None
+
+
+def _own_functions(model: nn.Module) -> Functions:
+    """The functions that the model's recurrent layers call. Each uses a GPU kernel if one is installed."""
+    mixers = (each for each in model.modules() if any(isinstance(c, nn.Conv1d) for c in each.children()))
+    sources = {sys.modules[type(mixer).__module__] for mixer in mixers}
+    return {
+        (source, name): function
+        for source in sources
+        for name, function in vars(source).items()
+        if re.fullmatch(_FUNCTION_NAMES, name) and callable(function)
+    }
+
+
+def _in_plain_pytorch(functions: Functions) -> Functions:
+    return {place: inspect.unwrap(function) for place, function in functions.items()}
+
+
+def without_gpu_kernels(model: nn.Module) -> AbstractContextManager[None]:
+    """Run a model on the CPU in plain PyTorch. Some Transformers versions would call a GPU kernel there."""
+    return swapped(_in_plain_pytorch(_own_functions(model)))

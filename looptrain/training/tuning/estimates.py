@@ -5,18 +5,16 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
 from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
-from looptrain.kernels.packed_weights import SMALLEST, copies_that_fit
+from looptrain.kernels.linear import MIN_PACKED_VALUES, copies_that_fit
 from looptrain.methods.teacher import find_teacher
-from looptrain.model.architecture import skeleton
+from looptrain.model.architecture import fused_experts, skeleton
 from looptrain.model.base import Base
-from looptrain.model.experts import FOUR_BIT, fused_experts
-from looptrain.model.lora_targets import target_names
-from looptrain.model.quantization import stored_format
+from looptrain.model.lora_targets import linear_layers, target_names
+from looptrain.model.quantization import FOUR_BIT, stored_format
 from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.memory import free_bytes
 
@@ -29,8 +27,12 @@ _OPTIMIZER_BYTES_PER_WEIGHT = {
     "adafactor": 0,
     "muon": 4,
 }
-_LIBRARIES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
-_LOGITS = 0.2e9
+_LIBRARY_BYTES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
+_LOSS_BYTES = 0.2e9
+
+
+_SHARE_OF_PEAK = 0.45  # about the share of a large matrix product's speed that training reaches
+_TIMED_MATRIX_SIZE = {"cpu": 768, "mps": 2048, "cuda": 4096}
 
 
 def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
@@ -39,64 +41,73 @@ def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
 
 
 def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str, Any]:
-    """The bytes needed and available for one unsharded process: at the fastest setting, if that fits."""
+    """The bytes needed and available for one unsharded process, at the fastest settings that fit."""
     placement = choose(detect(), config.train.device, config.train.precision)
     device, width = placement.device.value, placement.dtype.itemsize
     model = skeleton(base)
     head = model.get_output_embeddings()
-    linear = {
-        name: layer.weight.shape
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | Conv1D) and layer is not head
-    }
+    linear = {name: layer.weight.shape for name, layer in linear_layers(model).items()}
     experts = [weight.shape for weight in fused_experts(model).values()]
     weights = sum(parameter.numel() for parameter in model.parameters())
+    # A trained weight and its gradient are both in fp32.
     per_trained_weight = 8 + optimizer_bytes_per_weight(config.train.optimizer, device)
     if config.lora is None:
         fixed = weights * (per_trained_weight + (width if width < 4 else 0))
     else:
         quantization = config.model.quantization
-        packed = [*linear.values()] if stored_format(base.config) != "mxfp4" else []
-        packed += experts if quantization in FOUR_BIT else []
-        in_packed = sum(shape.numel() for shape in packed)
+        quantized = [*linear.values()] if stored_format(base.config) != "mxfp4" else []
+        quantized += experts if quantization in FOUR_BIT else []
+        quantized_weights = sum(shape.numel() for shape in quantized)
         stored = _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
         trained = _adapter_weights(config, model, linear, experts)
-        fixed = in_packed * stored + (weights - in_packed) * width + trained * per_trained_weight
+        fixed = (
+            quantized_weights * stored + (weights - quantized_weights) * width + trained * per_trained_weight
+        )
         unquantized = [head.weight.shape, *(linear.values() if quantization == "none" else ())]
-        a_copy = width * sum(shape.numel() for shape in unquantized if shape.numel() >= SMALLEST)
-        fixed += a_copy * copies_that_fit(a_copy, placement.dtype, torch.device(device))
+        copy_bytes = width * sum(shape.numel() for shape in unquantized if shape.numel() >= MIN_PACKED_VALUES)
+        fixed += copy_bytes * copies_that_fit(copy_bytes, placement.dtype, torch.device(device))
         if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
             fixed += 2 * width * max(shape.numel() for shape in experts)
-    fixed += _LIBRARIES[device] + _LOGITS + (_teacher_bytes(config, width) if config.method.teacher else 0)
+    fixed += (
+        _LIBRARY_BYTES[device] + _LOSS_BYTES + (_teacher_bytes(config, width) if config.method.teacher else 0)
+    )
     longest_tokens *= 2 if config.method.row_kind == "pairs" else 1
     longest_tokens += (config.method.max_new_tokens or 0) * config.method.samples_answers
     # Backward needs about one saved value for each input and each output of a linear layer.
     text = base.config.get_text_config()
-    used_experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 2
-    in_experts = used_experts * sum(sum(shape[1:]) for shape in experts)
+    in_experts = _experts_per_token(base) * sum(sum(shape[1:]) for shape in experts)
     per_token = width * (sum(sum(shape) for shape in linear.values()) + in_experts)
     layers = sum(isinstance(each, GradientCheckpointingLayer) for each in model.modules()) or 1
     if device == "cpu" and placement.dtype == torch.bfloat16:
         per_token += width * KEPT_PROBABILITIES * layers * (getattr(text, "num_attention_heads", None) or 0)
-    recomputed = per_token / layers + width * model.get_input_embeddings().weight.shape[1] * layers
+    per_checkpointed_token = (
+        per_token / layers + width * model.get_input_embeddings().weight.shape[1] * layers
+    )
     # On a CPU the libraries are loaded already, so what they take is no longer counted as free.
-    available = free_bytes(torch.device(device)) + int(_LIBRARIES[device]) * (device == "cpu")
+    available = free_bytes(torch.device(device)) + (int(_LIBRARY_BYTES[device]) if device == "cpu" else 0)
     budget = config.train.micro_batch_tokens
     tokens = DEFAULT_MICRO_BATCH_TOKENS[device] if budget == "auto" else budget
     tokens = max(longest_tokens, min(tokens, config.train.global_batch_size * longest_tokens))
     checkpointing = config.train.gradient_checkpointing
-    needed = fixed + tokens * (recomputed if checkpointing is True else per_token)
+    needed = fixed + tokens * (per_checkpointed_token if checkpointing is True else per_token)
     if needed > available:
         tokens = longest_tokens if budget == "auto" else tokens
-        needed = fixed + tokens * (per_token if checkpointing is False else recomputed)
+        needed = fixed + tokens * (per_token if checkpointing is False else per_checkpointed_token)
     return {"needed_bytes": int(needed), "available_bytes": available, "device": device}
+
+
+def _experts_per_token(base: Base) -> int:
+    text = base.config.get_text_config()
+    return getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 2
 
 
 def _teacher_bytes(config: Config, width: int) -> float:
     model = skeleton(find_teacher(config))
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # never quantized
     stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.method.teacher_quantization or "", width)
-    return _LOGITS + sum(each.numel() * (width if each in ends else stored) for each in model.parameters())
+    return _LOSS_BYTES + sum(
+        each.numel() * (width if each in ends else stored) for each in model.parameters()
+    )
 
 
 def _adapter_weights(
@@ -116,31 +127,30 @@ def _adapter_weights(
     return config.lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)
 
 
-_SHARE_OF_PEAK = 0.45  # about what training reaches of a large product's speed
-_SIZES = {"cpu": 768, "mps": 2048, "cuda": 4096}
-
-
 def estimate_seconds(config: Config, base: Base, tokens: float) -> float:
-    """For training this many tokens in one process, without the evaluations."""
-    model, text = skeleton(base), base.config.get_text_config()
+    """The time to train this many tokens in one process, without the evaluations."""
+    model, used = skeleton(base), _experts_per_token(base)
     experts = list(fused_experts(model).values())
-    used = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 2
     idle = sum(weight.numel() * (1 - used / len(weight)) for weight in experts)
     weights = sum(weight.numel() for weight in model.parameters()) - idle
-    # Two operations a weight in forward, two for the inputs' gradient, and two for its own if it is trained.
+    # FLOPs for each weight: 2 in forward, 2 for the input's gradient, and 2 for its own if it is trained.
     operations = (4 if config.lora else 6) * weights * tokens
-    return operations / (_SHARE_OF_PEAK * _operations_a_second(config))
+    return operations / (_SHARE_OF_PEAK * _measured_flops(config))
 
 
 def in_words(seconds: float) -> str:
     minutes = max(round(seconds / 60), 1)
-    return f"{minutes} minute{'s' * (minutes > 1)}" if minutes < 100 else f"{minutes / 60:,.0f} hours"
+    if minutes >= 100:
+        return f"{minutes / 60:,.0f} hours"
+    return "1 minute" if minutes == 1 else f"{minutes} minutes"
 
 
-def _operations_a_second(config: Config) -> float:
+def _measured_flops(config: Config) -> float:
     placement = choose(detect(), config.train.device, config.train.precision)
     device = torch.device(placement.device.value)
-    matrix = torch.rand(_SIZES[device.type], _SIZES[device.type], device=device).to(placement.dtype)
+    matrix = torch.rand(_TIMED_MATRIX_SIZE[device.type], _TIMED_MATRIX_SIZE[device.type], device=device).to(
+        placement.dtype
+    )
     times = []
     for _ in range(5):
         started = now(device)

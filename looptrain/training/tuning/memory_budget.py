@@ -1,111 +1,95 @@
-"""Finding the fastest settings that fit in memory, and keeping them in memory.json for a later start."""
+"""Finds the micro-batch size and gradient checkpointing that fit in memory, by estimates and trial passes.
+
+The result is kept in the run folder's memory.json, so that a later start uses the same.
+"""
 
 import statistics
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.batching.plan import Step
 from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
 from looptrain.data.example import Example
 from looptrain.errors import InputError, LooptrainError
-from looptrain.model.policy import Policy
-from looptrain.rollouts.cache_budget import CacheBudget
-from looptrain.runtime.device import Choice, configured
-from looptrain.runtime.memory import free_bytes, reclaim_memory
+from looptrain.kernels.attention.varlen import KEYS_PER_NODE
+from looptrain.kernels.four_bit import FourBitTensor
+from looptrain.model.policy import ATTENTION_KERNELS, Policy
+from looptrain.rollouts.sampler import CacheBudget
+from looptrain.runtime.device import Choice, configured, now
+from looptrain.runtime.memory import free_bytes, is_out_of_memory, reclaim_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import local_shard
 from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
 from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
-from looptrain.training.tuning.memory_remedies import listed_remedies, remedies_for_weights
-from looptrain.training.tuning.memory_trials import (
-    TrialLoss,
-    activation_bytes_per_token,
-    largest_batch,
-    timed_trial,
-)
+from looptrain.training.tuning.memory_remedies import does_not_fit, remedies_for_weights
 
-
-@dataclass(frozen=True)
-class Budget:
-    tokens: int  # in one micro-batch
-    recomputed_layers: int
-
-
-@dataclass(frozen=True)
-class MemoryRecord:
-    budget: Budget
-    compile: bool | None = None  # whether compiling was faster; None unless it was timed
-    measured: bool = False  # the settings come from timing trials
-    after_failure: bool = False  # memory ran out with a larger budget
-    cache_bytes: int | None = None  # the most that the sampler's cache may take
-
-
-def read_record(path: Path, conditions: list[Any]) -> MemoryRecord | None:
-    """The record, if it can be read and was made under the same conditions."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = read_json(path)
-        if stored["for"] == conditions:
-            names = "compile", "measured", "after_failure", "cache_bytes"
-            flags = {name: stored[name] for name in names if name in stored}
-            # A run from a release that never compiled by itself goes on as it began.
-            return MemoryRecord(Budget(**stored["budget"]), **{"compile": False} | flags)
-    return None
-
-
-def write_record(path: Path, conditions: list[Any], record: MemoryRecord) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, {"for": conditions, **asdict(record)})
-
-
+RECORDED = "as recorded for this hardware"
 _USABLE_SHARE = 0.8  # of free memory; the rest is for the loss, temporaries and fragmentation
 _DENSE_MASK_TOKENS = 2048  # the limit for flat packing, whose mask grows with the square of the length
+# The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
+TrialLoss = Callable[[Policy, Batch], Tensor]
 
 
+class Budget(NamedTuple):
+    tokens: int  # in one micro-batch
+    checkpointed_layers: int
+
+    def __str__(self) -> str:
+        layers = self.checkpointed_layers
+        return f"micro-batches of {self.tokens} tokens, with gradient checkpointing in {layers} layers"
+
+    @property
+    def recomputed_layers(self) -> int:  # until doctor/own_run.py has switched
+        return self.checkpointed_layers
+
+
+@dataclass
 class MemoryBudget:
-    def __init__(
-        self,
-        policy: Policy,
-        trial_loss: TrialLoss,
-        settings: TrainConfig,
-        processes: Processes,
-        longest: Example,
-        group_tokens: int,
-        max_step_tokens: int,
-        record_path: Path,
-    ) -> None:
-        self._policy, self._settings, self._processes = policy, settings, processes
-        self.trial_loss = trial_loss
-        self._longest, self._longest_tokens = longest, max(len(input_tokens(longest)), group_tokens)
-        self._max_step_tokens, self._record_path = max_step_tokens, record_path
-        self._layers = len(policy.layers)
-        self._measured = False
-        self.budget = Budget(0, 0)
-        self.is_recorded = False  # the budget comes from an earlier start on this hardware
-        self.compile: bool | None = None  # whether compiling was faster; None unless it was timed
-        self._cache: CacheBudget | None = None
-        self._recorded_cache_bytes: int | None = None
-        self.seconds_per_token = 0.0  # in the latest trial of the largest micro-batch
+    """The budget in use, and the search for one that fits."""
+
+    policy: Policy
+    trial_loss: TrialLoss
+    settings: TrainConfig
+    processes: Processes
+    longest: Example
+    min_tokens: int  # in the largest example or pair, which cannot be split over micro-batches
+    max_step_tokens: int
+    record_path: Path
+
+    budget: Budget = Budget(0, 0)
+    is_recorded: bool = False  # the budget comes from an earlier start on this hardware
+    is_timed: bool = False  # the settings come from timing trials
+    compile: bool | None = None  # whether compiling was faster; None unless it was timed
+    seconds_per_token: float = 0.0  # in the latest trial of the largest micro-batch
+    _cache: CacheBudget | None = None
+    _recorded_cache_bytes: int | None = None
 
     @property
     def layout(self) -> Layout:
-        steps = self._settings.gradient_accumulation_steps
+        steps = self.settings.gradient_accumulation_steps
         at_least = 1 if steps == "auto" else steps
-        return Layout(self._policy.packing, self.budget.tokens, at_least, self._processes.world_size)
+        return Layout(self.policy.packing, self.budget.tokens, at_least, self.processes.world_size)
+
+    def use(self, budget: Budget) -> None:
+        self.budget = budget
+        self.policy.layers.checkpointed = budget.checkpointed_layers
 
     def choose(self, first_step: Step, resuming: bool) -> dict[str, Choice[Any]]:
-        """Find a budget with which the largest possible micro-batch fits on every rank. A collective."""
-        if self._settings.gradient_checkpointing is True and not self._layers:
-            raise InputError(
-                'train.gradient_checkpointing: this model does not support it. Set it to "auto".'
-            )
+        """Find a budget with which the largest micro-batch fits on every rank. Every rank must call it."""
+        if self.settings.gradient_checkpointing is True and not self.policy.layers:
+            raise InputError('train.gradient_checkpointing: this model cannot use it. Set it to "auto".')
         recorded, fastest = self._adopt_records(resuming), self._fastest(first_step)
         self._agree_on(recorded or self._estimated_to_fit(fastest))
         while not self.fits_largest_micro_batch():
@@ -113,129 +97,139 @@ class MemoryBudget:
         self._agree_on(self.budget)
 
         if recorded == self.budget:
-            return self.choices("as recorded for this hardware", "as recorded for this hardware")
+            return self.choices(RECORDED, RECORDED)
         is_usual = self.budget.tokens == fastest.tokens
         return self.choices("the usual size for this device" if is_usual else "the most that fits")
 
     def choices(self, why_tokens: str, why_layers: str | None = None) -> dict[str, Choice[Any]]:
         """The budget as the two settings that it decides, with a reason for each."""
-        recomputed = self.budget.recomputed_layers
-        why_layers = why_layers or ("memory demands it" if recomputed else "memory allows it")
+        tokens, layers = self.budget
+        why_layers = why_layers or ("needed to fit in memory" if layers else "it fits in memory without")
         found = {
-            "micro_batch_tokens": Choice[Any](self.budget.tokens, why_tokens),
-            "gradient_checkpointing": Choice[Any](f"{recomputed} of {self._layers} layers", why_layers),
+            "micro_batch_tokens": Choice[Any](tokens, why_tokens),
+            "gradient_checkpointing": Choice[Any](
+                f"{layers} of {len(self.policy.layers)} layers", why_layers
+            ),
         }
         return {
-            key: choice if getattr(self._settings, key) == "auto" else configured(choice.value)
+            key: choice if getattr(self.settings, key) == "auto" else configured(choice.value)
             for key, choice in found.items()
         }
 
     def cache_budget(self) -> CacheBudget:
-        """The sampler's share. Its cache stays between steps only in memory that training leaves unused."""
-        policy, training = self._policy, self._training_bytes(with_gradients=True)
-        self._cache = cache = CacheBudget.for_device(policy.device, self._processes.is_sharded, training)
+        """The memory for the sampler's cache. It is kept between steps only if training leaves space."""
+        training = self._training_bytes(with_gradients=True)
+        self._cache = cache = CacheBudget.for_device(self.policy.device, self.processes.is_sharded, training)
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
-        if cache.spare and not self._processes.is_sharded:
-            per_token = activation_bytes_per_token(policy, self.trial_loss, self._longest)
-            cache.spare = int(self._room() - self._activation_bytes(self.budget, per_token))
+        if cache.spare and not self.processes.is_sharded:
+            per_token = activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
+            cache.spare = int(self._bytes_for_activations() - self._activation_bytes(self.budget, per_token))
         return cache
 
-    def make_room(self, growth: float) -> None:
-        """Lower the budget if activations this many times as large would not fit. A collective."""
-        self._agree_on(self._estimated_to_fit(self.budget, growth))
+    def allow_growth(self, factor: float) -> None:
+        """Lower the budget until activations `factor` times as large would fit. Every rank must call it."""
+        self._agree_on(self._estimated_to_fit(self.budget, factor))
 
     def fits(self, tokens: int) -> bool:
-        """Whether larger micro-batches would fit too, without recomputing more layers. A collective."""
-        before, larger = self.budget, replace(self.budget, tokens=tokens)
+        """Whether larger micro-batches fit too, without more checkpointing. Every rank must call it."""
+        before, larger = self.budget, self.budget._replace(tokens=tokens)
         # Under FSDP, a rank that ran out of memory in a trial would leave the others waiting.
-        if self._processes.is_sharded or self._processes.any_rank(self._estimated_to_fit(larger) != larger):
+        if self.processes.is_sharded or self.processes.any_rank(self._estimated_to_fit(larger) != larger):
             return False
         self.use(larger)
-        fails = self._processes.any_rank(not self.fits_largest_micro_batch())
+        fails = self.processes.any_rank(not self.fits_largest_micro_batch())
         self.use(before)
         return not fails
 
     def fits_largest_micro_batch(self) -> bool:
         """Run forward and backward on the largest micro-batch that the current budget allows."""
-        batch = largest_batch(
-            self._policy, self.layout, self._longest, self._longest_tokens, self._max_step_tokens
-        )
-        seconds = timed_trial(
-            self._policy, self.trial_loss, batch, self._training_bytes(with_gradients=False)
-        )
-        if seconds is not None:
-            self.seconds_per_token = seconds / batch.size
+        batch = self._largest_batch()
+        try:
+            self.seconds_per_token = self._time_trial(batch) / batch.size
             return True
-        if self._processes.is_sharded:  # the other ranks are waiting in a collective, so this raises
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        finally:
+            self.policy.zero_grad()
+        if self.processes.is_sharded:  # the other ranks are waiting for this one, so this raises
             self.shrink(batch.size)
-        reclaim_memory(self._policy.device)
+        reclaim_memory(self.policy.device)
         return False
 
-    def keep_measured(self, tokens: int | None = None, compile: bool | None = None) -> None:
-        """Use what the timing trials found, and record it for the next start."""
-        self.use(replace(self.budget, tokens=tokens or self.budget.tokens))
-        self.compile, self._measured = compile, True
-
     def shrink(self, failed_tokens: int) -> None:
-        """Lower the budget after running out of memory. With other ranks no retry can work: it raises."""
-        self._policy.zero_grad()
+        """Lower the budget after running out of memory. With several ranks, record it and raise."""
+        self.policy.zero_grad()
         if self._cache:
             self._cache.spare = 0
             self._cache.release()
-        reclaim_memory(self._policy.device)
+        reclaim_memory(self.policy.device)
         # Start from the size that failed. The budget may be far above it, and would take many steps down.
-        tokens = min(self.budget.tokens, max(failed_tokens, self._longest_tokens))
-        self.budget = replace(self.budget, tokens=tokens)
+        tokens = min(self.budget.tokens, max(failed_tokens, self.min_tokens))
+        self.budget = self.budget._replace(tokens=tokens)
         self.use(self._smaller(at_start=False))
         self.write_record(after_failure=True)
-        tokens, layers = self.budget.tokens, self.budget.recomputed_layers
-        setting = f"micro-batches of {tokens} tokens, with {layers} layers recomputed"
-        if self._processes.world_size > 1:
-            raise LooptrainError(
-                f"Rank {self._processes.rank} ran out of memory. Start it again: it will use {setting}."
-            )
-        warn(f"out of memory: the step is repeated in {setting}.")
+        if self.processes.world_size > 1:
+            rank = self.processes.rank
+            raise LooptrainError(f"Rank {rank} ran out of memory. Start it again: it will use {self.budget}.")
+        warn(f"out of memory: the step is repeated in {self.budget}.")
 
     def write_record(self, after_failure: bool = False) -> None:
-        cache_bytes = self._cache.limit if self._cache else self._recorded_cache_bytes
-        record = MemoryRecord(self.budget, self.compile, self._measured, after_failure, cache_bytes)
-        write_record(self._record_path, self._conditions(), record)
+        record = {
+            "for": self._conditions(),
+            "budget": {"tokens": self.budget.tokens, "recomputed_layers": self.budget.checkpointed_layers},
+            "compile": self.compile,
+            "measured": self.is_timed,
+            "after_failure": after_failure,  # memory ran out with a larger budget
+            "cache_bytes": self._cache.limit if self._cache else self._recorded_cache_bytes,
+        }
+        self.record_path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(self.record_path, record)
+
+    def _read_record(self, resuming: bool) -> dict[str, Any] | None:
+        """The record, if it can be read and still applies."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = read_json(self.record_path)
+            budget = Budget(record["budget"]["tokens"], record["budget"]["recomputed_layers"])
+            # Otherwise a new run chooses again, since more memory may be free now.
+            is_wanted = resuming or record.get("after_failure") or record.get("measured")
+            if is_wanted and record["for"] == self._conditions():
+                # A record without `compile` is of a run that began uncompiled, and so it stays.
+                return {"compile": False, **record, "budget": budget}
+        return None
 
     def _adopt_records(self, resuming: bool) -> Budget | None:
-        """Take over what an earlier start found. Returns its budget, if there was one. A collective."""
-        own = read_record(self._record_path, self._conditions())
-        if own and not (resuming or own.after_failure or own.measured):
-            own = None  # a new run chooses again, since more memory may be free now
+        """Take over what an earlier start found. Returns its budget, if there was one."""
+        own = self._read_record(resuming)
         # Machines without a shared folder have a record each, and only one may know that memory ran out.
-        records = [record for record in self._processes.all_gather(own) if record]
-        self.is_recorded = bool(records)
-        self.compile = next((record.compile for record in records if record.compile is not None), None)
-        self._recorded_cache_bytes = own.cache_bytes if own else None
-        self._measured = any(record.measured for record in records)
-        return _smallest([record.budget for record in records]) if records else None
+        records = [record for record in self.processes.all_gather(own) if record]
+        self.is_recorded, self.is_timed = bool(records), any(record.get("measured") for record in records)
+        self.compile = next((record["compile"] for record in records if record["compile"] is not None), None)
+        self._recorded_cache_bytes = own.get("cache_bytes") if own else None
+        return _smallest([record["budget"] for record in records]) if records else None
 
     def _conditions(self) -> list[Any]:
         """All that the budget depends on. A record that was made under other conditions is ignored."""
-        policy, settings = self._policy, self._settings
+        policy, settings = self.policy, self.settings
         return [
             torch.cuda.get_device_name(policy.device) if policy.device.type == "cuda" else policy.device.type,
             str(policy.dtype),
             sum(weight.numel() * weight.element_size() for weight in policy.parameters()),
-            self._processes.world_size,
+            self.processes.world_size,
             settings.sharding,
             policy.packing,
-            self._longest_tokens,
+            self.min_tokens,
             settings.micro_batch_tokens,
             settings.gradient_checkpointing,
         ]
 
     def _fastest(self, step: Step) -> Budget:
         """The budget to use if memory were no limit."""
-        policy = self._policy
-        layers = self._layers if self._settings.gradient_checkpointing is True else 0
-        if self._settings.micro_batch_tokens != "auto":
-            return Budget(self._settings.micro_batch_tokens, layers)
+        policy = self.policy
+        layers = len(policy.layers) if self.settings.gradient_checkpointing is True else 0
+        if self.settings.micro_batch_tokens != "auto":
+            return Budget(self.settings.micro_batch_tokens, layers)
         tokens = DEFAULT_MICRO_BATCH_TOKENS[policy.device.type]
         if policy.packing == "tree":
             # Each micro-batch computes the shared prefix again, so a long prefix calls for larger ones.
@@ -245,65 +239,122 @@ class MemoryBudget:
         return Budget(tokens, layers)
 
     def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
-        """Lower a budget until it should fit. A trial is not enough: a CPU process is killed, not refused."""
-        per_token = growth * activation_bytes_per_token(self._policy, self.trial_loss, self._longest)
-        room = self._room()
+        """Lower a budget until it should fit. A trial is not enough, since a CPU process is just killed."""
+        per_token = growth * activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
+        available = self._bytes_for_activations()
         while True:
-            fits = self._activation_bytes(budget, per_token) <= room
+            fits = self._activation_bytes(budget, per_token) <= available
             if fits or (smaller := self._next_smaller(budget, at_start=True)) is None:
                 return budget
             budget = smaller
 
-    def _room(self) -> float:
-        """The bytes that activations may take."""
-        return _USABLE_SHARE * free_bytes(self._policy.device) - self._training_bytes(with_gradients=True)
+    def _bytes_for_activations(self) -> float:
+        return _USABLE_SHARE * free_bytes(self.policy.device) - self._training_bytes(with_gradients=True)
 
     def _activation_bytes(self, budget: Budget, per_token: float) -> float:
-        # Two layers more than are kept: one is being recomputed, and the inputs of all are stored.
-        kept_share = min(1, (self._layers - budget.recomputed_layers + 2) / (self._layers or 1))
-        return max(budget.tokens, self._longest_tokens) * per_token * kept_share
+        layers = len(self.policy.layers)
+        # Checkpointed layers count as two in all: one that is being run again, and one for their inputs.
+        saved_share = min(1, (layers - budget.checkpointed_layers + 2) / (layers or 1))
+        return max(budget.tokens, self.min_tokens) * per_token * saved_share
 
     def _training_bytes(self, with_gradients: bool) -> int:
         """What training will allocate besides activations: the optimizer's state, and DDP's buckets."""
-        trained = sum(local_shard(each).numel() for each in self._policy.parameters() if each.requires_grad)
-        has_buckets = self._processes.world_size > 1 and not self._processes.is_sharded
-        state = optimizer_bytes_per_weight(self._settings.optimizer, self._policy.device.type)
-        return trained * (state + 4 * has_buckets + 4 * with_gradients)
+        per_weight = optimizer_bytes_per_weight(self.settings.optimizer, self.policy.device.type)
+        if self.processes.world_size > 1 and not self.processes.is_sharded:
+            per_weight += 4
+        if with_gradients:
+            per_weight += 4
+        return per_weight * sum(
+            local_shard(each).numel() for each in self.policy.parameters() if each.requires_grad
+        )
 
     def _next_smaller(self, budget: Budget, at_start: bool) -> Budget | None:
-        """The next budget to try. Smaller micro-batches come first, since recomputing costs more time."""
-        may_shorten = self._settings.micro_batch_tokens == "auto" or not at_start
-        if may_shorten and budget.tokens > self._longest_tokens:
-            return replace(budget, tokens=max(self._longest_tokens, budget.tokens * 2 // 3))
-        if self._settings.gradient_checkpointing == "auto" and budget.recomputed_layers < self._layers:
-            more = budget.recomputed_layers + max(1, self._layers // 6)
-            return replace(budget, recomputed_layers=min(self._layers, more))
+        """The next budget to try. Smaller micro-batches come first, since checkpointing costs more time."""
+        (tokens, checkpointed), layers = budget, len(self.policy.layers)
+        may_shorten = self.settings.micro_batch_tokens == "auto" or not at_start
+        if may_shorten and tokens > self.min_tokens:
+            return Budget(max(self.min_tokens, tokens * 2 // 3), checkpointed)
+        if self.settings.gradient_checkpointing == "auto" and checkpointed < layers:
+            return Budget(tokens, min(layers, checkpointed + max(1, layers // 6)))
         return None
 
     def _smaller(self, at_start: bool) -> Budget:
-        """The next budget to try. Where none is left, raises an InputError with the remedies."""
+        """The next budget to try. If none is left, raises an InputError with the remedies."""
         if smaller := self._next_smaller(self.budget, at_start):
             return smaller
-        device, is_quantized = self._policy.device, getattr(self._policy.model, "is_quantized", False)
-        has_lora = hasattr(self._policy.model, "peft_config")
-        remedies = {
-            'set train.micro_batch_tokens = "auto"': self.budget.tokens > self._longest_tokens,
-            'set train.gradient_checkpointing = "auto"': self.budget.recomputed_layers < self._layers,
-            "lower data.max_length": True,
-        } | remedies_for_weights(has_lora, is_quantized, self._settings, device)
-        tokens = max(self.budget.tokens, self._longest_tokens)
-        raise InputError(
-            f"A micro-batch of {tokens} tokens does not fit on {device}. {listed_remedies(remedies)}"
-        )
+        model, device, remedies = self.policy.model, self.policy.device, []
+        if self.budget.tokens > self.min_tokens:
+            remedies.append('set train.micro_batch_tokens = "auto"')
+        if self.budget.checkpointed_layers < len(self.policy.layers):
+            remedies.append('set train.gradient_checkpointing = "auto"')
+        has_lora, is_quantized = hasattr(model, "peft_config"), getattr(model, "is_quantized", False)
+        remedies += [
+            "lower data.max_length",
+            *remedies_for_weights(has_lora, is_quantized, self.settings, device),
+        ]
+        tokens = max(self.budget.tokens, self.min_tokens)
+        raise does_not_fit(f"A micro-batch of {tokens} tokens", device, remedies)
 
     def _agree_on(self, budget: Budget) -> None:
-        self.use(_smallest(self._processes.all_gather(budget)))
+        self.use(_smallest(self.processes.all_gather(budget)))
 
-    def use(self, budget: Budget) -> None:
-        self.budget = budget
-        self._policy.layers.recomputed = budget.recomputed_layers
+    def _largest_batch(self) -> Batch:
+        """The largest micro-batch that the run can have: variants of the longest example, sharing nothing."""
+        layout, vocabulary = self.layout, self.policy.vocabulary_size
+        length, step_tokens = len(input_tokens(self.longest)), self.max_step_tokens
+        share = min(step_tokens, step_tokens // (layout.min_micro_batches * layout.world_size) + length)
+        copies, rest = divmod(max(self.min_tokens, min(layout.max_tokens, share)), length)
+        lengths = [length] * copies + ([rest] if rest and layout.packing != "padded" else [])
+        rows = [(self.longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
+        if ATTENTION_KERNELS.keys() & self.policy.paths:
+            # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
+            branches = range(1, KEYS_PER_NODE * sum(lengths) // length + 2)
+            rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
+        return collate([trial_example(row) for row in rows], layout.packing)
+
+    def _time_trial(self, batch: Batch) -> float:
+        """The seconds for forward and backward, while gradients and the optimizer's memory are held too."""
+        policy, device = self.policy, self.policy.device
+        reserved = torch.empty(self._training_bytes(with_gradients=False), dtype=torch.uint8, device=device)
+        for weight in policy.parameters():
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+        started = now(device)
+        self.trial_loss(policy, batch).backward()
+        del reserved
+        return now(device) - started
 
 
 def _smallest(budgets: list[Budget]) -> Budget:
     """The budget that needs no more memory than any of these."""
-    return Budget(min(each.tokens for each in budgets), max(each.recomputed_layers for each in budgets))
+    return Budget(min(each.tokens for each in budgets), max(each.checkpointed_layers for each in budgets))
+
+
+def trial_example(input_ids: np.ndarray) -> Example:
+    """An example in which every token but the first is a target, as that takes the most memory."""
+    return Example(input_ids, np.arange(len(input_ids)) > 0)
+
+
+def activation_bytes_per_token(policy: Policy, loss: TrialLoss, sample: Example) -> float:
+    """What each token of a forward pass saves for backward, without gradient checkpointing."""
+    checkpointed, policy.layers.checkpointed = policy.layers.checkpointed, 0
+    try:
+        return (_saved_bytes(policy, loss, sample, 32) - _saved_bytes(policy, loss, sample, 16)) / 16
+    finally:
+        policy.layers.checkpointed = checkpointed
+
+
+def _saved_bytes(policy: Policy, loss: TrialLoss, sample: Example, tokens: int) -> int:
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, FourBitTensor):  # a weight, which has no storage of its own
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    batch = collate([trial_example(np.resize(sample.input_ids, tokens + 1))], policy.packing)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        total = loss(policy, batch)
+    saved = sum(storage.nbytes() for storage in storages.values())
+    total.backward()  # frees the graph; FSDP also expects a backward pass after each forward pass
+    policy.zero_grad()
+    return saved

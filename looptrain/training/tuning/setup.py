@@ -8,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.batching.plan import Plan
+from looptrain.batching.plan import Plan, Step
+from looptrain.batching.tree import input_tokens
 from looptrain.config.schema import MethodConfig, TrainConfig
-from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
 from looptrain.kernels.recurrence import fla
-from looptrain.model.policy import ATTENTION_KERNELS, Policy
+from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, Policy
 from looptrain.model.probes import choose_paths, compilation_fault
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
 from looptrain.terminal import warn
-from looptrain.training.tuning.memory_budget import MemoryBudget
-from looptrain.training.tuning.memory_trials import TrialLoss
+from looptrain.training.tuning.memory_budget import MemoryBudget, TrialLoss, trial_example
 from looptrain.training.tuning.timing import TimingTrials
 
 
@@ -79,11 +78,15 @@ def set_up_policy(
     The other four come from the method: the loss that the memory and timing trials run, whether dropout
     and a router's balancing loss may be on, and the most tokens and answers that it samples for a row.
     """
-    longest, first_step = data.train.longest(), plan.step(1)
-    if settings.gradient_checkpointing is True:  # on for the probes too, which might not fit without it
-        policy.layers.recomputed = len(policy.layers)
-    _set_router_loss(policy, settings.router_loss_weight)
-    if not allows_dropout:  # with dropout, the policy would differ from its reference and its own samples
+    longest, first_step = data.train.longest(), _with_targets(plan.step(1))
+    if settings.gradient_checkpointing is True:  # set before the probes, which might not fit without it
+        policy.layers.checkpointed = len(policy.layers)
+    if settings.router_loss_weight and not policy.has_balancing_loss():
+        kind = policy.model.config.model_type
+        raise InputError(f"train.router_loss_weight: {kind} has no balancing loss. Remove that key.")
+    if settings.router_loss_weight is not None:
+        policy.balancing_weight = settings.router_loss_weight
+    if not allows_dropout:  # dropout would make the policy differ from its reference and its own samples
         policy.has_dropout = False
         policy.balancing_weight = 0.0
     probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
@@ -98,15 +101,17 @@ def set_up_policy(
 
     max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
     if sampled_tokens:
-        longest = _with_longest_answer(longest, sampled_tokens, policy)
+        length = min(len(longest) + sampled_tokens, policy.max_positions)
+        longest = trial_example(np.resize(longest.input_ids, length))
         max_step_tokens = len(longest) * settings.global_batch_size * answers_per_row
-    group_tokens = int(data.train.by_side("length").sum(1).max())  # a pair is never split; 0 without sides
+    pair_tokens = int(data.train.by_side("length").sum(1).max())  # 0 unless the rows are pairs
+    min_tokens = max(len(input_tokens(longest)), pair_tokens)
     memory = MemoryBudget(
-        policy, trial_loss, settings, processes, longest, group_tokens, max_step_tokens, record
+        policy, trial_loss, settings, processes, longest, min_tokens, max_step_tokens, record
     )
     policy.tree_attention.kinds.clear()
     fitted = memory.choose(first_step, resuming=resumed_at is not None)
-    # The probes ran without dropout. The memory trials were the first to show the kernel that training takes.
+    # The probes ran without dropout, so only the memory trials show which attention kernel training uses.
     for path, kernel in ATTENTION_KERNELS.items():
         if path in policy.paths and all(kind.kernel != kernel for kind in policy.tree_attention.kinds):
             probed = replace(probed, faults=probed.faults | {path: "the model has attention dropout"})
@@ -114,23 +119,10 @@ def set_up_policy(
 
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
     steps_left = plan.total_steps - (resumed_at or 0)
-    timed = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
+    timed, fault = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
     choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
-    return Setup(
-        memory,
-        choices | fitted | timed.choices,
-        probed.fallbacks | timed.fallbacks,
-        probed.has_unused_weights,
-    )
-
-
-def _set_router_loss(policy: Policy, weight: float | None) -> None:
-    if weight is None:
-        return
-    if weight and not policy.has_balancing_loss():
-        kind = policy.model.config.model_type
-        raise InputError(f"train.router_loss_weight: {kind} has no balancing loss. Remove that key.")
-    policy.balancing_weight = weight
+    fallbacks = probed.fallbacks | ({COMPILED: fault} if fault else {})
+    return Setup(memory, choices | fitted | timed, fallbacks, probed.has_unused_weights)
 
 
 def _module_name(weight_name: str) -> str:
@@ -138,10 +130,10 @@ def _module_name(weight_name: str) -> str:
     return re.sub(r"\.(lora_.*|weight|bias)$", "", weight_name).rpartition(".")[2]
 
 
-def _with_longest_answer(example: Example, answer_tokens: int, policy: Policy) -> Example:
-    positions = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
-    length = min(len(example) + answer_tokens, positions or 2**31)
-    return Example(np.resize(example.input_ids, length), np.arange(length) > 0)
+def _with_targets(step: Step) -> Step:
+    """The step with a dummy answer for each bare prompt, so that a trial can take its loss."""
+    groups = [[each if each.targets else each.with_answer([0]) for each in group] for group in step.groups]
+    return replace(step, groups=groups)
 
 
 def _max_step_tokens(split: Split, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""Choosing `micro_batch_tokens` and `compile` by timing them, where the run is long enough to repay that."""
+"""Chooses `micro_batch_tokens` and `compile` by timing them, if the run is long enough to gain from it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,35 +9,27 @@ import torch
 from looptrain.batching.collators import Batch, batches_for_rank
 from looptrain.batching.plan import Step
 from looptrain.config.schema import TrainConfig
-from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.model.policy import COMPILED, Policy
 from looptrain.runtime.device import Choice, configured, now
-from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import using_random_state
 from looptrain.terminal import say
-from looptrain.training.tuning.memory_budget import MemoryBudget
+from looptrain.training.tuning.memory_budget import RECORDED, MemoryBudget
 
-# The sizes to try, as multiples of the default. A CPU tries none: its default comes from the benchmark.
+# The micro-batch sizes to try, as multiples of the default. On a CPU the default is already the fastest.
 SIZE_FACTORS = {"cpu": (), "mps": (0.5, 2), "cuda": (0.25, 0.5, 2, 4)}
-_LIKELY_GAIN = 0.1  # a trial is made only if saving this share of the run's time would repay it
+_LIKELY_GAIN = 0.1  # a trial runs only if it costs less than this share of the run's remaining time
 _COMPILE_SECONDS = 90  # about what compiling takes when nothing is cached
 _CLEARLY_FASTER = 0.97  # a candidate must beat the default by this factor, or the difference may be noise
 _COMPILED_GROWTH = 1.3  # compiled layers keep up to this many times the activations of the fused ones
 _TIMED_MICRO_BATCHES, _REPEATS = 2, 2
-_TOO_SHORT = "the run is too short to repay it"
-
-
-@dataclass(frozen=True)
-class TimedChoices:
-    choices: dict[str, Choice[Any]]
-    fallbacks: dict[str, str]
+_TOO_SHORT = "the run is too short to gain from it"
 
 
 @dataclass
 class TimingTrials:
-    """Its methods are collectives: every rank makes the same trials, and the slowest rank's time counts."""
+    """Every rank runs the same trials, and the slowest rank's time counts."""
 
     policy: Policy
     memory: MemoryBudget
@@ -47,8 +39,8 @@ class TimingTrials:
     steps_left: int
     compilation_fault: Callable[[], str | None]
 
-    def tune(self) -> TimedChoices:
-        """Leave the policy and the memory budget at the fastest setting, and the random state unchanged."""
+    def tune(self) -> tuple[dict[str, Choice[Any]], str | None]:
+        """Switch to the fastest settings. Returns the choices, and why compiling failed if it did."""
         with using_random_state(self.policy.device):
             size = self._choose_size()
             eager_budget = self.memory.budget
@@ -57,7 +49,7 @@ class TimingTrials:
             self.memory.use(eager_budget)
         elif self.memory.budget != eager_budget:
             size = self.memory.choices("the most that fits with compiled layers")
-        return TimedChoices(size | {"compile": compile}, {COMPILED: fault} if fault else {})
+        return size | {"compile": compile}, fault
 
     def _choose_size(self) -> dict[str, Choice[Any]]:
         memory, factors = self.memory, SIZE_FACTORS[self.policy.device.type]
@@ -65,16 +57,17 @@ class TimingTrials:
             return {}
         default = memory.budget.tokens
         count = len(self._batches(default))
-        sizes = {count: default}  # by the number of micro-batches, since equal numbers give equal layouts
+        sizes = {count: default}  # by number of micro-batches, since equal numbers give equal layouts
         for tokens in sorted((int(default * each) for each in factors), key=lambda size: abs(size - default)):
             sizes.setdefault(len(self._batches(tokens)), tokens)
         step_seconds = self._rough_step_seconds()
         cost = len(sizes) * _REPEATS * step_seconds * min(1, _TIMED_MICRO_BATCHES / count)
-        if len(sizes) == 1 or not self._repays(cost, step_seconds):
+        if len(sizes) == 1 or not self._is_worth(cost, step_seconds):
             return {}
         seconds = {size: self._time(size) for size in sizes.values() if size <= default or memory.fits(size)}
         best = min(seconds, key=lambda size: seconds[size] * (_CLEARLY_FASTER if size == default else 1))
-        memory.keep_measured(tokens=best)
+        memory.use(memory.budget._replace(tokens=best))
+        memory.is_timed = True
         times = ", ".join(f"{size}: {seconds[size]:.3g} s" for size in sorted(seconds))
         return {"micro_batch_tokens": Choice(best, f"timed for a step at {times}")}
 
@@ -84,10 +77,10 @@ class TimingTrials:
         if self.settings.compile != "auto":
             choice = configured(self.settings.compile)
         elif memory.compile is not None:
-            choice = Choice(memory.compile, "as recorded for this hardware")
-        elif self._repays(_COMPILE_SECONDS, self._rough_step_seconds()):
+            choice = Choice(memory.compile, RECORDED)
+        elif self._is_worth(_COMPILE_SECONDS, self._rough_step_seconds()):
             eager_seconds = self._time(memory.budget.tokens)
-            choice = Choice(self._repays(_COMPILE_SECONDS, eager_seconds), _TOO_SHORT)
+            choice = Choice(self._is_worth(_COMPILE_SECONDS, eager_seconds), _TOO_SHORT)
         else:
             choice = Choice(False, _TOO_SHORT)
         if not choice.value:
@@ -99,7 +92,7 @@ class TimingTrials:
         compiled_seconds = self._time(memory.budget.tokens)
         is_faster = compiled_seconds < _CLEARLY_FASTER * eager_seconds
         self._use_compilation(is_faster)
-        memory.keep_measured(compile=is_faster)
+        memory.compile, memory.is_timed = is_faster, True
         times = f"a step took {compiled_seconds:.3g} s compiled and {eager_seconds:.3g} s eagerly"
         return Choice(is_faster, times), None
 
@@ -111,28 +104,25 @@ class TimingTrials:
         if fault:
             return fault
         say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
-        self.memory.make_room(_COMPILED_GROWTH)
+        self.memory.allow_growth(_COMPILED_GROWTH)
         torch.compiler.reset()  # graphs from an earlier run in this process would count against its limit
         self._use_compilation(True)
-        try:
-            # The compiler tunes its kernels for the first size that it sees, so the largest comes first.
-            fault = None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
-        except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, LooptrainError):
-                raise
-            self.policy.recover_from_exception()
-            fault = f"it raised {cause_of(error)}"
+        # The compiler tunes its kernels for the first size that it sees, so the largest comes first.
+        fault = self.policy.fault_of(
+            lambda: None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
+        )
         fault = self._first_of_any_rank(fault) or self.compilation_fault()
         self._use_compilation(not fault)
         return fault
 
     def _use_compilation(self, on: bool) -> None:
-        self.policy.use_paths([path for path in self.policy.paths if path != COMPILED] + [COMPILED] * on)
+        others = [path for path in self.policy.paths if path != COMPILED]
+        self.policy.use_paths([*others, COMPILED] if on else others)
 
     def _first_of_any_rank(self, fault: str | None) -> str | None:
         return next(filter(None, self.processes.all_gather(fault)), None)
 
-    def _repays(self, cost: float, step_seconds: float) -> bool:
+    def _is_worth(self, cost: float, step_seconds: float) -> bool:
         return _LIKELY_GAIN * step_seconds * self.steps_left > cost
 
     def _rough_step_seconds(self) -> float:
