@@ -21,9 +21,11 @@ from transformers import PreTrainedTokenizerFast
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.convert import FileRecords
 from looptrain.data.read.row import Row
-from looptrain.data.render.renderer import Renderer, RenderSettings
+from looptrain.data.render.renderer import Renderer
+from looptrain.data.render.rows import Adaptation
 from looptrain.data.render.sandbox import FIXED_DATE
 from looptrain.data.render.template import THINKING, Template
+from looptrain.data.render.tokenizer import RenderSettings
 from looptrain.errors import InputError
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -90,7 +92,7 @@ def trained_turns(tokenizer, chat, tools):
     """For each run of targets, the ids before it and its text; what was adapted; and the stop tokens."""
     source, template = SourceSettings(), Template(tokenizer)
     [record] = FileRecords(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source)
-    row = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).row(record)
+    row = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).render(record)
     turns = []
     for example in row.examples:
         ids, start = example.input_ids.tolist(), 0
@@ -135,8 +137,8 @@ def judge(tokenizer, kind):
     answers = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
     if len(turns) != len(answers):
         return "wrong", f"{len(turns)} runs of targets for {len(answers)} answers"
-    switches = THINKING if any("enable_thinking" in change for change in changes) else {}
-    adapted = {change for change in changes if "enable_thinking" not in change}
+    switches = THINKING if Adaptation.THINKING_FLAG in changes else {}
+    adapted = changes - {Adaptation.THINKING_FLAG}
     for number, (index, (ids, target)) in enumerate(zip(answers, turns, strict=True), 1):
         context = tokenizer.decode(ids)
         wanted = [f"THOUGHT-{number}"] * (kind == "reasoning") + [f"ANSWER-{number}"]

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from looptrain.data.example import Example
+from looptrain.data.example import Example, common_length
 
 Indices = NDArray[np.int64]
 
@@ -64,7 +64,7 @@ def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
 
 def _sorted(sequences: Sequence[NDArray[np.integer]]) -> tuple[list[int], list[int]]:
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
-    shared = [_common_length(sequences[a], sequences[b]) for a, b in zip(order, order[1:], strict=False)]
+    shared = [common_length(sequences[a], sequences[b]) for a, b in pairwise(order)]
     return order, [0, *shared][: len(order)]
 
 
@@ -98,9 +98,3 @@ def _merged(sequences: Sequence[NDArray[np.int32]], order: list[int], shared: li
         paths[index] = path = np.concatenate([path[:common], own])
         ends[path] = count
     return Tree(positions, ends, tokens, paths)
-
-
-def _common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

@@ -117,6 +117,13 @@ class Example:
         return int(np.uint64(content_hash([self])).astype(np.int64))
 
 
+def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    """The length of the prefix that two sequences share."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 def content_hash(examples: Iterable[Example]) -> int:
     """A hash of the examples' tokens, inputs and targets. It ignores their weights."""
     return short_hash(b"".join(each.content_ids.tobytes() + each.is_target.tobytes() for each in examples))

@@ -15,17 +15,16 @@ from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.formats.columns.ask import UnclearColumns
 from looptrain.data.prompting import Prompting
 from looptrain.data.read.sources import Source
-from looptrain.data.render.renderer import RenderSettings
+from looptrain.data.render.preamble import saved_template
 from looptrain.data.render.sandbox import FIXED_DATE
-from looptrain.data.render.saved_template import saved_template
 from looptrain.data.render.template import Template
-from looptrain.data.render.tokenizer import load_tokenizer, plain_template
+from looptrain.data.render.tokenizer import RenderSettings, load_tokenizer, plain_template
 from looptrain.data.report import DataReport, LoadedSource, describe
 from looptrain.data.source import SourceLoader
 from looptrain.data.source_list import Commits, commit_key, eval_readings, source_names, training_sources
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
-from looptrain.data.store.overlap import past_greetings, without_repeats
+from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
 from looptrain.data.store.split import SourceRows, Split, grouped_by_prompt, hold_out
 from looptrain.errors import InputError
 
@@ -44,7 +43,7 @@ class PreparedData:
     source_weights: list[float | None]
     prompting: Prompting
     max_length: int  # no example is longer
-    fingerprint: str  # a hash of the tokens, the targets and the split
+    fingerprint: str  # a hash of the tokens, the targets, their weights and the split
     report: DataReport
     loaded: list[LoadedSource]  # with that of `eval_path` last
     stored_format: int | None = None  # of the run that these rows were read for again
@@ -53,7 +52,7 @@ class PreparedData:
     @property
     def is_weighted(self) -> bool:
         """Whether any target has a weight other than 1."""
-        return False
+        return any(split.row_field("is_weighted").any() for split in (self.train, self.eval))
 
     @property
     def commits(self) -> dict[str, str]:
@@ -123,7 +122,7 @@ def prepare_data(
     eval_size = 0 if data.eval_path else data.eval_size
     # Format 1 split by the row, unless `split_by` was set.
     by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
-    stores = grouped_by_prompt(past_greetings([each.store for each in loaded]), by_prompt)
+    stores = grouped_by_prompt(with_greetings_skipped([each.store for each in loaded]), by_prompt)
     loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
     names, configs, trained = zip(*loaded[: len(sources) or 1], strict=True)
     keeps_groups = [stored_format != 1 or bool(each.split_by) for each in configs]
@@ -196,7 +195,7 @@ def _load(loader: SourceLoader, sources: list[Source], eval_readings: list[Sourc
 def _lengths(
     config: Config, max_positions: int, stored_format: int | None
 ) -> tuple[int, int | None, Literal["truncate", "drop", "error"]]:
-    """The most tokens in an example, those in a block of plain text if fewer, and a longer row's fate."""
+    """`max_length`, `block_length` and `too_long` for RenderSettings, with each `auto` resolved."""
     length, too_long = config.data.max_length, config.data.too_long
     if length == "auto" and stored_format == 1:  # there, `auto` was one length for all rows
         length = min(_BLOCK_LENGTH, max_positions)
@@ -276,4 +275,9 @@ def _fingerprint(train: Split, held_out: Split) -> str:
     digest = hashlib.sha256()
     for split in (train, held_out):
         digest.update(split.starts.astype("<i8").tobytes() + split.row_field("digest").tobytes())
+        # Only weighted rows add to it, so that runs from before there were weights keep their fingerprints.
+        for row in np.flatnonzero(split.row_field("is_weighted")).tolist():
+            digest.update(row.to_bytes(8, "little"))
+            for example in split.examples(row):
+                digest.update(b"1" if example.weights is None else example.weights.astype("<f4").tobytes())
     return digest.hexdigest()

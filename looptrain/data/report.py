@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import DataConfig, SourceConfig
-from looptrain.data.render.renderer import TRUNCATED, UNREADABLE
+from looptrain.data.render.rows import Change, Dropped
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import Tally
 from looptrain.data.store.overlap import Overlap, overlap
 from looptrain.data.store.split import Split
 
-HISTOGRAM_BARS = 10
+_HISTOGRAM_BARS = 10
 
 
 class LoadedSource(NamedTuple):
@@ -25,7 +25,7 @@ class LoadedSource(NamedTuple):
 
 @dataclass(frozen=True)
 class DataReport:
-    """The figures that `inspect` shows. The field names are the keys of its JSON output."""
+    """The numbers that `inspect` shows. The field names are the keys of its JSON output."""
 
     rows: int  # as read, before any was dropped
     train_rows: int
@@ -38,6 +38,7 @@ class DataReport:
     eval_tokens: int
     eval_targets: int
     truncated: int
+    weighted_rows: int  # training rows in which a target has a weight other than 1
     dropped: dict[str, int]
     changed: dict[str, int]
     duplicates: int  # rows that repeat another and were kept
@@ -68,7 +69,7 @@ def describe(
     lengths = np.concatenate([store.uncut_lengths for store in stores])
     percentiles = np.percentile(lengths, [0, 50, 99, 100], method="inverted_cdf").tolist()
     train_digests, eval_digests = train.row_field("digest"), held_out.row_field("digest")
-    kept, given_away = len(train) + len(held_out), overlap(train, held_out)
+    kept, overlaps = len(train) + len(held_out), overlap(train, held_out)
     report = DataReport(
         rows=sum(store.summary.counts.rows for store in stores),
         train_rows=len(train),
@@ -80,12 +81,13 @@ def describe(
         longest_answer=int(train.example_field("targets").max(initial=0)),
         eval_tokens=int(held_out.example_lengths.sum()),
         eval_targets=int(held_out.example_field("targets").sum()),
-        truncated=changed.pop(TRUNCATED, 0),
+        truncated=changed.pop(Change.TRUNCATED, 0),
+        weighted_rows=int(train.row_field("is_weighted").sum()),
         dropped=dict(dropped),
         changed=dict(changed),
         duplicates=kept - len(np.unique(train_digests)) - len(np.unique(eval_digests)),
-        eval_overlap=given_away["equal"] + given_away["inside"] + given_away["same_prompt"],
-        eval_overlap_by_kind=given_away,
+        eval_overlap=overlaps["equal"] + overlaps["inside"] + overlaps["same_prompt"],
+        eval_overlap_by_kind=overlaps,
         stop_trained=sum(int(split.row_field("trains_stop").sum()) for split in (train, held_out)) / kept,
         lengths=dict(zip(("min", "median", "p99", "max"), map(int, percentiles), strict=True)),
         histogram=_histogram(lengths, int(percentiles[2])),
@@ -138,7 +140,7 @@ def _source_report(source: LoadedSource, train: Split, held_out: Split) -> dict[
 def _histogram(lengths: NDArray[Any], p99: int) -> list[dict[str, int]]:
     """Count lengths in equal bars up to the 99th percentile, and one bar for the rest. Ends are inclusive."""
     low, high = int(lengths.min()), int(lengths.max())
-    width = (p99 - low) // HISTOGRAM_BARS + 1
+    width = (p99 - low) // _HISTOGRAM_BARS + 1
     edges = list(range(low, p99 + width + 1, width))
     edges = [edge for edge in edges if edge <= high] + [high + 1]
     counts = np.histogram(lengths, edges)[0].tolist()
@@ -154,7 +156,7 @@ def _warnings(report: DataReport, max_length: int, max_positions: int, settings:
             warnings.append(f"{name}: {counted(tally['count'])} dropped: {reason} ({row_numbers(tally)}).")
         for reason, tally in source["changed"].items():
             warnings.append(f"{name}: {counted(tally['count'])}: {reason} ({row_numbers(tally)}).")
-    if UNREADABLE in report.dropped:
+    if Dropped.UNREADABLE in report.dropped:
         warnings.append('data.bad_rows = "error" stops at the first bad row, and says what is wrong with it.')
     if report.truncated:
         needed = report.lengths["p99"] if report.lengths["p99"] > max_length else report.lengths["max"]
@@ -175,22 +177,18 @@ def _warnings(report: DataReport, max_length: int, max_positions: int, settings:
     return warnings
 
 
-def describe_overlap(report: DataReport) -> str:
-    """As in `2 equal to a training row, 5 with a training row's prompt`."""
+def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
     kinds = report.eval_overlap_by_kind
     counts = {
         "equal to a training row": kinds["equal"],
         "inside training rows": kinds["inside"],
         "with a training row's prompt": kinds["same_prompt"],
     }
-    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-
-
-def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
+    described = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     remedy = "Set data.split_by to a column that tells which chat or document a row is from."
     if settings.eval_path:
         remedy = "Take those rows out of data.eval_path."
     return (
         f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)} "
-        f"({describe_overlap(report)}). They stay out of the verdict, but lower eval/loss. {remedy}"
+        f"({described}). They stay out of the verdict, but lower eval/loss. {remedy}"
     )

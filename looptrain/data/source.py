@@ -1,34 +1,44 @@
 """One source, from its files to its rows in the cache. The four stages are chained here."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from looptrain.data.cache_key import cache_key, rendering_digest
+import jinja2
+import tokenizers
+import transformers
+
 from looptrain.data.formats.columns.mappings import known_columns
 from looptrain.data.formats.converter import BAD_ANSWER, ClassLabels
 from looptrain.data.formats.transcripts import unless_rendered
 from looptrain.data.formats.transform import DROPPED_BY_TRANSFORM
-from looptrain.data.read.sources import Source, find_source
-from looptrain.data.render.renderer import RenderedRow, Renderer, RenderSettings
+from looptrain.data.read.sources import Source, SourceFiles, find_source
+from looptrain.data.render.renderer import Renderer
+from looptrain.data.render.rows import Dropped, RenderedRow
+from looptrain.data.render.tokenizer import RenderSettings
 from looptrain.data.render.workers import render_all
 from looptrain.data.report import counted, row_numbers
 from looptrain.data.source_records import SourceRecords
 from looptrain.data.store.cache import Store, open_store, write_rows
 from looptrain.data.store.counts import SourceSummary, notice_texts
 from looptrain.errors import InputError
+from looptrain.storage.files import sha256
 from looptrain.terminal import with_progress
 from looptrain.user_code import UserFunction, load_function
 
 _UNUSED_COLUMNS_LISTED = 30
+_MOST_BYTES_HASHED = 64 << 20  # of a source of which only the start is wanted
 
 
 class SourceLoader:
     """Tokenizes sources that share a tokenizer and a template."""
 
     def __init__(self, settings: RenderSettings, stop_ids: list[int]) -> None:
-        self._settings, self._stop_ids, self._digest = settings, stop_ids, rendering_digest(settings)
+        self._settings, self._stop_ids, self._digest = settings, stop_ids, _rendering_digest(settings)
 
     def load(self, source: Source, verdicts: bool = True) -> Store:
         """A source's rows, from the cache if they are there. Without `verdicts`, no label drops one."""
@@ -48,7 +58,7 @@ class SourceLoader:
                 summary = replace(summary, has_class_labels=True)
             return replace(summary, commit=files.commit)
 
-        key = cache_key(source, files, self._digest, transform and transform.digest, verdicts)
+        key = _cache_key(source, files, self._digest, transform and transform.digest, verdicts)
         store = open_store(key, build)
         if not len(store):
             raise InputError(_why_empty(config.path, store, self._settings.max_length))
@@ -90,7 +100,7 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
         return f"{path} has no rows. Name a file that has some."
     reasons = "; ".join(f"{reason} ({row_numbers(tally)})" for reason, tally in counts.dropped.items())
     remedy = counts.first_error or "Each row needs an answer, or some text."
-    if "max_length" in reasons:
+    if counts.dropped.keys() & {Dropped.TOO_LONG, Dropped.ANSWER_CUT_OFF, Dropped.SAME_ANSWERS_ONCE_CUT}:
         shortest = store.uncut_lengths.min()
         remedy = f"Raise data.max_length from {max_length:,}: the shortest row has {shortest:,} tokens."
     elif BAD_ANSWER in counts.dropped:
@@ -98,3 +108,50 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
     elif counts.dropped.keys() == {DROPPED_BY_TRANSFORM}:
         remedy = "Check that the function returns its row."
     return f"{path}: nothing is left to train on, of {counted(counts.rows)}: {reasons}. {remedy}"
+
+
+def code_digest() -> str:
+    """A hash of all code in this folder and its subfolders, and of the libraries that it tokenizes with."""
+    versions = [library.__version__ for library in (tokenizers, transformers, jinja2)]
+    paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".jinja"))
+    return _digest([versions, [path.read_text(encoding="utf-8") for path in paths]])
+
+
+def _rendering_digest(settings: RenderSettings) -> str:
+    """The part of the cache key that all sources of a run share."""
+    tokenizer = settings.tokenizer
+    return _digest(
+        [
+            [settings.max_length, settings.block_length, settings.too_long],
+            [settings.pairs_are_chats, settings.added_tokens],
+            [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
+            [settings.template.variables, code_digest()],
+        ]
+    )
+
+
+def _cache_key(source: Source, files: SourceFiles, *others: Any) -> str:
+    """A hash of everything that decides a source's tokens."""
+    settings = source.config.model_dump(exclude={"path", "name", "weight", "workers"})
+    content = [source.config.path, files.commit] if files.commit else _file_digests(source, files)
+    reading = [sorted(source.inherited), source.sampled, source.kind, source.stored_format == 1]
+    return _digest([content, files.notices, settings, reading, others])[:32]
+
+
+def _file_digests(source: Source, files: SourceFiles) -> list[Any]:
+    """Each file's hash, or its size and times where hashing would take longer than reading the rows."""
+    try:
+        stats = [path.stat() for path in files.paths]
+        if source.is_read_in_part and sum(stat.st_size for stat in stats) > _MOST_BYTES_HASHED:
+            pairs = zip(files.paths, stats, strict=True)
+            return [
+                (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                for path, stat in pairs
+            ]
+        return [(path.name, sha256(path)) for path in files.paths]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _digest(parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

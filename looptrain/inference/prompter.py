@@ -1,9 +1,7 @@
 """Prompts for a trained model, built by the renderer that built its training rows."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
-from os.path import commonprefix
 from typing import Any
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
@@ -19,17 +17,15 @@ from looptrain.data.formats.records import (
     TokensRecord,
 )
 from looptrain.data.prompting import Prompting
-from looptrain.data.render.renderer import Renderer, RenderSettings
-from looptrain.data.render.spans import added_bos
-from looptrain.data.render.template import PROBE_TOOLS, Template, Tools
-from looptrain.data.render.tokenizer import plain_template
+from looptrain.data.read.row import RowError
+from looptrain.data.render.preamble import preamble_steps
+from looptrain.data.render.renderer import Renderer
+from looptrain.data.render.template import Template, Tools
+from looptrain.data.render.tokenizer import RenderSettings, added_bos, plain_template
 from looptrain.errors import InputError
 from looptrain.runs.result import TrainedFormat
 
 _MAX_TOKENS = 2**20  # high enough that no prompt is cut
-# A prompt can depend on how its answer starts: a leading space removes the separator, and reasoning can
-# turn on the template's thinking mode. Each of these is tried, to find the one that training used.
-_DUMMY_ANSWERS = [{"content": " a"}, {"content": "a"}, {"content": "a", "reasoning": "b"}]
 
 
 class Prompter:
@@ -45,29 +41,16 @@ class Prompter:
         self.tokenizer = tokenizer = result.tokenizer
         tokenizer.chat_template = tokenizer.chat_template or plain_template(tokenizer)
         self.template = Template(tokenizer, self.prompting.template_kwargs)
-        settings = RenderSettings(
-            tokenizer,
-            self.template,
-            result.config.model.added_tokens,
-            _MAX_TOKENS,
-            pairs_are_chats=self.is_chat,
-        )
-        source = SourceSettings(train_on="last", separator=self.prompting.separator, bad_rows="skip")
-        self._renderer = Renderer(settings, source)
-
-        def similarity(answer: dict[str, str]) -> int:
-            """How many characters at the start and end of this answer's prompt match the trained prompts."""
-            mine = []
-            for system, tools in (
-                product((None, "Z"), (None, PROBE_TOOLS)) if self.is_chat else [(None, None)]
-            ):
-                with suppress(InputError):  # a template may refuse these
-                    ids = self._prompt_before(answer, conversation(["Z"], None), system, tools)
-                    mine.append(tokenizer.decode(ids))
-            theirs = map(tokenizer.decode, trained)
-            return sum(max((_shared_ends(own, text) for own in mine), default=0) for text in theirs)
-
-        self._answer = max(_DUMMY_ANSWERS if self.is_chat else _DUMMY_ANSWERS[:2], key=similarity)
+        self._thinks = "thinking_on" in preamble_steps(tokenizer.get_chat_template())
+        added_tokens = result.config.model.added_tokens
+        settings = RenderSettings(tokenizer, self.template, added_tokens, _MAX_TOKENS, "drop", self.is_chat)
+        source = SourceSettings(separator=self.prompting.separator)
+        self._renderer = Renderer(settings, source, answer_start="a")
+        if self.prompting.style == "completion":
+            # Completions that start with a space got no newline before them. The trained prompts show which.
+            own, *endings = (tokenizer.decode(ids)[-1:] for ids in (self.tokens(["Z"]), *trained))
+            if endings.count(own) <= len(endings) / 2:
+                self._renderer = Renderer(settings, source, answer_start=" a")
 
     def tokens(self, turns: list[str], system: str | None = None) -> list[int]:
         """Build the prompt for `turns`, which alternate between the user and the assistant.
@@ -80,43 +63,43 @@ class Prompter:
         self, messages: list[Message], system: str | None = None, tools: Tools = None
     ) -> list[int]:
         """Build the prompt for messages that may hold reasoning, tool calls and their results."""
-        return self._prompt_before(self._answer, messages, system, tools)
+        return self.record_tokens(ChatRecord(messages, tools or [], system, is_prompt=True))
 
     def record_tokens(self, record: Record) -> list[int]:
         """Build the prompt for a row's last answer. If it has that answer already, it is left out."""
         match record:
-            case ChatRecord(messages=messages):
-                asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
-                if asked:
-                    inputs = {"documents": record.documents, "template_kwargs": record.template_kwargs}
-                    return self._prompt_before(self._answer, asked, record.system, record.tools, **inputs)
+            case ChatRecord(messages=[*asked, {"role": "assistant"}], is_prompt=False):
+                return self.record_tokens(replace(record, messages=asked, is_prompt=True))
+            case ChatRecord(messages=[*_, last]) if self.prompting.style == "text":
+                text = added_bos(self.tokenizer) + last["content"]
+                return list(self.tokenizer.encode(text, add_special_tokens=False))
+            case ChatRecord(messages=[_, *_]):
+                return self._rendered(record)
             case TextRecord(segments=segments):
                 return self.tokens(["".join(text for text, _ in _before_last_answer(segments))])
-            case TokensRecord(sequences=[*_, (ids, is_target)]) if ids:
-                return [token for token, _ in _before_last_answer(list(zip(ids, is_target, strict=True)))]
+            case TokensRecord(sequences=[*_, (ids, weights)]) if ids:
+                return [token for token, _ in _before_last_answer(list(zip(ids, weights, strict=True)))]
             case DroppedRecord(reason=problem) | ErrorRecord(problem=problem):
                 raise InputError(f"{problem}.")
         raise InputError("it has no prompt.")
 
-    def _prompt_before(
-        self, answer: dict[str, str], messages: list[Message], system: str | None, tools: Tools, **inputs: Any
-    ) -> list[int]:
-        """Render the messages as a training row, and keep the tokens that come before its last answer."""
-        if self.prompting.style == "text":
-            text = added_bos(self.tokenizer) + messages[-1]["content"]
-            return list(self.tokenizer.encode(text, add_special_tokens=False))
-        record = PairRecord(
-            [*with_call_ids(messages if self.is_chat else messages[-1:]), {"role": "assistant"} | answer],
-            tools or [],
-            system=self.system if system is None else system,
-            place="The message",
-            **inputs,
+    def _rendered(self, chat: ChatRecord) -> list[int]:
+        prompt = PairRecord(
+            with_call_ids(chat.messages if self.is_chat else chat.messages[-1:]),
+            chat.tools,
+            self.system if chat.system is None else chat.system,
+            chat.documents,
+            chat.template_kwargs,
+            rival_reasons=self._thinks,
+            is_prompt=True,
         )
-        row = self._renderer.row(record)
+        try:
+            row = self._renderer.row(prompt)
+        except RowError as error:
+            raise InputError(f"The message: {error}.") from None
         if not row.examples:
-            raise InputError(row.error or "The message is too long. Shorten it.")
-        example = row.examples[-1]
-        return list(example.input_ids[: example.is_target.argmax()].tolist())
+            raise InputError("The message is too long. Shorten it.")
+        return list(row.examples[-1].prompt.tolist())
 
 
 def refuse_unfillable_form(data: DataConfig, prompting: Prompting, remedy: str) -> None:
@@ -139,15 +122,11 @@ def record_in_form(record: Record, prompting: Prompting) -> Record:
     return record
 
 
-def _before_last_answer(pieces: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
+def _before_last_answer(pieces: Sequence[tuple[Any, float]]) -> Sequence[tuple[Any, float]]:
     """Cut off the targets at the end. Where all pieces are targets, all are the prompt."""
     last = max((index for index, (_, is_target) in enumerate(pieces) if not is_target), default=0)
     is_all_text = last == 0 and (pieces[0][1] or isinstance(pieces[0][0], int))
     return pieces if is_all_text else pieces[: last + 1]
-
-
-def _shared_ends(first: str, second: str) -> int:
-    return len(commonprefix([first, second])) + len(commonprefix([first[::-1], second[::-1]]))
 
 
 def conversation(turns: list[str], system: str | None) -> list[Message]:

@@ -1,6 +1,7 @@
 """Examples as tensors: each target keeps its own context, in any packing and layout."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +9,9 @@ from looptrain.batching.collators import collate
 from looptrain.batching.layout import Layout
 from looptrain.batching.plan import examples_of, ungrouped
 from looptrain.batching.tree import count_nodes, input_tokens
+from looptrain.data.example import Example
+from looptrain.data.formats.records import Record
+from looptrain.data.render.rows import digests_of
 from tests.kernels.test_attention import (
     ROWS,
     seeded,
@@ -71,3 +75,31 @@ def test_tokens_after_the_last_target_are_not_computed():
     row = example([3, 4, 5, 6, 7])
     row.is_target[3:] = False
     assert input_tokens(row).tolist() == [3, 4]
+
+
+def with_types(*types):
+    return Example(np.arange(4, dtype=np.int32), np.arange(4) > 1, inputs={"token_type_ids": np.array(types)})
+
+
+@pytest.mark.parametrize(("packing", "size"), [("tree", 5), ("flat", 9), ("padded", 9)])
+def test_equal_tokens_with_other_inputs_are_not_merged(packing, size):
+    examples = [with_types(0, 1, 1, 0), with_types(0, 2, 2, 0), with_types(0, 1, 1, 0)]
+    batch = collate(examples, packing)
+    types = batch.inputs["token_type_ids"]
+    assert batch.size == size and types.shape == batch.inputs["input_ids"].shape
+    assert types.flatten()[batch.predictors[batch.prediction_of_target]].tolist() == [1, 1, 2, 2, 1, 1]
+
+
+def test_keys_and_digests_tell_other_inputs_apart():
+    first, other = with_types(0, 1, 1, 0), with_types(0, 2, 2, 0)
+    text = Example(first.input_ids, first.is_target)
+    assert len({first.key, other.key, text.key, with_types(0, 1, 1, 0).key}) == 3
+    assert len({digests_of(Record(), [each], False).row for each in (first, other, text)}) == 3
+    assert text.key == -425405611175890374  # as reference.safetensors stores it
+
+
+def test_a_shared_prediction_has_the_summed_weight_of_its_targets():
+    plain = Example(np.arange(4, dtype=np.int32), np.arange(4) > 1)
+    weighted = Example(plain.input_ids, plain.is_target, weights=np.array([0.5, 3], np.float32))
+    batch = collate([plain, weighted], "tree")
+    assert (batch.weights.tolist(), batch.repeats.tolist()) == ([1, 1, 0.5, 3], [1.5, 4])

@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from looptrain.batching.plan import Plan
-from looptrain.data import cache_key, source
 from looptrain.data import prepare as preparing
+from looptrain.data import source
 from looptrain.data.store import cache
 from looptrain.errors import InputError
 from tests.data.bench import END, examples, targets, texts
@@ -127,14 +127,14 @@ def test_the_cache_follows_the_data_the_template_the_tokenizer_and_the_settings(
     assert targets(prepare([row], train_on="all")) == [f"user\na{END}\n<|im_start|>assistant\ncat{END}"]
 
 
-@pytest.mark.parametrize("stage", ["read", "formats", "render", "store"])
-def test_the_cache_follows_the_code_of_every_stage(prepare, builds, monkeypatch, tmp_path, stage):
+@pytest.mark.parametrize("file", ["read/__init__.py", "render/preamble.jinja"])
+def test_the_cache_follows_the_code_of_every_stage(prepare, builds, monkeypatch, tmp_path, file):
     code = shutil.copytree(Path(source.__file__).parent, tmp_path / "code")
-    monkeypatch.setattr(cache_key, "__file__", str(code / "cache_key.py"))
+    monkeypatch.setattr(source, "__file__", str(code / "source.py"))
     prepare(sums(2))
     prepare(sums(2))
     assert len(builds) == 1
-    (code / stage / "__init__.py").write_text("# edited")
+    (code / file).write_text("# edited")
     prepare(sums(2))
     assert len(builds) == 2
 

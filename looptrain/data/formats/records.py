@@ -12,6 +12,11 @@ from looptrain.data.read.row import Notice, Passage
 Message = dict[str, Any]
 
 
+def weight_of(message: Message) -> float:
+    """An answer's weight in the loss, which is 0 if it is not trained."""
+    return float(message.get("weight", 1)) if message.get("train", True) else 0.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """What all kinds of record have in common."""
@@ -35,7 +40,9 @@ class ChatRecord(Record):
     system: str | None = None  # goes before the messages
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
-    rival_reasons: bool = False  # the other side of its pair has reasoning, so both are prompted to think
+    rival_reasons: bool = (
+        False  # prompt the model to think, as where the other side of its pair has reasoning
+    )
     prefill: str = ""  # with `is_prompt`: the start of the answer, which the model continues
 
 

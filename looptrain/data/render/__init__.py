@@ -1,4 +1,4 @@
 """Chat templates, tokenizing and the loss mask.
 
-Takes records. Gives examples: token ids, and which of them are trained.
+Takes records. Gives examples: token ids, which of them are trained, and their weights. Start at renderer.py.
 """

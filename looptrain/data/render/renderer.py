@@ -1,16 +1,15 @@
 """From records to examples: write each record as text, tokenize it, and fit it to `max_length`."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, count
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.example import Example
+from looptrain.data.example import Example, Side, common_length
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -22,58 +21,15 @@ from looptrain.data.formats.records import (
     TextRecord,
     TokensRecord,
 )
-from looptrain.data.read.row import Notice, Passage, RowError
+from looptrain.data.read.row import Passage, RowError
 from looptrain.data.render.chat import ChatRenderer
-from looptrain.data.render.digests import Digests, digests_of
-from looptrain.data.render.offsets import Encoded
-from looptrain.data.render.pairs import with_one_prompt
-from looptrain.data.render.spans import MarkedText, SpanTokenizer, Tokens, added_bos
-from looptrain.data.render.template import Template
-from looptrain.data.render.terminators import ENDS_OF_TEXT, REMOVED_TERMINATOR, without_terminators
+from looptrain.data.render.rows import Change, Dropped, RenderedRow, Style, digests_of
+from looptrain.data.render.spans import MarkedText, Span, Tokens
+from looptrain.data.render.tokenizer import ENDS_OF_TEXT, RenderSettings, added_bos, without_end_tokens
 from looptrain.errors import InputError
 
-TRUNCATED = "cut at max_length"
-UNREADABLE = "could not be read or rendered"
-_IN_BLOCKS = "longer than the model takes, so trained in blocks"
-
-Style = Literal["chat", "completion", "text", "tokenized"]
-
-
-@dataclass(frozen=True)
-class RenderSettings:
-    """What all sources of a run are rendered with."""
-
-    tokenizer: Any
-    template: Template
-    added_tokens: list[str]
-    max_length: int
-    too_long: Literal["truncate", "drop", "error"] = "truncate"
-    pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
-    block_length: int | None = None  # of plain text, where `max_length` is the model's limit and no setting
-    stored_format: int | None = None  # of the run that needs the same tokens again
-
-    @cached_property
-    def span_tokenizer(self) -> SpanTokenizer:
-        return SpanTokenizer(self.tokenizer, self.max_length)
-
-
-class RenderedRow(NamedTuple):
-    """One row's examples, with what happened to it. A dropped row has no examples and is only counted."""
-
-    number: int
-    examples: Sequence[Example] = ()
-    style: Style | None = None  # how it was written out; None if it was dropped before that
-    system: str | None = None
-    tools: Sequence[dict[str, Any]] = ()
-    variables: dict[str, Any] | None = None  # those that the chat template read
-    uncut_length: int = 0  # in tokens
-    changes: Set[str] = frozenset()
-    dropped: str | None = None  # the reason
-    error: str | None = None  # if it was skipped as a bad row: its place and its problem
-    notice: Notice | None = None
-    digests: Digests = Digests()
-    held_out: bool = False
-    row_json: str = ""
+TRUNCATED, UNREADABLE = Change.TRUNCATED, Dropped.UNREADABLE
+_MOST_PROMPT_TOKENS_TRAINED = 8  # of a pair; more might reach back into what the user wrote
 
 
 class PassageTokens(NamedTuple):
@@ -83,53 +39,57 @@ class PassageTokens(NamedTuple):
     is_last: bool
 
 
-class _Draft(NamedTuple):
-    """A record that has been written as text and is waiting to be tokenized."""
-
-    record: Record
-    style: Style | None
-    texts: Sequence[MarkedText] = ()
-    changes: Set[str] = frozenset()
-    problem: str | None = None  # set if the row is broken and is being skipped
-
-
 class Renderer:
-    """Renders the records of one source. It is sent to the workers, so it keeps nothing of Transformers."""
+    """Renders the records of one source. It is sent to the workers, so it keeps nothing of Transformers.
 
-    def __init__(self, settings: RenderSettings, source: SourceSettings) -> None:
+    A prompt's last tokens can depend on how its answer starts. So a record without an answer is rendered as
+    if `answer_start` followed, and its example ends before that. Stored GRPO runs need the default.
+    """
+
+    def __init__(self, settings: RenderSettings, source: SourceSettings, answer_start: str = "...") -> None:
         tokenizer = settings.tokenizer
         self._max_length, self._too_long = settings.max_length, settings.too_long
         self._is_models_limit = settings.block_length is not None
         self._block_length = settings.block_length or settings.max_length
         self._pairs_are_chats, self._by_prompt = settings.pairs_are_chats, source.split_by == "prompt"
         self._train_on, self._separator, self._bad_rows = source.train_on, source.separator, source.bad_rows
-        # Tokenizing needs about 100 times a text's size in memory, so text far past max_length is cut first.
-        self._max_characters = max(32 * self._max_length, 200_000)
-        self._tokenizer = settings.span_tokenizer
-        self._chats = ChatRenderer(
-            tokenizer,
-            settings.template,
-            settings.added_tokens,
-            self._tokenizer,
-            self._max_length,
-            settings.stored_format,
-        )
+        self._tokenizer, self._template = settings.span_tokenizer, settings.template
+        self._chats, self._answer_start = ChatRenderer(settings, source.train_on), answer_start
         self._bos, self._eos, self._eos_id = added_bos(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
         self._bos_ids = [tokenizer.bos_token_id] if self._bos else []
         self._foreign_endings = tuple(end for end in ENDS_OF_TEXT if end not in settings.added_tokens)
 
-    def render(self, records: Sequence[Record]) -> list[RenderedRow | PassageTokens]:
-        """One result for each record, which depends on no other record."""
-        return [
-            self._pair(record)
-            if isinstance(record, PreferenceRecord)
-            else self._rendered(self._draft(record))
-            for record in records
-        ]
+    def render(self, record: Record) -> RenderedRow | PassageTokens:
+        """Render one record, independently of all others. A broken one follows `data.bad_rows`."""
+        try:
+            return self._passage(record.passage) if isinstance(record, PassageRecord) else self.row(record)
+        except RowError as error:
+            problem = f"{record.place}: {error}."
+            if self._bad_rows == "error":
+                raise InputError(f'{problem} To leave such rows out, set data.bad_rows = "skip".') from None
+            return self._empty_row(record)._replace(
+                dropped=Dropped.UNREADABLE, error=problem, notice=error.notice
+            )
 
     def row(self, record: Record) -> RenderedRow:
-        [row] = self.blocks(self.render([record]), limit=1)
-        return row
+        """Render any record but a passage. Raises RowError if it is broken."""
+        match record:
+            case ErrorRecord():
+                raise RowError(record.problem, record.notice)
+            case DroppedRecord():
+                return RenderedRow(record.number, dropped=record.reason)
+            case Record(weight=0):
+                return RenderedRow(record.number, dropped=Dropped.NO_WEIGHT)
+            case PreferenceRecord():
+                return self._pair(record)
+            case ChatRecord(is_prompt=True):
+                asked = [message | {"train": False} for message in record.messages]
+                answer = {"role": "assistant", "content": self._answer_start}
+                return _without_answer(self._single(replace(record, messages=[*asked, answer])))
+            case TokensRecord(is_prompt=True, sequences=[(ids, weights)]) if ids and not any(weights):
+                answered = replace(record, sequences=[([*ids, self._eos_id], [*weights, 1])])
+                return _without_answer(self._single(answered))
+        return self._single(record)
 
     def blocks(
         self, rendered: Iterable[RenderedRow | PassageTokens], limit: int | None
@@ -145,211 +105,202 @@ class Renderer:
             end = len(left) if item.is_last else len(left) // size * size
             for start in range(0, end, size):
                 block = np.insert(left[start : start + size], 0, self._bos_ids)
-                draft = _Draft(Record(number=next(numbers)), "text")
-                yield self._finished(draft, [(block, np.ones(len(block), bool))])
-                if draft.record.number == limit:
+                row = RenderedRow(next(numbers), "text", uncut_length=len(block))
+                yield self._fitted(row, Record(), [(block, np.ones(len(block), np.float32))])
+                if row.number == limit:
                     return
             left = left[end:]
 
+    def _empty_row(self, record: Record) -> RenderedRow:
+        """What is known of a row before it is rendered."""
+        style: Style
+        match record:
+            case PreferenceRecord():
+                return self._empty_row(record.chosen)._replace(number=record.number)
+            case ChatRecord():
+                style = (
+                    "completion" if isinstance(record, PairRecord) and not self._pairs_are_chats else "chat"
+                )
+                variables = self._template.variables_with(record.template_kwargs)
+                return RenderedRow(record.number, style, (), record.system, record.tools, variables)
+            case TextRecord():
+                starts_with_target = record.segments[0][1]
+                return RenderedRow(record.number, "text" if starts_with_target else "completion")
+            case TokensRecord():
+                return RenderedRow(record.number, "tokenized", held_out=record.held_out)
+        return RenderedRow(record.number)
+
+    def _single(self, record: Record) -> RenderedRow:
+        """Render a record that is not a preference pair."""
+        row, changes = self._empty_row(record), set(record.changes)
+        texts = self._texts(record, row.style, changes)
+        for text in texts:
+            _check_unicode(text.text)
+        # Plain text that the model cannot take at once is trained in blocks, as a text file is.
+        takes_blocks = row.style == "text" and self._is_models_limit and self._too_long == "error"
+        if not takes_blocks:  # tokenizing needs about 100 times a text's size in memory
+            texts = [text.cut_to(max(32 * self._max_length, 200_000)) for text in texts]
+        if record.side or record.row_json:  # every answer to this prompt must follow the same tokens
+            texts = [replace(text, follows_prompt=True) for text in texts]
+        sequences = [tokens for text in texts for tokens in self._tokenizer.tokens(text)]
+        for ids, own in record.sequences if isinstance(record, TokensRecord) else ():
+            weights = np.array(own, np.float32)
+            if self._train_on == "all":
+                weights[weights == 0] = 1
+            sequences.append((np.array(ids, np.int32), weights))
+        if takes_blocks and len(sequences[0][0]) > self._max_length:
+            sequences = self._in_blocks(*sequences[0])
+            changes.add(Change.IN_BLOCKS)
+        length = max((len(ids) for ids, _ in sequences), default=0)
+        for text in texts:
+            if text.characters_cut:  # that part was never tokenized, so its length is estimated
+                length = max(length + length * text.characters_cut // len(text.text), self._max_length + 1)
+        row = row._replace(changes=changes, uncut_length=length, row_json=record.row_json)
+        return self._fitted(row, record, sequences)
+
+    def _fitted(self, row: RenderedRow, record: Record, sequences: list[Tokens]) -> RenderedRow:
+        """Give the row its examples, cut or dropped as `data.too_long` says."""
+        is_too_long = row.uncut_length > self._max_length
+        if is_too_long and self._too_long == "error":
+            limit, remedy = "data.max_length is", "Raise it"
+            if self._is_models_limit:
+                limit, remedy = "the model takes at most", "Choose a model that takes more"
+            raise InputError(
+                f"{record.place}: it has {row.uncut_length:,} tokens, and {limit} {self._max_length:,}. "
+                f'{remedy}, or set data.too_long = "drop" to leave such rows out. '
+                '"truncate" cuts their ends off.'
+            )
+        if is_too_long and self._too_long == "drop":
+            return row._replace(dropped=Dropped.TOO_LONG)
+        if is_too_long:
+            row = row._replace(changes=row.changes | {Change.TRUNCATED})
+        examples = []
+        for ids, weights in sequences:
+            weights = weights[: self._max_length] * np.float32(record.weight)
+            weights[:1] = 0  # no token comes before the first, so nothing predicts it
+            if weights.any():
+                examples.append(_example(ids[: self._max_length], weights, record.side))
+        if not examples:
+            return row._replace(dropped=Dropped.ANSWER_CUT_OFF if is_too_long else Dropped.NO_ANSWER)
+        return row._replace(examples=examples, digests=digests_of(record, examples, self._by_prompt))
+
     def _pair(self, record: PreferenceRecord) -> RenderedRow:
-        shared: dict[str, Any] = {"number": record.number, "place": record.place}
+        """Render both sides, and make sure that they differ in their answers and in nothing else."""
         chosen, rejected = (
-            self.row(replace(side, changes=side.changes | record.changes, **shared))
+            self.row(replace(side, number=record.number, place=record.place, weight=record.weight))
             for side in (record.chosen, record.rejected)
         )
-        row = chosen._replace(
-            changes=chosen.changes | rejected.changes,
-            uncut_length=max(chosen.uncut_length, rejected.uncut_length),
-        )
-        if failed := [side for side in (chosen, rejected) if side.dropped]:
-            return row._replace(examples=(), dropped=failed[0].dropped, error=failed[0].error)
-        examples, changes, dropped = with_one_prompt(
-            chosen.examples, rejected.examples, TRUNCATED in row.changes
-        )
+        changes = {*record.changes, *chosen.changes, *rejected.changes}
+        row = chosen._replace(changes=changes, uncut_length=max(chosen.uncut_length, rejected.uncut_length))
+        if reason := chosen.dropped or rejected.dropped:
+            return row._replace(dropped=reason)
+        if _contents(chosen.examples) == _contents(rejected.examples):
+            was_cut = Change.TRUNCATED in changes
+            return row._replace(dropped=Dropped.SAME_ANSWERS_ONCE_CUT if was_cut else Dropped.SAME_ANSWERS)
+        examples, firsts = [*chosen.examples, *rejected.examples], (0, len(chosen.examples))
+        prompts = [examples[at].content_ids[: examples[at].first_target] for at in firsts]
+        shared = common_length(*prompts)
+        unshared = max(map(len, prompts)) - shared
+        if not shared or unshared > _MOST_PROMPT_TOKENS_TRAINED:
+            return row._replace(dropped=Dropped.DIFFERENT_PROMPTS)
+        if (
+            unshared
+        ):  # as where only one side has reasoning, and the other's prompt has an empty <think> block
+            changes.add(Change.PROMPT_END_TRAINED)
+            for at in firsts:
+                weights, start = examples[at].token_weights, examples[at].first_target
+                weights[shared:start] = weights[start]
+                examples[at] = _example(examples[at].input_ids, weights, examples[at].side)
         digests = digests_of(
             replace(record.chosen, split_group=record.split_group), examples, self._by_prompt
         )
-        return row._replace(
-            examples=examples, changes=row.changes | changes, dropped=dropped, digests=digests
-        )
+        return row._replace(examples=examples, digests=digests)
 
-    def _rendered(self, draft: _Draft) -> RenderedRow | PassageTokens:
-        record = draft.record
-        if isinstance(record, TokensRecord):
-            train_all = self._train_on == "all"
-            sequences = [
-                (np.array(ids, np.int32), np.array(is_target, bool) | train_all)
-                for ids, is_target in record.sequences
-            ]
-            return self._finished(draft, sequences)
-        encoded = [self._tokenizer.encode(text.text) for text in draft.texts]
-        if isinstance(record, PassageRecord) and not draft.problem:
-            return self._passage_tokens(record.passage, encoded[0])
-        pairs = zip(draft.texts, encoded, strict=True)
-        return self._finished(draft, [tokens for pair in pairs for tokens in self._tokenizer.tokens(*pair)])
-
-    def _draft(self, record: Record) -> _Draft:
-        if record.is_prompt and isinstance(record, ChatRecord):
-            asked = [message | {"train": False} for message in record.messages]
-            record = replace(record, messages=[*asked, {"role": "assistant", "content": "..."}])
-        style = self._style(record)
-        try:
-            texts, changes = self._texts(record, style)
-            for text in texts:
-                _check_unicode(text.text)
-        except RowError as error:
-            if self._bad_rows == "error":
-                raise InputError(
-                    f'{record.place}: {error}. To leave such rows out, set data.bad_rows = "skip".'
-                ) from None
-            return _Draft(record, style, problem=str(error))
-        if not (isinstance(record, PassageRecord) or self._takes_blocks(style)):
-            texts = [text.cut_to(self._max_characters) for text in texts]
-        if record.side or record.row_json:  # any answer must find the same tokens before it
-            texts = [replace(text, follows_prompt=True) for text in texts]
-        return _Draft(record, style, texts, record.changes | changes)
-
-    def _takes_blocks(self, style: Style | None) -> bool:
-        """Whether a row that the model cannot take at once is trained in blocks, as a text file is."""
-        return style == "text" and self._is_models_limit and self._too_long == "error"
-
-    def _in_blocks(self, ids: NDArray[np.int32], is_target: NDArray[np.bool_]) -> list[Tokens]:
-        bos, blocks = len(self._bos_ids), []
-        for start in range(bos, len(ids), self._block_length - bos):
-            places = np.r_[:bos, start : min(start + self._block_length - bos, len(ids))]
-            blocks.append((ids[places], is_target[places]))
-        return blocks
-
-    def _style(self, record: Record) -> Style | None:
+    def _texts(self, record: Record, style: Style | None, changes: set[str]) -> list[MarkedText]:
+        """Write a record as text. A tokenized one has none."""
         match record:
-            case PairRecord() if not self._pairs_are_chats:
-                return "completion"
+            case PairRecord(messages=[question, *_, answer]) if style == "completion":
+                prompt, completion = (
+                    "\n\n".join(filter(None, (record.system, question["content"]))),
+                    answer["content"],
+                )
+                if not completion.strip():
+                    return []
+                if (separator := self._separator) is None:
+                    separator = "" if prompt[-1:].isspace() or completion[:1].isspace() else "\n"
+                segments = [(prompt + separator, 0), (completion, answer.get("weight", 1))]
+                return [self._plain_text(segments, True, changes)]
             case ChatRecord():
-                return "chat"
+                texts, made = self._chats.render(record)
+                changes |= made
+                return [_prefilled(text, record.prefill) for text in texts] if record.prefill else texts
             case TextRecord():
-                starts_with_target = record.segments[0][1]
-                return "text" if starts_with_target else "completion"
-            case PassageRecord():
-                return "text"
-            case TokensRecord():
-                return "tokenized"
-        return None
+                return [self._plain_text(record.segments, record.add_eos, changes)]
+        return []
 
-    def _texts(self, record: Record, style: Style | None) -> tuple[list[MarkedText], set[str]]:
-        """Write a record as text. Also return the changes that were needed to fit the chat template."""
-        changes: set[str] = set()
-        match record:
-            case PairRecord() if style == "completion":
-                return self._pair_texts(record, changes), changes
-            case ChatRecord():
-                texts, changes = self._chats.render(record, self._train_on)
-                return [
-                    _prefilled(text, record.prefill) for text in texts
-                ] if record.prefill else texts, changes
-            case TextRecord():
-                return [self._plain_text(record.segments, record.add_eos, changes)], changes
-            case PassageRecord():
-                return [MarkedText(record.passage.previous_character + record.passage.text, [])], set()
-            case ErrorRecord():
-                raise RowError(record.problem)
-        return [], set()
-
-    def _pair_texts(self, pair: PairRecord, changes: set[str]) -> list[MarkedText]:
-        """Join a prompt and its completion without a chat template. An empty completion gives no text."""
-        prompt = "\n\n".join(filter(None, (pair.system, pair.messages[0]["content"])))
-        completion = pair.messages[-1]["content"]
-        if not completion.strip():
-            return []
-        separator = self._separator
-        if separator is None:
-            separator = "" if prompt[-1:].isspace() or completion[:1].isspace() else "\n"
-        return [self._plain_text([(prompt + separator, False), (completion, True)], True, changes)]
-
-    def _plain_text(self, segments: list[tuple[str, bool]], add_eos: bool, changes: set[str]) -> MarkedText:
-        """Join segments into a text with one BOS and one EOS, even if the data already has them."""
+    def _plain_text(
+        self, segments: Sequence[tuple[str, float]], add_eos: bool, changes: set[str]
+    ) -> MarkedText:
+        """Join weighted segments into a text with one BOS and one EOS, even if the data already has them."""
+        pieces = [text for text, _ in segments]
         if add_eos:
-            written, is_target = segments[-1]
-            last = without_terminators(written, (self._eos,), self._foreign_endings, len(segments) > 1)
-            if written[len(last) :].strip() not in ("", self._eos):
-                changes.add(REMOVED_TERMINATOR)
-            segments = [*segments[:-1], (last + self._eos, is_target)]
-        segments = [(segments[0][0].removeprefix(self._bos), segments[0][1]), *segments[1:]]
-        ends = accumulate(len(text) for text, _ in segments)
-        spans = [
-            (end - len(text), end)
-            for (text, is_target), end in zip(segments, ends, strict=True)
-            if is_target or self._train_on == "all"
-        ]
-        return MarkedText("".join(text for text, _ in segments), spans, bos_ids=self._bos_ids)
+            last = without_end_tokens(pieces[-1], (self._eos,), self._foreign_endings, len(pieces) > 1)
+            if pieces[-1][len(last) :].strip() not in ("", self._eos):
+                changes.add(Change.END_TOKEN_REMOVED)
+            pieces[-1] = last + self._eos
+        pieces[0] = pieces[0].removeprefix(self._bos)
+        spans, start = [], 0
+        for piece, (_, weight) in zip(pieces, segments, strict=True):
+            if weight or self._train_on == "all":
+                spans.append(Span(start, start + len(piece), weight or 1))
+            start += len(piece)
+        return MarkedText("".join(pieces), spans, bos_ids=self._bos_ids)
 
-    def _passage_tokens(self, passage: Passage, encoded: Encoded) -> PassageTokens:
-        ids = encoded.ids
+    def _passage(self, passage: Passage) -> PassageTokens:
+        _check_unicode(text := passage.previous_character + passage.text)
+        ids, _, ends = self._tokenizer.encode(text)
         if skipped := len(passage.previous_character):
-            ids = ids[encoded.ends > skipped]
+            ids = ids[ends > skipped]
         elif self._bos_ids and ids[:1].tolist() == self._bos_ids:
             ids = ids[1:]
         if passage.is_last and not passage.text.rstrip().endswith(self._eos):
             ids = np.insert(ids, len(ids), self._eos_id)
         return PassageTokens(ids, passage.is_last)
 
-    def _finished(self, draft: _Draft, sequences: list[Tokens]) -> RenderedRow:
-        """Make the row for a tokenized draft, cut or dropped as `data.too_long` says."""
-        record = draft.record
-        if self._takes_blocks(draft.style) and sequences and len(sequences[0][0]) > self._max_length:
-            sequences = self._in_blocks(*sequences[0])
-            draft = draft._replace(changes=draft.changes | {_IN_BLOCKS})
-        length = max((len(ids) for ids, _ in sequences), default=0)
-        for text in draft.texts:
-            if text.characters_cut:  # that part was never tokenized, so its length is estimated
-                length = max(length + length * text.characters_cut // len(text.text), self._max_length + 1)
-        too_long = length > self._max_length
-        if too_long and self._too_long == "error":
-            limit, remedy = "data.max_length is", "Raise it"
-            if self._is_models_limit:
-                limit, remedy = "the model takes at most", "Choose a model that takes more"
-            raise InputError(
-                f"{record.place}: it has {length:,} tokens, and {limit} {self._max_length:,}. {remedy}, or "
-                'set data.too_long = "drop" to leave such rows out. "truncate" cuts their ends off.'
-            )
-        examples = []
-        for ids, is_target in sequences:
-            is_target[:1] = False  # no token comes before the first, so nothing predicts it
-            if is_target[: self._max_length].any():
-                examples.append(
-                    Example(ids[: self._max_length], is_target[: self._max_length], side=record.side)
-                )
-        row = RenderedRow(
-            number=record.number,
-            examples=examples,
-            style=draft.style,
-            system=record.system if isinstance(record, ChatRecord) else None,
-            tools=record.tools if isinstance(record, ChatRecord) else (),
-            uncut_length=length,
-            changes=draft.changes | {TRUNCATED} if too_long else draft.changes,
-            variables=self._chats.variables_of(record) if isinstance(record, ChatRecord) else None,
-            digests=digests_of(record, examples, self._by_prompt) if examples else Digests(),
-            held_out=isinstance(record, TokensRecord) and record.held_out,
-            row_json=record.row_json,
-        )
-        if draft.problem:
-            notice = record.notice if isinstance(record, ErrorRecord) else None
-            return row._replace(dropped=UNREADABLE, error=f"{record.place}: {draft.problem}.", notice=notice)
-        if isinstance(record, DroppedRecord):
-            return row._replace(dropped=record.reason)
-        if too_long and self._too_long == "drop":
-            return row._replace(examples=(), dropped="longer than max_length")
-        if not examples:
-            return row._replace(dropped="no target within max_length" if too_long else "no answer to train")
-        return row
+    def _in_blocks(self, ids: NDArray[np.int32], weights: NDArray[np.float32]) -> list[Tokens]:
+        bos, blocks = len(self._bos_ids), []
+        for start in range(bos, len(ids), self._block_length - bos):
+            places = np.r_[:bos, start : min(start + self._block_length - bos, len(ids))]
+            blocks.append((ids[places], weights[places]))
+        return blocks
+
+
+def _example(ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None) -> Example:
+    is_target = token_weights > 0
+    weights = token_weights[is_target]
+    return Example(ids, is_target, side=side, weights=None if (weights == 1).all() else weights)
+
+
+def _without_answer(row: RenderedRow) -> RenderedRow:
+    """The row with only its prompt. Its digests stay, since stored runs hold them in their fingerprints."""
+    prompts = []
+    for each in row.examples:
+        ids, weights = each.input_ids[: each.first_target], None if each.weights is None else each.weights[:1]
+        prompts.append(replace(each, input_ids=ids, is_target=np.zeros(len(ids), bool), weights=weights))
+    return row._replace(examples=prompts)
+
+
+def _contents(examples: Sequence[Example]) -> list[bytes]:
+    return [each.content_ids.tobytes() for each in examples]
 
 
 def _prefilled(text: MarkedText, prefill: str) -> MarkedText:
-    """The text with the start of its only answer put before that answer's span."""
-    [(start, end)] = text.spans
+    """Insert the start of the text's only answer, as a part of its prompt."""
+    [(start, end, weight)] = text.spans
     if text.text[:start].rstrip().endswith("<think>") and prefill.startswith("<think>"):
         prefill = prefill.removeprefix("<think>").lstrip("\n")  # the template has opened the reasoning
     whole = text.text[:start] + prefill + text.text[start:]
-    return replace(text, text=whole, spans=[(start + len(prefill), end + len(prefill))])
+    return replace(text, text=whole, spans=[Span(start + len(prefill), end + len(prefill), weight)])
 
 
 def _check_unicode(text: str) -> None:

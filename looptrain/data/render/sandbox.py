@@ -1,7 +1,7 @@
 """The Jinja sandbox that chat templates run in. A template comes with a model, so it is untrusted code.
 
-It offers what `apply_chat_template` offers. That method is not called, because it always prints the real date
-and copies the whole chat on every call. The tests compare the two on each template that TRL ships.
+It offers what `apply_chat_template` offers, and must stay as strict. That method always prints the real date
+and copies the whole chat on every call, and Transformers exposes its sandbox only under a private name.
 """
 
 import json
@@ -23,25 +23,27 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 @lru_cache(maxsize=8)
 def compile_template(source: str) -> jinja2.Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(
-        raise_exception=_raise_exception,
-        strftime_now=lambda format: FIXED_DATE.strftime(format),
-        dict=_DictFactory(),
-        namespace=_PublicNamespace,
-    )
-    template = sandbox.from_string(source)
-    template.globals = dict(template.globals)  # Jinja copies these at each render, and a dict copies fastest
-    return template
+    return Sandbox().compiled(source)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, with its check of each attribute cached, which makes rendering faster."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self._is_safe: dict[tuple[type, str], bool] = {}
+        self.filters["tojson"] = _to_json
+        self.globals.update(
+            raise_exception=_raise_exception,
+            strftime_now=lambda format: FIXED_DATE.strftime(format),
+            dict=_DictFactory(),
+            namespace=_PublicNamespace,
+        )
+
+    def compiled(self, source: str) -> jinja2.Template:
+        template = self.from_string(source)
+        template.globals = dict(template.globals)  # Jinja copies these at each render; a dict copies fastest
+        return template
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Answer `message.role` and `loop.last` at once. Jinja gives the same, after several checks."""

@@ -1,21 +1,34 @@
-"""From text in which the targets are marked to tokens, and a mask over them."""
+"""From text in which the targets are marked to tokens, each with its weight in the loss."""
 
 import json
+import re
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from unicodedata import is_normalized
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from looptrain.data.render.offsets import Encoded, Encoder
-
 _PROMPT_END = 48  # the characters that are tokenized again, to find a prompt's last token
 _PROMPT_ENDS_KEPT = 1024
+_BETWEEN_WORDS = re.compile(" (?<=[!-~] )")  # a space after a visible ASCII character
+_SPANS_WORDS = re.compile("[!-~]\u0120")  # the same, as a byte-level vocabulary writes it
+_LONGEST_WORD, _MOST_WORDS = 40, 300_000
+_PROBE = "It's  5,120.75 km;  \tsay \"don't\" ( x_1 += y[2] ) \n\n  NO! \u6771 \u00e9. 'S 1234567 \r\n/ .. \n"
 
-Tokens = tuple[NDArray[np.int32], NDArray[np.bool_]]  # ids, and which are targets
+Tokens = tuple[NDArray[np.int32], NDArray[np.float32]]  # ids, and their weights: 0 is not a target
+
+
+class Span(NamedTuple):
+    """Characters that are targets."""
+
+    start: int
+    end: int
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +36,7 @@ class MarkedText:
     """The text of one sequence, with its targets marked."""
 
     text: str
-    spans: list[tuple[int, int]]  # the start and end of each target, in characters
+    spans: list[Span]
     follows_prompt: bool = False  # the text before each span must keep the tokens that it has as a prompt
     literal_markers: Sequence[int] = ()  # positions of special tokens that must be tokenized as plain text
     bos_ids: Sequence[int] = ()  # added after tokenizing, since BOS as text can change the token after it
@@ -36,22 +49,23 @@ class MarkedText:
 
 
 class _Answer(NamedTuple):
-    """A span, in characters and in tokens."""
+    """A span, and the tokens from `first` up to `last` that cover it."""
 
-    start: int
-    end: int
+    span: Span
     first: int
     last: int
 
 
-def added_bos(tokenizer: Any) -> str:
-    """The BOS token if this tokenizer adds one to each text, or else ""."""
-    adds = tokenizer.bos_token and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-    return tokenizer.bos_token if adds else ""
+class Encoded(NamedTuple):
+    """A text's tokens. Those that each hold some bytes of a character all cover that character."""
+
+    ids: NDArray[np.int32]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
 
 class SpanTokenizer:
-    """Turns the character spans of a MarkedText into a mask over its tokens."""
+    """Turns the character spans of a MarkedText into weights on its tokens."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         # Use a copy without the post-processor, which trims offsets, and without truncation or padding.
@@ -67,28 +81,32 @@ class SpanTokenizer:
         """The number of tokens in a text, which may hold broken characters that are refused later."""
         return len(self.backend.encode_batch_fast([text.encode(errors="replace").decode()])[0])
 
-    def tokens(self, text: MarkedText, encoded: Encoded) -> list[Tokens]:
-        """Return the ids and the target mask for a text and its encoding.
+    def tokens(self, text: MarkedText) -> list[Tokens]:
+        """Tokenize a text.
 
         This is usually one sequence. If an answer's start merges with its prompt's last token, each answer
         gets its own sequence with the prompt tokenized separately, as it is at inference.
         """
-        answers = []
-        for start, end in text.spans:  # a token that is only partly inside a span counts as a target
-            first, last = encoded.ends.searchsorted(start, "right"), encoded.starts.searchsorted(end)
+        encoded, answers = self.encode(text.text), []
+        for span in text.spans:  # a token that is only partly inside a span counts as a target
+            first, last = (
+                encoded.ends.searchsorted(span.start, "right"),
+                encoded.starts.searchsorted(span.end),
+            )
             if first < last:
-                answers.append(_Answer(start, end, int(first), int(last)))
+                answers.append(_Answer(span, int(first), int(last)))
         if not text.follows_prompt or all(self._has_clean_ends(text.text, encoded, a) for a in answers):
-            is_target = np.zeros(len(encoded.ids), bool)
+            weights = np.zeros(len(encoded.ids), np.float32)
             for answer in answers:
-                is_target[answer.first : answer.last] = True
-            return [self._finished(text, encoded, is_target)]
+                weights[answer.first : answer.last] = answer.span.weight
+            return [self._finished(text, encoded, weights)]
         # Those past max_length would be cut away. The last is kept, since it gives the row's length.
         kept = [answer for answer in answers[:-1] if answer.first < self._max_length + _PROMPT_END]
         return [self._after_own_prompt(text, encoded, answer) for answer in [*kept, answers[-1]]]
 
     def _has_clean_ends(self, text: str, encoded: Encoded, answer: _Answer) -> bool:
-        (ids, starts, ends), (start, end, first, last) = encoded, answer
+        """Whether no token crosses the answer's ends, and the prompt alone has the same last token."""
+        (ids, starts, ends), ((start, end, _), first, last) = encoded, answer
         if not first or ends[first - 1] != start:
             return False
         since = max(start - _PROMPT_END, 0)
@@ -109,33 +127,33 @@ class SpanTokenizer:
         return self._last_ids[text]
 
     def _after_own_prompt(self, text: MarkedText, encoded: Encoded, answer: _Answer) -> Tokens:
-        """The tokens of an answer's prompt alone, and then the answer's. Those across its ends are redone."""
-        prompt = self.encode(text.text[: answer.start])
+        """Tokenize the prompt alone, and append the answer. Tokens that cross the answer's ends are split."""
+        span = answer.span
+        prompt = self.encode(text.text[: span.start])
         tokens = []
         for ids, start, end in _whole_characters(encoded, answer.first, answer.last):
-            if start < answer.start or (end > answer.end and ids[-1] not in self._added_ids):
-                start = max(start, answer.start)
-                ids = self._ordinary_tokens(text.text[start : min(end, answer.end)])
+            if start < span.start or (end > span.end and ids[-1] not in self._added_ids):
+                start = max(start, span.start)
+                ids = self._ordinary_tokens(text.text[start : min(end, span.end)])
             tokens += [(token, start, end) for token in ids]
         added: Any = np.array(tokens, np.int32).reshape(-1, 3).T
-        joined = Encoded(
-            *(np.concatenate([before, after]) for before, after in zip(prompt, added, strict=True))
-        )
-        return self._finished(text, joined, np.arange(len(joined.ids)) >= len(prompt.ids))
+        joined = Encoded(*(np.append(before, after) for before, after in zip(prompt, added, strict=True)))
+        weights = np.repeat(np.array([0, span.weight], np.float32), [len(prompt.ids), len(tokens)])
+        return self._finished(text, joined, weights)
 
-    def _finished(self, text: MarkedText, encoded: Encoded, is_target: NDArray[np.bool_]) -> Tokens:
+    def _finished(self, text: MarkedText, encoded: Encoded, weights: NDArray[np.float32]) -> Tokens:
         """Add BOS to plain text. In a chat, split each literal marker into ordinary tokens."""
         ids, starts, ends = encoded
         if text.bos_ids:
-            return np.insert(ids, 0, text.bos_ids), np.insert(is_target, 0, False)
+            return np.insert(ids, 0, text.bos_ids), np.insert(weights, 0, 0)
         if not text.literal_markers:
-            return ids, is_target
+            return ids, weights
         pieces = [[token] for token in ids.tolist()]
         for index in set(ends.searchsorted(text.literal_markers, "right").tolist()) - {len(ids)}:
             if ids[index] in self._added_ids:
                 pieces[index] = self._ordinary_tokens(text.text[starts[index] : ends[index]])
         flat = [token for piece in pieces for token in piece]
-        return np.array(flat, np.int32), np.repeat(is_target, [len(piece) for piece in pieces])
+        return np.array(flat, np.int32), np.repeat(weights, [len(piece) for piece in pieces])
 
     def _ordinary_tokens(self, text: str) -> list[int]:
         """Tokenize a piece from the middle of a text, without producing a special token."""
@@ -165,10 +183,118 @@ def _whole_characters(encoded: Encoded, first: int, last: int) -> Iterator[tuple
     """Yield these tokens in the smallest groups that split no character, each with its start and end."""
     group: list[int] = []
     group_start = group_end = 0
-    for token, start, end in zip(*(array[first:last].tolist() for array in encoded), strict=True):
+    for token, start, end in zip(*(each[first:last].tolist() for each in encoded), strict=True):
         if group and start >= group_end:
             yield group, group_start, group_end
             group = []
         group_start, group_end = (group_start, max(group_end, end)) if group else (start, end)
         group.append(token)
     yield group, group_start, group_end
+
+
+class Encoder:
+    """Gives a text's ids and offsets as the tokenizer does, but several times faster if it is byte-level.
+
+    Such a tokenizer's ids come from a cache of words, and its offsets are added up from the tokens' sizes.
+    """
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend = backend
+        self._sizes = _token_sizes(backend)
+        self._words = None if self._sizes is None else _WordCache(backend)
+
+    def encode(self, text: str) -> Encoded:
+        if self._words is not None and self._sizes is not None:
+            ids = self._words.ids(text)
+            if encoded := _with_counted_offsets(text, ids, self._sizes[ids]):
+                return encoded
+        encoding = self._backend.encode(text)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        return Encoded(np.array(encoding.ids, np.int32), starts, ends)
+
+
+def _with_counted_offsets(text: str, ids: NDArray[np.int32], sizes: NDArray[np.int64]) -> Encoded | None:
+    """The offsets from the tokens' sizes, or None if the tokens are not exactly the text's bytes."""
+    data, ends = text.encode(), sizes.cumsum()
+    if not len(ids) or ends[-1] != len(data) or not is_normalized("NFC", text):
+        return None
+    if len(data) == len(text):
+        return Encoded(ids, ends - sizes, ends)
+    characters_begun = (np.frombuffer(data, np.uint8) & 0xC0 != 0x80).cumsum()  # up to each byte
+    return Encoded(ids, characters_begun[ends - sizes] - 1, characters_begun[ends - 1])
+
+
+def _token_sizes(backend: Tokenizer) -> NDArray[np.int64] | None:
+    """The bytes in each token, if the tokenizer is byte-level and adds nothing to a text."""
+    normalizer: Any
+    splitter: Any
+    normalizer, splitter = (
+        json.loads(stage.__getstate__()) if stage else {}
+        for stage in (backend.normalizer, backend.pre_tokenizer)
+    )
+    steps = splitter.get("pretokenizers", [splitter])
+    to_bytes = [step for step in steps if step.get("type") not in ("Split", "Digits", "Punctuation")]
+    if (
+        any(step.get("type") not in (None, "NFC") for step in normalizer.get("normalizers", [normalizer]))
+        or [(step.get("type"), step.get("add_prefix_space")) for step in to_bytes] != [("ByteLevel", False)]
+        or type(backend.model).__name__ != "BPE"
+        or backend.model.unk_token
+        or backend.model.continuing_subword_prefix
+        or backend.model.end_of_word_suffix
+    ):
+        return None
+    vocabulary = backend.get_vocab()
+    sizes = np.zeros(max(vocabulary.values()) + 1, np.int64)
+    sizes[list(vocabulary.values())] = list(map(len, vocabulary))  # a token has one character for each byte
+    for token_id, token in backend.get_added_tokens_decoder().items():
+        sizes[token_id] = len(token.content.encode())
+    return sizes
+
+
+class _WordCache:
+    """Tokenizes each distinct word once, since splitting a text is most of a tokenizer's time.
+
+    That is exact only if no token spans two words, so the vocabulary is checked and a test text is compared.
+    """
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._words, self._bare = _Ids(backend, " "), _Ids(backend, "")
+        added = list(backend.get_added_tokens_decoder().values())
+        # The tokenizer cuts these out first, and then reads each piece between them by itself.
+        markers = sorted((token.content for token in added if not token.normalized), key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        self._is_exact = not (
+            any(t.lstrip or t.rstrip or t.single_word or _BETWEEN_WORDS.search(t.content) for t in added)
+            or _SPANS_WORDS.search("\n".join(backend.get_vocab(with_added_tokens=False)))
+        )
+        probe = _PROBE + " ".join(f"a {token.content} b{token.content}" for token in added[:20])
+        self._is_exact &= self._by_words(probe) == self._bare.encoded(probe)
+
+    def ids(self, text: str) -> NDArray[np.int32]:
+        return np.frombuffer(self._by_words(text) if self._is_exact else self._bare.encoded(text), np.int32)
+
+    def _by_words(self, text: str) -> bytes:
+        ids = []
+        for piece in self._markers.split(text):
+            first, *words = _BETWEEN_WORDS.split(piece) if " " in piece else (piece,)
+            ids.append(self._bare[first])
+            ids += map(self._words.__getitem__, words)
+        return b"".join(ids)
+
+
+class _Ids(dict[str, bytes]):
+    """The ids of each word that follows `prefix`, as the bytes of an array."""
+
+    def __init__(self, backend: Tokenizer, prefix: str) -> None:
+        self._backend, self._prefix = backend, prefix
+
+    def __missing__(self, word: str) -> bytes:
+        ids = self.encoded(self._prefix + word)
+        if len(self) == _MOST_WORDS:
+            self.clear()
+        if len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+    def encoded(self, text: str) -> bytes:
+        return array("i", self._backend.encode_batch_fast([text])[0].ids).tobytes()

@@ -15,14 +15,17 @@ from jinja2 import TemplateError
 from looptrain.data.formats.messages.turns import split_thinking
 from looptrain.data.formats.records import Message
 from looptrain.data.read.row import RowError
-from looptrain.data.render.preamble import without_preamble
 from looptrain.data.render.sandbox import compile_template
 from looptrain.errors import InputError
 
 THINKING = {"enable_thinking": True, "thinking": True}
 REMEDY = "Change the row, or set model.chat_template to one that takes it"
+# What an earlier run put before the model's own template: see preamble.py.
+PREAMBLE_END = "{#- The model's own template follows. #}\n"  # Jinja drops this newline, and no more than that
+PREAMBLE = re.compile(r"\{#- Added by looptrain: .*?" + re.escape(PREAMBLE_END), re.DOTALL)
 
 # The test chats. Their texts, such as Zq1, are nonsense so that they are easy to find in the output.
+_SYSTEM = {"role": "system", "content": "Zs1"}
 _QUESTION = {"role": "user", "content": "Zq1"}
 _ANSWER = {"role": "assistant", "content": "Za1"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "zf1", "arguments": {"zk1": "Zv1"}}}
@@ -36,8 +39,22 @@ _VARIANTS_KEPT = 64
 Tools = list[dict[str, Any]] | None
 
 
+class UnsupportedChat(RowError):
+    """A chat that the template cannot render whole."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. {REMEDY}")
+        self.problem = problem
+
+
+class RejectedChat(UnsupportedChat):
+    """A chat on which the template itself raises an error."""
+
+
 class Template:
-    """Renders chats, and says what the template supports. A preamble from an earlier run is left off.
+    """Renders chats, and says what the template supports.
+
+    A preamble from an earlier run is left off, so that a result that is trained again is adapted only once.
 
     Attributes:
         end_of_turn: the token that ends an answer.
@@ -47,8 +64,8 @@ class Template:
         needs_thinking_flag: whether reasoning needs `enable_thinking=True`.
         has_thinking_prompt: whether that flag changes the prompt.
         needs_content_parts, needs_arguments_as_json: whether a plain text, or an object, is not printed.
-        words: those in its source, among which are the variables that it reads.
-        variables: those that it is given, such as `enable_thinking`.
+        words: every word in its source, which includes the variables that it reads.
+        variables: the variables that it is given, such as `enable_thinking`.
     """
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
@@ -60,32 +77,35 @@ class Template:
         self._marker = re.compile("|".join([*patterns, r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
         try:
             self._sources = [  # without tools, and with them
-                without_preamble(tokenizer.get_chat_template(tools=tools)) for tools in (None, PROBE_TOOLS)
+                PREAMBLE.sub("", tokenizer.get_chat_template(tools=tools), count=1)
+                for tools in (None, PROBE_TOOLS)
             ]
             for source in self._sources:
                 compile_template(source)
             self.words = set(re.findall(r"\w+", " ".join(self._sources)))
             self._probe(variables or {})
-        except (RowError, TemplateError, ValueError) as error:
-            why = str(error).removesuffix(REMEDY).rstrip(". ")
+        except (UnsupportedChat, TemplateError, ValueError) as error:
+            why = error.problem if isinstance(error, UnsupportedChat) else str(error).rstrip(". ")
             check = "Check model.template_kwargs, or set" if variables else "Set"
             raise InputError(
                 f"The chat template cannot render a plain chat: {why}. "
                 f'{check} model.chat_template to another .jinja file, or to "none".'
             ) from None
 
+    def variables_with(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Its own variables, overridden by those of these that it reads."""
+        return self.variables | {name: value for name, value in variables.items() if name in self.words}
+
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         """The template with these variables over its own. It is probed again, since they can change it."""
-        variables = self.variables | {name: value for name, value in variables.items() if name in self.words}
-        if variables == self.variables:
+        if (variables := self.variables_with(variables)) == self.variables:
             return self
         if (key := repr(variables)) not in self._variants:
             variant = copy(self)
             try:
                 variant._probe(variables)
-            except (RowError, ValueError) as error:
-                why = str(error).removesuffix(REMEDY).rstrip(". ")
-                raise RowError(f"with its chat_template_kwargs, {why}. Correct those") from None
+            except UnsupportedChat as error:
+                raise RowError(f"with its chat_template_kwargs, {error.problem}. Correct those") from None
             if len(self._variants) == _VARIANTS_KEPT:
                 self._variants.clear()
             self._variants[key] = variant
@@ -94,13 +114,11 @@ class Template:
     def with_documents(
         self, documents: list[dict[str, Any]], chat: list[Message], tools: Tools
     ) -> "Template | None":
-        """The template with these documents, or None if this chat would lack the longest text of one."""
+        """The template with these documents, or None if it would not print them in this chat."""
         variant = copy(self)
         variant._given = self._given | {"documents": documents}
+        system = [_SYSTEM] if self.has_system and chat[0]["role"] == "system" else []
         with suppress(RowError):
-            system = [{"role": "system", "content": "Zs1"}] * (
-                self.has_system and chat[0]["role"] == "system"
-            )
             prompt = variant.render([*system, _QUESTION], tools if self.lists_tools else None, prompt=True)
             texts = (
                 max((part for part in each.values() if isinstance(part, str)), key=len) for each in documents
@@ -116,8 +134,7 @@ class Template:
         self.needs_content_parts = self.needs_arguments_as_json = False
         self.needs_content_parts = not self._prints("Zq1", lambda: self.render([_QUESTION, _ANSWER]))
         self._probe_turns()
-        system = {"role": "system", "content": "Zs1"}
-        self.has_system = self._prints("Zs1", lambda: self.render([system, _QUESTION], prompt=True))
+        self.has_system = self._prints("Zs1", lambda: self.render([_SYSTEM, _QUESTION], prompt=True))
         self._probe_tools()
         self._probe_reasoning()
 
@@ -133,7 +150,7 @@ class Template:
                 add_generation_prompt=prompt,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise RowError(f"the chat template rejects it ({str(error)[:200]}). {REMEDY}") from None
+            raise RejectedChat(f"the chat template rejects it ({str(error)[:200]})") from None
 
     def last_turn(self, chat: list[Message], tools: Tools = None, *, think: bool = False) -> tuple[str, str]:
         """Return the prompt for the last message as at inference, and that message up to its stop token."""
@@ -145,7 +162,7 @@ class Template:
             alone = self.render([_QUESTION], tools, prompt=True, think=think)
             answer = self._continuation(alone, self.render([_QUESTION, message], tools, think=think), think)
         if answer is None:
-            raise RowError(f"the chat template's answers do not continue its generation prompt. {REMEDY}")
+            raise UnsupportedChat("the chat template's answers do not continue its generation prompt")
         # Put back reasoning that the template stripped, and close a <think> block that it left open.
         inline = split_thinking(message["content"])[0]
         is_open = prompt[-16:].rstrip().endswith("<think>")
@@ -190,11 +207,9 @@ class Template:
             for call in calls:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             message = message | {"tool_calls": calls}
-        return (
-            message | {"content": [{"type": "text", "text": message["content"]}]}
-            if self.needs_content_parts
-            else message
-        )
+        if self.needs_content_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
 
     @staticmethod
     def _prints(text: str, render: Callable[[], str]) -> bool:
@@ -207,10 +222,11 @@ class Template:
         """Find how an answer ends: the text to remove after its stop token, or the stop token to add."""
         prompts = [self.render([_QUESTION], prompt=True, think=think) for think in (False, True)]
         self._generation_prompts = [prompt.rpartition("Zq1")[2] for prompt in prompts]
+        self.has_thinking_prompt = prompts[0] != prompts[1]
         longer = self.render([_QUESTION, _ANSWER, {"role": "user", "content": "Zq2"}], prompt=True)
         _, found, tail = self.render([_QUESTION, _ANSWER]).rpartition("Za1")
         if not found or "Zq1" not in prompts[0]:
-            raise ValueError("it leaves the messages' text out")
+            raise UnsupportedChat("it leaves the messages' text out")
         self.turn_markers = {m for m in self._marker.findall(longer + tail) if m in self._tokens}
         between = longer.partition("Za1")[2].partition("Zq2")[0]
         markers = list(self._marker.finditer(tail))
@@ -224,7 +240,7 @@ class Template:
         self.end_of_turn: str = markers[-1][0] if markers else self._added_stop.strip()
         self.stops = [self.end_of_turn]
         if not contains_text(self.last_turn([_QUESTION, _ANSWER])[1], "Za1"):
-            raise ValueError("its generation prompt contains the answer")
+            raise UnsupportedChat("its generation prompt contains the answer")
 
     def _next_turn_token(self, following: str) -> str:
         """The stop token for a template with no end-of-turn: the token that starts the next turn, or EOS."""
@@ -235,23 +251,22 @@ class Template:
         """Find whether the template prints tools, calls and replies, and what ends a call."""
         chat: list[Message] = [_QUESTION, _CALLING, _REPLY]
         self.lists_tools = self._prints("Zd1", lambda: self.render(chat[:1], PROBE_TOOLS, prompt=True))
-        self.needs_arguments_as_json = not self._prints(
-            "Zv1", lambda: self.last_turn(chat[:2], PROBE_TOOLS)[1]
-        )
-        self.has_calls = self._prints(
-            "Zv1", lambda: self.last_turn(chat[:2], PROBE_TOOLS)[1]
-        ) and self._prints("Zt1", lambda: self.render(chat, PROBE_TOOLS, prompt=True))
+        self.needs_arguments_as_json = not self._prints("Zv1", lambda: self._answer(_CALLING))
+        prints_replies = self._prints("Zt1", lambda: self.render(chat, PROBE_TOOLS, prompt=True))
+        self.has_calls = prints_replies and self._prints("Zv1", lambda: self._answer(_CALLING))
         twice = _CALLING | {"tool_calls": [_CALL, _OTHER_CALL]}
-        self.has_parallel_calls = self._prints(
-            "Zv2", lambda: self.last_turn([_QUESTION, twice], PROBE_TOOLS)[1]
-        )
+        self.has_parallel_calls = self._prints("Zv2", lambda: self._answer(twice))
         if self.has_calls:
             if self._added_stop:
                 called = self.render(chat[:2], PROBE_TOOLS).removesuffix(self._text_after_stop)
                 self._added_call_stop = self._next_turn_token(
                     self.render(chat, PROBE_TOOLS).removeprefix(called)
                 )
-            self.stops += self._marker.findall(self.last_turn(chat[:2], PROBE_TOOLS)[1])[-1:]
+            self.stops += self._marker.findall(self._answer(_CALLING))[-1:]
+
+    def _answer(self, message: Message, think: bool = False) -> str:
+        """How this answer is written in a test chat that has tools."""
+        return self.last_turn([_QUESTION, message], PROBE_TOOLS, think=think)[1]
 
     def _probe_reasoning(self) -> None:
         """Find whether the template prints reasoning, and whether it needs `enable_thinking` to do so."""
@@ -263,15 +278,11 @@ class Template:
 
         by_default = self._prints("Zr1", lambda: continued(False))
         when_asked = self._prints("Zr1", lambda: continued(True))
-        prompts = {self.render(chat[:1], prompt=True, think=think) for think in (False, True)}
-        self.has_thinking_prompt = len(prompts) > 1
         self.needs_thinking_flag = not by_default and (when_asked or self.has_thinking_prompt)
         if self.has_calls and not (by_default or when_asked):  # some print it only with a tool call
             with suppress(RowError):
-                call = self.last_turn([_QUESTION, _CALLING], PROBE_TOOLS, think=True)[1]
-                reasoned = self.last_turn(
-                    [_QUESTION, _CALLING | {"reasoning": "Zr1"}], PROBE_TOOLS, think=True
-                )[1]
+                call = self._answer(_CALLING, think=True)
+                reasoned = self._answer(_CALLING | {"reasoning": "Zr1"}, think=True)
                 if "Zr1" in reasoned and reasoned.endswith(call):
                     self._reasoning_delimiters = reasoned.removesuffix(call).split("Zr1")
         self.has_reasoning = by_default or when_asked or bool(self._reasoning_delimiters)

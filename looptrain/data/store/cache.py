@@ -13,43 +13,54 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.data.example import Example, Side
-from looptrain.data.render.renderer import RenderedRow
+from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.store.counts import RowCounts, SourceSummary
 from looptrain.errors import InputError
 from looptrain.storage.files import atomic_folder, cache_folder, read_json, write_json
 from looptrain.storage.locks import file_lock
 
+# A field named `first_...` is where the row's or the example's items start in another array.
 _ROW = np.dtype(
     [
         ("number", "<i8"),
         ("first_example", "<i8"),
         ("examples", "<i4"),
+        ("first_json_byte", "<i8"),
+        ("json_bytes", "<i4"),
         ("first_part", "<i8"),
         ("parts", "<i4"),
-        ("digest", "<u8"),  # these four are explained in render/digests.py
+        ("digest", "<u8"),  # the parts and these four are explained in RowDigests
         ("group", "<u8"),
         ("prompt", "<u8"),
         ("last_prompt", "<u8"),
         ("held_out", "?"),  # marked as `eval` in a file from `inspect --dump`
         ("trains_stop", "?"),
-        ("json_start", "<i8"),
-        ("json_length", "<i4"),
+        ("is_weighted", "?"),
     ]
 )
-_EXAMPLE = np.dtype([("start", "<i8"), ("length", "<i4"), ("targets", "<i4"), ("side", "i1")])
+_EXAMPLE = np.dtype(
+    [
+        ("first_token", "<i8"),
+        ("length", "<i4"),
+        ("first_weight", "<i8"),
+        ("weights", "<i4"),  # 0 where all of them are 1
+        ("targets", "<i4"),
+        ("side", "i1"),
+    ]
+)
 SIDES: tuple[Side | None, ...] = None, "chosen", "rejected"  # as they are numbered in the store
-# Each array is a file of this name. `uncut` holds the rows' lengths before truncation.
+# Each array is a file of this name.
 _ARRAYS: dict[str, Any] = {
     "tokens": "<i4",
     "targets": "?",
+    "weights": "<f4",
     "examples": _EXAMPLE,
     "parts": "<u8",
     "rows": _ROW,
-    "uncut": "<i4",
+    "uncut_lengths": "<i4",  # of all rows before truncation, those that were dropped included
     "json": "u1",
 }
 _SMALLEST_MAPPED = 4 << 20  # bytes. A mapping keeps its file open, and a process may have only so many.
-_ROWS_WRITTEN_AT_ONCE = 256
 
 
 class Store:
@@ -61,29 +72,35 @@ class Store:
             raise ValueError(f"{folder} was altered or cut short")
         summary = index["summary"]
         self.summary = SourceSummary(**summary | {"counts": RowCounts(**summary["counts"])})
-        self.tokens, self.targets, self.examples, self.parts, self.rows, self.uncut_lengths, self.json = (
-            _loaded(folder / name, dtype) for name, dtype in _ARRAYS.items()
-        )
+        self._arrays = arrays = {name: _loaded(folder / name, dtype) for name, dtype in _ARRAYS.items()}
+        self.rows, self.examples, self.parts = arrays["rows"], arrays["examples"], arrays["parts"]
+        self.uncut_lengths = arrays["uncut_lengths"]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, position: int, source: int) -> list[Example]:
         """Copy out the examples of the row at `position`, labelled with the index of their source."""
-        number, first, count, *_, start, length = self.rows[position].item()
-        row_json = self.json[start : start + length].tobytes().decode()
-        return [
-            Example(
-                self.tokens[at : at + n].copy(),
-                self.targets[at : at + n].copy(),
+
+        def copied(name: str, start: int, count: int) -> NDArray[Any]:
+            return self._arrays[name][start : start + count].copy()
+
+        number, first, count, first_byte, json_bytes, *_ = self.rows[position].item()
+        row_json = copied("json", first_byte, json_bytes).tobytes().decode()
+        examples: list[Example] = []
+        for start, length, first_weight, weights, _, side in self.examples[first : first + count].tolist():
+            example = Example(
+                copied("tokens", start, length),
+                copied("targets", start, length),
                 source,
                 number,
                 side=SIDES[side],
-                continues=index > 0,
+                continues=bool(examples),
+                weights=copied("weights", first_weight, weights) if weights else None,
                 row_json=row_json,
             )
-            for index, (at, n, _, side) in enumerate(self.examples[first : first + count].tolist())
-        ]
+            examples.append(example)
+        return examples
 
     def without(self, unwanted: NDArray[np.bool_], reason: str) -> "Store":
         """The store with these rows dropped, and counted. The cache is not changed."""
@@ -110,7 +127,7 @@ class Store:
 
 
 def open_store(key: str, build: Callable[[Path], SourceSummary]) -> Store:
-    """Open the store for this key, first calling `build` on an empty folder if it is missing.
+    """Open the store for this key, first calling `build` on an empty folder if it is missing or damaged.
 
     When several ranks ask at once, one builds it and the others wait.
     """
@@ -131,7 +148,7 @@ def open_store(key: str, build: Callable[[Path], SourceSummary]) -> Store:
             raise InputError("The data needs more open files than are allowed. Raise `ulimit -n`.") from None
         raise InputError(
             f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
-            "Set LOOPTRAIN_CACHE to a folder that can be written and has room."
+            "Set LOOPTRAIN_CACHE to a folder that can be written and has free space."
         ) from None
 
 
@@ -146,54 +163,50 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
     """Write the arrays of a store, and return the counts of what was kept, changed and dropped."""
     counts, stops = RowCounts(), set(stop_ids)
     seen: set[int] = set()
-    waiting: dict[str, list[Any]] = {name: [] for name in ("examples", "parts", "rows", "uncut")}
-    token_count = example_count = part_count = json_bytes = 0
+    sizes = dict.fromkeys(_ARRAYS, 0)
+
+    def append(name: str, values: Any) -> tuple[int, int]:
+        """Write values to an array. Return where they start, and how many they are."""
+        files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
+        sizes[name] += len(values)
+        return sizes[name] - len(values), len(values)
+
+    def write_example(example: Example) -> tuple[int, ...]:
+        append("targets", example.is_target)
+        weights = (0, 0) if example.weights is None else append("weights", example.weights)
+        return *append("tokens", example.input_ids), *weights, example.targets, SIDES.index(example.side)
+
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-
-        def write_waiting() -> None:
-            for name, values in waiting.items():
-                files[name].write(np.array(values, _ARRAYS[name]).tobytes())
-                values.clear()
-
         for row in rows:
-            digest, *keys, parts = row.digests
             if dedupe and not row.dropped:
-                row = row._replace(dropped="duplicate") if digest in seen else row
-                seen.add(digest)
+                row = row._replace(dropped=Dropped.DUPLICATE) if row.digests.row in seen else row
+                seen.add(row.digests.row)
             counts.add(row)
             if row.uncut_length:
-                waiting["uncut"].append(row.uncut_length)
-            if not row.dropped:
-                places = example_count, len(row.examples), part_count, len(parts)
-                flags = row.held_out, _trains_stop(row.examples[-1], stops)
-                written = files["json"].write(row.row_json.encode(errors="backslashreplace"))
-                waiting["rows"].append((row.number, *places, digest, *keys, *flags, json_bytes, written))
-                json_bytes += written
-                waiting["parts"] += parts
-                part_count += len(parts)
-                for example in row.examples:
-                    waiting["examples"].append(
-                        (
-                            token_count,
-                            len(example),
-                            np.count_nonzero(example.is_target),
-                            SIDES.index(example.side),
-                        )
-                    )
-                    files["tokens"].write(example.input_ids.astype("<i4", copy=False).tobytes())
-                    files["targets"].write(example.is_target.tobytes())
-                    token_count, example_count = token_count + len(example), example_count + 1
-            if counts.rows % _ROWS_WRITTEN_AT_ONCE == 0:
-                write_waiting()
-        write_waiting()
+                append("uncut_lengths", [row.uncut_length])
+            if row.dropped:
+                continue
+            *digests, parts = row.digests
+            fields = (
+                row.number,
+                *append("examples", list(map(write_example, row.examples))),
+                *append("json", bytearray(row.row_json.encode(errors="backslashreplace"))),
+                *append("parts", parts),
+                *digests,
+                row.held_out,
+                _trains_stop(row.examples[-1], stops),
+                any(example.weights is not None for example in row.examples),
+            )
+            append("rows", [fields])
     return counts
 
 
 def _trains_stop(example: Example, stop_ids: set[int]) -> bool:
+    """A prompt counts, since a sampled answer ends in a stop token."""
     targets = example.input_ids[example.is_target]
     # The stop token is nearly always the last target, which saves building the list.
-    return int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())
+    return not len(targets) or int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())
 
 
 def _checksums(folder: Path) -> dict[str, int]:

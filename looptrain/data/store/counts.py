@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from looptrain.data.read.row import Notice
-from looptrain.data.render.renderer import RenderedRow
+from looptrain.data.render.rows import RenderedRow
 
-ROWS_LISTED = 10
+_ROWS_LISTED = 10
 TOOLS_KEPT = 64
 
 NoticeCounts = dict[str, tuple[str, int]]  # for each kind of notice, the first text and how many there were
@@ -76,7 +76,7 @@ class SourceSummary:
 
 
 def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The items that both have. None stands for no opinion."""
+    """The items that both have. Where one is None, the other is returned."""
     if first is None or second is None or first == second:
         return second if first is None else first
     return {name: value for name, value in first.items() if name in second and second[name] == value}
@@ -88,11 +88,13 @@ def count_notice(notices: NoticeCounts, notice: Notice) -> None:
 
 
 def notice_texts(notices: NoticeCounts) -> list[str]:
-    return [text + f" ({count - 1:,} more like this.)" * (count > 1) for text, count in notices.values()]
+    return [
+        f"{text} ({count - 1:,} more like this.)" if count > 1 else text for text, count in notices.values()
+    ]
 
 
 def _count(tallies: dict[str, Tally], reason: str, number: int) -> None:
     tally = tallies.setdefault(reason, {"count": 0, "rows": []})
     tally["count"] += 1
-    if len(tally["rows"]) < ROWS_LISTED and number not in tally["rows"]:
+    if len(tally["rows"]) < _ROWS_LISTED and number not in tally["rows"]:
         tally["rows"].append(number)

@@ -1,4 +1,4 @@
-"""Rows that repeat others or share their prompts, above all between the held-out and the training rows."""
+"""Duplicates across sources, and eval rows that also appear in training."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -6,6 +6,7 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.data.render.rows import Dropped
 from looptrain.data.store.cache import Store
 from looptrain.data.store.split import Split
 
@@ -14,7 +15,7 @@ _MOST_CHATS_OF_A_PROMPT = 20
 
 
 class Overlap(TypedDict):
-    """How many held-out rows the training rows give away. Each is counted under the first kind that fits."""
+    """How many eval rows also appear in training. Each is counted under the first kind that fits."""
 
     equal: int
     inside: int  # each of its exchanges, or sentences, is in a training row
@@ -22,7 +23,7 @@ class Overlap(TypedDict):
 
 
 def trained_digests(train: Split) -> Digests:
-    """All that is needed of the training rows to find what overlaps them."""
+    """The hashes of the training rows, with which eval rows are compared."""
     fields = {name: train.row_field(name) for name in ("digest", "prompt", "last_prompt")}
     return {name: np.unique(values) for name, values in (fields | {"parts": train.part_digests()}).items()}
 
@@ -57,8 +58,8 @@ def overlap(train: Split, held_out: Split) -> Overlap:
     )
 
 
-def past_greetings(stores: Sequence[Store]) -> list[Store]:
-    """Where many different chats open alike, as with "Hello", take the whole chat as each one's prompt."""
+def with_greetings_skipped(stores: Sequence[Store]) -> list[Store]:
+    """Where many chats open alike, as with "Hello", take all before the last answer as each one's prompt."""
     greetings = []
     for store in stores:
         _, chats = np.unique(store.rows["last_prompt"], return_index=True)
@@ -82,6 +83,6 @@ def without_repeats(stores: Sequence[Store], dedupes: Sequence[bool]) -> list[St
     for store, dedupe in zip(stores, dedupes, strict=True):
         if dedupe and kept:
             earlier = np.concatenate([each.rows["digest"] for each in kept])
-            store = store.without(np.isin(store.rows["digest"], earlier), "duplicate")
+            store = store.without(np.isin(store.rows["digest"], earlier), Dropped.DUPLICATE)
         kept.append(store)
     return kept

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from looptrain.data.example import Example
 from looptrain.data.store.cache import SIDES, Store
 from looptrain.errors import InputError
 
-# A row's source, its number there, and how many rows before it have that number, as a transform's may.
+# A row's source, its number there, and its index among the rows that a transform made from that one.
 RowKey = tuple[int, int, int]
 
 
@@ -74,10 +74,10 @@ class Split:
         return sums[:, 1:]
 
     def longest(self) -> Example:
-        row = np.searchsorted(
-            self.row_field("examples").cumsum(), self.example_lengths.argmax(), side="right"
-        )
-        return max(self.examples(int(row)), key=len)
+        """The longest example, to try a model on. A prompt gets a one-token answer, so that it has a loss."""
+        ends = self.row_field("examples").cumsum()
+        example = max(self.examples(int(ends.searchsorted(self.example_lengths.argmax(), "right"))), key=len)
+        return example if example.targets else example.with_answer(example.input_ids[-1:])
 
     @cached_property
     def example_lengths(self) -> NDArray[np.int64]:
@@ -90,25 +90,20 @@ class Split:
     def example_field(self, name: str) -> NDArray[np.int64]:
         """One stored field, such as `length`, for every example of the split."""
         fields = [
-            store.examples[name][
-                _ranges(store.rows["first_example"][positions], store.rows["examples"][positions])
-            ]
-            for _, store, positions in self.parts
+            store.examples[name][_items(store, positions, "example")] for _, store, positions in self.parts
         ]
         return np.concatenate(fields).astype(np.int64)
 
     def part_digests(self) -> NDArray[np.uint64]:
         """The digests of all the rows' parts, such as a chat's exchanges, one row after another."""
         return np.concatenate(
-            [
-                store.parts[_ranges(store.rows["first_part"][positions], store.rows["parts"][positions])]
-                for _, store, positions in self.parts
-            ]
+            [store.parts[_items(store, positions, "part")] for _, store, positions in self.parts]
         )
 
 
-def _ranges(firsts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
-    """The `count` indices from each `first` on, joined."""
+def _items(store: Store, positions: NDArray[np.int64], kind: Literal["example", "part"]) -> NDArray[np.int64]:
+    """The indices of these rows' examples, or of their parts."""
+    firsts, counts = store.rows[f"first_{kind}"][positions], store.rows[f"{kind}s"][positions]
     return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
 
@@ -141,6 +136,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[Store]:
     """In the chosen stores, join the groups that share a prompt.
 
+    A joined group takes the least hash of its rows, so that data without shared prompts splits as by rows.
     A store with under four prompts keeps its groups, since holding one out would cost much of its rows.
     """
     joined = [

@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from benchmarks.templates import tokenizer_for
-from looptrain.data.render import adaptations, sequences
+from looptrain.data.render import chat as chat_module
+from looptrain.data.render.rows import Adaptation, Change
 from looptrain.data.render.template import Template
-from looptrain.data.render.terminators import REMOVED_TERMINATOR
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, say, targets, texts, trl_template
 from tests.tiny import TEMPLATE, make_tokenizer
@@ -60,7 +60,7 @@ def test_documents_are_context_and_are_served_as_they_were_trained(prepare, prin
     row = chat("Open?", "No.", documents=[NOTICE])
     data = prepare([row], template=listing + TEMPLATE)
     assert targets(data) == ["No." + END] and texts(data)[0].count(NOTICE["text"]) == 1
-    assert data.report.changed == ({} if prints_them else {adaptations.DOCUMENTS_LISTED: 1})
+    assert data.report.changed == ({} if prints_them else {Adaptation.DOCUMENTS_LISTED: 1})
     assert served_prompt(data, row["messages"][:1], documents=[NOTICE]) + "No." + END == texts(data)[0]
 
 
@@ -69,13 +69,13 @@ def test_an_answer_that_only_closes_its_thinking(on):
     assert (
         targets(data)[0].startswith("It is late.\n</think>\n\nNo.") and texts(data)[0].count("<think>") == 1
     )
-    assert adaptations.THINKING_OPENED in data.report.changed
+    assert Change.THINKING_OPENED in data.report.changed
 
 
 def test_one_role_twice_is_joined_only_for_a_template_that_refuses_it(on):
     messages = [say("user", "Hello."), say("user", "Open?"), say("assistant", "No.")]
     data = on("gemma3", [{"messages": messages}])
-    assert "Hello.\n\nOpen?" in texts(data)[0] and data.report.changed == {adaptations.REPEATS_JOINED: 1}
+    assert "Hello.\n\nOpen?" in texts(data)[0] and data.report.changed == {Adaptation.REPEATS_JOINED: 1}
     assert served_prompt(data, messages[:2]) + targets(data)[0] == texts(data)[0]
     assert not on("qwen2_5", [{"messages": messages}]).report.changed
 
@@ -84,7 +84,7 @@ def test_parallel_calls_become_turns_or_the_cause_is_named(on):
     data = on("gptoss", [{"messages": PARALLEL, "tools": [TIDES]}], max_length=9000)
     first, second, last = targets(data)
     assert "<c>" in first and '"days": 3' in second and "They differ." in last
-    assert adaptations.CALLS_SPLIT in data.report.changed
+    assert Adaptation.CALLS_SPLIT in data.report.changed
     with pytest.raises(InputError, match="2 tool calls at once, and the template takes one at a time"):
         on("gptoss", [{"messages": PARALLEL[:2], "tools": [TIDES]}])
 
@@ -93,7 +93,7 @@ def test_parallel_calls_become_turns_or_the_cause_is_named(on):
 def test_another_models_end_token_is_removed_and_counted(prepare, ending):
     data = prepare([{"prompt": "Open?", "completion": "No." + ending}])
     assert targets(data)[0].split() in (["No." + END], ["No.", END])
-    assert data.report.changed == {REMOVED_TERMINATOR: 1}
+    assert data.report.changed == {Change.END_TOKEN_REMOVED: 1}
 
 
 def merging_a_space_with_a_first_byte():
@@ -149,7 +149,7 @@ def test_a_long_chat_gives_what_rendering_each_turn_from_the_start_gives(
 ):
     template, results = trl_template(template) if template.isalnum() else template, []
     for length in 40, 10_000:
-        monkeypatch.setattr(sequences, "_LONG_CHAT", length)
+        monkeypatch.setattr(chat_module, "_LONG_CHAT", length)
         monkeypatch.setenv("LOOPTRAIN_CACHE", str(prepare.folder / f"cache-{length}"))
         data = prepare([long_chat(60, "Boat", reasons)], template=template, max_length=3000)
         results.append((texts(data), targets(data)))
@@ -189,7 +189,7 @@ def test_documents_that_a_template_drops_beside_a_system_prompt_are_listed(prepa
     data = prepare(
         [chat("Open?", "No.", documents=[NOTICE])], template=listing + TEMPLATE, system="Be brief."
     )
-    assert NOTICE["text"] in texts(data)[0] and adaptations.DOCUMENTS_LISTED in data.report.changed
+    assert NOTICE["text"] in texts(data)[0] and Adaptation.DOCUMENTS_LISTED in data.report.changed
 
 
 def test_an_answer_in_html_keeps_its_closing_tag(prepare):

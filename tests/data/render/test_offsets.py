@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from looptrain.data.render import word_cache
-from looptrain.data.render.offsets import Encoder
+from looptrain.data.render import spans
+from looptrain.data.render.spans import Encoder
 from tests.tiny import SMOL
 
 PIECES = [
@@ -59,7 +59,7 @@ BACKENDS = {
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_ids_and_offsets_are_the_tokenizers_own(name, monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_WORDS", 50)
+    monkeypatch.setattr(spans, "_MOST_WORDS", 50)
     backend = BACKENDS[name]()
     backend.post_processor = None
     encoder = Encoder(backend)

@@ -7,8 +7,8 @@ from unittest.mock import Mock
 import pytest
 
 from benchmarks.templates import FOLDER, tokenizer_for, trained_turns
-from looptrain.data.render.adaptations import CALLS_SPLIT
-from looptrain.data.render.saved_template import saved_template
+from looptrain.data.render.preamble import saved_template
+from looptrain.data.render.rows import Adaptation
 from looptrain.data.render.template import Template
 from looptrain.errors import InputError
 from tests.data.bench import chat, say, texts, trl_template
@@ -57,7 +57,7 @@ def compare(name):
         ):
             adapted += 1
             requests = prompts_of(messages)
-            if CALLS_SPLIT in changes:  # the second call is asked for after the first one's result
+            if Adaptation.CALLS_SPLIT in changes:  # the second call is asked for after the first one's result
                 asked, calling, first_result = messages[:3]
                 requests.insert(1, [asked, calling | {"tool_calls": calling["tool_calls"][:1]}, first_result])
             built = [prompt(tokenizer, before, tools) for before in requests]
