@@ -16,10 +16,11 @@ from typing import Any
 
 import psutil
 
-from looptrain.config.load import as_toml, build_config, load_config, parse_overrides
+from looptrain.config.load import as_toml, build_config, parse_overrides
 from looptrain.config.schema import Config
 from looptrain.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, LooptrainError
 from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import load_config
 from looptrain.storage.files import read_json, write_text
 
 ROOT = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")).resolve()
@@ -74,7 +75,7 @@ def train() -> None:
                 *launcher, "-m", "looptrain", "--config", Path(scratch, "run.toml"), launcher=bool(launcher)
             )
         finally:
-            for path in (folder.config, folder.summary.path, folder.metrics, folder.report):
+            for path in (folder.config_file, folder.summary_file.path, folder.metrics, folder.report):
                 if rank == 0 and path.exists():
                     shutil.copy(path, OUTPUT / "data")
     if rank == 0:

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from looptrain.config.schema import Config
 from looptrain.errors import InputError, LooptrainError
-from looptrain.runs.folder import load_config
+from looptrain.runs.stored import load_config
 from looptrain.storage.tables import build_config
 
 if TYPE_CHECKING:
     from looptrain.api import TrainResult, train
+    from looptrain.methods.loss import Loss
+    from looptrain.methods.method import Method, Metric
+    from looptrain.methods.pairs import PairMethod
     from looptrain.trained_model import Evaluation, TrainedModel, load
 
 __all__ = [
@@ -20,6 +23,10 @@ __all__ = [
     "Evaluation",
     "InputError",
     "LooptrainError",
+    "Loss",
+    "Method",
+    "Metric",
+    "PairMethod",
     "TrainResult",
     "TrainedModel",
     "build_config",
@@ -28,11 +35,18 @@ __all__ = [
     "train",
 ]
 
+# These modules import torch, which `--help` and a config error must not wait for.
+_IMPORTED_ON_USE = {
+    "api": ("TrainResult", "train"),
+    "methods.loss": ("Loss",),
+    "methods.method": ("Method", "Metric"),
+    "methods.pairs": ("PairMethod",),
+    "trained_model": ("Evaluation", "TrainedModel", "load"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    # These import torch, which `--help` and a config error must not wait for.
-    if name in ("TrainResult", "train"):
-        return getattr(importlib.import_module("looptrain.api"), name)
-    if name in ("Evaluation", "TrainedModel", "load"):
-        return getattr(importlib.import_module("looptrain.trained_model"), name)
+    for module, names in _IMPORTED_ON_USE.items():
+        if name in names:
+            return getattr(importlib.import_module(f"looptrain.{module}"), name)
     raise AttributeError(f"module 'looptrain' has no attribute {name!r}")

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from looptrain import loop
-from looptrain.config.load import as_tables, build_config
+from looptrain.config.load import with_settings
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
-from looptrain.export.formats import export_run, formats_to_make, got_worse, refuse_unexportable
-from looptrain.model.base import find_base
+from looptrain.export.formats import export_run, formats_to_make, refuse_unexportable
 from looptrain.model.stored.processor import fetch_processor
 from looptrain.reporting.report import result_html
 from looptrain.runs.checkpoints.load import checkpoint_path
 from looptrain.runs.final import final_is_intact
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import read_lines
-from looptrain.runs.signature import refuse_changes, run_signature
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import trust
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, distributed_job
@@ -32,12 +31,8 @@ from looptrain.training.lifecycle import (
     saving_on_interruption,
     try_to_write_report,
 )
-from looptrain.training.resolve import (
-    run_data,
-    with_adapters_tokens,
-    with_earlier_stage,
-    with_stored_defaults,
-)
+from looptrain.training.resolve import resolve
+from looptrain.training.resume_checks import refuse_changes, run_signature
 from looptrain.training.start import start_run, sweep_trial
 from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
 
@@ -77,18 +72,24 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
                 folder.stop_file.unlink(missing_ok=True)
             say(f"Stopped by {reason} while starting. Run the same command again to continue.")
             finished = False
-    if finished and is_main_process() and formats_to_make(config, folder) and _is_held_back(config, folder):
-        raise InputError(  # only now, so that the run stays finished
+    stored = StoredRun.at(folder.path)
+    if (
+        finished
+        and is_main_process()
+        and stored
+        and formats_to_make(config, stored)
+        and _is_held_back(config, stored)
+    ):
+        raise InputError(  # raised this late so that the run still counts as finished
             f"The model got worse, so export.formats was not made. {folder.final} is kept. To export it all "
             "the same, run this command again with --export.allow_worse true."
         )
-    summary = folder.summary.read()
     return TrainResult(
         status="finished" if finished else "stopped",
         output_dir=folder.path,
         final=folder.final if finished else None,
         report=folder.report,
-        summary=summary.as_dict() if summary else {},
+        summary=stored.summary.as_dict() if stored else {},
         metrics=read_lines(folder.metrics),
     )
 
@@ -98,41 +99,44 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
     checkpoints = folder.checkpoints(config.checkpoint)
     with stop.interruptible(alone=True):
         processes.on_main(folder.refuse_foreign)
-        config = with_stored_defaults(with_earlier_stage(config), folder, processes)
-        base = find_base(config.model)
-        config = with_adapters_tokens(config, base)
+        resolved = resolve(config, processes.on_main)
+        config, base = resolved.config, resolved.base
         processes.on_main(lambda: refuse_unexportable(config, base))
         if config.lora is None or config.export.formats:
             fetch_processor(base)  # now, since the network may be gone by the end of training
-        data = run_data(config, base, folder, processes)
-        trained = processes.on_main(lambda: folder.summary.read() if folder.final.exists() else None)
-        if trained and trained.final_files:
-            processes.on_main(lambda: refuse_to_lengthen(config, folder))
-            signature = run_signature(config, base, data)
-            refuse_changes(trained.learning, signature, checkpoint_path(checkpoints, trained.final_step))
-        if trained and trained.status == "finished" and processes.on_main(lambda: final_is_intact(folder)):
+        data = resolved.read_data()
+        trained = processes.on_main(lambda: StoredRun.at(folder.path) if folder.final.exists() else None)
+        if trained and trained.summary.final_files:
+            processes.on_main(lambda: refuse_to_lengthen(config, trained))
+            last = checkpoint_path(checkpoints, trained.summary.final_step)
+            refuse_changes(trained.signature, run_signature(config, base, data), last)
+        if (
+            trained
+            and trained.summary.status == "finished"
+            and processes.on_main(lambda: final_is_intact(trained))
+        ):
             say(f"This run has already finished. Its result is in {folder.final}.")
             if processes.is_main and formats_to_make(config, folder):
                 with locked_folder(folder.path):
                     _export(config, folder, stop)
             elif processes.is_main:
-                say_how_to_train_on(config, folder)
+                say_how_to_train_on(config, trained)
             return True
 
     with claimed(folder, config.checkpoint, processes) as checkpoint:
         if trained and not checkpoint:  # only an export failed, and the checkpoints were deleted since
             if processes.is_main:
                 _export(config, folder, stop)
-                folder.summary.record_status("finished", None)
+                folder.summary_file.record_status("finished", None)
                 try_to_write_report(folder)
             return True
         with (
             stop.interruptible(alone=True),
             explaining_lack_of_memory(config, processes.device),
         ):
-            run = start_run(config, folder, processes, stop, base, data, checkpoint, loop.take_step)
+            run = start_run(resolved, data, folder, checkpoint, processes, stop)
         if processes.is_main:
-            trust(folder)  # its config.toml has just been written from this user's own config
+            trust(StoredRun(folder.path))  # its config.toml has just been written from this user's own config
         with recording_status(folder, checkpoints, run.plan.total_steps, run.state, run.reporter, processes):
             with saving_on_interruption(run, folder):
                 loop.train(run)
@@ -143,7 +147,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             reclaim_memory(processes.device)
             if processes.is_main:
                 if config.model.trust_remote_code:  # final/ now has a copy of the model's code
-                    trust(folder)
+                    trust(StoredRun(folder.path))
                 _export(config, folder, stop)
             return True
     return False
@@ -151,15 +155,16 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
 
 def _export(config: Config, folder: RunFolder, stop: StopRequests) -> None:
     """Make the exports that the config asks for, and print the closing lines."""
-    settings = config.export
-    for format in () if _is_held_back(config, folder) else formats_to_make(config, folder):
-        with stop.interruptible(alone=True):
-            export_run(folder, format, gguf_type=settings.gguf_type, ollama_name=settings.ollama_name)
-    say_conclusion(config, folder)
+    settings, run = config.export, StoredRun(folder.path)
+    if not _is_held_back(config, run):
+        for format in formats_to_make(config, run):
+            with stop.interruptible(alone=True):
+                export_run(run, format, gguf_type=settings.gguf_type, ollama_name=settings.ollama_name)
+    say_conclusion(config, run)
 
 
-def _is_held_back(config: Config, folder: RunFolder) -> bool:
-    return not config.export.allow_worse and got_worse(folder.read_summary())
+def _is_held_back(config: Config, run: StoredRun) -> bool:
+    return run.summary.got_worse and not config.export.allow_worse
 
 
 def _for_this_trial(config: Config) -> Config:
@@ -168,6 +173,4 @@ def _for_this_trial(config: Config) -> Config:
     if trial is None or Path(config.train.output_dir).name == trial:
         return config
     folders = {"train.output_dir": config.train.output_dir, "checkpoint.dir": config.checkpoint.dir}
-    return build_config(
-        as_tables(config), {key: str(Path(path, trial)) for key, path in folders.items() if path}
-    )
+    return with_settings(config, {key: str(Path(path, trial)) for key, path in folders.items() if path})

@@ -16,9 +16,10 @@ from typing import get_args
 
 from looptrain.config.data_flags import data_settings
 from looptrain.config.load import parse_overrides
-from looptrain.config.schema import SCORES, ExportFormat, GgufType, MethodName
+from looptrain.config.schema import SCORES, ExportFormat, GgufType
 from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
-from looptrain.runs.folder import load_config
+from looptrain.methods import DEFAULT_METHOD, METHODS
+from looptrain.runs.stored import load_config
 from looptrain.terminal import is_main_process, printable
 
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
@@ -60,7 +61,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--model", metavar="NAME", help="a base model, or a finished run (default: one that fits)"
     )
     init.add_argument("--out", metavar="FILE", help="where to write (default: the data's name, as .toml)")
-    init.add_argument("--method", choices=get_args(MethodName), default="sft", help="default: sft")
+    init.add_argument(
+        "--method",
+        default=DEFAULT_METHOD,
+        metavar="NAME",
+        help=f"{', '.join(METHODS)} or file.py:name (default: {DEFAULT_METHOD})",
+    )
     init.add_argument("--teacher", metavar="NAME", help="for distill: a larger model with the same tokenizer")
     init.add_argument(
         "--rewards", nargs="+", metavar="NAME", help="for grpo (default: one that suits the answers)"
@@ -130,7 +136,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     for sub in init, inspect, evaluate, predict, export, report:
         sub.add_argument(
-            "--overwrite", action="store_true", help="replace an output that is another's, or was edited"
+            "--overwrite", action="store_true", help="replace an existing output, even if it was edited"
         )
     return parser
 
@@ -158,12 +164,16 @@ def _add_decoding_flags(parser: argparse.ArgumentParser) -> None:
         "--top-k", type=int, default=0, metavar="K", help="sample from the K likeliest tokens"
     )
     parser.add_argument(
-        "--top-p", type=float, default=1.0, metavar="P", help="or the fewest that hold this share"
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="sample from the likeliest tokens that add up to P",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling (default: 0)")
 
 
-def _import_for_good(name: str) -> ModuleType:
+def _import_without_gc(name: str) -> ModuleType:
     """Import a module, and hide all objects so far from the garbage collector.
 
     The libraries' objects live as long as the process. Going through them would take about a second during
@@ -195,7 +205,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.other = extra[0]  # argparse does not look for it after a flag
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
-        load = _import_for_good if argv is None else importlib.import_module
+        load = _import_without_gc if argv is None else importlib.import_module
         exit_code: int = load(f"looptrain.commands.{args.command}").run(args)
     except LooptrainError as error:
         if isinstance(error, InputError) and not is_main_process():
@@ -206,7 +216,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
-        print(printable(f"error: {error}. Make room, and run the same command again."), file=sys.stderr)
+        print(
+            printable(f"error: {error}. Free some disk space, and run the same command again."),
+            file=sys.stderr,
+        )
         return EXIT_FAILED
     except KeyboardInterrupt:
         return 130

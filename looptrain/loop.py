@@ -18,7 +18,7 @@ from looptrain.batching.collators import Batch
 from looptrain.batching.plan import Plan, Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError, LooptrainError
-from looptrain.methods.method import Loss
+from looptrain.methods.loss import Loss
 from looptrain.runtime.memory import release_cache_if_short
 from looptrain.runtime.sharding import full_tensor
 from looptrain.terminal import say, warn
@@ -32,13 +32,13 @@ MAX_IDLE_STEPS = 20
 
 def train(run: Run) -> None:
     """Train from the current step to the last. A request to stop raises `Stopped`."""
-    state, patience = run.state, run.config.eval.patience
+    state = run.state
     if evaluation_due(run):  # before step 1, or on a resume if a stop interrupted the evaluation
         evaluate(run)
     while state.step < run.plan.total_steps:
-        if patience and state.evals_since_best >= patience:
+        if reason := reason_to_end_early(run):
             refuse_idle(run)
-            say(f"No new best in {patience} evaluations: ending at step {state.step}.")
+            say(f"{reason}: ending at step {state.step}.")
             break
         run.raise_if_stop_requested()
         step = take_step(run)
@@ -52,8 +52,15 @@ def train(run: Run) -> None:
     run.save()
 
 
+def reason_to_end_early(run: Run) -> str | None:
+    state, patience = run.state, run.config.eval.patience
+    if patience and state.evals_since_best >= patience:
+        return f"No new best in {patience} evaluations"
+    return f"The callback {state.ended_by} returned True" if state.ended_by else None
+
+
 def refuse_idle(run: Run) -> None:
-    """End a run in which no step has taught anything. It goes back to step 0, where settings may change."""
+    """End a run in which no step had a gradient. Its checkpoints go, so that its settings may change."""
     if run.state.idle:
         run.checkpoints.discard_all()  # they hold only the starting weights
         steps, run.state.step = run.state.step, 0
@@ -79,7 +86,9 @@ def take_step(run: Run) -> Step:
     update(run, learning_rate, metrics.is_finite)
 
     run.stop.record_step_time(metrics.seconds)
-    run.reporter.step(metrics.to_log(learning_rate, run.method, run.data.sources, run.policy.device))
+    line = metrics.to_log(learning_rate, run.method, run.data.sources, run.policy.device)
+    run.reporter.step(line)
+    run.state.ended_by = run.callbacks.call(line)
     release_cache_if_short(run.policy.device)
     return step
 
@@ -91,8 +100,9 @@ def accumulate(run: Run, step: Step, batches: list[Batch], loss_scale: float) ->
     # DDP and FSDP average gradients over the ranks. Multiplying by their number makes that a sum.
     weight = loss_scale * processes.world_size / step.denominator
     clear_gradients(run.optimizers)
-    for trained in () if batches else run.weights:  # a step with nothing to learn has a gradient of zero
-        trained.grad = torch.zeros_like(trained)
+    if not batches:  # a step with nothing to learn has a gradient of zero
+        for trained in run.weights:
+            trained.grad = torch.zeros_like(trained)
     losses = []
     for batch in batches:
         is_last = batch is batches[-1]
@@ -167,18 +177,19 @@ def clear_gradients(optimizers: list[Optimizer]) -> None:
 def evaluation_due(run: Run) -> bool:
     step, every = run.state.step, run.config.eval.every
     interval = run.plan.steps_per_epoch if every == "epoch" else every
-    on_schedule = step % interval == 0 or step == run.plan.total_steps
+    on_schedule = step % interval == 0 or step == run.plan.total_steps or bool(run.state.ended_by)
     return on_schedule and run.state.evaluated_step < step and len(run.data.eval) > 0
 
 
 def evaluate(run: Run) -> None:
-    """Evaluate on the held-out rows, and save a checkpoint if this is the best step so far."""
+    """Measure the eval rows, and save a checkpoint if this is the best step so far."""
     state, settings = run.state, run.config.eval
     with run.stop.interruptible():
         result = run.evaluator.evaluate(state.step, run.memory.layout, run.raise_if_stop_requested)
     run.reporter.evaluation(result.metrics, result.samples, result.worst_rows)
     run.evaluator.keep_only(0, state.best_step, state.evaluated_step, state.step)  # what a verdict may need
-    state.record_evaluation(result.metrics)
+    state.record_evaluation(result.metrics, run.method.best_metric.beats(result.metrics, state.best_eval))
+    state.ended_by = run.callbacks.call(result.metrics) or state.ended_by
     # Step 0 is the untrained model, and is worth saving only if `patience` may go back to it.
     if state.best_step == state.step and (state.step > 0 or settings.patience):
         run.save()  # Block until it is on disk, since later checkpoints name this step as the best.

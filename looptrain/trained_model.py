@@ -26,19 +26,19 @@ from looptrain.inference.predictor import (
     trained_sources,
 )
 from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
+from looptrain.methods.build import load_method
 from looptrain.reporting.comparison import comparison_text
 from looptrain.reporting.report import comparison_html
 from looptrain.rollouts.sampling import Sampling
 from looptrain.runs.checkpoints.as_result import open_result
-from looptrain.runs.folder import RunFolder
-from looptrain.runs.result import read_prompting
-from looptrain.runs.signature import refuse_other_start, refuse_other_teacher
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import inference_job
 from looptrain.storage.locks import locked_folder
 from looptrain.storage.tables import plain_rows, save_rows
 from looptrain.terminal import printable, progress, warn
 from looptrain.training.eval_data import eval_data
+from looptrain.training.resume_checks import refuse_other_start, refuse_other_teacher
 
 Location = str | os.PathLike[str]
 
@@ -61,7 +61,7 @@ class Evaluation(dict[str, Any]):
 class TrainedModel:
     """A run's result. Its weights are loaded by the first `predict`, and then stay."""
 
-    def __init__(self, folder: RunFolder, trust_code: bool = False) -> None:
+    def __init__(self, folder: StoredRun, trust_code: bool = False) -> None:
         self._folder, self._trust_code = folder, trust_code
         self._predictor: Predictor | None = None
 
@@ -111,8 +111,8 @@ class TrainedModel:
         if all(isinstance(value, dict) for value in values):
             require_trusted(self._folder, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
-        prompting = read_prompting(self._folder)
-        refuse_unfillable_form(self._folder.read_config().data, prompting, "Give rows with those columns.")
+        prompting = self._folder.prompting
+        refuse_unfillable_form(self._folder.config.data, prompting, "Give rows with those columns.")
         if all(source.settings.transform for source in trained):
             warn("the run's transform does not see a text. For that, give rows.")
         return (record_in_form(whole_prompt(row), prompting) for row in rows)
@@ -168,7 +168,7 @@ def load(run: Location, *, trust_code: bool = False) -> TrainedModel:
 
 
 def evaluate_runs(
-    folders: list[RunFolder], path: str | None, options: Options, trust_code: bool = False
+    folders: list[StoredRun], path: str | None, options: Options, trust_code: bool = False
 ) -> tuple[Comparison, list[dict[str, Any]]]:
     """Compare one run with its base, or the second of two with the first. Also gives each row's result."""
     if any(count is not None and count < 1 for count in (options.limit, options.max_new_tokens)):
@@ -180,23 +180,25 @@ def evaluate_runs(
     for folder in folders:
         folder.require_final()
         require_trusted(folder, "model", "data.transform")
-    require_trusted(folders[-1], "method.rewards", "teacher")  # both are measured by the last one's method
+    require_trusted(folders[-1], "method")  # both are measured by the last one's method
     if options.scores is None:
         require_trusted(folders[-1], "eval.scores")
-    if options.scores and folders[-1].read_config().method.name == "grpo":
-        raise InputError("A grpo run is measured by its rewards. Remove --scores.")
+    config, method = load_method(folders[-1].config)
+    if options.scores and method.best_metric.replaces_loss:
+        raise InputError(f"A {config.method.name} run is measured by its rewards. Remove --scores.")
     sides = [Side(folder, *eval_data(folder, path)) for folder in folders]
-    last = folders[-1]
-    refuse_other_teacher(last.read_summary().learning, last.read_config(), sides[-1].data.tokenizer)
-    before, config = sides[0], folders[0].read_config()
+    refuse_other_teacher(folders[-1].signature, config)
+    before = sides[0]
     if len(sides) == 1:  # a method with a reference is judged against that
-        refuse_other_start(folders[0].read_summary().learning, config)
-        start = config.train.init_from if config.method.name != "sft" else None
+        refuse_other_start(folders[0].signature, config)
+        start = config.train.init_from if not config.method.is_supervised else None
         before = replace(before, is_base=True, start=open_result(start, trust_code) if start else None)
     with inference_job() as processes:
         own = replace(options, on_own_rows=not path)
         # Both models are measured again, so that rounding does not differ between them.
-        return processes.with_fp32_fallback(lambda: evaluate_sides(before, sides[-1], own, processes))
+        return processes.with_fp32_fallback(
+            lambda: evaluate_sides(before, sides[-1], config, method, own, processes)
+        )
 
 
 def _is_a_chat(prompts: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Loading a function of the user's, which a setting names as `file.py:function` or `module:function`."""
+"""Loading a user's function or class, which a setting names as `file.py:function` or `module:function`."""
 
 import ast
 import asyncio
@@ -10,7 +10,7 @@ import secrets
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -51,7 +51,7 @@ class UserFunction:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Only one, since clients and locks stay bound to it. It has a thread, as a notebook runs a loop too."""
+    """One loop for the process, since clients stay bound to it. It has its own thread, for notebooks."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="looptrain-async", daemon=True).start()
     return loop
@@ -74,7 +74,7 @@ def _awaited(result: Awaitable[Any]) -> Any:
 def name_for(function: Callable[..., Any]) -> str:
     """A name under which this process loads a callable, so that a config holds only text.
 
-    Each call gives a new one. Nothing shows what a callable depends on, so its cached rows are never reused.
+    Each call gives a new name. What a callable depends on is unknown, so rows that it made are never reused.
     """
     own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     source = ""
@@ -101,7 +101,7 @@ def is_loadable(name: str) -> bool:
 
 
 def _given_callable(name: str, setting: str) -> UserFunction:
-    """One of another process fails only when it is called, since its rows may still be in the cache."""
+    """If another process was given it, only a call fails: its rows may still be in the cache."""
 
     def absent(*_: Any, **__: Any) -> None:
         raise InputError(
@@ -110,27 +110,30 @@ def _given_callable(name: str, setting: str) -> UserFunction:
         )
 
     function = _callables.get(name, absent)
-    file = getattr(getattr(function, "__code__", None), "co_filename", "")
-    return UserFunction(name, function, Path(file), digest=name.partition(">")[0].rpartition(" ")[2])
+    # For a class or an object, any one of its methods shows the file.
+    members = vars(function if isinstance(function, type) else type(function)).values()
+    files = (each.__code__.co_filename for each in (function, *members) if hasattr(each, "__code__"))
+    return UserFunction(
+        name, function, Path(next(files, "")), digest=name.partition(">")[0].rpartition(" ")[2]
+    )
 
 
-def load_function(name: str, setting: str, loaded: dict[str, ModuleType] | None = None) -> UserFunction:
+def load_function(
+    name: str, setting: str, loaded: dict[str, ModuleType] | None = None, also: type = type
+) -> UserFunction:
     """Import the function's file afresh, so that an edit counts at once, in a notebook too.
 
     A module's name may follow the folder that it is imported from, as in `/project/tools.rows:clean`.
-    Calls that share `loaded` import each file once.
+    Calls that share `loaded` import each file once. An instance of `also` need not be callable.
     """
     if is_given_in_python(name):
         return _given_callable(name, setting)
     origin, _, attribute = name.rpartition(":")
     file, loaded = Path(origin).expanduser().absolute(), {} if loaded is None else loaded
-    folder, module_name = file.parent, "" if origin.endswith(".py") else file.name
+    folders, module_name, helpers = _locate(origin)
     try:
-        _import_from(folder)
-        if not module_name and file.is_file() and (package := _package_of(file)):
-            folder, module_name = package
+        for folder in folders:
             _import_from(folder)
-        helpers = _helpers_of(folder, [module_name] if module_name else list(_imports_of(file)))
         if origin not in loaded:
             for stale in [each for each in sys.modules if each.partition(".")[0] in helpers]:
                 del sys.modules[stale]
@@ -144,17 +147,38 @@ def load_function(name: str, setting: str, loaded: dict[str, ModuleType] | None 
                 )
             if origin not in loaded:
                 loaded[origin] = importlib.import_module(module_name) if module_name else _run(file)
-            function = getattr(loaded[origin], attribute, None)  # a library may import it only now
+            function: Any = getattr(loaded[origin], attribute, None)  # a library may import it only now
     except InputError:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(
             f"{setting}: loading {origin} raised {_explained(error, file)}. Correct it."
         ) from None
-    if not callable(function):
+    if not (callable(function) or issubclass(type(function), also)):
         raise InputError(f"{setting}: {origin} has no function {attribute}. Correct the name.")
     sources = [each.read_bytes() for files in ([file], *helpers.values()) for each in files]
     return UserFunction(name, function, file, hashlib.sha256(b"\0".join(sources)).hexdigest(), loaded[origin])
+
+
+def source_files(name: str) -> tuple[list[Path], list[Path]]:
+    """The folders that loading this name puts on `sys.path`, and the user's files in them that it may run.
+
+    Nothing is imported. A function of an installed library has no such files.
+    """
+    origin = name.rpartition(":")[0]
+    folders, _, helpers = _locate(origin)
+    file = Path(origin).expanduser().absolute()
+    own = [file] if origin.endswith(".py") and file.is_file() else []
+    return folders, [*own, *(each for files in helpers.values() for each in files)]
+
+
+def _locate(origin: str) -> tuple[list[Path], str, dict[str, list[Path]]]:
+    """The folders to import from, the module's name (empty for a plain script), and its helper modules."""
+    file = Path(origin).expanduser().absolute()
+    folders, module_name = [file.parent], "" if origin.endswith(".py") else file.name
+    if not module_name and (package := _package_of(file)):
+        folders, module_name = [file.parent, package[0]], package[1]
+    return folders, module_name, _helpers_of(folders[-1], [module_name] if module_name else _imports_of(file))
 
 
 @contextmanager
@@ -173,14 +197,14 @@ def _package_of(file: Path) -> tuple[Path, str] | None:
     levels = [node.level for node in _nodes_of(file) if isinstance(node, ast.ImportFrom) and node.level]
     if not levels:
         return None
-    folder = file.parents[max(levels)]
+    folder = file.parents[min(max(levels), len(file.parents) - 1)]
     while (folder / "__init__.py").is_file() and folder != folder.parent:
         folder = folder.parent
     return folder, ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
 
 
 def _import_from(folder: Path) -> None:
-    """Put the folder after the libraries, so that a tokenize.py hides none, and before our earlier ones."""
+    """Add a folder to `sys.path`: after the libraries, so that it hides none, and before earlier ones."""
     ours = [at for at, entry in enumerate(sys.path) if entry in _added_folders]
     if str(folder) not in sys.path[: min(ours, default=len(sys.path))]:
         sys.path.insert(min(ours, default=len(sys.path)), str(folder))
@@ -194,7 +218,7 @@ def _file_of_module(name: str) -> Path:
 
 
 def _run(file: Path) -> ModuleType:
-    """Under its own name where that finds this file, so that a new process of the user's can import it."""
+    """Run a script as a module. It keeps its name where it can, so that a child process can import it."""
     found = None if _is_library(file.stem) else PathFinder.find_spec(file.stem)
     module = ModuleType(file.stem if found and found.origin == str(file) else f"_looptrain_user_{file.stem}")
     module.__file__ = str(file)
@@ -203,7 +227,7 @@ def _run(file: Path) -> ModuleType:
     return module
 
 
-def _helpers_of(folder: Path, names: list[str]) -> dict[str, list[Path]]:
+def _helpers_of(folder: Path, names: Iterable[str]) -> dict[str, list[Path]]:
     """The files of each module or package in `folder` that these names import, also through another."""
     helpers: dict[str, list[Path]] = {}
     pending = list(names)

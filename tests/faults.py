@@ -10,7 +10,6 @@ import signal
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 from weakref import WeakSet
@@ -18,7 +17,7 @@ from weakref import WeakSet
 import torch
 
 import looptrain
-from looptrain.methods import METHODS
+from looptrain.methods.build import load_method
 from looptrain.model import assemble
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.checkpoints.save import CheckpointWriter
@@ -32,8 +31,8 @@ def hooked(on_step=None, on_loss=None, on_held_out=None):
     each micro-batch, and `on_held_out(batch)` runs before each batch of an evaluation.
     """
 
-    def with_hooks(build, context):
-        method, numbers = build(context), [0]
+    def with_hooks(config):
+        (config, method), numbers = load_method(config), [0]
         prepare, own_loss = method.prepare, method.loss
 
         def hooked_prepare(step, policy):
@@ -48,10 +47,14 @@ def hooked(on_step=None, on_loss=None, on_held_out=None):
             loss = own_loss(policy, batch)
             return (on_loss and numbers[0] and on_loss(numbers[0], batch, loss)) or loss
 
-        method.prepare, method.loss = hooked_prepare, hooked_loss
-        return method
+        def begin(policy, own_begin=method.begin):
+            method.prepare, method.loss = hooked_prepare, hooked_loss  # only now, after the memory trials
+            own_begin(policy)
 
-    return patch.dict(METHODS, {name: partial(with_hooks, build) for name, build in METHODS.items()})
+        method.begin = begin
+        return config, method
+
+    return patch("looptrain.training.resolve.load_method", with_hooks)
 
 
 def rank():

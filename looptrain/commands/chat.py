@@ -19,8 +19,7 @@ from looptrain.inference.prompter import Prompter, conversation, refuse_unfillab
 from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import Sampling, Seed
 from looptrain.runs.checkpoints.as_result import open_result
-from looptrain.runs.folder import RunFolder
-from looptrain.runs.result import read_prompting
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes, inference_job
 from looptrain.scoring.tool_calls import calls_as_written
@@ -43,7 +42,7 @@ def run(args: Namespace) -> int:
         return _chat(folder, processes, decoding, args)
 
 
-def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Namespace) -> int:
+def _chat(folder: StoredRun, processes: Processes, decoding: Decoding, args: Namespace) -> int:
     tools = None if args.tools is None else read_tool_file(Path(args.tools).expanduser())
     on_base, seeds = args.base, ((decoding.seed, number) for number in count())
     in_form = _message_form(folder, args.whole_prompt)
@@ -90,13 +89,13 @@ def _chat(folder: RunFolder, processes: Processes, decoding: Decoding, args: Nam
     return 0
 
 
-def _message_form(folder: RunFolder, whole_prompt: bool) -> Callable[[str], str]:
+def _message_form(folder: StoredRun, whole_prompt: bool) -> Callable[[str], str]:
     """What makes a typed message into a prompt like those that were trained."""
     if whole_prompt:
         return str
-    prompting = read_prompting(folder)
+    prompting = folder.prompting
     remedy = "Add --whole-prompt, and write each message in that form yourself."
-    refuse_unfillable_form(folder.read_config().data, prompting, remedy)
+    refuse_unfillable_form(folder.config.data, prompting, remedy)
     return prompting.in_form
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from looptrain.evaluation.after_training import Options
 from looptrain.reporting.comparison import comparison_text
 from looptrain.runs.checkpoints.as_result import open_result
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import owner_of, protected_files
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import destroy_process_group
 from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer
@@ -33,9 +33,9 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _output(args: Namespace, folders: list[RunFolder]) -> Output:
+def _output(args: Namespace, folders: list[StoredRun]) -> Output:
     out = Path(args.out).expanduser()
     table_writer(out)
-    configs = {folder: folder.read_config() for folder in folders}
+    configs = {folder: folder.config for folder in folders}
     protected = protected_files(out, configs, args.data, args.general)
     return Output(out, owner_of("eval", folders), protected, args.overwrite)

@@ -3,12 +3,12 @@
 from argparse import Namespace
 
 from looptrain.errors import InputError
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.terminal import printable
 
 
 def run(args: Namespace) -> int:
-    RunFolder.existing(args.run)
+    StoredRun.existing(args.run)
     if args.type and args.format == "merged":
         raise InputError("--type is for gguf and ollama. A merged model is always 16-bit: leave it out.")
     if args.name and args.format != "ollama":

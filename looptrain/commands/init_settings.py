@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.config.load import build_config
+from looptrain.config.load import with_settings
+from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.read.known_columns import is_group_id
 from looptrain.errors import InputError
@@ -21,8 +22,8 @@ from looptrain.training.tuning.estimates import estimate_memory
 
 _SHORTEST_ADVISED = 128  # tokens
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little
-_CLASS_TOKENS, _REASONING_TOKENS = 32, 512  # the least limits on a sampled answer
-OF_CLASSES = ["accuracy", "macro_f1"]
+_CLASS_TOKENS, _REASONING_TOKENS = 32, 512  # the lowest values of method.max_new_tokens
+CLASS_SCORES = ["accuracy", "macro_f1"]
 
 
 def settings_for_data(data: PreparedData) -> dict[str, Any]:
@@ -52,48 +53,44 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
     return {"method.rewards": rewards, "method.max_new_tokens": limit, "train.epochs": 1}
 
 
-def fit_memory(
-    tables: dict[str, Any], settings: dict[str, Any], base: Base, longest: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return settings with which the longest row fits in memory, and their memory estimate."""
-
-    def estimate(settings: dict[str, Any], length: int) -> dict[str, Any]:
-        return estimate_memory(build_config(tables, settings), base, length)
+def fit_memory(config: Config, base: Base, longest: int) -> tuple[Config, dict[str, Any]]:
+    """The config, quantized if the longest row fits in memory only so, and its memory estimate."""
 
     def fits(memory: dict[str, Any]) -> bool:
         return bool(memory["needed_bytes"] <= memory["available_bytes"])
 
-    quantized = {"model.quantization": "nf4"} | settings
-    for tried in settings, quantized:
-        if fits(memory := estimate(tried, longest)):
+    is_given = "quantization" in config.model.model_fields_set
+    quantized = config if is_given else with_settings(config, {"model.quantization": "nf4"})
+    for tried in config, quantized:
+        if fits(memory := estimate_memory(tried, base, longest)):
             return tried, memory
     length = longest // 2
-    while length >= _SHORTEST_ADVISED and not fits(estimate(quantized, length)):
+    while length >= _SHORTEST_ADVISED and not fits(estimate_memory(quantized, base, length)):
         length //= 2
     remedy = f", or leave the long rows out with --data.max_length {length} --data.too_long drop"
     raise InputError(
-        f"With rows of up to {longest:,} tokens, {tables['model']['name']} needs "
+        f"With rows of up to {longest:,} tokens, {config.model.name} needs "
         f"{gigabytes(memory['needed_bytes'])} even in 4 bits, and {memory['device']} has "
         f"{gigabytes(memory['available_bytes'])}. "
         f"Name a smaller --model{remedy if length >= _SHORTEST_ADVISED else ''}."
     )
 
 
-def with_honest_split(
-    settings: dict[str, Any], sample: Callable[[dict[str, Any]], PreparedData]
-) -> tuple[dict[str, Any], PreparedData]:
-    """Split by a column such as `conversation_id`, where training then gives fewer held-out rows away."""
-    data = sample(settings)
+def with_grouped_split(
+    config: Config, sample: Callable[[Config], PreparedData]
+) -> tuple[Config, PreparedData]:
+    """Split by a column such as `conversation_id`, if fewer eval rows then also appear in training."""
+    data = sample(config)
     ids = [name for name in data.report.sources[0]["unused_columns"] if is_group_id(name)]
-    if not (ids and data.report.eval_overlap) or settings.keys() & {"data.split_by", "data.eval_path"}:
-        return settings, data
+    if not (ids and data.report.eval_overlap) or config.data.split_by or config.data.eval_path:
+        return config, data
     with suppress(InputError):  # some rows may lack the column
-        tried = sample(by_id := settings | {"data.split_by": ids[0]})
+        tried = sample(by_id := with_settings(config, {"data.split_by": ids[0]}))
         # With only a few large groups, too many rows would be held out.
         is_small = 0 < tried.report.eval_rows <= 2 * data.report.eval_rows + 2
         if is_small and tried.report.eval_overlap < data.report.eval_overlap:
             return by_id, tried
-    return settings, data
+    return config, data
 
 
 def suggested_scores(data: PreparedData) -> list[str]:
@@ -101,7 +98,7 @@ def suggested_scores(data: PreparedData) -> list[str]:
     examples = (data.eval.examples(row)[-1] for row in range(len(data.eval)))
     texts = [data.tokenizer.decode(each.input_ids[each.is_target][:-1]).strip() for each in examples]
     if are_classes(texts):
-        return OF_CLASSES
+        return CLASS_SCORES
     return [*(_suited_scores(texts) or ["f1"]), "stops"]
 
 

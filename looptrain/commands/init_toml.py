@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from looptrain.batching.plan import Plan
-from looptrain.commands.init_settings import OF_CLASSES, in_all, share_read, suggested_scores
+from looptrain.commands.init_settings import CLASS_SCORES, in_all, share_read, suggested_scores
 from looptrain.config.load import as_tables, toml_value
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, MethodConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.reporting.preflight import gigabytes
 
@@ -18,9 +18,7 @@ _COMMENTS = {
 }
 
 
-def as_commented_toml(
-    config: Config, model: str, data: PreparedData, memory: dict[str, Any], folder: str
-) -> str:
+def as_commented_toml(config: Config, model: str, data: PreparedData, memory: dict[str, Any]) -> str:
     report, train, steps = data.report, config.train, in_all(Plan(data, config.train).total_steps, data)
     about = {1.0: "", None: "over "}.get(share_read(data), "about ")
     given = config.data.model_dump(exclude_unset=True, exclude={"path", "max_length", "eval_size"})
@@ -43,21 +41,23 @@ def as_commented_toml(
         _line("max_length", config.data.max_length, lengths),
         _line("eval_size", config.data.eval_size, "rows that are held out"),
         "\n[train]",
-        _line("output_dir", folder, "the same command continues a run that was stopped"),
+        _line("output_dir", train.output_dir, "the same command continues a run that was stopped"),
         _line(
             "epochs",
             train.epochs,
             f"{about}{steps:,} steps in all; an epoch has {about}{in_all(report.tokens, data):,} tokens",
         ),
         _line("global_batch_size", train.global_batch_size, "rows in a step, on any hardware"),
-        _line("learning_rate", "auto", f"chosen for you; or a number, such as {config.learning_rate:g}"),
+        _line(
+            "learning_rate", "auto", f"from the model's width; or a number, such as {config.learning_rate:g}"
+        ),
     ]
     if report.eval_rows:
         lines += ["\n[eval]", _line("every", max(math.ceil(steps / 4), 10), "steps")]
         lines.append(_line("forgetting", True, "also measure the change on general text"))
-        if data.prompting.style != "text" and config.method.name == "sft":
+        if data.prompting.style != "text" and config.method.is_supervised:
             scores = suggested_scores(data)
-            if scores == OF_CLASSES:  # their answers are short, so they cost little
+            if scores == CLASS_SCORES:  # their answers are short, so they cost little
                 lines.append(_line("scores", scores, "the answers are classes"))
             else:
                 lines.append(
@@ -68,9 +68,10 @@ def as_commented_toml(
 
 
 def _method_lines(config: Config) -> list[str]:
-    table = as_tables(config).get("method", {})
-    lines = [_line(key, value, _COMMENTS.get(key)) for key, value in table.items()]
-    return ["\n[method]", *lines] if lines else []
+    table = as_tables(config)["method"]
+    if table == MethodConfig().model_dump():
+        return []
+    return ["\n[method]", *(_line(key, value, _COMMENTS.get(key)) for key, value in table.items())]
 
 
 def _line(key: str, value: Any, comment: str | None) -> str:

@@ -2,23 +2,24 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import ModelConfig
-from looptrain.data.prepare import PreparedData, prepare_data
-from looptrain.methods.rewards import Rewards, reference_of
-from looptrain.methods.teacher import find_teacher
-from looptrain.model.base import Base, find_base
+from looptrain.data.example import Example
+from looptrain.data.prepare import PreparedData
+from looptrain.model.base import Base
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import protected_files
 from looptrain.storage.outputs import Output
 from looptrain.terminal import show
-from looptrain.training.resolve import with_adapters_tokens, with_earlier_stage
+from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_memory
 
 
@@ -33,23 +34,20 @@ def run(args: Namespace) -> int:
 
 
 def _inspect(args: Namespace, dump: Output | None) -> int:
-    config = with_earlier_stage(args.config)
-    base = find_base(config.model)
-    config = with_adapters_tokens(config, base)
-    data = prepare_data(config, base.location, base.max_positions)
+    resolved = resolve(args.config)
+    config, method, base, data = resolved.config, resolved.method, resolved.base, resolved.read_data()
     data.refuse_ids_beyond(_vocabulary_size(config.model, base, data), config.model.name)
-    if config.method.teacher:
-        find_teacher(config, data.tokenizer)
-    Rewards(config.method, data).refuse_unusable()
+    method.setup(config, data)
+    method.refuse_unusable_rows()
     memory = estimate_memory(config, base, len(data.train.longest()))
     report = preflight(config, data, Plan(data, config.train), memory)
     if dump:
         with dump.writing() as draft:
-            write_dump(data, draft, config.method.rewards)
-    if rewards := config.method.rewards:
+            write_dump(data, draft, method.describe_row)
+    if method.describe_row(data.train.examples(0)[-1]):
         rows = (split.examples(at)[-1] for split in (data.train, data.eval) for at in range(len(split)))
         report["references"] = [
-            {"source": data.sources[each.source], "row": each.row} | reference_of(each, rewards)
+            {"source": data.sources[each.source], "row": each.row} | method.describe_row(each)
             for each in rows
         ]
     if args.json:
@@ -65,7 +63,9 @@ def _vocabulary_size(settings: ModelConfig, base: Base, data: PreparedData) -> i
     return max(own, len(data.tokenizer)) if settings.added_tokens else own
 
 
-def write_dump(data: PreparedData, path: Path, rewards: list[str] | None = None) -> None:
+def write_dump(
+    data: PreparedData, path: Path, describe_row: Callable[[Example], dict[str, Any]] = lambda _: {}
+) -> None:
     """Write one JSON line for each example, with its tokens and labels."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for name, split in (("train", data.train), ("eval", data.eval)):
@@ -80,5 +80,5 @@ def write_dump(data: PreparedData, path: Path, rewards: list[str] | None = None)
                         "labels": example.labels.tolist(),
                     }
                     line |= {"side": example.side} if example.side else {}
-                    line |= reference_of(example, rewards) if rewards else {}
+                    line |= describe_row(example)
                     file.write(json.dumps(line) + "\n")

@@ -25,8 +25,8 @@ from looptrain.inference.predictor import (
 )
 from looptrain.rollouts.sampling import Sampling
 from looptrain.runs.checkpoints.as_result import open_result
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import owner_of, protected_files
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import destroy_process_group, inference_job
 from looptrain.storage.files import entries_of, sha256
@@ -49,7 +49,7 @@ def run(args: Namespace) -> int:
     if not names_its_prompt(given):
         require_trusted(folder, "data.transform")
     script = (given.transform or "").rpartition(":")[0]
-    protected = protected_files(out, {folder: folder.read_config()}, args.data, script)
+    protected = protected_files(out, {folder: folder.config}, args.data, script)
     output = Output(out, owner_of("predict", [folder]), protected, args.overwrite)
     journal, rows = Journal(out.with_name(f".{out.name}.journal")), RowCopy(out.parent)
 
@@ -90,7 +90,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _copy_rows(path: str, given: SourceSettings, folder: RunFolder, rows: RowCopy) -> str:
+def _copy_rows(path: str, given: SourceSettings, folder: StoredRun, rows: RowCopy) -> str:
     """Read every row, which also finds a damaged file before any work. Returns how they were read."""
     trained = trained_sources(folder)
     files = find_prompt_files(path, trained, given)
@@ -110,7 +110,7 @@ def _versions(paths: Sequence[Path]) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, paths))]
 
 
-def _key(folder: RunFolder, *settings: Any) -> str:
+def _key(folder: StoredRun, *settings: Any) -> str:
     """A hash of the model and the settings. The model card is left out, since people edit it."""
     of_model = [path for path in entries_of(folder.final) if path.is_file() and path.name != "README.md"]
     return hashlib.sha256(repr([list(map(sha256, of_model)), settings]).encode()).hexdigest()

@@ -3,17 +3,16 @@
 from argparse import Namespace
 
 from looptrain.errors import InputError
-from looptrain.export.formats import got_worse
 from looptrain.export.hub import push
 from looptrain.runs.checkpoints.as_result import open_result
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 
 
 def run(args: Namespace) -> int:
     folder = open_result(args.run, args.trust_code)
     folder.require_final()
-    summary = RunFolder(folder.path).read_summary()  # the verdict is on one step, and on no other checkpoint
-    is_worse = got_worse(summary) and summary.final_step == folder.read_summary().final_step
+    summary = StoredRun(folder.path).summary  # the verdict is on one step, and on no other checkpoint
+    is_worse = summary.got_worse and summary.final_step == folder.summary.final_step
     if is_worse and not args.allow_worse:
         raise InputError(
             f"The model of {folder.name} got worse in training, so nothing was pushed. See "

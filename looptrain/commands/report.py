@@ -5,14 +5,14 @@ from pathlib import Path
 
 from looptrain.errors import InputError
 from looptrain.reporting.report import write_report
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import owner_of, protected_files
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.outputs import Output, Protected
 from looptrain.terminal import printable
 
 
 def run(args: Namespace) -> int:
-    folders = [RunFolder.existing(path) for path in args.runs]
+    folders = [StoredRun.existing(path) for path in args.runs]
     out = Path(args.out or (folders[0].report if len(folders) == 1 else "comparison.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. Name a file that ends in .html.")

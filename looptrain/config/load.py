@@ -12,10 +12,11 @@ from typing import Any, get_args
 import tomli_w
 from pydantic import ValidationError
 
-from looptrain.config.schema import Config, MethodConfig, Section, SourceConfig, SystemByColumn
-from looptrain.config.trainer_names import TRAINER_NAMES
-from looptrain.config.yaml_advice import about_yaml
+from looptrain.config.fields import Section
+from looptrain.config.schema import Config, MethodConfig, SourceConfig, SystemByColumn, method_config_class
+from looptrain.config.trainer_names import TRAINER_NAMES, UNSUPPORTED
 from looptrain.errors import InputError
+from looptrain.methods import METHODS
 from looptrain.terminal import printable
 
 
@@ -27,27 +28,58 @@ def sections() -> dict[str, type[Section]]:
     }
 
 
-def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read a TOML file. `overrides` maps dotted keys to values, as in `{"train.epochs": 2}`."""
+def read_tables(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a TOML file, without checking its settings."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        tables = tomllib.loads(text)
+        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(
             f"{path}: {error.strerror}. Name a TOML file; `looptrain init DATA` writes one."
         ) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        if isinstance(error, tomllib.TOMLDecodeError) and (advice := about_yaml(path, text, known_keys())):
-            raise InputError(advice) from None
+        if Path(path).suffix.lower() in (".yaml", ".yml"):
+            raise InputError(
+                f"{path} is YAML, and looptrain reads TOML: `looptrain init DATA` writes a config. "
+                "Accelerate's own YAML goes before `-m looptrain`, as --config_file."
+            ) from None
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it there.") from None
     if isinstance(tables.setdefault("train", {}), dict):
         tables["train"].setdefault("output_dir", f"runs/{Path(path).stem}")
-    return _validate(_overridden(tables, overrides or {}), f"{path}: ")
+    return tables
 
 
-def build_config(tables: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Check a dict that has the shape of the TOML file."""
-    return _validate(_overridden(dict(tables), overrides or {}), "")
+def build_config(
+    tables: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, origin: str = ""
+) -> Config:
+    """Check a dict that has the shape of the TOML file. A message about it begins with `origin`."""
+    tables = _overridden(dict(tables), overrides or {})
+    try:
+        return Config.model_validate({"model": {}, "data": {}} | tables)
+    except ValidationError as error:
+        raise InputError(origin + _explain(error, tables)) from None
+
+
+def with_settings(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """A checked copy with these settings changed, by dotted key. Those that were unset stay unset."""
+    tables = config.model_dump(exclude_unset=True)
+    if not any(key.startswith("method.") for key in overrides):
+        tables["method"] = config.method  # a user's method keeps the class that checked it
+    return build_config(tables, overrides)
+
+
+def with_method_settings(config: Config, settings: type[MethodConfig]) -> Config:
+    """The config with its `[method]` table checked by the `Settings` class of a user's own method."""
+    table = config.method.model_dump(exclude_unset=True)
+    if unknown := table.keys() - settings.model_fields.keys():
+        raise InputError(
+            f"method.{min(unknown)} is not a setting of this method. "
+            f"Its keys are: {', '.join(settings.model_fields)}."
+        )
+    try:
+        checked = settings.model_validate(table)
+    except ValidationError as error:
+        raise InputError(_explain(error, {"method": table}, within=("method",))) from None
+    return build_config(config.model_dump(exclude_unset=True) | {"method": checked})
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
@@ -69,8 +101,6 @@ def as_tables(config: Config) -> dict[str, Any]:
     """Every setting that has a value, as plain data."""
     tables = config.model_dump(mode="json", exclude_none=True)
     tables["train"]["learning_rate"] = config.learning_rate
-    if config.method.name == "sft":  # so that a supervised run stores what earlier releases can read
-        del tables["method"]
     if config.data.sources:
         sources = config.data.all_sources()
         tables["data"]["sources"] = [each.model_dump(mode="json", exclude_none=True) for each in sources]
@@ -140,18 +170,11 @@ def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
     return tables
 
 
-def _validate(tables: dict[str, Any], origin: str) -> Config:
-    try:
-        return Config.model_validate({"model": {}, "data": {}} | tables)
-    except ValidationError as error:
-        raise InputError(origin + _explain(error, tables)) from None
-
-
-def _explain(error: ValidationError, tables: dict[str, Any]) -> str:
+def _explain(error: ValidationError, tables: dict[str, Any], within: tuple[str, ...] = ()) -> str:
     """Describe the first fault. Unknown keys come first, since a misspelt key also causes a missing one."""
     faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     first = faults[0]
-    key = _key_of(first["loc"], tables)
+    key = _key_of(within + first["loc"], tables)
     if first["type"] == "extra_forbidden":
         return _unknown_key(key)
     if first["type"] == "missing":
@@ -159,7 +182,7 @@ def _explain(error: ValidationError, tables: dict[str, Any]) -> str:
     wanted = dict.fromkeys(
         fault["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
         for fault in faults
-        if _key_of(fault["loc"], tables) == key
+        if _key_of(within + fault["loc"], tables) == key
     )
     if first["type"] == "value_error" and isinstance(first["input"], dict):
         return f"{next(iter(wanted))}."
@@ -179,13 +202,8 @@ def _key_of(location: tuple[int | str, ...], value: Any) -> str:
     return ".".join(parts)
 
 
-def known_keys(tables: dict[str, type[Section]] | None = None) -> list[str]:
-    """The dotted key of each setting."""
-    return [
-        f"{table}.{field}"
-        for table, schema in (tables or sections()).items()
-        for field in schema.model_fields
-    ]
+def known_keys() -> list[str]:  # TEMPORARY
+    return []
 
 
 def _unknown_key(key: str) -> str:
@@ -193,12 +211,21 @@ def _unknown_key(key: str) -> str:
     table, _, name = key.rpartition(".")
     if name in TRAINER_NAMES:
         return f"{key} is another tool's name. Here, write {TRAINER_NAMES[name]}."
-    if name in MethodConfig.model_fields and name not in ("name", "max_new_tokens"):
-        return f"{key} is not a setting. Write method.{name}, beside a method.name that takes it."
+    if name in UNSUPPORTED:
+        return f"{key} is not a setting: looptrain {UNSUPPORTED[name]}."
     tables = sections()
     nested: dict[str, type[Section]] = {"data.sources": SourceConfig, "data.system": SystemByColumn}
     tables |= {each: schema for each, schema in nested.items() if key.startswith(each)}
-    known = [*known_keys(tables), *tables]
+    keys = {each: list(schema.model_fields) for each, schema in tables.items()}
+    if table == "method" or not any(name in names for names in keys.values()):
+        of_methods = {method: method_config_class(method).model_fields for method in METHODS}
+        if owners := [method for method, names in of_methods.items() if name in names]:
+            return (
+                f"method.{name} belongs to {', '.join(owners)}. Write it under [method], beside a "
+                "method.name that takes it, or remove it."
+            )
+        keys["method"] = list(dict.fromkeys(each for names in of_methods.values() for each in names))
+    known = [*(f"{each}.{field}" for each, names in keys.items() for field in names), *tables]
     names = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in known], n=1, cutoff=0.75)
     if nearest := difflib.get_close_matches(
         key, [each for each in known if each.rpartition(".")[2] in names], 1, 0
@@ -206,4 +233,4 @@ def _unknown_key(key: str) -> str:
         return f"{key} is not a setting. Did you mean {nearest[0]}?"
     if table not in tables:
         return f"{key} is not a setting. The tables are: {', '.join(sections())}."
-    return f"{key} is not a setting. The keys of [{table}] are: {', '.join(tables[table].model_fields)}."
+    return f"{key} is not a setting. The keys of [{table}] are: {', '.join(keys[table])}."

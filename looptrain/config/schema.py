@@ -1,54 +1,48 @@
-"""Every setting, with its type, default and meaning. docs/config.md is generated from this file."""
+"""The tables of the config file: each setting's type, default and meaning.
 
-import re
-from enum import Enum
-from typing import Annotated, Any, Literal, Self, TypeVar
+docs/config.md is generated from these classes. A method declares its own settings, in its file in methods/.
+"""
+
+import pkgutil
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
+    SerializeAsAny,
+    field_validator,
     model_validator,
 )
 
-from looptrain.user_code import name_for
+from looptrain.config.fields import (
+    Count,
+    Duration,
+    Free,
+    FunctionName,
+    MayBeCode,
+    MayBePath,
+    Name,
+    NameOrCallable,
+    SameTokens,
+    SameWeights,
+    Section,
+    Share,
+    ShareOrCount,
+    check_function_name,
+    short_name,
+)
+from looptrain.config.fields import seconds as seconds  # TEMPORARY
+from looptrain.methods import DEFAULT_METHOD, METHODS
 
-_DURATION = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+(?:\.\d+)?)s)?")
 # What a chat template gets from each row.
 TEMPLATE_INPUTS = ("messages", "tools", "documents", "add_generation_prompt")
-SCORES: tuple[str, ...] = (
-    "exact_match",
-    "accuracy",
-    "f1",
-    "macro_f1",
-    "token_f1",
-    "rouge_l",
-    "final_number",
-    "valid_json",
-)
-SCORES += ("tool_call", "tool_valid", "tool_name", "tool_arguments", "tool_invented", "stops")
-REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
-
-
-def seconds(duration: str) -> float:
-    match = _DURATION.fullmatch(duration)
-    if not match or not duration:
-        raise ValueError('write a duration such as "90s", "10m" or "3h50m"')
-    return sum(float(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
-
-
-def _duration(text: str) -> str:
-    seconds(text)
-    return text
-
-
-def _share_or_count(value: float) -> float:
-    if value >= 1 and value != int(value):
-        raise ValueError("write a share below 1, or a whole count")
-    return int(value) if value >= 1 else value
+SCORES = (
+    "exact_match", "accuracy", "f1", "macro_f1", "token_f1", "rouge_l", "final_number", "valid_json",
+    "tool_call", "tool_valid", "tool_name", "tool_arguments", "tool_invented", "stops",
+)  # fmt: skip
 
 
 def _text_encoding(name: str) -> str:
@@ -59,46 +53,20 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-def _callable_by_name(value: Any) -> Any:
-    return name_for(value) if callable(value) else value
-
-
-def _function_name(name: str) -> str:
-    origin, _, function = name.rpartition(":")
-    if not origin or not function.isidentifier():
-        raise ValueError('name a function as "file.py:function" or "module:function"')
-    return name
-
-
-def score_name(score: str) -> str:
-    """What a score is logged as: `short` for `mine.py:short`."""
-    return score.rpartition(":")[2]
-
-
 def _scores(scores: list[str]) -> list[str]:
     taken = {*SCORES, "loss", "perplexity", "token_accuracy", "best_loss", "commonest_share"}
     taken |= {"source", "row", "prompt", "reference", "answer", "cut"}  # the other columns of `eval --out`
-    taken |= {"ranked_rightly", "agreement", "reward"}  # the methods' own figures
+    taken |= {"ranked_rightly", "agreement", "reward", "cross_entropy"}  # the methods' own metrics
     for score in dict.fromkeys(scores):
         if ":" not in score and score not in SCORES:
             raise ValueError(f'name one of {", ".join(SCORES)}, or your own as "file.py:function"')
         if score not in SCORES:
-            if (name := score_name(_function_name(score))) in taken:
+            if (name := short_name(check_function_name(score))) in taken:
                 raise ValueError(
                     f"rename your function {name}, since that name is taken (a lambda is named custom)"
                 )
             taken.add(name)
     return scores
-
-
-def _rewards(rewards: list[str]) -> list[str]:
-    for reward in rewards:
-        if ":" not in reward and reward not in REWARDS:
-            raise ValueError(f'name one of {", ".join(REWARDS)}, or your own as "file.py:function"')
-    names = [score_name(_function_name(each) if ":" in each else each) for each in rewards]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"two rewards are named {repeated[0]}: rename one (a lambda is named custom)")
-    return rewards
 
 
 def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -112,49 +80,25 @@ def _sequence(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-class OnResume(Enum):
-    """Whether a setting may differ when a run is resumed. It is FIXED unless its type says otherwise."""
-
-    FIXED = "fixed"
-    FREE = "free"
-    SAME_WEIGHTS = "free if the base's weights stay the same"
-    SAME_TOKENS = "free if the tokens stay the same"
-
-
-Value = TypeVar("Value")
-Free = Annotated[Value, OnResume.FREE]
-SameWeights = Annotated[Value, OnResume.SAME_WEIGHTS]
-SameTokens = Annotated[Value, OnResume.SAME_TOKENS]
-
 Auto = Literal["auto"]
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
-Duration = Annotated[str, AfterValidator(_duration)]
-FunctionName = Annotated[str, BeforeValidator(_callable_by_name), AfterValidator(_function_name)]
-Scores = Annotated[list[Annotated[str, BeforeValidator(_callable_by_name)]], AfterValidator(_scores)]
-Rewards = Annotated[list[Annotated[str, BeforeValidator(_callable_by_name)]], AfterValidator(_rewards)]
-ShareOrCount = Annotated[int | float, Field(ge=0), AfterValidator(_share_or_count)]
+Scores = Annotated[list[NameOrCallable], AfterValidator(_scores)]
+Quantization = Literal["none", "nf4", "fp4", "int8"]
+# What a method needs of each row: an answer, two answers, an answer that is good or bad, or only a prompt.
+RowKind = Literal["answers", "pairs", "labelled", "prompts", "answers_or_prompts"]
 ExportFormat = Literal["merged", "gguf", "ollama"]
 GgufType = Literal["F16", "Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
 class ModelConfig(Section):
-    name: SameWeights[Name]
-    """A Hub id, a folder, a .gguf file, `ollama:NAME`, or [a finished run](methods.md#stages)."""
+    name: SameWeights[MayBePath[Name]]
+    """A Hub id, a folder, a .gguf file, `ollama:NAME`, or a finished run."""
     revision: SameWeights[Name | None] = None
     """A branch, tag or commit on the Hub."""
-    quantization: Literal["none", "nf4", "fp4", "int8"] = "none"
+    quantization: Quantization = "none"
     """How bitsandbytes stores the frozen weights. Needs `[lora]`."""
     double_quant: bool = True
     """Quantize the 4-bit scales too."""
-    chat_template: SameTokens[Name] = "auto"
+    chat_template: SameTokens[MayBePath[Name]] = "auto"
     """`auto` is the model's own; or a .jinja file; or `none` for plain text."""
     template_kwargs: SameTokens[Annotated[dict[str, JsonValue], AfterValidator(_template_variables)]] = {}
     """Variables for the chat template, as in `{ enable_thinking = false }`. A row's own win over these."""
@@ -181,7 +125,7 @@ class LoraConfig(Section):
     """Weight-decomposed LoRA."""
     rslora: bool = False
     """Scale by alpha / sqrt(rank)."""
-    adapter: Name | None = None
+    adapter: MayBePath[Name | None] = None
     """An adapter to continue from. Its own rank, alpha and targets are used."""
 
 
@@ -200,12 +144,12 @@ class SourceSettings(Section):
     format: SameTokens[Name] = "auto"
     """The rows' format, where detection is not wanted."""
     columns: SameTokens[dict[str, str]] = {}
-    """Which column holds the prompt, the completion and so on, as in `{ prompt = "Q", completion = "A" }`."""
+    """The columns of the prompt, the completion, the weight and so on, as in `{ prompt = "Q" }`."""
     prompt: SameTokens[str | None] = None
     """The prompt, as a template over the columns, as in `"{question} {options}"`."""
     completion: SameTokens[str | None] = None
     """The answer, as a template over the columns, as in `"It is {correct}."`."""
-    transform: SameTokens[FunctionName | None] = None
+    transform: SameTokens[MayBeCode[FunctionName | None]] = None
     """Your function from a row to a row, a list of rows or None, as in `prep.py:rows`."""
     encoding: SameTokens[Annotated[Name, AfterValidator(_text_encoding)] | None] = None
     """The encoding of text files, such as `cp1250` or `gbk`. Unset: it is detected."""
@@ -236,7 +180,7 @@ class SourceSettings(Section):
 
 
 class SourceConfig(SourceSettings):
-    path: Name
+    path: MayBePath[Name]
     """As `data.path`."""
     name: Name | None = None
     """The source's name in metrics. Unset: the file's name."""
@@ -245,13 +189,13 @@ class SourceConfig(SourceSettings):
 
 
 class DataConfig(SourceSettings):
-    path: SameTokens[Name | None] = None
+    path: SameTokens[MayBePath[Name | None]] = None
     """A file, a glob, a folder, a `save_to_disk` folder or a Hub id."""
     sources: SameTokens[list[SourceConfig]] = []
     """Several sources, in place of `path`."""
     eval_size: SameTokens[ShareOrCount] = 0.05
     """The rows to hold out: a share, a count, or 0."""
-    eval_path: SameTokens[Name | None] = None
+    eval_path: SameTokens[MayBePath[Name | None]] = None
     """Evaluate on this file, and hold nothing out."""
     eval_split: SameTokens[Name] = "test"
     """The split of `eval_path`, where that is a Hub id or a folder."""
@@ -287,7 +231,7 @@ class TrainConfig(Section):
     micro_batch_tokens: Free[Count | Auto] = "auto"
     """The most tokens in a micro-batch; a longer example runs alone. On a GPU, `auto` times a few sizes."""
     learning_rate: Annotated[float, Field(ge=0)] | Auto | None = None
-    """The peak rate. `auto` chooses it by short trials. Unset: [by the method](learning-rate.md)."""
+    """The peak rate. `auto` sets it from the model's width and the method. Unset: the method's default."""
     schedule: Literal["cosine", "cosine_with_restarts", "linear", "wsd", "constant"] = "cosine"
     """What the rate does after the warmup."""
     warmup: ShareOrCount = 0.05
@@ -319,7 +263,7 @@ class TrainConfig(Section):
     device: Free[Literal["auto", "cuda", "mps", "cpu"]] = "auto"
     """`auto` takes the first of these that is there."""
     gradient_checkpointing: Free[bool | Auto] = "auto"
-    """`auto` recomputes only as many layers as memory demands."""
+    """`auto` turns it on for only as many layers as memory demands."""
     packing: Free[Literal["auto", "tree", "flat", "padded"]] = "auto"
     """How a micro-batch is laid out. `auto` takes the first that matches the model's own forward pass."""
     compile: Free[bool | Auto] = "auto"
@@ -328,8 +272,10 @@ class TrainConfig(Section):
     """`fsdp` shards weights, gradients and optimizer state over the processes."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Fixes the split, the order of the rows, new weights and dropout."""
-    init_from: Name | None = None
+    init_from: MayBePath[Name | None] = None
     """Another run's checkpoint. A new run starts from its weights, with a new optimizer and schedule."""
+    callbacks: Free[MayBeCode[list[FunctionName]]] = []
+    """Your functions, which get each line of metrics.jsonl. Returning True ends the run with a result."""
     time_limit: Free[Duration | None] = None
     """Stop with a checkpoint before this much time has passed, as in `3h50m`."""
     peer_timeout: Free[Duration] = "30m"
@@ -343,11 +289,11 @@ class EvalConfig(Section):
     """Held-out prompts that are answered and shown at each evaluation."""
     max_new_tokens: Free[Count | Auto] = "auto"
     """The longest answer. `auto` is twice the longest reference: 32 to 512, and in `eval` at least 512."""
-    scores: Free[Scores] = []
-    """Scores of generated answers: [built-in ones](evaluation.md#scores), or yours as `file.py:function`."""
+    scores: Free[MayBeCode[Scores]] = []
+    """Scores of generated answers: built-in ones, or yours as `file.py:function`."""
     score_rows: Free[Count] = 200
     """The most held-out rows that are answered for the scores."""
-    forgetting: Free[bool | Name] = False
+    forgetting: Free[MayBePath[bool | Name]] = False
     """Measure the change on general text: `true` for the base's own answers, or the path of a file."""
     patience: Free[Count | None] = None
     """Stop after this many evaluations without a new best loss or reward, and keep the best weights."""
@@ -364,7 +310,7 @@ class CheckpointConfig(Section):
 
 class LogConfig(Section):
     trackers: Free[list[Literal["wandb", "tensorboard", "mlflow"]]] = ["wandb"]
-    """metrics.jsonl is written whatever stands here."""
+    """Where metrics are sent. metrics.jsonl is always written too."""
     project: Free[Name] = "looptrain"
     """The tracker's project."""
     run_name: Free[Name | None] = None
@@ -388,103 +334,61 @@ class ExportConfig(Section):
     """Make `formats` even where the verdict is `worse`."""
 
 
-MethodName = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "distill", "grpo"]
-# What a method needs of each row: an answer, two answers, an answer that is good or bad, or only a prompt.
-RowKind = Literal["answers", "pairs", "labelled", "prompts", "answers_or_prompts"]
-_SAMPLING = {"temperature": 1.0, "max_new_tokens": 512}
-# The keys that each method takes, with their defaults.
-METHOD_KEYS: dict[str, dict[str, Any]] = {
-    "sft": {},
-    "dpo": {"beta": 0.1},
-    "ipo": {"beta": 0.1},
-    "simpo": {"beta": 2.0, "gamma": 1.0},
-    "orpo": {"beta": 0.1},
-    "kto": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
-    "distill": {"teacher": None, "teacher_quantization": "none", "divergence": "forward_kl", "on_policy": 0.0}
-    | _SAMPLING,
-    "grpo": {"rewards": None, "reward_weights": None, "group_size": 8, "beta": 0.0, "weighting": "advantage"}
-    | _SAMPLING,
-}
-_RATE_SHARES = {"sft": 1.0, "distill": 1.0, "orpo": 0.5}  # of the supervised rate; the others take a tenth
-
-
 class MethodConfig(Section):
-    name: MethodName = "sft"
-    """What is learnt from the rows: see [Methods](methods.md)."""
-    beta: Annotated[float, Field(ge=0)] | None = None
-    """The preference methods' scale: 0.1 if unset, and 2 in `simpo`. In `grpo`, a KL term's weight, or 0."""
-    gamma: Annotated[float, Field(ge=0)] | None = None
-    """`simpo`: the margin by which the chosen answer should win. Unset: 1."""
-    desirable_weight: Annotated[float, Field(gt=0)] | None = None
-    """`kto`: the weight of a good answer. Unset: 1."""
-    undesirable_weight: Annotated[float, Field(gt=0)] | None = None
-    """`kto`: the weight of a bad answer. Unset: 1."""
-    teacher: SameWeights[Name | None] = None
-    """`distill`: a model with the same tokenizer, named as in `model.name`."""
-    teacher_quantization: Literal["none", "nf4", "fp4", "int8"] | None = None
-    """`distill`: how the teacher's weights are stored. Unset: `none`."""
-    divergence: Literal["forward_kl", "reverse_kl", "jensen_shannon"] | None = None
-    """`distill`: the loss. Unset: `forward_kl`."""
-    on_policy: Annotated[float, Field(ge=0, le=1)] | None = None
-    """`distill`: the share of rows that the student answers itself. Unset: 0."""
-    rewards: Free[Rewards | None] = None
-    """`grpo`: [built-in rewards](methods.md#rewards), or yours as `file.py:function`."""
-    reward_weights: Free[list[float] | None] = None
-    """`grpo`: a weight for each reward. Unset: all 1."""
-    group_size: Annotated[int, Field(ge=2, le=1024)] | None = None
-    """`grpo`: the answers that are sampled for each prompt, up to 1,024. Unset: 8."""
-    weighting: Literal["advantage", "rejection"] | None = None
-    """`grpo`: `rejection` trains only each group's best answers. Unset: `advantage`."""
-    temperature: Annotated[float, Field(gt=0)] | None = None
-    """`distill` and `grpo`: divides the logits, in sampling and in the loss. Unset: 1."""
-    max_new_tokens: Count | None = None
-    """`distill` and `grpo`: the longest sampled answer. Unset: 512."""
+    """The `[method]` table of plain supervised tuning. Every other method's `Settings` extends it.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_the_methods_defaults(cls, table: Any) -> Any:
-        name = table.get("name", "sft") if isinstance(table, dict) else None
-        if not isinstance(name, str) or name not in METHOD_KEYS:
-            return table
-        given = {key: value for key, value in table.items() if value is not None}
-        for key in given.keys() - METHOD_KEYS[name].keys():
-            if owners := [other for other, keys in METHOD_KEYS.items() if key in keys]:
-                raise ValueError(
-                    f"method.{key} belongs to {', '.join(owners)}, and method.name is {name}. "
-                    "Remove it, or name that method"
-                )
-        return METHOD_KEYS[name] | given
+    The properties describe the method to code that runs before it is built, such as reading the data.
+    """
 
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.name == "distill" and not self.teacher:
-            raise ValueError("distill needs method.teacher: name a larger model with the same tokenizer")
-        if self.name == "grpo" and not self.rewards:
-            raise ValueError('grpo needs method.rewards, as in ["final_number"] or ["mine.py:reward"]')
-        if self.reward_weights and len(self.reward_weights) != len(self.rewards or ()):
-            raise ValueError("give method.reward_weights one number for each of method.rewards")
-        if self.beta == 0 and self.name != "grpo":
-            raise ValueError(f"{self.name} needs a method.beta above 0")
-        return self
+    name: MayBeCode[NameOrCallable] = DEFAULT_METHOD
+    """What is learnt from the rows: a built-in method, or your own as `file.py:name`."""
+
+    # A supervised run is compared with the base model, gets scores by default, and may use dropout.
+    # Any other run is compared with the weights that it started from.
+    is_supervised: ClassVar[bool] = True
+    learning_rate_share: ClassVar[float] = 1.0  # its usual rate, as a share of supervised tuning's
+    cost_per_token: ClassVar[float] = 1.0  # its arithmetic, as a multiple of supervised tuning's
 
     @property
     def row_kind(self) -> RowKind:
-        kinds: dict[str, RowKind] = {
-            "sft": "answers",
-            "distill": "answers_or_prompts" if self.on_policy == 1 else "answers",
-            "kto": "labelled",
-            "grpo": "prompts",
-        }
-        return kinds.get(self.name, "pairs")
+        return "answers"
 
     @property
-    def samples_answers(self) -> bool:
-        return self.name == "grpo" or bool(self.on_policy)
+    def sampled_tokens(self) -> int:
+        """The longest answer that it samples in training; 0 if it samples none."""
+        return 0
 
     @property
-    def rate_share(self) -> float:
-        """Its usual learning rate, as a share of supervised tuning's."""
-        return _RATE_SHARES.get(self.name, 0.1)
+    def answers_per_row(self) -> int:
+        return 1
+
+    def check(self, config: "Config") -> None:
+        """Raise ValueError if another table has a setting that this method cannot honour."""
+
+
+class UncheckedMethodConfig(MethodConfig):
+    """The table of a user's own method. Reading a config runs no user's code, so it is checked later."""
+
+    model_config = ConfigDict(extra="allow")
+    _row_kind: RowKind = "answers"
+
+    @property
+    def row_kind(self) -> RowKind:
+        return self._row_kind
+
+    def remember_row_kind(self, kind: RowKind) -> None:
+        """A stored run knows it, so that its rows can be read without the method's code."""
+        self._row_kind = kind
+
+
+def method_config_class(name: Any) -> type[MethodConfig]:
+    """The class that checks the `[method]` table with this name. Built-in methods are imported on demand."""
+    if name == DEFAULT_METHOD:  # so that the usual config is checked without waiting for torch
+        return MethodConfig
+    if isinstance(name, str) and name in METHODS:
+        settings: type[MethodConfig] = pkgutil.resolve_name(METHODS[name]).Settings
+        return settings
+    return UncheckedMethodConfig
 
 
 class Config(Section):
@@ -493,7 +397,7 @@ class Config(Section):
     model: ModelConfig
     lora: LoraConfig | None = None
     data: DataConfig
-    method: MethodConfig = MethodConfig()
+    method: SerializeAsAny[MethodConfig] = MethodConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -509,7 +413,21 @@ class Config(Section):
     def learning_rate(self) -> float | Auto:
         if self.train.learning_rate is not None:
             return self.train.learning_rate
-        return round((2e-4 if self.lora else 2e-5) * self.method.rate_share, 12)
+        return round((2e-4 if self.lora else 2e-5) * self.method.learning_rate_share, 12)
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _as_the_methods_settings(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        given = {key: value for key, value in table.items() if value is not None}
+        name = given.get("name", DEFAULT_METHOD)
+        if isinstance(name, str) and name not in METHODS and ":" not in name:
+            raise ValueError(
+                f"method.name = {name!r} is not valid: name one of {', '.join(METHODS)}, or your own as "
+                '"file.py:name"'
+            )
+        return method_config_class(name).model_validate(given)
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
@@ -526,17 +444,5 @@ class Config(Section):
             raise ValueError(f'{self.train.optimizer} cannot be sharded: set train.optimizer = "adamw"')
         if (self.eval.patience or self.eval.scores) and not (self.data.eval_size or self.data.eval_path):
             raise ValueError("eval.patience and eval.scores need held-out rows: set data.eval_size above 0")
-        if self.method.name == "grpo" and self.eval.scores:
-            raise ValueError(
-                "grpo measures its rewards in place of eval.scores: list those in method.rewards"
-            )
-        only_in_sft = {
-            "lora.dropout": self.lora and self.lora.dropout,
-            "train.router_loss_weight": self.train.router_loss_weight,
-            'data.train_on = "all"': self.method.name not in ("sft", "distill")
-            and any(source.train_on == "all" for source in self.data.all_sources()),
-        }
-        for setting, is_set in only_in_sft.items():
-            if is_set and self.method.name != "sft":
-                raise ValueError(f"{setting} does not go with the method {self.method.name}: remove it")
+        self.method.check(self)
         return self

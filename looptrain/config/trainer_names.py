@@ -1,4 +1,4 @@
-"""What to write here in place of the arguments of Trainer, TRL and PEFT."""
+"""Settings from Trainer, TRL and PEFT: what to write here in their place, or a plain no."""
 
 _BATCH = "train.global_batch_size (rows in one step, over all processes and micro-batches)"
 
@@ -66,4 +66,15 @@ TRAINER_NAMES = {
     "num_generations": "method.group_size",
     "max_completion_length": "method.max_new_tokens",
     "use_vllm": "nothing: the sampler needs no server",
+}
+
+# Each text follows the word "looptrain".
+UNSUPPORTED = {
+    "streaming": "does not stream data. It tokenizes rows once into a cache on the disk, and keeps little in "
+    "memory. To use only the start of a large data set, set data.limit",
+    "neftune_noise_alpha": "adds no noise to embeddings. Against overfitting, try eval.patience",
+    "label_smoothing_factor": "has no label smoothing. Remove it",
+    "reward_model": "trains no reward model, and runs no PPO. Call yours from a function in method.rewards",
+    "tensor_parallel_size": 'has no tensor parallelism. Shard a large model with train.sharding = "fsdp"',
+    "push_to_hub": "uploads no model in training. Afterwards, run: looptrain push RUN --repo USER/NAME",
 }

@@ -8,22 +8,19 @@ import torch
 from looptrain.batching.collators import batches_for_rank
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
-from looptrain.data.prepare import prepare_data
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.export.formats import refuse_unexportable
 from looptrain.kernels.compilation import missing_compiler
-from looptrain.methods import METHODS
-from looptrain.methods.context import Context, Rows
-from looptrain.methods.rewards import Rewards
+from looptrain.methods.build import begin_method
+from looptrain.methods.context import Rows
 from looptrain.model.assemble import assemble
-from looptrain.model.base import find_base
 from looptrain.model.policy import COMPILED
-from looptrain.rollouts.probe import probed_sampler
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
-from looptrain.training.resolve import with_adapters_tokens, with_earlier_stage
+from looptrain.training.resolve import resolve
+from looptrain.training.start import fit_to_machine
 from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
-from looptrain.training.tuning.setup import Setup, set_up
+from looptrain.training.tuning.setup import Setup
 
 # These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
 _TREE_FAMILIES = {"llama", "gpt2", "phi", "gpt_neox", "mistral", "mixtral", "cohere", "granite"}
@@ -70,34 +67,18 @@ class OwnRun:
         return "the compiled layers match the model's own"
 
     def _start(self, processes: Processes) -> str:
-        config, train, device = with_earlier_stage(self.config), self.config.train, processes.device
-        base = find_base(config.model)
+        resolved = resolve(self.config, processes.on_main)
+        config, method, base, train = resolved.config, resolved.method, resolved.base, resolved.config.train
         refuse_unexportable(config, base)
-        config = with_adapters_tokens(config, base)
-        data = prepare_data(config, base.location, base.max_positions)
+        data = resolved.read_data()
+        method.setup(config, data)
+        method.refuse_unusable_rows()
         policy, _ = assemble(config.model, config.lora, train.seed, base, data, processes)
-        plan = Plan(data, train)
-        rewards = Rewards(config.method, data, plan.total_steps)
-        rewards.refuse_unusable()
-        context = Context(
-            config,
-            data,
-            processes,
-            sampler=lambda: sampler,
-            layout=lambda: layout,
-            all_rows=lambda: [Rows(data.train, plan.rows(1))],
-            reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
-        )
-        method = METHODS[config.method.name](context)
-        # Set up as for a run with no step left, so that no time goes into timing trials.
-        setup = set_up(
-            policy, train, config.method, data, plan, plan.total_steps, processes, self.folder / "memory.json"
-        )
+        plan, record = Plan(data, train), self.folder / "memory.json"
+        # As for a run with no step left, so that no time goes into timing trials.
+        setup, _ = fit_to_machine(policy, method, config, data, plan, plan.total_steps, processes, record)
         layout = setup.memory.layout
-        if config.method.samples_answers:
-            sampler = probed_sampler(policy, processes, data.prompting.stop_token_ids)
-        policy.temperature = config.method.temperature or 1.0
-        method.begin(policy)
+        begin_method(method, policy, [Rows(data.train, plan.rows(1))])
         with torch.no_grad():
             step = method.prepare(plan.step(1), policy)
         for batch in batches_for_rank(step.groups, layout, processes.rank)[:1]:  # equal rewards leave none
@@ -108,11 +89,10 @@ class OwnRun:
         for optimizer in build_optimizers(policy.model, train):
             optimizer.step()
         self._family = base.config.get_text_config().model_type
-        self._setup, self._missing_compiler = setup, missing_compiler(device)
+        self._setup, self._missing_compiler = setup, missing_compiler(processes.device)
         return (
             f"{base.config.model_type} loads in {processes.placement.precision.value} and takes a step of "
-            f"{train.optimizer}; micro-batches of {layout.max_tokens} tokens fit, with "
-            f"{setup.memory.budget.recomputed_layers} layers recomputed"
+            f"{train.optimizer}; it fits in {setup.memory.budget}"
         )
 
     def _started(self) -> Setup:

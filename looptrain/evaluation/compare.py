@@ -16,11 +16,10 @@ from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.intervals import Estimate
 from looptrain.evaluation.measurement import Measurement, RowLoss
 from looptrain.evaluation.scorer import Answers, Scorer
-from looptrain.methods.grpo import REWARD
-from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.methods.sft import perplexity
 from looptrain.scoring.scores import Answer, class_name
 
+REWARD, RANKED_RIGHTLY = "reward", "ranked_rightly"
 Comparison = dict[str, Any]
 Change = dict[str, Any]  # an Estimate, with `improved`, `regressed`, `p_value` and `threshold`
 LOWER_IS_BETTER = ("loss", "tool_invented")

@@ -59,7 +59,9 @@ class Evaluator:
         metrics = {"step": step} | logged_means("eval", groups, self.method, data.sources)
         metrics |= processes.on_main(lambda: self._scores(answers))
         if processes.is_main:
-            Measurement.of(groups, answers, limit, self.method.figure).write(self.folder.measurement(step))
+            Measurement.of(
+                groups, answers, limit, self.method.metric.name if self.method.metric else "loss"
+            ).write(self.folder.measurement(step))
         shown = zip(rows_to_answer(data, count)[: settings.samples], answers.values(), strict=False)
         samples = own_samples or [
             {

@@ -1,9 +1,8 @@
 """Faults that a gain can hide: a model that collapsed, does not stop or guesses is never `better`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from looptrain.data.store.split import Split
 from looptrain.evaluation.compare import Comparison
 
 MANY_CUT = 0.2  # of the answers
@@ -11,18 +10,6 @@ MANY_CUT = 0.2  # of the answers
 _DRIFTED, COLLAPSED = 0.7, 1.5
 _FEWEST_ENDLESS = 3  # any model rambles on now and then
 _GUESSING_LEVEL = 0.02
-
-
-def chosen_drop(
-    before: Mapping[str, Any], after: Mapping[str, Any], beta: float | None, split: Split
-) -> float:
-    """How far the chosen answers' log-probability fell between two lines of held-out metrics, a token."""
-    # KTO logs only the reward, which is beta times the change since the start.
-    key, scale = ("eval/logps/chosen", 1) if "eval/logps/chosen" in after else ("eval/rewards/chosen", beta)
-    if before.get(key) is None or after.get(key) is None or not scale:
-        return 0.0
-    tokens = split.by_side("targets")[:, 0]
-    return float((before[key] - after[key]) / scale / tokens[tokens > 0].mean())
 
 
 def faults(comparison: Comparison) -> Iterator[str]:

@@ -14,7 +14,8 @@ from looptrain.batching.plan import Group, Step, ungrouped
 from looptrain.data.example import Example
 from looptrain.data.store.split import Split
 from looptrain.methods.context import Rows
-from looptrain.methods.method import GroupMetrics, Method, mean, metrics_by_group
+from looptrain.methods.loss import GroupMetrics, mean, metrics_by_group
+from looptrain.methods.method import Method
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import Processes, retry_smaller
 

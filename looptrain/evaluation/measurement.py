@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from looptrain.data.store.split import RowKey
 from looptrain.evaluation.held_out_loss import by_row
 from looptrain.evaluation.held_out_rows import RowId
-from looptrain.methods.method import GroupMetrics
+from looptrain.methods.loss import GroupMetrics
 from looptrain.scoring.scores import Answer
 from looptrain.storage.files import read_json, write_json
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from looptrain.compat import require
-from looptrain.config.schema import score_name
+from looptrain.config.fields import short_name
 from looptrain.data.prepare import PreparedData
 from looptrain.data.row_columns import held_out_columns
 from looptrain.data.store.split import RowKey
@@ -28,11 +28,11 @@ _FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read to find the
 
 class Scorer:
     def __init__(self, scores: Sequence[str], data: PreparedData) -> None:
-        self._names, self._data = list(dict.fromkeys(map(score_name, scores))), data
+        self._names, self._data = list(dict.fromkeys(map(short_name, scores))), data
         if "rouge_l" in self._names:
             require("The score rouge_l", "rapidfuzz")
         self._functions = {
-            score_name(each): load_function(each, "eval.scores") for each in scores if ":" in each
+            short_name(each): load_function(each, "eval.scores") for each in scores if ":" in each
         }
         self._columns: dict[tuple[int, int], dict[str, Any]] = {}
         self._known: dict[tuple[str, RowKey, Answer], float | None] = {}  # the user's may be slow

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from looptrain.evaluation.compare import LOWER_IS_BETTER, Change, Comparison
+from looptrain.evaluation.compare import LOWER_IS_BETTER, RANKED_RIGHTLY, REWARD, Change, Comparison
 from looptrain.evaluation.faults import COLLAPSED, MANY_CUT, faults
-from looptrain.methods.grpo import REWARD
-from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.reporting.text import format_change, format_figure
 
 BETTER, WORSE, TOO_FEW, MIXED, SAME = "better", "worse", "too few rows to tell", "mixed", "no change"

@@ -21,23 +21,16 @@ from looptrain.model.stored.model import StoredModel
 from looptrain.runs.base_identity import trained_base
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import final_as_model, read_format
-from looptrain.runs.summary import Summary
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.torch_settings import tune_cpu
 from looptrain.terminal import quoted, say
 
 _GGUF_FORMATS = {"gguf", "ollama"}
 
 
-def got_worse(summary: Summary) -> bool:
-    """By the verdict. Without held-out rows there is none, and only the training loss can tell."""
-    if summary.verdict:
-        return summary.verdict == "worse"
-    return any(warning.startswith("The model got worse") for warning in summary.warnings)
-
-
 def formats_to_make(config: Config, run: RunFolder) -> Sequence[ExportFormat]:
     """Those of `export.formats` that `train` has yet to write. A finished run keeps the exports it has."""
-    summary = run.summary.read()
+    summary = run.summary_file.read()
     is_finished = summary and summary.status == "finished" and run.final.exists()
     return [format for format in config.export.formats if not (is_finished and (run.path / format).exists())]
 
@@ -62,7 +55,7 @@ def refuse_unexportable(config: Config, base: Base) -> None:
 
 
 def export_run(
-    folder: RunFolder,
+    folder: StoredRun,
     format: ExportFormat,
     out: Path | None = None,
     *,
@@ -72,7 +65,7 @@ def export_run(
 ) -> Path:
     """Write and check one export, and return its folder. An option left out comes from the run's config."""
     out = out or folder.path / (format + folder.suffix)
-    config = folder.read_config()
+    config = folder.config
     gguf_type = gguf_type or config.export.gguf_type
     destination = ExportFolder.of(folder, config, out, overwrite)
     with destination.claimed():
@@ -81,7 +74,7 @@ def export_run(
 
 
 def _export(
-    folder: RunFolder,
+    folder: StoredRun,
     config: Config,
     format: ExportFormat,
     destination: ExportFolder,
@@ -107,7 +100,7 @@ def _export(
 
     say(f"Exporting {folder.name} as {format}.")
     tune_cpu(returns_memory=True)
-    summary = folder.read_summary()
+    summary = folder.summary
     stored = StoredModel(base, settings, trained_dtype(summary), summary.packs_experts)
     merge = plan_merge(stored, trained, folder.final)
     checks = make_checks(folder, trained, merge)
@@ -141,7 +134,7 @@ def _export(
         say(f"Next: {create}ollama run {name}")
 
 
-def _refuse_changed_model(folder: RunFolder) -> list[str]:
+def _refuse_changed_model(folder: StoredRun) -> list[str]:
     """Refuse a final/ with other weights or tokens than were trained. Returns its other edited files."""
     changed = folder.changed_in_final() if folder.final.exists() else []
     if essential := [name for name in changed if name.endswith(".safetensors") or name == "tokenizer.json"]:

@@ -15,7 +15,7 @@ from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run
 from looptrain.export.uploads import files_to_upload, mended_files, refuse_prompt_text, without_prompt_text
 from looptrain.runs.card import public_name
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.locks import SharedScratch
 from looptrain.terminal import say
 
@@ -29,7 +29,7 @@ _MODEL_FILES = (
 
 
 def push(
-    folder: RunFolder,
+    folder: StoredRun,
     repo: str,
     format: Literal["final", "merged"] = "final",
     *,
@@ -39,7 +39,7 @@ def push(
     """Upload it in one commit, and return the repository's address. A new one is private by default."""
     if not get_token():
         raise InputError("Pushing needs a Hugging Face token that may write. Run `hf auth login`.")
-    config, api = folder.read_config(), HfApi()
+    config, api = folder.config, HfApi()
     base = public_name(config.model.name)
     if config.lora and repo.lower() == config.model.name.lower():
         raise InputError(f"{repo} is this adapter's base, which a push would replace. Name another --repo.")

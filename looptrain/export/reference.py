@@ -9,10 +9,10 @@ from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, pre
 from looptrain.export.merge import Merge, plan_merge
 from looptrain.kernels.recurrence.swapping import without_gpu_kernels
 from looptrain.model.experts import fused_experts
-from looptrain.runs.base_identity import IDENTITY, UNIDENTIFIED
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.base_identity import UNIDENTIFIED
 from looptrain.runs.predictions import CheckCase, predict_cases, read_predictions
 from looptrain.runs.result import TrainedFormat
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.runtime.device import DTYPES
 from looptrain.storage.files import read_json
@@ -25,9 +25,9 @@ def trained_dtype(summary: Summary) -> torch.dtype:
     return DTYPES[summary.choices.get("precision", {}).get("value", "fp32")]
 
 
-def make_checks(folder: RunFolder, trained: TrainedFormat, merge: Merge) -> Checks:
+def make_checks(folder: StoredRun, trained: TrainedFormat, merge: Merge) -> Checks:
     """Checks against the predictions that training stored, or else against final/ as it loads now."""
-    summary, config = folder.read_summary(), trained.config
+    summary, config = folder.summary, trained.config
     dtype, stored_in = trained_dtype(summary), getattr(merge.stored.base.config, "quantization_config", None)
     is_int8 = config.model.quantization == "int8" or (stored_in or {}).get("load_in_8bit")
     rounding = KL_LIMITS["int8" if is_int8 else dtype_name(dtype)]
@@ -45,13 +45,13 @@ def make_checks(folder: RunFolder, trained: TrainedFormat, merge: Merge) -> Chec
         checks.cases = read_predictions(folder.predictions)
         if dtype != torch.float32:
             checks.unrounded = cache(partial(_unrounded, replace(checks), folder, trained, merge, dtype))
-    if config.lora and IDENTITY not in summary.learning:
+    if config.lora and folder.signature.base is None:
         checks.skipped(UNIDENTIFIED)
     return checks
 
 
 def _unrounded(
-    checks: Checks, folder: RunFolder, trained: TrainedFormat, merge: Merge, dtype: torch.dtype
+    checks: Checks, folder: StoredRun, trained: TrainedFormat, merge: Merge, dtype: torch.dtype
 ) -> list[CheckCase] | None:
     """What final/ predicts in float32. None unless rounding to `dtype` explains how the stored ones differ.
 

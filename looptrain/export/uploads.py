@@ -11,8 +11,8 @@ from looptrain.errors import InputError
 from looptrain.export.destination import RECORD_FILE
 from looptrain.model.stored.write import add_flat_rope
 from looptrain.runs.card import prompt_forms
-from looptrain.runs.folder import RunFolder
-from looptrain.runs.result import read_format, read_prompting
+from looptrain.runs.result import read_format
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import entries_of, read_json
 from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import printable
@@ -35,14 +35,12 @@ def files_to_upload(source: Path, final: Path, base: str) -> Files:
     return files
 
 
-def mended_files(folder: RunFolder) -> Files:
+def mended_files(folder: StoredRun) -> Files:
     """What a final/ of format 1 lacks for a server: its prompt's form, and rope for Transformers 4."""
     files: Files = {}
-    if "form" in read_json(folder.final / PROMPTING_FILE):
+    if not folder.has_final_of_format_1:
         return files
-    if read_prompting(folder).form and isinstance(
-        template := read_format(folder).tokenizer.chat_template, str
-    ):
+    if folder.prompting.form and isinstance(template := read_format(folder).tokenizer.chat_template, str):
         files["chat_template.jinja"] = template.encode()
     if (file := folder.final / "config.json").exists():
         settings = json.loads(without_local_paths(file) or file.read_bytes())

@@ -9,14 +9,13 @@ from looptrain.data.formats.records import Record
 from looptrain.data.prompt_files import TrainedSource
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompter
+from looptrain.rollouts.probe import inference_sampler
 from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import GREEDY, Sampling
-from looptrain.runs.folder import RunFolder
-from looptrain.runs.result import inference_sampler, load_checked_result, trained_prompts
-from looptrain.runs.summary import first_format
+from looptrain.runs.result import load_checked_result, trained_prompts
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.device import AUTOMATIC_FP16
 from looptrain.runtime.processes import Processes, Value
-from looptrain.storage.files import read_json
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,12 @@ class Prediction(NamedTuple):
 
 @dataclass
 class Predictor:
-    folder: RunFolder
+    folder: StoredRun
     processes: Processes
     base_only: bool
 
     @classmethod
-    def load(cls, folder: RunFolder, processes: Processes, base_only: bool = False) -> "Predictor":
+    def load(cls, folder: StoredRun, processes: Processes, base_only: bool = False) -> "Predictor":
         predictor = cls(folder, processes, base_only)
         processes.with_fp32_fallback(lambda: predictor._loaded)
         return predictor
@@ -51,7 +50,7 @@ class Predictor:
     @cached_property
     def _loaded(self) -> tuple[Sampler, Prompter]:
         result = load_checked_result(self.folder, self.processes, self.base_only)
-        takes_tree = "tree packing" not in self.folder.read_summary().fallbacks
+        takes_tree = "tree packing" not in self.folder.summary.fallbacks
         sampler = inference_sampler(result.model, self.processes, result.prompting.stop_token_ids, takes_tree)
         return sampler, Prompter(result, trained_prompts(self.folder))
 
@@ -115,19 +114,19 @@ class Predictor:
         return Prediction(text, is_cut)
 
 
-def token_limit(folder: RunFolder, given: int | None) -> int:
+def token_limit(folder: StoredRun, given: int | None) -> int:
     """The longest answer to generate. Unless one is given, it leaves room for any that was trained."""
     if given is not None:
         return given
-    report = read_json(folder.preflight) if folder.preflight.exists() else {}
+    report = folder.preflight
     longest = 0 if report.get("style") == "text" else report.get("longest_answer", 0)
     return max(Decoding.max_new_tokens, int(longest * 1.25))
 
 
-def trained_sources(folder: RunFolder) -> list[TrainedSource]:
-    settings = folder.read_config().data.all_sources()
-    reports = read_json(folder.preflight)["sources"]  # that of `eval_path` comes last
-    stored_format = first_format(folder.read_summary().learning)
+def trained_sources(folder: StoredRun) -> list[TrainedSource]:
+    settings = folder.config.data.all_sources()
+    reports = folder.preflight["sources"]  # that of `eval_path` comes last
+    stored_format = folder.signature.format
     return [
         TrainedSource(own.path, own, each["format"], each["columns"], stored_format)
         for own, each in zip(settings, reports, strict=False)

@@ -1,27 +1,17 @@
-"""Training methods: what a step's loss is.
+"""Training methods: what a step's loss is. method.py has the interface, and each method has its own file.
 
-Each takes the policy and a batch. It gives a loss to differentiate, and metrics to log.
+A method takes the policy and a batch. It gives a loss to differentiate, and metrics to log.
 """
 
-from collections.abc import Callable
-
-from looptrain.methods.context import Context
-from looptrain.methods.distill import Distillation
-from looptrain.methods.dpo import Dpo, Ipo
-from looptrain.methods.grpo import Grpo
-from looptrain.methods.kto import Kto
-from looptrain.methods.method import Method
-from looptrain.methods.orpo import Orpo
-from looptrain.methods.sft import SupervisedTuning
-from looptrain.methods.simpo import Simpo
-
-METHODS: dict[str, Callable[[Context], Method]] = {
-    "sft": lambda _: SupervisedTuning(),
-    "dpo": Dpo,
-    "ipo": Ipo,
-    "simpo": Simpo,
-    "orpo": Orpo,
-    "kto": Kto,
-    "distill": Distillation,
-    "grpo": Grpo,
+DEFAULT_METHOD = "sft"
+# The built-in methods, as import paths: a config is checked against this table before torch is imported.
+METHODS = {
+    "sft": "looptrain.methods.sft:SupervisedTuning",
+    "dpo": "looptrain.methods.dpo:Dpo",
+    "ipo": "looptrain.methods.dpo:Ipo",
+    "simpo": "looptrain.methods.simpo:Simpo",
+    "orpo": "looptrain.methods.orpo:Orpo",
+    "kto": "looptrain.methods.kto:Kto",
+    "distill": "looptrain.methods.distill:Distillation",
+    "grpo": "looptrain.methods.grpo:Grpo",
 }

@@ -1,10 +1,9 @@
-"""What a method may use of its run, and the passes without gradients that several methods make."""
+"""What a method may use of its run, once the policy is ready."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +11,12 @@ from numpy.typing import NDArray
 
 from looptrain.batching.collators import Batch, batches_for_rank, collate_groups
 from looptrain.batching.layout import Layout
-from looptrain.batching.plan import Group, Step, examples_of
+from looptrain.batching.plan import Group, examples_of
 from looptrain.config.schema import Config
-from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.model.policy import Policy
-from looptrain.rollouts.sampler import Sampler
+from looptrain.rollouts.episodes import TokenSampler
 from looptrain.runtime.processes import Processes, retry_smaller
 
 _REMEDY = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."
@@ -31,29 +29,14 @@ class Rows(NamedTuple):
     indices: Sequence[int]
 
 
-class Rewarded(NamedTuple):
-    totals: list[float | None]  # for each answer, the weighted sum of its rewards; None if none applies
-    parts: dict[str, list[float | None]]  # each reward by its name; None where it does not apply
-    references: list[str | None]
-    metrics: dict[str, float]  # what the functions asked to have logged
-
-
 @dataclass(frozen=True)
 class Context:
     config: Config
     data: PreparedData
     processes: Processes
-    # These two are asked for anew each time. They are made after the method, and a layout may shrink.
-    sampler: Callable[[], Sampler]
-    layout: Callable[[], Layout]
-    all_rows: Callable[[], Iterable[Rows]]  # each step's, and then the held-out ones
-    reward: Callable[[Sequence[Example], Step], Rewarded]  # of sampled answers; a collective
-    # Gives the policy its starting weights. Only `Method.begin` may call it, and only if it needs them.
-    load_start: Callable[[], Any] = lambda: None
-    # Ends the start, if a stop was asked for or so many more seconds would pass the time limit. A collective.
-    stop_before: Callable[[float], None] = lambda _: None
-    reference_file: Path | None = None
-    is_resumed: bool = False
+    sampler: TokenSampler
+    layout: Callable[[], Layout]  # a function, since micro-batches shrink if memory runs out
+    total_steps: int = 0
 
     @torch.no_grad()
     def log_probs(self, policy: Policy, groups: Sequence[Group]) -> list[NDArray[np.float64]]:
@@ -70,6 +53,7 @@ class Context:
         own = []
         for batch in batches_for_rank(numbered, layout, self.processes.rank):
             measured = retry_smaller(partial(measure, batch), batch.groups, self.processes, _REMEDY)
-            own += [] if batch.is_filler else measured
+            if not batch.is_filler:
+                own += measured
         found = dict(pair for of_rank in self.processes.all_gather(own) for pair in of_rank)
         return [found[at] for at in range(len(examples_of(groups)))]

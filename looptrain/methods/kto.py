@@ -5,88 +5,113 @@ to other prompts, which estimates its KL divergence from the reference. Good ans
 baseline, and bad ones below it.
 """
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
+from pydantic import PositiveFloat
+from torch import Tensor
 
-from looptrain.batching.collators import Batch, to_device
+from looptrain.batching.collators import Batch
 from looptrain.batching.plan import Group, Step, by_rows, ungrouped
+from looptrain.config.schema import Config, RowKind
 from looptrain.data.example import Example
+from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
-from looptrain.methods.context import Context, Rows
-from looptrain.methods.method import Loss, Method
-from looptrain.methods.pairs import RANKED_RIGHTLY, TIE, is_ahead, like
-from looptrain.methods.reference import Reference, key_of
+from looptrain.methods.context import Rows
+from looptrain.methods.loss import Loss, like, sum_by_group, weight_of
+from looptrain.methods.method import Method
+from looptrain.methods.pairs import PREFERENCE_ACCURACY, TIE, PairMethod, drop_per_chosen_token, is_ahead
 from looptrain.model.policy import Policy
 
 
 class Kto(Method):
-    figure = RANKED_RIGHTLY
+    class Settings(PairMethod.Settings):
+        desirable_weight: PositiveFloat = 1.0
+        """The weight of a good answer."""
+        undesirable_weight: PositiveFloat = 1.0
+        """The weight of a bad answer."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._reference = context, Reference(context)
+        cost_per_token: ClassVar[float] = 2.2
+
+        @property
+        def row_kind(self) -> RowKind:
+            return "labelled"
+
+    metric = PREFERENCE_ACCURACY
+    uses_reference = True
+
+    def setup(self, config: Config, data: PreparedData) -> None:
         # For each answer, the row whose answer is used for the KL baseline. It never changes.
         self._partners: dict[int, tuple[Split, int]] = {}
 
-    def begin(self, policy: Policy) -> None:
-        def groups_of(rows: Rows) -> list[Group]:
-            answers = []
-            for index, before in zip(rows.indices, np.roll(rows.indices, 1).tolist(), strict=True):
-                partner = before if before != index else (index - 1) % len(rows.split)
-                for answer in _answers(rows.split.examples(index)):
-                    self._partners.setdefault(key_of(answer[-1]), (rows.split, partner))
-                    answers.append(answer)
-            return [*answers, *ungrouped(map(self._mismatched, answers))]
+    def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
+        return policy.log_probs(batch).sum()
 
-        self._reference.fill(policy, groups_of)
+    def reference_groups(self, rows: Rows) -> list[Group]:
+        answers = []
+        for index, before in zip(rows.indices, np.roll(rows.indices, 1).tolist(), strict=True):
+            partner = before if before != index else (index - 1) % len(rows.split)
+            for answer in _answers(rows.split.examples(index)):
+                self._partners.setdefault(answer[-1].key, (rows.split, partner))
+                answers.append(answer)
+        return [*answers, *ungrouped(map(self._mismatched, answers))]
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         answers = [answer for row in by_rows(step.examples) for answer in _answers(row)]
         mismatched = list(map(self._mismatched, answers))
-        log_probs = self._context.log_probs(policy, ungrouped(mismatched))
-        ratios = [own.sum() - self._reference[each] for own, each in zip(log_probs, mismatched, strict=True)]
-        extras = {"baseline": max(float(np.mean(ratios)), 0)}
-        # Both labels count equally in the share that is ranked rightly, or calling all bad could win it.
-        counts = Counter(answer[0].side for answer in answers)
-        shares = {side: len(answers) / (len(counts) * count) for side, count in counts.items()}
-        groups = [
-            [replace(each, extras=extras | {"share": shares[each.side]}) for each in one] for one in answers
-        ]
-        return replace(step, groups=groups, denominator=len(groups), metrics={"kl": extras["baseline"]})
+        log_probs = self.context.log_probs(policy, ungrouped(mismatched))
+        ratios = [own.sum() - self.reference[each] for own, each in zip(log_probs, mismatched, strict=True)]
+        baseline = max(float(np.mean(ratios)), 0)
+        # Both labels count equally in the accuracy. Otherwise, calling every answer bad could score well.
+        by_label = defaultdict[str | None, float](float)
+        for answer in answers:
+            by_label[answer[0].side] += weight_of(answer)
+        total = sum(by_label.values())
+        extras = {
+            side: {"baseline": baseline, "balance": total / (len(by_label) * weight)}
+            for side, weight in by_label.items()
+        }
+        groups = [[replace(each, extras=extras[each.side]) for each in answer] for answer in answers]
+        return replace(step, groups=groups, denominator=total, metrics={"kl": baseline})
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
-        settings, beta = self._context.config.method, self._context.config.method.beta or 0
+        settings, beta = self.settings, self.settings.beta
         log_probs = batch.sum_by_example(policy.log_probs(batch))
-        by_example = log_probs - like(log_probs, [self._reference[each] for each in batch.examples])
-        places = torch.tensor([at for at, answer in enumerate(batch.groups) for _ in answer])
-        ratios = by_example.new_zeros(len(batch.groups))
-        ratios = ratios.index_add(0, to_device(places, ratios.device), by_example)
+        ratios = sum_by_group(batch, log_probs - like(log_probs, [self.reference[e] for e in batch.examples]))
 
         is_good = [answer[0].side == "chosen" for answer in batch.groups]
         signs = like(ratios, [1 if good else -1 for good in is_good])
         weights = [settings.desirable_weight if good else settings.undesirable_weight for good in is_good]
         margins = beta * signs * (ratios - batch.examples[0].extras["baseline"])
-        losses = like(ratios, weights) * (1 - margins.sigmoid())
-        ranked = 0.5 + (is_ahead(margins, beta * TIE) - 0.5) * like(
-            ratios, [one[0].extras["share"] for one in batch.groups]
-        )
-        rewards = {"rewards/chosen": beta * ratios, "rewards/rejected": beta * ratios}
-        covered = {"rewards/chosen": is_good, "rewards/rejected": [not good for good in is_good]}
-        return Loss(losses.sum(), {"loss": losses, RANKED_RIGHTLY: ranked, **rewards}, covered=covered)
+        balance = like(ratios, [answer[0].extras["balance"] for answer in batch.groups])
+        metrics = {
+            PREFERENCE_ACCURACY.name: 0.5 + (is_ahead(margins, beta * TIE) - 0.5) * balance,
+            "rewards/chosen": beta * ratios,
+            "rewards/rejected": beta * ratios,
+        }
+        loss = Loss.per_group(batch, like(ratios, weights) * (1 - margins.sigmoid()), metrics)
+        is_bad = [not good for good in is_good]
+        return replace(loss, covered={"rewards/chosen": is_good, "rewards/rejected": is_bad})
+
+    def chosen_drop(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
+        # The reward is beta times the change in log-probability since the start.
+        drop = drop_per_chosen_token("eval/rewards/chosen", before, after, self.context.data.eval)
+        return drop / float(self.settings.beta)
 
     def _mismatched(self, answer: Group) -> Example:
         """This answer's prompt, followed by its partner's answer."""
-        split, index = self._partners[key_of(answer[-1])]
+        split, index = self._partners[answer[-1].key]
         own, others = answer[0], _answers(split.examples(index))
         other = others[-1 if own.side == "rejected" else 0][0]
         ids, is_target = (
-            np.r_[getattr(own, name)[: own.prompt_length], getattr(other, name)[other.prompt_length :]]
+            np.r_[getattr(own, name)[: own.first_target], getattr(other, name)[other.first_target :]]
             for name in ("input_ids", "is_target")
         )
-        return Example(ids[: self._context.data.max_length], is_target[: self._context.data.max_length])
+        return Example(ids[: self.context.data.max_length], is_target[: self.context.data.max_length])
 
 
 def _answers(row: Group) -> list[Group]:

@@ -1,22 +1,25 @@
-"""What the methods on pairs share. Each of them adds only its formula."""
+"""What the preference methods share. One on pairs subclasses `PairMethod`, and adds only its formula."""
 
-from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from looptrain.batching.collators import Batch, to_device
-from looptrain.batching.plan import Group, Step, by_rows
-from looptrain.methods.context import Context, Rows
-from looptrain.methods.method import Loss, Method
-from looptrain.methods.reference import Reference
+from looptrain.batching.plan import Step, by_rows
+from looptrain.config.schema import RowKind
+from looptrain.data.store.split import Split
+from looptrain.methods.loss import Loss, like, weight_of
+from looptrain.methods.method import Method, Metric
 from looptrain.model.policy import Policy
 
-RANKED_RIGHTLY = "ranked_rightly"
+# Its name is the one that metrics.jsonl has always stored.
+PREFERENCE_ACCURACY = Metric("ranked_rightly", "preference accuracy", is_share=True, chance=0.5)
 # Margins within these bands, in nats, are ties: an update too small to change any answer still has a sign.
-TIE, _TIE_A_TOKEN = 0.05, 0.005
+TIE, _TIE_PER_TOKEN = 0.05, 0.005
 _ROUNDING = 1e-6
 
 
@@ -39,36 +42,43 @@ class Answers(NamedTuple):
 class PairMethod(Method):
     """The loss is a mean over the step's pairs. A pair is one group, so its prompt is computed once."""
 
-    figure = RANKED_RIGHTLY
-    uses_reference = False
+    class Settings(Method.Settings):
+        beta: PositiveFloat = 0.1
+        """Scales the rewards. With a reference, a larger value keeps the model nearer its start."""
 
-    def __init__(self, context: Context) -> None:
-        self.settings, self._reference = context.config.method, Reference(context)
-        self.beta = self.settings.beta or 0.0
+        learning_rate_share: ClassVar[float] = 0.1
 
-    @abstractmethod
-    def reward(self, answers: Answers) -> Tensor:
-        """How much the model likes each answer, in the method's own terms."""
+        @property
+        def row_kind(self) -> RowKind:
+            return "pairs"
 
-    @abstractmethod
-    def pair_loss(self, chosen: Answers, rejected: Answers, batch: Batch) -> Tensor:
+    metric = PREFERENCE_ACCURACY
+
+    def pair_loss(self, chosen: Answers, rejected: Answers) -> Tensor:
         """Each pair's loss."""
+        raise NotImplementedError(f"{type(self).__name__} must define pair_loss(self, chosen, rejected)")
 
-    def begin(self, policy: Policy) -> None:
-        if self.uses_reference:
-            self._reference.fill(policy, _pairs)
+    def reward(self, answers: Answers) -> Tensor:
+        """How much the model likes each answer. The pair's answer with more counts as preferred."""
+        return self.settings.beta * (answers.log_ratio if self.uses_reference else answers.mean_log_prob)
+
+    def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
+        log_probs = batch.sum_by_example(policy.log_probs(batch))
+        answers = Answers(
+            log_probs, like(log_probs, [each.targets for each in batch.examples]), log_probs.detach()
+        )
+        return self.pair_loss(answers, answers).sum()
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         pairs = by_rows(step.examples)
-        return replace(step, groups=pairs, denominator=len(pairs))
+        return replace(step, groups=pairs, denominator=sum(map(weight_of, pairs)))
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
         chosen, rejected = self._sides(batch, batch.sum_by_example(policy.log_probs(batch)))
-        losses, margins = self.pair_loss(chosen, rejected, batch), self.reward(chosen) - self.reward(rejected)
-        band = self.beta * (TIE if self.uses_reference else _TIE_A_TOKEN)
+        margins = self.reward(chosen) - self.reward(rejected)
+        band = self.settings.beta * (TIE if self.uses_reference else _TIE_PER_TOKEN)
         metrics = {
-            "loss": losses,
-            RANKED_RIGHTLY: is_ahead(margins, band),
+            PREFERENCE_ACCURACY.name: is_ahead(margins, band),
             "rewards/accuracies": (margins > _ROUNDING).float(),
             "rewards/margins": margins,
             "rewards/chosen": self.reward(chosen),
@@ -76,12 +86,15 @@ class PairMethod(Method):
             "logps/chosen": chosen.log_prob,
             "logps/rejected": rejected.log_prob,
         }
-        return Loss(losses.sum(), metrics)
+        return Loss.per_group(batch, self.pair_loss(chosen, rejected), metrics)
+
+    def chosen_drop(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> float:
+        return drop_per_chosen_token("eval/logps/chosen", before, after, self.context.data.eval)
 
     def _sides(self, batch: Batch, log_probs: Tensor) -> tuple[Answers, Answers]:
         """A side is usually one example. A template that rewrites earlier turns makes it several."""
         known = [
-            (each.targets, self._reference[each] if self.uses_reference else 0) for each in batch.examples
+            (each.targets, self.reference[each] if self.uses_reference else 0) for each in batch.examples
         ]
         places = [2 * at + (each.side == "rejected") for at, pair in enumerate(batch.groups) for each in pair]
         values = torch.cat([log_probs[:, None], like(log_probs, known)], 1)
@@ -95,10 +108,11 @@ def is_ahead(margins: Tensor, band: float) -> Tensor:
     return (1 + margins.detach().sign() * (margins.abs() > band)) / 2
 
 
-def like(tensor: Tensor, values: object) -> Tensor:
-    """Numbers from the host, with this tensor's type and device."""
-    return to_device(torch.tensor(values, dtype=tensor.dtype), tensor.device)
-
-
-def _pairs(rows: Rows) -> list[Group]:
-    return [rows.split.examples(index) for index in rows.indices]
+def drop_per_chosen_token(
+    key: str, before: Mapping[str, Any], after: Mapping[str, Any], rows: Split
+) -> float:
+    """How far a sum over the chosen answer fell between two evaluations of `rows`, for each of its tokens."""
+    if before.get(key) is None or after.get(key) is None:
+        return 0.0
+    tokens = rows.by_side("targets")[:, 0]
+    return float((before[key] - after[key]) / tokens[tokens > 0].mean())

@@ -8,37 +8,58 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import AfterValidator
 
 from looptrain.batching.plan import Step
-from looptrain.config.schema import MethodConfig, score_name
+from looptrain.config.fields import NameOrCallable, check_function_name, short_name
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.read.cells import excerpt
 from looptrain.errors import InputError
-from looptrain.methods.context import Rewarded
 from looptrain.scoring.scores import JUDGES, Answer, value_in
 from looptrain.terminal import with_progress
 from looptrain.user_code import UserFunction, load_function, shown_name
 
+REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
 _WITHOUT_REFERENCE = ("stops", "valid_json")
 _LARGEST = 1e12  # of a reward and of a weight; the variance of far larger ones overflows
 
 
+def _checked_names(rewards: list[str]) -> list[str]:
+    for reward in rewards:
+        if ":" not in reward and reward not in REWARDS:
+            raise ValueError(f'name one of {", ".join(REWARDS)}, or your own as "file.py:function"')
+    names = [short_name(check_function_name(each) if ":" in each else each) for each in rewards]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two rewards are named {repeated[0]}: rename one (a lambda is named custom)")
+    return rewards
+
+
+RewardNames = Annotated[list[NameOrCallable], AfterValidator(_checked_names)]
+
+
+class Rewarded(NamedTuple):
+    totals: list[float | None]  # for each answer, the weighted sum of its rewards; None if none applies
+    parts: dict[str, list[float | None]]  # each reward by its name; None where it does not apply
+    references: list[str | None]
+    metrics: dict[str, float]  # what the functions asked to have logged
+
+
 class Rewards:
-    def __init__(self, settings: MethodConfig, data: PreparedData, total_steps: int = 0) -> None:
-        self._data, self._total_steps, listed = data, total_steps, settings.rewards or []
-        self._weights = dict(
-            zip(map(score_name, listed), settings.reward_weights or [1.0] * len(listed), strict=True)
-        )
+    """A run's rewards, with their weights. Calling it judges a step's sampled answers."""
+
+    def __init__(self, names: list[str], weights: list[float] | None, data: PreparedData) -> None:
+        self._data = data
+        self._weights = dict(zip(map(short_name, names), weights or [1.0] * len(names), strict=True))
         if not all(map(_is_in_range, self._weights.values())):
             raise InputError(f"method.reward_weights: write numbers from -{_LARGEST:g} to {_LARGEST:g}.")
         modules: dict[str, ModuleType] = {}  # rewards from one file share its state, such as a loaded judge
         self._functions = {
-            score_name(each): load_function(each, "method.rewards", modules) for each in listed if ":" in each
+            short_name(each): load_function(each, "method.rewards", modules) for each in names if ":" in each
         }
 
     @property
@@ -53,7 +74,7 @@ class Rewards:
             if weight and name not in (*self._functions, *_WITHOUT_REFERENCE):
                 self._refuse_unjudgeable(name)
         with_tools = [each.config.path for each in self._data.loaded if each.store.summary.counts.tools]
-        if with_tools and self._weights and "tool_call" not in self._weights:
+        if with_tools and "tool_call" not in self._weights:
             raise InputError(
                 f"{with_tools[0]}: its rows have tools, and grpo runs none, so an answer ends at its first "
                 'call. To reward the calls themselves, add "tool_call" to method.rewards, with a weight of 0 '
@@ -88,15 +109,16 @@ class Rewards:
                 'data.bad_rows = "skip".'
             )
 
-    def __call__(self, samples: Sequence[Example], step: Step) -> Rewarded:
+    def __call__(self, samples: Sequence[Example], step: Step, total_steps: int = 0) -> Rewarded:
         rows = list(map(row_of, samples))
         metrics: dict[str, float] = {}
         parts: dict[str, list[float | None]] = {}
         for name in self._weights:
             if function := self._functions.get(name):
-                # The answers follow from train.seed, so a resumed run gets the same numbers.
+                # Seeded from the step and its answers, so that a random reward is the same after a resume.
                 with _seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
-                    parts[name] = self._of_the_user(function, samples, self._of_the_trainer(step, metrics))
+                    extras = _trainer_arguments(step, total_steps, metrics)
+                    parts[name] = self._call_users(function, samples, extras)
                 continue
             parts[name] = [
                 _built_in(
@@ -114,32 +136,22 @@ class Rewards:
 
     def _sampled_text(self, sample: Example) -> str:
         """Without its stop token. Other special tokens stay, since <think> may be one."""
-        answer = sample.input_ids[sample.prompt_length : len(sample) - sample.extras["stopped"]]
+        answer = sample.input_ids[sample.first_target : len(sample) - sample.extras["stopped"]]
         return str(self._data.tokenizer.decode(answer.tolist()))
 
     def _whole_answer(self, name: str, sample: Example, row: dict[str, Any]) -> str:
-        """With the start of it that is in the prompt: an open <think>, or the first characters of JSON."""
-        start, prefill, text = sample.prompt_length, row.get("prefill", ""), self._sampled_text(sample)
+        """The answer with any beginning that the prompt gave it, such as an open <think> or a brace."""
+        start, prefill, text = sample.first_target, row.get("prefill", ""), self._sampled_text(sample)
         prompt_end = self._data.tokenizer.decode(sample.input_ids[max(start - 10, 0) : start].tolist())
         if prompt_end.rstrip().endswith("<think>") or _is_thinking(prefill):
             return f"<think>{text}"
         return prefill + text if name in ("valid_json", "tool_call") else text
 
-    def _of_the_trainer(self, step: Step, metrics: dict[str, float]) -> dict[str, Any]:
-        from transformers import TrainerState
-
-        done = max(step.number - 1, 0)
-        return {
-            "trainer_state": TrainerState(global_step=done, max_steps=self._total_steps, epoch=step.epoch),
-            "log_metric": lambda key, value: metrics.update({str(key): float(value)}),
-            "log_extra": lambda *_, **__: None,
-        }
-
     def _arguments(self, samples: Sequence[Example]) -> dict[str, list[Any]]:
         """New lists, which a function may edit. An answer has the form of its prompt: text, or messages."""
         rows = list(map(row_of, samples))
         prompts = [
-            row.get("prompt") or self._data.tokenizer.decode(each.input_ids[: each.prompt_length].tolist())
+            row.get("prompt") or self._data.tokenizer.decode(each.input_ids[: each.first_target].tolist())
             for row, each in zip(rows, samples, strict=True)
         ]
         completions = [
@@ -151,7 +163,7 @@ class Rewards:
         columns = {name: [row.get("columns", {}).get(name) for row in rows] for name in names}
         return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
 
-    def _of_the_user(
+    def _call_users(
         self, function: UserFunction, samples: Sequence[Example], extras: dict[str, Any]
     ) -> list[float | None]:
         def refusal(problem: str, at: Sequence[Example]) -> InputError:
@@ -225,8 +237,21 @@ def _shown(reference: str | None) -> str:
     return f"the reference {excerpt(reference)}" if reference else "no reference"
 
 
+def _trainer_arguments(step: Step, total_steps: int, metrics: dict[str, float]) -> dict[str, Any]:
+    """The keywords that TRL's trainer gives a reward. What it logs is added to `metrics`."""
+    from transformers import TrainerState
+
+    return {
+        "trainer_state": TrainerState(
+            global_step=max(step.number - 1, 0), max_steps=total_steps, epoch=step.epoch
+        ),
+        "log_metric": lambda key, value: metrics.update({str(key): float(value)}),
+        "log_extra": lambda *_, **__: None,
+    }
+
+
 def _call(function: UserFunction, arguments: dict[str, Any]) -> Any:
-    """It gets only the keywords that it takes."""
+    """Call a reward with only those keywords that it takes."""
     parameters = inspect.signature(function.function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     values = function(**{name: value for name, value in arguments.items() if takes_any or name in parameters})

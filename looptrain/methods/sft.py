@@ -1,28 +1,33 @@
 """Supervised fine-tuning: the mean cross-entropy over all of a step's target tokens."""
 
 import math
-from dataclasses import replace
+from collections.abc import Mapping
+
+from torch import Tensor
 
 from looptrain.batching.collators import Batch
-from looptrain.batching.plan import Step
-from looptrain.methods.method import Loss, Method
+from looptrain.config.schema import MethodConfig
+from looptrain.methods.loss import Loss
+from looptrain.methods.method import Method, Metric
 from looptrain.model.policy import Policy
+
+TOKEN_ACCURACY = Metric("token_accuracy", "token accuracy", is_share=True, decides=False)
 
 
 class SupervisedTuning(Method):
-    def prepare(self, step: Step, policy: Policy) -> Step:
-        # Dividing by the step's number of targets weights each token equally, whatever its micro-batch.
-        return replace(step, denominator=step.targets)
+    Settings = MethodConfig  # type: ignore[assignment]
+    metric = TOKEN_ACCURACY
+
+    def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
+        return policy.cross_entropy(batch).total
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
-        result = policy.cross_entropy(batch)
-        metrics = {"loss": batch.sum_by_example(result.losses)}
-        if result.correct is not None:
-            metrics["token_accuracy"] = batch.sum_by_example(result.correct)
-        return Loss(result.total, metrics, counts=[example.targets for example in batch.examples])
+        total, losses, correct = policy.cross_entropy(batch)
+        metrics = {} if correct is None else {TOKEN_ACCURACY.name: correct}
+        return Loss.per_token(batch, losses, metrics, total=total)
 
-    def derived_metrics(self, loss: float | None) -> dict[str, float | None]:
-        return {"perplexity": perplexity(loss)}
+    def derived_metrics(self, means: Mapping[str, float | None]) -> dict[str, float | None]:
+        return {"perplexity": perplexity(means["loss"])}
 
 
 def perplexity(loss: float | None) -> float | None:

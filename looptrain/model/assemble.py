@@ -46,9 +46,6 @@ class CheckpointLayout(NamedTuple):
     token_rows: list[int]
 
 
-Begun = CheckpointLayout  # until start.py has switched
-
-
 def assemble(
     settings: ModelConfig,
     lora: LoraConfig | None,

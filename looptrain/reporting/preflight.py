@@ -13,6 +13,7 @@ from looptrain.config.schema import Config
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.data.report import counted
+from looptrain.methods import DEFAULT_METHOD
 from looptrain.terminal import say, warn
 
 _SAMPLED_STEPS = 20
@@ -50,10 +51,14 @@ def preflight(
         "fingerprint": data.fingerprint,
         "examples": [_as_marked_text(example, data) for example in _sample_examples(data)],
     }
-    if config.method.name != "sft":
+    if config.method.name != DEFAULT_METHOD:
         report["method"] = config.method.name
         report["warnings"] += lopsided(data)
-    if data.prompting.style != "text" and config.method.name != "grpo" and report["stop_trained"] < 0.5:
+    if (
+        data.prompting.style != "text"
+        and config.method.row_kind != "prompts"
+        and report["stop_trained"] < 0.5
+    ):
         report["warnings"].append(
             f"Only {report['stop_trained']:.0%} of the rows train a stop token, "
             "so the model may not learn to stop."

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from html import escape
 from pathlib import Path
 from statistics import median
@@ -15,10 +16,10 @@ from looptrain.reporting import charts
 from looptrain.reporting.charts import Chart, Points, Series, downsample
 from looptrain.reporting.comparison import confusion_table, figures_table, remarks
 from looptrain.reporting.text import CHAT_MARKER, format_value, is_share
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import Line, is_evaluation, read_lines, with_initial_answers
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
-from looptrain.storage.files import read_json, write_text
+from looptrain.storage.files import write_text
 from looptrain.terminal import printable
 
 _STEP_CHARTS = {
@@ -66,14 +67,14 @@ class ReportedRun:
 
     @property
     def rate_search(self) -> dict[str, Any]:
-        return dict(self.summary.learning.get("rate_search", {}))
+        return {}
 
     def values(self, key: str) -> list[float]:
         """A training metric at each step that has it."""
         return [value for _, value in _points(self.steps, key)]
 
 
-def write_report(folders: list[RunFolder], out: Path) -> None:
+def write_report(folders: list[StoredRun], out: Path) -> None:
     """Write the page. Several runs are shown side by side."""
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
@@ -110,6 +111,7 @@ def result_html(status: str, folder: Path, summary: dict[str, Any]) -> str:
     return page + (comparison_html(comparison, warnings) if comparison else "")
 
 
+@cache
 def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("looptrain.reporting", "."),
@@ -128,13 +130,13 @@ def _is_share(key: str) -> bool:
     return is_share(key.removeprefix("eval/"))
 
 
-def _read_run(folder: RunFolder, name: str) -> ReportedRun:
+def _read_run(folder: StoredRun, name: str) -> ReportedRun:
     lines = read_lines(folder.metrics)
     return ReportedRun(
         name,
-        folder.read_summary(),
-        dotted(folder.read_config()),
-        read_json(folder.preflight) if folder.preflight.exists() else {},
+        folder.summary,
+        dotted(folder.config),
+        folder.preflight,
         steps=[line for line in lines if not is_evaluation(line)],
         evaluations=[line for line in lines if is_evaluation(line)],
         generations=read_lines(folder.samples),

@@ -123,17 +123,6 @@ class Reporter:
             thread.send(call)
 
 
-class StepRecorder(Reporter):
-    """Reports nothing, and keeps each step's line on every rank. It serves trials, which leave no trace."""
-
-    def __init__(self) -> None:
-        self._active = False
-        self.lines: list[Line] = []
-
-    def step(self, line: Line) -> None:
-        self.lines.append(line)
-
-
 def _tracked_settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]:
     """The settings by dotted name, as a sweep names them. `log.data_text` decides on those that hold text."""
     settings = dotted(config) | {f"chosen.{name}": choice["value"] for name, choice in choices.items()}

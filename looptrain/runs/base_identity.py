@@ -7,20 +7,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from transformers import CONFIG_MAPPING
 
 from looptrain.errors import InputError
 from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.stored.files import local_folder, weight_paths
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.signature import BaseIdentity, Signature
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import cache_folder, read_json, sha256, write_text
 from looptrain.storage.locks import file_lock
 from looptrain.terminal import progress
 
-WEIGHTS = "the base model's weights"  # the key of their sampled digest in summary.json and in checkpoints
-IDENTITY = "base"  # the key of the identity in both. The first release stored none.
 UNIDENTIFIED = (
     "whether the base's config and all of its weights are unchanged, since an earlier looptrain stored only "
     "samples of the weights for this run"
@@ -32,22 +31,16 @@ _NOT_OF_THE_MODEL = ("transformers_version", "use_cache")  # keys of config.json
 _NAMED_CHANGES = 4
 
 
-class Identity(TypedDict):
-    config: str  # config.json as text, since it may hold Infinity, which the run's JSON files may not
-    files: dict[str, str]  # each weight file's SHA-256; empty if they are not downloaded
-    commit: str | None  # of a model on the Hub
-
-
-def identify(base: Base) -> Identity:
+def identify(base: Base) -> BaseIdentity:
     folder = local_folder(base)
     config = json.dumps(_essentials(read_json(folder / "config.json")), sort_keys=True)
-    return Identity(config=config, files=_hashes(weight_paths(folder)), commit=base.commit)
+    return BaseIdentity(config=config, files=_hashes(weight_paths(folder)), commit=base.commit)
 
 
-def identity_changes(old: Identity, new: Identity) -> list[str]:
+def identity_changes(old: BaseIdentity, new: BaseIdentity) -> list[str]:
     """A phrase for each setting and each weight file that differs."""
-    found = _config_changes(json.loads(old["config"]), json.loads(new["config"]))
-    before, after = old["files"], new["files"]
+    found = _config_changes(json.loads(old.config), json.loads(new.config))
+    before, after = old.files, new.files
     if before and after and sorted(before.values()) != sorted(after.values()):
         changed = [name for name, digest in after.items() if digest not in before.values()]
         found += [f"{name} holds other weights" for name in changed] or ["a weight file is gone"]
@@ -55,20 +48,20 @@ def identity_changes(old: Identity, new: Identity) -> list[str]:
     return [*found[:_NAMED_CHANGES], f"and {more} more"] if more > 0 else found
 
 
-def changes_since(signature: dict[str, Any], base: Base) -> list[str]:
+def changes_since(signature: Signature, base: Base) -> list[str]:
     """How the base differs from the one in a run's signature."""
-    if IDENTITY in signature and (found := identity_changes(signature[IDENTITY], identify(base))):
+    if signature.base and (found := identity_changes(signature.base, identify(base))):
         return found
     # The samples also catch a file that was overwritten in the Hub's cache, whose name is taken as its hash.
-    sampled = signature.get("content", {}).get(WEIGHTS)
+    sampled = signature.content.weights
     return ["its files hold other weights"] if sampled and weights_digest(base) not in (sampled, None) else []
 
 
-def refuse_changed_base(signature: dict[str, Any], base: Base, trained: Path, where: str) -> None:
+def refuse_changed_base(signature: Signature, base: Base, trained: Path, where: str) -> None:
     """Refuse a base other than the one that `trained`, which has this signature, was trained on."""
     fetch_weights(base)
     if changes := changes_since(signature, base):
-        name, commit = signature["settings"]["model.name"], signature.get(IDENTITY, {}).get("commit")
+        name, commit = signature.settings["model.name"], signature.base and signature.base.commit
         remedy = f"Put the original {name} back, or name a copy of it as model.name"
         if commit:
             remedy = f'Set model.name = "{name}" and model.revision = "{commit}"'
@@ -78,15 +71,15 @@ def refuse_changed_base(signature: dict[str, Any], base: Base, trained: Path, wh
         )
 
 
-def trained_base(folder: RunFolder) -> Base:
+def trained_base(run: StoredRun) -> Base:
     """The base that a run was trained on, with its weights downloaded. Refuses one that has changed."""
     try:
-        base = find_base(folder.read_config().model)
+        base = find_base(run.config.model)
     except InputError as error:
         raise InputError(
-            f"{error} If the run's base has moved, correct [model] in {folder.config}."
+            f"{error} If the run's base has moved, correct [model] in {run.config_file}."
         ) from None
-    refuse_changed_base(folder.read_summary().learning, base, folder.path, str(folder.config))
+    refuse_changed_base(run.signature, base, run.path, str(run.config_file))
     return base
 
 
@@ -104,7 +97,7 @@ def weights_digest(base: Base) -> str | None:
 
 
 def _essentials(config: Any) -> Any:
-    """The config without what says where, and by which version, it was saved."""
+    """The config without the keys that only say where it was saved, and by which version."""
     if not isinstance(config, dict) or "__float__" in config:
         return config
     kept = (key for key in config if key not in _NOT_OF_THE_MODEL and not str(key).startswith("_"))

@@ -9,12 +9,14 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from looptrain.config.fields import short_name
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.data.prompting import PROMPTING_FILE
+from looptrain.methods import DEFAULT_METHOD
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
@@ -41,11 +43,11 @@ _COUNTS = (
 
 
 def write_card_of(
-    final: Path, config: Config, summary: Summary, run: RunFolder, base: Base, model: Any
+    final: Path, config: Config, summary: Summary, run: StoredRun, base: Base, model: Any
 ) -> None:
     size = model.config.get_text_config().vocab_size
     grown_to = size if size > base.config.get_text_config().vocab_size else None
-    preflight, multimodal = read_json(run.preflight), is_multimodal(base.config)
+    preflight, multimodal = run.preflight, is_multimodal(base.config)
     write_card(final, config, summary, preflight, multimodal=multimodal, grown_to=grown_to)
 
 
@@ -69,7 +71,11 @@ def write_card(
         datasets=[path for path in sources if _is_hub_id(path)] or None,
         library_name="peft" if config.lora else "transformers",
         pipeline_tag="image-text-to-text" if multimodal else "text-generation",
-        tags=["looptrain", *(["lora"] if config.lora else []), *{config.method.name} - {"sft"}],
+        tags=[
+            "looptrain",
+            *(["lora"] if config.lora else []),
+            *{short_name(config.method.name)} - {DEFAULT_METHOD},
+        ],
     )
     method = "A full fine-tune"
     if config.lora:

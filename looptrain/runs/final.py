@@ -20,6 +20,7 @@ from looptrain.model.stored.processor import save_tokenizer
 from looptrain.model.stored.write import write_model
 from looptrain.runs.checkpoints.load import checkpoint_path, open_or_set_aside
 from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import full_tensor
 from looptrain.storage.files import (
@@ -103,31 +104,25 @@ def write_result(
     write_json(out / PROMPTING_FILE, asdict(prompting))
 
 
-def final_is_intact(folder: RunFolder) -> bool:
+def final_is_intact(run: StoredRun) -> bool:
     """Whether final/ has every file that was written, unchanged."""
-    summary = folder.summary.read()
-    return bool(summary and summary.final_files) and not folder.changed_in_final()
+    return bool(run.summary.final_files) and not run.changed_in_final()
 
 
-def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> bool:
-    """Rename a damaged final/, so that it is written again. Returns whether one was damaged or missing."""
-    if final_is_intact(folder):
-        return False
+def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> None:
+    """Rename a damaged final/ and forget its hashes, so that it is written again."""
+    run = StoredRun.at(folder.path)
+    if run and final_is_intact(run):
+        return
     if folder.final.exists() and not has_checkpoint:
         raise InputError(
             f"{folder.final} may have been changed, and no checkpoint is left to make it again. It is "
             "untouched. To train from the beginning, move it away or choose another train.output_dir."
         )
-    if not _recorded_hashes(folder):
-        return False
-    kept = f" It is set aside as {set_aside(folder.final).name}." if folder.final.exists() else ""
-    warn(f"{folder.final} is missing or damaged, and is made again.{kept}")
-    return True
-
-
-def _recorded_hashes(folder: RunFolder) -> dict[str, str]:
-    summary = folder.summary.read()
-    return (summary.final_files if summary else None) or {}
+    if run and run.summary.final_files:
+        kept = f" It is set aside as {set_aside(folder.final).name}." if folder.final.exists() else ""
+        warn(f"{folder.final} is missing or damaged, and is made again.{kept}")
+        folder.summary_file.forget_final()
 
 
 def _gather_weights(model: Any, with_embeddings: bool, is_main: bool) -> dict[str, Tensor]:

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import Field, ValidationError
 
-from looptrain.errors import InputError
+from looptrain.runs import migrations
+from looptrain.runs.signature import Record, Signature
 from looptrain.storage.files import read_json, write_json
 
-FORMAT_VERSION = 2  # of the run folder and its checkpoints
-FORMAT = "format"  # in a signature: the format that the run began in
 Status = Literal["starting", "running", "finished", "stopped", "failed"]
 Metrics = dict[str, Any]  # a line of metrics.jsonl
 
@@ -24,10 +23,8 @@ class Progress(TypedDict):
     last_eval: Metrics | None
 
 
-class Summary(BaseModel):
-    """The fields have their stored names. One that has not been set yet is absent from the file."""
-
-    model_config = ConfigDict(extra="allow", frozen=True)
+class Summary(Record):
+    """A field that has not been set yet is absent from the file."""
 
     looptrain_format: int
     status: Status = "running"
@@ -37,7 +34,7 @@ class Summary(BaseModel):
     total_steps: int | None = None
     choices: dict[str, dict[str, Any]] = {}  # each automatic choice's value and reason
     fallbacks: dict[str, str] = {}  # each fast path that is off, with the cause
-    learning: dict[str, Any] = {}  # the run's signature: see runs/signature.py
+    signature: Signature | None = Field(default=None, alias="learning")
     error: str | None = None  # the type of the exception, where the run failed
     working_directory: str | None = None  # where the config's relative paths start, seen from the run folder
 
@@ -52,21 +49,18 @@ class Summary(BaseModel):
     verdict: str | None = None
     comparison: dict[str, Any] | None = None  # with step 0, in the form that `eval --json` prints
     warnings: list[str] = []  # that the run got worse, overfitted or skipped most steps
+    got_worse: bool = False  # by the verdict, or without eval rows by the training loss
     final_step: int | None = None
     final_files: dict[str, str] | None = None  # each file's SHA-256
 
     @property
     def packs_experts(self) -> bool:
-        """Whether 4-bit quantization covers this run's fused experts. The first release left them out."""
-        return not self.choices or "experts" in self.choices
-
-    def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True)
+        return migrations.packs_experts(self.choices)
 
 
 @dataclass(frozen=True)
 class SummaryFile:
-    """Its methods are the changes that a summary can go through, in the order of a run."""
+    """Reads the file, and makes each change to it. The methods are in the order in which a run calls them."""
 
     path: Path
 
@@ -76,10 +70,11 @@ class SummaryFile:
             stored = read_json(self.path)
         except (OSError, ValueError):
             return None
-        if isinstance(stored, dict) and isinstance(stored.get("looptrain_format"), int):
-            refuse_newer(stored["looptrain_format"], self.path.parent)
+        if not isinstance(stored, dict) or not isinstance(stored.get("looptrain_format"), int):
+            return None
+        migrations.refuse_newer(stored["looptrain_format"], self.path.parent)
         try:
-            return Summary.model_validate(stored)
+            return Summary.model_validate(migrations.summary(stored))
         except ValidationError:
             return None
 
@@ -93,22 +88,23 @@ class SummaryFile:
         total_steps: int,
         choices: dict[str, dict[str, Any]],
         fallbacks: dict[str, str],
-        signature: dict[str, Any],
+        signature: Signature,
         working_directory: str | None,
     ) -> None:
         self._update(
             total_steps=total_steps,
             choices=choices,
             fallbacks=fallbacks,
-            learning=signature,
+            learning=signature.as_dict(),
             working_directory=working_directory,
         )
 
     def record_status(self, status: Status, progress: Progress | None, error: str | None = None) -> None:
         self._update(status=status, error=error, **dict(progress or {}))
 
-    def record_verdict(self, comparison: dict[str, Any] | None, warnings: list[str]) -> None:
-        self._update(verdict=comparison and comparison["verdict"], comparison=comparison, warnings=warnings)
+    def record_verdict(self, comparison: dict[str, Any] | None, warnings: list[str], got_worse: bool) -> None:
+        verdict = comparison and comparison["verdict"]
+        self._update(verdict=verdict, comparison=comparison, warnings=warnings, got_worse=got_worse)
 
     def record_final(self, step: int, files: dict[str, str]) -> None:
         self._update(final_step=step, final_files=files)
@@ -118,25 +114,5 @@ class SummaryFile:
 
     def _update(self, **fields: Any) -> None:
         stored = summary.as_dict() if (summary := self.read()) else {}
-        updated = Summary.model_validate(stored | {"looptrain_format": FORMAT_VERSION} | fields)
+        updated = Summary.model_validate(stored | {"looptrain_format": migrations.FORMAT_VERSION} | fields)
         write_json(self.path, updated.as_dict())
-
-
-def first_format(signature: dict[str, Any]) -> int | None:
-    """The format that a run began in, which format 1 did not record. None if it has not begun."""
-    return signature.get(FORMAT, 1) if signature else None
-
-
-def recorded_commit(signature: dict[str, Any], name: str, revision: str | None) -> str | None:
-    """The commit of a run's base on the Hub, unless this name or revision now asks for another."""
-    settings = signature.get("settings", {})
-    is_same = name == settings.get("model.name") and revision in (None, settings.get("model.revision"))
-    return signature.get("base", {}).get("commit") if is_same else None
-
-
-def refuse_newer(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} was written by a newer looptrain (format {version}; this one reads up to "
-            f"{FORMAT_VERSION}). Upgrade looptrain."
-        )

@@ -111,9 +111,6 @@ class StopRequests:
         """Every rank must pass the same duration, so that all of them decide alike."""
         self._longest_step = max(self._longest_step or 0, duration)
 
-    def forget_step_times(self) -> None:
-        self._longest_step = None
-
     def raise_if_requested(self, save_seconds: float = 0) -> None:
         """Raise `Stopped` on every rank if any rank has a reason to stop. Every rank must call it."""
         # Each start takes one step at least, or a short limit would never let the run finish.

@@ -4,26 +4,24 @@ from itertools import count
 from pathlib import Path
 from statistics import fmean
 
-from looptrain.config.load import dotted
-from looptrain.config.schema import Config, OnResume
+from looptrain.config.fields import OnResume
+from looptrain.config.schema import Config
 from looptrain.data.store.overlap import is_overlapping, trained_digests
 from looptrain.errors import InputError, cause_of
 from looptrain.evaluation.compare import Comparison, compare
-from looptrain.evaluation.faults import chosen_drop
 from looptrain.evaluation.forgetting import measure_forgetting, read_base_predictions
 from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
 from looptrain.evaluation.scorer import Scorer
 from looptrain.evaluation.verdict import FORM_SCORES, WORSE, directions, has_diverged, with_verdict
-from looptrain.methods.grpo import REWARD
-from looptrain.methods.pairs import RANKED_RIGHTLY
 from looptrain.reporting.comparison import comparison_text
 from looptrain.reporting.text import format_figure, format_value
 from looptrain.runs.checkpoints.load import checkpoint_path
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import evaluated_steps, read_lines
-from looptrain.runs.signature import RATE_SEARCH, changed_settings, with_chosen_rate
+from looptrain.runs.stored import StoredRun
 from looptrain.terminal import quoted, say, warn
+from looptrain.training.resume_checks import signed_settings
 from looptrain.training.run import Run
 from looptrain.user_code import is_given_in_python
 
@@ -48,7 +46,7 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
         return
     config, state, scorer = run.config, run.state, run.evaluator.scorer
     if comparison := _compare_steps(run, folder, 0, step):
-        notes, is_unscored = [], scorer.is_empty and config.method.name == "sft"
+        notes, is_unscored = [], scorer.is_empty and config.method.is_supervised
         if step != state.step and not config.eval.patience:
             notes.append(
                 f"The model overfitted after step {step}, so that step is the result. Every command also "
@@ -58,24 +56,25 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
             notes.append(f"Here the base is what this run started from: {start}")
         if is_unscored and run.data.prompting.style != "text":
             notes.append(f"No answers were scored. For that, run: looptrain eval {quoted(folder.path)}")
-        if run.method.figure == RANKED_RIGHTLY:
-            final = state.last_eval if step == state.step else state.best_eval
-            drop = chosen_drop(state.first_eval or {}, final or {}, config.method.beta, run.data.eval)
+        final = state.last_eval if step == state.step else state.best_eval
+        if (drop := run.method.chosen_drop(state.first_eval or {}, final or {})) is not None:
             comparison["chosen_drop"] = drop
         was_picked = step != state.step or config.eval.patience
         tried = max(evaluated_steps(folder.metrics), 1) if was_picked else 1
         comparison = with_verdict(comparison, notes, (1, tried), is_unscored and bool(scorer.classes))
         comparison |= {"forgetting": forgetting} if forgetting else {}
-    warnings = [*_skipping(run), *_rise_in_loss(run, folder, step, comparison)]
+    rise = _rise_in_loss(run, folder, step, comparison)
+    warnings = [*_skipping(run), *rise]
     warnings += comparison["warnings"] if comparison else []
     if comparison and comparison["verdict"] == WORSE and not warnings:
         warnings.append("The model got worse on a score. Read its answers with `looptrain eval`.")
-    folder.summary.record_verdict(comparison, warnings)
+    got_worse = comparison["verdict"] == WORSE if comparison else bool(rise and step)
+    folder.summary_file.record_verdict(comparison, warnings, got_worse)
 
 
-def say_conclusion(config: Config, folder: RunFolder) -> None:
+def say_conclusion(config: Config, folder: StoredRun) -> None:
     """The closing lines. A warning comes last, and takes the place of the advice to go on."""
-    summary = folder.read_summary()
+    summary = folder.summary
     skipped = f", of which {summary.skipped_steps} were skipped" if summary.skipped_steps else ""
     ended = "Ended" if summary.warnings else "Finished"
     say(f"{ended} after {summary.step} steps{skipped}. The result is in {folder.final}.")
@@ -92,47 +91,41 @@ def say_conclusion(config: Config, folder: RunFolder) -> None:
         say_how_to_train_on(config, folder)
 
 
-def say_how_to_train_on(config: Config, folder: RunFolder) -> None:
-    summary = folder.read_summary()
+def say_how_to_train_on(config: Config, folder: StoredRun) -> None:
+    summary = folder.summary
     if summary.final_step != summary.step:  # more training made it worse
         return
     if command := command_for_more(config, folder, config.train.max_steps or config.train.epochs):
         say(f"To train it for as long again, in a new run: {command}")
 
 
-def command_for_more(config: Config, folder: RunFolder, length: float) -> str | None:
+def command_for_more(config: Config, folder: StoredRun, length: float) -> str | None:
     """The command that trains the result for more epochs, or more steps. None where no command can."""
-    functions = [
-        *config.eval.scores,
-        *(config.method.rewards or ()),
-        *(each.transform or "" for each in config.data.all_sources()),
-    ]
-    checkpoint = checkpoint_path(folder.checkpoints(config.checkpoint), folder.read_summary().final_step)
-    if not checkpoint.is_dir() or any(map(is_given_in_python, functions)):
+    checkpoint = checkpoint_path(folder.checkpoints(config.checkpoint), folder.summary.final_step)
+    if not checkpoint.is_dir() or any(is_given_in_python(each.value) for each in config.pointers()):
         return None
     names = (Path(f"{folder.path}-more{number if number > 1 else ''}") for number in count(1))
     more = next(name for name in names if not name.exists())
-    settings = {"config": folder.config, "train.init_from": checkpoint, "train.output_dir": more}
+    settings = {"config": folder.config_file, "train.init_from": checkpoint, "train.output_dir": more}
     settings |= {"checkpoint.dir": checkpoint.parent / more.name} if config.checkpoint.dir else {}
     flags = " ".join(f"--{key} {quoted(path)}" for key, path in settings.items())
     unit = "max_steps" if config.train.max_steps else "epochs"
-    is_alone = folder.read_summary().choices["processes"]["value"] == 1
+    is_alone = folder.summary.choices["processes"]["value"] == 1
     reminder = "" if is_alone else "  # with the launcher's own flags as before"
     return f"accelerate launch -m looptrain {flags} --train.{unit} {length:.10g}{reminder}"
 
 
-def refuse_to_lengthen(config: Config, folder: RunFolder) -> None:
+def refuse_to_lengthen(config: Config, folder: StoredRun) -> None:
     """Refuse more epochs in a finished run, whose schedule has ended, with the command that gives them."""
     key = "train.max_steps" if config.train.max_steps else "train.epochs"
-    learning = folder.read_summary().learning
-    wanted = with_chosen_rate({"settings": dotted(config)}, learning.get(RATE_SEARCH))["settings"]
+    signature, wanted = folder.signature, signed_settings(config)
     changed = [
         name
         for rule in OnResume
         if rule is not OnResume.FREE
-        for name in changed_settings(learning["settings"], wanted, rule)
+        for name in signature.changed_settings(wanted, rule)
     ]
-    before, now = learning["settings"].get(key), wanted[key]
+    before, now = signature.settings.get(key, 0), config.train.max_steps or config.train.epochs
     is_longer = changed == [key] and before and now > before
     if is_longer and (command := command_for_more(config, folder, now - before)):
         raise InputError(
@@ -160,10 +153,10 @@ def _has_overfitted(run: Run, folder: RunFolder) -> bool:
     comparison = _compare_steps(run, folder, run.state.best_step or 0, run.state.step)
     if not comparison:
         best, last = ((each or {})["eval/loss"] for each in (run.state.best_eval, run.state.last_eval))
-        return run.method.figure != REWARD and has_diverged(best, last)
+        return not run.method.best_metric.replaces_loss and has_diverged(best, last)
     found, change = directions(comparison), comparison["difference"]["loss"]
-    if run.method.figure == REWARD:  # it is noisy, and its size says nothing
-        return found.get(REWARD, 0) < 0
+    if run.method.best_metric.replaces_loss:  # it is noisy, and its size says nothing
+        return found.get(run.method.best_metric.name, 0) < 0
     best, last = (comparison[side]["loss"] for side in ("base", "tuned"))
     if best is None or last is None:
         return last is None
@@ -202,7 +195,7 @@ def _rise_in_loss(run: Run, folder: RunFolder, step: int, comparison: Comparison
     """A warning if the result is worse than the start."""
     state, lower = run.state, f"Try train.learning_rate = {run.learning_rate / 10:.0e}"
     # A reward is stored as a negative loss, whose size says nothing of divergence.
-    is_reward = run.method.figure == REWARD
+    is_reward = run.method.best_metric.replaces_loss
     measure = "reward" if is_reward else "loss"
     if is_reward and not comparison:  # the rewards have changed on the way, or no rows are held out
         return []

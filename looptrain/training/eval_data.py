@@ -6,7 +6,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from looptrain.config.load import as_tables, build_config
+from looptrain.config.load import with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.render.renderer import TRUNCATED
@@ -15,22 +15,25 @@ from looptrain.data.store.overlap import Digests, trained_digests
 from looptrain.errors import InputError
 from looptrain.model.base import find_base
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.signature import Signature, other_reader, prepare_as_begun
-from looptrain.runs.summary import FORMAT, FORMAT_VERSION, first_format
-from looptrain.storage.files import read_json, write_bytes
+from looptrain.runs.migrations import FORMAT_VERSION
+from looptrain.runs.result import prepare_as_begun
+from looptrain.runs.signature import Signature
+from looptrain.runs.stored import StoredRun
+from looptrain.storage.files import write_bytes
 from looptrain.terminal import say, warn
+from looptrain.training.resume_checks import other_reader
 from looptrain.user_code import shown_name
 
 
-def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digests, list[str]]:
+def eval_data(folder: StoredRun, path: str | None) -> tuple[PreparedData, Digests, list[str]]:
     """The rows, those that were trained on, and warnings that belong beside the result."""
-    config = folder.read_config()
+    config = folder.config
     for name in dict.fromkeys(source.transform for source in config.data.all_sources() if source.transform):
         say(f"Reading the data runs {shown_name(name)}, which the run's data.transform names.")
     if not path:
         data = _held_out_data(config, folder)
         return data, _stored_rows(folder) or trained_digests(data.train), []
-    with_file = build_config(as_tables(config), {"data.eval_path": path})
+    with_file = with_settings(config, {"data.eval_path": path})
     signature = _signature_for_files(config, folder)
     try:
         data = _prepare(with_file, signature)
@@ -48,15 +51,15 @@ def eval_data(folder: RunFolder, path: str | None) -> tuple[PreparedData, Digest
 def record_trained_rows(folder: RunFolder, config: Config, data: PreparedData) -> None:
     """`eval` compares a supervised run with the base, so the rows of a run that it continues count too."""
     digests, earlier = trained_digests(data.train), None
-    if config.starting_point and config.method.name == "sft":
+    if config.starting_point and config.method.is_supervised:
         with suppress(InputError):  # an adapter need not be a run's
-            earlier = _stored_rows(RunFolder.existing(config.starting_point))
+            earlier = _stored_rows(StoredRun.existing(config.starting_point))
     if earlier:
         digests = {name: np.union1d(values, earlier[name]) for name, values in digests.items()}
     write_bytes(folder.trained_rows, save(digests))
 
 
-def _stored_rows(folder: RunFolder) -> Digests | None:
+def _stored_rows(folder: StoredRun) -> Digests | None:
     try:
         return dict(load(folder.trained_rows.read_bytes()))
     except (OSError, SafetensorError):
@@ -67,25 +70,25 @@ def _prepare(config: Config, signature: Signature, eval_only: bool = False) -> P
     return prepare_as_begun(config, find_base(config.model), signature, eval_only)
 
 
-def _signature_for_files(config: Config, folder: RunFolder) -> Signature:
+def _signature_for_files(config: Config, folder: StoredRun) -> Signature:
     """A file is read by today's rules, unless those would take other columns than the run was trained on."""
-    signature = folder.read_summary().learning
-    if first_format(signature) != FORMAT_VERSION:
+    signature = folder.signature
+    if signature.format != FORMAT_VERSION:
         with suppress(InputError):
-            todays = signature | {FORMAT: FORMAT_VERSION}
-            reports = _prepare(config, todays).report.sources, read_json(folder.preflight)["sources"]
+            todays = signature.model_copy(update={"format": FORMAT_VERSION})
+            reports = _prepare(config, todays).report.sources, folder.preflight["sources"]
             if all(now["columns"] == then["columns"] for now, then in zip(*reports, strict=True)):
                 return todays
     return signature
 
 
-def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
+def _held_out_data(config: Config, folder: StoredRun) -> PreparedData:
     """The run's own split of its data. Refuses if the data has changed since training."""
-    data = _prepare(config, folder.read_summary().learning)
-    if data.fingerprint != read_json(folder.preflight)["fingerprint"]:
+    data = _prepare(config, folder.signature)
+    if data.fingerprint != folder.preflight["fingerprint"]:
         raise InputError(
             f"The data of {folder.path} has changed since it was trained, so its held-out rows are not "
-            f"known.{other_reader(folder.read_summary().learning)} "
+            f"known.{other_reader(folder.signature)} "
             "Put it back, or name rows with --data FILE."
         )
     if not len(data.eval):
@@ -93,12 +96,12 @@ def _held_out_data(config: Config, folder: RunFolder) -> PreparedData:
     return data
 
 
-def _trained_rows(config: Config, folder: RunFolder) -> Digests | None:
+def _trained_rows(config: Config, folder: StoredRun) -> Digests | None:
     """As the run stored them. Format 1 did not, so there they come from its data, if that can be read."""
     if stored := _stored_rows(folder):
         return stored
     with suppress(InputError):
-        return trained_digests(_prepare(config, folder.read_summary().learning).train)
+        return trained_digests(_prepare(config, folder.signature).train)
     return None
 
 

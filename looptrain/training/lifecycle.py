@@ -16,6 +16,7 @@ from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.predictions import predict_cases, write_predictions
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Status
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
@@ -43,11 +44,12 @@ def claimed(
             clean_up_after_kill(folder.path)
 
         def check(newest: Checkpoint | None) -> None:
-            starts_over = newest is None and folder.config.exists()
+            starts_over = newest is None and folder.config_file.exists()
             if starts_over:
-                _refuse_to_leave_behind(folder.checkpoints(folder.read_config().checkpoint), checkpoints)
-            if set_damaged_final_aside(folder, has_checkpoint=newest is not None):
-                folder.summary.forget_final()
+                _refuse_to_leave_behind(
+                    folder.checkpoints(StoredRun(folder.path).config.checkpoint), checkpoints
+                )
+            set_damaged_final_aside(folder, has_checkpoint=newest is not None)
             if starts_over and not folder.final.exists():
                 say(f"{checkpoints} has no checkpoint, so the run starts from its beginning.")
 
@@ -60,9 +62,9 @@ def claimed(
 def _refuse_vanished(folder: RunFolder, settings: CheckpointConfig) -> None:
     """Refuse a `checkpoint.dir` that an earlier start made and that is gone: it may not be mounted yet."""
     checkpoints = folder.checkpoints(settings)
-    if checkpoints.exists() or folder.final.exists() or not folder.config.exists():
+    if checkpoints.exists() or folder.final.exists() or not folder.config_file.exists():
         return
-    if folder.read_config().checkpoint.dir == settings.dir:
+    if StoredRun(folder.path).config.checkpoint.dir == settings.dir:
         raise InputError(
             f"checkpoint.dir: {checkpoints} is gone. Mount it or put it back. To start this run from its "
             "beginning, make it an empty folder."
@@ -89,7 +91,7 @@ def recording_status(
 
     def record(status: Status) -> Status:
         if processes.is_main:
-            folder.summary.record_status(status, state.progress())
+            folder.summary_file.record_status(status, state.progress())
         return status
 
     outcome: Status = "failed"
@@ -148,17 +150,18 @@ def save_result(run: Run, folder: RunFolder, base: Base) -> None:
     record_verdict(run, folder, step)
 
     def add_card(draft: Path) -> None:
-        summary = folder.read_summary().model_copy(update={**state.progress(), "final_step": step})
-        write_card_of(draft, config, summary, folder, base, model)
+        stored = StoredRun(folder.path)
+        summary = stored.summary.model_copy(update={**state.progress(), "final_step": step})
+        write_card_of(draft, config, summary, stored, base, model)
 
     if hashes := write_final(folder.final, model, base, config.model, run.data, add_card, processes):
-        folder.summary.record_status("running", state.progress())
-        folder.summary.record_final(step, hashes)
+        folder.summary_file.record_status("running", state.progress())
+        folder.summary_file.record_final(step, hashes)
 
 
 def try_to_write_report(folder: RunFolder) -> None:
     try:
-        write_report([folder], folder.report)
+        write_report([StoredRun(folder.path)], folder.report)
     except OSError as error:
         warn(f"{folder.report} could not be written: {error.strerror}")
 
@@ -166,7 +169,7 @@ def try_to_write_report(folder: RunFolder) -> None:
 def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
     """A full fine-tune's final/ takes its layout, and any towers, from the base's files."""
     try:
-        changes = changes_since(folder.read_summary().learning, base)
+        changes = changes_since(StoredRun(folder.path).signature, base)
     except (OSError, ValueError):
         changes = ["its files are gone"]
     if changes:
@@ -214,9 +217,9 @@ def _save_after_failure(run: Run, error: Exception) -> None:
 def _record_failure(folder: RunFolder, state: TrainingState, processes: Processes, error: Exception) -> None:
     try:
         if _may_write(folder, state, processes):
-            folder.summary.record_status("failed", state.progress(), type(error).__name__)
+            folder.summary_file.record_status("failed", state.progress(), type(error).__name__)
     except OSError as second:
-        warn(f"{folder.summary.path} could not be written: {second.strerror}")
+        warn(f"{folder.summary_file.path} could not be written: {second.strerror}")
 
 
 def _may_write(folder: RunFolder, state: TrainingState, processes: Processes) -> bool:
@@ -226,5 +229,5 @@ def _may_write(folder: RunFolder, state: TrainingState, processes: Processes) ->
     """
     if processes.is_main:
         return True
-    summary = folder.summary.read()
+    summary = folder.summary_file.read()
     return summary is not None and (summary.run_id, summary.status) == (state.run_id, "running")

@@ -53,19 +53,6 @@ def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
     return [_bitsandbytes_adamw(groups(weights), settings)]
 
 
-def reset_optimizers(optimizers: list[Optimizer]) -> None:
-    """Make them as they were before their first step."""
-    for optimizer in optimizers:
-        if not getattr(optimizer, "is_paged", False):
-            optimizer.state.clear()
-        # bitsandbytes never frees paged memory, so that is used again. A `qmap` is a constant table.
-        for state in optimizer.state.values():
-            state["step"] = 0
-            for name, value in state.items():
-                if isinstance(value, torch.Tensor) and not name.startswith("qmap"):
-                    value.zero_()
-
-
 def _bitsandbytes_adamw(groups: list[dict[str, Any]], settings: TrainConfig) -> Optimizer:
     import_bitsandbytes()
     if importlib.util.find_spec("bitsandbytes") is None:

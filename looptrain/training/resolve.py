@@ -1,136 +1,215 @@
-"""Resolving a config: filling in what follows from an earlier start, an earlier stage or an adapter."""
+"""Resolving a config: filling in all that follows from an earlier start, an earlier stage or the base model.
 
+Every command that takes a config does this once, and nothing changes the config afterwards.
+"""
+
+import math
 import os
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
-from looptrain.config.load import as_tables, build_config, dotted, toml_value
+from looptrain.config.load import toml_value, with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.base import Base
+from looptrain.methods.build import load_method
+from looptrain.methods.method import Method
+from looptrain.model.base import Base, find_base
+from looptrain.runs import migrations
 from looptrain.runs.base_identity import refuse_changed_base
-from looptrain.runs.checkpoints.load import STATE_FILE, checkpoint_path, saved_steps
-from looptrain.runs.folder import RunFolder, is_checkpoint
-from looptrain.runs.signature import (
-    Signature,
-    how_to_go_on,
-    other_reader,
-    prepare_as_begun,
-)
-from looptrain.runs.summary import FORMAT, FORMAT_VERSION, first_format, recorded_commit
-from looptrain.runtime.processes import Processes
+from looptrain.runs.checkpoints.load import checkpoint_path, saved_steps
+from looptrain.runs.folder import MANIFEST_FILE, RunFolder
+from looptrain.runs.result import prepare_as_begun
+from looptrain.runs.signature import Signature
+from looptrain.runs.stored import StoredRun, checkpoint_signature, is_checkpoint
 from looptrain.storage.files import read_json
 from looptrain.storage.hub import with_hub_retries
 from looptrain.terminal import quoted, say
+from looptrain.training.resume_checks import how_to_go_on, other_reader
 
-_INHERITED = ("quantization", "double_quant", "chat_template", "template_kwargs")
+_INHERITED = ("quantization", "double_quant", "chat_template", "template_kwargs")  # from an earlier stage
+# PEFT's other ways to start an adapter, such as PiSSA and OLoRA, take it out of the base's weights.
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_ROUND_RATES = 1, 1.5, 2, 3, 5, 7, 10
 
 
-def with_earlier_stage(config: Config) -> Config:
-    """The config in terms of a base and an adapter. An earlier adapter is trained further.
+@dataclass(frozen=True)
+class Progress:
+    """What earlier starts have left in the run's folder."""
 
-    A base on the Hub gets the commit that this run began on, or else that of the weights it starts from.
-    """
-    asked_for, config = config.model.revision, _as_base_and_adapter(config)
-    model, own = config.model, RunFolder(Path(config.train.output_dir).expanduser()).summary.read()
-    if own and own.learning:
-        commit = recorded_commit(own.learning, model.name, asked_for)
-    elif signature := signature_of_start(config):
-        commit = recorded_commit(signature, model.name, model.revision)
-    elif config.lora and config.lora.adapter and not model.revision:
-        commit = revision_of_base(config.lora.adapter, model.name)
-    else:
-        commit = None
-    pinned = model.model_copy(update={"revision": commit})
-    return config.model_copy(update={"model": pinned}) if commit else config
+    signature: Signature | None = None
+    checkpoint: Path | None = None  # the newest; it is verified only when it is loaded
+    has_weights: bool = False  # a checkpoint or final/
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: Config
+    method: Method
+    base: Base
+    progress: Progress
+    has_auto_rate: bool
+
+    def read_data(self) -> PreparedData:
+        """The data, read as when the run began."""
+        signature, checkpoint = self.progress.signature, self.progress.checkpoint
+        try:
+            return prepare_as_begun(self.config, self.base, signature)
+        except InputError as error:
+            if not (signature and checkpoint and (cause := other_reader(signature))):
+                raise
+            remedy = how_to_go_on(checkpoint, bool(self.config.checkpoint.dir))
+            raise InputError(
+                f"{error}\n{cause.strip()} Nothing was deleted. If you change the data, {remedy}"
+            ) from None
+
+
+def resolve(
+    config: Config, on_main: Callable[[Callable[[], Progress]], Progress] = lambda read: read()
+) -> Resolved:
+    """In a job of several machines, `on_main` gives them all rank 0's view of the run's folder."""
+    progress = on_main(lambda: _progress(config))
+    asked_revision, has_auto_rate = config.model.revision, config.learning_rate == "auto"
+    config = with_settings(config, _earlier_stage(config))
+    if commit := _base_commit(config, asked_revision, progress.signature):
+        config = with_settings(config, {"model.revision": commit})
+    config, method = load_method(with_settings(config, _kept_defaults(config, progress)))
+    base = find_base(config.model)
+    config = with_settings(config, _adapters_tokens(config, base))
+    if has_auto_rate:
+        config = with_settings(config, {"train.learning_rate": _auto_rate(config, base, progress)})
+    return Resolved(config, method, base, progress, has_auto_rate)
+
+
+def rule_of_thumb(config: Config, hidden_size: int) -> float:
+    """A rate that falls with the model's width. LoRA's is ten times a full fine-tune's, at an alpha of 32."""
+    rate, lora = 5e-5 * math.sqrt(2048 / hidden_size), config.lora
+    if lora:
+        rate *= 10 * math.sqrt(32 / (lora.alpha * (math.sqrt(lora.rank) if lora.rslora else 1)))
+    return _rounded(_rounded(rate) * config.method.learning_rate_share)
 
 
 def refuse_unfit_start(config: Config, base: Base) -> None:
     """Refuse an adapter or a checkpoint to start from, if it was trained on other weights than the base's."""
-    if config.lora and config.lora.adapter:
-        refuse_to_continue(config.lora.adapter)
+    if config.lora and (adapter := config.lora.adapter):
+        start = _adapter_json(adapter, "adapter_config.json").get("init_lora_weights", True)
+        if start not in _STARTS_THAT_KEEP_THE_BASE:
+            raise InputError(
+                f"lora.adapter: {adapter} was started by {start}, which changes the base's own weights, so "
+                "no export of it would be right. Merge it with PEFT's `merge_and_unload`, and name the "
+                "result as model.name."
+            )
     if config.starting_point and (signature := signature_of_start(config)):
         where = "this run's config, or in that of the run which its model.name names"
         refuse_changed_base(signature, base, Path(config.starting_point), where)
 
 
-def signature_of_start(config: Config) -> dict[str, Any]:
-    """That of the run whose checkpoint or final/ this one starts from. Empty for any other start."""
+def signature_of_start(config: Config) -> Signature | None:
+    """The signature of the run whose checkpoint or final/ this one starts from, if it starts from one."""
     if not config.starting_point:
-        return {}
+        return None
     start = Path(config.starting_point).expanduser().resolve()
-    with suppress(OSError, ValueError, KeyError, TypeError):  # loading a damaged one reports the fault
-        return dict(read_json(start / "state.json")["learning"])
-    summary = RunFolder(start.parent).summary.read() if start.name == "final" else None
-    return summary.learning if summary else {}
+    run = StoredRun.at(start.parent) if start.name == "final" else None
+    return run.summary.signature if run else checkpoint_signature(start)
 
 
-def _as_base_and_adapter(config: Config) -> Config:
-    folder = RunFolder(Path(config.model.name).expanduser())
-    if is_checkpoint(folder.path) and (folder.path / "manifest.json").exists():
+def _progress(config: Config) -> Progress:
+    folder = RunFolder(Path(config.train.output_dir).expanduser())
+    checkpoints = folder.checkpoints(config.checkpoint)
+    for step in reversed(saved_steps(checkpoints)):
+        if signature := checkpoint_signature(path := checkpoint_path(checkpoints, step)):
+            return Progress(signature, path, has_weights=True)
+    run = StoredRun.at(folder.path)
+    if not (run and run.summary.signature):
+        return Progress()
+    if run.final.exists():
+        return Progress(run.signature, has_weights=True)
+    # With no weights to keep, the run starts over in today's format.
+    return Progress(run.signature.model_copy(update={"format": migrations.FORMAT_VERSION}))
+
+
+def _earlier_stage(config: Config) -> dict[str, Any]:
+    """The settings that `model.name` stands for, if it names a finished run."""
+    path = Path(config.model.name).expanduser()
+    if is_checkpoint(path) and (path / MANIFEST_FILE).exists():
         raise InputError(
-            f"model.name: {folder.path} is a checkpoint. Name it as train.init_from, and its base here."
+            f"model.name: {path} is a checkpoint. Name it as train.init_from, and its base here."
         )
-    if not folder.summary.read():
-        return config
-    folder.require_final()
-    if folder.path.resolve() == Path(config.train.output_dir).expanduser().resolve():
+    if not (run := StoredRun.at(path)):
+        return {}
+    run.require_final()
+    if path.resolve() == Path(config.train.output_dir).expanduser().resolve():
+        raise InputError(f"model.name: {path} is this run's own folder. Choose another train.output_dir.")
+    earlier = run.config.model
+    inherited = {
+        f"model.{key}": getattr(earlier, key)
+        for key in (_INHERITED if run.config.lora else ("template_kwargs",))
+        if key not in config.model.model_fields_set
+    }
+    if not run.config.lora:
+        return inherited | {"model.name": str(run.final), "model.revision": None}
+    if not config.lora or config.lora.adapter:
         raise InputError(
-            f"model.name: {folder.path} is this run's own folder. Choose another train.output_dir."
+            f"model.name: {path} trained an adapter. To train that further, have a [lora] table without "
+            f"`adapter`. Or run `looptrain export {quoted(path)} --format merged`, "
+            f"and name {path / 'merged'}."
         )
-    earlier, lora = folder.read_config(), config.lora
-    model: dict[str, Any] = {"name": str(folder.final), "revision": None}
-    if earlier.lora:
-        if not lora or lora.adapter:
-            raise InputError(
-                f"model.name: {folder.path} trained an adapter. To train that further, have a [lora] table "
-                f"without `adapter`. Or run `looptrain export {quoted(folder.path)} --format merged`, "
-                f"and name {folder.path / 'merged'}."
-            )
-        say(f"Starting from the adapter of {folder.path}, with its own rank, alpha and targets.")
-        lora = lora.model_copy(update={"adapter": str(folder.final)})
-        model = {"name": earlier.model.name, "revision": earlier.model.revision}
-        model |= {
-            key: getattr(earlier.model, key) for key in _INHERITED if key not in config.model.model_fields_set
-        }
-    elif "template_kwargs" not in config.model.model_fields_set:
-        model["template_kwargs"] = earlier.model.template_kwargs
-    return config.model_copy(update={"model": config.model.model_copy(update=model), "lora": lora})
+    say(f"Starting from the adapter of {path}, with its own rank, alpha and targets.")
+    return inherited | {
+        "model.name": earlier.name,
+        "model.revision": earlier.revision,
+        "lora.adapter": str(run.final),
+    }
 
 
-# PEFT's other ways to start an adapter, such as PiSSA and OLoRA, take it out of the base's weights.
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+def _base_commit(config: Config, asked_revision: str | None, own: Signature | None) -> str | None:
+    """For a base on the Hub: the commit that this run began on, or else that of its starting weights."""
+    model = config.model
+    if own:
+        return own.base_commit(model.name, asked_revision)
+    if of_start := signature_of_start(config):
+        return of_start.base_commit(model.name, model.revision)
+    if config.lora and config.lora.adapter and not model.revision:
+        adapter = _adapter_json(config.lora.adapter, "adapter_config.json")
+        return adapter.get("revision") if adapter.get("base_model_name_or_path") == model.name else None
+    return None
 
 
-def refuse_to_continue(location: str) -> None:
-    """Refuse an adapter that is right only on a base whose weights were changed for it."""
-    start = _read(location, "adapter_config.json").get("init_lora_weights", True)
-    if start not in _STARTS_THAT_KEEP_THE_BASE:
-        raise InputError(
-            f"lora.adapter: {location} was started by {start}, which changes the base's own weights, so no "
-            "export of it would be right. Merge it with PEFT's `merge_and_unload`, and name the result as "
-            "model.name."
-        )
+def _kept_defaults(config: Config, progress: Progress) -> dict[str, Any]:
+    """The defaults that the run began with, where a later release has changed them."""
+    signature = progress.signature
+    kept = migrations.old_defaults(signature.format, signature.settings, config) if signature else {}
+    for key, value in kept.items():
+        say(f"This run keeps {key} = {toml_value(value)}, which it began with.")
+    return kept
 
 
-def revision_of_base(location: str, name: str) -> str | None:
-    """The revision of the base `name` that the adapter was trained on, if its config says."""
-    settings = _read(location, "adapter_config.json")
-    return settings.get("revision") if settings.get("base_model_name_or_path") == name else None
+def _auto_rate(config: Config, base: Base, progress: Progress) -> float:
+    """The rule's rate. A run that has begun keeps its own, which an earlier release may have chosen."""
+    rate = rule_of_thumb(config, base.config.get_text_config().hidden_size)
+    if not (progress.signature and progress.signature.has_auto_rate and progress.has_weights):
+        return rate
+    if (own := float(progress.signature.settings["train.learning_rate"])) != rate:
+        say(f"This run keeps train.learning_rate = {own:g}, which it began with.")
+    return own
 
 
-def with_adapters_tokens(config: Config, base: Base) -> Config:
-    """The config, with the tokens that `lora.adapter` was trained with at the start of `added_tokens`."""
-    if not config.lora or not config.lora.adapter:
-        return config
-    added = _read(config.lora.adapter, "tokenizer.json").get("added_tokens")
-    if not added:
-        return config
+def _rounded(rate: float) -> float:
+    exponent = math.floor(math.log10(rate))
+    digits = min(_ROUND_RATES, key=lambda each: abs(math.log(each * 10.0**exponent / rate)))
+    return float(f"{digits}e{exponent}")
+
+
+def _adapters_tokens(config: Config, base: Base) -> dict[str, Any]:
+    """`model.added_tokens`, beginning with the tokens that `lora.adapter` was trained with."""
+    adapter = config.lora and config.lora.adapter
+    if not adapter or not (added := _adapter_json(adapter, "tokenizer.json").get("added_tokens")):
+        return {}
     own = AutoTokenizer.from_pretrained(base.location, **base.options).get_vocab()
     new = [
         token["content"]
@@ -139,12 +218,11 @@ def with_adapters_tokens(config: Config, base: Base) -> Config:
     ]
     listed = config.model.added_tokens
     if [token for token in listed if token not in own][: len(new)] == new:
-        return config
-    tokens = list(dict.fromkeys([*new, *listed]))
-    return config.model_copy(update={"model": config.model.model_copy(update={"added_tokens": tokens})})
+        return {}
+    return {"model.added_tokens": list(dict.fromkeys([*new, *listed]))}
 
 
-def _read(location: str, name: str) -> dict[str, Any]:
+def _adapter_json(location: str, name: str) -> dict[str, Any]:
     """One of the adapter's JSON files. Empty where it cannot be read, which loading the adapter reports."""
     try:
         file = with_hub_retries(location, lambda: cached_file(os.path.expanduser(location), name))
@@ -152,58 +230,3 @@ def _read(location: str, name: str) -> dict[str, Any]:
     except (OSError, ValueError, TypeError):
         return {}
     return found
-
-
-# The settings that decide what is learnt and had another default in format 1: then, and today.
-_CHANGED_DEFAULTS = {
-    "data.too_long": ("truncate", "auto"),
-    "lora.targets": ("all-linear", "auto"),
-    "method.max_new_tokens": (256, 512),
-    "method.beta": (0.1, 2.0),
-    "method.gamma": (0.5, 1.0),
-}
-
-
-def with_stored_defaults(config: Config, folder: RunFolder, processes: Processes) -> Config:
-    """The config with the defaults that the run began with, where those have changed since. A collective."""
-    signature, _ = processes.on_main(lambda: _begun(folder, folder.checkpoints(config.checkpoint)))
-    if first_format(signature) != 1:
-        return config
-    stored, now = signature["settings"], dotted(config)
-    kept = {
-        key: stored[key] for key, pair in _CHANGED_DEFAULTS.items() if (stored.get(key), now.get(key)) == pair
-    }
-    if config.method.name != "simpo":  # no other method's beta has a new default
-        kept.pop("method.beta", None)
-    for key, value in kept.items():
-        say(f"This run keeps {key} = {toml_value(value)}, which it began with.")
-    return build_config(as_tables(config), kept) if kept else config
-
-
-def run_data(config: Config, base: Base, folder: RunFolder, processes: Processes) -> PreparedData:
-    """The data, read as when the run began. A collective."""
-    signature, checkpoint = processes.on_main(lambda: _begun(folder, folder.checkpoints(config.checkpoint)))
-    try:
-        return prepare_as_begun(config, base, signature)
-    except InputError as error:
-        if not (checkpoint and (cause := other_reader(signature))):
-            raise
-        remedy = how_to_go_on(checkpoint, bool(config.checkpoint.dir))
-        raise InputError(
-            f"{error}\n{cause.strip()} Nothing was deleted. If you change the data, {remedy}"
-        ) from None
-
-
-def _begun(folder: RunFolder, checkpoints: Path) -> tuple[Signature, Path | None]:
-    """The signature of the run so far and its newest checkpoint, which is verified only when it is loaded."""
-    for step in reversed(saved_steps(checkpoints)):
-        path = checkpoint_path(checkpoints, step)
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return dict(read_json(path / STATE_FILE)["learning"]), path
-    summary = folder.summary.read()
-    if not summary:
-        return {}, None
-    if folder.final.exists():
-        return summary.learning, None
-    # With no weights to keep, the run starts over in today's format.
-    return summary.learning | {FORMAT: FORMAT_VERSION}, None

@@ -1,4 +1,4 @@
-"""Starting a run: a list of steps, each of which returns one of the parts that the loop needs."""
+"""Starting a run: building the parts that the loop needs, in the order in which they depend on each other."""
 
 import os
 import shutil
@@ -6,17 +6,15 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 
 from looptrain.batching.collators import Prefetcher
 from looptrain.batching.plan import Plan
-from looptrain.config.load import as_toml
+from looptrain.config.load import as_toml, with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
@@ -25,33 +23,23 @@ from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
 from looptrain.evaluation.held_out_loss import in_chunks
 from looptrain.evaluation.scorer import Scorer, holds_classes
-from looptrain.methods import METHODS
+from looptrain.methods.build import begin_method
 from looptrain.methods.context import Context, Rows
-from looptrain.methods.rewards import Rewards
-from looptrain.model.assemble import Begun, assemble
-from looptrain.model.base import Base
-from looptrain.model.lora_targets import TOKEN_ROWS, trained_rows
+from looptrain.methods.method import Method
+from looptrain.methods.reference import ReferenceFile
+from looptrain.model.assemble import CheckpointLayout, assemble
+from looptrain.model.lora_targets import trained_rows
 from looptrain.model.policy import Policy
 from looptrain.reporting.preflight import preflight, print_short
-from looptrain.reporting.reporter import Reporter, StepRecorder
+from looptrain.reporting.reporter import Reporter
 from looptrain.rollouts.probe import SAMPLER, probed_sampler
 from looptrain.rollouts.sampler import GRAPHS, Sampler
 from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, require_checkpoint
-from looptrain.runs.checkpoints.rank_agreement import own_copy, refuse_disagreement, refuse_unshared
 from looptrain.runs.checkpoints.save import CheckpointWriter
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.signature import (
-    RATE_SEARCH,
-    REWARDS,
-    SCORE_CODE,
-    Signature,
-    changed_rewards,
-    differences,
-    refuse_changes,
-    run_signature,
-    with_chosen_rate,
-)
+from looptrain.runs.signature import Signature
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import StopRequests
@@ -62,116 +50,107 @@ from looptrain.terminal import say, warn
 from looptrain.training.ddp import wrap_in_ddp
 from looptrain.training.eval_data import record_trained_rows
 from looptrain.training.optimizers import build_optimizers
-from looptrain.training.rate_search import TakeStep, choose_rate
-from looptrain.training.resolve import refuse_unfit_start, signature_of_start
-from looptrain.training.run import Run
+from looptrain.training.resolve import Resolved, refuse_unfit_start, signature_of_start
+from looptrain.training.resume_checks import (
+    own_copy,
+    refuse_changes,
+    refuse_disagreement,
+    refuse_unshared,
+    run_signature,
+)
+from looptrain.training.run import Callbacks, Run
 from looptrain.training.tuning.estimates import estimate_memory
-from looptrain.training.tuning.setup import Setup, set_up
+from looptrain.training.tuning.setup import Setup, set_up_policy
 
 _PROMPTS_FOR_EXPORT_CHECKS = 8
-Choices = dict[str, dict[str, Any]]  # each automatic choice's value and reason
 
 
 def start_run(
-    config: Config,
+    resolved: Resolved,
+    data: PreparedData,
     folder: RunFolder,
+    checkpoint: Checkpoint | None,
     processes: Processes,
     stop: StopRequests,
-    base: Base,
-    data: PreparedData,
-    checkpoint: Checkpoint | None,
-    take_step: TakeStep,
 ) -> Run:
-    """Build a new run, or one that continues from `checkpoint`. `take_step` is the loop's. A collective."""
+    """Build a new run, or one that continues from `checkpoint`. A collective."""
+    config, method, base = resolved.config, resolved.method, resolved.base
     settings, saved_in = config.train, folder.checkpoints(config.checkpoint)
-    if data.fault and not checkpoint:
-        raise InputError(data.fault)
+
+    # All that can be refused without the model's weights.
+    if not checkpoint:
+        _refuse_unfit_data(data, settings.global_batch_size)
     plan = Plan(data, settings)
-    report = _announce_plan(config, base, data, plan, processes.is_sharded)
-    checkpoint = _as_seen_by_this_rank(checkpoint, saved_in, processes)
-    if processes.device.type == "cpu":
-        tune_cpu(returns_memory=processes.is_sharded)
+    memory = None if processes.is_sharded else estimate_memory(config, base, len(data.train.longest()))
+    report = preflight(config, data, plan, memory)
+    print_short(report)
+    if processes.is_sharded:  # every rank writes into this folder; under DDP, each machine may have a copy
+        refuse_unshared(saved_in, processes)
+    elif checkpoint:
+        checkpoint = own_copy(checkpoint, saved_in, processes)
+    method.setup(config, data)
     if not checkpoint:
         refuse_unfit_start(config, base)
+        processes.on_main(method.refuse_unusable_rows)
+    callbacks = Callbacks(settings.callbacks, processes)
     # A classifier's loss falls even if it names one class for every row, so its answers are always scored.
-    is_classifier = config.method.name == "sft" and config.eval.samples and holds_classes(data)
-    scores = config.eval.scores or (["accuracy"] if is_classifier else [])
-    rewards = Rewards(config.method, data, plan.total_steps)
-    if not checkpoint:
-        processes.on_main(rewards.refuse_unusable)
-    scorer, general_texts = Scorer(scores, data), None
+    is_classifier = config.method.is_supervised and config.eval.samples and holds_classes(data)
+    scorer, general_texts = Scorer(config.eval.scores or (["accuracy"] if is_classifier else []), data), None
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
-    begun = processes.on_main(lambda: _begun(folder, checkpoint, config))
-    policy, loaded = assemble(config.model, config.lora, settings.seed, base, data, processes, begun)
-    signature = run_signature(config, base, data) | {SCORE_CODE: scorer.digests, REWARDS: rewards.digests}
-    signature[TOKEN_ROWS] = trained_rows(policy.model)
-    signature = _checked_signature(signature, checkpoint, folder, processes)
-    if processes.is_main:
-        folder.summary.mark_as_ours()
 
-    # The method comes first, so that a teacher takes its memory before the micro-batches are sized.
-    load_start = cache(partial(_load_start, policy, settings.init_from))
-    context = Context(
-        config,
-        data,
-        processes,
-        sampler=lambda: sampler,
-        layout=lambda: setup.memory.layout,
-        all_rows=partial(_all_rows, plan, data),
-        reward=lambda samples, step: processes.on_main(lambda: rewards(samples, step)),
-        load_start=load_start,
-        stop_before=stop.raise_before,
-        reference_file=folder.reference,
-        is_resumed=checkpoint is not None,
+    # The model, and the check that this is the same run on every rank and as in the checkpoint.
+    if processes.device.type == "cpu":
+        tune_cpu(returns_memory=processes.is_sharded)
+    layout = processes.on_main(lambda: _checkpoint_layout(folder, checkpoint, config))
+    policy, loading_choices = assemble(
+        config.model, config.lora, settings.seed, base, data, processes, layout
     )
-    method = METHODS[config.method.name](context)
-    steps_done = checkpoint.state.step if checkpoint else None
-    setup = set_up(policy, settings, config.method, data, plan, steps_done, processes, folder.memory_record)
-    sampler, setup = _with_sampler(policy, setup, config, data, processes)
-    policy.temperature = config.method.temperature or 1.0  # after the probes, which compare at 1
-    choices = _announce_choices(processes, loaded, setup)
-    method.begin(policy)
+    further = {
+        "has_auto_rate": checkpoint.signature.has_auto_rate if checkpoint else resolved.has_auto_rate,
+        "scores": scorer.digests,
+        "rewards": method.code_digests,
+        "token_rows": trained_rows(policy.model),
+    }
+    signature = run_signature(config, base, data).model_copy(update=further)
+    refuse_disagreement(signature, processes)
+    if checkpoint:
+        refuse_changes(checkpoint.signature, signature, checkpoint.path)
+    if processes.is_main:
+        folder.summary_file.mark_as_ours()
+
+    # The fast paths and the micro-batch size for this machine.
+    resumed_at = checkpoint.state.step if checkpoint else None
+    setup, sampler = fit_to_machine(
+        policy, method, config, data, plan, resumed_at, processes, folder.memory_record
+    )
+    choices = _announce_choices(processes, loading_choices, setup)
+    if resolved.has_auto_rate:
+        choices["learning_rate"] = {
+            "value": config.learning_rate,
+            "reason": "from the model's width and the method",
+        }
+
+    # The method sees the starting weights, and only then are the checkpoint's loaded.
+    if settings.init_from and not (checkpoint and config.method.is_supervised):
+        remedy = "Name a step-N folder as train.init_from."
+        require_checkpoint(Path(settings.init_from).expanduser(), remedy).load(policy.model)
+    reference_file = ReferenceFile(folder.reference, checkpoint is not None, stop.raise_before)
+    begin_method(method, policy, _all_rows(plan, data), reference_file)
     optimizers = build_optimizers(policy.model, settings)
     if checkpoint:
-        state = _resume(checkpoint, policy, optimizers, plan)
-        if changed := changed_rewards(checkpoint.signature, signature):
-            _forget_evaluations(changed, state, folder)
+        checkpoint.load(policy.model, optimizers)
+        state = checkpoint.state
+        say(f"Resuming from {checkpoint.path}, at step {state.step} of {plan.total_steps}.")
+        _forget_outdated_evaluations(checkpoint.signature, signature, state, folder)
     else:
-        load_start()
         state = TrainingState(run_id=sweep_trial() or processes.on_main(lambda: uuid.uuid4().hex[:12]))
     wrap_in_ddp(policy, processes, setup.has_unused_weights)
 
-    run = Run(
-        config=config,
-        processes=processes,
-        stop=stop,
-        data=data,
-        plan=plan,
-        prefetcher=Prefetcher(plan, processes.rank),
-        method=method,
-        policy=policy,
-        weights=[weight for weight in policy.parameters() if weight.requires_grad],
-        optimizers=optimizers,
-        learning_rate=0.0,
-        evaluator=Evaluator(config, folder, data, method, sampler, scorer, general_texts),
-        memory=setup.memory,
-        checkpoints=CheckpointWriter(saved_in, config.checkpoint, processes, signature, checkpoint),
-        reporter=StepRecorder(),
-        state=state,
-    )
-    # The rate goes into the signature, the stored config and the trackers, so those wait for its trials.
-    if signature["settings"]["train.learning_rate"] == "auto":
-        signature = with_chosen_rate(signature, choose_rate(run, take_step))
-    rate = signature["settings"]["train.learning_rate"]
-    if search := signature.get(RATE_SEARCH):
-        say(f"learning_rate: {rate:g} ({search['reason']})")
-        choices["learning_rate"] = {"value": rate, "reason": search["reason"]}
-        config = config.model_copy(update={"train": settings.model_copy(update={"learning_rate": rate})})
-
+    # The run folder and the trackers.
     if processes.is_main:
         origin = _working_directory_from(folder.path)
-        folder.summary.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
+        folder.summary_file.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
         _write_inputs(folder, config, data, report)
         if not (checkpoint and folder.trained_rows.exists()):
             record_trained_rows(folder, config, data)
@@ -186,8 +165,57 @@ def start_run(
         preflight=report,
         choices=choices,
     )
-    writer = CheckpointWriter(saved_in, config.checkpoint, processes, signature, checkpoint)
-    return replace(run, config=config, learning_rate=rate, checkpoints=writer, reporter=reporter)
+    return Run(
+        config=config,
+        processes=processes,
+        stop=stop,
+        data=data,
+        plan=plan,
+        prefetcher=Prefetcher(plan, processes.rank),
+        method=method,
+        policy=policy,
+        weights=[weight for weight in policy.parameters() if weight.requires_grad],
+        optimizers=optimizers,
+        learning_rate=float(config.learning_rate),
+        evaluator=Evaluator(config, folder, data, method, sampler, scorer, general_texts),
+        memory=setup.memory,
+        checkpoints=CheckpointWriter(saved_in, config.checkpoint, processes, signature, checkpoint),
+        reporter=reporter,
+        callbacks=callbacks,
+        state=state,
+    )
+
+
+def fit_to_machine(
+    policy: Policy,
+    method: Method,
+    config: Config,
+    data: PreparedData,
+    plan: Plan,
+    resumed_at: int | None,
+    processes: Processes,
+    memory_record: Path,
+) -> tuple[Setup, Sampler]:
+    """Probe and tune the policy with the method's own loss, and attach the method to it. A collective."""
+    method.load_models(processes)
+    setup = set_up_policy(
+        policy,
+        config.train,
+        data,
+        plan,
+        resumed_at,
+        processes,
+        memory_record,
+        trial_loss=method.trial_loss,
+        allows_dropout=config.method.is_supervised,
+        sampled_tokens=config.method.sampled_tokens,
+        answers_per_row=config.method.answers_per_row,
+    )
+    sampler, setup = _with_sampler(policy, setup, config, data, processes)
+    method.attach(
+        policy, Context(config, data, processes, sampler, lambda: setup.memory.layout, plan.total_steps)
+    )
+    return setup, sampler
 
 
 def sweep_trial() -> str | None:
@@ -195,46 +223,29 @@ def sweep_trial() -> str | None:
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
-def _announce_plan(config: Config, base: Base, data: PreparedData, plan: Plan, sharded: bool) -> Any:
-    """Print what will be trained, and return the report that `inspect --json` would print."""
-    memory = None if sharded else estimate_memory(config, base, len(data.train.longest()))
-    report = preflight(config, data, plan, memory)
-    print_short(report)
-    return report
+def _refuse_unfit_data(data: PreparedData, rows_per_step: int) -> None:
+    if data.fault:
+        raise InputError(data.fault)
+    if data.is_weighted and rows_per_step == 1:
+        raise InputError(
+            "The rows have weights, which count against those of the other rows in a step, and a step has "
+            "only one. Raise train.global_batch_size, which needs no more memory."
+        )
 
 
-def _as_seen_by_this_rank(
-    found: Checkpoint | None, saved_in: Path, processes: Processes
-) -> Checkpoint | None:
-    """FSDP needs one checkpoint folder for all machines. Under DDP, each may have a copy of its own."""
-    if processes.is_sharded:
-        refuse_unshared(saved_in, processes)
-        return found
-    return own_copy(found, saved_in, processes) if found else None
-
-
-def _begun(folder: RunFolder, checkpoint: Checkpoint | None, config: Config) -> Begun | None:
+def _checkpoint_layout(
+    folder: RunFolder, checkpoint: Checkpoint | None, config: Config
+) -> CheckpointLayout | None:
+    """What the model must be built with, so that the checkpoint which it continues from fits it."""
     if checkpoint:
-        summary, rows = folder.summary.read(), checkpoint.signature.get(TOKEN_ROWS, [])
-        return Begun(True, not summary or summary.packs_experts, has_expert_adapters(checkpoint.path), rows)
+        run, rows = StoredRun.at(folder.path), checkpoint.signature.token_rows
+        return CheckpointLayout(
+            True, not run or run.summary.packs_experts, has_expert_adapters(checkpoint.path), rows
+        )
     if start := config.train.init_from:
-        rows = signature_of_start(config).get(TOKEN_ROWS, [])
-        return Begun(False, True, has_expert_adapters(Path(start).expanduser()), rows)
+        rows = signature.token_rows if (signature := signature_of_start(config)) else []
+        return CheckpointLayout(False, True, has_expert_adapters(Path(start).expanduser()), rows)
     return None
-
-
-def _checked_signature(
-    signature: Signature, checkpoint: Checkpoint | None, folder: RunFolder, processes: Processes
-) -> Signature:
-    """The signature, once it matches every other rank's and the checkpoint's, with any rate chosen before."""
-    refuse_disagreement(signature, processes)
-    if checkpoint:
-        refuse_changes(checkpoint.signature, signature, checkpoint.path)
-        return with_chosen_rate(signature, checkpoint.signature.get(RATE_SEARCH))
-    # A start that was killed before its first checkpoint may have chosen the rate for these very settings.
-    earlier = processes.on_main(lambda: summary.learning if (summary := folder.summary.read()) else {})
-    recalled = with_chosen_rate(signature, earlier.get(RATE_SEARCH))
-    return recalled if RATE_SEARCH in recalled and not differences(earlier, recalled, "", "") else signature
 
 
 def _with_sampler(
@@ -244,21 +255,24 @@ def _with_sampler(
     stop_ids, settings = data.prompting.stop_token_ids, config.eval
     shows_answers = len(data.eval) and (settings.samples or settings.scores or settings.forgetting is True)
     budget = setup.memory.cache_budget()
-    if not (shows_answers or config.method.samples_answers):
+    if not (shows_answers or config.method.sampled_tokens):
         return Sampler(policy, processes, stop_ids, budget, "it was not probed"), setup
     sampler, fallbacks = probed_sampler(policy, processes, stop_ids, budget), dict(setup.fallbacks)
     graphs = ", as CUDA graphs" if sampler.use_graphs else ""
     choice = Choice("tree", f"matches `generate`{graphs}; a cache of up to {budget.limit / 1e9:.1f} GB")
     if sampler.fault:
         choice = Choice("generate", sampler.fault)
-        if policy.packing == "tree":  # the lack of the tree is warned of already
+        if policy.packing == "tree":  # without the tree, there is a warning already
             fallbacks[SAMPLER] = sampler.fault
     if sampler.graph_fault:
         fallbacks[GRAPHS] = sampler.graph_fault
     return sampler, replace(setup, choices=setup.choices | {"sampler": choice}, fallbacks=fallbacks)
 
 
-def _announce_choices(processes: Processes, loaded: dict[str, Choice[str]], setup: Setup) -> Choices:
+def _announce_choices(
+    processes: Processes, loaded: dict[str, Choice[str]], setup: Setup
+) -> dict[str, dict[str, Any]]:
+    """Print what a user might act on. Returns every choice's value and reason, for summary.json."""
     for path, cause in setup.fallbacks.items():
         warn(f"{path} is off, so training may be slower: {cause}.")
     parallelism = "FSDP" if processes.is_sharded else "DDP" if processes.world_size > 1 else "alone"
@@ -269,36 +283,27 @@ def _announce_choices(processes: Processes, loaded: dict[str, Choice[str]], setu
         **loaded,
         **setup.choices,
     }
-    for name, choice in choices.items():
-        say(f"{name}: {choice.value} ({choice.reason})")
+    ranks = f", with {processes.world_size} processes ({parallelism})" if processes.world_size > 1 else ""
+    say(f"Training on {choices['device'].value} in {choices['precision'].value}{ranks}.")
     return {name: asdict(choice) for name, choice in choices.items()}
 
 
-def _resume(checkpoint: Checkpoint, policy: Policy, optimizers: list[Optimizer], plan: Plan) -> TrainingState:
-    checkpoint.load(policy.model, optimizers)
-    say(f"Resuming from {checkpoint.path}, at step {checkpoint.state.step} of {plan.total_steps}.")
-    return checkpoint.state
-
-
-def _forget_evaluations(changed: list[str], state: TrainingState, folder: RunFolder) -> None:
-    """Figures under the old rewards must neither pick the best checkpoint nor give a verdict."""
-    warn(
-        f"these rewards have changed: {', '.join(changed)}. The best checkpoint is chosen anew from here, "
-        "and the verdict is left to `looptrain eval`."
-    )
-    state.best_eval, state.evals_since_best = None, 0
-    folder.measurement(0).unlink(missing_ok=True)
-
-
-def _load_start(policy: Policy, init_from: str | None) -> None:
-    """A policy that was just built has its starting weights, unless `init_from` names a checkpoint."""
-    if init_from:
-        remedy = "Name a step-N folder as train.init_from."
-        require_checkpoint(Path(init_from).expanduser(), remedy).load(policy.model)
+def _forget_outdated_evaluations(
+    saved: Signature, now: Signature, state: TrainingState, folder: RunFolder
+) -> None:
+    """Evaluations under other rewards or another loss must neither pick the best step nor give a verdict."""
+    before, after = saved.rewards, now.rewards
+    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        warn(
+            f"these rewards or losses have changed: {', '.join(changed)}. The best checkpoint is chosen anew "
+            "from here, and the verdict is left to `looptrain eval`."
+        )
+        state.best_eval, state.evals_since_best = None, 0
+        folder.measurement(0).unlink(missing_ok=True)
 
 
 def _all_rows(plan: Plan, data: PreparedData) -> Iterator[Rows]:
-    """Each step's rows, without the steps that only repeat rows, and then the held-out ones."""
+    """Each step's rows, without the steps that only repeat rows, and then the eval rows."""
     seen = np.zeros(len(data.train), bool)
     for rows in map(plan.rows, range(1, plan.total_steps + 1)):
         if not seen[rows].all():
@@ -319,8 +324,8 @@ def _write_inputs(folder: RunFolder, config: Config, data: PreparedData, report:
     if given.name == PYTHON_ROWS and given.resolve() != kept.resolve():  # the cache may be emptied
         with atomic_file(kept) as draft:
             shutil.copyfile(given, draft)
-        config = config.model_copy(update={"data": config.data.model_copy(update={"path": str(kept)})})
-    write_text(folder.config, as_toml(config))
-    write_json(folder.preflight, report)
+        config = with_settings(config, {"data.path": str(kept)})
+    write_text(folder.config_file, as_toml(config))
+    write_json(folder.preflight_file, report)
     prompts = questions(data.eval if len(data.eval) else data.train, _PROMPTS_FOR_EXPORT_CHECKS)
     write_json(folder.prompts, [asdict(question) for question in prompts])

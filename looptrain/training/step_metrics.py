@@ -10,7 +10,8 @@ import torch
 
 from looptrain.batching.collators import Batch
 from looptrain.batching.plan import Step
-from looptrain.methods.method import GroupMetrics, Loss, Method, logged_means, mean, metrics_by_group
+from looptrain.methods.loss import GroupMetrics, Loss, mean, metrics_by_group
+from looptrain.methods.method import Method, logged_means
 from looptrain.runtime.memory import memory_in_use
 from looptrain.runtime.processes import Processes
 
@@ -40,7 +41,7 @@ class StepMetrics:
     ) -> dict[str, Any]:
         """The step's line of metrics.jsonl. Its speed counts the time up to this call."""
         means, (current, peak) = logged_means("train", self.groups, method, sources), memory_in_use(device)
-        if means["train/loss"]:  # terms that needed no work are zero, and count too
+        if means["train/loss"]:  # examples that the method left out of the step count with a loss of zero
             means["train/loss"] *= sum(group.count for group in self.groups) / self.step.denominator
         means |= {f"train/{name}": value for name, value in self.step.metrics.items()}
         return {

@@ -17,7 +17,7 @@ from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.runs.checkpoints.shards import read_shards, write_shard
-from looptrain.runs.summary import FORMAT_VERSION
+from looptrain.runs.migrations import FORMAT_VERSION
 from tests import faults
 from tests.reference import branching_examples, summed_loss
 from tests.runs import LORA, ROOT, curve, final_weights

@@ -7,7 +7,7 @@ import pytest
 import looptrain
 from looptrain.runs import final
 from looptrain.runs.checkpoints.load import newest_intact
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import Processes
 from looptrain.storage import files
 from tests.runs import LORA
@@ -41,14 +41,14 @@ def test_markers_are_no_part_of_the_result(tiny_run, monkeypatch):
         "looptrain.training.lifecycle.write_card_of", lambda draft, *_, **options: mark(draft)
     )
     result = looptrain.train(tiny_run(LORA, {"train.max_steps": 1}))
-    folder, hashes = RunFolder(result.output_dir), result.summary["final_files"]
+    folder, hashes = StoredRun(result.output_dir), result.summary["final_files"]
     assert "adapter_model.safetensors" in hashes and not set(MARKERS) & set(hashes)
-    folder.summary.record_final(1, hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
+    folder.summary_file.record_final(1, hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
     assert final.final_is_intact(folder)
 
 
 def test_markers_make_no_folder_foreign(tiny_run, tmp_path):
-    folder = RunFolder(mark(tmp_path / "run"))
+    folder = StoredRun(mark(tmp_path / "run"))
     checkpoint = mark(folder.path / "checkpoints/step-1")
     folder.refuse_foreign()
     assert newest_intact(checkpoint.parent, Processes(tiny_run().train)) is None

@@ -11,8 +11,8 @@ from looptrain.cli import main
 from looptrain.commands import chat
 from looptrain.inference.prompter import Prompter
 from looptrain.rollouts.sampler import Sampler
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import read_format
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import read_json
 from tests.data.bench import chat as chat_row
 from tests.export.runs import finished_run
@@ -81,7 +81,7 @@ def test_one_prompt_is_asked_as_in_training_and_only_the_reply_is_printed(traine
     assert main(["chat", run, "--prompt", "Colour?"]) == 0
     lead = " " * (style == "spaced")
     assert capsys.readouterr() == (lead + PRINTED, "")
-    [example] = read_json(RunFolder.existing(run).prompts)
+    [example] = read_json(StoredRun.existing(run).prompts)
     answer = make_tokenizer().encode(lead + ANSWER + "<|im_end|>")
     assert prompts[0] + answer == example["prompt"] + example["reference"]
 
@@ -98,7 +98,7 @@ def test_real_templates_are_asked_as_in_training(tmp_path, tiny_model, prompts, 
         options.append(f'--model.added_tokens=["{end}"]')
     assert main([f"--config={tmp_path / 'x.toml'}", f"--train.output_dir={tmp_path / 'run'}", *options]) == 0
     assert main(["chat", str(tmp_path / "run"), "--prompt=Colour?", "--max-new-tokens=1"]) == 0
-    assert prompts == [read_json(RunFolder(tmp_path / "run").prompts)[0]["prompt"]]
+    assert prompts == [read_json(StoredRun(tmp_path / "run").prompts)[0]["prompt"]]
 
 
 def test_a_chat_keeps_its_turns_until_told_to_forget(trained, prompts, monkeypatch, capsys):
@@ -143,7 +143,7 @@ def test_tools_are_sent_as_in_training(trained, prompts, tmp_path, capsys, saved
     capsys.readouterr()
     assert main(["chat", run, "--prompt=Colour?", f"--tools={tmp_path / 'tools.json'}"]) == 0
     assert capsys.readouterr().out == PRINTED
-    assert prompts == [read_json(RunFolder.existing(run).prompts)[0]["prompt"]]
+    assert prompts == [read_json(StoredRun.existing(run).prompts)[0]["prompt"]]
 
 
 def test_a_tools_result_goes_back_to_the_model(trained, prompts, tmp_path, monkeypatch, capsys):
@@ -197,7 +197,7 @@ def test_tools_need_a_chat_model(trained, tmp_path, capsys):
 )
 def test_a_result_follows_a_call_where_the_template_needs_it_parsed(trained, template, call):
     source = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja"
-    known = read_format(RunFolder.existing(trained("tools")))
+    known = read_format(StoredRun.existing(trained("tools")))
     prompter = Prompter(replace(known, tokenizer=make_tokenizer(source.read_text(encoding="utf-8"))), [])
     turns = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": call}]
     result = {"role": "tool", "content": "42"}

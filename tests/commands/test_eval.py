@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain.cli import main
 from looptrain.inference import predictor
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests.reference import summed_loss
 from tests.runs import LORA, curve, planned, settings, summary
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
@@ -85,7 +85,7 @@ def test_a_reference_that_max_length_cut_is_never_scored(tiny_run, tmp_path):
 
 def test_predict_has_room_for_the_longest_trained_answer(tiny_run, monkeypatch):
     monkeypatch.setattr(predictor.Decoding, "max_new_tokens", 8)  # in place of 512
-    folder = RunFolder(looptrain.train(tiny_run(LORA, SHORT)).output_dir)
+    folder = StoredRun(looptrain.train(tiny_run(LORA, SHORT)).output_dir)
     longest = max(len(row["completion"]) for row in sums(23))  # a byte is a token
     assert longest < predictor.token_limit(folder, None) < 2 * longest
     assert predictor.token_limit(folder, 3) == 3

@@ -2,9 +2,9 @@ import shlex
 
 import pytest
 
+from looptrain import load_config
 from looptrain.cli import main
 from looptrain.commands import init, init_settings
-from looptrain.config.load import load_config
 from looptrain.data import source_records
 from looptrain.data.prepare import prepare_data
 from looptrain.training.tuning.estimates import estimate_memory

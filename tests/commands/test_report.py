@@ -83,7 +83,7 @@ def test_one_run(tmp_path):
     assert all(part in page.text["settings"] for part in ("this CPU has no bf16", "train.seed"))
     assert page.tags.count("svg") == 6
 
-    folder.summary.record_final(3, {})  # as when patience kept the best weights
+    folder.summary_file.record_final(3, {})  # as when patience kept the best weights
     page = report(folder.path, out=tmp_path / "page.html")
     assert re.search("Held-out loss +1 ", page.text["results"]) and "answer 3" in page.text["generations"]
 

@@ -21,7 +21,7 @@ from looptrain.data.render.template import Template
 from looptrain.export.programs import free_port, is_up
 from looptrain.model.base import find_base
 from looptrain.model.load import grow_vocabulary, load_model
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests import tiny
 
 QUESTIONS = ["What is 1234 plus 56?", "It's  naïve,\nisn't it?", "Name the colour of the sea."]
@@ -60,7 +60,7 @@ def finished_run(path, base, *, model=None, lora=None, system=None, style="chat"
             if weight.requires_grad:
                 weight += 0.05 * torch.randn_like(weight)
 
-    folder = RunFolder(path)
+    folder = StoredRun(path)
     trained.save_pretrained(folder.final, save_embedding_layers=False)
     tokenizer.save_pretrained(folder.final)
     stop_ids = tokenizer.convert_tokens_to_ids(stops or [tokenizer.eos_token])
@@ -79,8 +79,8 @@ def finished_run(path, base, *, model=None, lora=None, system=None, style="chat"
             prompt = tokenizer.encode(question + "\n")
         rows.append({"prompt": prompt, "reference": tokenizer.encode("It is 7", add_special_tokens=False)})
     folder.prompts.write_text(json.dumps(rows))
-    folder.config.write_text(as_toml(config), encoding="utf-8")
-    folder.summary.record_status("finished", None)
+    folder.config_file.write_text(as_toml(config), encoding="utf-8")
+    folder.summary_file.record_status("finished", None)
     return folder, trained
 
 

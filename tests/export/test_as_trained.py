@@ -21,9 +21,9 @@ from looptrain.export.check import TOP_TOKENS, Checks, divergence
 from looptrain.export.formats import export_run
 from looptrain.model.base import find_base
 from looptrain.runs import base_identity as identity
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.predictions import CheckCase, read_predictions, write_predictions
 from looptrain.runs.result import load_result
+from looptrain.runs.stored import StoredRun
 from tests.export.runs import checks_of, logits
 from tests.runs import LORA, ROOT, settings, summary
 from tests.tiny import save_model
@@ -45,7 +45,7 @@ def trained(tmp_path_factory, sums_file):
 def run(trained, tmp_path, monkeypatch):
     """A copy of the run and its base, in another place."""
     monkeypatch.chdir(shutil.copytree(trained, tmp_path / "moved"))
-    return RunFolder.existing("run")
+    return StoredRun.existing("run")
 
 
 def identified(folder):
@@ -59,10 +59,10 @@ def edit_config(base, removed=(), **changes):
 
 def as_if_saved_wrongly(run):
     """Zero the adapter, and record its new hash as if training had written that."""
-    file, recorded = run.final / "adapter_model.safetensors", run.read_summary()
+    file, recorded = run.final / "adapter_model.safetensors", run.summary
     save_file({key: 0 * weight for key, weight in load_file(file).items()}, file)
     digest = hashlib.sha256(file.read_bytes()).hexdigest()
-    run.summary.record_final(recorded.final_step, recorded.final_files | {file.name: digest})
+    run.summary_file.record_final(recorded.final_step, recorded.final_files | {file.name: digest})
 
 
 def change_one_weight(base):
@@ -92,7 +92,7 @@ def test_a_changed_base_is_refused_by_export_loading_and_resume(run, capsys, cha
         load_result(run)
     shutil.rmtree(run.final)
     with pytest.raises(InputError, match=f"cannot continue.*{named}"):
-        looptrain.train(looptrain.load_config(run.config))
+        looptrain.train(looptrain.load_config(run.config_file))
 
 
 def test_a_base_that_was_moved_and_saved_by_another_version_is_the_same(run, capsys):
@@ -113,7 +113,7 @@ def test_a_model_that_bf16_moves_far_is_compared_without_that_rounding(tiny_run,
         "model.name": str(tiny_model(initializer_range=0.7, num_hidden_layers=4)),
         "train.precision": "bf16",
     }
-    run = RunFolder(
+    run = StoredRun(
         looptrain.train(tiny_run(LORA, QUICK, sensitive, {"train.learning_rate": 0.05})).output_dir
     )
     assert "differs from the trained model, run in float32, by" in checks_of(export_run(run, "merged"))
@@ -138,7 +138,7 @@ def test_lack_of_memory_for_the_predictions_does_not_cost_the_result(run, monkey
 
     monkeypatch.setattr("looptrain.training.lifecycle.predict_cases", too_large)
     shutil.rmtree(run.final)
-    assert looptrain.train(looptrain.load_config(run.config)).status == "finished"
+    assert looptrain.train(looptrain.load_config(run.config_file)).status == "finished"
     assert "predictions are not stored" in capsys.readouterr().err
     assert "not checked: what the model predicted" in checks_of(export_run(run, "merged"))
 
@@ -148,7 +148,7 @@ def test_the_predictions_are_those_of_the_best_step_without_dropout(tiny_run):
     result = looptrain.train(tiny_run(LORA, QUICK, diverging, {"lora.dropout": 0.3}))
     assert 0 < summary(result.output_dir)["final_step"] < summary(result.output_dir)["step"]
     stock = AutoPeftModelForCausalLM.from_pretrained(result.final)
-    cases = read_predictions(RunFolder(result.output_dir).predictions)
+    cases = read_predictions(StoredRun(result.output_dir).predictions)
     assert len(cases) == 5
     for case in cases:
         expected = logits(stock, torch.tensor([case.prompt + case.answer]))[0, len(case.prompt) - 1 : -1]
@@ -191,14 +191,14 @@ def test_a_run_of_the_first_release_resumes_and_exports_and_says_what_is_not_che
     tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "stored"))
-    run = RunFolder.existing("run")
-    old_signature = run.read_summary().learning
-    looptrain.train(looptrain.load_config(run.config))
+    run = StoredRun.existing("run")
+    old_signature = run.signature.as_dict()
+    looptrain.train(looptrain.load_config(run.config_file))
     assert "not checked: whether the base's config and all of its weights" in capsys.readouterr().err
 
     # What that release leaves at the end of a run.
     run.predictions.unlink()
-    run.summary.path.write_text(json.dumps(summary("run") | {"learning": old_signature}))
+    run.summary_file.path.write_text(json.dumps(summary("run") | {"learning": old_signature}))
     out = export_run(run, "merged")
     for words in "not checked: what the model predicted", "not checked: whether the base", "checked: float16":
         assert words in checks_of(out)

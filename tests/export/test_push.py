@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests.export.runs import logits
 from tests.mock_hub import TOKEN, serving
 from tests.runs import LORA, settings
@@ -126,8 +126,8 @@ def test_a_full_model_leaves_no_stale_adapter(hub, adapter, tiny_run, tiny_model
 
 
 def test_a_worse_run_is_pushed_only_with_the_flag(hub, adapter, tmp_path):
-    run = RunFolder(Path(shutil.copytree(adapter, tmp_path / "run")))
-    run.summary.record_verdict({"verdict": "worse"}, [])
+    run = StoredRun(Path(shutil.copytree(adapter, tmp_path / "run")))
+    run.summary_file.record_verdict({"verdict": "worse"}, [], True)
     for path in run.path, run.path / "checkpoints/step-1":
         assert (hub.push(path), hub.repositories) == (2, {}) and "--allow-worse" in hub.printed
     assert hub.push(run.path, "--allow-worse") == 0

@@ -17,7 +17,7 @@ from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.ollama import install as ollama_export
 from looptrain.export.ollama import modelfile
 from looptrain.export.programs import request
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests import tiny
 from tests.data.bench import say, trl_template
 from tests.export.runs import byte_level_tokenizer, checks_of, finished_run, needs, needs_gguf
@@ -50,7 +50,7 @@ def train(folder, name, base, rows, settings="max_steps = 1, learning_rate = 1e-
     text = CONFIG.format(base=base, folder=folder, name=name, train=settings)
     (folder / "x.toml").write_text(text, encoding="utf-8")
     assert main(["--config", str(folder / "x.toml")]) == 0
-    return RunFolder(folder / name)
+    return StoredRun(folder / name)
 
 
 def calling_run(folder, name):

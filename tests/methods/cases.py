@@ -57,7 +57,5 @@ def sampled(config):
     by_step = {step: (answers, rewards) for step, answers, rewards in lines}
     for number, rows in enumerate(planned(config)[0]):
         answers, rewards = by_step[number]
-        prompts = [
-            row.input_ids[: row.prompt_length] for row in rows for _ in range(config.method.group_size)
-        ]
+        prompts = [row.input_ids[: row.first_target] for row in rows for _ in range(config.method.group_size)]
         yield [example(np.r_[a, b], len(a)) for a, b in zip(prompts, answers, strict=True)], rewards

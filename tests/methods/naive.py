@@ -43,8 +43,8 @@ def kto_loss(model, reference, examples, beta=0.1):
 
     mismatched = [
         example(
-            np.r_[own.input_ids[: own.prompt_length], other.input_ids[other.prompt_length :]],
-            own.prompt_length,
+            np.r_[own.input_ids[: own.first_target], other.input_ids[other.first_target :]],
+            own.first_target,
         )
         for own, other in zip(examples, [examples[-1], *examples[:-1]], strict=True)
     ]

@@ -3,7 +3,7 @@
 import pytest
 
 import looptrain
-from looptrain.kernels import linear, packed_weights
+from looptrain.kernels import linear
 from tests.methods.cases import CASES
 from tests.runs import LORA, final_weights
 
@@ -15,7 +15,7 @@ def test_the_head_and_one_projection_learn(tiny_run, method_run, tmp_path, monke
     """On the path that AMD's AVX2 processors take for a large head and few rows."""
     for name, value in {"IS_AMD": True, "_CPU": {}, "_LARGE_WEIGHT": 0, "_FEW_ROWS": 256}.items():
         monkeypatch.setattr(linear, name, value)
-    monkeypatch.setattr(packed_weights, "MAX_BYTES", 0)
+    monkeypatch.setattr(linear, "MAX_PACKED_BYTES", 0)
     changes = LORA | {"lora.targets": ["q_proj", "lm_head"], "train.max_steps": 2}
     result = looptrain.train(
         tiny_run(changes) if case == "sft" else method_run(case, tmp_path / "run", changes)

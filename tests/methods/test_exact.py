@@ -117,7 +117,7 @@ def test_two_ranks(method_run, tmp_path):
     for at, (case, config) in enumerate(configs):
         if case in WITH_A_NAIVE_LOOP:
             assert_follows_the_naive_loop(config)
-        if config.method.samples_answers:
+        if config.method.sampled_tokens:
             alone = looptrain.train(method_run(case, tmp_path / f"alone {at}", adapter=bool(config.lora)))
             for key in "train/tokens", "train/loss", "train/grad_norm", "train/reward", "eval/loss":
                 assert curve(config.train.output_dir, key) == pytest.approx(

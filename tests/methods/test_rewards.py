@@ -65,17 +65,20 @@ def data_of(config):
 
 def prompt_of(data):
     [example] = data.train.examples(0)
-    return data.tokenizer.decode(example.input_ids[: example.prompt_length])
+    return data.tokenizer.decode(example.input_ids[: example.first_target])
 
 
 def judge(config):
     """A function from the texts of answers to the first row to their rewards."""
     data = data_of(config)
-    rewards, [example] = Rewards(config.method, data), data.train.examples(0)
+    rewards, [example] = (
+        Rewards(config.method.rewards, config.method.reward_weights, data),
+        data.train.examples(0),
+    )
 
     def sample(text):
-        ids = np.r_[example.input_ids[: example.prompt_length], data.tokenizer.encode(text), 2]
-        is_target = np.arange(len(ids)) >= example.prompt_length
+        ids = np.r_[example.input_ids[: example.first_target], data.tokenizer.encode(text), 2]
+        is_target = np.arange(len(ids)) >= example.first_target
         return replace(example, input_ids=ids, is_target=is_target, extras={"stopped": True})
 
     return lambda *texts, step=1: rewards(list(map(sample, texts)), Step([], 1, step))
@@ -174,7 +177,9 @@ def test_tools_that_no_reward_looks_at_are_refused(grpo):
 
     def check(*arguments):
         config = grpo(arguments[0], rows, *arguments[1:])
-        Rewards(config.method, data := data_of(config)).refuse_unusable()
+        Rewards(
+            config.method.rewards, config.method.reward_weights, data := data_of(config)
+        ).refuse_unusable()
         return bool(data.prompting.tools)
 
     with pytest.raises(looptrain.InputError, match="rows.jsonl: its rows have tools, and grpo runs none"):

@@ -4,7 +4,8 @@ import math
 
 from looptrain.config.load import as_toml, build_config
 from looptrain.reporting.reporter import Reporter
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.signature import Signature
+from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import write_json, write_text
 
 PREFLIGHT = {
@@ -21,12 +22,12 @@ CHOICES = {"precision": {"value": "fp32", "reason": "this CPU has no bf16"}}
 def open_reporter(path, *, step=0, evaluated_step=-1, total_steps=6, **overrides):
     tables = {"model": {"name": "tiny"}, "data": {"path": "rows.jsonl"}, "log": {"trackers": []}}
     config = build_config(overrides.pop("tables", tables), overrides)
-    folder = RunFolder(path)
+    folder = StoredRun(path)
     path.mkdir(parents=True, exist_ok=True)
-    write_text(folder.config, as_toml(config))
-    write_json(folder.preflight, PREFLIGHT)
-    folder.summary.record_setup(total_steps, CHOICES, {}, {}, None)
-    folder.summary.record_status("running", None)
+    write_text(folder.config_file, as_toml(config))
+    write_json(folder.preflight_file, PREFLIGHT)
+    folder.summary_file.record_setup(total_steps, CHOICES, {}, Signature(settings={}, format=2), None)
+    folder.summary_file.record_status("running", None)
     return Reporter(
         config,
         folder,
@@ -77,4 +78,4 @@ def crash_and_resume(path, **overrides):
     second.step(step_line(6, 0.25))
     evaluate(second, 6, 2.0)
     second.close("finished")
-    return RunFolder(path)
+    return StoredRun(path)

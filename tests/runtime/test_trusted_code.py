@@ -10,7 +10,8 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.signature import Signature
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted, trust
 from tests.runs import LORA, settings, write_config
 from tests.tiny import save_model, sums, write_jsonl
@@ -136,10 +137,10 @@ def test_a_later_stage_runs_none_of_the_earlier_ones_code(tmp_path):
 
 def named(changes, path="run"):
     """A run folder that holds only its config and summary."""
-    folder = RunFolder(Path(path))
+    folder = StoredRun(Path(path))
     folder.path.mkdir(exist_ok=True)
-    write_config(settings("team/base", "rows.jsonl", path, changes), folder.config)
-    folder.summary.record_setup(1, {}, {}, {}, "..")
+    write_config(settings("team/base", "rows.jsonl", path, changes), folder.config_file)
+    folder.summary_file.record_setup(1, {}, {}, Signature(settings={}, format=2), "..")
     return folder
 
 
@@ -171,10 +172,10 @@ def test_the_record_covers_the_function_and_what_it_imports_and_runs_nothing(nam
     assert not is_trusted(named({"data.transform": name.replace("clean", "other")}, "second"))
 
     copy = shutil.copytree(project.parent, tmp_path / "copy")
-    assert is_trusted(RunFolder(copy / "run"))
+    assert is_trusted(StoredRun(copy / "run"))
     for folder in project, project.parent, copy, copy / "tools":
         (folder / "flash_attn.py").write_text(MARK)
-    assert is_trusted(run) and not is_trusted(RunFolder(copy / "run"))
+    assert is_trusted(run) and not is_trusted(StoredRun(copy / "run"))
     for file in "words.py", "__init__.py":
         trust(run)
         (project / file).write_text("edited = True")
@@ -186,4 +187,4 @@ def test_an_installed_librarys_function_needs_trust_too(monkeypatch):
     assert not is_trusted(run)
     trust(run)
     monkeypatch.chdir("run")
-    assert is_trusted(RunFolder(Path()))
+    assert is_trusted(StoredRun(Path()))

@@ -8,6 +8,7 @@ from typing import Any
 from looptrain.reporting.text import excerpt
 from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun, sample_table
 from looptrain.runs.history import Line, read_lines
+from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import entries_of
 from looptrain.storage.local_paths import without_local_paths
@@ -85,7 +86,7 @@ class Wandb:
         try:
             client.summary["status"] = status
             if status == "finished":
-                client.summary.update(_verdict(self._run.folder.read_summary()))
+                client.summary.update(_verdict(StoredRun(self._run.folder.path).summary))
             if status != "stopped" and self._run.log.data_text:
                 with suppress(Exception):  # the rows were sent before, and the run must still be closed
                     self._log_all_generations()

@@ -15,7 +15,7 @@ from looptrain.errors import InputError
 from looptrain.model.base import Base
 from looptrain.model.load import grow_vocabulary, load_model, set_stop_tokens
 from looptrain.model.lora import add_adapter
-from looptrain.model.lora_targets import TOKEN_ROWS, as_in_checkpoint
+from looptrain.model.lora_targets import as_in_checkpoint
 from looptrain.model.stored.adapter import grow_streamed
 from looptrain.model.stored.model import StoredModel
 from looptrain.runs.base_identity import trained_base
@@ -23,9 +23,8 @@ from looptrain.runs.card import write_card_of
 from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, require_checkpoint
 from looptrain.runs.checkpoints.shards import lazy_weights
 from looptrain.runs.final import write_result
-from looptrain.runs.folder import RunFolder, is_checkpoint
-from looptrain.runs.result import read_format
-from looptrain.runs.signature import prepare_as_begun
+from looptrain.runs.result import prepare_as_begun, read_format
+from looptrain.runs.stored import StoredRun, is_checkpoint
 from looptrain.runs.summary import Summary
 from looptrain.runs.trusted_code import require_trusted, trust
 from looptrain.runtime.sharding import set_dtypes
@@ -35,7 +34,7 @@ from looptrain.terminal import say
 
 
 @dataclass(frozen=True)
-class CheckpointFolder(RunFolder):
+class CheckpointRun(StoredRun):
     """A run whose result is one of its checkpoints. The temporary folder goes when this object does."""
 
     step: int
@@ -60,22 +59,23 @@ class CheckpointFolder(RunFolder):
     def changed_in_final(self) -> list[str]:
         return []
 
-    def read_summary(self) -> Summary:
-        return super().read_summary().model_copy(update={"final_step": self.step})
+    @property
+    def summary(self) -> Summary:
+        return super().summary.model_copy(update={"final_step": self.step})
 
 
-def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> RunFolder:
+def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> StoredRun:
     """The run at `path`, which may also name its final/ or one of its checkpoints."""
     path = Path(path).expanduser()
     if trust_code:
-        trust(RunFolder.existing(path))
+        trust(StoredRun.existing(path))
     if not is_checkpoint(path):
-        return RunFolder.existing(path)
+        return StoredRun.existing(path)
     checkpoint = require_checkpoint(path, "Name another step, or the run's folder.")
-    run = RunFolder.existing(path)
+    run = StoredRun.existing(path)
     require_trusted(run, "model")
     name = hashlib.sha256(repr([run.path.resolve(), checkpoint.hashes]).encode()).hexdigest()[:16]
-    folder = CheckpointFolder(run.path, checkpoint.state.step, SharedScratch(name))
+    folder = CheckpointRun(run.path, checkpoint.state.step, SharedScratch(name))
     say(f"Reading the checkpoint of step {folder.step}.")
     try:
         with folder.scratch.exclusively():
@@ -88,8 +88,8 @@ def open_result(path: str | os.PathLike[str], trust_code: bool = False) -> RunFo
     return folder
 
 
-def _write(folder: CheckpointFolder, run: RunFolder, checkpoint: Checkpoint) -> None:
-    config = run.read_config()
+def _write(folder: CheckpointRun, run: StoredRun, checkpoint: Checkpoint) -> None:
+    config = run.config
     base = trained_base(run)
     tokenizer, prompting = _trained_format(run, config, base, checkpoint)
     if config.lora:
@@ -104,14 +104,14 @@ def _write(folder: CheckpointFolder, run: RunFolder, checkpoint: Checkpoint) -> 
     set_stop_tokens(
         model.get_base_model() if config.lora else model, prompting.stop_token_ids, tokenizer.pad_token_id
     )
-    summary = folder.read_summary().model_copy(update=dict(checkpoint.state.progress()))
+    summary = folder.summary.model_copy(update=dict(checkpoint.state.progress()))
     with atomic_folder(folder.final) as draft:
         write_result(draft, model, weights, base, config.model, tokenizer, prompting)
         write_card_of(draft, config, summary, run, base, model)
 
 
 def _trained_format(
-    run: RunFolder, config: Config, base: Base, checkpoint: Checkpoint
+    run: StoredRun, config: Config, base: Base, checkpoint: Checkpoint
 ) -> tuple[Any, Prompting]:
     """The tokenizer and the prompting, which only final/ stores. Before that, they follow from the data."""
     if run.final.is_dir():
@@ -136,7 +136,7 @@ def _adapter(
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     lora, as_first_release = as_in_checkpoint(lora, has_expert_adapters(checkpoint.path))
-    rows = checkpoint.signature.get(TOKEN_ROWS) or tokenizer.convert_tokens_to_ids(settings.added_tokens)
+    rows = checkpoint.signature.token_rows or tokenizer.convert_tokens_to_ids(settings.added_tokens)
     adapted = add_adapter(model, lora, rows, as_first_release)
     set_dtypes(adapted)
     checkpoint.load(adapted)

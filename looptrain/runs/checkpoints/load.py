@@ -12,16 +12,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from looptrain.errors import InputError
-from looptrain.runs.checkpoints.released_names import adapts_experts
+from looptrain.runs import migrations
 from looptrain.runs.checkpoints.shards import Scalars, read_shards, stored_names
 from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.folder import MANIFEST_FILE, STATE_FILE
 from looptrain.runs.signature import Signature
-from looptrain.runs.summary import refuse_newer
 from looptrain.runtime.processes import Processes
 from looptrain.storage import files
 from looptrain.terminal import warn
 
-MANIFEST_FILE, STATE_FILE = "manifest.json", "state.json"
 KnownHashes = Collection[tuple[str, str]]  # (name, hash) of files already hashed, to avoid a second read
 
 
@@ -61,7 +60,7 @@ def shard_name(rank: int) -> str:
 def has_expert_adapters(path: Path) -> bool:
     """Whether the checkpoint at this path has them. If it cannot be read, opening it will say why."""
     try:
-        return adapts_experts(stored_names(path / shard_name(0)))
+        return migrations.has_expert_adapters(stored_names(path / shard_name(0)))
     except (OSError, SafetensorError):
         return False
 
@@ -70,7 +69,7 @@ def open_checkpoint(path: Path, known: KnownHashes = ()) -> Checkpoint:
     """Check a checkpoint's files, and read its state. Raises ValueError with the fault if it is damaged."""
     try:
         manifest = files.read_json(path / MANIFEST_FILE)
-        refuse_newer(manifest["format_version"], path)
+        migrations.refuse_newer(manifest["format_version"], path)
 
         def verify(name: str) -> None:
             expected = manifest["files"][name]
@@ -85,8 +84,8 @@ def open_checkpoint(path: Path, known: KnownHashes = ()) -> Checkpoint:
         raise ValueError(f"{Path(error.filename).name} is missing") from None
     except (KeyError, TypeError, UnicodeDecodeError, json.JSONDecodeError):
         raise ValueError(f"{MANIFEST_FILE} was altered or cut short") from None
-    state = TrainingState(**stored["state"])
-    return Checkpoint(path, state, stored["learning"], stored["shards"], stored["numbers"], manifest["files"])
+    state, signature = TrainingState(**stored["state"]), Signature.model_validate(stored["learning"])
+    return Checkpoint(path, state, signature, stored["shards"], stored["numbers"], manifest["files"])
 
 
 def require_checkpoint(path: Path, remedy: str) -> Checkpoint:

@@ -10,20 +10,15 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.config.schema import CheckpointConfig, seconds
+from looptrain.config.fields import seconds
+from looptrain.config.schema import CheckpointConfig
 from looptrain.errors import LooptrainError
-from looptrain.runs.checkpoints.load import (
-    MANIFEST_FILE,
-    STATE_FILE,
-    Checkpoint,
-    checkpoint_path,
-    saved_steps,
-    shard_name,
-)
+from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, saved_steps, shard_name
 from looptrain.runs.checkpoints.shards import Scalars, write_shard
 from looptrain.runs.checkpoints.state import TrainingState
+from looptrain.runs.folder import MANIFEST_FILE, STATE_FILE
+from looptrain.runs.migrations import FORMAT_VERSION
 from looptrain.runs.signature import Signature
-from looptrain.runs.summary import FORMAT_VERSION
 from looptrain.runtime.processes import Processes
 from looptrain.storage import files
 from looptrain.terminal import warn
@@ -136,7 +131,7 @@ class CheckpointWriter:
     ) -> None:
         stored = {
             "state": asdict(state),
-            "learning": self._signature,
+            "learning": self._signature.as_dict(),
             "shards": len(hashes),
             "numbers": scalars,
         }

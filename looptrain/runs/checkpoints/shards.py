@@ -14,14 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from looptrain.errors import InputError
+from looptrain.model.architecture import causal_names, is_multimodal
 from looptrain.model.stored.header import lay_out
 from looptrain.model.stored.lazy import LazyTensor
-from looptrain.runs.checkpoints.released_names import is_newly_trained, todays_names
+from looptrain.runs import migrations
 from looptrain.runtime.sharding import local_shard, own_rows, sharded_like
 
 Scalars = dict[str, int | float]  # optimizer state that is not a tensor
@@ -59,8 +61,8 @@ def read_shards(
     with ExitStack() as stack:
         shards = [stack.enter_context(safe_open(file, "pt")) for file in files]
         keys = list(shards[0].keys())
-        names = todays_names((key for key in keys if "/" not in key), model)
-        for name in filter(is_newly_trained, weights.keys() - names.values()):
+        names = _names_in_model(keys, model)
+        for name in filter(migrations.may_lack_weight, weights.keys() - names.values()):
             del weights[name]
         _refuse_mismatch(files[0].parent, weights, {name: _shape(shards, key) for key, name in names.items()})
         for key, name in names.items():
@@ -88,7 +90,7 @@ def lazy_weights(files: Sequence[Path], model: nn.Module) -> dict[str, Tensor]:
             return _rows([stack.enter_context(safe_open(file, "pt")) for file in files], key, like)
 
     own = model.state_dict(keep_vars=True)
-    names = todays_names((key for key in stored_names(files[0]) if "/" not in key), model)
+    names = _names_in_model(stored_names(files[0]), model)
     if unknown := [name for name in names.values() if name not in own]:
         raise InputError(
             f"{files[0].parent} holds {unknown[0]}, which the base model lacks. Put the original back."
@@ -126,6 +128,21 @@ def _rows(shards: list[Any], key: str, weight: Tensor) -> Tensor:
         parts.append(stored[max(0, wanted.start - start) : max(0, wanted.stop - start)])
         start += len(stored)
     return torch.cat(parts)
+
+
+def _names_in_model(keys: list[str], model: Any) -> dict[str, str]:
+    """For each stored weight, its name in the model. A key with a slash is optimizer state."""
+    weights = [key for key in keys if "/" not in key]
+    if not hasattr(model, "config") or not is_multimodal(model.config):
+        return {key: key for key in weights}
+    inner, prefix = (
+        (model.get_base_model(), "base_model.model.") if isinstance(model, PeftModel) else (model, "")
+    )
+    renaming = causal_names(inner)
+    names = {
+        key: migrations.multimodal_weight_name(key.removeprefix(prefix), inner, renaming) for key in weights
+    }
+    return {key: prefix + name for key, name in names.items() if name}
 
 
 def _refuse_mismatch(folder: Path, weights: dict[str, nn.Parameter], stored: dict[str, list[int]]) -> None:

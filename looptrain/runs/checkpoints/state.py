@@ -20,6 +20,7 @@ class TrainingState:
     last_eval: Metrics | None = None
     evals_since_best: int = 0
     idle: str | None = None  # while no step has taught anything: why the last one did not
+    ended_by: str | None = None  # the callback that has asked to end the run
 
     @property
     def evaluated_step(self) -> int:
@@ -48,18 +49,9 @@ class TrainingState:
         if self.step % _STEPS_BETWEEN_SCALE_DOUBLINGS == 0:
             self.loss_scale = min(2 * self.loss_scale, 2.0**24)
 
-    def record_evaluation(self, metrics: Metrics) -> None:
+    def record_evaluation(self, metrics: Metrics, is_best: bool) -> None:
         self.first_eval, self.last_eval = self.first_eval or metrics, metrics
-        if is_better(metrics, self.best_eval):
+        if is_best:
             self.best_eval, self.evals_since_best = metrics, 0
         else:
             self.evals_since_best += 1
-
-
-BEST_METRIC = "eval/loss"  # lower is better
-
-
-def is_better(evaluation: Metrics, best: Metrics | None) -> bool:
-    """Whether an evaluation beats the best one so far. One that was not finite never does."""
-    value = evaluation[BEST_METRIC]
-    return value is not None and (best is None or value < best[BEST_METRIC])

@@ -10,7 +10,7 @@ from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config
 from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
 from looptrain.kernels.linear import MIN_PACKED_VALUES, copies_that_fit
-from looptrain.methods.teacher import find_teacher
+from looptrain.methods.distill import find_teacher, has_teacher
 from looptrain.model.architecture import fused_experts, skeleton
 from looptrain.model.base import Base
 from looptrain.model.lora_targets import linear_layers, target_names
@@ -69,10 +69,10 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
             fixed += 2 * width * max(shape.numel() for shape in experts)
     fixed += (
-        _LIBRARY_BYTES[device] + _LOSS_BYTES + (_teacher_bytes(config, width) if config.method.teacher else 0)
+        _LIBRARY_BYTES[device] + _LOSS_BYTES + (_teacher_bytes(config, width) if has_teacher(config) else 0)
     )
     longest_tokens *= 2 if config.method.row_kind == "pairs" else 1
-    longest_tokens += (config.method.max_new_tokens or 0) * config.method.samples_answers
+    longest_tokens += config.method.sampled_tokens
     # Backward needs about one saved value for each input and each output of a linear layer.
     text = base.config.get_text_config()
     in_experts = _experts_per_token(base) * sum(sum(shape[1:]) for shape in experts)
@@ -104,7 +104,7 @@ def _experts_per_token(base: Base) -> int:
 def _teacher_bytes(config: Config, width: int) -> float:
     model = skeleton(find_teacher(config))
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # never quantized
-    stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.method.teacher_quantization or "", width)
+    stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.method.model_dump()["teacher_quantization"], width)
     return _LOSS_BYTES + sum(
         each.numel() * (width if each in ends else stored) for each in model.parameters()
     )

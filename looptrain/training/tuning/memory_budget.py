@@ -50,10 +50,6 @@ class Budget(NamedTuple):
         layers = self.checkpointed_layers
         return f"micro-batches of {self.tokens} tokens, with gradient checkpointing in {layers} layers"
 
-    @property
-    def recomputed_layers(self) -> int:  # until doctor/own_run.py has switched
-        return self.checkpointed_layers
-
 
 @dataclass
 class MemoryBudget:

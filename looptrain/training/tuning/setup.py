@@ -10,7 +10,7 @@ import numpy as np
 
 from looptrain.batching.plan import Plan, Step
 from looptrain.batching.tree import input_tokens
-from looptrain.config.schema import MethodConfig, TrainConfig
+from looptrain.config.schema import TrainConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
@@ -31,31 +31,6 @@ class Setup:
     choices: dict[str, Choice[Any]]
     fallbacks: dict[str, str]  # each fast path that was tried and is off, with the cause
     has_unused_weights: bool  # some trainable weight gets no gradient, which DDP must be told
-
-
-def set_up(
-    policy: Policy,
-    settings: TrainConfig,
-    method: MethodConfig,
-    data: PreparedData,
-    plan: Plan,
-    resumed_at: int | None,
-    processes: Processes,
-    record: Path,
-) -> Setup:
-    return set_up_policy(
-        policy,
-        settings,
-        data,
-        plan,
-        resumed_at,
-        processes,
-        record,
-        trial_loss=lambda policy, batch: policy.cross_entropy(batch).total,
-        allows_dropout=method.name == "sft",
-        sampled_tokens=(method.max_new_tokens or 0) * method.samples_answers,
-        answers_per_row=method.group_size or 1,
-    )
 
 
 def set_up_policy(

@@ -1,1 +1,0 @@
-from looptrain.data.source import code_digest as code_digest

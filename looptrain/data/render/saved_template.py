@@ -1,1 +1,0 @@
-from looptrain.data.render.preamble import saved_template as saved_template
