@@ -19,7 +19,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.formats.convert import FileRecords
+from looptrain.data.formats.converter import RowConverter
+from looptrain.data.formats.mappings import Sample, fitting_mappings
 from looptrain.data.read.row import Row
 from looptrain.data.render.renderer import Renderer
 from looptrain.data.render.rows import Adaptation
@@ -91,7 +92,10 @@ def tokenizer_for(template):
 def trained_turns(tokenizer, chat, tools):
     """For each run of targets, the ids before it and its text; what was adapted; and the stop tokens."""
     source, template = SourceSettings(), Template(tokenizer)
-    [record] = FileRecords(iter([(1, Row("sweep", {"messages": chat, "tools": tools}))]), source)
+    sample = Sample([Row("sweep", {"messages": chat, "tools": tools})])
+    record = RowConverter(fitting_mappings(sample, source)[0], source, sample, "answers").record(
+        1, sample.usual
+    )
     row = Renderer(RenderSettings(tokenizer, template, [], max_length=100_000), source).render(record)
     turns = []
     for example in row.examples:

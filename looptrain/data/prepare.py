@@ -12,7 +12,6 @@ import numpy as np
 
 from looptrain.config.load import toml_value
 from looptrain.config.schema import Config, ModelConfig
-from looptrain.data.formats.columns.ask import UnclearColumns
 from looptrain.data.prompting import Prompting
 from looptrain.data.read.sources import Source
 from looptrain.data.render.preamble import saved_template
@@ -21,7 +20,7 @@ from looptrain.data.render.template import Template
 from looptrain.data.render.tokenizer import RenderSettings, load_tokenizer, plain_template
 from looptrain.data.report import DataReport, LoadedSource, describe
 from looptrain.data.source import SourceLoader
-from looptrain.data.source_list import Commits, commit_key, eval_readings, source_names, training_sources
+from looptrain.data.source_records import Commits, commit_key, run_sources, source_names
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
 from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
@@ -106,17 +105,13 @@ def prepare_data(
         stored_format,
     )
     chat_stop_ids = _chat_stop_ids(tokenizer, template)
-    sources = [] if eval_only else training_sources(data, commits or {}, sampled)
-    readings = eval_readings(data, commits or {}, sampled)
-    sources, readings = (
-        [replace(each, kind=config.method.row_kind, stored_format=stored_format) for each in listed]
-        for listed in (sources, readings)
-    )
-    loaded = _load(SourceLoader(settings, chat_stop_ids), sources, readings)
+    sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
+    sources = [] if eval_only else sources
+    loaded = _load(SourceLoader(settings, chat_stop_ids), sources, eval_source)
     if not own_template and {"chat", "completion"} <= _styles([each.store for each in loaded]):
         # A model can be prompted in only one way, so pairs that are mixed with chats become chats too.
         loaded = _load(
-            SourceLoader(replace(settings, pairs_are_chats=True), chat_stop_ids), sources, readings
+            SourceLoader(replace(settings, pairs_are_chats=True), chat_stop_ids), sources, eval_source
         )
 
     eval_size = 0 if data.eval_path else data.eval_size
@@ -169,26 +164,17 @@ def prepare_data(
     )
 
 
-def _load(loader: SourceLoader, sources: list[Source], eval_readings: list[Source]) -> list[LoadedSource]:
+def _load(loader: SourceLoader, sources: list[Source], eval_source: Source | None) -> list[LoadedSource]:
     configs = [source.config for source in sources]
-    names = source_names([*configs, *(reading.config for reading in eval_readings[:1])])
-    try:
-        stores = without_repeats(list(map(loader.load, sources)), [each.dedupe for each in configs])
-    except UnclearColumns as error:
-        raise error.in_a_mixture() if len(sources) > 1 else error from None
+    names = source_names([*configs, eval_source.config] if eval_source else configs)
+    stores = without_repeats(list(map(loader.load, sources)), [each.dedupe for each in configs])
     loaded = list(map(LoadedSource, names, configs, stores))
-    # A small file for evaluation may happen to have only the classes 0 and 1.
-    verdicts = not any(store.summary.has_class_labels for store in stores) or any(
-        "label" in store.summary.columns for store in stores
-    )
-    faults = []
-    for reading in eval_readings:
-        try:
-            return [*loaded, LoadedSource(names[-1], reading.config, loader.load(reading, verdicts))]
-        except InputError as fault:
-            faults.append(fault)
-    if faults:
-        raise faults[0].in_eval_path() if isinstance(faults[0], UnclearColumns) else faults[0]
+    if eval_source:
+        # A small eval file may happen to have only the classes 0 and 1.
+        has_classes = any(store.summary.has_class_labels for store in stores)
+        has_classes &= not any("label" in store.summary.columns for store in stores)
+        store = loader.load(replace(eval_source, has_class_labels=has_classes))
+        loaded.append(LoadedSource(names[-1], eval_source.config, store))
     return loaded
 
 

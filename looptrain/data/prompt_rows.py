@@ -1,38 +1,45 @@
-"""Reading a file of prompts to answer. Its rows need no answers, and any that they have are set aside."""
+"""Reading rows to predict on. They need no answers, and are read like the run's own rows if possible."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from looptrain.config.schema import SourceSettings, SystemByColumn
-from looptrain.data.formats.chats import chat
-from looptrain.data.formats.columns.leftovers import why_not_left_out
-from looptrain.data.formats.columns.mappings import ColumnMapping, Sample, check_settings, fitting_mappings
-from looptrain.data.formats.columns.paths import ABSENT, lookup
-from looptrain.data.formats.columns.templates import ColumnTemplate
-from looptrain.data.formats.convert import SAMPLE_ROWS
+from looptrain.config.schema import SourceConfig, SourceSettings, SystemByColumn
+from looptrain.data.formats.chats import chat, pair
 from looptrain.data.formats.converter import RowConverter, unconverted
-from looptrain.data.formats.known_formats import FORMATS
+from looptrain.data.formats.detect import UnclearColumns, why_not_one
+from looptrain.data.formats.known_formats import FORMATS, TREE_FORMATS
+from looptrain.data.formats.leftovers import why_not_left_out
+from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, naming
 from looptrain.data.formats.records import ChatRecord, Record
+from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.texts import text
-from looptrain.data.formats.transform import transformed
-from looptrain.data.prompt_files import PROMPT_FIELDS, Blank, TrainedSource, every_prompt_had, is_empty
-from looptrain.data.read.cells import excerpt
-from looptrain.data.read.known_columns import normalized
-from looptrain.data.read.row import Row, RowError
+from looptrain.data.formats.transform import one_for_each_question, transformed, with_columns
+from looptrain.data.read.cells import excerpt, is_blank
+from looptrain.data.read.known_columns import (
+    ABSENT,
+    PROMPTS,
+    KnownColumns,
+    is_in,
+    lookup,
+    named_paths,
+    normalized,
+)
+from looptrain.data.read.row import Passage, Row, RowError
+from looptrain.data.read.sources import Source, SourceFiles, find_source
+from looptrain.data.source_records import DETECTION_ROWS, SAMPLE_ROWS, Format1Converter
 from looptrain.errors import InputError
 from looptrain.terminal import quoted, say
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
-# Formats are built around an answer, so each row gets this one. Only what comes before it is used.
-_STAND_IN, _STAND_IN_TEXT = "\0answer", '["a"]'
-_ANSWER_FIELDS = {"completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label"}
+_PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
+_ANSWER_FIELDS = {"completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label", "weight"}
 _ANSWER_FIELDS |= {"answer_a", "answer_b", "winner"}
-# Fields that add to a prompt, each with the columns that can stand for it in rows of another format.
+# Fields that add to a prompt, each with the columns that can hold it in rows of another format.
 _PARTS_OF_PROMPTS = {
     "context": ("context", "passage", "input", "messages", "conversations"),
     "system": ("system", "system_prompt", "messages", "conversations"),
@@ -40,23 +47,62 @@ _PARTS_OF_PROMPTS = {
     "documents": ("documents",),
     "options": ("options", "choices"),
 }
-_FORMATS = {form.name: form for form in FORMATS}
+_FORMATS = {form.name: form for form in FORMATS if form.name not in TREE_FORMATS}
 
 
-@dataclass(frozen=True)
-class _Reading:
-    mapping: ColumnMapping
+class TrainedSource(NamedTuple):
+    """How a run read one of its sources."""
+
+    path: str
     settings: SourceSettings
-    transform: UserFunction | None = None
-    trained: TrainedSource | None = None  # the source that these rows are read like
+    format: str
+    columns: dict[str, str]
+    stored_format: int | None = None
+
+
+class _Blank(NamedTuple):
+    """A blank row of a table. It keeps its place, so that no answer moves up to another's line."""
+
+    columns: dict[str, str]
+
+
+def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
+    """Find the files of `path`. Any one column that may hold a prompt makes a header."""
+    named = [*given.columns.values(), *named_paths(given.prompt)]
+    named += [column for source in trained for column in source.columns.values()]
+    names = frozenset(map(normalized, [*named, *PROMPTS, *_PROMPT_FIELDS, "instruction", "input"]))
+    source = Source(SourceConfig(path=path, **given.model_dump(include=set(SourceSettings.model_fields))))
+    return find_source(source, KnownColumns([[names]]))
+
+
+def rows_in(files: SourceFiles) -> Iterator[Row]:
+    """Each row as it was saved, with the blank ones among them. A text file has a prompt on each line."""
+    for open_file in files.openers:
+        for row in _in_lines(open_file().rows):
+            for _ in range(row.blank_rows_before):
+                names = row.value if isinstance(row.value, dict) else ()
+                yield Row(f"a row before {row.place}", _Blank(dict.fromkeys(names, "")))
+            yield from one_for_each_question(with_columns(row))
+
+
+def _in_lines(rows: Iterator[Row]) -> Iterator[Row]:
+    unfinished, blanks = "", 0
+    for row in rows:
+        if not isinstance(row.value, Passage):
+            yield row
+            continue
+        *lines, unfinished = (unfinished + row.value.text + ("\n" if row.value.is_last else "")).split("\n")
+        for line in lines:
+            if line.strip():
+                yield Row(row.place, {"prompt": line}, blank_rows_before=blanks)
+            blanks = 0 if line.strip() else blanks + 1
 
 
 def whole_prompt(row: Row) -> Record:
     """The record for a text, or for a list of messages."""
-    if not isinstance(row.value, str | list):
-        problem = "it is neither a text nor a list of messages. Give only those, or only rows"
-        return unconverted(0, row._replace(value=RowError(problem)))
     try:
+        if not isinstance(row.value, str | list):
+            raise RowError("it is neither a text nor a list of messages. Give only those, or only rows")
         record = chat({"messages": row.value}) if isinstance(row.value, list) else text({"text": row.value})
     except RowError as error:
         return unconverted(0, row._replace(value=error))
@@ -81,27 +127,18 @@ class PromptReader:
         has_title: bool = False,
     ) -> None:
         """`given` has the user's own settings, which replace the run's. `has_title` is for a table's."""
-        head = list(islice((row for row in open_rows() if not isinstance(row.value, Blank)), SAMPLE_ROWS))
-        with_values = [row for row in head if isinstance(row.value, dict)]
-        if not with_values:
-            raise InputError(
-                f"{head[0].place}: {head[0].value}." if head else "The data has no rows to answer."
-            )
-        reading = _choose_reading(with_values, trained, given, has_title)
-        sample = _sample(with_values, reading.transform)
-        settings = _with_fillable_system(reading.settings, sample)
-        self._trained = reading.trained
-        self._is_needed = cache(partial(every_prompt_had, reading.trained))
-        self._open_rows, self._transform = open_rows, reading.transform
-        self._keeps_broken = given.bad_rows == "skip"
-        is_format_1 = trained[0].stored_format == 1
-        self._converter = RowConverter(
-            reading.mapping, settings, sample.values, False, "answers", is_format_1
-        )
+        head = list(islice((row for row in open_rows() if not isinstance(row.value, _Blank)), DETECTION_ROWS))
+        if not (rows := [row for row in head if isinstance(row.value, dict)]):
+            raise InputError(f"{head[0].place}: {head[0].value}." if head else "The data has no rows.")
+        mapping, sample, function, source = _choose_mapping(rows, trained, given, has_title)
+        system = _fillable(given.system or (source or trained[0]).settings.system, sample)
+        converter = Format1Converter if trained[0].stored_format == 1 else RowConverter
+        self._converter = converter(mapping, SourceSettings(system=system), sample, "answers")
+        self._open_rows, self._transform, self._keeps_broken = open_rows, function, given.bad_rows == "skip"
+        self._context = source.columns.get("context") if source else None
+        self._is_needed = cache(partial(_every_prompt_had, source))
         # All that decides the prompts, apart from the rows.
-        self.key = repr(
-            [settings, given, reading.mapping.columns, reading.transform and reading.transform.digest]
-        )
+        self.key = repr([source, system, given, mapping.columns, function and function.digest])
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], Record]]:
         # Loaded afresh, since it may keep state from the sample.
@@ -111,74 +148,36 @@ class PromptReader:
                 raise InputError(
                     f"{row.place}: {row.value}. Or add --data.bad_rows skip, which leaves that row empty."
                 )
-            if isinstance(row.value, Blank):
+            if isinstance(row.value, _Blank):
                 yield row.value.columns, unconverted(number, row._replace(value=RowError("it is blank")))
                 continue
             own = row.value if isinstance(row.value, dict) else {}
-            made = _transformed(row, function)
-            for each in made:
-                if isinstance(each.value, dict):
-                    record = self._record(number, each)
-                    added = {name: cell for name, cell in each.value.items() if name not in own}
-                    yield own | added if len(made) > 1 else own, record
-                else:
-                    yield own, unconverted(number, each)
+            for each in (made := _transformed(row, function)):
+                added = {k: v for k, v in each.value.items() if k not in own} if len(made) > 1 else {}
+                yield own | added, self._converter.record(number, self._with_context_checked(each))
 
-    def _record(self, number: int, row: Row) -> Record:
-        column = self._trained.columns.get("context") if self._trained else None
-        if column and is_empty(row.value, column) and self._is_needed(column):
-            problem = RowError(f"it has no {excerpt(column)}, which every trained prompt had")
-            return unconverted(number, row._replace(value=problem))
-        return self._converter.record(number, row._replace(value=_with_stand_in(row.value)))
-
-
-def _with_stand_in(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {_STAND_IN: _STAND_IN_TEXT}
+    def _with_context_checked(self, row: Row) -> Row:
+        column = self._context
+        if (
+            column
+            and isinstance(row.value, dict)
+            and _is_empty(row.value, column)
+            and self._is_needed(column)
+        ):
+            return row._replace(
+                value=RowError(f"it has no {excerpt(column)}, which every trained prompt had")
+            )
+        return row
 
 
-class _AnyColumn(dict[str, Any]):
-    """A row in which a column that is missing reads as a NUL character."""
-
-    def __missing__(self, _: str) -> str:
-        return "\0"
-
-
-def _transformed(row: Row, function: UserFunction | None) -> list[Row]:
-    """The function gets a copy, since the row's own columns are written out as they were."""
-    if not function:
-        return [row]
-    made = transformed(row._replace(value=deepcopy(row.value)), function)
-    if isinstance(row.value, dict) and isinstance(made[0].value, RowError):
-        # It may only lack the answer. Whatever it makes of a column that is not there is taken out again.
-        again = transformed(row._replace(value=_AnyColumn(deepcopy(row.value))), function)
-        if isinstance(again[0].value, dict):
-            return [each._replace(value=_without_nul(each.value)) for each in again]
-    return made
-
-
-def _without_nul(row: dict[str, Any]) -> dict[str, Any]:
-    """Without each column that holds a NUL. A chat loses only its last message, if that is the one."""
-
-    def holds_nul(value: Any) -> bool:
-        return "\\u0000" in json.dumps(value, default=str)
-
-    cut = {name: cell[:-1] for name, cell in row.items() if isinstance(cell, list) and holds_nul(cell[-1:])}
-    return {name: cell for name, cell in (row | cut).items() if cell != [] and not holds_nul(cell)}
-
-
-def _sample(rows: list[Row], function: UserFunction | None) -> Sample:
-    made = [each for row in rows for each in _transformed(row, function)]
-    if not (usable := [row for row in made if isinstance(row.value, dict)]):
-        raise RowError(f"{made[0].place}: {getattr(made[0].value, 'reason', made[0].value)}")
-    return Sample([row._replace(value=_with_stand_in(row.value)) for row in usable])
-
-
-def _choose_reading(
+def _choose_mapping(
     rows: list[Row], trained: Sequence[TrainedSource], given: SourceSettings, has_title: bool
-) -> _Reading:
-    """The run's own columns where the rows have them, and else whatever column is known to hold a prompt."""
-    settings = given if given.system else given.model_copy(update={"system": trained[0].settings.system})
-    why_not = ""
+) -> tuple[ColumnMapping, Sample, UserFunction | None, TrainedSource | None]:
+    """The columns of one of the run's sources if the rows have them, or else any column known as a prompt.
+
+    Also returns the rows after the transform, that transform, and the source that they are read like.
+    """
+    why_not = ""  # why the rows cannot be read like the run's
     for source in () if names_its_prompt(given) else trained:
         try:
             function = _transform_of(source.settings)
@@ -190,47 +189,133 @@ def _choose_reading(
         if lacking := _lacking_column(source, sample, given, is_read_alike=bool(mapping)):
             why_not = why_not or f"the rows have no {excerpt(lacking)}, which every trained prompt had"
         elif mapping:
-            system = {"system": given.system} if given.system else {}
-            return _Reading(mapping, source.settings.model_copy(update=system), function, source)
+            return mapping, sample, function, source
         elif source.settings.prompt or function:
             why_not = why_not or "these rows lack the columns that the run made its prompts from"
     try:
         function = _transform_of(given)
-        mapping = _known_mapping(_sample(rows, function), given, why_not, has_title)
+        sample = _sample(rows, function)
     except RowError as error:
         raise InputError(f"{error}.") from None
+    mapping = _known_mapping(sample, given, why_not, has_title)
     if why_not:
-        used = next(
-            mapping.columns[field] for field in (*PROMPT_FIELDS, "chosen") if field in mapping.columns
-        )
-        flag = quoted(f"{'messages' if 'messages' in mapping.columns else 'prompt'}={used}")
+        field = next(field for field in _PROMPT_FIELDS if field in mapping.columns)
+        flag = quoted(f"{'messages' if field == 'messages' else 'prompt'}={mapping.columns[field]}")
         # Python's `predict` takes a text as the whole prompt only where there is no form to put it into.
         has_form = all(source.settings.prompt for source in trained)
         in_python = "" if has_form else " (in Python, give its values in place of the rows)"
         raise InputError(
-            f"{rows[0].place}: {why_not}. Add what is missing. Or, if the column {excerpt(used)} holds the "
-            f"whole prompt, add --columns {flag}{in_python}."
+            f"{rows[0].place}: {why_not}. Add what is missing. Or, if the column "
+            f"{excerpt(mapping.columns[field])} holds the whole prompt, add --columns {flag}{in_python}."
         )
-    return _Reading(mapping, settings, function)
+    return mapping, sample, function, None
+
+
+def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | None:
+    """The mapping that the run used, if the rows have the columns of its prompt."""
+    if not (form := _FORMATS.get(source.format.partition(", ")[0])):
+        return None
+    template = source.settings.prompt
+    templates = {"prompt": ColumnTemplate(template, "prompt", sample.values)} if template else {}
+    columns = {field: column for field, column in source.columns.items() if field not in templates}
+    off = {field for field, column in source.settings.columns.items() if not column}
+    mapping = _without_answers(ColumnMapping(form, columns, templates, off))
+    needed = [column for field, column in mapping.columns.items() if field in _PROMPT_FIELDS]
+    needed += [path for each in templates.values() for path in each.paths]
+    return mapping if all(is_in(path, sample.values) for path in needed) else None
+
+
+def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_title: bool) -> ColumnMapping:
+    """A format that the rows fit, with or without an answer. Or else their only column."""
+    found = fitting_mappings(sample, given)
+    if not found or found[0].format.name == "text":
+        found = fitting_mappings(sample, naming(given, given.columns | {"completion": ""})) or found
+    found = [_without_answers(mapping) for mapping in found if mapping.format.name not in TREE_FORMATS]
+    if found and all(mapping.columns == found[0].columns for mapping in found):
+        used = found[0].columns.values()
+        if not (problem := why_not_left_out(sample.names, used, found[0], sample, given, "prompts")):
+            return found[0]
+    elif has_title:  # in a list of texts, the first one with a comma passes for the header
+        problem = why_not or "the header is unclear. If each line is one prompt, save the file as .txt"
+    elif len(sample.names) == 1 and not (given.columns or why_not):
+        return _without_answers(ColumnMapping(_FORMATS["prompt_completion"], {"prompt": sample.names[0]}))
+    else:
+        problem = why_not or why_not_one(found, sample, given)
+    raise UnclearColumns(problem, sample, given, "prompts").with_flags()
+
+
+def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
+    form, off = mapping.format, {*mapping.off, *_ANSWER_FIELDS}
+    columns = {field: column for field, column in mapping.columns.items() if field not in _ANSWER_FIELDS}
+    templates = {field: each for field, each in mapping.templates.items() if field == "prompt"}
+    if form.name == "preference" and "prompt" not in columns | templates:
+        if "context" not in columns:  # the chosen answer is a whole chat
+            form, columns["messages"] = _FORMATS["messages"], mapping.columns["chosen"]
+        else:
+            columns["prompt"] = columns.pop("context")
+    if form.required.keys() & {"chosen", "winner", "tool_calls"}:
+        form = replace(form, to_record=pair)
+    return ColumnMapping(form, columns, templates, off)
 
 
 def _lacking_column(
     source: TrainedSource, sample: Sample, given: SourceSettings, is_read_alike: bool
 ) -> str | None:
-    """A column that every trained prompt had, and that these rows have nothing in place of."""
+    """A column that every trained prompt had, and that these rows lack under any usual name."""
     names = set(map(normalized, sample.names))
     for field, others in _PARTS_OF_PROMPTS.items():
         column = source.columns.get(field)
-        if not column or any(lookup(row, column) is not ABSENT for row in sample.values):
+        if not column or is_in(column, sample.values):
             continue
         if not is_read_alike and not names.isdisjoint(others):  # the rows are read by their own format
             continue
         if field == "system" and (given.system or source.settings.system):
             continue
         # A system prompt that all rows share is saved with the model, and needs no column.
-        if every_prompt_had(source, column, must_vary=field == "system", if_unknown=field == "context"):
+        if _every_prompt_had(source, column, must_vary=field == "system", if_unknown=field == "context"):
             return column
     return None
+
+
+def _every_prompt_had(
+    source: TrainedSource | None, column: str, must_vary: bool = False, if_unknown: bool = False
+) -> bool:
+    """Whether the run's own rows all fill this column. `if_unknown` is the answer where they are gone."""
+    if not source:
+        return False
+    limit = source.settings.limit or SAMPLE_ROWS
+    settings, values = source.settings.model_copy(update={"limit": limit}), set()
+    try:
+        function = settings.transform and load_function(settings.transform, "data.transform")
+        for row in islice(rows_in(find_prompt_files(source.path, [source], settings)), limit):
+            for each in transformed(row, function) if function else [row]:
+                if isinstance(each.value, dict):
+                    if _is_empty(each.value, column):
+                        return False
+                    values.add(hash(repr(lookup(each.value, column))))
+    except InputError:
+        return if_unknown
+    return len(values) > 1 if must_vary else bool(values)
+
+
+def _is_empty(row: dict[str, Any], column: str) -> bool:
+    return (value := lookup(row, column)) is ABSENT or is_blank(value)
+
+
+def _fillable(system: str | SystemByColumn | None, sample: Sample) -> str | SystemByColumn | None:
+    """Refuse a system prompt that needs a column which the rows lack, unless it has a default."""
+    if isinstance(system, SystemByColumn):
+        if system.default is not None and not is_in(system.column, sample.values):
+            return None  # the Prompter adds the default
+        paths = [system.column]
+    else:
+        paths = ColumnTemplate(system or "", "system", sample.values).paths
+    if lacking := [path for path in paths if not is_in(path, sample.values)]:
+        raise InputError(
+            f"{sample.usual.place}: the rows have no {excerpt(lacking[0])}, which the system prompt is made "
+            "from. Add that column, or give one system prompt for all rows with --data.system TEXT."
+        )
+    return system
 
 
 def _transform_of(settings: SourceSettings) -> UserFunction | None:
@@ -242,79 +327,38 @@ def _transform_of(settings: SourceSettings) -> UserFunction | None:
     return load_function(settings.transform, "data.transform")
 
 
-def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | None:
-    def is_there(path: str) -> bool:
-        return any(lookup(row, path) is not ABSENT for row in sample.values)
-
-    form, template = _FORMATS.get(source.format.partition(", ")[0]), source.settings.prompt
-    if form is None or form.name.startswith("oasst"):
-        return None
-    templates = {"prompt": ColumnTemplate(template, "prompt", sample.values)} if template else {}
-    columns = {field: column for field, column in source.columns.items() if field not in templates}
-    needed = [column for field, column in columns.items() if field in PROMPT_FIELDS]
-    needed += [path for each in templates.values() for path in each.paths]
-    needed = needed or [columns[field] for field in ("context", "chosen") if field in columns][:1]
-    if not all(map(is_there, needed)):
-        return None
-    return _without_answers(ColumnMapping(form, columns, templates))
+def _sample(rows: list[Row], function: UserFunction | None) -> Sample:
+    made = [each for row in rows for each in _transformed(row, function)]
+    if not (usable := [row for row in made if isinstance(row.value, dict)]):
+        raise RowError(f"{made[0].place}: {getattr(made[0].value, 'reason', made[0].value)}")
+    return Sample(usable)
 
 
-def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_title: bool) -> ColumnMapping:
-    """A format that the rows fit, as they are or with an answer added. Or else their only column."""
-    check_settings(given)
-    if given.prompt:
-        ColumnTemplate(given.prompt, "prompt", sample.values).refuse_mistakes(
-            sample.values, sample.usual.place
-        )
-    answered = given.model_copy(update={"columns": given.columns | {"completion": _STAND_IN}})
-    found = fitting_mappings(sample, given)
-    if not found or found[0].format.name == "text":
-        found = fitting_mappings(sample, answered) or found
-    first, *others = map(_without_answers, found) if found else [None]
-    names = [name for name in sample.names if name != _STAND_IN]
-    if first and all(other and other.columns == first.columns for other in others):
-        if not (problem := why_not_left_out(names, first.columns.values(), first, sample, given, "prompts")):
-            return first
-        why_not = problem
-    if absent := [name for name in given.columns.values() if name and name not in names]:
-        why_not = f"no column is named {excerpt(absent[0])}"
-    elif has_title:  # in a list of texts, the first one with a comma passes for the header
-        why_not = why_not or "the header is unclear. If each line is one prompt, save the file as .txt"
-    elif len(names) == 1 and not (given.columns or why_not):
-        return ColumnMapping(_FORMATS["prompt_completion"], {"prompt": names[0], "completion": _STAND_IN})
-    listed = ", ".join(excerpt(name, 30) for name in names[:30])
-    raise InputError(
-        f"{sample.usual.place}: {why_not or 'it is not clear which column is the prompt'}. The columns are "
-        f"{listed}. Name the prompt's with --columns prompt=NAME, or join some with --prompt '{{a}} {{b}}'."
-    )
+def _transformed(row: Row, function: UserFunction | None) -> list[Row]:
+    """Apply the transform to a copy, since the row's own columns are written out as they were."""
+    if not function:
+        return [row]
+    made = transformed(row._replace(value=deepcopy(row.value)), function)
+    if isinstance(row.value, dict) and isinstance(made[0].value, RowError):
+        # It may only have failed on the missing answer. Retry with a marker for that, and remove the marker.
+        again = transformed(row._replace(value=_AnyColumn(deepcopy(row.value))), function)
+        if isinstance(again[0].value, dict):
+            return [each._replace(value=_without_nul(each.value)) for each in again]
+    return made
 
 
-def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
-    """The same prompts, with the stand-in as every answer."""
-    form, columns = mapping.format, mapping.columns
-    kept = {field: column for field, column in columns.items() if field not in _ANSWER_FIELDS}
-    kept |= {"label": "", "reasoning": ""}
-    if form.name == "preference" and not kept.keys() & {"prompt", "context"} and not mapping.templates:
-        return ColumnMapping(_FORMATS["messages"], kept | {"messages": columns["chosen"]})
-    answers = dict.fromkeys((field for field in form.required if field in _ANSWER_FIELDS), _STAND_IN)
-    if form.name in ("tool_calls", "comparison"):
-        form, answers = _FORMATS["prompt_completion"], {"completion": _STAND_IN}
-    return replace(mapping, format=form, columns=kept | answers)
+class _AnyColumn(dict[str, Any]):
+    """A row in which a column that is missing reads as a NUL character."""
+
+    def __missing__(self, _: str) -> str:
+        return "\0"
 
 
-def _with_fillable_system(settings: SourceSettings, sample: Sample) -> SourceSettings:
-    """Refuse a system prompt that needs a column which the rows lack, unless it has a default."""
-    system = settings.system
-    if isinstance(system, SystemByColumn):
-        paths = [system.column]
-    else:
-        paths = ColumnTemplate(system, "system", sample.values).paths if system else []
-    for path in paths:
-        if all(lookup(row, path) is ABSENT for row in sample.values):
-            if isinstance(system, SystemByColumn) and system.default is not None:
-                return settings.model_copy(update={"system": None})  # the Prompter adds the default
-            raise InputError(
-                f"{sample.usual.place}: the rows have no {excerpt(path)}, which the system prompt is made "
-                "from. Add that column, or give one system prompt for all rows with --data.system TEXT."
-            )
-    return settings
+def _without_nul(row: dict[str, Any]) -> dict[str, Any]:
+    """Remove each column that holds a NUL. A chat whose last message holds it loses only that message."""
+
+    def holds_nul(value: Any) -> bool:
+        return "\\u0000" in json.dumps(value, default=str)
+
+    cut = {name: cell[:-1] for name, cell in row.items() if isinstance(cell, list) and holds_nul(cell[-1:])}
+    return {name: cell for name, cell in (row | cut).items() if cell != [] and not holds_nul(cell)}

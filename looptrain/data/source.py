@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,20 @@ import jinja2
 import tokenizers
 import transformers
 
-from looptrain.data.formats.columns.mappings import known_columns
-from looptrain.data.formats.converter import BAD_ANSWER, ClassLabels
-from looptrain.data.formats.transcripts import unless_rendered
+from looptrain.data.formats.converter import BAD_ANSWER
 from looptrain.data.formats.transform import DROPPED_BY_TRANSFORM
-from looptrain.data.read.sources import Source, SourceFiles, find_source
+from looptrain.data.read.sources import Source, SourceFiles
 from looptrain.data.render.renderer import Renderer
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.render.tokenizer import RenderSettings
 from looptrain.data.render.workers import render_all
 from looptrain.data.report import counted, row_numbers
-from looptrain.data.source_records import SourceRecords
+from looptrain.data.source_records import SourceRecords, records_of
 from looptrain.data.store.cache import Store, open_store, write_rows
 from looptrain.data.store.counts import SourceSummary, notice_texts
 from looptrain.errors import InputError
 from looptrain.storage.files import sha256
 from looptrain.terminal import with_progress
-from looptrain.user_code import UserFunction, load_function
 
 _UNUSED_COLUMNS_LISTED = 30
 _MOST_BYTES_HASHED = 64 << 20  # of a source of which only the start is wanted
@@ -40,37 +36,20 @@ class SourceLoader:
     def __init__(self, settings: RenderSettings, stop_ids: list[int]) -> None:
         self._settings, self._stop_ids, self._digest = settings, stop_ids, _rendering_digest(settings)
 
-    def load(self, source: Source, verdicts: bool = True) -> Store:
-        """A source's rows, from the cache if they are there. Without `verdicts`, no label drops one."""
-        config = source.config
-        files = find_source(source, known_columns(config))
-
-        def fresh_transform() -> UserFunction | None:  # since it may keep state
-            return load_function(config.transform, "data.transform") if config.transform else None
-
-        transform = fresh_transform()
-
-        def build(folder: Path) -> SourceSummary:
-            try:
-                summary = self._build(folder, source, SourceRecords(source, files, transform, verdicts))
-            except ClassLabels:
-                summary = self._build(folder, source, SourceRecords(source, files, fresh_transform(), False))
-                summary = replace(summary, has_class_labels=True)
-            return replace(summary, commit=files.commit)
-
-        key = _cache_key(source, files, self._digest, transform and transform.digest, verdicts)
-        store = open_store(key, build)
+    def load(self, source: Source) -> Store:
+        """A source's rows, from the cache if they are there."""
+        records = records_of(source, self._settings.pairs_are_chats)
+        key = _cache_key(source, records.files, self._digest, records.transform and records.transform.digest)
+        store = open_store(key, lambda folder: self._build(folder, source, records))
         if not len(store):
-            raise InputError(_why_empty(config.path, store, self._settings.max_length))
+            raise InputError(_why_empty(source.config.path, store, self._settings.max_length))
         return store
 
     def _build(self, folder: Path, source: Source, records: SourceRecords) -> SourceSummary:
         """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
         config, renderer = source.config, Renderer(self._settings, source.config)
-        checked = with_progress(records, "Tokenizing", records.share_read)
-        if source.stored_format != 1:
-            checked = (unless_rendered(record, self._settings.pairs_are_chats) for record in checked)
-        with closing(render_all(renderer, checked, config.workers)) as rendered:
+        shown = with_progress(records, "Tokenizing", records.share_read)
+        with closing(render_all(renderer, shown, config.workers)) as rendered:
             rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
             counts = write_rows(folder, rows, self._stop_ids, config.dedupe)
         return SourceSummary(
@@ -80,6 +59,8 @@ class SourceLoader:
             notices=notice_texts(records.notices | counts.notices),
             counts=counts,
             prompt_form=records.prompt_form,
+            has_class_labels=records.has_class_labels,
+            commit=records.files.commit,
             share_read=records.share_read() if source.sampled else 1.0,
         )
 
@@ -134,7 +115,8 @@ def _cache_key(source: Source, files: SourceFiles, *others: Any) -> str:
     """A hash of everything that decides a source's tokens."""
     settings = source.config.model_dump(exclude={"path", "name", "weight", "workers"})
     content = [source.config.path, files.commit] if files.commit else _file_digests(source, files)
-    reading = [sorted(source.inherited), source.sampled, source.kind, source.stored_format == 1]
+    reading = [sorted(source.inherited), source.sampled, source.kind, source.is_format_1]
+    reading += [source.is_eval, source.has_class_labels]
     return _digest([content, files.notices, settings, reading, others])[:32]
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
-from looptrain.data.formats.messages.tools import with_call_ids
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -16,6 +15,7 @@ from looptrain.data.formats.records import (
     TextRecord,
     TokensRecord,
 )
+from looptrain.data.formats.tools import with_call_ids
 from looptrain.data.prompting import Prompting
 from looptrain.data.read.row import RowError
 from looptrain.data.render.preamble import preamble_steps

@@ -5,6 +5,7 @@ import resource
 
 import pytest
 
+from looptrain.data.prepare import prepare_data
 from looptrain.errors import InputError
 from tests.data.bench import chat, exchanges, texts
 
@@ -88,3 +89,15 @@ def test_a_name_with_brackets_is_a_file_and_no_pattern(prepare):
 
 def test_a_limit_caps_the_rows_that_nested_trees_give(prepare, shared_data):
     assert prepare(shared_data / "oasst_trees.jsonl", limit=30).report.rows == 30
+
+
+def test_format_1_read_an_eval_path_of_another_layout_as_data_alone_says(prepare):
+    path, columns = (
+        str(prepare.file("de.jsonl", [{"F": "Wo?", "L": "Da."}])),
+        {"prompt": "F", "completion": "L"},
+    )
+    sources = [{"path": path, "columns": columns}] * 2
+    with pytest.raises(InputError, match="settings of the training data"):
+        prepare(sources=sources, eval_path=source(prepare, "held.jsonl", [7])["path"])
+    data = prepare_data(prepare.config, prepare.config.model.name, None, stored_format=1)
+    assert "Q7" in texts(data, data.eval)[0]

@@ -1,51 +1,47 @@
-"""Formats with a prompt and an answer: lists of messages, prompt-completion pairs and preference rows.
+"""Formats with a prompt and an answer: lists of messages, pairs, preference rows and SQuAD's questions.
 
-known_formats.py names the formats, such as ShareGPT, and messages/ reads their roles and keys.
+The answer is optional: without a `completion` field, `pair` gives a record that is only a prompt.
 """
 
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, cycle
 from typing import Any
 
-from looptrain.data.formats.columns.options import as_lettered_lines
-from looptrain.data.formats.messages.content import ANSWER_AS_JSON, OBJECT_AS_JSON
-from looptrain.data.formats.messages.template_inputs import read_documents, read_template_kwargs
-from looptrain.data.formats.messages.tools import read_calls, read_tools
-from looptrain.data.formats.messages.turns import holds_messages, read_messages
-from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, PairRecord, Record, TextRecord
+from looptrain.data.formats.content import ANSWER_AS_JSON, OBJECT_AS_JSON
+from looptrain.data.formats.options import as_lettered_lines
+from looptrain.data.formats.records import (
+    ChatRecord,
+    DroppedRecord,
+    Message,
+    PairRecord,
+    Record,
+    TextRecord,
+)
+from looptrain.data.formats.tools import (
+    read_calls,
+    template_inputs,
+)
+from looptrain.data.formats.turns import holds_messages, read_messages
 from looptrain.data.read.cells import as_structure, as_text, excerpt, is_blank, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import is_exchange
 from looptrain.data.read.row import RowError
 
 Fields = dict[str, Any]  # a row's values by field, such as `prompt`, whatever its columns are called
 _FLAGS = ("on", "off", "true", "false", "low", "medium", "high")
-
-
-def is_chat(value: Any) -> bool:
-    """Whether a value reads as a conversation that has an answer."""
-    value = parsed_if_json(value)
-    with suppress(RowError):
-        return isinstance(value, list) and any(
-            m["role"] == "assistant" for m in read_messages(value, set())[1:]
-        )
-    return False
-
-
-def ends_with_a_prompt(value: Any) -> bool:
-    with suppress(RowError):
-        return [message["role"] for message in read_messages(value, set())[-1:]] == ["user"]
-    return False
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
 def chat(fields: Fields) -> Record:
     """Read a list of messages."""
     changes: set[str] = set()
-    return ChatRecord(read_messages(fields["messages"], changes), **_template_inputs(fields), changes=changes)
+    return ChatRecord(read_messages(fields["messages"], changes), **template_inputs(fields), changes=changes)
 
 
 def pair(fields: Fields) -> Record:
-    """Read a prompt and its completion. Each may be text or a list of messages."""
+    """Read a prompt, and its completion if there is one. Each may be text or a list of messages."""
     changes: set[str] = set()
     prompt = fields["prompt"]
     if isinstance(prompt, dict) and "messages" in prompt:  # as in OpenAI's preference rows
@@ -57,27 +53,29 @@ def pair(fields: Fields) -> Record:
     if prompt_is_text:
         asked = [{"role": "user", "content": "\n\n".join(filter(None, (_prompt_text(prompt), context)))}]
     else:
-        asked = _untrained(read_messages(prompt, changes))
-    is_empty = not asked or (prompt_is_text and not asked[0]["content"])
-    answered = _completion_messages(fields["completion"], changes) or [{"role": "assistant", "content": ""}]
-    if as_text(fields.get("reasoning")).strip().lower() in _FLAGS:
+        asked = untrained(read_messages(prompt, changes))
+    if not asked or (prompt_is_text and not asked[0]["content"]):
+        return DroppedRecord("empty prompt")
+    answered = _completion_messages(fields["completion"], changes) if "completion" in fields else []
+    reasoning = "" if is_blank(fields.get("reasoning")) else as_text(fields["reasoning"])
+    if reasoning.strip().lower() in _FLAGS:
+        reasoning = ""
         changes.add("the reasoning column holds a flag, such as on or off, which is not trained")
-    elif not is_blank(fields.get("reasoning")):
-        answered[0]["reasoning"] = as_text(fields["reasoning"])
-    repeats = bool(asked) and _repeats_prompt(asked, answered)
-    if repeats:
+    if reasoning and answered:
+        answered[0]["reasoning"] = reasoning
+    if repeats := bool(answered) and _repeats_prompt(asked, answered):
         system = asked[:1] if asked[0]["role"] == "system" != answered[0]["role"] else []
-        asked, answered = [*system, *_untrained(answered[:-1])], answered[-1:]
+        asked, answered = [*system, *untrained(answered[:-1])], answered[-1:]
     if context and (repeats or not prompt_is_text):
         asked = _with_context(asked, context)
     messages = [*_history(fields.get("history"), changes), *asked, *answered]
-    inputs = _template_inputs(fields)
-    if is_empty:
-        return DroppedRecord("empty prompt")
-    has_extras = inputs.get("tools") or inputs.get("documents")
+    inputs = template_inputs(fields)
+    has_extras = inputs.get("tools") or inputs.get("documents") or reasoning
     needs_template = has_extras or not messages[-1].keys().isdisjoint(("reasoning", "tool_calls"))
-    is_pair = prompt_is_text and len(messages) == 2 and not needs_template
-    return (PairRecord if is_pair else ChatRecord)(messages, **inputs, changes=changes)
+    is_pair = prompt_is_text and len(messages) == (2 if answered else 1) and not needs_template
+    return (PairRecord if is_pair else ChatRecord)(
+        messages, **inputs, changes=changes, is_prompt=not answered
+    )
 
 
 def calls(fields: Fields) -> Record:
@@ -87,7 +85,7 @@ def calls(fields: Fields) -> Record:
 
 
 def preference(fields: Fields) -> Record:
-    """Read a chosen and a rejected answer, and keep the chosen one."""
+    """Read the prompt and the chosen answer. For the rejected one, call this with the two swapped."""
     chosen = fields["chosen"]
     if "prompt" not in fields and "context" in fields:
         fields = fields | {"prompt": fields["context"], "context": None}
@@ -101,6 +99,76 @@ def preference(fields: Fields) -> Record:
     )
     segments = [(shared[:start], False), (as_text(chosen)[start:], True)]
     return TextRecord(segments, changes={guessed} if start else set())
+
+
+def squad(fields: Fields) -> Record:
+    """Read a question. Its prompt is the context and then the question, and its target the first answer."""
+    if is_blank(fields["prompt"]):
+        return DroppedRecord("empty prompt")
+    if not is_blank(fields.get("context")):  # the context comes first, so that its questions share it
+        fields = fields | {"prompt": fields["context"], "context": fields["prompt"]}
+    if "answers" not in fields:
+        return pair(fields)
+    answers = as_structure(fields["answers"], "the list of answers")
+    answers = answers.get("text") if isinstance(answers, dict) else answers
+    answers = [answers] if isinstance(answers, str) else answers or []
+    if not isinstance(answers, list):
+        raise RowError(f"the answers are {excerpt(answers)}. Write them as a list")
+    texts = [as_text(answer.get("text") if isinstance(answer, dict) else answer) for answer in answers]
+    if not texts:
+        return DroppedRecord("a question that has no answer")
+    record = pair(fields | {"completion": texts[0]})
+    if len(set(texts)) > 1:
+        return replace(record, changes=record.changes | {"the first of several answers was taken"})
+    return record
+
+
+def is_squad(fields: Fields, columns: dict[str, str]) -> bool:
+    """Whether the answers are alternatives, as in SQuAD. Other lists and objects are trained whole."""
+    answers = parsed_if_json(fields["answers"])
+    first = answers[0] if isinstance(answers, list) and answers else answers
+    if isinstance(first, dict):
+        return "text" in first and ("answer_start" in first or (len(first) == 1 and "context" in columns))
+    is_plural, picks_one = columns["answers"].lower().endswith("s"), "label" in columns
+    return isinstance(answers, list) and "context" in columns and is_plural and not picks_one
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a value reads as a conversation that has an answer."""
+    value = parsed_if_json(value)
+    with suppress(RowError):
+        messages = read_messages(value, set()) if isinstance(value, list) else []
+        return any(message["role"] == "assistant" for message in messages[1:])
+    return False
+
+
+def holds_a_chat(fields: Fields, _columns: dict[str, str]) -> bool:
+    return is_chat(fields["messages"])
+
+
+def ends_with_a_prompt(value: Any) -> bool:
+    with suppress(RowError):
+        return [message["role"] for message in read_messages(value, set())[-1:]] == ["user"]
+    return False
+
+
+def with_transcripts_as_turns(fields: Fields) -> Fields:
+    """Turn `Human: ... Assistant: ...` texts into messages. A prompt must end with `Assistant:` for that."""
+    for field in "prompt", "chosen", "rejected", "messages":
+        if not isinstance(text := fields.get(field), str) or not text.lstrip().startswith("Human:"):
+            continue
+        parts = _SPEAKER.split(text)[1:]
+        turns = [{"role": parts[at], "content": parts[at + 1].strip()} for at in range(0, len(parts), 2)]
+        if field != "prompt" and len(turns) > 1:
+            fields = fields | {field: turns}
+        elif turns[-1] == {"role": "Assistant", "content": ""}:
+            asked = turns[0]["content"] if len(turns) == 2 else turns[:-1]
+            # The space after `Assistant:` is saved with the answer.
+            answers = [
+                key for key in ("completion", "chosen", "rejected") if isinstance(fields.get(key), str)
+            ]
+            fields = fields | {key: fields[key].lstrip(" ") for key in answers} | {field: asked}
+    return fields
 
 
 def by_winner(fields: Fields, columns: dict[str, str]) -> Fields | None:
@@ -127,21 +195,6 @@ def _last_key(text: str) -> str | None:
     """The letter or digit that a text is or ends in, as in `model_a` and `response1`."""
     found = re.search(r"(?:^|[\s_.])([ab])$|(?:^|[a-z\s_.])(\d)$", text)
     return found and (found[1] or found[2])
-
-
-def _template_inputs(fields: Fields) -> dict[str, Any]:
-    """A row's tools, documents and variables, as the arguments of a ChatRecord."""
-    if fields.keys().isdisjoint(("tools", "tool_config", "documents", "template_kwargs")):
-        return {}
-    variables = read_template_kwargs(fields.get("template_kwargs"))
-    tool_config = parsed_if_json(fields.get("tool_config"))  # Bedrock's has the tools; Gemini's has a mode
-    listed = tool_config.get("tools") if isinstance(tool_config, dict) else None
-    tools, documents = variables.pop("tools", listed), variables.pop("documents", None)
-    return {
-        "tools": read_tools(fields.get("tools")) or read_tools(tools),
-        "documents": read_documents(fields.get("documents")) or read_documents(documents),
-        "template_kwargs": variables,
-    }
 
 
 def _prompt_text(prompt: Any) -> str:
@@ -171,16 +224,13 @@ def _with_context(asked: list[Message], context: str) -> list[Message]:
     last = max((index for index, message in enumerate(asked) if message["role"] == "user"), default=None)
     if last is None:
         return [*asked, {"role": "user", "content": context}]
-    return [
-        *asked[:last],
-        asked[last] | {"content": f"{asked[last]['content']}\n\n{context}"},
-        *asked[last + 1 :],
-    ]
+    extended = asked[last] | {"content": f"{asked[last]['content']}\n\n{context}"}
+    return [*asked[:last], extended, *asked[last + 1 :]]
 
 
 def _completion_messages(completion: Any, changes: set[str]) -> list[Message]:
     if holds_messages(completion):
-        return read_messages(completion, changes)
+        return read_messages(completion, changes) or [{"role": "assistant", "content": ""}]
     if _are_text_parts(completion):
         return read_messages([{"role": "assistant", "content": completion}], changes)
     if isinstance(completion, dict | list):
@@ -196,7 +246,7 @@ def _are_text_parts(value: Any) -> bool:
     )
 
 
-def _untrained(messages: list[Message]) -> list[Message]:
+def untrained(messages: list[Message]) -> list[Message]:
     return [message | {"train": False} for message in messages]
 
 
@@ -215,8 +265,5 @@ def _history(value: Any, changes: set[str]) -> list[Message]:
         return read_messages(turns or [], changes)
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise RowError("the history is malformed. Write it as [[prompt, answer], ...]")
-    roles = ("user", "assistant")
-    messages = [
-        {"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)
-    ]
-    return read_messages(messages, changes)
+    said = zip(cycle(("user", "assistant")), chain.from_iterable(turns))
+    return read_messages([{"role": role, "content": text} for role, text in said], changes)

@@ -1,147 +1,150 @@
-"""Converting rows of one format to records. It does what all formats share: labels, media, system prompts."""
+"""Converting rows to records. It does what all formats share: weights, labels, media, system prompts."""
 
+import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
-from looptrain.data.formats.chats import Fields, by_winner
-from looptrain.data.formats.columns.mappings import ColumnMapping
-from looptrain.data.formats.columns.options import letter_of
-from looptrain.data.formats.columns.paths import ABSENT, lookup, root_of
-from looptrain.data.formats.columns.templates import ColumnTemplate
-from looptrain.data.formats.messages.content import media_error, read_system
-from looptrain.data.formats.messages.tools import with_call_ids, without_result_tags
-from looptrain.data.formats.messages.turns import PARTIAL_WEIGHT
+from looptrain.data.formats.chats import Fields, by_winner, with_transcripts_as_turns
+from looptrain.data.formats.content import media_error, read_system
+from looptrain.data.formats.known_formats import MEDIA, PREFERENCE_FORMATS
+from looptrain.data.formats.mappings import ColumnMapping, Sample
 from looptrain.data.formats.openassistant import TreeRecord
-from looptrain.data.formats.records import ChatRecord, DroppedRecord, ErrorRecord, PassageRecord, Record
+from looptrain.data.formats.options import letter_of
+from looptrain.data.formats.records import (
+    ChatRecord,
+    DroppedRecord,
+    ErrorRecord,
+    Message,
+    PairRecord,
+    PassageRecord,
+    PreferenceRecord,
+    Record,
+)
 from looptrain.data.formats.row_kinds import as_labelled, as_pair, as_prompt
-from looptrain.data.formats.transcripts import with_turns
+from looptrain.data.formats.templates import ColumnTemplate
+from looptrain.data.formats.tools import with_call_ids, without_result_tags
 from looptrain.data.read.cells import (
+    MAX_WEIGHT,
     SPREADSHEET_ERROR,
     BrokenCell,
     as_bool,
     as_text,
+    as_weight,
     excerpt,
     is_blank,
     is_missing,
+    listed,
 )
-from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.known_columns import ABSENT, lookup, named_paths, normalized, root_of
 from looptrain.data.read.row import LeftOut, Passage, Row, RowError
 
 BAD_ANSWER = "labelled as a bad answer"
-
-
-class ClassLabels(Exception):
-    """A `label` is neither true nor false. So the column holds classes, and no row may be dropped for it."""
-
-
-def unconverted(number: int, row: Row) -> Record:
-    """The record for a row that has no columns."""
-    known: dict[str, Any] = {"number": number, "place": row.place, "changes": row.changes}
-    if isinstance(row.value, Passage):
-        return PassageRecord(row.value, **known)
-    if isinstance(row.value, LeftOut):
-        return DroppedRecord(row.value.reason, **known)
-    return ErrorRecord(str(row.value), row.value.notice, **known)
-
-
-def names_its_classes(sample: list[dict[str, Any]]) -> bool:
-    """Whether a column gives each label's name, which shows that even 0 and 1 are classes."""
-    return any(normalized(name) in ("label_text", "label_name") for name in sample[0])
+_WRITE_A_WEIGHT = f"Write a number from 0 to {MAX_WEIGHT:g}"
+# A text that a chat template has rendered. It needs two turns, so a question about a marker does not match.
+_RENDERED = re.compile(
+    r"\s*+(?:<s>|<bos>|<\|begin_of_text\|>|<\uff5cbegin\u2581of\u2581sentence\uff5c>)?\s*"
+    r"(<\|im_start\|>|<\|(?:start_header_id|header_start|start_of_role|start|system|user)\|>|<start_of_turn>"
+    r"|<\|turn>|<\uff5cUser\uff5c>|\[INST\]).*(?:(?i:assistant)|model\n|\[/INST\])",
+    re.DOTALL,
+)
 
 
 class RowConverter:
-    """Converts rows by one mapping. With `verdicts`, a row whose `label` is false is dropped.
+    """Converts a file's rows to records, by one mapping."""
 
-    `is_format_1` gives the records that a run of that stored format was begun on.
-    """
+    _escapes_json = True
+    _bad_answer_columns: tuple[str, ...] = ("kto_tag",)  # a false one drops its row, even with no setting
 
     def __init__(
-        self,
-        mapping: ColumnMapping,
-        settings: SourceSettings,
-        sample: list[dict[str, Any]],
-        verdicts: bool,
-        kind: RowKind = "answers",
-        is_format_1: bool = False,
+        self, mapping: ColumnMapping, settings: SourceSettings, sample: Sample, kind: RowKind
     ) -> None:
-        self._kind, self._is_format_1, self._first_number = kind, is_format_1, mapping.first_number
-        self._format, self._templates = mapping.format, mapping.templates
-        self._system_setting = settings.system
-        self._split_by = None if settings.split_by == "prompt" else settings.split_by
-        self._is_label_named = "label" in settings.columns or kind == "labelled"
-        self._columns = {
-            f: c for f, c in (settings.columns | mapping.columns).items() if f not in self._templates
-        }
-        if not (self._is_label_named or (verdicts and not names_its_classes(sample))):
+        self.mapping, self.kind, self._settings = mapping, kind, settings
+        self._columns = mapping.columns | dict.fromkeys(mapping.off, "")
+        self._reads_label = "label" in settings.columns or kind == "labelled"
+        # Beside its name, even a label of 0 or 1 is a class. Beside a prompt, it is likely the reference.
+        has_class_names = any(normalized(name) in ("label_text", "label_name") for name in sample.values[0])
+        if not self._reads_label and (has_class_names or kind == "prompts"):
             self._columns["label"] = ""
-        if "prompt" in self._templates:
+        if "prompt" in mapping.templates:
             self._columns.setdefault("context", "")
-        self._template_paths = [path for template in self._templates.values() for path in template.paths]
+        self._template_paths = [path for template in mapping.templates.values() for path in template.paths]
         self._columns_for = lru_cache(maxsize=256)(self._find_columns)
-        self._system_template = lru_cache(maxsize=256)(lambda text: ColumnTemplate(text, "system", sample))
+        self._system_template = lru_cache(256)(lambda text: ColumnTemplate(text, "system", sample.values))
 
     def record(self, number: int, row: Row) -> Record:
+        """The row's record, which is an ErrorRecord if the row is broken."""
         if not isinstance(row.value, dict):
             return unconverted(number, row)
-        changes = set(row.changes)
+        changes, split_by = set(row.changes), self._settings.split_by
         try:
-            record = self._convert(row.value, changes)
-            if PARTIAL_WEIGHT in record.changes and not self._is_format_1:
-                raise RowError("a turn's weight is neither 0 nor 1, and no other is trained. Write 0 or 1")
-            group = self._split_group(row.value) or record.split_group
+            fields = self._fields(row.value, changes)
+            record = self._convert(fields, row.value, changes)
+            weight = 1.0 if isinstance(record, DroppedRecord) else record.weight * self._weight(fields)
+            # A row with an empty value in the `split_by` column is a group of its own.
+            group = _named_value(row.value, split_by, "split_by") if split_by and split_by != "prompt" else ""
         except RowError as error:
             return unconverted(number, row._replace(value=error))
-        return replace(
-            record, number=number, place=row.place, changes=record.changes | changes, split_group=group
-        )
+        known: dict[str, Any] = {"number": number, "place": row.place, "changes": record.changes | changes}
+        return replace(record, **known, split_group=group or record.split_group, weight=weight)
 
     def columns_read(self, row: dict[str, Any]) -> set[str]:
-        """The row's columns that make its record."""
-        paths = [*self._columns_for(tuple(row)).values(), *self._template_paths]
-        return {root[0] for path in paths if (root := root_of(path, row))}
+        """The row's columns that a field, a template or another setting reads."""
+        system = self._settings.system
+        paths = [system.column] if isinstance(system, SystemByColumn) else named_paths(system)
+        paths += [*self._columns_for(tuple(row))[0].values(), *self._template_paths]
+        return {
+            root[0] for path in [*paths, self._settings.split_by] if path and (root := root_of(path, row))
+        }
 
-    def check_label(self, row: dict[str, Any]) -> None:
-        """Raise ClassLabels if the row's label shows that the column holds no verdicts."""
-        column = self._columns_for(tuple(row)).get("label")
-        if column and not self._is_label_named and not is_blank(row[column]) and as_bool(row[column]) is None:
-            raise ClassLabels
+    def unread_label(self, row: dict[str, Any]) -> str | None:
+        """The row's `label` column, if no setting says whether it holds classes or marks bad answers."""
+        return self._columns_for(tuple(row))[1]
 
-    def _find_columns(self, names: tuple[str, ...]) -> dict[str, str]:
+    def _find_columns(self, names: tuple[str, ...]) -> tuple[dict[str, str], str | None]:
         """Map fields to one row's keys, which may differ from the sample's in case or in optional columns."""
         roots = {field: root for field, path in self._columns.items() if (root := root_of(path, names))}
         columns = {field: self._columns[field] if rest else name for field, (name, rest) in roots.items()}
         taken = {name for name, _ in roots.values()}
         taken.update(root[0] for path in self._template_paths if (root := root_of(path, names)))
         free = [(name, normalized(name)) for name in names if name not in taken]
-        for field, accepted in self._format.optional.items():
+        for field, accepted in self.mapping.format.optional.items():
             found = [name for name, simple in free if simple in accepted and name not in columns.values()]
-            if found and field not in self._columns and field not in self._templates:
+            if found and field not in self._columns and field not in self.mapping.templates:
                 columns[field] = found[0]
-        return columns
+        reads_label = self._reads_label or normalized(columns.get("label", "")) in self._bad_answer_columns
+        return columns, None if reads_label else columns.pop("label", None)
 
     def _fields(self, row: dict[str, Any], changes: set[str]) -> Fields:
-        fields = {}
-        for field, column in self._columns_for(tuple(row)).items():
+        mapping, fields = self.mapping, {}
+        for field, column in self._columns_for(tuple(row))[0].items():
             if (value := row[column] if column in row else lookup(row, column)) is not ABSENT:
                 fields[field] = value
-        for field, template in self._templates.items():
-            fields[field] = template.fill(row, changes, escapes_json=not self._is_format_1)
-        for field in self._format.required:
-            if is_missing(fields.get(field)):
-                column, name = excerpt(self._columns[field]), self._format.name
+        for field, template in mapping.templates.items():
+            fields[field] = template.fill(row, changes, self._escapes_json)
+        for field in mapping.format.required:
+            if is_missing(fields.get(field)) and field not in mapping.off:
+                column, name = excerpt(self._columns[field]), mapping.format.name
                 raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
-        for field in ("images", "audio", "video"):
+        for field in MEDIA:
             if field in fields and not is_blank(fields[field]):
                 raise media_error(field, f'To train without, add {field} = "" to data.columns')
-        if self._first_number is not None:
-            fields["completion"] = letter_of(fields["completion"], fields.get("options"), self._first_number)
-        return fields if self._is_format_1 else with_turns(fields)
+        if mapping.first_number is not None:
+            fields["completion"] = letter_of(
+                fields["completion"], fields.get("options"), mapping.first_number
+            )
+        return fields
 
-    def _convert(self, row: dict[str, Any], changes: set[str]) -> Record:
-        self.check_label(row)
-        fields = self._fields(row, changes)
+    def _weight(self, fields: Fields) -> float:
+        if not (column := self._columns.get("weight")):
+            return 1.0
+        if (weight := as_weight(fields.get("weight"))) is None:
+            found = "missing" if is_blank(fields.get("weight")) else excerpt(fields["weight"])
+            raise RowError(f"its weight in {excerpt(column)} is {found}. {_WRITE_A_WEIGHT}")
+        return weight
+
+    def _convert(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
         for cell in *fields.values(), *(lookup(row, path) for path in self._template_paths):
             if isinstance(cell, BrokenCell):
                 return DroppedRecord(_why_broken(cell))
@@ -151,23 +154,21 @@ class RowConverter:
             if not (ranked := by_winner(fields, self._columns)):
                 return DroppedRecord("neither answer is the winner")
             fields = ranked
-        record, kind, name = self._with_system(fields, row, changes), self._kind, self._format.name
-        name = "preference" if name == "comparison" else name
-        if kind == "labelled" and name not in ("preference", "tokenized"):
+        record, name = self._with_system(fields, row, changes), self.mapping.format.name
+        if self.kind == "labelled" and name not in (*PREFERENCE_FORMATS, "tokenized"):
             return as_labelled(record, fields.get("label"))
         if "label" in fields and as_bool(fields["label"]) is False:
             return DroppedRecord(BAD_ANSWER)
-        if kind in ("pairs", "labelled") and name == "preference":
+        if self.kind in ("pairs", "labelled") and name in PREFERENCE_FORMATS:
             swapped = fields | {"chosen": fields["rejected"], "rejected": fields["chosen"]}
             return as_pair(record, self._with_system(swapped, row, changes))
-        prompt_column = None if self._is_format_1 else self._columns.get("prompt", "")
-        return as_prompt(record, row, prompt_column) if kind == "prompts" else record
+        return self._as_prompt(record, row) if self.kind == "prompts" else record
 
     def _with_system(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
-        record = self._format.to_record(fields)
+        """The format's record, with its system prompt apart from its messages."""
+        record = self._format_record(fields)
         if isinstance(record, ChatRecord):
-            messages = record.messages if self._is_format_1 else without_result_tags(record.messages)
-            messages, own_system = with_call_ids(messages), fields.get("system")
+            messages, own_system = with_call_ids(self._trained_turns(record.messages)), fields.get("system")
             if messages and messages[0]["role"] == "system":
                 messages, own_system = messages[1:], messages[0]["content"]
             if not messages:
@@ -182,27 +183,62 @@ class RowConverter:
 
     def _system_prompt(self, row: dict[str, Any], own: Any, changes: set[str]) -> str | None:
         """The row's own system prompt, or else `data.system` filled in."""
-        setting = self._system_setting
+        setting = self._settings.system
         if not is_blank(own):
             if setting is not None:
                 changes.add("the row's own system prompt was kept in place of data.system")
             return read_system(own, changes)
         if isinstance(setting, SystemByColumn):
-            value = _named_value(row, setting.column, "data.system")
+            value = _named_value(row, setting.column, "system")
             if (setting := setting.values.get(value, setting.default)) is None:
                 changes.add("data.system has no prompt for the row's value")
         return self._system_template(setting).fill(row, changes) if isinstance(setting, str) else None
 
-    def _split_group(self, row: dict[str, Any]) -> str | None:
-        """The row's value in the `split_by` column. A row with an empty one is a group of its own."""
-        return (self._split_by and _named_value(row, self._split_by, "data.split_by")) or None
+    # Stored format 1 did these three steps otherwise: see source_records.py.
+
+    def _format_record(self, fields: Fields) -> Record:
+        return self.mapping.format.to_record(with_transcripts_as_turns(fields))
+
+    def _trained_turns(self, messages: list[Message]) -> list[Message]:
+        if not all(message["weight"] <= MAX_WEIGHT for message in messages if "weight" in message):
+            raise RowError(f"a turn's weight or train flag cannot be used. {_WRITE_A_WEIGHT} as its weight")
+        return without_result_tags(messages)
+
+    def _as_prompt(self, record: Record, row: dict[str, Any]) -> Record:
+        return as_prompt(record, row, self._columns.get("prompt"))
 
 
-def _named_value(row: dict[str, Any], path: str, setting: str) -> str:
+def unconverted(number: int, row: Row) -> Record:
+    """The record for a row that has no columns."""
+    known: dict[str, Any] = {"number": number, "place": row.place, "changes": row.changes}
+    if isinstance(row.value, Passage):
+        return PassageRecord(row.value, **known)
+    if isinstance(row.value, LeftOut):
+        return DroppedRecord(row.value.reason, **known)
+    return ErrorRecord(str(row.value), row.value.notice, **known)
+
+
+def unless_rendered(record: Record, pairs_are_chats: bool) -> Record:
+    """The record, or an error if the chat template would be applied to a prompt that has one already."""
+    chat = record.chosen if isinstance(record, PreferenceRecord) else record
+    if not isinstance(chat, ChatRecord) or (isinstance(chat, PairRecord) and not pairs_are_chats):
+        return record
+    if not (found := _RENDERED.match(chat.messages[0]["content"] if chat.messages else "")):
+        return record
+    problem = (
+        f"its prompt is in a chat template already ({excerpt(found[1])}), and would get one twice. Give the "
+        'plain text, by data.transform. Or train it as it is, with model.chat_template = "none" and '
+        'data.separator = ""'
+    )
+    if not isinstance(chat, PairRecord):
+        problem += ', and name the text itself, as in data.columns = { prompt = "prompt.0.content" }'
+    return ErrorRecord(problem, number=record.number, place=record.place)
+
+
+def _named_value(row: dict[str, Any], path: str, key: str) -> str:
     if (value := lookup(row, path)) is ABSENT:
-        names = ", ".join(excerpt(name, 30) for name in list(row)[:30])
         raise RowError(
-            f"{setting} names the column {excerpt(path)}, which the row lacks. Name one of {names}"
+            f"data.{key} names the column {excerpt(path)}, which the row lacks. It has {listed(row)}"
         )
     return as_text(value).strip()
 

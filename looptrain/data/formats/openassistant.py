@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.messages.turns import read_messages
 from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, Record
+from looptrain.data.formats.turns import read_messages
 from looptrain.data.read.cells import as_bool, as_text, is_blank
 from looptrain.data.read.row import MAX_MESSAGES, RowError
 
@@ -78,15 +78,16 @@ def trees_to_chats(records: Iterator[Record]) -> Iterator[Record]:
 
 def _paths(replies: _Replies) -> Iterator[Record]:
     """Walk each tree depth first, and remove every message that is reached from `replies`."""
-    pending: list[tuple[Node, TreeRecord, list[Node]]] = [
-        (*root, []) for root in reversed(replies.pop(None, []))
-    ]
+    roots = reversed(replies.pop(None, []))
+    pending: list[tuple[Node, TreeRecord, list[Node]]] = [(*root, []) for root in roots]
     trained: set[object] = set()
     while pending:
         node, row, path = pending.pop()
         if node.withdrawn or len(path) >= MAX_MESSAGES:
             yield _dropped(row, "deleted or rejected in review" if node.withdrawn else "too deep")
             continue
+        if row.weight != 1 and node.message["role"] == "assistant":  # a thread may span rows of other weights
+            node = node._replace(message=node.message | {"weight": row.weight})
         path = [*path, node]
         children = replies.pop(node.id, [])
         pending += [(*child, path) for child in reversed(children)]

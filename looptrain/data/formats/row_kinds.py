@@ -1,4 +1,4 @@
-"""Rows for the methods after supervised tuning: pairs, labelled answers, and prompts for rewards."""
+"""Records for the other kinds of row: pairs, labelled answers, and prompts whose answers are sampled."""
 
 import json
 from dataclasses import replace
@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
-from looptrain.data.formats.columns.mappings import Sample
-from looptrain.data.formats.columns.paths import lookup
-from looptrain.data.formats.messages.turns import holds_messages, split_thinking
+from looptrain.data.formats.chats import untrained
+from looptrain.data.formats.mappings import Sample, naming
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -20,12 +19,13 @@ from looptrain.data.formats.records import (
     Record,
     TokensRecord,
 )
+from looptrain.data.formats.turns import holds_messages, split_thinking
 from looptrain.data.read.cells import as_bool, as_text, excerpt
-from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.known_columns import CHATS, lookup, normalized
 from looptrain.data.read.row import RowError
 from looptrain.storage.tables import as_json
 
-# Where GRPO's reference may be. Of several, the shortest is taken, since a longer one is a worked solution.
+# Columns of a prompt's reference answer. The shortest is taken, since a longer one is a worked solution.
 _REFERENCES: tuple[str, ...] = (
     "final_answer",
     "ground_truth",
@@ -33,21 +33,17 @@ _REFERENCES: tuple[str, ...] = (
     "expected_answer",
 )
 _REFERENCES += ("short_answer", "gold_answer", "correct_answer", "reference_answer", "answer", "solution")
-_IN_PARTS = "final_answer"  # a list here is one answer of several parts, as in OlympiadBench
+_MULTI_PART = "final_answer"  # a list here is one answer of several parts, as in OlympiadBench
 _BESIDE_A_SOLUTION = ("result", "target")
-_CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
-# Formats are built around an answer, so a prompt without one gets this.
-NO_ANSWER_COLUMN, NO_ANSWER = "\0answer", "(no answer)"
-_SAMPLED = "..."  # stands where an answer will be sampled, so that the row's own cannot change the prompt
 
 
 def as_pair(chosen: Record, rejected: Record) -> Record:
-    """All up to the last message of the user's that both sides share is their prompt."""
+    """Join two answers into a pair. The prompt ends at the last shared user turn."""
     if unusable := [side for side in (chosen, rejected) if isinstance(side, DroppedRecord)]:
         return unusable[0]
     if isinstance(chosen, ChatRecord) and isinstance(rejected, ChatRecord):
-        pairs = zip(chosen.messages, rejected.messages, strict=False)
-        shared = [ours for ours, _ in takewhile(lambda pair: _said(pair[0]) == _said(pair[1]), pairs)]
+        pairs = zip(*(map(_without_loss_keys, side.messages) for side in (chosen, rejected)), strict=False)
+        shared = [message for message, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
         length = _prompt_length(shared)
         if chosen.system != rejected.system or not length:
             return DroppedRecord("the chosen and the rejected answer have different prompts")
@@ -61,6 +57,7 @@ def as_pair(chosen: Record, rejected: Record) -> Record:
 
 
 def as_labelled(record: Record, label: Any) -> Record:
+    """The last answer as a chosen or a rejected one, as its label says."""
     if (is_good := as_bool(label)) is None:
         raise RowError(f"its label is {excerpt(label)}, and the method needs true or false. Correct it")
     if isinstance(record, ChatRecord):
@@ -69,24 +66,24 @@ def as_labelled(record: Record, label: Any) -> Record:
 
 
 def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
-    """The settings with the columns of GRPO's reference and of a chat beside it, where they are clear."""
+    """Name the columns of the reference answer and of a chat beside it, if the rows make them clear."""
     columns = dict(settings.columns)
     is_prompt_named = bool(settings.prompt) or "prompt" in columns
     is_other_format = settings.format != "auto" or "input_ids" in sample.names
     if is_other_format or columns.keys() & {"chosen", "answers", "tool_calls", "text"}:
         return settings
-    if sample.options and not is_prompt_named:  # whether the prompt shows the options must still be asked
+    if sample.options and not is_prompt_named:  # detect.py must first check that the prompt has the options
         return settings
     if not settings.completion and "completion" not in columns:
         if not (reference := _shortest_reference(sample)):
             return settings
         columns["completion"] = reference
-    chats = [name for name in sample.filled if normalized(name) in _CHATS and name not in columns.values()]
+    chats = [name for name in sample.filled if normalized(name) in CHATS and name not in columns.values()]
     chats = [name for name in chats if all(map(holds_messages, sample.at(name)))]
     # A chat may have a system message and earlier turns, which a prompt's text beside it lacks.
     if not is_prompt_named and (chat := columns.pop("messages", chats[0] if chats else None)):
         columns = {"context": ""} | columns | {"prompt": chat}
-    return settings.model_copy(update={"columns": columns})
+    return naming(settings, columns)
 
 
 def _shortest_reference(sample: Sample) -> str | None:
@@ -95,7 +92,7 @@ def _shortest_reference(sample: Sample) -> str | None:
         if not (values := sample.at(path)):
             continue
         # A list of one is its item. SQuAD's `answer` is left to its own format.
-        are_lists = all(isinstance(each, list) and (len(each) == 1 or path == _IN_PARTS) for each in values)
+        are_lists = all(isinstance(each, list) and (len(each) == 1 or path == _MULTI_PART) for each in values)
         if path != "answer" and are_lists:
             path, values = f"{path}.0", [each[0] for each in values]
         if not any(isinstance(each, dict | list) for each in values):
@@ -103,46 +100,53 @@ def _shortest_reference(sample: Sample) -> str | None:
     return min(lengths, key=lengths.__getitem__, default=None)
 
 
+def without_answer(record: Record) -> tuple[Record, str]:
+    """The record as a prompt, and the text of the answer that it ended in, if any."""
+    if not isinstance(record, ChatRecord):
+        return replace(record, is_prompt=True), ""
+    messages, answer = list(map(_without_loss_keys, record.messages)), ""
+    if not record.is_prompt and messages[-1]["role"] == "assistant":
+        answer = _as_text(messages.pop())
+    return replace(record, messages=messages, is_prompt=True), answer
+
+
 def as_prompt(record: Record, row: dict[str, Any], prompt_column: str | None) -> Record:
-    """A record with only its prompt to render, and with what a reward needs of the row.
+    """The record as a prompt, with what reward functions need of the row.
 
-    An answer at the end of `prompt_column` is a prefill, unless that column is a whole chat. With None it
-    stays a turn of its own, as in a run of stored format 1.
+    An assistant's message at the end of `prompt_column` is a prefill, unless that column is a whole chat.
     """
-    known: dict[str, Any] = {
-        "columns": {name: cell for name, cell in row.items() if name != NO_ANSWER_COLUMN}
-    }
-    if isinstance(record, TokensRecord) and "reference" in row and prompt_column is not None:
-        known["answer"] = as_text(row["reference"]) or None  # as `inspect --dump` writes it
-    if isinstance(record, ChatRecord):
-        has_answer = record.messages[-1]["role"] == "assistant"
-        asked, last = (record.messages[:-1], record.messages[-1]) if has_answer else (record.messages, {})
-        answer, prefill = _as_text(last) if last and last["content"] != NO_ANSWER else "", []
-        parts = lookup(row, _IN_PARTS) if prompt_column is not None else None
-        if isinstance(parts, list) and parts and answer == as_text(parts[0]):
-            answer = ", ".join(map(as_text, parts))
-        if prompt_column and len(asked) > 1 and asked[-1]["role"] == "assistant":
-            asked, prefill = asked[:-1], [] if normalized(prompt_column) in _CHATS else asked[-1:]
-        system = [{"role": "system", "content": record.system}] if record.system else []
-        chat = system + list(map(_said, asked + prefill))
-        known |= {"prompt": asked[0]["content"] if isinstance(record, PairRecord) else chat}
-        known |= {"answer": answer or None} | ({"prefill": _begun_text(prefill[0])} if prefill else {})
-        messages = [*asked, {"role": "assistant", "content": _SAMPLED}]
-        record = replace(record, messages=messages, prefill=known.get("prefill", ""))
-        record = _after_prompt(record, len(asked))
-    return replace(record, row_json=as_json(known))
+    record, reference = without_answer(record)
+    if isinstance(record, TokensRecord):
+        reference = as_text(row.get("reference"))  # as `inspect --dump` writes it
+    if isinstance(parts := lookup(row, _MULTI_PART), list) and parts and reference == as_text(parts[0]):
+        reference = ", ".join(map(as_text, parts))
+    if isinstance(record, ChatRecord) and prompt_column and len(record.messages) > 1:
+        *asked, last = record.messages
+        if last["role"] == "assistant" and normalized(prompt_column) in CHATS:
+            record = replace(record, messages=asked)
+        elif last["role"] == "assistant":
+            if last.keys() & {"reasoning", "tool_calls"}:
+                raise RowError("its prompt ends in an answer with reasoning or calls. Write that as text")
+            record = replace(record, messages=asked, prefill=last["content"])
+    return with_row_json(record, reference, row)
 
 
-def _begun_text(answer: Message) -> str:
-    if answer.keys() & {"reasoning", "tool_calls"}:
-        raise RowError(
-            "its prompt ends in an answer with reasoning or calls. Write the answer's start as text"
-        )
-    return str(answer["content"])
+def with_row_json(prompt: Record, reference: str, row: dict[str, Any]) -> Record:
+    """Attach the row's columns, its prompt and its reference. A run's fingerprint includes this JSON."""
+    known: dict[str, Any] = {"columns": row}
+    if isinstance(prompt, ChatRecord):
+        system = [{"role": "system", "content": prompt.system}] if prompt.system else []
+        begun = [{"role": "assistant", "content": prompt.prefill}] if prompt.prefill else []
+        is_text = isinstance(prompt, PairRecord)
+        known["prompt"] = prompt.messages[0]["content"] if is_text else system + prompt.messages + begun
+        known |= {"answer": reference or None} | ({"prefill": prompt.prefill} if begun else {})
+    elif reference:
+        known["answer"] = reference
+    return replace(prompt, row_json=as_json(known))
 
 
 def checked_tokens(record: Record, kind: RowKind) -> Record:
-    """A tokenized row has its sides from its lines, as `inspect --dump` writes them."""
+    """Fit a tokenized row to the kind of row. Its lines name their sides, as `inspect --dump` writes them."""
     place: dict[str, Any] = {"number": record.number, "place": record.place}
     if kind in ("answers", "prompts"):
         record = record.chosen if isinstance(record, PreferenceRecord) else record
@@ -155,8 +159,8 @@ def checked_tokens(record: Record, kind: RowKind) -> Record:
     return record
 
 
-def _said(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "train"}
+def _without_loss_keys(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in ("train", "weight")}
 
 
 def _has_reasoning(record: ChatRecord) -> bool:
@@ -165,18 +169,17 @@ def _has_reasoning(record: ChatRecord) -> bool:
 
 
 def _prompt_length(messages: list[Message]) -> int:
-    """How many messages there are, up to and with the user's last."""
+    """The number of messages up to and including the user's last."""
     asking = (at + 1 for at, message in enumerate(messages) if message["role"] == "user")
     return max(asking, default=0)
 
 
 def _after_prompt(record: ChatRecord, length: int) -> ChatRecord:
     """The chat with no target among its first messages."""
-    prompt = [message | {"train": False} for message in record.messages[:length]]
-    return replace(record, messages=[*prompt, *record.messages[length:]])
+    return replace(record, messages=[*untrained(record.messages[:length]), *record.messages[length:]])
 
 
 def _as_text(answer: Message) -> str:
-    """An answer's text, with its tool calls in a spelling that the built-in rewards read."""
+    """An answer's text, with its tool calls in the form that the built-in rewards read."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", ())]
     return str(answer["content"].strip()) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)

@@ -1,12 +1,14 @@
-"""`data.transform`: the user's own function, applied to each row as it is read."""
+"""Reshaping rows before their format is detected: `data.transform`, bare values, and SQuAD's articles."""
 
 import datetime
+import json
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
 from typing import Any
 
 from looptrain.data.read.cells import BrokenCell, excerpt
+from looptrain.data.read.known_columns import SQUAD_LISTS
 from looptrain.data.read.row import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -23,12 +25,12 @@ from looptrain.user_code import UserFunction, shown_name
 
 DROPPED_BY_TRANSFORM = "data.transform returned no row"
 ADDED_BY_TRANSFORM = "added by data.transform"
-_MOST_ROWS, _MOST_CHARACTERS = 100_000, 10 * MAX_ROW_CHARACTERS  # that are made of one row
+_MAX_ROWS, _MAX_CHARACTERS = 100_000, 10 * MAX_ROW_CHARACTERS  # that are made of one row
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, Decimal, type(None))
 
 
 def transformed(row: Row, function: UserFunction) -> list[Row]:
-    """The rows that the function makes of one. A row that it drops or fails on is still there to count."""
+    """The rows that the function makes of one. A dropped or failed row leaves a marker to count."""
     if not isinstance(row.value, dict):
         return [row]
     try:
@@ -48,9 +50,8 @@ def as_one_row(passages: Iterator[Row]) -> Iterator[Row]:
             continue
         pieces.append(row)
         if sum(len(piece.value.text) for piece in pieces) > MAX_ROW_CHARACTERS:
-            yield Row(
-                pieces[0].place, RowError(f"data.transform gets a text file as one row, and {TOO_LARGE}")
-            )
+            problem = f"data.transform gets a text file as one row, and {TOO_LARGE}"
+            yield Row(pieces[0].place, RowError(problem))
             return
         if row.value.is_last:
             yield Row(pieces[0].place, {"text": "".join(piece.value.text for piece in pieces)})
@@ -67,10 +68,10 @@ def _results(row: dict[str, Any], place: str, function: UserFunction) -> list[di
                 if (size := size_of(values[-1])) > MAX_ROW_CHARACTERS:
                     raise RowError(TOO_LARGE)
                 characters += size
-            if count > _MOST_ROWS or characters > _MOST_CHARACTERS:
+            if count > _MAX_ROWS or characters > _MAX_CHARACTERS:
                 raise InputError(
-                    f"{place}: data.transform {shown_name(function.name)} makes over {_MOST_ROWS:,} rows or "
-                    f"{_MOST_CHARACTERS:,} characters of this one row. Check that it ends, or split the row."
+                    f"{place}: data.transform {shown_name(function.name)} makes over {_MAX_ROWS:,} rows or "
+                    f"{_MAX_CHARACTERS:,} characters of this one row. Check that it ends, or split the row."
                 )
     except RowError as error:
         raise RowError(f"returned a row that cannot be used: {error}") from None
@@ -101,3 +102,39 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     raise RowError(f"it holds a {type(value).__name__}. Return only text, numbers, lists and dicts")
+
+
+def with_columns(row: Row) -> Row:
+    """Give a bare list the column name `messages`, and a bare string the name `text`."""
+    if isinstance(row.value, dict | Passage | LeftOut | RowError):
+        return row
+    if isinstance(row.value, list | str):
+        return Row(row.place, {"messages" if isinstance(row.value, list) else "text": row.value})
+    problem = f"{excerpt(json.dumps(row.value))} is not a row. Write an object, or remove it"
+    return Row(row.place, RowError(problem))
+
+
+def one_for_each_question(row: Row) -> Iterator[Row]:
+    """Yield a flat row for each question of a SQuAD article. Any other row is yielded as it is."""
+    value = row.value
+    if not isinstance(value, dict) or not _has_questions(value):
+        yield row
+        return
+    for number, question in enumerate(_questions(value), 1):
+        yield Row(f"{row.place}, question {number}", question, row.changes)
+
+
+def _has_questions(value: dict[str, Any]) -> bool:
+    if isinstance(paragraphs := value.get("paragraphs"), list):
+        return any(isinstance(paragraph, dict) and "qas" in paragraph for paragraph in paragraphs)
+    return isinstance(value.get("qas"), list) and "context" in value
+
+
+def _questions(value: Any) -> Iterator[Any]:
+    key = next((key for key in SQUAD_LISTS if isinstance(value.get(key), list)), None)
+    if key is None:
+        yield value
+        return
+    outer = {name: item for name, item in value.items() if name != key}
+    for inner in value[key]:
+        yield from _questions(outer | inner) if isinstance(inner, dict) else [inner]

@@ -1,4 +1,4 @@
 """Reading files, folders and Hub data sets.
 
-Takes a source's path. Gives its rows as they were saved, each with its file and line.
+Takes a source's settings. Gives its rows as they were saved, each with its file and line.
 """

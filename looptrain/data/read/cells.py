@@ -1,4 +1,4 @@
-"""Reading a cell's value as text, as a list or object, or as a boolean, whichever file type it came from."""
+"""Reading a cell's value as text, JSON, a boolean or a weight, whichever file type it came from."""
 
 import ast
 import json
@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from warnings import catch_warnings
 
-from looptrain.data.read.json_values import WrittenFloat, parse_json
-from looptrain.data.read.row import RowError
+from looptrain.data.read.row import MAX_NESTING, TOO_DEEP, RowError
 
+MAX_WEIGHT = 1e12  # a larger one could overflow the gradient in 32 bits
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 PYTHON_OPENINGS = ("['", "{'", "[{'")  # of a list or an object as Python prints it
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
@@ -24,6 +25,47 @@ SPREADSHEET_ERROR = re.compile(
 
 class BrokenCell(str):
     """A table's cell that has no value, but an error or a formula that was never computed."""
+
+
+class WrittenFloat(float):
+    """A float that remembers its text in the file, so that the answer 1.50 is not trained as 1.5."""
+
+    text: str
+
+
+def _written_float(text: str) -> WrittenFloat:
+    number = WrittenFloat(text)
+    number.text = text
+    return number
+
+
+DECODER = json.JSONDecoder(parse_float=_written_float, strict=False)
+
+
+def parse_json(text: str, what: str = "the row") -> Any:
+    """Parse `text`, or raise a RowError that calls it `what`."""
+    try:
+        value = DECODER.decode(text)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except ValueError as error:
+        why = (
+            f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        )
+        raise RowError(f"{what} is not valid JSON ({why}). Correct it") from None
+    if text.count("{") + text.count("[") > MAX_NESTING and is_too_deep(value):
+        raise RowError(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Whether lists and objects are nested more than MAX_NESTING levels deep."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def is_missing(value: Any) -> bool:
@@ -81,10 +123,7 @@ def is_flat(value: Any) -> bool:
 
 def first_present(item: dict[str, Any], keys: Iterable[str]) -> Any:
     """The value under the first of these keys that the object has."""
-    for key in keys:
-        if key in item:
-            return item[key]
-    return None
+    return next((item[key] for key in keys if key in item), None)
 
 
 def as_bool(value: Any) -> bool | None:
@@ -93,7 +132,20 @@ def as_bool(value: Any) -> bool | None:
     return booleans.get(as_text(value).strip().lower())
 
 
+def as_weight(value: Any) -> float | None:
+    """A number from 0 to MAX_WEIGHT, also as text. None for any other value."""
+    with suppress(ValueError):
+        if 0 <= (weight := float(as_text(value))) <= MAX_WEIGHT:
+            return weight
+    return None
+
+
 def excerpt(value: Any, length: int = 60) -> str:
     """The start of a value in quotes, for an error message."""
     text = as_text(value)
-    return json.dumps(text[:length] + "..." * (len(text) > length), ensure_ascii=False)
+    return json.dumps(f"{text[:length]}..." if len(text) > length else text, ensure_ascii=False)
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first names in quotes, for an error message."""
+    return ", ".join(excerpt(name, 30) for name in islice(names, 30))

@@ -7,7 +7,7 @@ from pathlib import Path
 from looptrain.data.read.row import Notice
 from looptrain.errors import InputError
 
-FILE_TYPES = {
+_FILE_TYPES = {
     "json": (".json", ".jsonl", ".ndjson"),
     "csv": (".csv", ".tsv", ".tab"),
     "excel": (".xlsx", ".xlsm"),
@@ -35,9 +35,9 @@ def uncompressed_name(path: Path) -> Path:
 
 
 def file_type(path: Path) -> str | None:
-    """The key of FILE_TYPES that the suffix belongs to, if any."""
+    """The key of _FILE_TYPES that the suffix belongs to, if any."""
     suffix = uncompressed_name(path).suffix.lower()
-    return next((name for name, suffixes in FILE_TYPES.items() if suffix in suffixes), None)
+    return next((name for name, suffixes in _FILE_TYPES.items() if suffix in suffixes), None)
 
 
 def named_files(pattern: str) -> list[Path]:
@@ -68,28 +68,27 @@ def find_files(
     chosen = [name for name in names if file_type(name) and (path / name).is_file()]
     chosen = [name for name in chosen if path / name not in indexes]
     chosen = [name for name in chosen if name.stem.lower() not in _NOT_DATA] or chosen
-    if not is_format_1:
-        chosen = [name for name in chosen if not _TRANSLATED_README.fullmatch(name.name)] or chosen
     chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
     if names and not chosen:
         raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
-    chosen = _of_split(path, chosen, split, is_format_1)
+    chosen = _of_split_in_format_1(chosen, split) if is_format_1 else _of_split(path, chosen, split)
     return [path / name for name in chosen], _not_read([name.as_posix() for name in {*names} - {*chosen}])
 
 
-def _of_split(folder: Path, names: list[Path], split: str, is_format_1: bool) -> list[Path]:
+def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
     """Leave out the files of other splits, so that test rows are not trained on, nor the other way round."""
-    spelt = {name: name if is_format_1 else _respelt(name) for name in names}
+    names = [name for name in names if not _TRANSLATED_README.fullmatch(name.name)] or names
+    spelt = {name: _respelt(name) for name in names}
     words = {name: _words_in(spelt[name]) for name in names}
     others = _SPLITS - {split.lower()}
     own = [name for name in names if is_named_for(name, split) or is_named_for(spelt[name], split)]
-    if own and split != "train" and not is_format_1:
+    if own and split != "train":
         return own
     if own or any(is_named_for(spelt[name], "train") for name in names):
         return [name for name in names if name in own or not words[name] & others]
-    if is_format_1 or split != "train":
+    if split != "train":
         return names
-    # A word that all files have sets none of them apart.
+    # A word in every file's name, as in blood_test_1.csv and blood_test_2.csv, is not a split.
     others -= set.intersection(set(others), *words.values())
     kept = [name for name in names if not _stems_in(spelt[name]) & others]
     if unclear := [name for name in kept or names if words[name] & others]:
@@ -100,8 +99,15 @@ def _of_split(folder: Path, names: list[Path], split: str, is_format_1: bool) ->
     return kept
 
 
+def _of_split_in_format_1(names: list[Path], split: str) -> list[Path]:
+    if not any(is_named_for(name, split) or is_named_for(name, "train") for name in names):
+        return names
+    others = _SPLITS - {split.lower()}
+    return [name for name in names if is_named_for(name, split) or not _words_in(name) & others]
+
+
 def _respelt(name: Path) -> Path:
-    """With `testData`, `devset`, `holdout` and the like as the split's own name."""
+    """The path with spellings such as `testData`, `devset` and `holdout` replaced by `test` or `dev`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.as_posix())
     text = re.sub(r"(?i)h[oe]ld[_-]?out", "test", text)
     return Path(re.sub(rf"(?i)({'|'.join(_SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
@@ -118,14 +124,18 @@ def is_binary(path: Path) -> bool:
 
 
 def why_unreadable(path: Path) -> str:
-    """What to do about a file whose suffix is not in FILE_TYPES."""
+    """What to do about a file whose suffix is not in _FILE_TYPES."""
     suffix = uncompressed_name(path).suffix.lower()
     for remedy, suffixes in _NOT_READ.items():
         if suffix in suffixes:
             return f"{path} is a {suffix} file, which looptrain does not read. {remedy}."
-    known = ", ".join(suffixes[0] for suffixes in FILE_TYPES.values())
+    if suffix == ".toml":
+        return f"{path} is a config, and not data. Give it as --config, or name the data file here."
+    if suffix in (".yaml", ".yml"):
+        return f"{path} is a YAML file, which looptrain does not read: configs are TOML, and rows are .jsonl."
+    known = ", ".join(suffixes[0] for suffixes in _FILE_TYPES.values())
     return (
-        f"{path} is of no known kind. Save it as one of {known}. "
+        f"{path} is of an unknown type. Save it as one of {known}. "
         'If it is plain text to train on as it is, name it in data.path and set format = "text".'
     )
 

@@ -23,11 +23,12 @@ class TableSettings(NamedTuple):
 
     known: KnownColumns
     header: int | Literal["auto", "none"] = "auto"
-    is_format_1: bool = False  # that stored format guessed where it was unclear, and kept #N/A
+    may_lack_title: bool = False  # `header` counts the title lines of another file
+    is_format_1: bool = False  # see `Source.is_format_1`
 
     @property
     def first_line(self) -> int:
-        return self.header if isinstance(self.header, int) else 1
+        return self.header if isinstance(self.header, int) and not self.may_lack_title else 1
 
 
 def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows: bool = False) -> FileRows:
@@ -35,8 +36,10 @@ def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows:
 
     `rows` has no blank rows, and none before `table.first_line`.
     """
+    if table.may_lack_title and isinstance(table.header, int):
+        rows, table = _without_title(rows, table.header, table)
     head = list(islice(rows, HEADER_SEARCH_ROWS))
-    cells = [row.value if isinstance(row.value, list) else [] for row in head]
+    cells = list(map(_cells_of, head))
     if not any(cells):
         return FileRows(iter(head))
     if table.header == "none":
@@ -52,11 +55,24 @@ def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows:
     above = [row.value for row in head[:index]]
     notices = [error.notice for error in above if isinstance(error, RowError) and error.notice]
     if above:
-        lines = (
-            "1 line above the header was" if len(above) == 1 else f"{len(above)} lines above the header were"
-        )
-        notices.append(Notice("title", f"{lines} not read."))
+        lines, were = ("1 line", "was") if len(above) == 1 else (f"{len(above)} lines", "were")
+        notices.append(Notice("title", f"{lines} above the header {were} not read."))
     return FileRows(_as_dicts(cells[index], chain(head[index + 1 :], rows), table, pad_short_rows), notices)
+
+
+def _without_title(
+    rows: Iterator[Row], line: int, table: TableSettings
+) -> tuple[Iterator[Row], TableSettings]:
+    """Skip to the header's line, unless the file has a known header only above that line."""
+    head = list(islice(rows, line))
+    known = [_line_of(row) for row in head if table.known.match(_cells_of(row))]
+    if known and line not in known:
+        return chain(head, rows), table._replace(header="auto")
+    return (row for row in chain(head, rows) if _line_of(row) >= line), table
+
+
+def _cells_of(row: Row) -> list[str]:
+    return row.value if isinstance(row.value, list) else []
 
 
 def filled_count(cells: list[str]) -> int:
@@ -87,18 +103,18 @@ def _refuse_unclear_header(head: list[Row], cells: list[list[str]], index: int, 
     # A title with a comma in it, or details of an export, stand apart from the table.
     if head[index].blank_rows_before and not any(map(_has_sentence, cells[:index])):
         data_above = []
-    rival = _rival(header, below, known)
+    other = _other_header(header, below, known)
     is_data = _is_like_the_data(header, below, known)
-    if not (data_above or rival or is_data):
+    if not (data_above or other or is_data):
         return
-    shown = sorted({*data_above[:3], index, cells.index(rival, index) if rival else index})
+    shown = sorted({*data_above[:3], index, cells.index(other, index) if other else index})
     lines = [f"  line {_line_of(head[at])}: {excerpt(' | '.join(cells[at]))}" for at in shown]
     remedies = [
         f"If line {_line_of(head[shown[-1]])} is the header, set data.header = {_line_of(head[shown[-1]])}. "
         "Lines above the header are left out, so move any data below it.",
         'If there is no header, set data.header = "none". The columns are then "column 1", "column 2", ...',
     ]
-    if is_data and not rival:
+    if is_data and not other:
         remedies.reverse()
     problem = f"{head[index].place.rpartition(', ')[0]}: it is not clear which line is the header."
     raise InputError("\n".join([problem, *lines, *remedies]))
@@ -110,7 +126,7 @@ def _fills_the_columns(cells: list[str], header: list[str], known: KnownColumns)
     return filled_count(cells) >= min(2, filled_count(header)) and known.match(names)
 
 
-def _rival(header: list[str], below: list[list[str]], known: KnownColumns) -> list[str] | None:
+def _other_header(header: list[str], below: list[list[str]], known: KnownColumns) -> list[str] | None:
     """A row further down that is as much like a header, so that this one may be a title."""
     for cells in filter(_may_be_names, below):
         if known.match(cells, ignore_generic=True) and known.count(cells) >= max(2, known.count(header)):
@@ -167,7 +183,7 @@ def _line_of(row: Row) -> int:
 def _as_dicts(
     header: list[str], rows: Iterator[Row], table: TableSettings, pad_short_rows: bool
 ) -> Iterator[Row]:
-    """A cell under a blank header is kept only if it is filled, since a sheet may have thousands of those."""
+    """Name each row's cells. Empty cells under a blank header are left out: a sheet may have thousands."""
     names = _distinct(header)
     named = [index for index, name in enumerate(header) if name.strip()]
     unnamed = [index for index, name in enumerate(header) if not name.strip()]
@@ -176,11 +192,12 @@ def _as_dicts(
             yield Row(place, cells, blank_rows_before=blanks)
         elif any(map(str.strip, cells[len(names) :])):
             problem = (
-                f"{len(cells)} cells stand under {len(names)} headers. Quote cells that hold the separator"
+                f"it has {len(cells)} cells for {len(names)} headers. Quote cells that hold the separator"
             )
             yield Row(place, RowError(problem), blank_rows_before=blanks)
         elif not (cells == header if table.is_format_1 else _repeats(cells, header)):
-            cells += [""] * (named[-1] + 1 - len(cells)) if pad_short_rows else []
+            if pad_short_rows:
+                cells += [""] * (named[-1] + 1 - len(cells))
             filled = [i for i in unnamed[: bisect_left(unnamed, len(cells))] if cells[i].strip()]
             kept = sorted(named + filled) if filled else named
             if not table.is_format_1:
@@ -190,16 +207,14 @@ def _as_dicts(
 
 
 def _distinct(header: list[str]) -> list[str]:
-    """A name of its own for each column."""
+    """The header with a unique name for each column."""
     names, times_seen = [], Counter[str]()
     for number, name in enumerate(header, 1):
         times_seen[name] += 1
         if not name.strip():
             name = f"column {number}"
-        elif (
-            times_seen[name] == 2
-        ):  # with a space it still has a known name, so the user is asked which to use
-            name += " "
+        elif times_seen[name] == 2:
+            name += " "  # this still counts as the same name, so the user is asked which to use
         elif times_seen[name] > 2:
             name += f" {times_seen[name]}"
         times_seen[name] = max(times_seen[name], 1)

@@ -11,7 +11,7 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Fl
 
 
 class Notice(NamedTuple):
-    """A warning about how a source is read. Of those of one kind, the first is shown and the rest counted."""
+    """A warning about how a source is read. The first of each kind is shown, and the rest are counted."""
 
     kind: str
     text: str
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    """The value of a row that is not wanted. It is only counted."""
+    """Takes the place of a row that the transform dropped, so that the report can count it."""
 
     reason: str
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from looptrain.config.load import known_keys
 from looptrain.config.schema import RowKind, SourceConfig
-from looptrain.config.yaml_advice import about_yaml_as_data
-from looptrain.data.read.arrow_rows import arrow_file_rows, saved_dataset_rows
-from looptrain.data.read.csv_rows import csv_rows
-from looptrain.data.read.decoding import CHUNK, TextFile
-from looptrain.data.read.encodings import cannot_decode, text_file
-from looptrain.data.read.excel_rows import excel_rows
+from looptrain.data.read.arrow_rows import (
+    arrow_file_rows,
+    hub_commit,
+    hub_rows,
+    is_hub_name,
+    saved_dataset_rows,
+)
 from looptrain.data.read.files import (
     file_type,
     find_files,
@@ -25,11 +25,11 @@ from looptrain.data.read.files import (
     why_unreadable,
 )
 from looptrain.data.read.header import TableSettings
-from looptrain.data.read.hub_rows import hub_commit, hub_rows, is_hub_name
 from looptrain.data.read.json_rows import json_rows
-from looptrain.data.read.known_columns import KnownColumns
+from looptrain.data.read.known_columns import KnownColumns, expected_columns
 from looptrain.data.read.row import FileRows, Notice, Row
-from looptrain.data.read.text_rows import text_rows
+from looptrain.data.read.spreadsheets import csv_rows, excel_rows
+from looptrain.data.read.text_files import TextFile, cannot_decode, text_file, text_rows
 from looptrain.errors import InputError
 from looptrain.storage.hub import busy_answer, still_busy
 
@@ -46,10 +46,21 @@ class Source:
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
     stored_format: int | None = None  # of the run that began on these rows, and needs the same tokens again
+    is_eval: bool = False  # it is `data.eval_path`
+    has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
 
     @property
     def is_read_in_part(self) -> bool:
         return self.sampled or self.config.limit is not None
+
+    @property
+    def is_format_1(self) -> bool:
+        """Whether the run began in stored format 1, and so must get the rows that it had then.
+
+        That format guessed an unclear header or sheet, read every code page as Windows-1252, kept a CSV cell
+        of #N/A, and left fewer files out of a folder. source_records.py has its rules for columns.
+        """
+        return self.stored_format == 1
 
 
 @dataclass(frozen=True)
@@ -62,9 +73,12 @@ class SourceFiles:
     notices: Sequence[Notice] = ()
 
 
-def find_source(source: Source, known: KnownColumns) -> SourceFiles:
-    """Find what the source's path names: a Hub data set, a `save_to_disk` folder, or files."""
-    config = source.config
+def find_source(source: Source, known: KnownColumns | None = None) -> SourceFiles:
+    """Find what the source's path names: a Hub data set, a `save_to_disk` folder, or files.
+
+    `known` has the headers to look for, if they are not those of training rows.
+    """
+    config, known = source.config, known or expected_columns(source.config)
     if is_hub_name(config.path):
         commit = source.commit or hub_commit(config.path, config.revision)
         read = partial(hub_rows, config, commit, streaming=source.is_read_in_part)
@@ -81,7 +95,7 @@ def find_source(source: Source, known: KnownColumns) -> SourceFiles:
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
         return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder))], paths)
-    paths, notices = find_files(config.path, config.split, config.subset, source.stored_format == 1)
+    paths, notices = find_files(config.path, config.split, config.subset, source.is_format_1)
     if not paths and config.split != "train" and find_files(config.path, "train", config.subset)[0]:
         raise InputError(
             f"{config.path} has no file that is named for the split {config.split}. "
@@ -97,7 +111,7 @@ def find_source(source: Source, known: KnownColumns) -> SourceFiles:
 
 
 def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notice]:
-    """Refuse a `subset` that chose none of the subsets. Where nothing can be misread, only give a notice."""
+    """Refuse a `subset` that the folder lacks. Where the path has no subsets, only give a notice."""
     subset, name = source.config.subset, source.config.path
     if not subset or any(subset in path.parts[:-1] or file_type(path) == "excel" for path in paths):
         return []
@@ -118,43 +132,26 @@ def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
 def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     """Hand the file to the reader for its type."""
     config, kind, file = source.config, file_type(path), None
-    table = TableSettings(known, config.header, is_format_1=source.stored_format == 1)
-    if is_binary(path) and not table.is_format_1:
-        raise InputError(why_unreadable(path))
-    if kind not in ("excel", "parquet", "arrow"):
-        kind = kind or ("text" if config.format == "text" else None)
-        may_hold_rows = (
-            config.format != "text" and uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT
-        )
-        file = text_file(path, config.encoding, table.is_format_1) if kind or may_hold_rows else None
-        kind = (_type_by_content(file, table) if file and may_hold_rows else None) or kind
+    table = TableSettings(known, config.header, source.is_eval, source.is_format_1)
+    if config.format == "text":
+        kind = kind or ("text" if source.is_format_1 or not is_binary(path) else None)
+    elif uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT:
+        file = text_file(path, config.encoding, source.is_format_1)
+        kind = _type_by_content(file, table) or kind
     if not kind:
-        raise InputError(_about_a_config(path) or why_unreadable(path))
+        raise InputError(why_unreadable(path))
     needs_split = "split" not in source.inherited
     if needs_split and kind != "json":
         raise no_such_split(config.path, config.split, [])
-    if file is None:
-        is_excel = kind == "excel"
-        return (
-            excel_rows(path, config.subset, config.split, table)
-            if is_excel
-            else arrow_file_rows(path, kind == "parquet")
-        )
+    if kind == "excel":
+        return excel_rows(path, config.subset, config.split, table)
+    if kind in ("parquet", "arrow"):
+        return arrow_file_rows(path, is_parquet=kind == "parquet")
+    file = file or text_file(path, config.encoding, source.is_format_1)
     if kind == "csv":
-        read = csv_rows(file, table, start_only=source.is_read_in_part)
-        return FileRows(read.rows, [*file.notices, *read.notices], file.share_read)
+        return csv_rows(file, table, start_only=source.is_read_in_part)
     rows = json_rows(file, config.split, known, needs_split) if kind == "json" else text_rows(file)
     return FileRows(rows, file.notices, file.share_read)
-
-
-def _about_a_config(path: Path) -> str | None:
-    """What to say of a config that was given in place of the data."""
-    if path.suffix.lower() == ".toml":
-        return f"{path} is a config, and not data. Give it as --config, or name the data file here."
-    if path.suffix.lower() not in (".yaml", ".yml"):
-        return None
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return about_yaml_as_data(path, file.read(CHUNK), known_keys())
 
 
 def _type_by_content(file: TextFile, table: TableSettings) -> str | None:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.messages.turns import split_thinking
 from looptrain.data.formats.records import ChatRecord, Message, weight_of
+from looptrain.data.formats.turns import split_thinking
 from looptrain.data.read.row import RowError
 from looptrain.data.render.preamble import AdaptedChat, join_repeated_roles
 from looptrain.data.render.rows import Adaptation, Change

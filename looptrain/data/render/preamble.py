@@ -14,8 +14,8 @@ from typing import Any
 
 import jinja2
 
-from looptrain.data.formats.messages.turns import split_thinking
 from looptrain.data.formats.records import Message, weight_of
+from looptrain.data.formats.turns import split_thinking
 from looptrain.data.render.rows import Adaptation
 from looptrain.data.render.sandbox import Sandbox
 from looptrain.data.render.template import PREAMBLE, PREAMBLE_END, Template, Tools, UnsupportedChat

@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from looptrain.data.example import Example, content_hash, short_hash
-from looptrain.data.formats.messages.template_inputs import document_text
 from looptrain.data.formats.records import ChatRecord, Message, Record, TextRecord, weight_of
+from looptrain.data.formats.tools import document_text
 from looptrain.data.read.row import Notice
 
 _SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002\uff01\uff1f]")

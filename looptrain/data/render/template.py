@@ -12,8 +12,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from looptrain.data.formats.messages.turns import split_thinking
 from looptrain.data.formats.records import Message
+from looptrain.data.formats.turns import split_thinking
 from looptrain.data.read.row import RowError
 from looptrain.data.render.sandbox import compile_template
 from looptrain.errors import InputError

@@ -23,7 +23,7 @@ def as_format_1(monkeypatch):
     """After `as_format_1()`, `prepare` reads rows for a run that was stored in that format."""
     load = SourceLoader.load
 
-    def load_again(self, source, *others):
-        return load(self, replace(source, stored_format=1), *others)
+    def load_again(self, source):
+        return load(self, replace(source, stored_format=1))
 
     return lambda: monkeypatch.setattr(SourceLoader, "load", load_again)

@@ -264,7 +264,7 @@ def test_in_a_mixture_the_line_is_for_that_source_and_eval_path_gets_none(prepar
     known = str(prepare.file("known.jsonl", [{"question": "Join?", "answer": "A bend."}]))
     other = str(prepare.file("other.jsonl", [{"Frage": "Schlinge?", "Antwort": "Palstek."}]))
     message = message_for(prepare, None, sources=[{"path": known}, {"path": other}])
-    assert "under this source's [[data.sources]]" in message
+    assert "source's [[data.sources]]" in message
     settings = shown(message, "a prompt and", INPUT="Frage", ANSWER="Antwort")
     data = prepare(sources=[{"path": known}, {"path": other, **settings}])
     assert exchanges(data) == [("Join?", "A bend."), ("Schlinge?", "Palstek.")]

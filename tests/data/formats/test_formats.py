@@ -200,7 +200,7 @@ def test_reasoning_as_a_field_a_part_or_inline(prepare, answer, template):
         (openai_row(arguments="{oops"), "message 2: a call's arguments is not valid JSON"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "Do not shift"),
         ({"input_ids": [5, 6, 7], "labels": [5]}, "one for each token"),
-        ({"input_ids": [5, -1]}, "no token id"),
+        ({"input_ids": [5, -1]}, "not a token id"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_by_name(prepare, row, message):

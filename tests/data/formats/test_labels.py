@@ -12,16 +12,22 @@ def rows(labels):
     return [{"question": f"Q{n}", "answer": f"A{n}", "label": label} for n, label in enumerate(labels)]
 
 
-@pytest.mark.parametrize("limit", [None, 150])
-@pytest.mark.parametrize("third", [2, "other", -1, 0.5])
-def test_a_sorted_class_label_drops_nothing_wherever_its_third_value_stands(prepare, third, limit):
-    data = prepare(rows([0] * 120 + [1] * 900 + [third]), limit=limit)
-    assert len(data.train) == (limit or 1021) and not data.report.warnings
+@pytest.mark.parametrize("third", [2, "other", 0.5])
+def test_a_sorted_class_label_drops_nothing_wherever_its_third_value_is(prepare, third):
+    data = prepare(rows([0] * 120 + [1] * 20 + [third]))
+    assert len(data.train) == 141 and not data.report.warnings
 
 
-def test_the_third_value_may_be_in_a_later_file(prepare):
+def test_the_third_value_may_be_in_a_later_file_and_format_1_looked_past_the_limit(prepare, as_format_1):
     prepare.file("parts/1.jsonl", rows([0, 1]))
-    assert len(prepare(prepare.file("parts/2.jsonl", rows([2])).parent, limit=2).train) == 2
+    folder = prepare.file("parts/2.jsonl", rows([2])).parent
+    assert len(prepare(folder).train) == 3
+    with pytest.raises(InputError, match="may mark a bad answer"):
+        prepare(folder, limit=2)
+    as_format_1()
+    assert len(prepare(folder, limit=2).train) == 2
+    cut_short = prepare.file("cut.json", json.dumps(rows([0, 1] * 200))[:-30])
+    assert len(prepare(cut_short, limit=10).train) == 5
 
 
 @pytest.mark.parametrize("labels", [[True, False, "true", 0], [1, 0, 1, 0]])
@@ -43,9 +49,3 @@ def test_a_small_file_for_evaluation_follows_the_training_file(prepare):
 def test_labels_that_have_names_are_classes(prepare):
     named = [row | {"label_text": ("no", "yes")[row["label"]]} for row in rows([0, 1])]
     assert exchanges(prepare(named, completion="{label_text}")) == [("Q0", "no"), ("Q1", "yes")]
-
-
-def test_a_fault_past_the_limit_does_not_stop_the_search_for_a_third_value(prepare):
-    cut_short = prepare.file("cut.json", json.dumps(rows([0, 1] * 200))[:-30])
-    with pytest.raises(InputError, match="may mark a bad answer"):
-        prepare(cut_short, limit=10)

@@ -59,8 +59,3 @@ def test_tool_results_get_their_tags_once(prepare, as_format_1, template):
     assert f"<|im_start|>user\n{tagged}{END}" in texts(prepare(rows, **settings))[0]
     as_format_1()
     assert "<tool_response>\n<tool_response>" in texts(prepare(rows, **settings))[0]
-
-
-def test_a_turns_weight_is_not_rounded_up(prepare):
-    with pytest.raises(InputError, match="line 1: a turn's weight is neither 0 nor 1"):
-        prepare([{"messages": [say("user", "Loop?"), say("assistant", "No idea.", weight=0.05)]}])

@@ -81,10 +81,11 @@ def test_opening_a_run_never_runs_its_transform(prepare, tiny_run, tmp_path):
     assert not mark.exists()
 
 
-def test_its_state_starts_anew_when_class_labels_make_the_file_be_read_again(prepare):
+def test_its_state_is_not_disturbed_by_format_1s_second_look_at_the_labels(prepare, as_format_1):
     code = "seen = set()\ndef rows(row): return None if row['q'] in seen else seen.add(row['q']) or row"
-    rows = [{"q": f"Q{n}", "a": "A", "label": n // 150} for n in range(310)]
-    assert len(prepare(rows, transform=named(prepare, code)).train) == 310
+    rows = [{"q": f"Q{n}", "a": "A", "label": n // 60} for n in range(130)]
+    as_format_1()
+    assert len(prepare(rows, transform=named(prepare, code)).train) == 130
 
 
 def test_each_source_gets_the_helper_beside_its_own_file_even_if_imported_late(prepare):

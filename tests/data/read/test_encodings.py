@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from looptrain.data.read.encodings import text_file
+from looptrain.data.read.text_files import text_file
 from looptrain.errors import InputError
 from tests.data.bench import exchanges
 

@@ -14,14 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from looptrain.data.read import json_stream
-from looptrain.data.read.csv_rows import csv_rows
-from looptrain.data.read.encodings import text_file
 from looptrain.data.read.header import TableSettings
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
-from looptrain.data.render.renderer import UNREADABLE
+from looptrain.data.read.spreadsheets import csv_rows
+from looptrain.data.read.text_files import text_file
+from looptrain.data.render.rows import Dropped
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, seeded, targets, texts, word_tokenizer
 
@@ -279,9 +278,9 @@ BROKEN = {
     "cut.jsonl": (LINES + '{"prompt": "a", "comp\n', "line 5: the row is not valid JSON"),
     "first.jsonl": ("{oops\n" + LINES, "line 1: the row is not valid JSON"),
     "lacks.jsonl": ('\n{"prompt": "a"}\n' + LINES, 'line 2: it has no "completion"'),
-    "null.json": (json.dumps([*ROWS, None], indent=0), "line 18 .row 5.*is no row"),
+    "null.json": (json.dumps([*ROWS, None], indent=0), "line 18 .row 5.*is not a row"),
     "byte.jsonl": (LINES.encode() + b'{"prompt": "\xff", "completion": "b"}', "line 5: .*no character"),
-    "wide.csv": (table() + "a,b,c\n", "line 7: 3 cells stand under 2 headers"),
+    "wide.csv": (table() + "a,b,c\n", "line 7: it has 3 cells for 2 headers"),
     "quote.csv": (table() + 'a,"b\n', "line 7: the quotes do not pair up"),
     "deep.jsonl": (LINES + "[" * 100_000 + "\n", "line 5: .*deeper than the limit"),
     "nested.jsonl": (LINES + '{"x": ' + "[" * 101 + "]" * 101 + "}\n", "line 5: .*deeper than the limit"),
@@ -296,7 +295,7 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
     data = prepare(prepare.folder / name, bad_rows="skip")
     assert (texts(data), data.report.rows) == (EXPECTED, 5)
     number = 1 if name in ("first.jsonl", "lacks.jsonl") else 5
-    assert data.report.sources[0]["dropped"] == {UNREADABLE: {"count": 1, "rows": [number]}}
+    assert data.report.sources[0]["dropped"] == {Dropped.UNREADABLE: {"count": 1, "rows": [number]}}
 
 
 @pytest.mark.parametrize(
@@ -359,7 +358,7 @@ def test_too_many_messages_are_refused(prepare):
 
 
 def test_a_text_file_is_cut_into_full_blocks_of_its_own_tokens(prepare, monkeypatch):
-    monkeypatch.setattr("looptrain.data.read.text_rows.PASSAGE_CHARACTERS", 50)
+    monkeypatch.setattr("looptrain.data.read.text_files.PASSAGE_CHARACTERS", 50)
     text = "the red sky\n\nis blue, the sky is red\n" * 40
     tokenizer = word_tokenizer()
     data = prepare(prepare.file("book.md", text.replace("\n", "\r\n")), tokenizer=tokenizer, max_length=33)
@@ -383,7 +382,7 @@ values = st.recursive(
     st.integers(1, 40),
 )
 def test_any_json_is_read_back_wherever_a_read_ends(prepare, monkeypatch, rows, layout, encoding, chunk):
-    monkeypatch.setattr(json_stream, "CHUNK", chunk)
+    monkeypatch.setattr("looptrain.data.read.json_rows.CHUNK", chunk)
     text = "\n".join(map(json.dumps, rows)) if layout == "lines" else json.dumps(rows, indent=layout)
     path = prepare.file("any.json", text.encode(encoding))
     known = KnownColumns([[frozenset(["text"])]])

@@ -9,7 +9,6 @@ import pytest
 
 from looptrain.config.schema import SourceConfig
 from looptrain.data.read import sources
-from looptrain.data.read.known_columns import KnownColumns
 from looptrain.errors import InputError
 from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_tokenizer
@@ -121,6 +120,6 @@ def test_without_datasets_the_remedy_is_named(tmp_path, monkeypatch, stand_in, o
     monkeypatch.setitem(sys.modules, "datasets", stand_in)
     monkeypatch.setattr(sources, "hub_commit", lambda *_: COMMIT)
     source = SourceConfig(path="team/set" if on_hub else str(tmp_path))
-    [open_rows] = sources.find_source(sources.Source(source), KnownColumns([])).openers
+    [open_rows] = sources.find_source(sources.Source(source)).openers
     with pytest.raises(InputError, match="needs the datasets package.*`pip install --upgrade datasets`"):
         next(open_rows().rows)

@@ -4,7 +4,6 @@ import openpyxl
 import pytest
 
 from looptrain.config.schema import SourceConfig
-from looptrain.data.formats.columns.mappings import known_columns
 from looptrain.data.read.cells import BrokenCell
 from looptrain.data.read.sources import Source, find_source
 from looptrain.errors import InputError
@@ -19,7 +18,7 @@ NUMBERED = {"columns": {"prompt": "column 1", "completion": "column 2"}}
 
 def rows_of(path, stored_format=None, **settings):
     config = SourceConfig(path=str(path), **settings)
-    files = find_source(Source(config, stored_format=stored_format), known_columns(config))
+    files = find_source(Source(config, stored_format=stored_format))
     return [row.value for open_file in files.openers for row in open_file().rows]
 
 
@@ -181,8 +180,7 @@ PDF = b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n1 0 obj\n"
         ("guide.txt", PDF, {}, "is not text.*application/pdf"),
         ("rows.csv", b"PK\3\4" + bytes(40), {}, "is not text.*application/zip"),
         ("dataset_info.json", '{"a": {"file_name": "a.json"}}', {}, "describes data sets"),
-        ("run.yaml", "base_model: m\nlora_r: 8\n", {}, "(?s)Axolotl.*DATA is the file of rows.*lora.rank"),
-        ("rows.yml", "- question: Open?\n  answer: Yes.\n", {}, "Save its rows as .jsonl"),
+        ("run.yaml", "base_model: m\nlora_r: 8\n", {}, "is a YAML file.*TOML.*jsonl"),
         ("run.toml", "[model]\n", {}, "Give it as --config"),
     ],
 )

@@ -1,18 +1,29 @@
-"""Settling a text file's encoding. UTF-8 is known by its validity, and chardet tells the others."""
+"""Opening a file as text, whatever its compression and encoding, and reading plain text in pieces.
+
+UTF-8 is known by its validity, and chardet tells the other encodings.
+"""
 
 import codecs
+import gzip
+import io
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import chardet
 
 from looptrain.data.read.cells import excerpt
-from looptrain.data.read.decoding import CHUNK, TextFile, open_bytes
-from looptrain.data.read.row import Notice
+from looptrain.data.read.row import MAX_ROW_CHARACTERS, Notice, Passage, Row
 from looptrain.errors import InputError
 
+CHUNK = 1 << 20
+PASSAGE_CHARACTERS = 1 << 18
+# Tokenizers split between words anyway, so cutting the text there does not change its tokens.
+_UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 _SAMPLE_BYTES = 200_000
-_MOST_VALID_CHUNKS = 64  # an invalid byte after these stops the run at its row
+_MAX_VALID_CHUNKS = 64  # an invalid byte after these stops the run at its row
 # What programs save tables in today. With all of chardet's, English is often taken for a DOS code page.
 _CODE_PAGES = (
     *(f"cp{number}" for number in (*range(1250, 1259), 866, 874, 932, 949)),
@@ -22,11 +33,81 @@ _CODE_PAGES = (
 _CLEAR_RATIO, _CLEAR_GAP = 1.15, 0.02
 # What a wrong code page makes of words: Ïðèâåò, ¿ó³ty, maÒana, perchй.
 _GARBLED = re.compile(r"[¡-ÿ]{4}|[£¥¯³¹¼¾][^\W\d_]|[a-z][À-ÖØ-ÞŠŽŸ‚„ƒ‰]|[A-Za-z][Ѐ-ӿก-ฮเ-ไ]")
-_NAME_IT = 'Save it as UTF-8, or set data.encoding to its encoding, as in encoding = "cp1252".'
+_REMEDY = 'Save it as UTF-8, or set data.encoding to its encoding, as in encoding = "cp1252".'
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a file for reading, decompressed."""
+    with path.open("rb") as saved, _decompressed(saved) as stream:
+        yield stream
+
+
+def _decompressed(saved: io.BufferedReader) -> Any:
+    """Decompress by the first bytes, since downloads often have the wrong suffix."""
+    signature = saved.peek(4)[:4]
+    if signature == b"\x28\xb5\x2f\xfd":
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.input_stream(saved, compression="zstd"))
+    return gzip.open(saved) if signature.startswith(b"\x1f\x8b") else saved
+
+
+class TextFile:
+    """A file with a known encoding."""
+
+    def __init__(self, path: Path, encoding: str, notices: Sequence[Notice] = ()) -> None:
+        self.path, self.encoding, self.notices = path, encoding, notices
+        self._saved: IO[bytes] | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        """Open the file, with every kind of line end read as a newline.
+
+        Invalid bytes become lone surrogates, so that a row fails only if they are in a column that is used.
+        """
+        with (
+            self.path.open("rb") as saved,
+            io.TextIOWrapper(_decompressed(saved), self.encoding, errors="surrogateescape") as text,
+        ):
+            self._saved = saved
+            yield text
+
+    def share_read(self, _rows: int) -> float | None:
+        """The share of the bytes that were read. None at the end, since buffers run ahead of the rows."""
+        size = self.path.stat().st_size
+        position = self._saved.tell() if self._saved and not self._saved.closed else size
+        return position / size if position < size else None
+
+
+def bounded_lines(file: IO[str]) -> Iterator[str | None]:
+    """Yield the lines. One over the size limit is skipped without being held in memory, and gives None."""
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        if len(line) <= MAX_ROW_CHARACTERS:
+            yield line
+            continue
+        yield None
+        while line and not line.endswith("\n"):
+            line = file.readline(CHUNK)
+
+
+def text_rows(file: TextFile) -> Iterator[Row]:
+    """Yield the file as passages that end between two words."""
+    with file.open() as stream:
+        previous_character, line, text = "", 1, stream.read(PASSAGE_CHARACTERS)
+        while text:
+            more = stream.read(PASSAGE_CHARACTERS)
+            cut = words.end() if more and (words := _UP_TO_LAST_WORD.match(text)) else len(text)
+            # If the passage has an invalid byte, the error should name the line of that byte.
+            invalid = re.search("[\ud800-\udfff]", text[:cut])
+            line_to_name = line + text.count("\n", 0, invalid.start() if invalid else 0)
+            yield Row(f"{file.path}, line {line_to_name}", Passage(previous_character, text[:cut], not more))
+            line += text.count("\n", 0, cut)
+            previous_character, text = text[cut - 1], text[cut:] + more
 
 
 def text_file(path: Path, encoding: str | None, is_format_1: bool = False) -> TextFile:
-    """Settle a file's encoding: the one that `data.encoding` gives, or else the one that is detected."""
+    """The file with the encoding that `data.encoding` gives, or else with the one that is detected."""
     if name := encoding or _marked_encoding(path):
         name = codecs.lookup(name).name
         return TextFile(path, "utf-8-sig" if name == "utf-8" else name)  # -sig drops a byte-order mark
@@ -41,7 +122,7 @@ def text_file(path: Path, encoding: str | None, is_format_1: bool = False) -> Te
     if 10 * sum(_decodes(line, "utf-8") for line in lines) >= len(lines):
         return TextFile(path, "utf-8-sig")
     name = _code_page(path, lines)
-    word = excerpt(max(_words(lines, name), key=_telling, default=""), 30)
+    word = excerpt(max(_words(lines, name), key=_distinct_accents, default=""), 30)
     notice = f"{path.name} was read as {name}, which gives {word}. If that is wrong, set data.encoding."
     return TextFile(path, name, [Notice(f"encoding {name}", notice)])
 
@@ -70,20 +151,20 @@ def _marked_encoding(path: Path) -> str | None:
 
 
 def _lines_beyond_ascii(path: Path) -> list[bytes]:
-    """The first lines that show the encoding, wherever they are. Long ones are cut between words."""
+    """The first lines that are not ASCII, cut between words. In a whole file, English would drown them."""
     lines: list[bytes] = []
     with open_bytes(path) as file:
         for count, chunk in enumerate(iter(lambda: file.read(CHUNK) + file.readline(CHUNK), b""), 1):
             if not chunk.isascii():
                 lines += [line for line in re.findall(rb"[^\r\n]{1,200}\S*", chunk) if not line.isascii()]
             sample = b"\n".join(lines)
-            if len(sample) > _SAMPLE_BYTES or (count >= _MOST_VALID_CHUNKS and _decodes(sample, "utf-8")):
+            if len(sample) > _SAMPLE_BYTES or (count >= _MAX_VALID_CHUNKS and _decodes(sample, "utf-8")):
                 break
     return lines
 
 
 def _code_page(path: Path, lines: list[bytes]) -> str:
-    """Ask chardet, and stop where its answer is doubtful or visibly wrong."""
+    """Ask chardet, and stop if its answer is uncertain or gives garbled words."""
     # One byte that Windows-1252 lacks would rule it out for the whole file.
     usual = [line for line in lines if _decodes(line, "cp1252")]
     lines = usual if 2 * len(usual) >= len(lines) else lines
@@ -100,18 +181,12 @@ def _code_page(path: Path, lines: list[bytes]) -> str:
     legible = [name for name, words in readings.items() if 3 * sum(map(_is_garbled, words)) <= len(words)]
     if len(legible) == 1:
         return legible[0]
-    shown = next(
-        (
-            words
-            for words in zip(*readings.values(), strict=False)
-            if len({*words}) > 1 or _is_garbled(words[0])
-        ),
-        (),
-    )
+    spellings = zip(*readings.values(), strict=False)  # of each word, in each encoding
+    shown = next((words for words in spellings if len({*words}) > 1 or _is_garbled(words[0])), ())
     gives = "".join(
         f" As {name}, it has {excerpt(word, 30)}." for name, word in zip(readings, shown, strict=False)
     )
-    raise InputError(f"Cannot tell the encoding of {path}.{gives} {_NAME_IT}")
+    raise InputError(f"Cannot tell the encoding of {path}.{gives} {_REMEDY}")
 
 
 def _is_garbled(word: str) -> bool:
@@ -132,10 +207,10 @@ def _words(lines: list[bytes], encoding: str) -> list[str]:
     return [word for word in re.findall("[A-Za-z\x80-\U0010ffff]+", text) if not word.isascii()]
 
 
-def _telling(word: str) -> int:
-    """How well the start of a word shows whether it was read right."""
+def _distinct_accents(word: str) -> int:
+    """The number of different letters beyond ASCII. With more, a wrong encoding is easier to spot."""
     return len({letter for letter in word[:30] if letter.isalpha() and not letter.isascii()})
 
 
 def cannot_decode(path: object) -> InputError:
-    return InputError(f"Cannot decode {path} as text. {_NAME_IT}")
+    return InputError(f"Cannot decode {path} as text. {_REMEDY}")

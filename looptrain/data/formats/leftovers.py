@@ -8,39 +8,38 @@ from collections.abc import Collection
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
-from looptrain.data.formats.columns.mappings import ColumnMapping, Sample
-from looptrain.data.formats.known_formats import ANSWERS, PROMPTS
-from looptrain.data.read.cells import as_text, excerpt, is_blank
-from looptrain.data.read.known_columns import ROLE_KEYS
+from looptrain.data.formats.known_formats import MEDIA
+from looptrain.data.formats.mappings import ColumnMapping, Sample
+from looptrain.data.read.cells import as_text, excerpt, is_blank, listed
+from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS
 
 # A column is known by the last word of its name, in the singular: `answer_id` is an id.
 _LINKS = {"url", "uri", "link", "path", "file", "filename"}
-_ORIGINS = _LINKS | {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split"}
-_ORIGINS |= {"time", "timestamp", "date", "year", "at", "created", "added", "update", "updated", "version"}
-_ORIGINS |= {"source", "origin", "dataset", "subset", "license", "author", "lang", "language"}
-_ORIGINS |= {"meta", "metadata", "info", "title", "count", "length", "len", "size", "token", "page", "html"}
+_METADATA = _LINKS | {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split"}
+_METADATA |= {"time", "timestamp", "date", "year", "at", "created", "added", "update", "updated", "version"}
+_METADATA |= {"source", "origin", "dataset", "subset", "license", "author", "lang", "language"}
+_METADATA |= {"meta", "metadata", "info", "title", "count", "length", "len", "size", "token", "page", "html"}
 # These describe a complete row. Beside plain text, they may be the classes to learn.
 _TAGS = {"category", "categorie", "topic", "subject", "domain", "type", "tag", "keyword", "name", "model"}
 _TAGS |= {"note", "section", "country", "score", "rating", "label"}
 _INPUTS = {*PROMPTS, "instruction", "input", "message", "msg", "text", "content", "body", "sentence", "code"}
 _INPUTS |= {"context", "ctx", "passage", "article", "paragraph", "story", "document", "premise", "hypothesi"}
 _INPUTS |= {"background", "evidence", "table", "schema", "definition", "dialogue", "transcript", "option"}
-_INPUTS -= {"user", "human"}  # left over, these are people's names
+_INPUTS -= {"user", "human"}  # beside another prompt, these hold people's names
 _ANSWERS = {*ANSWERS, "label", "summary", "translation", "sentiment", "class"}
 _COPIES = {"original", "orig", "raw", "num", "n"}  # a first word, as in `original_question` or `num_words`
 _DECORATIONS = {"avatar", "thumbnail", "icon", "logo"}
 _MEDIA_NAMES = {"image", "img", "photo", "picture", "screenshot", "audio", "video"}
-_COUNTERS = {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split", "unnamed", "column"}
-_COUNTERS |= {"timestamp", "at", "created", "updated"}  # these differ in every row, whatever it asks
+_IDS = {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split", "unnamed", "column"}
+_IDS |= {"timestamp", "at", "created", "updated"}  # these differ in every row, whatever it asks
 
-_MEDIA = re.compile(
+_MEDIA_PATH = re.compile(
     r"data:(image|audio|video)/.*|.{1,300}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm)(\?\S*)?",
     re.IGNORECASE,
 )
-_NO_TEXT = re.compile(r"true|false|\S*\d\S*|\S+[./]\w+|\d{4}-\d\d-\d\d .*", re.IGNORECASE | re.ASCII)
-_WORD = re.compile(
-    r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+"
-)  # some have no spaces
+_NOT_PROSE = re.compile(r"true|false|\S*\d\S*|\S+[./]\w+|\d{4}-\d\d-\d\d .*", re.IGNORECASE | re.ASCII)
+# In scripts without spaces, such as Chinese and Thai, two characters count as a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
 _SENTENCE, _PARAGRAPH = 5, 20  # in words
 _INPUT_FIELDS = {"prompt", "context", "messages", "text"}
 _ANSWER_FIELDS = {"completion", "chosen", "answers", "tool_calls", "winner"}
@@ -54,36 +53,38 @@ def why_not_left_out(
     settings: SourceSettings,
     kind: RowKind,
 ) -> str | None:
-    """Why these columns cannot be left out of a reading that takes the columns `used`. None if they can."""
+    """Why some of `names` cannot be left out, where the columns `used` are read. None if they can."""
     form, named = mapping.format, settings.columns.keys()
     if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
         return None
-    if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are no guess
+    if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are unambiguous
         return None
     left = [name for name in names if name not in used and sample.at(name)]
     inputs = [column for field, column in mapping.columns.items() if field in _INPUT_FIELDS]
-    if named.isdisjoint(("images", "audio", "video")) and (problem := media_among(left + inputs, sample)):
+    if named.isdisjoint(MEDIA) and (problem := media_among(left + inputs, sample)):
         return problem
     if form.name == "text" and kind != "prompts":
         is_corpus = any(_words(name)[-1] in _LINKS for name in sample.names)
-        needed = [name for name in left if _matters_beside_text(name, sample, is_corpus)]
+        needed = [name for name in left if _may_label_text(name, sample, is_corpus)]
     else:
-        # Where the answer is beyond doubt, or the rewards get every column, only an input can be missing.
+        # If the answer is known, or reward functions get every column, only an input can be missing.
         inputs_only = kind == "prompts" or bool(settings.completion or named & _ANSWER_FIELDS)
         inputs_only |= "messages" in mapping.columns
         needed = [
             name
             for name in left
-            if _matters(name, mapping, sample, inputs_only) and not _is_copy(name, mapping, used, sample)
+            if _may_be_input_or_answer(name, mapping, sample, inputs_only)
+            and not _is_copy(name, mapping, used, sample)
         ]
     if not needed:
         return None
-    listed = ", ".join(excerpt(name, 30) for name in needed[:5])
-    return f"read as {form.name}, the rows would lose {listed}, which may be the input or the answer"
+    return (
+        f"read as {form.name}, the rows would lose {listed(needed[:5])}, which may be the input or the answer"
+    )
 
 
 def media_among(names: Collection[str], sample: Sample) -> str | None:
-    """The problem, if one of these columns holds pictures, sound or films, or their paths."""
+    """The problem, if one of these columns holds images, audio or video, or their paths."""
     for name in names:
         words = set(_words(name))
         is_named = bool(words & _MEDIA_NAMES) and words <= _MEDIA_NAMES | _LINKS | {"source", "input"}
@@ -99,54 +100,55 @@ def _is_media(cell: Any) -> bool:
     if isinstance(cell, dict):  # as `datasets` saves an image
         return "bytes" in cell or _is_media(cell.get("path"))
     if isinstance(cell, str):  # a sentence may end in a file's name too
-        return bool(_MEDIA.fullmatch(cell)) and re.split(r"[/\\]", cell)[-1].count(" ") < 2
+        return bool(_MEDIA_PATH.fullmatch(cell)) and re.split(r"[/\\]", cell)[-1].count(" ") < 2
     return isinstance(cell, bytes) or hasattr(cell, "getpixel")
 
 
-def _matters_beside_text(name: str, sample: Sample, is_corpus: bool) -> bool:
-    """Plain text may be half of a pair. A corpus, whose rows say where they are from, has tags of its own."""
+def _may_label_text(name: str, sample: Sample, is_corpus: bool) -> bool:
+    """Whether a column beside plain text may be its label. In a corpus with URLs, tags are not labels."""
     words = _words(name)
-    if _is_about_the_row(name, sample):
+    if _is_metadata(name, sample):
         return False
     if not is_corpus or name.lower() in _INPUTS or words[-1] in _ANSWERS:
         return True
     return words[-1] not in _TAGS and _mean_words(sample.at(name)) >= _SENTENCE
 
 
-def _matters(name: str, mapping: ColumnMapping, sample: Sample, inputs_only: bool) -> bool:
+def _may_be_input_or_answer(name: str, mapping: ColumnMapping, sample: Sample, inputs_only: bool) -> bool:
+    """Judge a column by its name first, and otherwise by whether it holds sentences that vary."""
     words, cells = _words(name), sample.at(name)
     if sample.options and name in sample.options.columns:
         return True
     asking = [mapping.columns[field] for field in ("prompt", "context") if field in mapping.columns]
     prompts = [[row.get(column) for column in asking] for row in sample.values]
-    length, kinds = _mean_words(cells), len(set(map(as_text, cells)))
-    if asking and words[-1] not in _COUNTERS and _tells_apart(cells, len(set(map(as_text, prompts)))):
+    length, distinct = _mean_words(cells), len(set(map(as_text, cells)))
+    if asking and words[-1] not in _IDS and _distinguishes_rows(cells, len(set(map(as_text, prompts)))):
         return True
     is_tag = words[-1] in _TAGS or words[-1] == "title"
-    if _is_about_the_row(name, sample) and not is_tag:
+    if _is_metadata(name, sample) and not is_tag:
         return False
-    is_text = not all(_NO_TEXT.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
+    is_text = not all(_NOT_PROSE.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
     is_text &= words[-1] != "code" or len(words) == 1 or length > 1  # and not a country's code
     if is_text and words[-1] in _INPUTS and (len(words) == 1 or not inputs_only):
         return True
     if inputs_only or (words[-1] in _ANSWERS and "chosen" in mapping.columns):
         return False
-    if is_tag or kinds == 1 < len(cells):
+    if is_tag or distinct == 1 < len(cells):
         return not is_tag and length >= _PARAGRAPH
-    varies = 4 * kinds > len(cells)
+    varies = 4 * distinct > len(cells)
     return length >= _SENTENCE or (is_text and varies and 0 < 2 * _mean_words(prompts) < length)
 
 
-def _tells_apart(cells: list[Any], prompts: int) -> bool:
-    """Whether the rows have one prompt, or only a few, so that this column must be what differs in them."""
-    kinds = len(set(map(as_text, cells)))
+def _distinguishes_rows(cells: list[Any], prompts: int) -> bool:
+    """Whether this column varies much more than the prompts do, so that it must be part of the input."""
+    distinct = len(set(map(as_text, cells)))
     if prompts == 1:
-        return kinds > 1
+        return distinct > 1
     is_text = all(isinstance(cell, str) for cell in cells) and _mean_words(cells) >= _SENTENCE
-    return is_text and kinds >= 4 * prompts
+    return is_text and distinct >= 4 * prompts
 
 
-def _is_about_the_row(name: str, sample: Sample) -> bool:
+def _is_metadata(name: str, sample: Sample) -> bool:
     words = _words(name)
     if words in (["unnamed"], ["column"]):  # as pandas saves its index
         return all(as_text(cell).isdigit() for cell in sample.at(name))
@@ -155,7 +157,7 @@ def _is_about_the_row(name: str, sample: Sample) -> bool:
     if len(words) > 1 and words[0] in _COPIES:  # `raw_text` is a copy only where there is a `text`
         is_text_to_work_on = words[-1] in _INPUTS - {*PROMPTS, "instruction"}
         return not is_text_to_work_on or words[1:] in map(_words, sample.names)
-    return words[-1] in _ORIGINS
+    return words[-1] in _METADATA
 
 
 def _is_copy(name: str, mapping: ColumnMapping, used: Collection[str], sample: Sample) -> bool:

@@ -1,19 +1,24 @@
 """The ways in which a file's columns fit the known formats, given what the settings already say."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from itertools import islice, product
 from typing import Any
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.formats.columns.options import find_options
-from looptrain.data.formats.columns.paths import ABSENT, lookup, matching_columns, root_of, steps_of
-from looptrain.data.formats.columns.templates import ColumnTemplate, named_paths
-from looptrain.data.formats.known_formats import ALIASES, FORMATS, LIKELY_ANSWERS, TEXTS, Format
-from looptrain.data.formats.squad import NESTING_KEYS
+from looptrain.data.formats.known_formats import FORMATS, LIKELY_ANSWERS, Format
+from looptrain.data.formats.options import find_options
+from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.read.cells import is_blank
-from looptrain.data.read.known_columns import KnownColumns, normalized
+from looptrain.data.read.known_columns import (
+    ABSENT,
+    is_in,
+    lookup,
+    matching_columns,
+    normalized,
+    root_of,
+)
 from looptrain.data.read.row import Row
 from looptrain.errors import InputError
 
@@ -25,8 +30,9 @@ class ColumnMapping:
     """One way to read a file: a format, and the column or the template for each of its fields."""
 
     format: Format
-    columns: dict[str, str]  # a name or a dotted path; "" turns a field off
+    columns: dict[str, str]  # a name or a dotted path
     templates: dict[str, ColumnTemplate] = field(default_factory=dict)
+    off: Set[str] = frozenset()  # fields that get no column; with `completion`, the rows are prompts alone
     first_number: int | None = None  # 0 or 1, where the answers are numbers that count the options
 
 
@@ -50,70 +56,13 @@ class Sample:
         return [value for value in values if value is not ABSENT and not is_blank(value)]
 
 
-def known_columns(settings: SourceSettings) -> KnownColumns:
-    """List the headers that these settings accept, so that a reader can find one in a file."""
-    given = {field: _header_names(column) for field, column in settings.columns.items() if column}
-    templates = _template_texts(settings)
-    in_templates = [_header_names(path) for text in templates.values() for path in named_paths(text)]
-    taken = frozenset().union(*given.values())
-    headers = []
-    for form in _allowed_formats(settings):
-        own = {field: frozenset(names) - taken for field, names in form.required.items()} | given
-        header = [names for field, names in own.items() if field not in templates]
-        # A value decides whether a format such as Gemini's fits, so its name alone marks no header.
-        headers += [header] * (not templates and (form.fits is None or len(header) > 1))
-    if templates:  # only one of its names need be there, so that a misspelt one is reported as such
-        headers += [[names] for names in [*in_templates, *given.values()]] or [[frozenset(TEXTS)]]
-    return KnownColumns([*headers, *([frozenset([key])] for key in NESTING_KEYS)], generic_names=TEXTS)
-
-
-def _header_names(path: str) -> frozenset[str]:
-    return frozenset([normalized(path), steps_of(path)[0]])
-
-
-def _template_texts(settings: SourceSettings) -> dict[str, str]:
-    texts = {"prompt": settings.prompt, "completion": settings.completion}
-    return {field: text for field, text in texts.items() if text}
-
-
-def _named_formats(name: str) -> list[Format]:
-    return [form for form in FORMATS if name == "auto" or form.name == ALIASES.get(name, name)]
-
-
-def _allowed_formats(settings: SourceSettings) -> list[Format]:
-    """The formats that `data.format` allows and that have every field that the settings give."""
-    given = settings.columns.keys() | _template_texts(settings).keys()
-    allowed = [form for form in _named_formats(settings.format) if given <= form.fields.keys()]
-    if settings.prompt:  # these formats differ from prompt_completion only in their prompt's column
-        allowed = [form for form in allowed if form.name not in ("alpaca", "oasst_trees")] or allowed
-    return allowed
-
-
-def check_settings(settings: SourceSettings) -> None:
-    """Refuse a format that does not exist, and fields that no format has together."""
-    if not (named := _named_formats(settings.format)):
-        names = ", ".join(dict.fromkeys(form.name for form in FORMATS))
-        raise InputError(f"There is no format {settings.format}. Choose from: {names}.")
-    if _allowed_formats(settings):
-        return
-    fields = ", ".join(dict.fromkeys(field for form in named for field in form.fields))
-    if templates := _template_texts(settings):
-        raise InputError(
-            f"data.{next(iter(templates))} is for rows with a prompt and an answer, which does not go with "
-            "data.format or data.columns as they are. Remove one or the other."
-        )
-    raise InputError(
-        f"No format has the columns {', '.join(settings.columns)} together. "
-        f"The keys of data.columns can be: {fields}."
-    )
-
-
 def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
     """Every way to read the sample, among the formats of the first priority that fits at all."""
-    templates = {
-        field: ColumnTemplate(text, field, sample.values) for field, text in _template_texts(settings).items()
-    }
-    allowed = _allowed_formats(settings)
+    texts = {"prompt": settings.prompt, "completion": settings.completion}
+    templates = {field: ColumnTemplate(text, field, sample.values) for field, text in texts.items() if text}
+    allowed = _allowed_formats(settings, list(templates))
+    for template in templates.values():
+        template.refuse_mistakes(sample.values, sample.usual.place)
     # A format that needs a field which the settings give is more likely meant than one that only allows it.
     likelier = [form for form in allowed if form.required.keys() & settings.columns.keys()]
     for forms in filter(None, (likelier, allowed)):
@@ -126,6 +75,33 @@ def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMap
     return []
 
 
+def naming(settings: SourceSettings, columns: dict[str, str]) -> SourceSettings:
+    """The settings with these in place of `data.columns`."""
+    return settings.model_copy(update={"columns": columns})
+
+
+def _allowed_formats(settings: SourceSettings, templated: list[str]) -> list[Format]:
+    """The formats that `data.format` allows and that have every field that the settings give."""
+    if not (named := [form for form in FORMATS if settings.format in ("auto", form.name)]):
+        names = ", ".join(dict.fromkeys(form.name for form in FORMATS))
+        raise InputError(f"There is no format {settings.format}. Set data.format to one of: {names}.")
+    allowed = [form for form in named if {*settings.columns, *templated} <= form.fields.keys()]
+    if not allowed and templated:
+        raise InputError(
+            f"data.{templated[0]} is for rows with a prompt and an answer, which does not go with "
+            "data.format or data.columns as they are. Remove one or the other."
+        )
+    if not allowed:
+        fields = ", ".join(dict.fromkeys(field for form in named for field in form.fields))
+        raise InputError(
+            f"No format has the columns {', '.join(settings.columns)} together. "
+            f"The keys of data.columns can be: {fields}."
+        )
+    if settings.prompt:  # these formats differ from prompt_completion only in their prompt's column
+        return [form for form in allowed if form.name not in ("alpaca", "oasst_trees")] or allowed
+    return allowed
+
+
 def _mappings(
     sample: Sample,
     names: list[str],
@@ -133,7 +109,9 @@ def _mappings(
     columns: dict[str, str],
     templates: dict[str, ColumnTemplate],
 ) -> list[ColumnMapping]:
+    """Give each field a column out of `names`: the one in `columns`, or else each that has a known name."""
     given = {field: _found(path, names, sample) for field, path in columns.items() if field not in templates}
+    off = {field for field in given if not columns[field]}
     in_columns = {root[0] for found in given.values() for path in found if (root := root_of(path, names))}
     in_templates = {root[0] for each in templates.values() for p in each.paths if (root := root_of(p, names))}
     mappings: list[ColumnMapping] = []
@@ -145,6 +123,8 @@ def _mappings(
         for name, accepted in form.fields.items():
             if name in templates or (name == "context" and "prompt" in templates and name not in given):
                 continue  # a template is the whole prompt
+            if name == "completion" and name in off:
+                continue
             free = [column for column in names if column not in taken]
             found = given.get(name, [n for n in free if normalized(n) in accepted and n not in in_templates])
             if name == "completion" and name not in given and "prompt" in templates:
@@ -157,13 +137,13 @@ def _mappings(
         for picked in islice(product(*candidates.values()), _MAX_MAPPINGS):
             chosen = dict(zip(candidates, picked, strict=True))
             if all(chosen != mapping.columns for mapping in mappings) and _fits(form, chosen, sample):
-                mappings.append(ColumnMapping(form, chosen, templates))
+                mappings.append(ColumnMapping(form, chosen, templates, off))
     return mappings
 
 
 def _found(path: str, names: list[str], sample: Sample) -> list[str]:
     """The columns that a setting names, or the path itself if it leads into one."""
-    is_path = root_of(path, names) and any(lookup(row, path) is not ABSENT for row in sample.values)
+    is_path = root_of(path, names) and is_in(path, sample.values)
     return matching_columns(path, names) or ([path] if is_path else [])
 
 
@@ -172,7 +152,7 @@ def _answers_beside_template(
 ) -> list[str]:
     """The answer's column, where the user has written the prompt. A name such as `label` is then enough.
 
-    A column that the prompt names is taken only if no other is as likely, and `detect` then refuses it.
+    A column that the prompt names is taken only if no other is as likely, and detect.py then refuses it.
     """
     names = [name for name in names if not sample.options or name not in sample.options.columns]
     for likely in accepted, LIKELY_ANSWERS:

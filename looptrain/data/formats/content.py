@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from looptrain.data.formats.messages.tools import read_calls
 from looptrain.data.formats.records import Message
+from looptrain.data.formats.tools import read_calls
 from looptrain.data.read.cells import as_text, excerpt, first_present
 from looptrain.data.read.row import RowError
 
@@ -18,7 +18,8 @@ _TEXTS = ("text", "inputtext", "outputtext", "refusal", "summarytext", "reasonin
 _REASONINGS = ("reasoning", "thinking", "reasoningcontent", "redactedthinking")
 _CALLS = ("toolcall", "tooluse", "functioncall")
 _RESULTS = ("toolresult", "functionresponse")
-_WITHOUT_TEXT = ("cachepoint", "thoughtsignature")  # these steer the provider's service
+_WITHOUT_TEXT = ("cachepoint", "thoughtsignature")  # instructions to the provider's service
+_RESULT_TYPES = re.compile("(input_|output_)?(text|image.*|audio|video|file)|document")
 _MEDIA = re.compile("image|audio|video|file|document|inline_?data", re.IGNORECASE)
 
 
@@ -101,10 +102,8 @@ def tool_result(block: dict[str, Any]) -> Message:
     result = first_present(block, ("content", "output", "response", "result"))
     blocks = result if isinstance(result, list) and result and all(map(_is_result_block, result)) else None
     text = "\n".join(map(_result_block_text, blocks)) if blocks else as_text(result)
-    call_id = next(
-        filter(None, map(block.get, ("tool_use_id", "toolUseId", "call_id", "tool_call_id", "id"))), ""
-    )
-    keys = {"name": block.get("name"), "tool_call_id": call_id}
+    ids = map(block.get, ("tool_use_id", "toolUseId", "call_id", "tool_call_id", "id"))
+    keys = {"name": block.get("name"), "tool_call_id": next(filter(None, ids), "")}
     return {"role": "tool", "content": text} | {key: as_text(value) for key, value in keys.items() if value}
 
 
@@ -114,9 +113,7 @@ def _is_result_block(part: Any) -> bool:
         return False
     keys = [key for key, value in part.items() if value is not None]
     if "type" in keys:
-        return bool(
-            re.fullmatch("(input_|output_)?(text|image.*|audio|video|file)|document", as_text(part["type"]))
-        )
+        return bool(_RESULT_TYPES.fullmatch(as_text(part["type"])))
     return keys in (["text"], ["json"], ["image"], ["video"], ["document"])
 
 
@@ -132,8 +129,8 @@ def _name_of_kind(part: dict[str, Any]) -> str:
     if part.get("type"):
         return as_text(part["type"])
     filled = [key for key, value in part.items() if value is not None]
-    telling = [key for key in filled if _simplified(key) not in ("thought", *_WITHOUT_TEXT)]
-    return "text" if "text" in filled or not filled and "text" in part else next(iter(telling or filled), "")
+    kinds = [key for key in filled if _simplified(key) not in ("thought", *_WITHOUT_TEXT)]
+    return "text" if "text" in filled or not filled and "text" in part else next(iter(kinds or filled), "")
 
 
 def _simplified(kind: str) -> str:
@@ -141,15 +138,10 @@ def _simplified(kind: str) -> str:
 
 
 def _is_typed(part: dict[str, Any]) -> bool:
-    return (
-        "type" in part
-        or "text" in part
-        or (
-            len(part) == 1
-            and "_" not in next(iter(part))
-            and _simplified(_name_of_kind(part)) in (*_CALLS, *_RESULTS)
-        )
-    )
+    """Whether an object is a provider's part, and not JSON that is the message's text."""
+    has_one_key = len(part) == 1 and "_" not in next(iter(part))  # as in {"toolUse": ...}
+    is_block = has_one_key and _simplified(_name_of_kind(part)) in (*_CALLS, *_RESULTS)
+    return "type" in part or "text" in part or is_block
 
 
 def _is_part_of_a_result(part: Any) -> bool:

@@ -3,11 +3,12 @@
 A `changes` argument collects a phrase for each alteration to the row that is being read.
 """
 
+import math
 import re
 from typing import Any
 from unicodedata import normalize
 
-from looptrain.data.formats.messages.content import (
+from looptrain.data.formats.content import (
     ANSWER_AS_JSON,
     HIDDEN_REASONING,
     is_structured_answer,
@@ -16,12 +17,13 @@ from looptrain.data.formats.messages.content import (
     reasoning_text,
     tool_result,
 )
-from looptrain.data.formats.messages.tools import read_calls
 from looptrain.data.formats.records import Message
+from looptrain.data.formats.tools import read_calls
 from looptrain.data.read.cells import (
     as_bool,
     as_structure,
     as_text,
+    as_weight,
     excerpt,
     first_present,
     is_blank,
@@ -55,7 +57,7 @@ _ROLES = {
 _ROLE_OF = {role_name: role for role, role_names in _ROLES.items() for role_name in role_names}
 _ROLE_KEYS = (*ROLE_KEYS, "author")  # `author` is too common a column to identify a message by
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TRAIN_FLAG_KEYS = ("weight", "loss", "loss_weight", "train", "training")
+_LOSS_KEYS = ("weight", "loss", "loss_weight", "train", "training")
 _MEDIA_KEYS = frozenset(("image", "images", "image_url", "audio", "audios", "video", "videos"))
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")  # OpenAI's items that have no role
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
@@ -66,9 +68,8 @@ _MESSAGES_AS_TEXT = re.compile(
     re.DOTALL,
 )
 
-PARTIAL_WEIGHT = "a turn's weight other than 0 or 1 was taken as 1"
 
-# How a converted item belongs to the answer beside it.
+# Whether an item is a message, a call that joins the previous answer, or reasoning that opens the next.
 _OWN_MESSAGE, _JOINS_PREVIOUS, _OPENS_NEXT = range(3)
 
 
@@ -91,17 +92,15 @@ def _is_single_message(value: dict[str, Any]) -> bool:
     Its role must be a known one, since an answer such as {"from": "USD", "value": 10} has the same keys.
     """
     item = {str(key).strip().lower(): part for key, part in value.items() if not is_missing(part)}
-    return bool(role_named(as_text(first_present(item, _ROLE_KEYS if len(item) == 2 else _ROLE_KEYS[:2]))))
+    return bool(_role_named(as_text(first_present(item, _ROLE_KEYS if len(item) == 2 else _ROLE_KEYS[:2]))))
 
 
 def _is_responses_item(item: dict[str, Any]) -> bool:
     own_keys = ("call_id", "arguments", "summary", "encrypted_content")
-    return (
-        item.get("type") in _RESPONSES_ITEMS and not item.get("role") and any(key in item for key in own_keys)
-    )
+    return item.get("type") in _RESPONSES_ITEMS and not item.get("role") and bool(item.keys() & own_keys)
 
 
-def role_named(name: str) -> str | None:
+def _role_named(name: str) -> str | None:
     return _ROLE_OF.get(name) or _ROLE_OF.get(normalize("NFKC", name).strip(" .:").lower().replace("-", "_"))
 
 
@@ -116,9 +115,7 @@ def read_messages(value: Any, changes: set[str]) -> list[Message]:
     items = as_structure(value, "the list of messages")
     items = [items] if isinstance(items, dict) else items
     if not isinstance(items, list):
-        raise RowError(
-            f"{excerpt(items)} stands where a list of messages should. Convert it with data.transform"
-        )
+        raise RowError(f"{excerpt(items)} is not a list of messages. Convert it with data.transform")
     messages: list[Message] = []
     opening: Message | None = None  # reasoning that waits for its answer
     for number, item in enumerate(items, 1):
@@ -143,28 +140,24 @@ def read_messages(value: Any, changes: set[str]) -> list[Message]:
 
 
 def _converted(item: Any, changes: set[str]) -> tuple[list[Message], int]:
-    """The messages in one item of a chat, and how they belong to the answer beside them."""
+    """The messages in one item of a chat, and whether they join a neighbouring answer."""
     is_plain = isinstance(item, dict) and len(item) == 2 and isinstance(item.get("content"), str)
     if is_plain and item.get("role") in ("system", "user", "assistant"):
         return [dict(item)], _OWN_MESSAGE  # the fast path, which nearly every message takes
     if isinstance(item, str) and item.startswith("{"):
         item = as_structure(item, "it")
     if isinstance(item, list) and len(item) == 2 and all(isinstance(side, str) for side in item):
-        if role_named(item[0]):  # ["user", "Hello"] is one message
+        if _role_named(item[0]):  # ["user", "Hello"] is one message
             return _messages({"role": item[0], "content": item[1]}, changes), _OWN_MESSAGE
         item = {"user": item[0], "assistant": item[1]}
     if not isinstance(item, dict):
-        raise RowError(
-            f'{excerpt(item)} is no message. Make it {{"role": ..., "content": ...}}, with data.transform'
-        )
+        raise RowError(f'{excerpt(item)} is not a message. Write it as {{"role": ..., "content": ...}}')
     keys = {key.strip().lower(): value for key, value in item.items()}
     item = {key: value for key, value in keys.items() if not is_missing(value)}
     if not item.keys().isdisjoint(_ROLE_KEYS):
-        if role_named(as_text(first_present(item, _ROLE_KEYS))) == "call":
+        if _role_named(as_text(first_present(item, _ROLE_KEYS))) == "call":
             call = _sharegpt_call(first_present(item, CONTENT_KEYS))
-            return [
-                {"role": "assistant", "content": "", **call, **_train_flag(item, changes)}
-            ], _JOINS_PREVIOUS
+            return [{"role": "assistant", "content": "", **call, **_loss_keys(item)}], _JOINS_PREVIOUS
         return _messages(item, changes), _OWN_MESSAGE
     if _is_responses_item(item):
         return _responses_item(item, changes)
@@ -179,7 +172,7 @@ def _converted(item: Any, changes: set[str]) -> tuple[list[Message], int]:
 def _messages(item: dict[str, Any], changes: set[str]) -> list[Message]:
     """Convert one message. Each tool result inside it becomes a message of its own, before the rest."""
     role_name = as_text(first_present(item, _ROLE_KEYS))
-    if (role := role_named(role_name)) in (None, "call"):
+    if (role := _role_named(role_name)) in (None, "call"):
         raise RowError(f"its role is {excerpt(role_name)}. Write system, user, assistant or tool")
     for key in _MEDIA_KEYS & item.keys():
         if not is_blank(item[key]):
@@ -199,10 +192,8 @@ def _messages(item: dict[str, Any], changes: set[str]) -> list[Message]:
             raise RowError("an answer holds both a call and its result. Give the result a message of its own")
         calls += read_calls(first_present(item, ("tool_calls", "function_call")))
         reasoning = as_text(first_present(item, _REASONING_KEYS)) + reasoning
-        message |= _train_flag(item, changes)
-        message.update(
-            (key, value) for key, value in (("reasoning", reasoning), ("tool_calls", calls)) if value
-        )
+        message |= _loss_keys(item)
+        message |= {key: value for key, value in (("reasoning", reasoning), ("tool_calls", calls)) if value}
     elif reasoning or calls or item.get("tool_calls"):
         raise RowError(f"a {role} message has reasoning or tool calls. Move them to the assistant's")
     if written is None and not (calls or reasoning):
@@ -211,7 +202,7 @@ def _messages(item: dict[str, Any], changes: set[str]) -> list[Message]:
 
 
 def _responses_item(item: dict[str, Any], changes: set[str]) -> tuple[list[Message], int]:
-    """Convert an item of OpenAI's Responses API, in which calls and reasoning stand beside the messages."""
+    """Convert an item of OpenAI's Responses API, in which calls and reasoning are separate items."""
     if item["type"] == "function_call":
         return [{"role": "assistant", "content": "", "tool_calls": read_calls(item)}], _JOINS_PREVIOUS
     if item["type"] == "function_call_output":
@@ -231,14 +222,14 @@ def _exchange(item: dict[str, Any], changes: set[str]) -> list[Message]:
     asking = [key for key in asking if key not in context]
     if len(asking) > 1 or len(answering) > 1:
         keys = asking if len(asking) > 1 else answering
-        raise RowError(f"{' and '.join(keys)} could each be one side of it. Keep one, with data.transform")
+        raise RowError(f"{' and '.join(keys)} may hold the same turn. Keep one, with data.transform")
     sides = [] if is_blank(item.get("system")) else [("system", "system")]
     sides += [("user", key) for key in (*asking, *context)]
     messages = [m for role, key in sides for m in _messages({"role": role, "content": item[key]}, changes)]
     if asking and context:
         texts = [messages.pop()["content"] for _ in (*asking, *context)]
         messages.append({"role": "user", "content": "\n\n".join(reversed(texts))})
-    extras = {key: item[key] for key in (*_REASONING_KEYS, *_TRAIN_FLAG_KEYS, *_MEDIA_KEYS) if key in item}
+    extras = {key: item[key] for key in (*_REASONING_KEYS, *_LOSS_KEYS, *_MEDIA_KEYS) if key in item}
     for key in answering:
         messages += _messages(extras | {"role": "assistant", "content": item[key]}, changes)
     return messages
@@ -252,14 +243,23 @@ def _sharegpt_call(content: Any) -> Message:
     return {"tool_calls": calls} | ({"reasoning": reasoning} if reasoning else {})
 
 
-def _train_flag(item: dict[str, Any], changes: set[str]) -> Message:
-    """Read whether an answer is trained, from `weight`, `loss` or a similar key."""
+def _loss_keys(item: dict[str, Any]) -> Message:
+    """Read whether an answer is trained, and its weight in the loss if that is not 1.
+
+    A weight that cannot be used becomes NaN, which the converter refuses. Stored format 1 ignored weights.
+    """
     if not is_blank(first_present(item, ("train_detail", "training_detail"))):
         raise RowError("train_detail masks part of a turn, which is not supported. Use the segments format")
-    value = first_present(item, _TRAIN_FLAG_KEYS)
+    value = first_present(item, _LOSS_KEYS)
     flag = True if value is None else as_bool(value)
     if flag is None and not (isinstance(value, int | float) and value >= 0):
-        raise RowError(f"its weight or train flag is {excerpt(value)}. Write 0 or 1")
-    if flag is None and value:
-        changes.add(PARTIAL_WEIGHT)
-    return {"train": bool(value) if flag is None else flag}
+        raise RowError(f"its weight or train flag is {excerpt(value)}. Write a number from 0 up")
+    if flag is False or value == 0:
+        return {"train": False}
+    weight = 1.0
+    for key in _LOSS_KEYS:
+        if (factor := as_bool(given := item.get(key))) is not None:
+            weight *= factor
+        elif given is not None:
+            weight *= (as_weight(given) if key.endswith("weight") else None) or math.nan
+    return {"train": True} if weight == 1 else {"train": True, "weight": weight}

@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from string import ascii_lowercase, ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
-from looptrain.data.formats.columns.paths import ABSENT, lookup
 from looptrain.data.read.cells import as_text, excerpt, is_blank, is_flat, parsed_if_json
-from looptrain.data.read.known_columns import normalized
+from looptrain.data.read.known_columns import ABSENT, lookup, normalized
 from looptrain.data.read.row import RowError
 
 # A, option_a, opa, choice 1, ending0, answer_b
@@ -21,7 +20,7 @@ _NAMED_KEY = re.compile(r"(?i:option|choice)[ _]?([A-Ja-j]|\d)\b|\b[A-J](\W*$|[.
 
 
 @dataclass(frozen=True)
-class Options:
+class OptionColumns:
     """Where a file keeps its options."""
 
     columns: list[str]
@@ -44,7 +43,7 @@ class Options:
         return bool(is_key) or text in self.texts(row)
 
 
-def labelled(cell: Any) -> dict[str, str]:
+def labelled_options(cell: Any) -> dict[str, str]:
     """The options in a cell, by their own labels or else by letters."""
     value = [] if is_blank(cell) else parsed_if_json(cell)
     if isinstance(value, dict) and (keys := _numbered(list(value))):
@@ -57,21 +56,21 @@ def labelled(cell: Any) -> dict[str, str]:
 
 
 def as_lettered_lines(cell: Any) -> str:
-    options = labelled(cell)
+    options = labelled_options(cell)
     if all(re.match(rf"\(?{re.escape(label)}[.):]", text) for label, text in options.items()):
         return "\n".join(options.values())
     return "\n".join(f"{label}. {text}" for label, text in options.items())
 
 
-def position(answer: Any) -> int | None:
-    """The number that an answer is, if it may count options."""
+def option_number(answer: Any) -> int | None:
+    """The answer as a number, if it is small enough to pick an option."""
     found = re.fullmatch(r"(\d\d?)(\.0)?", as_text(answer).strip())
     return int(found[1]) if found else None
 
 
 def letter_of(answer: Any, cell: Any, first_number: int) -> str:
     """The label of the option that a number picks."""
-    labels, number = list(labelled(cell)), position(answer)
+    labels, number = list(labelled_options(cell)), option_number(answer)
     if number is not None and 0 <= number - first_number < len(labels):
         return labels[number - first_number]
     if is_blank(answer) or not labels:
@@ -79,33 +78,31 @@ def letter_of(answer: Any, cell: Any, first_number: int) -> str:
     raise RowError(f"its answer is {excerpt(answer)}, and its options count from {first_number}. Correct it")
 
 
-def find_options(row: dict[str, Any]) -> Options | None:
+def find_options(row: dict[str, Any]) -> OptionColumns | None:
     """The options of a row: a column for each, or one column that lists them."""
     if paths := _numbered(list(row)):
-        return Options(list(paths.values()), list(paths.values()))
+        return OptionColumns(list(paths.values()), list(paths.values()))
     for name, cell in row.items():
         is_list = normalized(name) in _LISTS or (normalized(name) == "answers" and "label" in row)
         if not is_list or is_blank(cell):
             continue
         value = parsed_if_json(cell)
         if isinstance(value, dict) and (paths := _numbered(list(value))):
-            return Options([name], [f"{name}.{key}" for key in paths.values()])
+            return OptionColumns([name], [f"{name}.{key}" for key in paths.values()])
         for path in name, f"{name}.text", f"{name}.value":
             if (listed := lookup(row, path)) is not ABSENT and is_flat(parsed_if_json(listed)):
-                return Options([name], [path])
+                return OptionColumns([name], [path])
     return None
 
 
 def _numbered(names: list[str]) -> dict[str, str]:
-    """The names that run A, B, C or 1, 2, 3 after the same word, by their letter or number."""
+    """The names that form a series, such as option_a and option_b, by their letter or number."""
     series: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         if found := _OPTION.fullmatch(normalized(name)):
             series[found[1]][found[2]] = name
     for members in series.values():
         labels = "".join(sorted(members))
-        if len(labels) > 1 and any(
-            run.startswith(labels) for run in (ascii_lowercase, "0123456789", "123456789")
-        ):
+        if len(labels) > 1 and any(run.startswith(labels) for run in (ascii_lowercase, digits, digits[1:])):
             return {label.upper(): members[label] for label in labels}
     return {}

@@ -1,0 +1,373 @@
+"""Choosing how to read a file's columns. Where they could mean two things, the run stops and shows them."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from looptrain.config.load import toml_value
+from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
+from looptrain.data.formats.chats import ends_with_a_prompt, is_chat
+from looptrain.data.formats.known_formats import LAST_RESORT, LIKELY_ANSWERS, PREFERENCE_FORMATS, TREE_FORMATS
+from looptrain.data.formats.leftovers import media_among
+from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, naming
+from looptrain.data.formats.options import labelled_options, option_number
+from looptrain.data.formats.row_kinds import with_reference_named
+from looptrain.data.formats.templates import ColumnTemplate
+from looptrain.data.formats.turns import holds_messages
+from looptrain.data.read.cells import PYTHON_OPENINGS, as_text, excerpt, is_flat, parsed_if_json
+from looptrain.data.read.known_columns import (
+    ABSENT,
+    ANSWERS,
+    PROMPTS,
+    TEXTS,
+    includes,
+    is_in,
+    lookup,
+    normalized,
+    steps_of,
+)
+from looptrain.data.read.row import RowError
+from looptrain.errors import InputError
+from looptrain.terminal import quoted
+
+NEEDS = {
+    "answers": "an answer in each row",
+    "pairs": "a chosen and a rejected answer in each row",
+    "labelled": "a label that says whether each answer is good, or a chosen and a rejected answer",
+    "prompts": "a prompt in each row",
+}
+_ANSWER_FIELDS = ("completion", "chosen", "answers", "tool_calls", "messages")
+# Keys that show an object to be a record about the answer, and not JSON that the model should write.
+_RECORD_KEYS = {"aliases", "normalized_aliases", "normalized_value", "answer_start", "spans"}
+_REPLY_PATHS = ("choices.0.message", "candidates.0.content.parts")  # in the replies of OpenAI and Gemini
+_COLUMNS_SHOWN = 30
+
+_Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
+
+
+class NoMapping(Exception):
+    """Why the columns cannot be read without asking. `UnclearColumns` makes the user's message of it."""
+
+
+class UnclearColumns(InputError):
+    """Shows each column with a value, and the shape of the setting that names columns for this kind of row.
+
+    It offers no line that is ready to paste, since that would be a guess too.
+    """
+
+    def __init__(self, problem: str, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
+        origin = f"{settings.transform} returns these columns" if settings.transform else "The columns are"
+        lines = [f"{sample.usual.place}: {problem}. {origin}:"]
+        lines += [f"  {excerpt(n)}: {excerpt(sample.example[n])}" for n in sample.names[:_COLUMNS_SHOWN]]
+        if len(sample.names) > _COLUMNS_SHOWN:
+            lines.append(f"  and {len(sample.names) - _COLUMNS_SHOWN:,} more")
+        if re.search(r"(?i)\.(csv|tsv|xls.)\b", sample.usual.place) and settings.header == "auto":
+            lines.append('If those names are data or a title, set data.header to "none" or to its line.')
+        names = set(map(normalized, sample.names))
+        if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint(ANSWERS):
+            lines.append("Rows without answers suit grpo, or distill with --method.on_policy 1.")
+        self.columns, self._shapes = "\n".join(lines), list(_shapes(sample, kind))
+        super().__init__(self._text("under [data], or in the source's [[data.sources]]", _as_toml, "data."))
+
+    def with_flags(self) -> InputError:
+        """The same for `init` and `predict`, which take flags and no config."""
+        return InputError(self._text("with flags", _as_flags, "--"))
+
+    def _text(self, where: str, write: Callable[[dict[str, Any]], str], key_prefix: str) -> str:
+        shapes = "".join(f"  # {purpose}\n  {write(settings)}\n" for purpose, settings in self._shapes)
+        return (
+            f"{self.columns}\nName the columns {where}, in one of these ways:\n{shapes}"
+            "Put your columns in place of the capitals. A path such as answers.0 or reply.text names a part "
+            f'of one.\nFor anything else, {key_prefix}transform names a function of yours, as "prep.py:rows".'
+        )
+
+
+def _shapes(sample: Sample, kind: RowKind) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Settings for `[data]` with capitals in place of the columns, each with what it is for."""
+    answer, purpose = {"completion": "ANSWER"}, "a prompt and its answer"
+    if kind == "pairs":
+        answer, purpose = {"chosen": "BETTER", "rejected": "WORSE"}, "a better and a worse answer"
+    elif kind == "labelled":
+        answer, purpose = answer | {"label": "IS_GOOD"}, "an answer, and whether it is good"
+    elif kind == "prompts":
+        yield "prompts alone", {"columns": {"prompt": "INPUT"}}
+    yield purpose, {"columns": {"prompt": "INPUT"} | answer}
+    yield "a prompt of several columns", {"prompt": "{CONTEXT}\n\n{INPUT}", "columns": answer}
+    if sample.options and sample.options.list_column:
+        purpose = "multiple choice; for answers that count from 0 or from 1, write :0 or :1 in place of :A"
+        yield purpose, {"prompt": "{INPUT}\n{OPTIONS:A}", "columns": answer}
+    elif sample.options:
+        yield "multiple choice", {"prompt": "{INPUT}\nA. {FIRST}\nB. {SECOND}", "columns": answer}
+    if kind in ("pairs", "labelled"):
+        sides = {"prompt": "INPUT", "answer_a": "FIRST", "answer_b": "SECOND", "winner": "WINNER"}
+        yield "two answers, and a column that says which is better", {"columns": sides}
+    elif any(map(holds_messages, sample.example.values())):
+        yield "a whole chat", {"columns": {"messages": "CHAT"}}
+    if kind == "answers" and any(normalized(name) in TEXTS for name in sample.names):
+        yield "plain text, without the other columns", {"format": "text"}
+
+
+def _as_toml(settings: dict[str, Any]) -> str:
+    return "\n  ".join(f"{key} = {toml_value(value)}" for key, value in settings.items())
+
+
+def _as_flags(settings: dict[str, Any]) -> str:
+    words = []
+    for key, value in settings.items():
+        text = ",".join(map("=".join, value.items())) if key == "columns" else value.replace("\n", "\\n")
+        words += ["--data.format" if key == "format" else f"--{key}", quoted(text)]
+    return " ".join(words)
+
+
+def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> tuple[ColumnMapping, RowKind]:
+    """The only mapping that fits these rows, and their kind: "answers_or_prompts" becomes one of the two."""
+    if kind == "prompts":
+        settings = with_reference_named(settings, sample)
+    mapping = only_mapping(sample, settings, kind, _likeliest_mappings)
+    if kind == "answers_or_prompts":
+        chats = sample.at(mapping.columns.get("messages", ""))
+        is_unanswered = "completion" in mapping.off or (chats and all(map(ends_with_a_prompt, chats)))
+        kind = "prompts" if is_unanswered else "answers"
+    _refuse_brackets(mapping, sample, settings, kind)
+    return mapping, kind
+
+
+def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates) -> ColumnMapping:
+    """The only one of `find`'s mappings, if it suits this kind of row. A prompt may lack an answer."""
+
+    def prompts_alone() -> ColumnMapping | None:
+        # A question must not be read without its options, unless the settings say so.
+        is_clear = not sample.options or settings.prompt or settings.columns.keys() - {"weight"}
+        if kind in ("prompts", "answers_or_prompts") and is_clear:
+            with suppress(NoMapping):
+                return _checked(sample, naming(settings, {"completion": ""} | settings.columns), kind, find)
+        return None
+
+    try:
+        mapping = _checked(sample, settings, kind, find)
+    except NoMapping:
+        if not (alone := prompts_alone()):
+            raise
+        mapping = alone
+    if kind == "prompts" and mapping.format.name == "text":
+        mapping = prompts_alone() or mapping
+    if not _suits(kind, mapping):
+        raise NoMapping(f"these rows read as {mapping.format.name}, and the method needs {NEEDS[kind]}")
+    return mapping
+
+
+def _checked(sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates) -> ColumnMapping:
+    mappings = find(sample, settings)
+    if kind == "prompts":  # beside two answers with unusual names, the prompt is read alone
+        mappings = [mapping for mapping in mappings if mapping.format.priority < LAST_RESORT]
+    if len(mappings) != 1:
+        raise NoMapping(why_not_one(mappings, sample, settings))
+    _refuse_answer_in_prompt(mappings[0], sample, settings)
+    if problem := _why_wrong(mappings[0], sample, settings):
+        raise NoMapping(problem)
+    return mappings[0]
+
+
+def _suits(kind: RowKind, mapping: ColumnMapping) -> bool:
+    name = mapping.format.name
+    if kind == "prompts":
+        return name not in ("text", "segments", *TREE_FORMATS)
+    if kind == "answers_or_prompts" or name in (*PREFERENCE_FORMATS, "tokenized"):
+        return True
+    has_answer = "completion" not in mapping.off
+    return has_answer and (kind == "answers" or (kind == "labelled" and "label" in mapping.columns))
+
+
+def why_not_one(mappings: list[ColumnMapping], sample: Sample, settings: SourceSettings) -> str:
+    """Say why several mappings fit, or none."""
+    if mappings:
+        return "the columns could be read in more than one way"
+    if problem := media_among(sample.names, sample):
+        return problem
+    for path in filter(None, settings.columns.values()):
+        if lookup(sample.usual.value, path) is ABSENT:
+            return f"there is no column {excerpt(path)}"
+    if settings.format != "auto":
+        return f"the rows are not {settings.format}"
+    if settings.prompt and not settings.completion:
+        return "no column is known to be the answer"
+    return "the columns fit no known format"
+
+
+def _likeliest_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
+    """The mappings that fit the columns' names, narrowed down by their values."""
+    mappings = fitting_mappings(sample, settings)
+    return _multiple_choice(sample, settings) or _whole_chats(mappings, sample) or mappings
+
+
+def _whole_chats(mappings: list[ColumnMapping], sample: Sample) -> list[ColumnMapping]:
+    """The mapping of a chat column, if the prompt and answer columns beside it only repeat the chat."""
+    parts = {m.columns.get(field, "") for m in mappings for field in ("prompt", "context", "completion")}
+
+    def holds_all(column: str, row: dict[str, Any]) -> bool:
+        text = as_text(parsed_if_json(row.get(column)))  # JSON, so each part is escaped alike
+        escaped = (as_text([as_text(row.get(part)).strip()])[2:-2] for part in parts)
+        return is_chat(text) and all(part in text for part in escaped)
+
+    chats = [mapping for mapping in mappings if "messages" in mapping.columns and len(mappings) > 1]
+    return [m for m in chats if all(holds_all(m.columns["messages"], row) for row in sample.values)]
+
+
+def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
+    """The mapping with lettered options, if one column lists options and the answers pick from them."""
+    options, named = sample.options, settings.columns
+    if not options or not (column := options.list_column) or settings.prompt:
+        return []
+    if (
+        named.get("options", column) != column
+        or named.get("context") == column
+        or named.get("completion") == ""
+    ):
+        return []
+    rows = [row for row in sample.values if options.texts(row)]
+    likely = [n for names in (ANSWERS, LIKELY_ANSWERS) for n in sample.filled if normalized(n) in names]
+    if settings.completion:
+        likely = ColumnTemplate(settings.completion, "completion", sample.values).paths
+    elif named.get("completion"):
+        likely = [named["completion"]]
+    picking = (p for p in likely if 2 * sum(options.names_one(lookup(r, p), r) for r in rows) > len(rows))
+    # A column such as `solution` may be the answer, though another picks the option.
+    if not (answer := next(picking, None)) or (answer != likely[0] and not settings.completion):
+        return []
+    mappings = fitting_mappings(sample, naming(settings, named | {"options": column, "completion": answer}))
+    if len(mappings) != 1 or "prompt" not in mappings[0].columns:
+        return []
+    is_context = normalized(column) == "choices"
+    if not is_context and _shows_options(mappings[0], sample):
+        return []
+    if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in rows):
+        return [] if is_context and all(isinstance(row[column], list) for row in rows[:1]) else mappings
+    return [replace(mappings[0], first_number=_first_number(answer, column, rows, settings))]
+
+
+def _first_number(
+    answer: str, column: str, rows: list[dict[str, Any]], settings: SourceSettings
+) -> int | None:
+    """Whether numbered answers count from 0 or from 1. None if the answers are the options' labels."""
+    numbers = []  # each with the number of its options
+    for row in rows:
+        with suppress(RowError):  # which is reported when the row is converted
+            number, labels = option_number(lookup(row, answer)), labelled_options(row[column])
+            if number is not None and str(number) not in labels:
+                numbers.append((number, len(labels)))
+    if 2 * len(numbers) <= len(rows):
+        return None
+    fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
+    if len(fitting) != 1 or settings.completion:
+        raise NoMapping(f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1")
+    return fitting[0]
+
+
+def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings) -> str | None:
+    """The problem, if the columns' names fit but their values show that the mapping is wrong."""
+    columns = mapping.columns
+    guessed = {field: column for field, column in columns.items() if field not in settings.columns}
+    is_guessed = "completion" in guessed or ("completion" in mapping.templates and "prompt" in guessed)
+    if is_guessed and "prompt" in columns and _leaves_options_out(mapping, sample):
+        return "the rows are multiple choice, and the prompt must have their options"
+    if "completion" in guessed and any(
+        is_in(path, sample.at(columns["completion"])) for path in _REPLY_PATHS
+    ):
+        return f"{excerpt(columns['completion'])} is a provider's whole reply, and not its text"
+    answer = next((name for name in sample.filled if normalized(name) in ANSWERS), None)
+    if "messages" in guessed and answer and all(map(ends_with_a_prompt, sample.at(columns["messages"]))):
+        return f"each chat ends with a prompt, and {excerpt(answer)} may be its answer"
+    prompts = sample.at(guessed["prompt"]) if "prompt" in guessed and mapping.format.priority else []
+    has_chat = any(holds_messages(p) or (isinstance(p, dict) and "messages" in p) for p in prompts)
+    if prompts and all(isinstance(p, dict | list) for p in prompts) and not has_chat:
+        return f"{excerpt(columns['prompt'])} is an object or a list, and not a prompt's text"
+    # An instruction's `input` may well be JSON to work on. A context or a list of choices is not.
+    is_context = "context" in guessed and "prompt" in columns
+    for context in sample.at(columns["context"]) if is_context else ():
+        if not is_flat(context) and (normalized(columns["context"]) != "input" or holds_messages(context)):
+            return f"{excerpt(columns['context'])} holds objects, and not a context's text"
+    return None
+
+
+def _refuse_brackets(mapping: ColumnMapping, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
+    """Refuse to train a list or an object, where a value inside it is probably meant."""
+    for field in ("prompt", "context") if kind == "prompts" else ("prompt", "context", "completion"):
+        cells = sample.at(column) if (column := mapping.columns.get(field)) else []
+        if 2 * sum(map(_is_python_text, cells)) > len(cells):
+            key = "completion" if field == "completion" else "prompt"
+            raise NoMapping(
+                f"{excerpt(column)} holds lists or objects as Python prints them. In data.{key}, "
+                f"{{{column}.0}} or {{{column}.KEY}} takes a value from one, and {{{column}}} all of it"
+            )
+        is_guessed_answer = field == "completion" and field not in settings.columns
+        if is_guessed_answer and 2 * sum(map(_lists_answers, cells)) > len(cells):
+            raise NoMapping(
+                f"{excerpt(column)} holds several answers, or a record about one. Name the part to train, "
+                "or the column itself to train it as JSON"
+            )
+
+
+def _is_python_text(cell: object) -> bool:
+    is_python = isinstance(cell, str) and cell.startswith(PYTHON_OPENINGS) and cell.endswith(("]", "}"))
+    return is_python and not holds_messages(parsed_if_json(cell))
+
+
+def _lists_answers(cell: object) -> bool:
+    if isinstance(cell, list):
+        return all(isinstance(item, str) for item in cell) and not holds_messages(cell)
+    return isinstance(record := parsed_if_json(cell), dict) and not _RECORD_KEYS.isdisjoint(record)
+
+
+def _leaves_options_out(mapping: ColumnMapping, sample: Sample) -> bool:
+    """Whether the answer is one of the options' columns, or picks an option that the prompt does not show."""
+    columns, template = mapping.columns, mapping.templates.get("completion")
+    if not (options := sample.options):
+        return False
+    if columns.get("completion") in options.columns:
+        return True
+    if set(options.columns) <= set(columns.values()):
+        return False
+    answers = template.paths if template else [columns["completion"]]
+    rows = [row for row in sample.values if options.texts(row)]
+    picks = [row for row in rows if any(options.names_one(lookup(row, path), row) for path in answers)]
+    return len(picks) > len(rows) / 2 and not _shows_options(mapping, sample)
+
+
+def _shows_options(mapping: ColumnMapping, sample: Sample) -> bool:
+    """Whether most prompts have their options in their own text."""
+    rows = [(row, texts) for row in sample.values if sample.options and (texts := sample.options.texts(row))]
+    prompts = ((as_text(lookup(row, mapping.columns["prompt"])), texts) for row, texts in rows)
+    return 2 * sum(all(text in prompt for text in texts) for prompt, texts in prompts) >= len(rows)
+
+
+def _refuse_answer_in_prompt(mapping: ColumnMapping, sample: Sample, settings: SourceSettings) -> None:
+    """Refuse a prompt or a system template that would give each row's answer away.
+
+    A completion template may share a column with the prompt, as in "Define {word}" and "{word} is {meaning}".
+    """
+    answers = [mapping.columns[field] for field in _ANSWER_FIELDS if mapping.columns.get(field)]
+    answers += mapping.templates["completion"].paths if "completion" in mapping.templates else []
+    system = settings.system
+    texts = [*system.values.values(), system.default] if isinstance(system, SystemByColumn) else [system]
+    asking = [ColumnTemplate(text, "system", sample.values) for text in texts if text]
+    asking += [mapping.templates["prompt"]] if "prompt" in mapping.templates else []
+    has_chat = "messages" in mapping.columns  # a template may name one message of a chat, but not all of it
+    named = [
+        (template, path, answer)
+        for template in asking
+        for path in template.paths
+        for answer in answers
+        if includes(path, answer) or (includes(answer, path) and not has_chat)
+    ]
+    gives_all_away = {answer for _, _, answer in named} == set(answers)
+    for template, path, answer in named:
+        if gives_all_away or steps_of(answer)[-1] in (*ANSWERS, *LIKELY_ANSWERS) and len(answer) > 1:
+            is_guess = "prompt" in mapping.templates and not settings.completion
+            other = " If another column is the answer, name it in data.completion." if is_guess else ""
+            raise InputError(
+                f"{sample.usual.place}: data.{template.field} names {{{path}}}, which holds the answer, "
+                "so every prompt would give its answer away. For the braces themselves, write {{ }}, "
+                f"as in {{{{{path}}}}}.{other}"
+            )
