@@ -37,7 +37,7 @@ class Example:
 
     @property
     def targets(self) -> int:
-        return int(self.is_target.sum())
+        return int(np.count_nonzero(self.is_target))
 
     @property
     def first_target(self) -> int:

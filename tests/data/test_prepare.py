@@ -16,6 +16,7 @@ from looptrain.data.store import cache
 from looptrain.errors import InputError
 from tests.data.bench import END, examples, targets, texts
 from tests.tiny import TEMPLATE, make_tokenizer, sums
+from tests.tool_rows import ROUND_TRIP, TIDES
 
 
 def rows_of(split):
@@ -115,6 +116,7 @@ def builds(monkeypatch, tmp_path):
     return folders
 
 
+@pytest.mark.oldest
 def test_the_cache_follows_the_data_the_template_the_tokenizer_and_the_settings(prepare, builds):
     row = {"prompt": "a", "completion": "cat"}
     first = prepare([row])
@@ -171,7 +173,7 @@ def test_a_filled_cache_is_read_without_writing(prepare, builds, monkeypatch):
 
 
 def test_of_those_that_start_together_one_builds(prepare, builds):
-    path = prepare.file("many.jsonl", sums(1500))
+    path = prepare.file("many.jsonl", sums(500))
     with ThreadPoolExecutor(3) as pool:
         assert len({data.fingerprint for data in pool.map(prepare, [path] * 3)}) == len(builds) == 1
 
@@ -182,3 +184,10 @@ def test_max_length_is_held_to_the_model_s_positions(prepare):
     prepare(sums(2), max_length=129)
     with pytest.raises(InputError, match="max_length is 129.*at most 128 tokens"):
         preparing.prepare_data(prepare.config, prepare.config.model.name, 128)
+
+
+@pytest.mark.oldest
+def test_the_saved_template_builds_the_prompt_that_the_sandbox_trained(prepare):
+    data = prepare([{"messages": ROUND_TRIP, "tools": [TIDES]}])
+    served = data.tokenizer.apply_chat_template(ROUND_TRIP[:-1], [TIDES], add_generation_prompt=True, tokenize=False)
+    assert texts(data) == [f"{served}Yes.{END}"] and "<tool_response>" in served

@@ -70,12 +70,12 @@ class ChatRenderer:
             markers = self._all_markers if message["role"] in ("user", "tool") else self._turn_markers
             if len(message) > 2 or markers.search(message["content"]):  # most need no escaping, which is slow
                 messages[index] = self._escape(message, markers, hidden)
-        template = self._template.with_variables(
-            self._escape(record.template_kwargs, self._turn_markers, hidden)
-        )
-        if not record.template_kwargs.keys() <= template.words:
-            changes.add(Change.UNREAD_VARIABLE)
-        tools = self._escape(record.tools, self._turn_markers, hidden)
+        template = self._template
+        if variables := record.template_kwargs:
+            template = template.with_variables(self._escape(variables, self._turn_markers, hidden))
+            if not variables.keys() <= template.words:
+                changes.add(Change.UNREAD_VARIABLE)
+        tools = record.tools and self._escape(record.tools, self._turn_markers, hidden)
         chat = AdaptedChat(messages, weights, tools, template, changes)
         chat.adapt_reasoning()
         chat.think |= record.rival_reasons and template.needs_thinking_flag
@@ -92,10 +92,10 @@ class ChatRenderer:
         """Return each answer's weight, or 0 if it is not trained. The messages lose their weights."""
         weights = []
         for message in messages:
-            weight = weight_of(message)
+            weight = weight_of(message) if message["role"] == "assistant" else None
             message.pop("train", None)
             message.pop("weight", None)
-            if message["role"] != "assistant":
+            if weight is None:
                 continue
             # The template adds the end-of-turn token, so remove any that the data already has.
             text = without_end_tokens(

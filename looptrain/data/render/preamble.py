@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2.utils import Namespace
 
 from looptrain.data.formats.records import Message, weight_of
 from looptrain.data.formats.turns import split_thinking
@@ -123,14 +124,15 @@ def join_repeated_roles(messages: list[Message]) -> list[Message]:
 
 def _run(steps: tuple[str, ...], messages: list[Message], **variables: Any) -> list[Message]:
     """The messages as these steps of the preamble leave them."""
-    return list(vars(_compiled(steps).make_module({"messages": messages, **variables}))["messages"])
+    given = {"messages": messages, "namespace": Namespace, **variables}
+    return list(vars(_compiled(steps).make_module(given, shared=True))["messages"])
 
 
 @cache
 def _compiled(steps: tuple[str, ...]) -> jinja2.Template:
     sandbox = Sandbox()
     sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False, default=str)  # Parquet has dates too
-    return sandbox.compiled(_HEAD + "".join(_STEPS[name] for name in steps))
+    return sandbox.from_string(_HEAD + "".join(_STEPS[name] for name in steps))
 
 
 def saved_template(

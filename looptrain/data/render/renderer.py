@@ -155,8 +155,7 @@ class Renderer:
         for text in texts:
             if text.characters_cut:  # that part was never tokenized, so its length is estimated
                 length = max(length + length * text.characters_cut // len(text.text), self._max_length + 1)
-        row = row._replace(changes=changes, uncut_length=length, row_json=record.row_json)
-        return self._fitted(row, record, sequences)
+        return self._fitted(row._replace(changes=changes, uncut_length=length), record, sequences)
 
     def _fitted(self, row: RenderedRow, record: Record, sequences: list[Tokens]) -> RenderedRow:
         """Give the row its examples, cut or dropped as `data.too_long` says."""
@@ -176,13 +175,16 @@ class Renderer:
             row = row._replace(changes=row.changes | {Change.TRUNCATED})
         examples = []
         for ids, weights in sequences:
-            weights = weights[: self._max_length] * np.float32(record.weight)
+            weights = weights[: self._max_length]
+            if record.weight != 1:
+                weights *= record.weight
             weights[:1] = 0  # no token comes before the first, so nothing predicts it
-            if weights.any():
+            if np.count_nonzero(weights):
                 examples.append(_example(ids[: self._max_length], weights, record.side))
         if not examples:
             return row._replace(dropped=Dropped.ANSWER_CUT_OFF if is_too_long else Dropped.NO_ANSWER)
-        return row._replace(examples=examples, digests=digests_of(record, examples, self._by_prompt))
+        digests = digests_of(record, examples, self._by_prompt)
+        return row._replace(examples=examples, digests=digests, row_json=record.row_json)
 
     def _pair(self, record: PreferenceRecord) -> RenderedRow:
         """Render both sides, and make sure that they differ in their answers and in nothing else."""
@@ -278,7 +280,7 @@ class Renderer:
 def _example(ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None) -> Example:
     is_target = token_weights > 0
     weights = token_weights[is_target]
-    return Example(ids, is_target, side=side, weights=None if (weights == 1).all() else weights)
+    return Example(ids, is_target, side=side, weights=weights if np.count_nonzero(weights != 1) else None)
 
 
 def _without_answer(row: RenderedRow) -> RenderedRow:

@@ -4,11 +4,10 @@ import hashlib
 import re
 from collections.abc import Sequence, Set
 from enum import StrEnum
-from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from looptrain.data.example import Example, content_hash, short_hash
-from looptrain.data.formats.records import ChatRecord, Message, Record, TextRecord, weight_of
+from looptrain.data.formats.records import ChatRecord, Record, TextRecord, weight_of
 from looptrain.data.formats.tools import document_text
 from looptrain.data.read.row import Notice
 
@@ -99,50 +98,41 @@ class RenderedRow(NamedTuple):
 
 def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> RowDigests:
     """With `by_prompt`, the group is that of the user's first message. Letter case is ignored."""
-    row, start = content_hash(examples), examples[0].first_target
-    parts: list[int] = []
+    row = group = content_hash(examples)
     if isinstance(record, ChatRecord):
-        first = next((message["content"] for message in record.messages if message["role"] == "user"), "")
-        context = "\0".join([record.system or "", *map(document_text, record.documents)])
-        context = context and str(_of_text(context))  # so that a long one is hashed only once
-        prompt, last_prompt = _prompts(record.messages, context)
-        group = _of_text(first.strip()) if by_prompt else row
-        parts = _exchanges(record.messages, context)
+        prompt, last_prompt, parts = _chat_digests(record)
+        if by_prompt:
+            questions = (message["content"] for message in record.messages if message["role"] == "user")
+            group = _of_text(next(questions, "").strip())
     else:
-        prompt = short_hash(examples[0].content_ids[:start].tobytes()) if start > 1 else row
-        group = last_prompt = prompt
+        start = examples[0].first_target
+        prompt = last_prompt = short_hash(examples[0].content_ids[:start].tobytes()) if start > 1 else row
+        group, parts = prompt if by_prompt else row, []
         if isinstance(record, TextRecord):
             text = "".join(text for text, _ in record.segments)[:_MOST_CHARACTERS]
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]
-    if not by_prompt:
-        group = row if record.split_group is None else short_hash(record.split_group.encode(errors="replace"))
+    if not by_prompt and record.split_group is not None:
+        group = short_hash(record.split_group.encode(errors="replace"))
     if record.row_json or examples[0].side == "rejected":  # with another label or reference, no duplicate
         row = short_hash(f"{row} {examples[0].side} {record.row_json}".encode(errors="replace"))
     return RowDigests(row, group, prompt, last_prompt, parts)
 
 
-def _prompts(messages: list[Message], context: str) -> tuple[int, int]:
-    """The digests of what comes before the first trained answer, and before the last."""
-    answers = [
-        at
-        for at, message in enumerate(messages)
-        if at and message["role"] == "assistant" and weight_of(message)
-    ] or [len(messages)]
-    texts = [context, *map(_text_and_calls, messages)]
-    first, last = (_of_text("\0".join(texts[: at + 1])) for at in (answers[0], answers[-1]))
-    return first, last
-
-
-def _exchanges(messages: list[Message], context: str) -> list[int]:
-    return [
-        _of_text(f"{context}\0{before['content'].strip()}\0{_text_and_calls(message)}")
-        for before, message in pairwise(messages)
-        if message["role"] == "assistant"
-    ]
-
-
-def _text_and_calls(message: Message) -> str:
-    return f"{message['content'].strip()}{[call['function'] for call in message.get('tool_calls', ())]}"
+def _chat_digests(chat: ChatRecord) -> tuple[int, int, list[int]]:
+    """The digests of what precedes the first trained answer and the last, and those of the exchanges."""
+    context = "\0".join([chat.system or "", *map(document_text, chat.documents)])
+    context = context and str(_of_text(context))  # so that a long one is hashed only once
+    texts, trained, exchanges = [context], [], []
+    for at, message in enumerate(chat.messages):
+        calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else "[]"
+        texts.append(f"{message['content'].strip()}{calls}")
+        if at and message["role"] == "assistant":
+            exchanges.append(_of_text(f"{context}\0{chat.messages[at - 1]['content'].strip()}\0{texts[-1]}"))
+            if weight_of(message):
+                trained.append(at)
+    trained = trained or [len(chat.messages)]
+    first = _of_text("\0".join(texts[: trained[0] + 1]))
+    return first, _of_text("\0".join(texts[: trained[-1] + 1])) if trained[1:] else first, exchanges
 
 
 def _of_text(text: str) -> int:

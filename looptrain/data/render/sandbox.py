@@ -5,6 +5,7 @@ and copies the whole chat on every call, and Transformers exposes its sandbox on
 """
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -22,8 +23,14 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @lru_cache(maxsize=8)
-def compile_template(source: str) -> jinja2.Template:
-    return Sandbox().compiled(source)
+def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
+    """A function from the template's variables to its text."""
+    template = Sandbox().from_string(source)
+    defaults = dict(template.globals)
+    # `Template.render` does the same, but copies the variables three times.
+    return lambda given: "".join(
+        template.root_render_func(template.new_context(defaults | given, shared=True))
+    )
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -40,15 +47,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
             namespace=_PublicNamespace,
         )
 
-    def compiled(self, source: str) -> jinja2.Template:
-        template = self.from_string(source)
-        template.globals = dict(template.globals)  # Jinja copies these at each render; a dict copies fastest
-        return template
-
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Answer `message.role` and `loop.last` at once. Jinja gives the same, after several checks."""
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)

@@ -142,13 +142,11 @@ class Template:
         self, chat: list[Message], tools: Tools = None, *, prompt: bool = False, think: bool = False
     ) -> str:
         """Render a chat as `apply_chat_template` does. `prompt` adds the generation prompt."""
+        given = self._given | THINKING if think else self._given
         try:
-            return compile_template(self._sources[bool(tools)]).render(
-                self._given | THINKING if think else self._given,
-                messages=[self._in_template_form(message) for message in chat],
-                tools=tools or None,
-                add_generation_prompt=prompt,
-            )
+            messages = list(map(self._in_template_form, chat))
+            request = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+            return compile_template(self._sources[bool(tools)])(given | request)
         except Exception as error:  # a template is a program, and can raise anything
             raise RejectedChat(f"the chat template rejects it ({str(error)[:200]})") from None
 

@@ -5,6 +5,7 @@ user's main script again in each worker.
 """
 
 import os
+import pickle
 import signal
 import time
 from collections import deque
@@ -15,22 +16,14 @@ from typing import Literal
 
 from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
 
-from looptrain.data.formats.records import (
-    ChatRecord,
-    PassageRecord,
-    PreferenceRecord,
-    Record,
-    TextRecord,
-    TokensRecord,
-)
-from looptrain.data.read.row import size_of
+from looptrain.data.formats.records import Record
 from looptrain.data.render.renderer import PassageTokens, Renderer
 from looptrain.data.render.rows import RenderedRow
 from looptrain.errors import InputError, LooptrainError
 
 _MOST_AUTO_WORKERS = 8  # the one process that reads the rows cannot keep more of them busy
 _SECONDS_ALONE = 1.0  # a worker takes about this long to start, so `auto` starts none for less work
-_BATCH_CHARACTERS = 200_000
+_BATCH_BYTES = 200_000
 
 Rendered = RenderedRow | PassageTokens
 _renderer: Renderer  # set in each worker
@@ -52,7 +45,7 @@ def render_all(
     one_thread = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
     pool = ProcessPoolExecutor(count, initializer=_start, initargs=(renderer, os.getpid()), env=one_thread)
     try:
-        yield from _in_pool(pool, records, most_characters=4 * count * _BATCH_CHARACTERS)
+        yield from _in_pool(pool, records, most_bytes=4 * count * _BATCH_BYTES)
     except BrokenProcessPool:
         raise LooptrainError(
             "A process that tokenizes the data died. If memory ran out, lower data.workers. "
@@ -62,45 +55,28 @@ def render_all(
         pool.shutdown(kill_workers=True)
 
 
-def _in_pool(
-    pool: ProcessPoolExecutor, records: Iterator[Record], most_characters: int
-) -> Iterator[Rendered]:
-    """Keep at most this much text in the workers, so that a very long row is rendered alone."""
+def _in_pool(pool: ProcessPoolExecutor, records: Iterator[Record], most_bytes: int) -> Iterator[Rendered]:
+    """Keep at most this much data in the workers, so that a very long row is rendered alone."""
     pending: deque[tuple[Future[list[Rendered]], int]] = deque()
-    batch: list[Record] = []
+    batch: list[bytes] = []  # each record is pickled here, since that also gives its size
     size, read_error = 0, None
     while True:
         try:
-            batch.append(next(records))
+            batch.append(pickle.dumps(next(records)))
         except (StopIteration, InputError) as end:
             read_error = end if isinstance(end, InputError) else None
             break
-        size += 100 + _characters(batch[-1])  # 100, so that empty rows fill a batch too
-        if size >= _BATCH_CHARACTERS:
+        size += len(batch[-1])
+        if size >= _BATCH_BYTES:
             pending.append((pool.submit(_render, batch), size))
             batch, size = [], 0
-            while sum(size for _, size in pending) > most_characters:
+            while sum(size for _, size in pending) > most_bytes:
                 yield from pending.popleft()[0].result()
     pending.append((pool.submit(_render, batch), size))
     for future, _ in pending:
         yield from future.result()
     if read_error:
         raise read_error
-
-
-def _characters(record: Record) -> int:
-    match record:
-        case ChatRecord():
-            return size_of([record.messages, record.system, record.tools, record.documents])
-        case PreferenceRecord():
-            return _characters(record.chosen) + _characters(record.rejected)
-        case PassageRecord():
-            return len(record.passage.text)
-        case TextRecord():
-            return size_of(record.segments)
-        case TokensRecord():
-            return sum(len(ids) for ids, _ in record.sequences)
-    return 0
 
 
 def _start(renderer: Renderer, parent: int) -> None:
@@ -118,5 +94,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _render(batch: list[Record]) -> list[Rendered]:
-    return list(map(_renderer.render, batch))
+def _render(batch: list[bytes]) -> list[Rendered]:
+    return [_renderer.render(pickle.loads(record)) for record in batch]

@@ -167,9 +167,10 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
 
     def append(name: str, values: Any) -> tuple[int, int]:
         """Write values to an array. Return where they start, and how many they are."""
-        files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
-        sizes[name] += len(values)
-        return sizes[name] - len(values), len(values)
+        if count := len(values):
+            files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
+            sizes[name] += count
+        return sizes[name] - count, count
 
     def write_example(example: Example) -> tuple[int, ...]:
         append("targets", example.is_target)

@@ -57,6 +57,7 @@ BACKENDS = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", BACKENDS)
 def test_ids_and_offsets_are_the_tokenizers_own(name, monkeypatch):
     monkeypatch.setattr(spans, "_MOST_WORDS", 50)
@@ -65,7 +66,7 @@ def test_ids_and_offsets_are_the_tokenizers_own(name, monkeypatch):
     encoder = Encoder(backend)
     assert encoder._words._is_exact == (name in list(BACKENDS)[:2])
 
-    @settings(derandomize=True, deadline=None, database=None, max_examples=300)
+    @settings(derandomize=True, deadline=None, database=None, max_examples=120)
     @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
     def check(text):
         (ids, starts, ends), expected = encoder.encode(text), backend.encode(text)

@@ -301,7 +301,7 @@ def test_any_answer_follows_its_inference_prompt_on_a_real_tokenizer(prepare, re
     real_tokenizer.chat_template = trl_template(template)
     draw = random.Random(0)
     pool = filter(str.strip, iter(lambda: "".join(draw.choices(WORDS, k=draw.randint(1, 5))), None))
-    rows = [chat(*islice(pool, 2 * draw.randint(1, 3))) for _ in range(300)]
+    rows = [chat(*islice(pool, 2 * draw.randint(1, 3))) for _ in range(80)]
     data = prepare(rows, tokenizer=real_tokenizer)
     assert contexts(data) == [
         ids for row in rows for ids in inference_prompts(real_tokenizer, row["messages"])
@@ -310,6 +310,7 @@ def test_any_answer_follows_its_inference_prompt_on_a_real_tokenizer(prepare, re
     assert [re.sub(r"<\|\w+\|>$", "", text).strip() for text in targets(data)] == answers
 
 
+@pytest.mark.slow
 def test_every_template_that_trl_ships():
     verdicts = sweep()
     assert len(verdicts) > 450

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from benchmarks.templates import FOLDER, tokenizer_for, trained_turns
+from benchmarks.templates import tokenizer_for, trained_turns
 from looptrain.data.render.preamble import saved_template
 from looptrain.data.render.rows import Adaptation
 from looptrain.data.render.template import Template
@@ -27,6 +27,7 @@ LATE_SYSTEM = [*chat("A?", "B.")["messages"], say("system", "Now rhyme."), *chat
 CHATS = [(ROUND_TRIP, [TIDES]), (PARALLEL, [TIDES, TIDES]), (REASONED, [TIDES]), (LATE_SYSTEM, None)]
 # One of each set of features that a template can lack.
 KINDS = ["smollm2", "gemma", "mistral", "lfm2", "smolvlm", "deepseekv3", "deepseekv3_v5", "qwen2_5"]
+KINDS += ["diffusion_gemma", "gemma4", "gptoss", "lfm2_v2", "llama3_1"]
 
 
 @pytest.fixture(autouse=True)
@@ -68,11 +69,6 @@ def compare(name):
 @pytest.mark.parametrize("name", KINDS)
 def test_the_saved_template_builds_the_trained_prompts(name):
     assert compare(name)
-
-
-@pytest.mark.slow
-def test_on_every_real_template():
-    assert sum(bool(compare(path.stem)) for path in FOLDER.glob("*.jinja")) > 100
 
 
 @pytest.mark.parametrize("name", ["smollm2", "gemma", "qwen3"])

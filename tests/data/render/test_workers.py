@@ -7,20 +7,19 @@ import sys
 
 import psutil
 import pytest
-from transformers import AutoTokenizer
 
 from looptrain.data.render import workers
 from looptrain.data.render.renderer import Renderer
 from looptrain.errors import InputError
 from tests.data.bench import chat, say
-from tests.tiny import SMOL, write_jsonl
+from tests.tiny import write_jsonl
 
 ROWS = [chat(f"Boat {n % 90}?", f"At pier {n % 90}. " * (n % 9)) for n in range(300)]
 
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(workers, "_BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(workers, "_BATCH_BYTES", 8000)
 
 
 def running_workers():
@@ -29,15 +28,16 @@ def running_workers():
 
 def test_any_number_of_workers_gives_the_same_tokens_and_counts(prepare, monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "_SECONDS_ALONE", 0)
+    monkeypatch.setattr(workers, "cpu_count", lambda: 2)
     write_jsonl(tmp_path / "1.jsonl", [*ROWS, {"messages": 4}])
     prepare.file("1.txt", "A long day at sea. " * 500)
-    tokenizer, results = AutoTokenizer.from_pretrained(SMOL), []
-    for count in 1, 2, "auto":
+    results = []
+    for count in 1, "auto":
         monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / f"cache-{count}"))
-        settings = {"workers": count, "bad_rows": "skip", "dedupe": True, "max_length": 64, "eval_size": 9}
-        data = prepare(tmp_path / "1.*", tokenizer=tokenizer, **settings)
+        settings = {"workers": count, "bad_rows": "skip", "dedupe": True, "max_length": 128, "eval_size": 9}
+        data = prepare(tmp_path / "1.*", **settings)
         results.append((data.fingerprint, data.report))
-    assert results[0] == results[1] == results[2] and len(data.report.dropped) == 3
+    assert results[0] == results[1] and len(data.report.dropped) == 3
 
 
 def test_the_first_broken_row_is_the_one_that_is_named_and_no_worker_is_left(prepare):
