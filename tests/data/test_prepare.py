@@ -189,5 +189,7 @@ def test_max_length_is_held_to_the_model_s_positions(prepare):
 @pytest.mark.oldest
 def test_the_saved_template_builds_the_prompt_that_the_sandbox_trained(prepare):
     data = prepare([{"messages": ROUND_TRIP, "tools": [TIDES]}])
-    served = data.tokenizer.apply_chat_template(ROUND_TRIP[:-1], [TIDES], add_generation_prompt=True, tokenize=False)
+    served = data.tokenizer.apply_chat_template(
+        ROUND_TRIP[:-1], [TIDES], add_generation_prompt=True, tokenize=False
+    )
     assert texts(data) == [f"{served}Yes.{END}"] and "<tool_response>" in served

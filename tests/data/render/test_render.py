@@ -296,12 +296,12 @@ def real_tokenizer():
 WORDS = ["a", " the", "\n", "\n\n", " ", "é", "漢", "🙂", "assistant", "<", "."]
 
 
-@pytest.mark.parametrize("template", ["smollm2", "llama3"])
+@pytest.mark.parametrize("template", ["smollm2", pytest.param("llama3", marks=pytest.mark.slow)])
 def test_any_answer_follows_its_inference_prompt_on_a_real_tokenizer(prepare, real_tokenizer, template):
     real_tokenizer.chat_template = trl_template(template)
     draw = random.Random(0)
     pool = filter(str.strip, iter(lambda: "".join(draw.choices(WORDS, k=draw.randint(1, 5))), None))
-    rows = [chat(*islice(pool, 2 * draw.randint(1, 3))) for _ in range(80)]
+    rows = [chat(*islice(pool, 2 * draw.randint(1, 3))) for _ in range(200)]
     data = prepare(rows, tokenizer=real_tokenizer)
     assert contexts(data) == [
         ids for row in rows for ids in inference_prompts(real_tokenizer, row["messages"])
