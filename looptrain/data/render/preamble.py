@@ -166,6 +166,11 @@ def with_preamble_of(source: str, adapted: str) -> str:
     return _after(found[0], source) if (found := PREAMBLE.search(adapted)) else source
 
 
+def without_form(source: str, variables: Mapping[str, Any]) -> str:
+    """The template with a preamble that has no prompt form, and only these variables as defaults."""
+    return _after(_preamble(preamble_steps(source) - {"variables", "form"}, variables, ()), source)
+
+
 def preamble_steps(source: str) -> set[str]:
     """The names of the steps in a template's preamble."""
     found = PREAMBLE.search(source)
