@@ -10,31 +10,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
-# The slowest come first. Each dependency is used by at least one.
-CORE_TESTS := tests/runtime/test_processes.py tests/test_loop.py tests/model/test_lora.py \
-	tests/doctor/test_command.py::test_this_machine_passes_without_a_network_and_nothing_is_left_behind \
-	tests/kernels/test_compilation.py::test_one_process tests/model/test_stored_quantized.py tests/runtime/test_torch_settings.py \
-	tests/model/test_fast_paths.py tests/kernels/test_attention.py tests/test_compat.py tests/test_optional.py \
-	tests/model/test_multimodal.py tests/kernels/test_recurrence.py \
-	tests/storage/test_locks.py tests/config tests/data/read/test_files.py tests/data/formats/test_formats.py \
-	tests/data/test_prepare.py tests/export/test_merged.py tests/export/test_push.py \
-	tests/export/test_programs.py tests/model/test_policy.py \
-	tests/methods/test_exact.py::test_one_rank tests/methods/test_exact.py::test_other_models_out_of_memory \
-	tests/inference tests/commands/test_inspect.py tests/checkpoint/test_released_formats.py \
-	tests/commands/test_predict.py::test_text_stays_text_in_a_spreadsheet_and_types_stay_in_parquet \
-	tests/commands/test_eval.py::test_base_and_tuned_are_the_runs_first_and_last_evaluation \
-	tests/checkpoint/test_resume.py::test_a_resume_is_bit_identical \
-	tests/checkpoint/test_resume.py::test_every_optimizer_resumes_exactly \
-	tests/reporting/test_trackers.py::test_one_setting_keeps_all_data_text_out \
-	tests/reporting/test_trackers.py::test_tensorboard_and_mlflow_each_continue_one_run
+# Other test files import libraries that only the newest environment has.
+OLDEST_TESTS = -q -p no:cacheprovider -m oldest $$(grep -rl --include='test_*.py' mark.oldest tests | sort)
 
-CARD_TESTS := tests/gpu tests/simulated_gpu tests/test_recipes.py
-CORE_CARD_TESTS := tests/simulated_gpu tests/gpu/test_operators.py tests/gpu/test_sampler.py \
-	tests/gpu/test_runs.py::test_the_cards_own_precision_and_kernel
-
-.PHONY: install demo test test-simulated test-h100 test-t4 test-slow test-oldest lint
+.PHONY: install install-dev demo test pytest lint test-oldest
 
 install: .venv/.looptrain
+
+install-dev: .venv/.dev
 
 demo: .venv/.looptrain
 	$(BIN)/accelerate launch --config_file launch/gpu.yaml -m looptrain --config configs/demo.toml
@@ -42,25 +25,18 @@ demo: .venv/.looptrain
 	@printf 'Before: '; $(BIN)/looptrain chat runs/demo --prompt "$(QUESTION)" --max-new-tokens 40 --base
 	@printf 'After:  '; $(BIN)/looptrain chat runs/demo --prompt "$(QUESTION)" --max-new-tokens 40
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
-	$(MAKE) test-simulated MARKS="not slow"
+# `make test SLOW=1` adds the slow tests: real models, other programs, the compiler and the simulated GPUs.
+test: .venv/.dev
+	$(MAKE) -j 2 lint pytest
 
-# A simulated card changes its process for good, so each has its own, on one core.
-test-simulated: .venv/.dev
-	$(MAKE) -j 2 -k test-h100 test-t4
-
-test-h100 test-t4: test-%: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -o cache_dir=.pytest_cache/$* --simulate $* -m "$(MARKS)" $(CARD_TESTS)
-
-test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 -m slow
-	$(MAKE) test-simulated MARKS=slow
+# A file's tests share their finished runs, so they stay on one worker. tests/conftest.py orders the files.
+pytest: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 10 $(if $(SLOW),,-m "not slow")
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python tests/floors.py
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(CORE_TESTS)
-	$(OLDEST)/bin/pytest -q --simulate h100 $(CORE_CARD_TESTS)
+	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
+	$(OLDEST)/bin/pytest $(OLDEST_TESTS) --simulate h100
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -80,8 +56,11 @@ lint: .venv/.dev
 	$(BIN)/pip install -e ".[gguf]"
 	touch $@
 
+# pip would compile every installed file to bytecode, and the tests import few of them.
+.venv/.dev: export PIP_COMPILE := false
 .venv/.dev: .venv/.torch pyproject.toml
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install uv
+	$(BIN)/uv pip install --python $(BIN)/python -e ".[dev]"
 	touch $@ .venv/.looptrain
 
 # Each dependency at its lower bound in pyproject.toml. PyPI's torch, the second choice, also runs on a CPU.
@@ -90,5 +69,5 @@ $(OLDEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install uv
 	UV_HTTP_RETRIES=0 $(AT_THE_FLOORS) --torch-backend cpu || $(AT_THE_FLOORS)
-	$(OLDEST)/bin/pip install --no-deps trl==1.20.0
+	$(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --no-deps trl==1.20.0
 	touch $@

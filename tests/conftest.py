@@ -27,6 +27,17 @@ def pytest_configure(config):
             install(name)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' objects last as long as the process, so looking for garbage among them wastes time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_generate_tests(metafunc):
     if "card" in metafunc.fixturenames:
         from tests.gpu.card import present_card
@@ -41,6 +52,9 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError("these tests need a GPU, and PyTorch finds none: add --simulate h100 or t4")
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if _runs_here(item, config.getoption("simulate"))]
+    # Files with slow tests come first, or one worker would still be at them when the other has finished.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name != "test_simulated_cards.py", item.path not in slow_files))
 
 
 def _runs_here(item, simulated):
