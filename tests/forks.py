@@ -125,7 +125,12 @@ def _become_program(command, stdout, stderr, cwd, env):
 
 def _become_rank(command, env):
     """Drop what exec would drop: the launcher's files and signal handlers."""
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # this also tells Popen that the program has started
+    # Objects from before the fork still write to these descriptors, so their numbers must not be given out
+    # again. Letting go of the files also tells Popen that the program has started.
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in map(int, os.listdir("/proc/self/fd")):
+        if number > 2:
+            os.dup2(null, number)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
@@ -156,6 +161,7 @@ def _run_and_exit(command, env):
 def _reset(env):
     os.environ.clear()
     os.environ.update(env)
+    multiprocessing.set_start_method(None, force=True)
     gc.freeze()
     gc.enable()
 
