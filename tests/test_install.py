@@ -1,4 +1,4 @@
-"""A wheel and a git URL each give a package that trains from outside the checkout."""
+"""A wheel and a git URL each give a package that works from outside the checkout."""
 
 import os
 import subprocess
@@ -6,26 +6,33 @@ import sys
 
 import pytest
 
+import looptrain
 from tests.runs import LORA, ROOT, summary, write_config
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_package_trains(origin, tiny_run, tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    if origin == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-        (source,) = tmp_path.glob("*.whl")
-    elif (ROOT / ".git").exists():
-        source = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("not a git checkout")
-    site = tmp_path / "site"
-    subprocess.run([*pip, "install", "--no-deps", "--target", site, source], check=True)
-    write_config(tiny_run(LORA, {"train.max_steps": 1}), tmp_path / "x.toml")
-    script = "import looptrain.cli as cli; print(cli.__file__); exit(cli.main(['--config', 'x.toml']))"
+
+def run_installed(source, folder, *words):
+    """Install the package alone into `folder`, and run a command of it there."""
+    site = folder / "site"
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*install, "--target", site, source], check=True)
+    script = "import looptrain.cli as cli; print(cli.__file__); exit(cli.main())"
+    environment = os.environ | {"PYTHONPATH": str(site)}
     used = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True
+        [sys.executable, "-c", script, *words], cwd=folder, env=environment, text=True
     )
     assert used.startswith(str(site))
+
+
+def test_a_wheel_trains(tiny_run, tmp_path):
+    config = write_config(tiny_run(LORA, {"train.max_steps": 1}), tmp_path / "x.toml")
+    run_installed(ROOT, tmp_path, "--config", config)  # pip builds a wheel, and installs that
     assert summary(tmp_path / "run")["status"] == "finished" and (tmp_path / "run/report.html").exists()
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+def test_an_install_from_git_writes_a_report(tiny_run, tmp_path):
+    run = looptrain.train(tiny_run({"train.max_steps": 1})).output_dir
+    run_installed(f"git+{ROOT.as_uri()}", tmp_path, "report", run, "--out", "page.html")
+    assert (tmp_path / "page.html").exists()

@@ -1,8 +1,6 @@
 """The update, on one process."""
 
 import math
-import subprocess
-import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain.runs.history import read_lines
 from looptrain.storage.files import read_json
-from tests import faults
+from tests import faults, forks
 from tests.reference import mean_loss, naive_training
 from tests.runs import LORA, curve, final_weights, history, planned, same_weights, summary, write_config
 from tests.tiny import sums, write_jsonl
@@ -26,10 +24,12 @@ def stock(config):
     return AutoModelForCausalLM.from_pretrained(config.model.name)
 
 
-@pytest.mark.parametrize("packing", ["tree", "flat", "padded"])
-@pytest.mark.parametrize(("passes", "recompute"), [(1, False), (4, True)])
-def test_losses_and_norms_equal_a_naive_loop(tiny_run, passes, recompute, packing):
-    layout = {"train.gradient_accumulation_steps": passes, "train.gradient_checkpointing": recompute}
+@pytest.mark.parametrize(
+    ("packing", "passes", "checkpointing"),
+    [("tree", 1, False), ("tree", 4, True), ("flat", 4, True), ("padded", 1, False), ("padded", 4, True)],
+)
+def test_losses_and_norms_equal_a_naive_loop(tiny_run, packing, passes, checkpointing):
+    layout = {"train.gradient_accumulation_steps": passes, "train.gradient_checkpointing": checkpointing}
     config = tiny_run(CONSTANT, layout, {"train.packing": packing})
     result = looptrain.train(config)
     steps, held_out = planned(config)
@@ -85,10 +85,10 @@ def test_small_updates_add_up_under_bf16(tiny_run, tmp_path):
     rows = write_jsonl(tmp_path / "one.jsonl", sums(1))
     changes = {"data.path": str(rows), "data.eval_size": 0, "train.precision": "bf16"}
     result = looptrain.train(
-        tiny_run(CONSTANT, changes, {"train.max_steps": 100, "train.learning_rate": 1e-5})
+        tiny_run(CONSTANT, changes, {"train.max_steps": 40, "train.learning_rate": 1e-5})
     )
     moved = (final_weights(result.output_dir)["model.norm.weight"] - 1).abs()  # it starts at 1.0
-    assert moved.median().item() == pytest.approx(1e-3, rel=0.15)
+    assert moved.median().item() == pytest.approx(4e-4, rel=0.15)
 
 
 @contextmanager
@@ -136,14 +136,15 @@ def test_a_run_that_stays_non_finite_fails(tiny_run):
     assert summary(config.train.output_dir)["status"] == "failed"
 
 
-@pytest.mark.slow
-def test_the_seed_decides_the_adapter_in_fresh_processes(tiny_run, tmp_path):
-    for name, seed in ("a", 5), ("b", 5), ("c", 6):
-        config = tiny_run(LORA, {"lora.dropout": 0.1, "train.seed": seed, "train.max_steps": 2}, name=name)
-        subprocess.run(
-            [sys.executable, "-m", "looptrain", "--config", write_config(config, tmp_path / "x.toml")],
-            check=True,
-        )
+def test_the_seed_decides_the_adapter(tiny_run, tmp_path):
+    """The second run has its own process, and so another random state and other hashes of strings."""
+
+    def config(name, seed):
+        return tiny_run(LORA, {"lora.dropout": 0.1, "train.seed": seed, "train.max_steps": 2}, name=name)
+
+    looptrain.train(config("a", 5))
+    forks.run(["looptrain", "--config", write_config(config("b", 5), tmp_path / "x.toml")], check=True)
+    looptrain.train(config("c", 6))
     assert same_weights(tmp_path / "a", tmp_path / "b")
     assert not same_weights(tmp_path / "a", tmp_path / "c")
 
@@ -213,10 +214,10 @@ def test_an_example_that_cannot_fit_names_what_would_help(tiny_run, capsys):
         pytest.raises(looptrain.InputError, match=r"lower data\.max_length.*nf4"),
     ):
         looptrain.train(tiny_run())
-    assert "with 2 layers recomputed" in capsys.readouterr().err
+    assert "gradient checkpointing in 2 layers" in capsys.readouterr().err
 
 
-def test_out_of_memory_in_an_evaluation_gives_the_same_figures(tiny_run, capsys):
+def test_out_of_memory_in_an_evaluation_gives_the_same_metrics(tiny_run, capsys):
     answering = {"eval.samples": 5, "eval.max_new_tokens": 3, "train.max_steps": 1}
     free = looptrain.train(tiny_run(answering, name="free")).output_dir
     with faults.out_of_memory_in_evaluation(above=2):

@@ -23,6 +23,7 @@ sys.exit(looptrain.cli.main())
 """
 
 
+@pytest.mark.slow
 def test_a_local_file_trains_and_exports_without_any_of_them(tiny_run, tmp_path):
     config = tiny_run(LORA, {"train.max_steps": 2, "log.trackers": [], "export.formats": ["merged"]})
     command = [sys.executable, "-c", WITHOUT_THEM, "--config", write_config(config, tmp_path / "x.toml")]

@@ -191,7 +191,13 @@ def test_lora_on_the_head_with_the_products_of_an_amd_cpu_without_avx512(tmp_pat
     assert_took_two_steps(looptrain.train(config), "cpu", "fp32")
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.cards("h100", "t4") if name == "phi2-oasst-qlora" else ())
+        for name in RECIPES
+    ],
+)
 def test_recipe_on_a_card(card, name, tmp_path):
     config = recipe(name, tmp_path, ON_THE_CARD)
     result = looptrain.train(config)
@@ -206,7 +212,7 @@ def test_method_recipe(method, tiny_model, tmp_path):
     assert_took_two_steps(result, "cpu", "fp32")
 
 
-@pytest.mark.parametrize("method", METHOD_RECIPES)
+@pytest.mark.parametrize("method", ["ipo", "simpo"])  # tests/gpu/test_methods.py has the others
 def test_method_recipe_on_a_card(card, method, tiny_model, tmp_path):
     result = looptrain.train(method_recipe(method, tiny_model, tmp_path, ON_THE_CARD))
     assert_took_two_steps(result, "cuda", card.precision)

@@ -13,9 +13,8 @@ from looptrain.runs.checkpoints.as_result import open_result
 from tests import faults
 from tests.runs import LORA, ROOT, curve, final_weights, same_weights
 
-TOKEN = {
-    "model.added_tokens": [f"<new{number}>" for number in range(15)]
-}  # more than the vocabulary has room for
+# More tokens than the embeddings have spare rows.
+TOKEN = {"model.added_tokens": [f"<new{number}>" for number in range(15)]}
 
 
 @pytest.mark.parametrize(
@@ -46,8 +45,8 @@ def test_every_command_takes_a_checkpoint_of_an_unfinished_run(tiny_run, sums_fi
     with faults.signalled(4):
         run = looptrain.train(config).output_dir
     checkpoint = str(tmp_path / "elsewhere/step-2")
-    figures = looptrain.load(checkpoint).evaluate(scores=[], forgetting=False)
-    assert figures["tuned"]["loss"] == pytest.approx(curve(run, "eval/loss")[1], rel=1e-5)
+    metrics = looptrain.load(checkpoint).evaluate(scores=[], forgetting=False)
+    assert metrics["tuned"]["loss"] == pytest.approx(curve(run, "eval/loss")[1], rel=1e-5)
     assert main(["chat", checkpoint, "--prompt", "Hi", "--max-new-tokens", "2"]) == 0
     out = ["--out", str(tmp_path / "out.csv"), "--max-new-tokens", "2"]
     assert main(["predict", checkpoint, "--data", str(sums_file), *out]) == 0
@@ -82,6 +81,6 @@ def test_a_continued_adapter_need_not_be_there_any_more(tiny_run):
 
 def test_a_checkpoint_of_the_first_release(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "copy"))
-    figures = looptrain.load("run/checkpoints/step-3").evaluate(scores=[], forgetting=False)
-    losses = [figures[side]["loss"] for side in ("base", "tuned")]
+    metrics = looptrain.load("run/checkpoints/step-3").evaluate(scores=[], forgetting=False)
+    losses = [metrics[side]["loss"] for side in ("base", "tuned")]
     assert losses == pytest.approx(curve("run", "eval/loss"), rel=1e-4)

@@ -20,7 +20,7 @@ from looptrain import cli
 from looptrain.config.schema import CheckpointConfig
 from looptrain.runs.checkpoints import load, save
 from looptrain.runs.checkpoints.state import TrainingState
-from looptrain.runs.summary import FORMAT_VERSION
+from looptrain.runs.migrations import FORMAT_VERSION
 from looptrain.runtime.processes import Processes
 from looptrain.storage import files
 from looptrain.storage.locks import locked_folder
@@ -74,7 +74,11 @@ def steps_kept(folder):
     return sorted(int(path.name[5:]) for path in folder.glob("step-*"))
 
 
-@pytest.mark.parametrize("step", [1, 4, 6], ids=["before step 1", "in an epoch", "at an epoch's end"])
+@pytest.mark.parametrize(
+    "step",
+    [1, pytest.param(4, marks=pytest.mark.oldest), 6],
+    ids=["before step 1", "in an epoch", "at an epoch's end"],
+)
 def test_a_resume_is_bit_identical(tiny_run, made, step, capsys):
     with faults.signalled(step):
         result = looptrain.train(tiny_run(DROPOUT))
@@ -88,11 +92,12 @@ def test_a_resume_is_bit_identical(tiny_run, made, step, capsys):
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
 
 
-@pytest.mark.parametrize(
-    "optimizer", ["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "adafactor", "muon"]
-)
+@pytest.mark.oldest
+@pytest.mark.parametrize("optimizer", ["adamw_8bit", "paged_adamw_8bit", "adafactor", "muon"])
 def test_every_optimizer_resumes_exactly(tiny_run, tiny_model, optimizer):
+    """The other tests resume AdamW. tests/gpu resumes paged_adamw."""
     changes = {
+        "train.max_steps": 4,
         "train.optimizer": optimizer,
         "model.name": str(tiny_model("gpt2", attn_pdrop=0.1, resid_pdrop=0.1)),
     }
@@ -209,7 +214,7 @@ def test_a_disk_that_fails_only_at_the_flush_fails_the_run(tiny_run, made, stopp
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG])
-def test_no_room_outside_a_save_is_a_message_too(stopped, monkeypatch, capsys, code):
+def test_a_full_disk_outside_a_save_is_a_message_too(stopped, monkeypatch, capsys, code):
     def fail(*_):
         raise OSError(code, os.strerror(code))
 
@@ -263,7 +268,7 @@ def test_a_newer_format_is_refused(tiny_run, stopped):
 @pytest.mark.parametrize(
     "key", ["train.global_batch_size", "train.learning_rate", "data.limit", "lora.rank", "train.seed"]
 )
-def test_a_change_in_what_is_learnt_is_refused(tiny_run, stopped, key):
+def test_a_change_in_the_runs_signature_is_refused(tiny_run, stopped, key):
     before = contents(stopped)
     with pytest.raises(looptrain.InputError, match=f"{key} was .* and is 20.*--train.init_from .*step-4"):
         looptrain.train(tiny_run(DROPOUT, {key: 20}))

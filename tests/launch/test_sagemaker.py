@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from looptrain.errors import InputError
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests import forks
 from tests.launch.jobs import LAUNCH, home_with_a_default_config, trained_steps, wait_until
 from tests.runs import free_port
@@ -54,7 +54,7 @@ def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_on_one(tmp_path, tiny_m
         wait_until(lambda: trained_steps(first / "checkpoints/run"), leader)
         follower.terminate()
         assert leader.wait(timeout=100) and follower.wait(timeout=100)
-    stopped = RunFolder(first / "checkpoints/run").read_summary().as_dict()
+    stopped = StoredRun(first / "checkpoints/run").summary.as_dict()
     assert stopped["status"] == "stopped" and not list((first / "model").iterdir())
     assert all("Stopped early" in (root / "output/failure").read_text() for root in (first, second))
 

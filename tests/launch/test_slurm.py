@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests.launch.jobs import LAUNCH, home_with_a_default_config, running, trained_steps, wait_until
 from tests.runs import free_port
 from tests.tiny import sums, write_jsonl
@@ -45,7 +45,7 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my job.toml").write_text(
         '[model]\nname = "none"\n[data]\npath = "rows.jsonl"\n[train]\ndevice = "cpu"\nmax_steps = 100000\n'
-        "[eval]\nsamples = 0\n[log]\ntrackers = []\n"
+        "compile = false\n[eval]\nsamples = 0\n[log]\ntrackers = []\n"
     )
     return install
 
@@ -57,14 +57,15 @@ def warn_of_time_limit(job):
 
 @pytest.mark.slow
 def test_two_nodes_save_and_requeue_before_the_time_limit(tmp_path, cluster, tiny_model):
+    """Unlike those of tests/forks.py, these launchers and ranks are new interpreters."""
     write_jsonl(tmp_path / "rows.jsonl", sums(40))
-    run = RunFolder(tmp_path / "runs/my job")
+    run = StoredRun(tmp_path / "runs/my job")
     with running(["sbatch", "--nodes=2", SCRIPT, "my job.toml", "--model.name", tiny_model()]) as job:
         wait_until(lambda: trained_steps(run.path), job)
         warn_of_time_limit(job)
         assert job.wait(timeout=120) == 0
     assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
-    summary = run.read_summary().as_dict()
+    summary = run.summary.as_dict()
     assert summary["status"] == "stopped" and not run.stop_file.exists()
     assert (run.path / f"checkpoints/step-{summary['step']}").is_dir()
     assert trained_steps(run.path) == list(range(1, summary["step"] + 1))
@@ -75,7 +76,7 @@ def test_two_nodes_save_and_requeue_before_the_time_limit(tmp_path, cluster, tin
 )
 def test_nothing_else_is_requeued(tmp_path, cluster, status, code, warned):
     (tmp_path / "out").mkdir()
-    RunFolder(tmp_path / "out").summary.record_status(status, None)
+    StoredRun(tmp_path / "out").summary_file.record_status(status, None)
     cluster("accelerate", f'echo "$*" > words; until [[ -e out/STOP ]]; do sleep 0.02; done; exit {code}')
     with running(["sbatch", "--nodes=1", SCRIPT, "my job.toml", "--train.output_dir=out"]) as job:
         wait_until((tmp_path / "words").exists, job)

@@ -3,7 +3,7 @@ import os
 import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from tests import forks
 from tests.launch.jobs import LAUNCH
 from tests.tiny import sums, write_jsonl
@@ -23,8 +23,8 @@ def test_a_trial_trains_its_values_in_its_own_folder(tmp_path, tiny_model):
     agent = {"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "trial1"}
     forks.run(command, cwd=tmp_path, env=os.environ | agent, check=True)
 
-    trial = RunFolder(tmp_path / "runs/sweep/trial1")
-    config = trial.read_config()
+    trial = StoredRun(tmp_path / "runs/sweep/trial1")
+    config = trial.config
     assert {"train.learning_rate": config.learning_rate, "lora.rank": config.lora.rank} == values
-    assert sweep["metric"]["name"] in trial.read_summary().last_eval
+    assert sweep["metric"]["name"] in trial.summary.last_eval
     assert len(list(trial.path.glob("wandb/offline-run-*-trial1"))) == 1

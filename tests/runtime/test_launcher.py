@@ -1,8 +1,8 @@
 """Signals, kills, memory caps and several nodes, through real launchers."""
 
 import os
+import platform
 import signal
-import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -152,7 +152,10 @@ def test_a_deepspeed_launch_is_refused(tiny_run, monkeypatch):
 
 
 CAPPED = """
-import resource, sys, psutil, looptrain, looptrain.loop
+import ctypes, os, resource, sys, psutil, looptrain, looptrain.loop
+# With a fixed threshold, freed tensors go back to the system and cannot serve under the cap.
+ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD
+os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that looptrain leaves it alone
 train = looptrain.loop.train
 def capped(run):
     looptrain.loop.take_step(run)
@@ -163,8 +166,7 @@ looptrain.train(looptrain.load_config(sys.argv[1]))
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
-@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
 def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_model, tmp_path):
     rows = [{"input_ids": [3 + row] + [3 + (row * n) % 250 for n in range(255)]} for row in range(16)]
     wide = {
@@ -173,11 +175,7 @@ def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_m
     }
     wide |= {"data.eval_size": 0, "train.global_batch_size": 8, "train.micro_batch_tokens": 2048}
     command = [sys.executable, "-c", CAPPED, write_config(tiny_run(wide), tmp_path / "x.toml")]
-    # With a fixed threshold, freed tensors go back to the system and cannot serve under the cap.
-    outcome = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    )
-    assert outcome.returncode == 0 and "out of memory: the step is repeated" in outcome.stderr, outcome.stderr
+    assert "out of memory: the step is repeated" in forks.run(command, check=True).stderr
     free = looptrain.train(tiny_run(wide, name="free"))
     assert curve(tmp_path / "run", "train/grad_norm") == pytest.approx(
         curve(free.output_dir, "train/grad_norm"), rel=1e-4

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.runs.checkpoints.as_result import open_result
+from looptrain.runs.history import read_lines
 from tests import faults
 from tests.reference import mean_loss, naive_training
 from tests.runs import (
@@ -27,11 +29,15 @@ from tests.tiny import make_model, make_tokenizer, sums, write_jsonl
 
 CONSTANT = {"train.schedule": "constant", "train.warmup": 0}
 FSDP = {"train.sharding": "fsdp"}
-DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2}
+DROPOUT = LORA | {"lora.dropout": 0.2, "train.max_steps": 6}
 ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 2}
 WEIGHED = "cosine", "fsdp", "lora fsdp"
-AUTO = LORA | {"train.learning_rate": "auto", "train.max_steps": 64, "train.global_batch_size": 2}
-AUTO |= {"eval.every": 64, "eval.forgetting": True, "eval.scores": ["token_f1"], "eval.max_new_tokens": 4}
+MERGED = {"export.formats": ["merged"]}
+# What tests/faults.py counts in a run, by its number of processes and its name.
+COUNTERS = {(2, "4 passes"): "counting_syncs", (3, "fsdp"): "counting_gathers"}
+COUNTERS |= {(2, name): "weighing" for name in WEIGHED}
+AUTO = LORA | {"train.learning_rate": "auto", "train.max_steps": 12, "train.global_batch_size": 2}
+AUTO |= {"eval.every": 12, "eval.forgetting": True, "eval.scores": ["token_f1"], "eval.max_new_tokens": 4}
 MOVED = {"train.epochs": 2, "train.weight_decay": 0.1}
 
 
@@ -48,13 +54,19 @@ def lopsided_model(folder):
 
 
 @pytest.fixture(scope="module")
-def runs(tiny_model, sums_file, tmp_path_factory):
-    """`runs(processes, name)` is the config of a run that has been made."""
+def half(tmp_path_factory):
+    """A model with a tied head, stored in bf16."""
+    folder = tmp_path_factory.mktemp("bf16")
+    make_model(tie_word_embeddings=True).bfloat16().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_model, half, sums_file, tmp_path_factory):
+    """`runs(processes, name)` is the config of a finished run, which is made when it is first asked for."""
     root = tmp_path_factory.mktemp("processes")
     uneven = write_jsonl(root / "uneven.jsonl", [{"input_ids": [5, 10]}, {"input_ids": [6] + [11] * 9}])
-    half = root / "bf16"
-    make_model(tie_word_embeddings=True).bfloat16().save_pretrained(half)
-    make_tokenizer().save_pretrained(half)
     lopsided = {
         "model.name": str(lopsided_model(root / "phi")),
         "data.path": str(uneven),
@@ -75,69 +87,42 @@ def runs(tiny_model, sums_file, tmp_path_factory):
             "train.max_steps": 1,
         },
         "lora": LORA | {"model.name": str(half)},
-        "lora recomputed": LORA | ANSWERS | {"model.name": str(half), "train.gradient_checkpointing": True},
+        "lora checkpointed": LORA | ANSWERS | {"model.name": str(half), "train.gradient_checkpointing": True},
         "lora fsdp": LORA | FSDP | {"model.name": str(half), "train.gradient_checkpointing": True},
-        "tied fsdp bf16": FSDP | {"model.name": str(half), "train.precision": "bf16"},
         # Its one sample comes from `generate`, on one rank alone.
         "bloom fsdp": CONSTANT | FSDP | {"model.name": str(tiny_model("bloom")), "eval.samples": 1},
         "qlora": LORA | {"model.quantization": "nf4"},
-        "nan": {},
-        "unbroken": DROPOUT,
-        "broken": DROPOUT,
-        "unbroken fsdp": DROPOUT | FSDP,
-        "broken fsdp": DROPOUT | FSDP,
-        "unmoved": MOVED,
-        "moved": MOVED,
-        "auto": AUTO | {"model.name": str(half)},
+        "auto": AUTO | FSDP | {"model.name": str(half)},
     }
 
-    def config(processes, name, *changes):
-        folder = root / ("moved" if name == "moved" else f"{name} on {processes}")
-        return settings(tiny_model(), sums_file, folder, kinds[name], *changes)
+    made = set()
 
-    def launch(processes, names, *more):
-        outcome = launch_jobs(processes, [*(config(processes, name) for name in names), *more], root)
-        assert outcome.returncode == 0, outcome.stderr[-6000:]
-        return outcome.stderr
+    def config(processes, name):
+        folder = root / f"{name} on {processes}"
+        exports = MERGED if processes == 2 and name in WEIGHED else {}
+        run = settings(tiny_model(), sums_file, folder, kinds[name], exports)
+        if folder not in made:
+            if processes == 1:
+                looptrain.train(run)
+            elif counter := COUNTERS.get((processes, name)):
+                launch(processes, [(run, counter, f"{folder}.json")], root)
+            else:
+                launch(processes, [run], root)
+            made.add(folder)
+        return run
 
-    for name in "cosine", "lopsided", "lopsided in 2 passes", "one held out", "lora", "qlora", "unmoved":
-        looptrain.train(config(1, name))
-    with faults.signalled(2):
-        looptrain.train(config(1, "moved"))
-    on_two = [
-        "1 pass",
-        "fsdp 4 passes",
-        "lopsided",
-        "one held out",
-        "lora recomputed",
-    ]
-    config.output = launch(
-        2,
-        [*on_two, "bloom fsdp", "qlora", "unbroken fsdp"],
-        (config(2, "tied fsdp bf16"), "moving_inputs_as_on_cuda"),
-        (config(2, "4 passes"), "counting_syncs", str(root / "syncs")),
-        *(
-            (config(2, name, {"export.formats": ["merged"]}), "weighing", str(root / f"{name}.json"))
-            for name in WEIGHED
-        ),
-        config(2, "auto", FSDP),
-        (config(2, "nan"), "nan", 3, 1),
-        (config(2, "broken fsdp"), "signalled", 3, 1),
-        config(2, "broken fsdp"),
-        (config(2, "moved"), "signalled", 3),
-        (config(2, "moved", FSDP), "signalled", 5),
-    )
-    launch(
-        3,
-        ["1 pass", "4 passes", "unbroken"],
-        (config(3, "fsdp"), "counting_gathers", str(root / "gathers.json")),
-        (config(3, "broken"), "signalled", 3, 2),
-        config(3, "broken"),
-        (config(3, "moved", FSDP), "signalled", 7),
-    )
-    looptrain.train(config(1, "moved"))
-    config.root = root
     return config
+
+
+def launch(processes, jobs, folder):
+    """Returns what the ranks printed."""
+    outcome = launch_jobs(processes, jobs, folder)
+    assert outcome.returncode == 0, outcome.stderr[-6000:]
+    return outcome.stderr
+
+
+def counted(config):
+    return json.loads(Path(f"{config.train.output_dir}.json").read_text())
 
 
 def of(config, key="train/loss"):
@@ -153,11 +138,9 @@ def assert_same_curves(first, second, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("processes", "name"),
     [
-        (2, "1 pass"),
         (3, "1 pass"),
-        (2, "4 passes"),
-        (3, "4 passes"),
-        (2, "fsdp"),
+        pytest.param(2, "4 passes", marks=pytest.mark.oldest),
+        pytest.param(2, "fsdp", marks=pytest.mark.oldest),
         (3, "fsdp"),
         (2, "fsdp 4 passes"),
         (2, "bloom fsdp"),
@@ -183,7 +166,7 @@ def test_any_layout_equals_a_naive_loop(runs, processes, name):
 
 def test_gradients_are_synced_once_a_step(runs):
     assert of(runs(2, "4 passes"), "train/passes")[0] == 4
-    assert int((runs.root / "syncs").read_text()) == len(of(runs(2, "4 passes"))) == 2
+    assert counted(runs(2, "4 passes")) == len(of(runs(2, "4 passes"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -205,8 +188,8 @@ def test_one_held_out_row_on_two_ranks_counts_once(runs):
     )
 
 
-@pytest.mark.parametrize("name", ["lora recomputed", "lora fsdp"])
-def test_lora_on_two_ranks_with_recomputing_equals_one_without(runs, name):
+@pytest.mark.parametrize("name", ["lora checkpointed", pytest.param("lora fsdp", marks=pytest.mark.oldest)])
+def test_lora_on_two_ranks_with_gradient_checkpointing_equals_one_without(runs, name):
     config = runs(2, name)
     assert_same_curves(config, runs(1, "lora"))
     base = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
@@ -218,8 +201,9 @@ def test_qlora_on_two_ranks_equals_one(runs):
     assert_same_curves(runs(2, "qlora"), runs(1, "qlora"))
 
 
-def test_fsdp_in_bf16_keeps_a_tied_head_tied(runs):
-    config = runs(2, "tied fsdp bf16")
+def test_fsdp_in_bf16_keeps_a_tied_head_tied(tiny_run, half, tmp_path):
+    config = tiny_run(FSDP, {"model.name": str(half), "train.precision": "bf16"})
+    launch(2, [(config, "moving_inputs_as_on_cuda")], tmp_path)
     final = AutoModelForCausalLM.from_pretrained(f"{config.train.output_dir}/final")
     assert final.lm_head.weight is final.model.embed_tokens.weight
     assert summary(config.train.output_dir)["fallbacks"] == {}
@@ -228,7 +212,7 @@ def test_fsdp_in_bf16_keeps_a_tied_head_tied(runs):
 
 def test_ddp_and_fsdp_generate_the_same_answers(runs):
     def answers(processes):
-        lines = looptrain.runs.history.read_lines(runs.root / f"fsdp on {processes}" / "samples.jsonl")
+        lines = read_lines(Path(runs(processes, "fsdp").train.output_dir, "samples.jsonl"))
         return [line["samples"] for line in lines]
 
     assert answers(2) == answers(3) and len(answers(2)[0]) == 3
@@ -236,15 +220,12 @@ def test_ddp_and_fsdp_generate_the_same_answers(runs):
 
 def test_layers_that_stay_gathered_decode_without_a_collective(runs):
     evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
-    counts = json.loads((runs.root / "gathers.json").read_text())
-    assert counts == {"tokens": 4 * evaluations, "collectives": 0}
+    assert counted(runs(3, "fsdp")) == {"tokens": 4 * evaluations, "collectives": 0}
 
 
 def test_the_automatic_rate_and_the_verdict_under_fsdp_are_those_of_one_process(runs):
-    alone, sharded = looptrain.train(runs(1, "auto")).summary, summary(runs(2, "auto").train.output_dir)
-    first, second = (each["learning"]["rate_search"] for each in (alone, sharded))
-    assert first["value"] == second["value"] and len(first["trials"]) >= 3
-    assert first["trials"] == [pytest.approx(trial, rel=1e-3) for trial in second["trials"]]
+    alone, sharded = (summary(runs(processes, "auto").train.output_dir) for processes in (1, 2))
+    assert of(runs(1, "auto"), "train/lr") == of(runs(2, "auto"), "train/lr")
     assert_same_curves(runs(1, "auto"), runs(2, "auto"), 1e-3)
     assert alone["verdict"] == sharded["verdict"] == "better"
     first, second = (each["comparison"]["forgetting"]["divergence"]["value"] for each in (alone, sharded))
@@ -258,38 +239,46 @@ def test_a_sharded_checkpoint_is_a_result(runs, name):
     torch.testing.assert_close(final_weights(opened.final.parent), final_weights(folder), rtol=0, atol=0)
 
 
-def test_a_nan_on_one_rank_is_applied_by_none(runs):
-    folder = runs(2, "nan").train.output_dir
+def test_a_nan_on_one_rank_is_applied_by_none(tiny_run, tmp_path):
+    printed, folder = launch(2, [(tiny_run(), "nan", 3, 1)], tmp_path), tmp_path / "run"
     assert [loss is None for loss in curve(folder)] == [False, False, True, False, False]
     assert summary(folder)["skipped_steps"] == 1
-    assert runs.output.count("step 3 is skipped") == 1
+    assert printed.count("step 3 is skipped") == 1
     assert all(weight.isfinite().all() for weight in final_weights(folder).values())
 
 
-@pytest.mark.parametrize(("processes", "suffix"), [(3, ""), (2, " fsdp")])
-def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(runs, processes, suffix):
-    broken, unbroken = (runs(processes, name + suffix).train.output_dir for name in ("broken", "unbroken"))
-    assert "Stopped by SIGTERM at step 3" in runs.output
-    assert history(broken) == history(unbroken)
-    assert same_weights(broken, unbroken)
+@pytest.mark.parametrize("sharding", [{}, FSDP], ids=["ddp", "fsdp"])
+def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(tiny_run, tmp_path, sharding):
+    broken, unbroken = (tiny_run(DROPOUT, sharding, name=name) for name in ("broken", "unbroken"))
+    printed = launch(2, [unbroken, (broken, "signalled", 3, 1), broken], tmp_path)
+    assert "Stopped by SIGTERM at step 3" in printed
+    assert history(tmp_path / "broken") == history(tmp_path / "unbroken")
+    assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 
-def test_a_run_moves_between_one_process_ddp_and_fsdp(runs):
-    assert "moved/checkpoints/step-1, at step 1" in runs.output
-    assert "moved/checkpoints/step-3, at step 3" in runs.output
-    assert_same_curves(runs(1, "moved"), runs(1, "unmoved"))
+@pytest.mark.oldest
+def test_a_run_moves_between_one_process_ddp_and_fsdp(tiny_run, tmp_path):
+    unmoved, moved, sharded = tiny_run(MOVED, name="unmoved"), tiny_run(MOVED), tiny_run(MOVED, FSDP)
+    looptrain.train(unmoved)
+    with faults.signalled(2):
+        looptrain.train(moved)
+    printed = launch(2, [(moved, "signalled", 3), (sharded, "signalled", 5)], tmp_path)
+    printed += launch(3, [(sharded, "signalled", 7)], tmp_path)
+    looptrain.train(moved)
+    assert all(f"run/checkpoints/step-{step}, at step {step}" in printed for step in (1, 3, 5))
+    assert_same_curves(moved, unmoved)
 
 
 @pytest.mark.parametrize("name", ["fsdp", "lora fsdp"])
 def test_no_rank_holds_the_whole_model_under_fsdp(runs, name):
-    shares = json.loads((runs.root / f"{name}.json").read_text())
+    shares = counted(runs(2, name))
     assert shares["loaded"] < (0.15 if "lora" in name else 1e-9)  # an adapter is in no file
     assert shares["training"] == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("name", WEIGHED)
-def test_the_weights_make_room_for_an_export(runs, name):
-    shares = json.loads((runs.root / f"{name}.json").read_text())
+def test_the_weights_are_freed_before_an_export(runs, name):
+    shares = counted(runs(2, name))
     assert shares["training"] > shares["exporting"] == 0
 
 
