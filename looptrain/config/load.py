@@ -209,6 +209,11 @@ def known_keys() -> list[str]:  # TEMPORARY
 def _unknown_key(key: str) -> str:
     """Name the right key if it is known, or if this one is misspelt. Anything else gets no guess."""
     table, _, name = key.rpartition(".")
+    of_methods = (
+        {each: method_config_class(each).model_fields for each in METHODS} if table == "method" else {}
+    )
+    if owners := [method for method, keys in of_methods.items() if name in keys]:
+        return f"{key} belongs to {', '.join(owners)}. Remove it, or set method.name to such a method."
     if name in TRAINER_NAMES:
         return f"{key} is another tool's name. Here, write {TRAINER_NAMES[name]}."
     if name in UNSUPPORTED:
@@ -217,14 +222,7 @@ def _unknown_key(key: str) -> str:
     nested: dict[str, type[Section]] = {"data.sources": SourceConfig, "data.system": SystemByColumn}
     tables |= {each: schema for each, schema in nested.items() if key.startswith(each)}
     keys = {each: list(schema.model_fields) for each, schema in tables.items()}
-    if table == "method" or not any(name in names for names in keys.values()):
-        of_methods = {method: method_config_class(method).model_fields for method in METHODS}
-        if owners := [method for method, names in of_methods.items() if name in names]:
-            return (
-                f"method.{name} belongs to {', '.join(owners)}. Write it under [method], beside a "
-                "method.name that takes it, or remove it."
-            )
-        keys["method"] = list(dict.fromkeys(each for names in of_methods.values() for each in names))
+    keys["method"] = list(dict.fromkeys(["name", *(each for names in of_methods.values() for each in names)]))
     known = [*(f"{each}.{field}" for each, names in keys.items() for field in names), *tables]
     names = difflib.get_close_matches(name, [each.rpartition(".")[2] for each in known], n=1, cutoff=0.75)
     if nearest := difflib.get_close_matches(

@@ -57,6 +57,8 @@ TRAINER_NAMES = {
     "assistant_only_loss": "data.train_on",
     "completion_only_loss": "data.train_on",
     "loss_type": "method.name",
+    "beta": "method.beta",
+    "temperature": "method.temperature",
     "simpo_gamma": "method.gamma",
     "ref_model": "nothing: the reference is the model as the run began",
     "precompute_ref_log_probs": "nothing: they are always computed beforehand",

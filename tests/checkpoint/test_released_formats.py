@@ -24,6 +24,7 @@ from tests.runs import LORA, ROOT, curve, final_weights
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.oldest
 def test_a_stored_run_resumes(version, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / f"tests/fixtures/format-{version}", tmp_path / "stored"))
     result = looptrain.train(looptrain.load_config("run/config.toml"))

@@ -18,6 +18,7 @@ def load(tmp_path):
     return from_text
 
 
+@pytest.mark.oldest
 def test_two_keys_are_enough(load):
     assert (load().lora, load().learning_rate, load().train.output_dir) == (None, 2e-5, "runs/x")
     assert (load("[lora]").lora.rank, load("[lora]").learning_rate) == (16, 2e-4)
@@ -55,11 +56,12 @@ def test_overrides(load, words, key, value):
         ("[trian]\nepochs = 1", "Did you mean train?"),
         ("[train]\nper_device_train_batch_size = 4", "write train.global_batch_size"),
         ("[lora]\nlora_r = 4", "write lora.rank"),
-        ("[train]\nbeta = 0.1", "train.beta is not a setting. Write method.beta"),
+        ("[train]\nbeta = 0.1", "write method.beta"),
         ("[train]\nreward_funcs = []", "write method.rewards"),
-        ("[method]\nname = 'dpo'\ngamma = 1.0", "method.gamma belongs to simpo, and method.name is dpo"),
-        ("[method]\nbeta = 0.2", "and method.name is sft"),
-        ("[method]\nname = 'ppo'", "'dpo', 'ipo'"),
+        ("[method]\nname = 'dpo'\ngamma = 1.0", "method.gamma belongs to simpo"),
+        ("[method]\nbeta = 0.2", "method.beta belongs to dpo"),
+        ("streaming = true", "does not stream data"),
+        ("[method]\nname = 'ppo'", "dpo, ipo"),
         ("[method]\nname = 'dpo'\nbta = 1", "Did you mean method.beta?"),
         ("[method]\nname = 'distill'", "distill needs method.teacher"),
         ("[method]\nname = 'grpo'\nrewards = ['length']", "name one of final_number"),
@@ -89,31 +91,27 @@ def test_overrides(load, words, key, value):
         ("eval_size = 0\n[eval]\npatience = 2", "need held-out rows"),
     ],
 )
+@pytest.mark.oldest
 def test_a_fault_names_the_file_the_key_and_the_remedy(load, text, message):
     with pytest.raises(InputError) as caught:
         load(text)
     assert "x.toml" in str(caught.value) and message in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("text", "parts"),
-    [
-        (
-            "base_model: m\nlora_r: 8\nsequence_len: 9\nxformers: true\ndatasets:\n  - path: d\n",
-            ["as Axolotl takes", "for lora_r, write lora.rank", "is known to match: xformers."],
-        ),
-        (
-            "### model\nstage: sft\ncutoff_len: 9\nlearning_rate: 1.0e-4\n",
-            ["as LLaMA-Factory takes", "write data.max_length", "write train.learning_rate"],
-        ),
-        ("distributed_type: MULTI_GPU\n", ["Give it as --config_file"]),
-    ],
-)
-def test_another_tools_yaml_is_named_and_translated(tmp_path, text, parts):
-    (tmp_path / "x.yaml").write_text(text)
-    with pytest.raises(InputError) as caught:
+def test_a_yaml_file_gets_a_plain_no(tmp_path):
+    (tmp_path / "x.yaml").write_text("base_model: m\nlora_r: 8\n")
+    with pytest.raises(InputError, match="x.yaml is YAML.*looptrain init.*--config_file"):
         load_config(tmp_path / "x.yaml")
-    assert all(part in str(caught.value) for part in parts), caught.value
+
+
+def test_a_released_second_name_of_a_format_still_loads(load):
+    assert load("format = 'dolly'").data.format == "alpaca"
+
+
+def test_reading_a_config_runs_no_code_of_its_method(load, tmp_path):
+    (tmp_path / "mine.py").write_text("raise SystemExit('it ran')")
+    config = load(f"[method]\nname = '{tmp_path}/mine.py:focal'\ngamma = 2")
+    assert dotted(load(as_toml(config)))["method.gamma"] == 2
 
 
 def test_the_resolved_config_runs_again_as_it_is(load):

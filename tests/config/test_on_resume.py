@@ -5,13 +5,19 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
+from looptrain.config.fields import Free
 from looptrain.config.load import build_config, dotted, sections
-from looptrain.config.schema import Free, TrainConfig
+from looptrain.config.schema import TrainConfig, method_config_class
 from looptrain.errors import InputError
-from looptrain.runs import signature as on_resume
-from looptrain.runs.signature import refuse_changes
+from looptrain.methods import METHODS
+from looptrain.runs import migrations, signature
+from looptrain.runs.signature import Signature
+from looptrain.training.resume_checks import refuse_changes
 
+# A method that has each key.
+OWNERS = {f"method.{key}": name for name in METHODS for key in method_config_class(name).model_fields}
 KEYS = [f"{name}.{key}" for name, section in sections().items() for key in section.model_fields]
+KEYS = list(dict.fromkeys([*KEYS, *OWNERS]))
 # Written out, apart from the schema. A key that is in neither list fails the test below.
 FIXED = """
     model.quantization model.double_quant lora.rank lora.alpha lora.dropout lora.targets lora.train_modules
@@ -26,7 +32,7 @@ FREE = """
     model.attention model.trust_remote_code train.output_dir train.gradient_accumulation_steps
     train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
     train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
-    export. data.workers method.reward
+    export. data.workers method.reward train.callbacks
 """
 WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
 DECIDES = {
@@ -38,9 +44,13 @@ SETTINGS = dotted(build_config({"model": {"name": "m"}, "lora": {}, "data": {"pa
 
 def refusal(changes, content=None, saved=SETTINGS):
     hashes = {WEIGHTS: "a", TOKENS: "b"}
-    now = {"settings": SETTINGS | changes, "content": hashes | ({content: "other"} if content else {})}
+    method = {"method.name": OWNERS.get(next(iter(changes), ""), "sft")}
+    now = {
+        "settings": SETTINGS | method | changes,
+        "content": hashes | ({content: "other"} if content else {}),
+    }
     try:
-        refuse_changes({"settings": saved, "content": hashes}, now, Path("step-1"))
+        refuse_changes(Signature(settings=saved | method, content=hashes), Signature(**now), Path("step-1"))
     except InputError as error:
         return str(error)
     return ""
@@ -60,7 +70,8 @@ def test_a_changed_setting_is_refused_by_name_or_allowed(key):
 
 def test_a_new_setting_is_fixed_unless_it_says_otherwise_and_old_runs_have_its_default(monkeypatch):
     later = create_model("Later", __base__=TrainConfig, fresh=(int, 1), harmless=(Free[int], 1))
-    monkeypatch.setattr(on_resume, "sections", lambda: sections() | {"train": later})
+    for module in signature, migrations:
+        monkeypatch.setattr(module, "sections", lambda: sections() | {"train": later})
     assert not refusal({"train.fresh": 1, "train.harmless": 2})
     assert "train.fresh was 1 and is 2" in refusal({"train.fresh": 2})
 

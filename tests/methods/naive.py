@@ -1,11 +1,32 @@
 """Each method's loss on a step, one example at a time, through the model's own forward pass."""
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
 from looptrain.batching.plan import by_rows
-from tests.reference import example, log_probs
+from tests.methods.cases import EPSILON, RATE
+from tests.reference import example, log_probs, take_gradient
+from tests.runs import curve, final_weights
+
+
+def assert_same_training(folder, model, step_losses):
+    """Train `model` on each loss in turn, and compare the losses, gradients and weights with the run's."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    before = {name: weight.detach().clone() for name, weight in trained.items()}
+    optimizer, losses, norms = torch.optim.AdamW(trained.values(), RATE, eps=EPSILON, weight_decay=0), [], []
+    for loss in step_losses:
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+        norms.append(take_gradient(model).norm().item())
+    assert curve(folder) == pytest.approx(losses, rel=1e-4, abs=1e-6)
+    assert curve(folder, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
+    stored = final_weights(folder)
+    ours = torch.cat([(stored[name.replace(".default", "")] - before[name]).flatten() for name in trained])
+    right = torch.cat([(weight.detach() - before[name]).flatten() for name, weight in trained.items()])
+    assert (ours - right).norm() < 1e-3 * right.norm()
 
 
 def pair_loss(name, model, reference, examples):

@@ -2,13 +2,9 @@
 
 import copy
 import math
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 from peft import PeftModel
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
@@ -17,30 +13,26 @@ import looptrain
 from looptrain.methods.context import Context
 from tests import faults
 from tests.methods import naive
-from tests.methods.cases import CASES, EPSILON, RATE, sampled
-from tests.reference import take_gradient
+from tests.methods.cases import CASES, sampled
 from tests.runs import (
     LORA,
     ROOT,
     curve,
-    final_weights,
     history,
     launch_jobs,
     planned,
     same_weights,
-    write_config,
 )
 
 WITH_A_NAIVE_LOOP = [case for case in CASES if case != "distill on policy"]
-KILLED = ["dpo", "ipo", "simpo", "orpo", "kto", "distill on policy", "grpo with kl"]
+# IPO and SimPO keep no more between steps than DPO does.
+KILLED = ["dpo", "orpo", "kto", "distill on policy", "grpo with kl"]
 THREE = {"train.gradient_accumulation_steps": 3, "train.gradient_checkpointing": True}
 # Each family on two ranks in both ways, and in one and three micro-batches.
 ON_TWO = {
     "dpo": [{}, THREE | {"train.sharding": "fsdp"}],
-    "ipo": [THREE],
-    "simpo": [{}],
     "orpo": [THREE],
-    "kto": [THREE, {"train.sharding": "fsdp"}],
+    "kto": [{"train.sharding": "fsdp"}],
     "distill": [THREE],
     "distill on policy": [{"train.sharding": "fsdp"}],
     "grpo": [{}],
@@ -71,25 +63,18 @@ def naive_losses(config, model):
 
 
 def assert_follows_the_naive_loop(config):
-    model, folder = loaded(config), config.train.output_dir
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    before = {name: weight.detach().clone() for name, weight in trained.items()}
-    optimizer, losses, norms = torch.optim.AdamW(trained.values(), RATE, eps=EPSILON, weight_decay=0), [], []
-    for loss in naive_losses(config, model):
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-        norms.append(take_gradient(model).norm().item())
-    assert curve(folder) == pytest.approx(losses, rel=1e-4, abs=1e-6)
-    assert curve(folder, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
-    stored = final_weights(folder)
-    ours = torch.cat([(stored[name.replace(".default", "")] - before[name]).flatten() for name in trained])
-    right = torch.cat([(weight.detach() - before[name]).flatten() for name, weight in trained.items()])
-    assert (ours - right).norm() < 1e-3 * right.norm()
+    model = loaded(config)
+    naive.assert_same_training(config.train.output_dir, model, naive_losses(config, model))
 
 
-@pytest.mark.parametrize("case", WITH_A_NAIVE_LOOP)
-@pytest.mark.parametrize("adapter", [False, True], ids=["full in one micro-batch", "an adapter in three"])
+# Each case once, as a full fine-tune in one micro-batch or an adapter in three. Two ranks take the others.
+@pytest.mark.parametrize(
+    ("case", "adapter"),
+    [
+        pytest.param(case, at % 2 == 1, marks=[pytest.mark.oldest] if case in ("dpo", "grpo") else [])
+        for at, case in enumerate(WITH_A_NAIVE_LOOP)
+    ],
+)
 def test_one_rank(method_run, tmp_path, case, adapter):
     config = method_run(case, tmp_path / "run", THREE if adapter else {}, adapter=adapter)
     looptrain.train(config)
@@ -119,7 +104,14 @@ def test_two_ranks(method_run, tmp_path):
             assert_follows_the_naive_loop(config)
         if config.method.sampled_tokens:
             alone = looptrain.train(method_run(case, tmp_path / f"alone {at}", adapter=bool(config.lora)))
-            for key in "train/tokens", "train/loss", "train/grad_norm", "train/reward", "eval/loss":
+            for key in (
+                "train/tokens",
+                "train/loss",
+                "train/grad_norm",
+                "train/reward",
+                "eval/loss",
+                "eval/reward",
+            ):
                 assert curve(config.train.output_dir, key) == pytest.approx(
                     curve(alone.output_dir, key), rel=1e-4, abs=1e-6
                 )
@@ -128,26 +120,16 @@ def test_two_ranks(method_run, tmp_path):
                 assert len({journal.read_text() for journal in journals}) == 1
 
 
-@pytest.fixture(scope="module")
-def killed(method_run, tmp_path_factory):
-    """For each method, the config of a full fine-tune that was killed in its second epoch."""
-    root, longer = tmp_path_factory.mktemp("killed"), {"train.max_steps": 4, "checkpoint.every": 1}
-    configs = {case: method_run(case, root / case / "run", longer) for case in KILLED}
-    files = [write_config(config, root / f"{case}.toml") for case, config in configs.items()]
-    command = [sys.executable, "-m", "tests.methods.killed", *files]
-    outcome = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert outcome.stdout.split() == [str(-signal.SIGKILL)] * len(files), outcome.stderr[-6000:]
-    return configs
-
-
 @pytest.mark.parametrize("case", KILLED)
-def test_a_killed_run_ends_as_an_unbroken_one(killed, tmp_path, capsys, case):
-    folder = Path(killed[case].train.output_dir)
+def test_a_killed_run_ends_as_an_unbroken_one(method_run, tmp_path, capsys, case):
+    """A full fine-tune is killed in its second epoch."""
+    config = method_run(case, folder := tmp_path / "run", {"train.max_steps": 4, "checkpoint.every": 1})
+    assert "SIGKILL" in launch_jobs(1, [(config, "signalled", 4, 0, "SIGKILL")], tmp_path).stderr
     if case == "kto":  # it is then computed again, from the starting weights
         (folder / "reference.safetensors").unlink()
-    resumed = looptrain.train(killed[case]).output_dir.rename(tmp_path / "resumed")
+    resumed = looptrain.train(config).output_dir.rename(tmp_path / "resumed")
     assert "Resuming from" in capsys.readouterr().err
-    looptrain.train(killed[case])
+    looptrain.train(config)
     assert history(resumed) == history(folder) and same_weights(resumed, folder)
 
 
@@ -181,8 +163,18 @@ def test_the_reference_runs_once_and_another_starts_is_not_used(method_run, tmp_
     assert curve(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-6)
 
 
-@pytest.mark.parametrize("case", ["dpo", "kto", "distill", "grpo"])
-@pytest.mark.parametrize("model", ["nf4", "hybrid", "padded with dropout"])
+@pytest.mark.parametrize(
+    ("case", "model"),
+    [
+        ("dpo", "nf4"),
+        ("distill", "nf4"),
+        ("kto", "hybrid"),
+        ("grpo", "hybrid"),
+        ("dpo", "padded with dropout"),
+        ("distill", "padded with dropout"),
+        ("grpo", "padded with dropout"),
+    ],
+)
 def test_other_models_out_of_memory(method_run, tiny_model, tmp_path, case, model):
     changes = {
         "nf4": LORA

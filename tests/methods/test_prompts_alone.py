@@ -4,7 +4,7 @@ import pytest
 
 import looptrain
 from looptrain.cli import main
-from looptrain.methods import distill
+from looptrain.methods.distill import Distillation
 from tests.tiny import sums, write_jsonl
 
 
@@ -21,12 +21,12 @@ def test_prompts_alone_serve_on_policy_distillation(tiny_model, tmp_path, monkey
     quick |= {"log.trackers": [], "eval.samples": 0, "eval.forgetting": False}
     with pytest.raises(looptrain.InputError, match="the rows have no answers"):
         looptrain.train(looptrain.load_config("asks.toml", quick | {"eval.scores": ["exact_match"]}))
-    sampled, sample = [], distill.with_own_answers
+    sampled, sample = [], Distillation.sample
 
-    def counting(context, examples, seeds):
+    def counting(method, examples, seeds):
         sampled.append((len(examples), "greedy" if seeds is None else "drawn"))
-        return sample(context, examples, seeds)
+        return sample(method, examples, seeds)
 
-    monkeypatch.setattr(distill, "with_own_answers", counting)
+    monkeypatch.setattr(Distillation, "sample", counting)
     looptrain.train(looptrain.load_config("asks.toml", quick))
     assert set(sampled) == {(4, "drawn"), (2, "greedy")}  # a step's rows, and the held-out ones

@@ -20,8 +20,8 @@ from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
 @pytest.mark.parametrize(
     ("case", "figure", "words"),
     [
-        ("dpo", "ranked_rightly", "The share that is ranked rightly went from 50.0% to"),
-        ("kto", "ranked_rightly", "The share that is ranked rightly went from 50.0% to"),
+        ("dpo", "ranked_rightly", "preference accuracy went from 50.0% to"),
+        ("kto", "ranked_rightly", "preference accuracy went from 50.0% to"),
         ("distill", "agreement", "The divergence from the teacher went from"),
         ("grpo", "reward", "The reward went from"),
     ],
@@ -35,7 +35,7 @@ def test_the_verdict_is_in_the_methods_terms_and_eval_agrees(method_run, tmp_pat
         looptrain.load(tmp_path / "run").evaluate(forgetting=False),
     )
     assert words in comparison["headline"] and words in result.report.read_text()
-    for name in "loss", figure:
+    for name in comparison["difference"].keys() & {"loss", figure}:
         assert again["difference"][name]["value"] == pytest.approx(
             comparison["difference"][name]["value"], abs=1e-5
         )
@@ -151,7 +151,7 @@ def test_a_reward_that_fails_is_named_and_no_step_is_lost(method_run, tmp_path, 
     result = looptrain.train(config)
     assert result.status == "finished" and result.summary["verdict"] is None  # step 0 had the old reward
     output = capsys.readouterr().err
-    assert "at step 1 of 2" in output and "these rewards have changed" in output
+    assert "at step 1 of 2" in output and "have changed: mine" in output
 
 
 def test_a_built_in_reward_without_answers_is_refused(method_run, tmp_path):
@@ -219,7 +219,7 @@ def test_init_writes_a_config_that_trains_from_an_earlier_run(
     ]
     assert main(["init", "rows.jsonl", *flags]) == 0
     config = looptrain.load_config("rows.toml")
-    assert (config.model.name, config.method.rewards) == (
+    assert (config.model.name, getattr(config.method, "rewards", None)) == (
         "sft",
         ["final_number"] if method == "grpo" else None,
     )

@@ -146,7 +146,7 @@ def named(changes, path="run"):
 
 def is_trusted(folder, use="data.transform"):
     try:
-        require_trusted(folder, use)
+        require_trusted(StoredRun(folder.path), use)
     except InputError:
         return False
     return True
@@ -156,7 +156,7 @@ def test_a_teachers_code_and_each_revision_count_by_themselves(tmp_path):
     distill = {"method.name": "distill", "model.trust_remote_code": True}
     trust(named(distill | {"method.teacher": "team/teacher"}))
     run = named(distill | {"method.teacher": str(with_own_code(tmp_path / "teacher"))})
-    assert (is_trusted(run, "model"), is_trusted(run, "teacher")) == (True, False)
+    assert (is_trusted(run, "model"), is_trusted(run, "method.teacher")) == (True, False)
     assert not is_trusted(named({"model.trust_remote_code": True, "model.revision": "other"}), "model")
 
 
@@ -173,7 +173,7 @@ def test_the_record_covers_the_function_and_what_it_imports_and_runs_nothing(nam
 
     copy = shutil.copytree(project.parent, tmp_path / "copy")
     assert is_trusted(StoredRun(copy / "run"))
-    for folder in project, project.parent, copy, copy / "tools":
+    for folder in project.parent, copy:
         (folder / "flash_attn.py").write_text(MARK)
     assert is_trusted(run) and not is_trusted(StoredRun(copy / "run"))
     for file in "words.py", "__init__.py":

@@ -1,0 +1,218 @@
+"""A user's own loss, callbacks and weights, against a naive loop that uses none of the package's methods."""
+
+import copy
+import re
+import runpy
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import looptrain
+from looptrain.cli import main
+from looptrain.methods.build import TokenLoss
+from tests import faults
+from tests.methods.cases import EXACT, rows_for
+from tests.methods.naive import assert_same_training
+from tests.reference import log_probs
+from tests.runs import LORA, ROOT, curve, history, launch_jobs, planned, same_weights
+from tests.tiny import sums, write_jsonl
+
+FOCAL = {"method.name": f"{ROOT}/examples/focal_loss.py:focal", "method.gamma": 1.5}
+HINGE = {"method.name": f"{ROOT}/examples/hinge_preference.py:Hinge", "method.margin": 0.02}
+THREE = {"train.gradient_accumulation_steps": 3}
+WEIGHTS = [0.25, 1, 3]
+
+
+def weight_of_row(example):
+    return WEIGHTS[(example.row - 1) % 3]
+
+
+def focal_loss(model, _, examples):
+    each = [log_probs(model, example) for example in examples]
+    total = sum(
+        weight_of_row(example) * -((1 - own.exp()) ** 1.5 * own).sum()
+        for example, own in zip(examples, each, strict=True)
+    )
+    return total / sum(weight_of_row(example) * example.targets for example in examples)
+
+
+def hinge_loss(model, start, examples):
+    ratios = torch.stack([log_probs(model, e).sum() - log_probs(start, e).sum().detach() for e in examples])
+    weights = torch.tensor([weight_of_row(each) for each in examples[0::2]])
+    return (weights * (0.02 - 0.1 * (ratios[0::2] - ratios[1::2])).relu()).sum() / weights.sum()
+
+
+def mean_of_rows(model, _, examples):
+    total = sum(weight_of_row(each) * -log_probs(model, each).mean() for each in examples)
+    return total / sum(map(weight_of_row, examples))
+
+
+@pytest.fixture
+def weighted(tiny_run, tmp_path):
+    """A config for rows that weigh 0.25, 1 and 3 in turn."""
+
+    def config(rows, *changes, name="run"):
+        rows = [row | {"w": WEIGHTS[at % 3]} for at, row in enumerate(rows)]
+        data = {"data.path": str(write_jsonl(tmp_path / f"{name}.jsonl", rows)), "data.columns.weight": "w"}
+        return tiny_run(EXACT, data, *changes, name=name)
+
+    return config
+
+
+def assert_follows(loss, config, rows_as):
+    """`rows_as` is a built-in method that reads the same rows."""
+    model = AutoModelForCausalLM.from_pretrained(config.model.name)
+    start, tables = (
+        copy.deepcopy(model),
+        config.model_dump(exclude_unset=True) | {"method": {"name": rows_as}},
+    )
+    steps = planned(looptrain.build_config(tables))[0]
+    assert_same_training(config.train.output_dir, model, (loss(model, start, step) for step in steps))
+
+
+def test_the_examples_equal_a_naive_loop_on_one_and_two_ranks(weighted, tmp_path):
+    cases = [(focal_loss, sums(17), FOCAL, "sft"), (hinge_loss, rows_for("dpo"), HINGE, "dpo")]
+    layouts = {"alone": THREE, "ddp": {}, "fsdp": THREE | {"train.sharding": "fsdp"}}
+    runs = [
+        (loss, weighted(rows, method, layout, name=f"{kind}-{name}"), kind)
+        for name, layout in layouts.items()
+        for loss, rows, method, kind in cases
+    ]
+    for _, config, _ in runs[:2]:
+        assert looptrain.train(config).summary["verdict"]
+    outcome = launch_jobs(2, [config for _, config, _ in runs[2:]], tmp_path)
+    assert outcome.returncode == 0, outcome.stderr[-6000:]
+    for run in runs:
+        assert_follows(*run)
+
+
+def test_the_docs_subclass_is_given_as_an_object_and_equals_a_naive_loop(weighted, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.py").write_text("\n".join(blocks))
+    method = runpy.run_path(str(tmp_path / "mine.py"))["MeanOfRows"]()
+    result = looptrain.train(config := weighted(sums(17), THREE, {"method.name": method}))
+    assert_follows(mean_of_rows, config, "sft")
+    assert "answer_log_prob" in result.summary["comparison"]["difference"]
+
+
+@pytest.mark.parametrize("case", ["sft", "dpo", "orpo", "distill"])
+def test_a_weight_of_two_equals_the_row_twice(tiny_run, tiny_model, tmp_path, case):
+    rows = sums(4) if case == "sft" else rows_for(case)[:4]
+    method = {"method.name": case} | (
+        {"method.teacher": str(tiny_model("qwen3"))} if case == "distill" else {}
+    )
+
+    def trained(name, rows, *changes):
+        data = {"data.path": str(write_jsonl(tmp_path / f"{name}.jsonl", rows)), "data.eval_size": 0}
+        folder = looptrain.train(tiny_run(EXACT, method, data, *changes, name=name)).output_dir
+        return curve(folder) + curve(folder, "train/grad_norm")
+
+    with_weights = [row | {"w": 1 if at else 2} for at, row in enumerate(rows)]
+    found = trained("weighted", with_weights, {"data.columns.weight": "w"})
+    assert found == pytest.approx(trained("repeated", [rows[0], *rows]), rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["kto", "grpo"])
+def test_rows_with_a_tiny_weight_teach_nothing(method_run, tmp_path, case):
+    """These methods look across a step's rows, so a repeated row is no reference for them."""
+    config = method_run(case, tmp_path / "run", {"train.max_steps": 1, "data.columns.weight": "w"})
+    rows, sampled = rows_for(case, str(tmp_path / "journal")), []
+    write_jsonl(tmp_path / "run.jsonl", [row | {"w": 1 if at % 2 else 1e-6} for at, row in enumerate(rows)])
+
+    def note(_, batch, loss):
+        sampled.extend(zip(batch.groups, loss.metrics["loss"].tolist(), loss.counts, strict=True))
+
+    with faults.hooked(on_loss=note):
+        looptrain.train(config)
+    light = [(value, count) for group, value, count in sampled if group[0].row % 2]
+    heavy = [(value, count) for group, value, count in sampled if not group[0].row % 2]
+    assert light and all(abs(value) < 1e-4 and count < 1e-4 for value, count in light)
+    assert heavy and all(abs(value) > 1e-2 and count >= 1 for value, count in heavy)
+
+
+def test_weights_need_a_step_of_several_rows(weighted):
+    with pytest.raises(looptrain.InputError, match="have weights.*train.global_batch_size"):
+        looptrain.train(weighted(sums(17), {"train.global_batch_size": 1}))
+
+
+def test_a_python_function_resumes_and_the_memory_trial_runs_it(tiny_run, monkeypatch):
+    focal, in_trials = runpy.run_path(str(ROOT / "examples/focal_loss.py"))["focal"], []
+    trial_loss = TokenLoss.trial_loss
+    monkeypatch.setattr(TokenLoss, "trial_loss", lambda *given: in_trials.append(1) or trial_loss(*given))
+
+    def config(name):
+        return tiny_run(LORA, {"method.name": partial(focal, gamma=1.0)}, name=name)
+
+    whole = looptrain.train(config("whole"))
+    with faults.signalled(2):
+        assert looptrain.train(config("run")).status == "stopped"
+    resumed = looptrain.train(config("run"))
+    assert in_trials and resumed.summary["verdict"] == whole.summary["verdict"]
+    assert history(resumed.output_dir) == history(whole.output_dir)
+    assert same_weights(resumed.output_dir, whole.output_dir)
+
+
+def test_only_eval_needs_the_methods_file_and_trust(tiny_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "cache"))
+    file = shutil.copy(ROOT / "examples/hinge_preference.py", tmp_path / "mine.py")
+    data = {"data.path": str(write_jsonl(tmp_path / "pairs.jsonl", rows_for("dpo")))}
+    result = looptrain.train(tiny_run(LORA, EXACT, data, {"method.name": f"{file}:Hinge"}))
+    run = str(result.output_dir)
+    again = looptrain.load(run).evaluate(forgetting=False)["difference"]["loss"]["value"]
+    assert again == pytest.approx(result.summary["comparison"]["difference"]["loss"]["value"], abs=1e-5)
+
+    file.write_text("raise SystemExit('it ran')")
+    assert main(["eval", run]) == 2 and "--trust-code" in capsys.readouterr().err
+    assert main(["report", run]) == main(["export", run, "--format", "merged"]) == 0
+    shutil.rmtree(result.final)  # a checkpoint's prompts then come from the data, read as pairs
+    assert main(["chat", f"{run}/checkpoints/step-2", "--prompt", "Hi", "--max-new-tokens", "1"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "keys", "message"),
+    [
+        ("def mine(p): return -p.mean()", {}, "one value for each target token"),
+        ("def mine(p): return p.mean() - p", {}, "depends on the other tokens"),
+        ("def mine(p): return -p.detach()", {}, "has no gradient"),
+        ("def mine(p):\n  return q", {}, r"NameError.*line 2 of mine.py"),
+        ("def mine(p, gamma): return -p", {}, "method.gamma is missing"),
+        ("def mine(p, gamma=1): return -p", {"method.gama": 2}, "method.gama is not.*name, gamma"),
+        ("def mine(p): return -p", {"train.router_loss_weight": 0.1}, "router_loss_weight does not go"),
+        ("class mine: pass", {}, "subclass of looptrain.Method"),
+        ("import looptrain\nclass mine(looptrain.Method): pass", {}, "must define loss"),
+        ("import looptrain\nclass mine(looptrain.PairMethod): pass", {"method.beta": -1}, "method.beta = -1"),
+    ],
+)
+def test_a_faulty_method_is_refused_before_step_1(tiny_run, tmp_path, code, keys, message):
+    (tmp_path / "mine.py").write_text(code)
+    with pytest.raises(looptrain.InputError, match=message):
+        looptrain.train(tiny_run({"method.name": f"{tmp_path}/mine.py:mine"}, keys))
+    assert not curve(tmp_path / "run")
+
+
+def test_a_callback_sees_every_line_and_only_true_ends_the_run(tiny_run):
+    seen = []
+
+    def log(metrics):
+        seen.append(dict(metrics))
+        metrics.clear()
+        return 17
+
+    result = looptrain.train(tiny_run({"train.callbacks": [log, lambda metrics: metrics["step"] == 2]}))
+    assert seen == result.metrics and [line["step"] for line in seen] == [0, 1, 2, 2]
+    assert (result.status, result.summary["final_step"]) == ("finished", 2) and result.summary["verdict"]
+
+
+def test_a_callback_ends_all_ranks_and_one_that_fails_loses_no_step(tiny_run, tmp_path):
+    file = tmp_path / "mine.py"
+    config = tiny_run({"train.callbacks": [f"{file}:enough"]})
+    file.write_text("def enough(metrics):\n    return metrics['step'] and metrics['eval/loss'] < 0")
+    with pytest.raises(looptrain.InputError, match=r"at step 1.*KeyError.*line 2 of mine.py.*train/loss"):
+        looptrain.train(config)
+    file.write_text("def enough(metrics):\n    return metrics['step'] == 3")
+    outcome = launch_jobs(2, [config], tmp_path)
+    assert outcome.returncode == 0 and "at step 1 of 5" in outcome.stderr, outcome.stderr[-6000:]
+    assert len(curve(tmp_path / "run")) == 3 and (tmp_path / "run/final").is_dir()
