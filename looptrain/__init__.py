@@ -14,7 +14,8 @@ from looptrain.storage.tables import build_config
 if TYPE_CHECKING:
     from looptrain.api import TrainResult, train
     from looptrain.methods.loss import Loss
-    from looptrain.methods.method import Method, Metric
+    from looptrain.methods.method import Method
+    from looptrain.methods.metric import Metric
     from looptrain.methods.pairs import PairMethod
     from looptrain.trained_model import Evaluation, TrainedModel, load
 
@@ -39,7 +40,8 @@ __all__ = [
 _IMPORTED_ON_USE = {
     "api": ("TrainResult", "train"),
     "methods.loss": ("Loss",),
-    "methods.method": ("Method", "Metric"),
+    "methods.method": ("Method",),
+    "methods.metric": ("Metric",),
     "methods.pairs": ("PairMethod",),
     "trained_model": ("Evaluation", "TrainedModel", "load"),
 }

@@ -19,14 +19,15 @@ from looptrain.errors import InputError, LooptrainError
 from looptrain.methods import METHODS
 from looptrain.methods.context import Rows
 from looptrain.methods.loss import Loss
-from looptrain.methods.method import Method, Metric
+from looptrain.methods.method import Method
+from looptrain.methods.metric import Metric
 from looptrain.methods.reference import Reference, ReferenceFile
 from looptrain.methods.sft import perplexity
 from looptrain.model.policy import Policy
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.user_code import UserFunction, load_function, shown_name
 
-CROSS_ENTROPY = Metric("cross_entropy", "cross-entropy", higher_is_better=False)
+CROSS_ENTROPY = Metric("cross_entropy", "cross-entropy", higher_is_better=False, is_cross_entropy=True)
 _HOOKS = ("setup", "load_models", "trial_loss", "begin", "prepare", "loss", "evaluate")
 
 

@@ -24,7 +24,8 @@ from looptrain.config.schema import Config, ModelConfig, Quantization, RowKind
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError, cause_of
 from looptrain.methods.loss import Loss
-from looptrain.methods.method import LOSS, Metric, SamplingMethod
+from looptrain.methods.method import SamplingMethod
+from looptrain.methods.metric import LOSS, Metric
 from looptrain.model.base import Base, find_base
 from looptrain.model.load import known_stop_ids, load_model, usable_attention
 from looptrain.model.policy import Policy
@@ -33,7 +34,7 @@ from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import Processes
 from looptrain.terminal import quoted, say
 
-AGREEMENT = Metric("agreement", "agreement with the teacher's likeliest token", is_share=True)
+AGREEMENT = Metric("agreement", "agreement with the teacher", is_share=True)  # on the likeliest token
 
 
 class Distillation(SamplingMethod):

@@ -22,7 +22,8 @@ from looptrain.config.schema import Config, RowKind
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.methods.loss import GroupMetrics, Loss
-from looptrain.methods.method import Metric, SamplingMethod
+from looptrain.methods.method import SamplingMethod
+from looptrain.methods.metric import Metric
 from looptrain.methods.rewards import Rewarded, RewardNames, Rewards, reference_of
 from looptrain.model.policy import Policy
 from looptrain.runtime.memory import free_bytes

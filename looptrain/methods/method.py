@@ -1,7 +1,7 @@
 """The interface between the loop and a training method. It is public as `looptrain.Method`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import PositiveFloat
@@ -15,32 +15,12 @@ from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
 from looptrain.methods.context import Context, Rows
 from looptrain.methods.loss import GroupMetrics, Loss, mean
+from looptrain.methods.metric import LOSS, Metric
 from looptrain.methods.reference import Reference
 from looptrain.model.policy import Policy
 from looptrain.rollouts.episodes import with_sampled_answers
 from looptrain.rollouts.sampling import Seed
 from looptrain.runtime.processes import Processes
-
-
-@dataclass(frozen=True)
-class Metric:
-    """What a verdict needs to know about one of a method's metrics."""
-
-    name: str  # its key in `Loss.metrics`
-    label: str = ""  # what a sentence calls it, where that is not its name
-    higher_is_better: bool = True
-    is_share: bool = False  # it lies between 0 and 1
-    chance: float | None = None  # what guessing scores; a lower loss counts only where it beats this
-    decides: bool = True  # False for one that only follows the loss, and is just shown
-    replaces_loss: bool = False  # it picks the best step, since the loss says nothing of quality
-
-    def beats(self, evaluation: Mapping[str, Any], best: Mapping[str, Any] | None) -> bool:
-        """Compare two evaluation lines of metrics.jsonl. A value that was not finite never wins."""
-        value, sign = evaluation[f"eval/{self.name}"], 1 if self.higher_is_better else -1
-        return value is not None and (best is None or sign * value > sign * best[f"eval/{self.name}"])
-
-
-LOSS = Metric("loss", higher_is_better=False)
 
 
 class Method:

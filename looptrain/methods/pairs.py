@@ -13,7 +13,8 @@ from looptrain.batching.plan import Step, by_rows
 from looptrain.config.schema import RowKind
 from looptrain.data.store.split import Split
 from looptrain.methods.loss import Loss, like, weight_of
-from looptrain.methods.method import Method, Metric
+from looptrain.methods.method import Method
+from looptrain.methods.metric import Metric
 from looptrain.model.policy import Policy
 
 # Its name is the one that metrics.jsonl has always stored.

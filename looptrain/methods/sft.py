@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
 from looptrain.batching.collators import Batch
 from looptrain.config.schema import MethodConfig
 from looptrain.methods.loss import Loss
-from looptrain.methods.method import Method, Metric
+from looptrain.methods.method import Method
+from looptrain.methods.metric import LOSS, Metric
 from looptrain.model.policy import Policy
 
 TOKEN_ACCURACY = Metric("token_accuracy", "token accuracy", is_share=True, decides=False)
@@ -17,6 +19,7 @@ TOKEN_ACCURACY = Metric("token_accuracy", "token accuracy", is_share=True, decid
 class SupervisedTuning(Method):
     Settings = MethodConfig  # type: ignore[assignment]
     metric = TOKEN_ACCURACY
+    loss_metric = replace(LOSS, is_cross_entropy=True)
 
     def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
         return policy.cross_entropy(batch).total
