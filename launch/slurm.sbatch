@@ -17,8 +17,8 @@ set -euo pipefail
 
 run=$(python - "$@" <<'PYTHON'
 import os, sys
-from looptrain.config.load import load_config, parse_overrides
-from looptrain.errors import InputError
+from looptrain import InputError, load_config
+from looptrain.config.load import parse_overrides
 try:
     print(os.path.expanduser(load_config(sys.argv[1], parse_overrides(sys.argv[2:])).train.output_dir))
 except InputError as error:

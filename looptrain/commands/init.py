@@ -19,7 +19,7 @@ from looptrain.commands.init_settings import (
 from looptrain.commands.init_toml import as_commented_toml
 from looptrain.config.load import build_config, with_settings
 from looptrain.config.schema import Config, SourceSettings, method_config_class
-from looptrain.data.formats.columns.ask import UnclearColumns
+from looptrain.data.formats.detect import UnclearColumns
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.report import counted
 from looptrain.errors import InputError

@@ -202,10 +202,6 @@ def _key_of(location: tuple[int | str, ...], value: Any) -> str:
     return ".".join(parts)
 
 
-def known_keys() -> list[str]:  # TEMPORARY
-    return []
-
-
 def _unknown_key(key: str) -> str:
     """Name the right key if it is known, or if this one is misspelt. Anything else gets no guess."""
     table, _, name = key.rpartition(".")

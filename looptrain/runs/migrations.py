@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from looptrain.config.load import dotted, sections
 from looptrain.config.schema import Config
-from looptrain.data.formats.columns.templates import ColumnTemplate
+from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.errors import InputError
 from looptrain.storage.files import is_upload_marker
 
