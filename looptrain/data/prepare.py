@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -19,9 +18,8 @@ from looptrain.data.render.sandbox import FIXED_DATE
 from looptrain.data.render.template import Template
 from looptrain.data.render.tokenizer import RenderSettings, load_tokenizer, plain_template
 from looptrain.data.report import DataReport, LoadedSource, describe
-from looptrain.data.source import SourceLoader
+from looptrain.data.source import load_source
 from looptrain.data.source_records import Commits, commit_key, run_sources, source_names
-from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
 from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
 from looptrain.data.store.split import SourceRows, Split, grouped_by_prompt, hold_out
@@ -104,42 +102,30 @@ def prepare_data(
         block_length,
         stored_format,
     )
-    chat_stop_ids = _chat_stop_ids(tokenizer, template)
     sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
     sources = [] if eval_only else sources
-    loaded = _load(SourceLoader(settings, chat_stop_ids), sources, eval_source)
-    if not own_template and {"chat", "completion"} <= _styles([each.store for each in loaded]):
+    loaded = _load(settings, sources, eval_source)
+    if not own_template and {"chat", "completion"} <= _styles(loaded):
         # A model can be prompted in only one way, so pairs that are mixed with chats become chats too.
-        loaded = _load(
-            SourceLoader(replace(settings, pairs_are_chats=True), chat_stop_ids), sources, eval_source
-        )
+        loaded = _load(replace(settings, pairs_are_chats=True), sources, eval_source)
 
     eval_size = 0 if data.eval_path else data.eval_size
     # Format 1 split by the row, unless `split_by` was set.
     by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
     stores = grouped_by_prompt(with_greetings_skipped([each.store for each in loaded]), by_prompt)
     loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
-    names, configs, trained = zip(*loaded[: len(sources) or 1], strict=True)
-    keeps_groups = [stored_format != 1 or bool(each.split_by) for each in configs]
-    train, held_out = hold_out(trained, eval_size, config.train.seed, keeps_groups)
+    trained = loaded[: len(sources) or 1]
+    keeps_groups = [stored_format != 1 or bool(each.config.split_by) for each in trained]
+    train, held_out = hold_out(stores[: len(trained)], eval_size, config.train.seed, keeps_groups)
+    named = loaded if len(trained) > 1 else trained  # only a mixture names its eval file as a source
     if data.eval_path:
-        store = loaded[-1].store
-        held_out = Split([SourceRows(len(names) if len(names) > 1 else 0, store, np.arange(len(store)))])
-    style = _prompt_style(trained, bool(own_template))
-    variables = reduce(in_common, [store.summary.counts.variables for store in trained])
-    prompting = Prompting(
-        style,
-        stop_token_ids=chat_stop_ids if style == "chat" else [tokenizer.eos_token_id],
-        system=_shared_system_prompt(trained),
-        separator=configs[0].separator if style == "completion" else None,
-        tools=_trained_tools(trained),
-        template_kwargs=template.variables | (variables or {}),
-        form=_shared_form(trained),
-    )
+        held_out = Split([SourceRows(len(named) - 1, stores[-1], np.arange(len(stores[-1])))])
+
+    prompting = _prompting(trained, settings, bool(own_template))
     if block_length:
         max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
     report = describe(loaded, train, held_out, max_length, max_positions, data)
-    if style == "chat":
+    if prompting.style == "chat":
         template_warnings = _template_warnings(tokenizer, template, bool(own_template), config.model)
         report = replace(report, warnings=[*report.warnings, *template_warnings])
         rows = len(train) + len(held_out)
@@ -152,28 +138,30 @@ def prepare_data(
         tokenizer=tokenizer,
         train=train,
         eval=held_out,
-        sources=[each.name for each in loaded] if len(names) > 1 else list(names),
-        source_weights=[each.weight for each in configs],
+        sources=[each.name for each in named],
+        source_weights=[each.config.weight for each in trained],
         prompting=prompting,
         max_length=max_length,
         fingerprint=_fingerprint(train, held_out),
         report=report,
         loaded=loaded,
         stored_format=stored_format,
-        fault=_why_answers_never_end(tokenizer, template) if style == "chat" else None,
+        fault=_why_answers_never_end(tokenizer, template) if prompting.style == "chat" else None,
     )
 
 
-def _load(loader: SourceLoader, sources: list[Source], eval_source: Source | None) -> list[LoadedSource]:
+def _load(settings: RenderSettings, sources: list[Source], eval_source: Source | None) -> list[LoadedSource]:
     configs = [source.config for source in sources]
     names = source_names([*configs, eval_source.config] if eval_source else configs)
-    stores = without_repeats(list(map(loader.load, sources)), [each.dedupe for each in configs])
+    stores = without_repeats(
+        [load_source(each, settings) for each in sources], [each.dedupe for each in configs]
+    )
     loaded = list(map(LoadedSource, names, configs, stores))
     if eval_source:
         # A small eval file may happen to have only the classes 0 and 1.
         has_classes = any(store.summary.has_class_labels for store in stores)
         has_classes &= not any("label" in store.summary.columns for store in stores)
-        store = loader.load(replace(eval_source, has_class_labels=has_classes))
+        store = load_source(replace(eval_source, has_class_labels=has_classes), settings)
         loaded.append(LoadedSource(names[-1], eval_source.config, store))
     return loaded
 
@@ -195,44 +183,34 @@ def _lengths(
     return length, None, "truncate" if too_long == "auto" else too_long
 
 
-def _styles(stores: Sequence[Store]) -> set[str]:
-    return {style for store in stores for style in store.summary.counts.styles}
+def _styles(sources: Sequence[LoadedSource]) -> set[str]:
+    return {style for each in sources for style in each.store.summary.counts.styles}
 
 
-def _chat_stop_ids(tokenizer: Any, template: Template) -> list[int]:
-    """The tokens that end an answer in a chat: the template's own, then EOS."""
-    added = tokenizer.get_added_vocab()
-    ends = [added[stop] for stop in template.stops if stop in added]
-    return list(dict.fromkeys([*ends, tokenizer.eos_token_id]))
-
-
-def _prompt_style(stores: Sequence[Store], has_template: bool) -> Literal["chat", "completion", "text"]:
-    styles = _styles(stores)
+def _prompting(sources: Sequence[LoadedSource], settings: RenderSettings, has_template: bool) -> Prompting:
+    """How to prompt a model that was trained on these sources."""
+    summaries, styles = [each.store.summary for each in sources], _styles(sources)
+    style: Literal["chat", "completion", "text"] = "completion" if "completion" in styles else "text"
     # Rows that came tokenized count as chats if they train a stop token and the model has a template.
-    trains_stop = any(store.rows["trains_stop"].any() for store in stores)
+    trains_stop = any(each.store.rows["trains_stop"].any() for each in sources)
     if "chat" in styles or (styles == {"tokenized"} and has_template and trains_stop):
-        return "chat"
-    return "completion" if "completion" in styles else "text"
-
-
-def _shared_system_prompt(stores: Sequence[Store]) -> str | None:
-    systems = {system for store in stores for system in store.summary.counts.systems}
-    return systems.pop() if len(systems) == 1 else None
-
-
-def _shared_form(stores: Sequence[Store]) -> list[str]:
-    """The form of `data.prompt`, where it made every user message: none has a history or a context added."""
-    first = stores[0].summary.prompt_form
-    is_shared = all(
-        store.summary.prompt_form == first and store.summary.columns.keys().isdisjoint(("history", "context"))
-        for store in stores
+        style = "chat"
+    systems = {system for each in summaries for system in each.counts.systems}
+    tools = list(dict.fromkeys(tool for each in summaries for tool in each.counts.tools))
+    variables = reduce(in_common, [each.counts.variables for each in summaries])
+    # `data.prompt` is kept only where it made every user message, with no history or context added.
+    form = summaries[0].prompt_form
+    if any(each.prompt_form != form or each.columns.keys() & {"history", "context"} for each in summaries):
+        form = []
+    return Prompting(
+        style,
+        stop_token_ids=settings.chat_stop_ids if style == "chat" else [settings.tokenizer.eos_token_id],
+        system=systems.pop() if len(systems) == 1 else None,
+        separator=sources[0].config.separator if style == "completion" else None,
+        tools=[json.loads(tool) for tool in tools[:TOOLS_KEPT]],
+        template_kwargs=settings.template.variables | (variables or {}),
+        form=form,
     )
-    return first if is_shared else []
-
-
-def _trained_tools(stores: Sequence[Store]) -> list[dict[str, Any]]:
-    tools = (tool for store in stores for tool in store.summary.counts.tools)
-    return [json.loads(tool) for tool in islice(dict.fromkeys(tools), TOOLS_KEPT)]
 
 
 def _why_answers_never_end(tokenizer: Any, template: Template) -> str | None:

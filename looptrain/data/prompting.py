@@ -16,11 +16,11 @@ class Prompting:
     separator: str | None = None  # `data.separator`, for the completion style
     tools: list[dict[str, Any]] = field(default_factory=list)  # the first distinct ones in the rows
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # those of the config, or of every chat
-    # `data.prompt` cut at each mention of its one column. Empty unless every source has the same such form.
+    # The text of `data.prompt` around each use of its one column. Empty unless all sources share it.
     form: list[str] = field(default_factory=list)
 
     def in_form(self, message: str) -> str:
-        """A user's message, in the place of the column in `data.prompt`."""
+        """`data.prompt`, filled in with a user's message."""
         return message.join(self.form) if self.form else message
 
     def messages_in_form(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -30,39 +30,34 @@ _UNUSED_COLUMNS_LISTED = 30
 _MOST_BYTES_HASHED = 64 << 20  # of a source of which only the start is wanted
 
 
-class SourceLoader:
-    """Tokenizes sources that share a tokenizer and a template."""
+def load_source(source: Source, settings: RenderSettings) -> Store:
+    """A source's tokenized rows, from the cache if they are there."""
+    records = records_of(source, settings.pairs_are_chats)
+    key = _cache_key(source, records, settings)
+    store = open_store(key, lambda folder: _build(folder, source, records, settings))
+    if not len(store):
+        raise InputError(_why_empty(source.config.path, store, settings.max_length))
+    return store
 
-    def __init__(self, settings: RenderSettings, stop_ids: list[int]) -> None:
-        self._settings, self._stop_ids, self._digest = settings, stop_ids, _rendering_digest(settings)
 
-    def load(self, source: Source) -> Store:
-        """A source's rows, from the cache if they are there."""
-        records = records_of(source, self._settings.pairs_are_chats)
-        key = _cache_key(source, records.files, self._digest, records.transform and records.transform.digest)
-        store = open_store(key, lambda folder: self._build(folder, source, records))
-        if not len(store):
-            raise InputError(_why_empty(source.config.path, store, self._settings.max_length))
-        return store
-
-    def _build(self, folder: Path, source: Source, records: SourceRecords) -> SourceSummary:
-        """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
-        config, renderer = source.config, Renderer(self._settings, source.config)
-        shown = with_progress(records, "Tokenizing", records.share_read)
-        with closing(render_all(renderer, shown, config.workers)) as rendered:
-            rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
-            counts = write_rows(folder, rows, self._stop_ids, config.dedupe)
-        return SourceSummary(
-            format=", ".join(records.formats),
-            columns=records.columns,
-            unused_columns=records.unused_columns[:_UNUSED_COLUMNS_LISTED],
-            notices=notice_texts(records.notices | counts.notices),
-            counts=counts,
-            prompt_form=records.prompt_form,
-            has_class_labels=records.has_class_labels,
-            commit=records.files.commit,
-            share_read=records.share_read() if source.sampled else 1.0,
-        )
+def _build(folder: Path, source: Source, records: SourceRecords, settings: RenderSettings) -> SourceSummary:
+    """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
+    config, renderer = source.config, Renderer(settings, source.config)
+    shown = with_progress(records, "Tokenizing", records.share_read)
+    with closing(render_all(renderer, shown, config.workers)) as rendered:
+        rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
+        counts = write_rows(folder, rows, settings.chat_stop_ids, config.dedupe)
+    return SourceSummary(
+        format=", ".join(records.formats),
+        columns=records.columns,
+        unused_columns=records.unused_columns[:_UNUSED_COLUMNS_LISTED],
+        notices=notice_texts(records.notices | counts.notices),
+        counts=counts,
+        prompt_form=records.prompt_form,
+        has_class_labels=records.has_class_labels,
+        commit=records.files.commit,
+        share_read=records.share_read() if source.sampled else 1.0,
+    )
 
 
 def _within_limit(
@@ -98,26 +93,19 @@ def code_digest() -> str:
     return _digest([versions, [path.read_text(encoding="utf-8") for path in paths]])
 
 
-def _rendering_digest(settings: RenderSettings) -> str:
-    """The part of the cache key that all sources of a run share."""
-    tokenizer = settings.tokenizer
-    return _digest(
-        [
-            [settings.max_length, settings.block_length, settings.too_long],
-            [settings.pairs_are_chats, settings.added_tokens],
-            [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template],
-            [settings.template.variables, code_digest()],
-        ]
-    )
-
-
-def _cache_key(source: Source, files: SourceFiles, *others: Any) -> str:
+def _cache_key(source: Source, records: SourceRecords, settings: RenderSettings) -> str:
     """A hash of everything that decides a source's tokens."""
-    settings = source.config.model_dump(exclude={"path", "name", "weight", "workers"})
-    content = [source.config.path, files.commit] if files.commit else _file_digests(source, files)
-    reading = [sorted(source.inherited), source.sampled, source.kind, source.is_format_1]
-    reading += [source.is_eval, source.has_class_labels]
-    return _digest([content, files.notices, settings, reading, others])[:32]
+    files, tokenizer = records.files, settings.tokenizer
+    parts = [
+        [source.config.path, files.commit] if files.commit else _file_digests(source, files),
+        source.config.model_dump(exclude={"path", "name", "weight", "workers"}),
+        [files.notices, sorted(source.inherited), source.sampled, source.kind, source.is_format_1],
+        [source.is_eval, source.has_class_labels, records.transform and records.transform.digest],
+        [settings.max_length, settings.block_length, settings.too_long, settings.pairs_are_chats],
+        [settings.tokenizer_digest, settings.added_tokens, tokenizer.special_tokens_map],
+        [tokenizer.chat_template, settings.template.variables, code_digest()],
+    ]
+    return _digest(parts)[:32]
 
 
 def _file_digests(source: Source, files: SourceFiles) -> list[Any]:

@@ -193,3 +193,17 @@ def test_the_saved_template_builds_the_prompt_that_the_sandbox_trained(prepare):
         ROUND_TRIP[:-1], [TIDES], add_generation_prompt=True, tokenize=False
     )
     assert texts(data) == [f"{served}Yes.{END}"] and "<tool_response>" in served
+
+
+def test_weights_reach_the_examples_and_the_fingerprint_but_not_the_split(prepare):
+    def weighted(weight):
+        rows = [row | {"w": weight if at % 2 else 1} for at, row in enumerate(sums(10))]
+        return prepare(rows, columns={"weight": "w"}, eval_size=2)
+
+    plain, ones, twice, thrice = prepare(sums(10), eval_size=2), weighted(1), weighted(2), weighted(3)
+    assert plain.fingerprint == ones.fingerprint and not ones.is_weighted and twice.is_weighted
+    assert len({plain.fingerprint, twice.fingerprint, thrice.fingerprint}) == 3
+    assert rows_of(twice.eval) == rows_of(plain.eval)
+    weights = [each.weight for each in examples(twice.train)]
+    assert weights == [1 if row % 2 else 2 for row in rows_of(twice.train)]
+    assert twice.report.weighted_rows == weights.count(2) > 0

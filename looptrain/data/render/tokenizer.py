@@ -1,5 +1,6 @@
 """The tokenizer: loading it with the chat template that the settings ask for, and its BOS and end tokens."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +57,17 @@ class RenderSettings:
     @cached_property
     def span_tokenizer(self) -> SpanTokenizer:
         return SpanTokenizer(self.tokenizer, self.max_length)
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        return hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+
+    @cached_property
+    def chat_stop_ids(self) -> list[int]:
+        """The tokens that end an answer in a chat: the template's own, then EOS."""
+        added = self.tokenizer.get_added_vocab()
+        ends = [added[stop] for stop in self.template.stops if stop in added]
+        return list(dict.fromkeys([*ends, self.tokenizer.eos_token_id]))
 
 
 def load_tokenizer(settings: ModelConfig, location: str) -> Any:
