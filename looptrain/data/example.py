@@ -45,10 +45,6 @@ class Example:
         return int(self.is_target.argmax()) or len(self)
 
     @property
-    def prompt_length(self) -> int:
-        return self.first_target
-
-    @property
     def labels(self) -> NDArray[np.int64]:
         return np.where(self.is_target, self.input_ids, IGNORED).astype(np.int64)
 
