@@ -13,10 +13,10 @@ from typing import Any
 from looptrain.config.schema import DataConfig, RowKind, SourceConfig, SourceSettings
 from looptrain.data.formats.chats import Fields
 from looptrain.data.formats.converter import BAD_ANSWER, RowConverter, unconverted, unless_rendered
-from looptrain.data.formats.detect import NEEDS, NoMapping, UnclearColumns, choose_mapping, only_mapping
+from looptrain.data.formats.detect import NEEDS, UnclearColumns, choose_mapping, only_mapping
 from looptrain.data.formats.known_formats import PREFERENCE_FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
-from looptrain.data.formats.mappings import Sample, fitting_mappings
+from looptrain.data.formats.mappings import NoMapping, Sample, fitting_mappings, naming
 from looptrain.data.formats.records import DroppedRecord, ErrorRecord, Message, Record
 from looptrain.data.formats.row_kinds import checked_tokens, with_row_json, without_answer
 from looptrain.data.formats.transform import as_one_row, one_for_each_question, transformed, with_columns
@@ -228,8 +228,11 @@ class SourceRecords:
             yield checked_tokens(record, converter.kind) if form.name == "tokenized" else record
 
     def _converter(self, sample: Sample) -> RowConverter:
-        mapping, kind = choose_mapping(sample, self._config, self._source.kind)
-        return RowConverter(mapping, self._config, sample, kind)
+        settings: SourceSettings = self._config
+        if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # eval rows need none
+            settings = naming(settings, {k: v for k, v in settings.columns.items() if k != "weight"})
+        mapping, kind = choose_mapping(sample, settings, self._source.kind)
+        return RowConverter(mapping, settings, sample, kind)
 
     def _converted(self, rows: _Numbered, converter: RowConverter, head: Sample) -> Iterator[Record]:
         """The records. Each column that they leave out is checked where it first has a value."""

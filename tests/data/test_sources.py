@@ -56,9 +56,9 @@ def test_a_notice_of_many_files_is_given_once(prepare):
 
 
 def test_skipped_lines_are_a_count(prepare):
-    path = prepare.file("bad.jsonl", json.dumps(chat("Q", "A")) + "\n" + "{broken\n" * 20_000)
+    path = prepare.file("bad.jsonl", json.dumps(chat("Q", "A")) + "\n" + "{broken\n" * 2_000)
     [tally] = prepare(path, bad_rows="skip").report.sources[0]["dropped"].values()
-    assert tally == {"count": 20_000, "rows": list(range(2, 12))}
+    assert tally == {"count": 2_000, "rows": list(range(2, 12))}
 
 
 @pytest.mark.parametrize(

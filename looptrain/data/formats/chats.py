@@ -12,25 +12,15 @@ from typing import Any
 
 from looptrain.data.formats.content import ANSWER_AS_JSON, OBJECT_AS_JSON
 from looptrain.data.formats.options import as_lettered_lines
-from looptrain.data.formats.records import (
-    ChatRecord,
-    DroppedRecord,
-    Message,
-    PairRecord,
-    Record,
-    TextRecord,
-)
-from looptrain.data.formats.tools import (
-    read_calls,
-    template_inputs,
-)
+from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, PairRecord, Record, TextRecord
+from looptrain.data.formats.tools import read_calls, template_inputs
 from looptrain.data.formats.turns import holds_messages, read_messages
 from looptrain.data.read.cells import as_structure, as_text, excerpt, is_blank, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import is_exchange
 from looptrain.data.read.row import RowError
 
 Fields = dict[str, Any]  # a row's values by field, such as `prompt`, whatever its columns are called
-_FLAGS = ("on", "off", "true", "false", "low", "medium", "high")
+_REASONING_FLAGS = ("on", "off", "true", "false", "low", "medium", "high")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
@@ -58,7 +48,7 @@ def pair(fields: Fields) -> Record:
         return DroppedRecord("empty prompt")
     answered = _completion_messages(fields["completion"], changes) if "completion" in fields else []
     reasoning = "" if is_blank(fields.get("reasoning")) else as_text(fields["reasoning"])
-    if reasoning.strip().lower() in _FLAGS:
+    if reasoning.strip().lower() in _REASONING_FLAGS:
         reasoning = ""
         changes.add("the reasoning column holds a flag, such as on or off, which is not trained")
     if reasoning and answered:
@@ -73,9 +63,8 @@ def pair(fields: Fields) -> Record:
     has_extras = inputs.get("tools") or inputs.get("documents") or reasoning
     needs_template = has_extras or not messages[-1].keys().isdisjoint(("reasoning", "tool_calls"))
     is_pair = prompt_is_text and len(messages) == (2 if answered else 1) and not needs_template
-    return (PairRecord if is_pair else ChatRecord)(
-        messages, **inputs, changes=changes, is_prompt=not answered
-    )
+    record_class = PairRecord if is_pair else ChatRecord
+    return record_class(messages, **inputs, changes=changes, is_prompt=not answered)
 
 
 def calls(fields: Fields) -> Record:
@@ -164,9 +153,7 @@ def with_transcripts_as_turns(fields: Fields) -> Fields:
         elif turns[-1] == {"role": "Assistant", "content": ""}:
             asked = turns[0]["content"] if len(turns) == 2 else turns[:-1]
             # The space after `Assistant:` is saved with the answer.
-            answers = [
-                key for key in ("completion", "chosen", "rejected") if isinstance(fields.get(key), str)
-            ]
+            answers = [k for k in ("completion", "chosen", "rejected") if isinstance(fields.get(k), str)]
             fields = fields | {key: fields[key].lstrip(" ") for key in answers} | {field: asked}
     return fields
 

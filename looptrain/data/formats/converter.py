@@ -38,7 +38,7 @@ from looptrain.data.read.cells import (
     listed,
 )
 from looptrain.data.read.known_columns import ABSENT, lookup, named_paths, normalized, root_of
-from looptrain.data.read.row import LeftOut, Passage, Row, RowError
+from looptrain.data.read.row import Passage, Row, RowError
 
 BAD_ANSWER = "labelled as a bad answer"
 _WRITE_A_WEIGHT = f"Write a number from 0 to {MAX_WEIGHT:g}"
@@ -213,8 +213,8 @@ def unconverted(number: int, row: Row) -> Record:
     known: dict[str, Any] = {"number": number, "place": row.place, "changes": row.changes}
     if isinstance(row.value, Passage):
         return PassageRecord(row.value, **known)
-    if isinstance(row.value, LeftOut):
-        return DroppedRecord(row.value.reason, **known)
+    if isinstance(row.value, DroppedRecord):  # by the transform
+        return replace(row.value, **known)
     return ErrorRecord(str(row.value), row.value.notice, **known)
 
 

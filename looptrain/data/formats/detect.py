@@ -3,20 +3,25 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from looptrain.config.load import toml_value
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
-from looptrain.data.formats.chats import ends_with_a_prompt, is_chat
+from looptrain.data.formats.chats import ends_with_a_prompt
 from looptrain.data.formats.known_formats import LAST_RESORT, LIKELY_ANSWERS, PREFERENCE_FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import media_among
-from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, naming
-from looptrain.data.formats.options import labelled_options, option_number
+from looptrain.data.formats.mappings import (
+    ColumnMapping,
+    NoMapping,
+    Sample,
+    leaves_options_out,
+    likeliest_mappings,
+    naming,
+)
 from looptrain.data.formats.row_kinds import with_reference_named
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.turns import holds_messages
-from looptrain.data.read.cells import PYTHON_OPENINGS, as_text, excerpt, is_flat, parsed_if_json
+from looptrain.data.read.cells import PYTHON_OPENINGS, excerpt, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import (
     ABSENT,
     ANSWERS,
@@ -28,7 +33,6 @@ from looptrain.data.read.known_columns import (
     normalized,
     steps_of,
 )
-from looptrain.data.read.row import RowError
 from looptrain.errors import InputError
 from looptrain.terminal import quoted
 
@@ -45,10 +49,6 @@ _REPLY_PATHS = ("choices.0.message", "candidates.0.content.parts")  # in the rep
 _COLUMNS_SHOWN = 30
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
-
-
-class NoMapping(Exception):
-    """Why the columns cannot be read without asking. `UnclearColumns` makes the user's message of it."""
 
 
 class UnclearColumns(InputError):
@@ -125,7 +125,7 @@ def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> t
     """The only mapping that fits these rows, and their kind: "answers_or_prompts" becomes one of the two."""
     if kind == "prompts":
         settings = with_reference_named(settings, sample)
-    mapping = only_mapping(sample, settings, kind, _likeliest_mappings)
+    mapping = only_mapping(sample, settings, kind, likeliest_mappings)
     if kind == "answers_or_prompts":
         chats = sample.at(mapping.columns.get("messages", ""))
         is_unanswered = "completion" in mapping.off or (chats and all(map(ends_with_a_prompt, chats)))
@@ -142,11 +142,13 @@ def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: 
         is_clear = not sample.options or settings.prompt or settings.columns.keys() - {"weight"}
         if kind in ("prompts", "answers_or_prompts") and is_clear:
             with suppress(NoMapping):
-                return _checked(sample, naming(settings, {"completion": ""} | settings.columns), kind, find)
+                return _checked_mapping(
+                    sample, naming(settings, {"completion": ""} | settings.columns), kind, find
+                )
         return None
 
     try:
-        mapping = _checked(sample, settings, kind, find)
+        mapping = _checked_mapping(sample, settings, kind, find)
     except NoMapping:
         if not (alone := prompts_alone()):
             raise
@@ -158,7 +160,9 @@ def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: 
     return mapping
 
 
-def _checked(sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates) -> ColumnMapping:
+def _checked_mapping(
+    sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates
+) -> ColumnMapping:
     mappings = find(sample, settings)
     if kind == "prompts":  # beside two answers with unusual names, the prompt is read alone
         mappings = [mapping for mapping in mappings if mapping.format.priority < LAST_RESORT]
@@ -196,85 +200,14 @@ def why_not_one(mappings: list[ColumnMapping], sample: Sample, settings: SourceS
     return "the columns fit no known format"
 
 
-def _likeliest_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
-    """The mappings that fit the columns' names, narrowed down by their values."""
-    mappings = fitting_mappings(sample, settings)
-    return _multiple_choice(sample, settings) or _whole_chats(mappings, sample) or mappings
-
-
-def _whole_chats(mappings: list[ColumnMapping], sample: Sample) -> list[ColumnMapping]:
-    """The mapping of a chat column, if the prompt and answer columns beside it only repeat the chat."""
-    parts = {m.columns.get(field, "") for m in mappings for field in ("prompt", "context", "completion")}
-
-    def holds_all(column: str, row: dict[str, Any]) -> bool:
-        text = as_text(parsed_if_json(row.get(column)))  # JSON, so each part is escaped alike
-        escaped = (as_text([as_text(row.get(part)).strip()])[2:-2] for part in parts)
-        return is_chat(text) and all(part in text for part in escaped)
-
-    chats = [mapping for mapping in mappings if "messages" in mapping.columns and len(mappings) > 1]
-    return [m for m in chats if all(holds_all(m.columns["messages"], row) for row in sample.values)]
-
-
-def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
-    """The mapping with lettered options, if one column lists options and the answers pick from them."""
-    options, named = sample.options, settings.columns
-    if not options or not (column := options.list_column) or settings.prompt:
-        return []
-    if (
-        named.get("options", column) != column
-        or named.get("context") == column
-        or named.get("completion") == ""
-    ):
-        return []
-    rows = [row for row in sample.values if options.texts(row)]
-    likely = [n for names in (ANSWERS, LIKELY_ANSWERS) for n in sample.filled if normalized(n) in names]
-    if settings.completion:
-        likely = ColumnTemplate(settings.completion, "completion", sample.values).paths
-    elif named.get("completion"):
-        likely = [named["completion"]]
-    picking = (p for p in likely if 2 * sum(options.names_one(lookup(r, p), r) for r in rows) > len(rows))
-    # A column such as `solution` may be the answer, though another picks the option.
-    if not (answer := next(picking, None)) or (answer != likely[0] and not settings.completion):
-        return []
-    mappings = fitting_mappings(sample, naming(settings, named | {"options": column, "completion": answer}))
-    if len(mappings) != 1 or "prompt" not in mappings[0].columns:
-        return []
-    is_context = normalized(column) == "choices"
-    if not is_context and _shows_options(mappings[0], sample):
-        return []
-    if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in rows):
-        return [] if is_context and all(isinstance(row[column], list) for row in rows[:1]) else mappings
-    return [replace(mappings[0], first_number=_first_number(answer, column, rows, settings))]
-
-
-def _first_number(
-    answer: str, column: str, rows: list[dict[str, Any]], settings: SourceSettings
-) -> int | None:
-    """Whether numbered answers count from 0 or from 1. None if the answers are the options' labels."""
-    numbers = []  # each with the number of its options
-    for row in rows:
-        with suppress(RowError):  # which is reported when the row is converted
-            number, labels = option_number(lookup(row, answer)), labelled_options(row[column])
-            if number is not None and str(number) not in labels:
-                numbers.append((number, len(labels)))
-    if 2 * len(numbers) <= len(rows):
-        return None
-    fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
-    if len(fitting) != 1 or settings.completion:
-        raise NoMapping(f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1")
-    return fitting[0]
-
-
 def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings) -> str | None:
     """The problem, if the columns' names fit but their values show that the mapping is wrong."""
     columns = mapping.columns
     guessed = {field: column for field, column in columns.items() if field not in settings.columns}
     is_guessed = "completion" in guessed or ("completion" in mapping.templates and "prompt" in guessed)
-    if is_guessed and "prompt" in columns and _leaves_options_out(mapping, sample):
+    if is_guessed and "prompt" in columns and leaves_options_out(mapping, sample):
         return "the rows are multiple choice, and the prompt must have their options"
-    if "completion" in guessed and any(
-        is_in(path, sample.at(columns["completion"])) for path in _REPLY_PATHS
-    ):
+    if any(is_in(path, sample.at(guessed.get("completion", ""))) for path in _REPLY_PATHS):
         return f"{excerpt(columns['completion'])} is a provider's whole reply, and not its text"
     answer = next((name for name in sample.filled if normalized(name) in ANSWERS), None)
     if "messages" in guessed and answer and all(map(ends_with_a_prompt, sample.at(columns["messages"]))):
@@ -320,28 +253,6 @@ def _lists_answers(cell: object) -> bool:
     return isinstance(record := parsed_if_json(cell), dict) and not _RECORD_KEYS.isdisjoint(record)
 
 
-def _leaves_options_out(mapping: ColumnMapping, sample: Sample) -> bool:
-    """Whether the answer is one of the options' columns, or picks an option that the prompt does not show."""
-    columns, template = mapping.columns, mapping.templates.get("completion")
-    if not (options := sample.options):
-        return False
-    if columns.get("completion") in options.columns:
-        return True
-    if set(options.columns) <= set(columns.values()):
-        return False
-    answers = template.paths if template else [columns["completion"]]
-    rows = [row for row in sample.values if options.texts(row)]
-    picks = [row for row in rows if any(options.names_one(lookup(row, path), row) for path in answers)]
-    return len(picks) > len(rows) / 2 and not _shows_options(mapping, sample)
-
-
-def _shows_options(mapping: ColumnMapping, sample: Sample) -> bool:
-    """Whether most prompts have their options in their own text."""
-    rows = [(row, texts) for row in sample.values if sample.options and (texts := sample.options.texts(row))]
-    prompts = ((as_text(lookup(row, mapping.columns["prompt"])), texts) for row, texts in rows)
-    return 2 * sum(all(text in prompt for text in texts) for prompt, texts in prompts) >= len(rows)
-
-
 def _refuse_answer_in_prompt(mapping: ColumnMapping, sample: Sample, settings: SourceSettings) -> None:
     """Refuse a prompt or a system template that would give each row's answer away.
 
@@ -352,7 +263,8 @@ def _refuse_answer_in_prompt(mapping: ColumnMapping, sample: Sample, settings: S
     system = settings.system
     texts = [*system.values.values(), system.default] if isinstance(system, SystemByColumn) else [system]
     asking = [ColumnTemplate(text, "system", sample.values) for text in texts if text]
-    asking += [mapping.templates["prompt"]] if "prompt" in mapping.templates else []
+    if "prompt" in mapping.templates:
+        asking.append(mapping.templates["prompt"])
     has_chat = "messages" in mapping.columns  # a template may name one message of a chat, but not all of it
     named = [
         (template, path, answer)

@@ -1,28 +1,35 @@
-"""The ways in which a file's columns fit the known formats, given what the settings already say."""
+"""The ways in which a file's columns fit the known formats: by their names, and then by their values."""
 
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any
 
 from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.chats import is_chat
 from looptrain.data.formats.known_formats import FORMATS, LIKELY_ANSWERS, Format
-from looptrain.data.formats.options import find_options
+from looptrain.data.formats.options import find_options, labelled_options, option_number
 from looptrain.data.formats.templates import ColumnTemplate
-from looptrain.data.read.cells import is_blank
+from looptrain.data.read.cells import as_text, excerpt, is_blank, parsed_if_json
 from looptrain.data.read.known_columns import (
     ABSENT,
+    ANSWERS,
     is_in,
     lookup,
     matching_columns,
     normalized,
     root_of,
 )
-from looptrain.data.read.row import Row
+from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 
 _MAX_MAPPINGS = 6  # for one format; two already show that the columns are ambiguous
+
+
+class NoMapping(Exception):
+    """Why the columns cannot be read without asking. `UnclearColumns` makes the user's message of it."""
 
 
 @dataclass(frozen=True)
@@ -167,3 +174,91 @@ def _fits(form: Format, columns: dict[str, str], sample: Sample) -> bool:
         return True
     rows = ({field: lookup(row, path) for field, path in columns.items()} for row in sample.values)
     return any(form.fits(fields, columns) for fields in rows)
+
+
+def likeliest_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
+    """The mappings that fit the columns' names, narrowed down by their values."""
+    mappings = fitting_mappings(sample, settings)
+    return _multiple_choice(sample, settings) or _whole_chats(mappings, sample) or mappings
+
+
+def _whole_chats(mappings: list[ColumnMapping], sample: Sample) -> list[ColumnMapping]:
+    """The mapping of a chat column, if the prompt and answer columns beside it only repeat the chat."""
+    parts = {m.columns.get(field, "") for m in mappings for field in ("prompt", "context", "completion")}
+
+    def holds_all(column: str, row: dict[str, Any]) -> bool:
+        text = as_text(parsed_if_json(row.get(column)))  # JSON, so each part is escaped alike
+        escaped = (as_text([as_text(row.get(part)).strip()])[2:-2] for part in parts)
+        return is_chat(text) and all(part in text for part in escaped)
+
+    chats = [mapping for mapping in mappings if "messages" in mapping.columns and len(mappings) > 1]
+    return [m for m in chats if all(holds_all(m.columns["messages"], row) for row in sample.values)]
+
+
+def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
+    """The mapping with lettered options, if one column lists options and the answers pick from them."""
+    options, named = sample.options, settings.columns
+    if not options or not (column := options.list_column) or settings.prompt:
+        return []
+    is_named_otherwise = named.get("options", column) != column or named.get("context") == column
+    if is_named_otherwise or named.get("completion") == "":
+        return []
+    rows = [row for row in sample.values if options.texts(row)]
+    likely = [n for names in (ANSWERS, LIKELY_ANSWERS) for n in sample.filled if normalized(n) in names]
+    if settings.completion:
+        likely = ColumnTemplate(settings.completion, "completion", sample.values).paths
+    elif named.get("completion"):
+        likely = [named["completion"]]
+    picking = (p for p in likely if 2 * sum(options.names_one(lookup(r, p), r) for r in rows) > len(rows))
+    # A column such as `solution` may be the answer, though another picks the option.
+    if not (answer := next(picking, None)) or (answer != likely[0] and not settings.completion):
+        return []
+    mappings = fitting_mappings(sample, naming(settings, named | {"options": column, "completion": answer}))
+    if len(mappings) != 1 or "prompt" not in mappings[0].columns:
+        return []
+    is_context = normalized(column) == "choices"  # which is read as a context if it gets no letters
+    if not is_context and _shows_options(mappings[0], sample):
+        return []
+    if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in rows):
+        return [] if is_context and all(isinstance(row[column], list) for row in rows[:1]) else mappings
+    return [replace(mappings[0], first_number=_first_number(answer, column, rows, settings))]
+
+
+def _first_number(
+    answer: str, column: str, rows: list[dict[str, Any]], settings: SourceSettings
+) -> int | None:
+    """Whether numbered answers count from 0 or from 1. None if the answers are the options' labels."""
+    numbers = []  # each with the number of its options
+    for row in rows:
+        with suppress(RowError):  # which is reported when the row is converted
+            number, labels = option_number(lookup(row, answer)), labelled_options(row[column])
+            if number is not None and str(number) not in labels:
+                numbers.append((number, len(labels)))
+    if 2 * len(numbers) <= len(rows):
+        return None
+    fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
+    if len(fitting) != 1 or settings.completion:
+        raise NoMapping(f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1")
+    return fitting[0]
+
+
+def leaves_options_out(mapping: ColumnMapping, sample: Sample) -> bool:
+    """Whether the answer is one of the options' columns, or picks an option that the prompt does not show."""
+    columns, template = mapping.columns, mapping.templates.get("completion")
+    if not (options := sample.options):
+        return False
+    if columns.get("completion") in options.columns:
+        return True
+    if set(options.columns) <= set(columns.values()):
+        return False
+    answers = template.paths if template else [columns["completion"]]
+    rows = [row for row in sample.values if options.texts(row)]
+    picks = [row for row in rows if any(options.names_one(lookup(row, path), row) for path in answers)]
+    return len(picks) > len(rows) / 2 and not _shows_options(mapping, sample)
+
+
+def _shows_options(mapping: ColumnMapping, sample: Sample) -> bool:
+    """Whether most prompts have their options in their own text."""
+    rows = [(row, texts) for row in sample.values if sample.options and (texts := sample.options.texts(row))]
+    prompts = ((as_text(lookup(row, mapping.columns["prompt"])), texts) for row, texts in rows)
+    return 2 * sum(all(text in prompt for text in texts) for prompt, texts in prompts) >= len(rows)

@@ -26,15 +26,11 @@ from looptrain.data.read.row import RowError
 from looptrain.storage.tables import as_json
 
 # Columns of a prompt's reference answer. The shortest is taken, since a longer one is a worked solution.
-_REFERENCES: tuple[str, ...] = (
-    "final_answer",
-    "ground_truth",
-    "reward_model.ground_truth",
-    "expected_answer",
-)
-_REFERENCES += ("short_answer", "gold_answer", "correct_answer", "reference_answer", "answer", "solution")
+_REFERENCES: tuple[str, ...] = ("final_answer", "ground_truth", "reward_model.ground_truth")
+_REFERENCES += ("expected_answer", "short_answer", "gold_answer", "correct_answer", "reference_answer")
+_REFERENCES += ("answer", "solution")
 _MULTI_PART = "final_answer"  # a list here is one answer of several parts, as in OlympiadBench
-_BESIDE_A_SOLUTION = ("result", "target")
+_BESIDE_A_SOLUTION = ("result", "target")  # these count only beside a `solution`
 
 
 def as_pair(chosen: Record, rejected: Record) -> Record:

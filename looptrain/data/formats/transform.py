@@ -7,6 +7,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
+from looptrain.data.formats.records import DroppedRecord
 from looptrain.data.read.cells import BrokenCell, excerpt
 from looptrain.data.read.known_columns import SQUAD_LISTS
 from looptrain.data.read.row import (
@@ -14,7 +15,6 @@ from looptrain.data.read.row import (
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
-    LeftOut,
     Passage,
     Row,
     RowError,
@@ -38,7 +38,7 @@ def transformed(row: Row, function: UserFunction) -> list[Row]:
     except RowError as error:
         return [Row(row.place, RowError(f"data.transform {shown_name(function.name)} {error}"))]
     added = (Row(row.place, value, {ADDED_BY_TRANSFORM}) for value in values[1:])
-    return [Row(row.place, values[0] if values else LeftOut(DROPPED_BY_TRANSFORM)), *added]
+    return [Row(row.place, values[0] if values else DroppedRecord(DROPPED_BY_TRANSFORM)), *added]
 
 
 def as_one_row(passages: Iterator[Row]) -> Iterator[Row]:
@@ -106,7 +106,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 def with_columns(row: Row) -> Row:
     """Give a bare list the column name `messages`, and a bare string the name `text`."""
-    if isinstance(row.value, dict | Passage | LeftOut | RowError):
+    if isinstance(row.value, dict | Passage | RowError):
         return row
     if isinstance(row.value, list | str):
         return Row(row.place, {"messages" if isinstance(row.value, list) else "text": row.value})

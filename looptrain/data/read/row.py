@@ -34,12 +34,6 @@ class Row(NamedTuple):
     blank_rows_before: int = 0  # in a table; training skips them, and `predict` keeps their places
 
 
-class LeftOut(NamedTuple):
-    """Takes the place of a row that the transform dropped, so that the report can count it."""
-
-    reason: str
-
-
 class Passage(NamedTuple):
     """A piece of a text file. The whole file may be too large to tokenize at once."""
 

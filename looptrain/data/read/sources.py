@@ -124,9 +124,15 @@ def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notic
 
 
 def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
+    """Open a file. An error gets a message with a remedy, whether it comes now or at a later row."""
+
+    def rows() -> Iterator[Row]:
+        with _errors_explained(name):
+            yield from file.rows
+
     with _errors_explained(name):
         file = read()
-    return file._replace(rows=_explaining_errors(name, file.rows))
+    return file._replace(rows=rows())
 
 
 def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
@@ -162,11 +168,6 @@ def _type_by_content(file: TextFile, table: TableSettings) -> str | None:
         return "json"
     names = re.split("[,;\t|]", head.partition("\n")[0].replace('"', ""))
     return "csv" if table.header != "auto" or (len(names) > 1 and table.known.match(names)) else None
-
-
-def _explaining_errors(name: object, rows: Iterator[Row]) -> Iterator[Row]:
-    with _errors_explained(name):
-        yield from rows
 
 
 @contextmanager

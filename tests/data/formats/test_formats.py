@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import product
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,7 +11,9 @@ import pytest
 from pyarrow import parquet
 from pyarrow.json import read_json
 
-from looptrain.data.formats.known_formats import FORMATS
+from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.known_formats import FORMATS, LAST_RESORT
+from looptrain.data.read.known_columns import expected_columns
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, say, targets, texts, trl_template
 
@@ -340,13 +343,19 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("template", [None, "qwen3"])
-def test_a_damaged_row_is_trained_or_counted_and_never_crashes(prepare, template):
+def test_a_damaged_row_is_trained_or_counted_and_never_crashes(prepare, monkeypatch, template):
+    monkeypatch.setattr("looptrain.data.source_records.DETECTION_ROWS", 1)
     draw = random.Random(0)
     for row in SAME + OTHERS:
         rows = (
-            [row] * 100
-            + [damaged(damaged(row, draw), draw) for _ in range(60)]
-            + tree("1")[:1] * ("role" in row)
+            [row] + [damaged(damaged(row, draw), draw) for _ in range(60)] + tree("1")[:1] * ("role" in row)
         )
         report = prepare(rows, template=template and trl_template(template), bad_rows="skip").report
         assert report.train_rows >= 1 and report.train_rows + sum(report.dropped.values()) == report.rows
+
+
+def test_readers_know_the_header_of_every_format_that_names_alone_identify():
+    known = expected_columns(SourceSettings())
+    for form in FORMATS:
+        if not form.fits and form.priority < LAST_RESORT:
+            assert all(map(known.match, product(*form.required.values()))), form.name

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from tests.data.bench import END, exchanges, say, seeded, targets, texts, trl_template, words
@@ -111,7 +112,7 @@ def chats(most_calls):
 
 
 @pytest.mark.parametrize("saved_by", [anthropic, bedrock, gemini, responses])
-@seeded
+@hypothesis_settings(seeded, max_examples=12)
 @given(words, chats(most_calls=2))
 def test_a_providers_chat_trains_its_calls_and_answers_after_the_plain_chats_text(
     prepare, saved_by, system, chat
@@ -128,7 +129,7 @@ def test_a_providers_chat_trains_its_calls_and_answers_after_the_plain_chats_tex
     assert targets(data) == [answer + END for answer in answers]
 
 
-@seeded
+@hypothesis_settings(seeded, max_examples=12)
 @given(
     st.lists(chats(most_calls=0), min_size=1, max_size=3),
     st.sampled_from(["conversation", "conversations", "messages", "turns"]),

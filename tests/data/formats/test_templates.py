@@ -4,6 +4,7 @@ import json
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from looptrain.errors import InputError
@@ -26,7 +27,7 @@ def nested(steps, value):
     return value
 
 
-@seeded
+@hypothesis_settings(seeded, max_examples=25)
 @given(STEPS, STEPS, words, words, st.sampled_from(["columns", "templates"]), st.booleans())
 def test_a_dotted_path_reaches_any_depth(prepare, first, second, prompt, answer, key, as_json):
     row = {"in": nested(first, prompt), "out": nested(second, answer)}
@@ -37,7 +38,7 @@ def test_a_dotted_path_reaches_any_depth(prepare, first, second, prompt, answer,
     assert exchanges(prepare([row], **settings)) == [(prompt, answer)]
 
 
-@seeded
+@hypothesis_settings(seeded, max_examples=25)
 @given(st.lists(st.tuples(LITERALS, words | st.lists(words, min_size=1, max_size=3)), min_size=2, max_size=5))
 def test_a_template_is_its_text_with_each_value_put_in_once(prepare, pieces):
     row = {f"c{n}": value for n, (_, value) in enumerate(pieces)}

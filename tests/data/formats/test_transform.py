@@ -69,18 +69,6 @@ def test_a_function_that_cannot_be_used_says_why(prepare, code, message):
         prepare(ROWS, transform=named(prepare, code))
 
 
-def test_opening_a_run_never_runs_its_transform(prepare, tiny_run, tmp_path):
-    mark = tmp_path / "it ran"
-    transform = named(prepare, f"open({str(mark)!r}, 'w').close()\ndef rows(row): return row")
-    looptrain.train(tiny_run(LORA, {"data.transform": transform, "train.max_steps": 1}))
-    mark.unlink()
-    run = shutil.copytree(tmp_path / "run", tmp_path / "received")
-    assert main(["chat", str(run), "--prompt", "1+1", "--max-new-tokens", "2"]) == 0
-    assert main(["export", str(run), "--format", "merged"]) == 0
-    assert main(["report", str(run)]) == 0
-    assert not mark.exists()
-
-
 def test_its_state_is_not_disturbed_by_format_1s_second_look_at_the_labels(prepare, as_format_1):
     code = "seen = set()\ndef rows(row): return None if row['q'] in seen else seen.add(row['q']) or row"
     rows = [{"q": f"Q{n}", "a": "A", "label": n // 60} for n in range(130)]
@@ -98,19 +86,29 @@ def test_each_source_gets_the_helper_beside_its_own_file_even_if_imported_late(p
         assert tuple(answer for _, answer in exchanges(prepare(sources=sources))) == names
 
 
-def test_eval_finds_a_package_from_another_folder(prepare, tiny_run, tmp_path, monkeypatch):
-    prepare.file("project/rope_tools/same.py", "def same(row): return row")
+def test_only_eval_runs_a_runs_transform_and_finds_its_package_from_another_folder(
+    prepare, tiny_run, tmp_path, monkeypatch
+):
+    mark = tmp_path / "it ran"
+    prepare.file("project/rope_tools/same.py", f"open({str(mark)!r}, 'w').close()\ndef same(row): return row")
     prepare.file("project/rope_tools/rows.py", "from rope_tools.same import same")
     monkeypatch.chdir(tmp_path / "project")
     settings = {"data.transform": "rope_tools.rows:same", "train.max_steps": 1, "eval.max_new_tokens": 2}
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [*sys.path])
         looptrain.train(tiny_run(LORA, settings))
-    monkeypatch.delitem(sys.modules, "rope_tools")
+    for name in [name for name in sys.modules if name.startswith("rope_tools")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.chdir(tmp_path)
-    assert main(["eval", "run"]) == 0
+    mark.unlink()
+    run = str(shutil.copytree(tmp_path / "run", tmp_path / "received"))
+    assert main(["chat", run, "--prompt", "1+1", "--max-new-tokens", "2"]) == 0
+    assert main(["export", run, "--format", "merged"]) == main(["report", run]) == 0
+    assert not mark.exists()
+    assert main(["eval", "run", "--no-forgetting"]) == 0 and mark.exists()
 
 
+@pytest.mark.slow
 def test_its_own_kind_of_text_reaches_a_worker(prepare):
     code = "class Clean(str): pass\ndef rows(row): return {'q': Clean(row['word']), 'a': Clean('Yes.')}"
     assert exchanges(prepare(ROWS, transform=named(prepare, code), workers=2))[0] == ("reef", "Yes.")

@@ -95,3 +95,11 @@ def test_tokenized_rows_may_weigh_each_token_except_in_format_1(records):
     assert records([row])[0].sequences == [([5, 6, 7], [0, 0.5, 2])]
     assert records([row], stored_format=1)[0].sequences == [([5, 6, 7], [0, 1, 1])]
     assert "one for each token" in records([row | {"weights": [1]}])[0].problem
+
+
+def test_a_csv_weight_reaches_the_examples_0_drops_its_row_and_eval_rows_need_none(prepare):
+    path = prepare.file("rows.csv", "q,a,w\nLoop?,Yes.,0.5\nJoin?,No.,0\n")
+    data = prepare(path, eval_path=str(prepare.file("held.jsonl", [PAIR])), **BY_W)
+    [example] = data.train.examples(0)
+    assert set(example.weights[example.weights > 0]) == {0.5} and data.eval.examples(0)[0].weights is None
+    assert len(data.train) == 1 and list(data.report.dropped.values()) == [1]

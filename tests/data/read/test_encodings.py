@@ -46,6 +46,7 @@ def test_another_scripts_answers_are_found_in_json_on_one_line(prepare, encoding
     assert text_of(prepare, text.encode(encoding)) == text
 
 
+@pytest.mark.oldest
 def test_the_report_names_the_encoding_with_a_word(prepare):
     data = prepare(prepare.file("pl.csv", f'q,a\nCo?,"{SAID["cp1250"]}"\n'.encode("cp1250")))
     assert exchanges(data) == [("Co?", SAID["cp1250"])]

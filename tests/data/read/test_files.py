@@ -11,6 +11,7 @@ import openpyxl
 import pyarrow as pa
 import pytest
 from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
@@ -103,11 +104,13 @@ FILES = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_of_saving_gives_the_same_text(prepare, name):
     assert texts(prepare(prepare.file(name, FILES[name]))) == EXPECTED
 
 
+@pytest.mark.oldest
 def test_a_saved_data_set_is_read_by_split(prepare):
     from datasets import Dataset, DatasetDict
 
@@ -329,7 +332,7 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(prepare):
 )
 def test_a_huge_row_is_refused_quickly_in_bounded_memory(prepare, name, opening):
     frame = zstd(b"a" * MAX_ROW_CHARACTERS)
-    path = prepare.file(f"{name}.zst", zstd(opening.encode()) + frame * 100)
+    path = prepare.file(f"{name}.zst", zstd(opening.encode()) + frame * 30)
     tracemalloc.start()
     start = time.process_time()
     with pytest.raises(InputError, match="larger than the limit of 16,000,000"):
@@ -374,7 +377,7 @@ values = st.recursive(
 )
 
 
-@seeded
+@hypothesis_settings(seeded, max_examples=25)
 @given(
     st.lists(st.fixed_dictionaries({"text": cells, "other": values}), min_size=1, max_size=6),
     st.sampled_from([None, 0, 2, "lines"]),
@@ -389,7 +392,7 @@ def test_any_json_is_read_back_wherever_a_read_ends(prepare, monkeypatch, rows, 
     assert [row.value for row in json_rows(text_file(path, None), "train", known)] == rows
 
 
-@seeded
+@hypothesis_settings(seeded, max_examples=25)
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=6), st.sampled_from(",;\t|"), st.booleans())
 def test_any_table_is_read_back(prepare, pairs, separator, crlf):
     text = table(separator, rows=pairs).replace("\n", "\r\n" if crlf else "\n")

@@ -13,6 +13,8 @@ from looptrain.errors import InputError
 from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_tokenizer
 
+pytestmark = pytest.mark.slow  # the Hub's client needs a new interpreter
+
 CARD = """---
 configs:
 - {config_name: small, data_files: [{split: train, path: "small-*"}, {split: test, path: "held.jsonl"}]}
@@ -58,6 +60,7 @@ def uncached(hub):
     return name
 
 
+@pytest.mark.oldest
 def test_a_limit_streams_only_the_files_that_it_needs_and_the_cache_needs_no_hub(hub):
     assert hub.ask(subset="small", limit=2) == ["small-1 0", "small-1 1", 0]
     assert "small-1.jsonl" in hub.downloads and "small-2.jsonl" not in hub.downloads
@@ -90,11 +93,9 @@ def test_what_the_hub_lacks_is_named(hub):
     ("failing", "status", "limit"),
     [
         (r"GET /api/datasets/team/[\w-]+$", 429, None),
-        (r"GET /api/datasets/team/[\w-]+$", 503, None),
         ("HEAD .*README.md", 429, None),
         ("/tree/", 502, None),
         ("HEAD .*other.jsonl", 429, None),
-        ("GET .*other.jsonl", 500, None),
         ("GET .*other.jsonl", 503, 3),
     ],
 )

@@ -1,3 +1,0 @@
-"""Moved: kept until its importers have switched."""
-
-from looptrain.data.formats.templates import ColumnTemplate as ColumnTemplate
