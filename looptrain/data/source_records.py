@@ -24,7 +24,7 @@ from looptrain.data.read.arrow_rows import is_hub_name
 from looptrain.data.read.cells import as_bool, excerpt, is_blank
 from looptrain.data.read.files import file_type, uncompressed_name
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, FileRows, Notice, Passage, Row, RowError, size_of
-from looptrain.data.read.sources import Source, find_source
+from looptrain.data.read.sources import EvalSourceConfig, Source, find_source
 from looptrain.data.store.counts import NoticeCounts, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import load_function
@@ -58,19 +58,16 @@ def run_sources(
     """The training sources, and that of `eval_path`."""
     configs = data.all_sources()
 
-    def source(config: SourceConfig, is_eval: bool = False) -> Source:
-        shared = {
-            key for key in _PLACE_KEYS if len(configs) > 1 and getattr(config, key) == getattr(data, key)
-        }
-        inherited = set(_PLACE_KEYS) if is_eval else shared
-        return Source(
-            config, inherited, commits.get(commit_key(config)), sampled, kind, stored_format, is_eval
-        )
+    def source(config: SourceConfig, inherited: set[str]) -> Source:
+        return Source(config, inherited, commits.get(commit_key(config)), sampled, kind, stored_format)
 
-    held_out = source(_eval_config(data), is_eval=True) if data.eval_path else None
+    def from_data(config: SourceConfig) -> set[str]:
+        return {key for key in _PLACE_KEYS if len(configs) > 1 and getattr(config, key) == getattr(data, key)}
+
+    held_out = source(_eval_config(data), set(_PLACE_KEYS)) if data.eval_path else None
     if held_out and held_out.is_format_1 and len(configs) > 1:
         held_out = _format_1_eval_source(held_out, data)
-    return list(map(source, configs)), held_out
+    return [source(config, from_data(config)) for config in configs], held_out
 
 
 def _eval_config(data: DataConfig) -> SourceConfig:
@@ -82,7 +79,7 @@ def _eval_config(data: DataConfig) -> SourceConfig:
     if on_the_hub := [config for config in configs if is_hub_name(config.path)]:
         # A revision of one data set means nothing in another.
         own["revision"] = next((each.revision for each in on_the_hub if each.path == data.eval_path), None)
-    return SourceConfig.model_validate(data.model_dump(include=keys) | shared | own)
+    return EvalSourceConfig.model_validate(data.model_dump(include=keys) | shared | own)
 
 
 def source_names(sources: list[SourceConfig]) -> list[str]:
@@ -108,7 +105,7 @@ def columns_of_rows(
 ) -> dict[int, dict[str, Any]]:
     """Read these rows again. Where a transform made several of one, keep the columns that they agree on."""
     found: dict[int, dict[str, Any]] = {}
-    source = Source(config, set(_PLACE_KEYS), commit, stored_format=stored_format, is_eval=True)
+    source = Source(config, set(_PLACE_KEYS), commit, stored_format=stored_format)
     last = max(numbers, default=0)
     for number, row in takewhile(lambda each: each[0] <= last, records_of(source).rows()):
         if number in numbers and isinstance(row.value, dict):
@@ -118,7 +115,11 @@ def columns_of_rows(
 
 
 class SourceRecords:
-    """Iterate over it once. Its attributes then tell how the source was read."""
+    """A source's records. Iterate over it once, and its attributes then tell how the source was read.
+
+    A `label` of true and false may mark bad answers or hold two classes. Unless a setting says which, no row
+    is dropped for it, and the run stops at the end if there was a false one and no third value.
+    """
 
     def __init__(self, source: Source, pairs_are_chats: bool) -> None:
         self._source, self._config, self._pairs_are_chats = source, source.config, pairs_are_chats
@@ -131,7 +132,7 @@ class SourceRecords:
         self.prompt_form: list[str] = []  # as `Prompting.form`
         self.notices: NoticeCounts = {}
         self.has_class_labels = source.has_class_labels
-        self._false_label: tuple[str, str] | None = None  # the place and column of the first that is unread
+        self._false_label: tuple[str, str] | None = None  # the place and column of the first unnamed one
         self._sizes = [path.stat().st_size + 1 for path in self.files.paths][: len(self.files.openers)] or [1]
         self._file: FileRows | None = None
         self._files_done = self._rows = self._rows_before_file = self._characters = 0
@@ -238,12 +239,10 @@ class SourceRecords:
         """The records. Each column that they leave out is checked where it first has a value."""
 
         def check(names: list[str], sample: Sample) -> None:
-            used = converter.columns_read(sample.usual.value)
-            if sample is not head and sample.options and "options" not in converter.mapping.columns:
+            mapping, used = converter.mapping, converter.columns_read(sample.usual.value)
+            if sample is not head and sample.options and "options" not in mapping.columns:
                 used -= set(sample.options.columns)  # as a context, they would have no letters
-            if problem := why_not_left_out(
-                names, used, converter.mapping, sample, self._config, converter.kind
-            ):
+            if problem := why_not_left_out(names, used, mapping, sample, self._config, converter.kind):
                 is_uneven = any(row.keys() != sample.usual.value.keys() for row in head.values)
                 raise self._unclear(f"{problem}. {_UNEVEN_ROWS}" if is_uneven else problem, sample)
             checked.update(names)
@@ -308,8 +307,8 @@ class SourceRecords:
             count_notice(self.notices, notice)
 
 
-# A run that began in stored format 1 must get the same rows and tokens again. The rest of this file is all
-# that the format did otherwise with columns. `Source.is_format_1` lists what it did otherwise with files.
+# A run that began in stored format 1 must get the same rows and tokens again. The rest of this file has every
+# way in which that format read columns differently. `Source.is_format_1` lists the differences for files.
 
 
 class Format1Converter(RowConverter):
@@ -360,9 +359,8 @@ class _Format1Records(SourceRecords):
 
 def _format_1_eval_source(source: Source, data: DataConfig) -> Source:
     """If `eval_path` did not fit the layout that all sources share, it was read as `[data]` alone says."""
+    general = source.config.model_copy(update={key: getattr(data, key) for key in _LAYOUT_KEYS})
     with suppress(InputError):
-        if not isinstance(next(iter(records_of(source)), None), ErrorRecord):
+        if general == source.config or not all(isinstance(each, ErrorRecord) for each in records_of(source)):
             return source
-    return replace(
-        source, config=source.config.model_copy(update={k: getattr(data, k) for k in _LAYOUT_KEYS})
-    )
+    return replace(source, config=general)

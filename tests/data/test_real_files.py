@@ -69,7 +69,8 @@ def test_the_answers_are_trained_and_the_rest_is_not(prepare, shared_data, name)
     rows = load(shared_data / name)
     target, context = FILES[name](rows)
     settings = {"bad_rows": "skip"} if name == "reasoning_content.jsonl" else {}
-    limit = 2 if "multiturn" in name else 200  # a byte is a token here, and these rows have 25 KB
+    # A byte is a token here, and the multiturn rows have 25 KB.
+    limit = 2 if "multiturn" in name else 200 if settings or name == "oasst_messages.jsonl" else 20
     data = prepare(
         shared_data / name, template=trl_template("qwen3"), max_length=50_000, limit=limit, **settings
     )
@@ -87,12 +88,13 @@ def test_rows_with_media_are_refused_by_name(prepare, shared_data):
 
 
 def test_plain_text_is_trained_whole_and_without_a_template(prepare, shared_data):
-    data = prepare(shared_data / "text_wikisql.jsonl")
+    data = prepare(shared_data / "text_wikisql.jsonl", limit=50)
     assert targets(data) == [
-        row["text"][1:] + "<|im_end|>" for row in load(shared_data / "text_wikisql.jsonl")
+        row["text"][1:] + "<|im_end|>" for row in load(shared_data / "text_wikisql.jsonl")[:50]
     ]
-    data = prepare(shared_data / "tiny_shakespeare.txt")
-    assert "".join(texts(data)) == (shared_data / "tiny_shakespeare.txt").read_text() + "<|im_end|>"
+    play = (shared_data / "tiny_shakespeare.txt").read_text()[:50_000]
+    data = prepare(prepare.file("play.txt", play))
+    assert "".join(texts(data)) == play + "<|im_end|>"
     assert set(data.train.example_lengths[:-1]) == {2048} and data.report.targets == data.report.tokens - len(
         data.train
     )

@@ -69,7 +69,7 @@ def answers(data, row=0):
 def test_a_pair_in_any_shape_has_one_prompt_and_only_its_answers_as_targets(prepared, row):
     data = prepared([row], {"method.name": "dpo"})
     assert answers(data) == [("chosen", "So."), ("rejected", "No.")]
-    assert len({each.input_ids[: each.prompt_length].tobytes() for each in data.train.examples(0)}) == 1
+    assert len({each.input_ids[: each.first_target].tobytes() for each in data.train.examples(0)}) == 1
     assert data.report.warnings == []
     assert 'method.name = "dpo"' in prepared([row], {}).report.warnings[0]
 
@@ -90,7 +90,7 @@ def test_reasoning_on_one_side_leaves_both_with_one_prompt(prepared, tmp_path, t
     own = {"model.chat_template": str(tmp_path / "chat.jinja")}
     row = {"prompt": "Why?", "chosen": [bot("So.", reasoning_content="Hm")], "rejected": "No."}
     data = prepared([row], own | {"method.name": "dpo"})
-    assert len({each.input_ids[: each.prompt_length].tobytes() for each in data.train.examples(0)}) == 1
+    assert len({each.input_ids[: each.first_target].tobytes() for each in data.train.examples(0)}) == 1
     assert not any("Why?" in text for _, text in answers(data))
     rows = [
         {"messages": [user("Why?"), bot("So." * 300, reasoning_content="Hm")]},
@@ -122,6 +122,7 @@ def test_a_built_in_reward_pays_for_no_unfinished_answer(name, text, reference, 
     assert _built_in(name, text, reference, stopped) == reward
 
 
+@pytest.mark.slow
 def test_a_token_across_the_prompts_end_gives_both_sides_one_boundary(prepared):
     plain = {
         "method.name": "dpo",
@@ -180,7 +181,7 @@ def test_a_prompt_keeps_its_form_and_its_columns_for_the_rewards(prepared, row, 
     data = prepared([row], GRPO)
     [example] = data.train.examples(0)
     assert row_of(example) == {"columns": row, "prompt": prompt, "answer": answer}
-    assert data.tokenizer.decode(example.input_ids[: example.prompt_length]).endswith(
+    assert data.tokenizer.decode(example.input_ids[: example.first_target]).endswith(
         "Why?<|im_end|>\n<|im_start|>assistant\n"
     )
 

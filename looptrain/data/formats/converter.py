@@ -63,7 +63,7 @@ class RowConverter:
         self.mapping, self.kind, self._settings = mapping, kind, settings
         self._columns = mapping.columns | dict.fromkeys(mapping.off, "")
         self._reads_label = "label" in settings.columns or kind == "labelled"
-        # Beside its name, even a label of 0 or 1 is a class. Beside a prompt, it is likely the reference.
+        # Beside `label_text`, even 0 and 1 are classes. For a prompt, a label is likely the reference.
         has_class_names = any(normalized(name) in ("label_text", "label_name") for name in sample.values[0])
         if not self._reads_label and (has_class_names or kind == "prompts"):
             self._columns["label"] = ""
@@ -94,9 +94,8 @@ class RowConverter:
         system = self._settings.system
         paths = [system.column] if isinstance(system, SystemByColumn) else named_paths(system)
         paths += [*self._columns_for(tuple(row))[0].values(), *self._template_paths]
-        return {
-            root[0] for path in [*paths, self._settings.split_by] if path and (root := root_of(path, row))
-        }
+        paths.append(self._settings.split_by or "")
+        return {root[0] for path in paths if (root := root_of(path, row))}
 
     def unread_label(self, row: dict[str, Any]) -> str | None:
         """The row's `label` column, if no setting says whether it holds classes or marks bad answers."""
@@ -130,10 +129,8 @@ class RowConverter:
         for field in MEDIA:
             if field in fields and not is_blank(fields[field]):
                 raise media_error(field, f'To train without, add {field} = "" to data.columns')
-        if mapping.first_number is not None:
-            fields["completion"] = letter_of(
-                fields["completion"], fields.get("options"), mapping.first_number
-            )
+        if (first := mapping.first_number) is not None:
+            fields["completion"] = letter_of(fields["completion"], fields.get("options"), first)
         return fields
 
     def _weight(self, fields: Fields) -> float:
@@ -194,7 +191,7 @@ class RowConverter:
                 changes.add("data.system has no prompt for the row's value")
         return self._system_template(setting).fill(row, changes) if isinstance(setting, str) else None
 
-    # Stored format 1 did these three steps otherwise: see source_records.py.
+    # Format1Converter, in source_records.py, replaces these three steps.
 
     def _format_record(self, fields: Fields) -> Record:
         return self.mapping.format.to_record(with_transcripts_as_turns(fields))

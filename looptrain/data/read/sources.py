@@ -36,6 +36,10 @@ from looptrain.storage.hub import busy_answer, still_busy
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
 
 
+class EvalSourceConfig(SourceConfig):
+    """The settings of `data.eval_path`. They were written for the training files, so some need not apply."""
+
+
 @dataclass(frozen=True)
 class Source:
     """A source's settings, and how the run wants it read."""
@@ -46,8 +50,11 @@ class Source:
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
     stored_format: int | None = None  # of the run that began on these rows, and needs the same tokens again
-    is_eval: bool = False  # it is `data.eval_path`
     has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
+
+    @property
+    def is_eval(self) -> bool:
+        return isinstance(self.config, EvalSourceConfig)
 
     @property
     def is_read_in_part(self) -> bool:

@@ -1,8 +1,7 @@
-from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from looptrain.data.source import SourceLoader
 from tests.data import bench
 
 
@@ -21,9 +20,4 @@ def use_method(monkeypatch):
 @pytest.fixture
 def as_format_1(monkeypatch):
     """After `as_format_1()`, `prepare` reads rows for a run that was stored in that format."""
-    load = SourceLoader.load
-
-    def load_again(self, source):
-        return load(self, replace(source, stored_format=1))
-
-    return lambda: monkeypatch.setattr(SourceLoader, "load", load_again)
+    return lambda: monkeypatch.setattr(bench, "prepare_data", partial(bench.prepare_data, stored_format=1))

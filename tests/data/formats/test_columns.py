@@ -275,7 +275,7 @@ def test_in_a_mixture_the_line_is_for_that_source_and_eval_path_gets_none(prepar
 def test_grpo_leaves_other_columns_to_the_rewards_but_no_input(prepare, use_method):
     use_method("grpo")
     row = {"prompt": ASKED, "rubric": "Full marks for naming the bowline."}
-    assert exchanges(prepare([row]))[0][0] == ASKED
+    assert f"user\n{ASKED}{END}" in texts(prepare([row]))[0]
     assert 'would lose "story"' in message_for(prepare, [row | {"story": STORY}])
 
 

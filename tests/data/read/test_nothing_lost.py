@@ -6,6 +6,7 @@ import pytest
 from looptrain.config.schema import SourceConfig
 from looptrain.data.read.cells import BrokenCell
 from looptrain.data.read.sources import Source, find_source
+from looptrain.data.source_records import columns_of_rows
 from looptrain.errors import InputError
 from tests.data.bench import exchanges, texts
 
@@ -95,6 +96,11 @@ def test_the_file_for_evaluation_need_not_have_the_title(prepare):
     held_out = prepare.file("held.csv", "question,answer\nIs it free?,On Sundays.\nIs it old?,Very.\n")
     data = prepare(prepare.file("rows.csv", "Prompt,Response\n" + TABLE), header=2, eval_path=str(held_out))
     assert (data.report.train_rows, data.report.eval_rows) == (2, 2)
+
+
+def test_rows_that_are_read_again_for_a_score_keep_their_header(prepare):
+    config = SourceConfig(path=str(prepare.file("rows.csv", "Prompt,Response\nx,y\n" + BODY)), header=2)
+    assert columns_of_rows(config, None, None, [2]) == {2: dict(zip("xy", PAIRS[1], strict=True))}
 
 
 @pytest.mark.parametrize("second", [TABLE, BODY, "Vraag,Antwoord\n" + BODY])

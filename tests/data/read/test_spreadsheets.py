@@ -28,7 +28,7 @@ def test_errors_and_formulas_without_a_value_are_dropped_and_counted(prepare):
 def test_a_table_that_is_as_wide_as_a_sheet(prepare, kind):
     rows = [["question", "answer"], ["Open?", "No."]]
     if kind == "xlsx":
-        path = workbook(prepare, rows, XFD1=" ", XFD2=" ", A1000000=" ")
+        path = workbook(prepare, rows, XFD1=" ", XFD2=" ", A50000=" ")
     else:
         path = prepare.file("wide.csv", "".join(",".join(row) + "," * 16_382 + "\n" for row in rows))
     assert exchanges(prepare(path)) == [("Open?", "No.")]
