@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from looptrain.methods.pairs import PairMethod
     from looptrain.trained_model import Evaluation, TrainedModel, load
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "Evaluation",

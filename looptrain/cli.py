@@ -7,14 +7,15 @@ import argparse
 import gc
 import importlib
 import io
+import re
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Sequence
-from importlib import metadata
 from types import ModuleType
-from typing import get_args
+from typing import Any, get_args
 
-from looptrain.config.data_flags import data_settings
+from looptrain import __version__
 from looptrain.config.load import parse_overrides
 from looptrain.config.schema import SCORES, ExportFormat, GgufType
 from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
@@ -25,22 +26,13 @@ from looptrain.terminal import is_main_process, printable
 _OVERRIDES = "Any setting can be overridden, as in --train.learning_rate 1e-4."
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        try:
-            print(f"looptrain {metadata.version('looptrain')}")
-        except metadata.PackageNotFoundError:
-            print("looptrain, from a folder that is not installed")
-        parser.exit()
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="looptrain",
         description="Fine-tune a language model: accelerate launch -m looptrain --config x.toml",
         epilog=_OVERRIDES,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    parser.add_argument("--version", action="version", version=f"looptrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, takes: str = "") -> argparse.ArgumentParser:
@@ -224,3 +216,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return exit_code
+
+
+def data_settings(args: Namespace, other_words: list[str]) -> dict[str, Any]:
+    """The settings by dotted key. `other_words` has any `--data.KEY VALUE`."""
+    settings = parse_overrides(other_words)
+    for key in settings:
+        is_of_data = key.startswith("data.") and key.split(".")[1] not in ("path", "sources")
+        # With on_policy = 1, `init --method distill` takes rows that have no answers.
+        if not is_of_data and (args.command, key) != ("init", "method.on_policy"):
+            raise InputError(
+                f"{args.command} does not take --{key}. It takes keys of [data], as in --data.encoding gbk."
+            )
+    for text in args.columns or ():
+        settings["data.columns"] = settings.get("data.columns", {}) | _columns(text)
+    for key in "prompt", "completion":
+        if (template := getattr(args, key)) is not None:  # a shell passes \n as two characters
+            settings[f"data.{key}"] = re.sub(r"\\(\\?)n", lambda found: "\\n" if found[1] else "\n", template)
+    return settings | ({"data.transform": args.transform} if args.transform else {})
+
+
+def _columns(text: str) -> dict[str, str]:
+    """Read `a=b,c=d`. A column's name may hold commas and spaces."""
+    pairs = [part.partition("=") for part in re.split(r"[,\s]\s*(?=\w+\s*=)", text.strip().rstrip(","))]
+    if not all(field.strip().isidentifier() and equals for field, equals, _ in pairs):
+        raise InputError(f"--columns {text} cannot be read. Write it as prompt=Question,completion=Answer.")
+    return {field.strip(): column.strip() for field, _, column in pairs}

@@ -7,81 +7,52 @@ from looptrain.config.schema import CheckpointConfig
 from looptrain.errors import InputError
 from looptrain.runs.summary import SummaryFile
 from looptrain.storage.files import entries_of
+from looptrain.storage.tables import PYTHON_ROWS
 
 MANIFEST_FILE, STATE_FILE = "manifest.json", "state.json"  # in a checkpoint
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """An attribute of RunFolder: the path with this name inside the folder."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.name
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.toml"
+    config_file = _Entry("config.toml")
+    metrics = _Entry("metrics.jsonl")
+    samples = _Entry("samples.jsonl")  # each evaluation's generated answers and worst rows
+    reference = _Entry("reference.safetensors")  # the reference model's log-probability of each answer
+    preflight_file = _Entry("preflight.json")  # what `inspect --json` prints
+    prompts = _Entry("prompts.json")  # a few prompts and their answers as token ids, for checking exports
+    predictions = _Entry("predictions.safetensors")  # what the trained model predicted on those prompts
+    general_text = _Entry("held-out/general.safetensors")  # predictions at step 0, for measuring forgetting
+    trained_rows = _Entry("trained-rows.safetensors")  # their hashes, so that `eval` knows them in any file
+    memory_record = _Entry("memory.json")  # the micro-batch size and so on that were found for this hardware
+    python_rows = _Entry(PYTHON_ROWS)  # the training rows, where they were given in Python
+    final = _Entry("final")
+    report = _Entry("report.html")
+    stop_file = _Entry("STOP")
 
     @property
     def summary_file(self) -> SummaryFile:
         return SummaryFile(self.path / "summary.json")
 
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def samples(self) -> Path:
-        """One line for each evaluation: its generated answers and its worst rows."""
-        return self.path / "samples.jsonl"
-
-    @property
-    def reference(self) -> Path:
-        """The reference model's log-probability of each answer."""
-        return self.path / "reference.safetensors"
-
-    @property
-    def preflight_file(self) -> Path:
-        """What `inspect --json` prints."""
-        return self.path / "preflight.json"
-
-    @property
-    def prompts(self) -> Path:
-        """A few held-out prompts and their reference answers as token ids, for checking exports."""
-        return self.path / "prompts.json"
-
-    @property
-    def predictions(self) -> Path:
-        """What the trained model predicted on those prompts, when final/ was written."""
-        return self.path / "predictions.safetensors"
-
     def measurement(self, step: int) -> Path:
-        """Each held-out row's loss and answer at an evaluation."""
+        """Each eval row's loss and answer at an evaluation."""
         return self.path / "held-out" / f"step-{step}.json"
 
-    @property
-    def general_text(self) -> Path:
-        """What the model predicted on general text at step 0, for measuring forgetting."""
-        return self.path / "held-out" / "general.safetensors"
-
-    @property
-    def trained_rows(self) -> Path:
-        """Hashes of the training rows, by which `eval` knows them in any file, also once the data is gone."""
-        return self.path / "trained-rows.safetensors"
-
-    @property
-    def memory_record(self) -> Path:
-        """The micro-batch size and the other settings that were found for this hardware."""
-        return self.path / "memory.json"
-
-    @property
-    def final(self) -> Path:
-        return self.path / "final"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "STOP"
+    def own_paths(self) -> list[Path]:
+        """Every file and folder that a run may keep here."""
+        named = [self.path / each.name for each in vars(RunFolder).values() if isinstance(each, _Entry)]
+        return [*named, self.summary_file.path, self.general_text.parent, self.path / "checkpoints"]
 
     def checkpoints(self, settings: CheckpointConfig) -> Path:
         return Path(settings.dir).expanduser() if settings.dir else self.path / "checkpoints"

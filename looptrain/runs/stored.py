@@ -19,7 +19,6 @@ from looptrain.runs.folder import STATE_FILE, RunFolder
 from looptrain.runs.signature import Signature
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, sha256
-from looptrain.storage.tables import PYTHON_ROWS
 
 
 @dataclass(frozen=True)
@@ -75,8 +74,8 @@ class StoredRun(RunFolder):
         signature, changes = summary.signature if summary else None, {}
         if commit := signature and signature.base_commit(config.model.name, config.model.revision):
             changes["model.revision"] = commit
-        if Path(config.data.path or "").name == PYTHON_ROWS and (self.path / PYTHON_ROWS).exists():
-            changes["data.path"] = str(self.path / PYTHON_ROWS)
+        if Path(config.data.path or "").name == self.python_rows.name and self.python_rows.exists():
+            changes["data.path"] = str(self.python_rows)
         if signature and isinstance(config.method, UncheckedMethodConfig):
             config.method.remember_row_kind(signature.row_kind)
         if origin != Path.cwd():

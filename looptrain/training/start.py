@@ -45,7 +45,6 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import StopRequests
 from looptrain.runtime.torch_settings import tune_cpu
 from looptrain.storage.files import atomic_file, write_json, write_text
-from looptrain.storage.tables import PYTHON_ROWS
 from looptrain.terminal import say, warn
 from looptrain.training.ddp import wrap_in_ddp
 from looptrain.training.eval_data import record_trained_rows
@@ -320,8 +319,8 @@ def _working_directory_from(run_folder: Path) -> str | None:
 
 def _write_inputs(folder: RunFolder, config: Config, data: PreparedData, report: dict[str, Any]) -> None:
     """Store what `chat`, `eval`, `export` and `report` need to know about the run's config and data."""
-    given, kept = Path(config.data.path or ""), folder.path / PYTHON_ROWS
-    if given.name == PYTHON_ROWS and given.resolve() != kept.resolve():  # the cache may be emptied
+    given, kept = Path(config.data.path or ""), folder.python_rows
+    if given.name == kept.name and given.resolve() != kept.resolve():  # the cache may be emptied
         with atomic_file(kept) as draft:
             shutil.copyfile(given, draft)
         config = with_settings(config, {"data.path": str(kept)})
