@@ -34,6 +34,13 @@ _OLD_DEFAULTS = {
     "method.beta": 0.1,
     "method.gamma": 0.5,
 }
+# Format 1 did not store how its methods' metrics are shown. These are fields of `Metric`.
+_OLD_METRICS: Stored = {
+    "token_accuracy": {"name": "token_accuracy", "is_share": True},
+    "ranked_rightly": {"name": "ranked_rightly", "label": "preference accuracy", "is_share": True},
+    "agreement": {"name": "agreement", "is_share": True},
+    "reward": {"name": "reward", "replaces_loss": True},
+}
 
 
 def refuse_newer(version: int, path: Path) -> None:
@@ -65,7 +72,16 @@ def summary(stored: Stored) -> Stored:
     if "warnings" in stored and "got_worse" not in stored:
         warned = any(str(warning).startswith("The model got worse") for warning in stored["warnings"])
         stored["got_worse"] = stored["verdict"] == "worse" if stored.get("verdict") else warned
+    if isinstance(comparison := stored.get("comparison"), dict) and "metrics" not in comparison:
+        scores = comparison["tuned"]["scores"]
+        comparison["metrics"] = {name: _OLD_METRICS[name] for name in scores if name in _OLD_METRICS}
+        if comparison.get("figure") == "reward":  # its loss was only the negative of the reward
+            del scores["loss"]
     return stored
+
+
+def preflight(stored: Stored) -> Stored:
+    return {"metrics": _OLD_METRICS} | stored
 
 
 def signature(stored: Stored) -> Stored:

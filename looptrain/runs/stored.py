@@ -85,7 +85,7 @@ class StoredRun(RunFolder):
     @cached_property
     def preflight(self) -> dict[str, Any]:
         """What `inspect --json` printed for it. Empty if the file is gone."""
-        return dict(read_json(self.preflight_file)) if self.preflight_file.exists() else {}
+        return migrations.preflight(read_json(self.preflight_file)) if self.preflight_file.exists() else {}
 
     @cached_property
     def _stored_prompting(self) -> dict[str, Any]:
