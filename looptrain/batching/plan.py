@@ -20,15 +20,15 @@ MicroBatch = list[Group]  # what one rank puts through the model at once
 
 @dataclass(frozen=True)
 class Step:
-    """It depends on the data, the seed and its number, and never on the hardware."""
+    """One update's examples. They depend on the data, the seed and its number, and never on the hardware."""
 
     groups: Sequence[Group]
     denominator: float  # the summed loss is divided by this
     number: int = 0  # from 1; held-out rows are evaluated as step 0
     epoch: float = 0  # the epochs done once this step is taken
     ends_epoch: bool = False
-    metrics: Mapping[str, float | None] = field(default_factory=dict)  # what the method found in preparing it
-    idle: str | None = None  # why it teaches nothing, with the remedy
+    metrics: Mapping[str, float | None] = field(default_factory=dict)  # from the method's preparation of it
+    idle: str | None = None  # why it has nothing to learn from, with the remedy
 
     @property
     def examples(self) -> list[Example]:

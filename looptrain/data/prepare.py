@@ -126,8 +126,7 @@ def prepare_data(
         max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
     report = describe(loaded, train, held_out, max_length, max_positions, data)
     if prompting.style == "chat":
-        template_warnings = _template_warnings(tokenizer, template, bool(own_template), config.model)
-        report = replace(report, warnings=[*report.warnings, *template_warnings])
+        report.warnings.extend(_template_warnings(tokenizer, template, bool(own_template), config.model))
         rows = len(train) + len(held_out)
         tokenizer.chat_template = saved_template(
             tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form

@@ -1,17 +1,17 @@
 """The report on prepared data: counts, lengths and warnings. It holds no text from the rows."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import DataConfig, SourceConfig
-from looptrain.data.render.rows import Change, Dropped
+from looptrain.data.render.rows import Adaptation, Change, Dropped
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import Tally
-from looptrain.data.store.overlap import Overlap, overlap
+from looptrain.data.store.overlap import OVERLAPS, overlap_kinds, trained_digests
 from looptrain.data.store.split import Split
 
 _HISTOGRAM_BARS = 10
@@ -43,12 +43,13 @@ class DataReport:
     changed: dict[str, int]
     duplicates: int  # rows that repeat another and were kept
     eval_overlap: int  # held-out rows that equal a training row, lie inside one or have its prompt
-    eval_overlap_by_kind: Overlap
+    eval_overlap_by_kind: dict[str, int]
     stop_trained: float  # the share of rows that train a stop token
     lengths: dict[str, int]  # min, median, p99 and max, in tokens before truncation
     histogram: list[dict[str, int]]
     sources: list[dict[str, Any]]
     warnings: list[str]
+    notes: list[str]  # adaptations to the chat template, which need no action, so only `inspect` shows them
 
 
 def describe(
@@ -69,7 +70,9 @@ def describe(
     lengths = np.concatenate([store.uncut_lengths for store in stores])
     percentiles = np.percentile(lengths, [0, 50, 99, 100], method="inverted_cdf").tolist()
     train_digests, eval_digests = train.row_field("digest"), held_out.row_field("digest")
-    kept, overlaps = len(train) + len(held_out), overlap(train, held_out)
+    kept = len(train) + len(held_out)
+    kinds = overlap_kinds(trained_digests(train), held_out).tolist() if len(held_out) else []
+    overlaps = {kind: kinds.count(kind) for kind in OVERLAPS}
     report = DataReport(
         rows=sum(store.summary.counts.rows for store in stores),
         train_rows=len(train),
@@ -86,15 +89,27 @@ def describe(
         dropped=dict(dropped),
         changed=dict(changed),
         duplicates=kept - len(np.unique(train_digests)) - len(np.unique(eval_digests)),
-        eval_overlap=overlaps["equal"] + overlaps["inside"] + overlaps["same_prompt"],
+        eval_overlap=sum(overlaps.values()),
         eval_overlap_by_kind=overlaps,
         stop_trained=sum(int(split.row_field("trains_stop").sum()) for split in (train, held_out)) / kept,
         lengths=dict(zip(("min", "median", "p99", "max"), map(int, percentiles), strict=True)),
         histogram=_histogram(lengths, int(percentiles[2])),
         sources=[_source_report(source, train, held_out) for source in loaded],
         warnings=[],
+        notes=[],
     )
-    return replace(report, warnings=_warnings(report, max_length, max_positions, settings))
+    for source in report.sources:
+        name = source["name"]
+        report.warnings.extend(f"{name}: {notice}" for notice in source["notices"])
+        for reason, tally in source["dropped"].items():
+            report.warnings.append(
+                f"{name}: {counted(tally['count'])} dropped: {reason} ({row_numbers(tally)})."
+            )
+        for change, tally in source["changed"].items():
+            lines = report.notes if change in set(Adaptation) else report.warnings
+            lines.append(f"{name}: {counted(tally['count'])}: {change} ({row_numbers(tally)}).")
+    report.warnings.extend(_remedies(report, max_length, max_positions, settings))
+    return report
 
 
 def counted(count: int, noun: str = "row") -> str:
@@ -147,15 +162,9 @@ def _histogram(lengths: NDArray[Any], p99: int) -> list[dict[str, int]]:
     return [{"from": a, "to": b - 1, "count": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
 
 
-def _warnings(report: DataReport, max_length: int, max_positions: int, settings: DataConfig) -> list[str]:
+def _remedies(report: DataReport, max_length: int, max_positions: int, settings: DataConfig) -> list[str]:
+    """Warnings that name the setting to change."""
     warnings = []
-    for source in report.sources:
-        name = source["name"]
-        warnings += [f"{name}: {notice}" for notice in source["notices"]]
-        for reason, tally in source["dropped"].items():
-            warnings.append(f"{name}: {counted(tally['count'])} dropped: {reason} ({row_numbers(tally)}).")
-        for reason, tally in source["changed"].items():
-            warnings.append(f"{name}: {counted(tally['count'])}: {reason} ({row_numbers(tally)}).")
     if Dropped.UNREADABLE in report.dropped:
         warnings.append('data.bad_rows = "error" stops at the first bad row, and says what is wrong with it.')
     if report.truncated:
@@ -178,13 +187,8 @@ def _warnings(report: DataReport, max_length: int, max_positions: int, settings:
 
 
 def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
-    kinds = report.eval_overlap_by_kind
-    counts = {
-        "equal to a training row": kinds["equal"],
-        "inside training rows": kinds["inside"],
-        "with a training row's prompt": kinds["same_prompt"],
-    }
-    described = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    counts = report.eval_overlap_by_kind
+    described = ", ".join(f"{count:,} {OVERLAPS[kind]}" for kind, count in counts.items() if count)
     remedy = "Set data.split_by to a column that tells which chat or document a row is from."
     if settings.eval_path:
         remedy = "Take those rows out of data.eval_path."

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from looptrain.data.formats.records import ChatRecord, Message, weight_of
@@ -13,7 +12,7 @@ from looptrain.data.read.row import RowError
 from looptrain.data.render.preamble import AdaptedChat, join_repeated_roles
 from looptrain.data.render.rows import Adaptation, Change
 from looptrain.data.render.spans import MarkedText, Span
-from looptrain.data.render.template import RejectedChat, Tools, UnsupportedChat, contains_calls, contains_text
+from looptrain.data.render.template import Tools, UnsupportedChat, contains_calls, contains_text
 from looptrain.data.render.tokenizer import ENDS_OF_TEXT, ENDS_OF_TURN, RenderSettings, without_end_tokens
 
 # A special token inside a message, such as <|im_end|>, must not end the turn. While the template runs, its
@@ -46,7 +45,7 @@ class ChatRenderer:
         """Return the chat's sequences, and the changes that were made to it."""
         try:
             return self._render(record)
-        except RowError as error:
+        except RowError:
             # These repairs are made only to a chat that the template refuses as it is.
             for repair, change in (
                 (_with_thinking_opened, Change.THINKING_OPENED),
@@ -55,7 +54,7 @@ class ChatRenderer:
                 if (messages := repair(record.messages)) != record.messages:
                     texts, changes = self.render(replace(record, messages=messages))
                     return texts, changes | {change}
-            raise _with_likely_cause(error, record.messages) from None
+            raise
 
     def _render(self, record: ChatRecord) -> tuple[list[MarkedText], set[str]]:
         changes: set[str] = set()
@@ -157,7 +156,7 @@ class ChatRenderer:
         first = chat.messages[0]
         system = first["content"] if first["role"] == "system" and self._checks_system else ""
         if not all(contains_text(each.text, system) for each in texts[1:]):
-            raise UnsupportedChat("the chat template leaves out a message of the system")
+            raise UnsupportedChat("the chat template leaves out a system message")
         return texts
 
 
@@ -179,18 +178,6 @@ def _with_thinking_opened(messages: list[Message]) -> list[Message]:
         return message["role"] == "assistant" and "</think>" in message["content"].partition("<think>")[0]
 
     return [m | {"content": f"<think>\n{m['content']}"} if lacks_it(m) else m for m in messages]
-
-
-def _with_likely_cause(error: RowError, messages: list[Message]) -> RowError:
-    """Add what is unusual about the order of roles, since a template's own error seldom says where."""
-    if not isinstance(error, RejectedChat):
-        return error
-    roles = [message["role"] for message in messages if message["role"] != "system"]
-    if repeated := next((first for first, second in pairwise(roles) if first == second != "tool"), None):
-        return UnsupportedChat(f"{error.problem}. The chat has two messages of the {repeated} in a row")
-    if roles[:1] != ["user"]:
-        return UnsupportedChat(f"{error.problem}. The chat does not start with a user message")
-    return error
 
 
 class _Turn(NamedTuple):
@@ -334,6 +321,6 @@ def _check_nothing_lost(rendered: str, context: list[Message], tools: Tools) -> 
         if (found := rendered.find(text.strip(), position)) >= 0:
             position = found
         elif not contains_text(rendered, text) and "tool_calls" not in message:
-            raise UnsupportedChat(f"the chat template leaves out a message of the {message['role']}")
+            raise UnsupportedChat(f"the chat template leaves out a message with the role {message['role']}")
     if not all(tool["function"]["name"] in rendered for tool in tools or ()):
         raise UnsupportedChat("the chat template leaves out a tool")

@@ -311,6 +311,6 @@ def _check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise RowError(
-            "its text holds bytes or an escape that are no character. "
+            "its text has bytes or an escape that stand for no character. "
             "Correct it, or set data.encoding to the file's encoding"
         ) from None

@@ -136,8 +136,8 @@ class SpanTokenizer:
                 start = max(start, span.start)
                 ids = self._ordinary_tokens(text.text[start : min(end, span.end)])
             tokens += [(token, start, end) for token in ids]
-        added: Any = np.array(tokens, np.int32).reshape(-1, 3).T
-        joined = Encoded(*(np.append(before, after) for before, after in zip(prompt, added, strict=True)))
+        ids_added, starts, ends = np.array(tokens, np.int32).reshape(-1, 3).T
+        joined = Encoded(np.r_[prompt.ids, ids_added], np.r_[prompt.starts, starts], np.r_[prompt.ends, ends])
         weights = np.repeat(np.array([0, span.weight], np.float32), [len(prompt.ids), len(tokens)])
         return self._finished(text, joined, weights)
 

@@ -47,10 +47,6 @@ class UnsupportedChat(RowError):
         self.problem = problem
 
 
-class RejectedChat(UnsupportedChat):
-    """A chat on which the template itself raises an error."""
-
-
 class Template:
     """Renders chats, and says what the template supports.
 
@@ -148,7 +144,7 @@ class Template:
             request = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
             return compile_template(self._sources[bool(tools)])(given | request)
         except Exception as error:  # a template is a program, and can raise anything
-            raise RejectedChat(f"the chat template rejects it ({str(error)[:200]})") from None
+            raise UnsupportedChat(f"the chat template rejects it ({str(error)[:200]})") from None
 
     def last_turn(self, chat: list[Message], tools: Tools = None, *, think: bool = False) -> tuple[str, str]:
         """Return the prompt for the last message as at inference, and that message up to its stop token."""

@@ -1,7 +1,6 @@
 """Duplicates across sources, and eval rows that also appear in training."""
 
 from collections.abc import Sequence
-from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +11,11 @@ from looptrain.data.store.split import Split
 
 Digests = dict[str, NDArray[np.uint64]]
 _MOST_CHATS_OF_A_PROMPT = 20
-
-
-class Overlap(TypedDict):
-    """How many eval rows also appear in training. Each is counted under the first kind that fits."""
-
-    equal: int
-    inside: int  # each of its exchanges, or sentences, is in a training row
-    same_prompt: int
+OVERLAPS = {
+    "equal": "equal to a training row",
+    "inside": "inside training rows",  # each of its exchanges, or sentences, is in a training row
+    "same_prompt": "with a training row's prompt",
+}
 
 
 def trained_digests(train: Split) -> Digests:
@@ -29,14 +25,12 @@ def trained_digests(train: Split) -> Digests:
 
 
 def is_overlapping(trained: Digests, held_out: Split) -> NDArray[np.bool_]:
-    """For each held-out row, whether `overlap` counts it."""
-    equal, inside, same_prompt = _kinds(trained, held_out)
-    return equal | inside | same_prompt
+    """For each eval row, whether it also appears in training."""
+    return overlap_kinds(trained, held_out) != ""
 
 
-def _kinds(
-    trained: Digests, held_out: Split
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_], NDArray[np.bool_]]:
+def overlap_kinds(trained: Digests, held_out: Split) -> NDArray[np.str_]:
+    """For each eval row, the first of OVERLAPS that fits it, or "" if none does."""
     equal, same_first, same_last = (
         np.isin(held_out.row_field(name), trained[name]) for name in ("digest", "prompt", "last_prompt")
     )
@@ -44,18 +38,7 @@ def _kinds(
     is_new = ~np.isin(held_out.part_digests(), trained["parts"])
     inside = counts > 0
     inside[np.repeat(np.arange(len(counts)), counts)[is_new]] = False
-    return equal, inside, same_first | same_last
-
-
-def overlap(train: Split, held_out: Split) -> Overlap:
-    if not len(held_out):
-        return Overlap(equal=0, inside=0, same_prompt=0)
-    equal, inside, same_prompt = _kinds(trained_digests(train), held_out)
-    return Overlap(
-        equal=int(equal.sum()),
-        inside=int((inside & ~equal).sum()),
-        same_prompt=int((same_prompt & ~inside & ~equal).sum()),
-    )
+    return np.select([equal, inside, same_first | same_last], list(OVERLAPS), "")
 
 
 def with_greetings_skipped(stores: Sequence[Store]) -> list[Store]:

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from benchmarks.templates import sweep
+from looptrain.data.render.rows import Adaptation
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, say, targets, texts, trl_template, word_tokenizer
 from tests.data.formats.test_formats import openai_row
@@ -153,9 +154,8 @@ def test_a_template_that_moves_the_system_message_to_the_last_prompt(prepare):
 def test_a_system_message_that_is_rejected_or_ignored_is_folded_and_counted(prepare, template):
     data = prepare([chat("q", "a", system="s")], template=template)
     assert texts(data) == [f"<|im_start|>user\ns\n\nq{END}\n<|im_start|>assistant\na{END}"]
-    assert data.report.changed == {
-        "the template takes no system message there, so it opens the next user turn": 1
-    }
+    assert data.report.changed == {Adaptation.SYSTEM_MERGED: 1}
+    assert len(data.report.notes) == 1 and not data.report.warnings
 
 
 def test_a_later_system_message_is_kept_too(prepare):
@@ -181,8 +181,8 @@ def test_tools_are_written_out_for_a_template_that_has_none(prepare):
     ]
     assert '"description": "d"' in texts(data)[0] and "user\n<tool_response>\nREPLY\n" in texts(data)[0]
     assert data.report.changed == {
-        "the template does not list tools, so they were written into the system prompt": 1,
-        "the template has no tool calls, so they were written inside <tool_call> tags": 1,
+        Adaptation.TOOLS_LISTED: 1,
+        Adaptation.CALLS_TAGGED: 1,
     }
 
 
