@@ -1,4 +1,4 @@
-"""The entry point of a SageMaker training job. docs/launch.md lists what it reads and writes."""
+"""The entry point of a SageMaker training job. docs/hardware.md lists what it reads and writes."""
 
 import json
 import os
