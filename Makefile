@@ -25,7 +25,7 @@ demo: .venv/.looptrain
 	@printf 'Before: '; $(BIN)/looptrain chat runs/demo --prompt "$(QUESTION)" --max-new-tokens 40 --base
 	@printf 'After:  '; $(BIN)/looptrain chat runs/demo --prompt "$(QUESTION)" --max-new-tokens 40
 
-# `make test SLOW=1` adds the slow tests: real models, other programs, the compiler and the simulated GPUs.
+# `make test SLOW=1` adds the slow tests, such as those of real models, servers and the simulated GPUs.
 test: .venv/.dev
 	$(MAKE) -j 2 lint pytest
 

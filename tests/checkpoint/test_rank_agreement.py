@@ -10,6 +10,8 @@ from tests import faults
 from tests.runs import LORA, curve, launch_on_machines, settings, summary
 from tests.tiny import sums, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 SHORT_PASSES = {"train.micro_batch_tokens": 150, "train.global_batch_size": 9}
 
 

@@ -41,8 +41,9 @@ def read_config(root, monkeypatch, host_count=1):
     return runpy.run_path(str(ENTRY))["read_config"](host_count)
 
 
+@pytest.mark.slow
 def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_on_one(tmp_path, tiny_model):
-    settings = {"model.name": str(tiny_model()), "lora.rank": "2", "train.max_steps": "60"}
+    settings = {"model.name": str(tiny_model()), "lora.rank": "2", "train.max_steps": "40"}
     settings |= {"train.global_batch_size": "2", "train.device": "cpu", "eval.samples": "0"}
     settings |= {"eval.every": "1000", "log.trackers": "[]", "train.precision": "fp32"}
     hosts, port = ("localhost", "127.0.0.1"), free_port()
@@ -66,7 +67,7 @@ def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_on_one(tmp_path, tiny_m
     with started(again) as job:
         assert job.wait(timeout=300) == 0
     assert (again / "output/data/metrics.jsonl").read_text().startswith(before)
-    assert trained_steps(again / "output/data") == list(range(1, 61))
+    assert trained_steps(again / "output/data") == list(range(1, 41))
     assert (again / "output/data/report.html").exists() and not (again / "output/failure").exists()
     assert not (again / "model/adapter_config.json").exists()
     assert AutoModelForCausalLM.from_pretrained(again / "model").config.model_type == "llama"

@@ -167,6 +167,7 @@ looptrain.train(looptrain.load_config(sys.argv[1]))
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's malloc")
+@pytest.mark.slow
 def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_model, tmp_path):
     rows = [{"input_ids": [3 + row] + [3 + (row * n) % 250 for n in range(255)]} for row in range(16)]
     wide = {
@@ -183,6 +184,7 @@ def test_a_real_memory_cap_splits_the_pass_and_keeps_the_update(tiny_run, tiny_m
 
 
 @pytest.mark.parametrize(("processes", "kills"), [(1, 1), (2, 1)])
+@pytest.mark.slow
 def test_a_short_soak(tmp_path, processes, kills):
     soak(tmp_path, processes, kills, seed=0)
     assert summary(tmp_path / "killed")["status"] == "finished"

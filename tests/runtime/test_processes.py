@@ -29,15 +29,15 @@ from tests.tiny import make_model, make_tokenizer, sums, write_jsonl
 
 CONSTANT = {"train.schedule": "constant", "train.warmup": 0}
 FSDP = {"train.sharding": "fsdp"}
-DROPOUT = LORA | {"lora.dropout": 0.2, "train.max_steps": 6}
-ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 2}
+DROPOUT = LORA | {"lora.dropout": 0.2, "train.max_steps": 4}
+ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4, "eval.every": 3}
 WEIGHED = "cosine", "fsdp", "lora fsdp"
 MERGED = {"export.formats": ["merged"]}
 # What tests/faults.py counts in a run, by its number of processes and its name.
 COUNTERS = {(2, "4 passes"): "counting_syncs", (3, "fsdp"): "counting_gathers"}
 COUNTERS |= {(2, name): "weighing" for name in WEIGHED}
-AUTO = LORA | {"train.learning_rate": "auto", "train.max_steps": 12, "train.global_batch_size": 2}
-AUTO |= {"eval.every": 12, "eval.forgetting": True, "eval.scores": ["token_f1"], "eval.max_new_tokens": 4}
+AUTO = LORA | {"train.learning_rate": "auto", "train.max_steps": 8, "train.global_batch_size": 2}
+AUTO |= {"eval.every": 8, "eval.forgetting": True, "eval.scores": ["token_f1"], "eval.max_new_tokens": 4}
 MOVED = {"train.epochs": 2, "train.weight_decay": 0.1}
 
 
@@ -72,6 +72,10 @@ def runs(tiny_model, half, sums_file, tmp_path_factory):
         "data.path": str(uneven),
         "data.eval_size": 0,
     }
+    one_held_out = {
+        "data.eval_path": str(write_jsonl(root / "one.jsonl", sums(1, seed=3))),
+        "train.max_steps": 5,
+    }
     kinds = {
         "1 pass": CONSTANT,
         "4 passes": CONSTANT | {"train.gradient_accumulation_steps": 4, "train.global_batch_size": 13},
@@ -79,13 +83,9 @@ def runs(tiny_model, half, sums_file, tmp_path_factory):
         "fsdp 4 passes": CONSTANT
         | FSDP
         | {"train.gradient_accumulation_steps": 4, "train.global_batch_size": 13},
-        "cosine": {"train.warmup": 2, "train.gradient_accumulation_steps": 3},
+        "cosine": {"train.warmup": 2, "train.gradient_accumulation_steps": 3} | one_held_out,
         "lopsided": lopsided,
         "lopsided in 2 passes": lopsided | {"train.gradient_accumulation_steps": 2},
-        "one held out": {
-            "data.eval_path": str(write_jsonl(root / "one.jsonl", sums(1, seed=3))),
-            "train.max_steps": 1,
-        },
         "lora": LORA | {"model.name": str(half)},
         "lora checkpointed": LORA | ANSWERS | {"model.name": str(half), "train.gradient_checkpointing": True},
         "lora fsdp": LORA | FSDP | {"model.name": str(half), "train.gradient_checkpointing": True},
@@ -141,9 +141,9 @@ def assert_same_curves(first, second, tolerance=1e-4):
         (3, "1 pass"),
         pytest.param(2, "4 passes", marks=pytest.mark.oldest),
         pytest.param(2, "fsdp", marks=pytest.mark.oldest),
-        (3, "fsdp"),
+        pytest.param(3, "fsdp", marks=pytest.mark.slow),
         (2, "fsdp 4 passes"),
-        (2, "bloom fsdp"),
+        pytest.param(2, "bloom fsdp", marks=pytest.mark.slow),
     ],
 )
 def test_any_layout_equals_a_naive_loop(runs, processes, name):
@@ -183,9 +183,7 @@ def test_the_schedule_does_not_depend_on_the_layout(runs):
 
 
 def test_one_held_out_row_on_two_ranks_counts_once(runs):
-    assert of(runs(2, "one held out"), "eval/loss") == pytest.approx(
-        of(runs(1, "one held out"), "eval/loss"), rel=1e-5
-    )
+    assert of(runs(2, "cosine"), "eval/loss") == pytest.approx(of(runs(1, "cosine"), "eval/loss"), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["lora checkpointed", pytest.param("lora fsdp", marks=pytest.mark.oldest)])
@@ -210,6 +208,7 @@ def test_fsdp_in_bf16_keeps_a_tied_head_tied(tiny_run, half, tmp_path):
     assert mean_loss(final, planned(config)[1]) == pytest.approx(of(config, "eval/loss")[-1], rel=5e-3)
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp_generate_the_same_answers(runs):
     def answers(processes):
         lines = read_lines(Path(runs(processes, "fsdp").train.output_dir, "samples.jsonl"))
@@ -218,11 +217,13 @@ def test_ddp_and_fsdp_generate_the_same_answers(runs):
     assert answers(2) == answers(3) and len(answers(2)[0]) == 3
 
 
+@pytest.mark.slow
 def test_layers_that_stay_gathered_decode_without_a_collective(runs):
     evaluations = len(of(runs(3, "fsdp"), "eval/loss"))
     assert counted(runs(3, "fsdp")) == {"tokens": 4 * evaluations, "collectives": 0}
 
 
+@pytest.mark.slow
 def test_the_automatic_rate_and_the_verdict_under_fsdp_are_those_of_one_process(runs):
     alone, sharded = (summary(runs(processes, "auto").train.output_dir) for processes in (1, 2))
     assert of(runs(1, "auto"), "train/lr") == of(runs(2, "auto"), "train/lr")
@@ -247,7 +248,7 @@ def test_a_nan_on_one_rank_is_applied_by_none(tiny_run, tmp_path):
     assert all(weight.isfinite().all() for weight in final_weights(folder).values())
 
 
-@pytest.mark.parametrize("sharding", [{}, FSDP], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("sharding", [{}, pytest.param(FSDP, marks=pytest.mark.slow)], ids=["ddp", "fsdp"])
 def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(tiny_run, tmp_path, sharding):
     broken, unbroken = (tiny_run(DROPOUT, sharding, name=name) for name in ("broken", "unbroken"))
     printed = launch(2, [unbroken, (broken, "signalled", 3, 1), broken], tmp_path)
@@ -257,6 +258,7 @@ def test_a_signal_to_one_rank_stops_all_and_the_resume_is_exact(tiny_run, tmp_pa
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_run_moves_between_one_process_ddp_and_fsdp(tiny_run, tmp_path):
     unmoved, moved, sharded = tiny_run(MOVED, name="unmoved"), tiny_run(MOVED), tiny_run(MOVED, FSDP)
     looptrain.train(unmoved)
