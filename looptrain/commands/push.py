@@ -9,14 +9,14 @@ from looptrain.runs.stored import StoredRun
 
 
 def run(args: Namespace) -> int:
-    folder = open_result(args.run, args.trust_code)
-    folder.require_final()
-    summary = StoredRun(folder.path).summary  # the verdict is on one step, and on no other checkpoint
-    is_worse = summary.got_worse and summary.final_step == folder.summary.final_step
+    stored = open_result(args.run, args.trust_code)
+    stored.require_final()
+    summary = StoredRun(stored.path).summary  # its verdict applies only to the step that became final/
+    is_worse = summary.got_worse and summary.final_step == stored.summary.final_step
     if is_worse and not args.allow_worse:
         raise InputError(
-            f"The model of {folder.name} got worse in training, so nothing was pushed. See "
-            f"{folder.report}. To push it all the same, add --allow-worse."
+            f"The model of {stored.name} got worse in training, so nothing was pushed. See "
+            f"{stored.report}. To push it all the same, add --allow-worse."
         )
-    print(push(folder, args.repo, args.format, public=args.public, prompt_text=args.prompt_text))
+    print(push(stored, args.repo, args.format, public=args.public, prompt_text=args.prompt_text))
     return 0

@@ -1,4 +1,5 @@
-"""Writing a result for other programs: merged weights, GGUF, Ollama and the Hub.
+"""Writing a finished run for other programs, as files that were checked against the trained model.
 
-Takes a finished run. Gives files that were checked against the trained model.
+Each of these imports only later ones: hub.py (push), formats.py (export), trial.py, converters.py, ollama/,
+gguf/, merge.py, check.py.
 """

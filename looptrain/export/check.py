@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
 from looptrain.errors import LooptrainError
-from looptrain.kernels.recurrence.swapping import without_gpu_kernels
+from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
 from looptrain.runs.predictions import CheckCase, log_probs_of
 from looptrain.terminal import progress, say, warn
 
@@ -18,7 +18,7 @@ TOP_TOKENS = 64  # compared at each position, since servers report only the like
 _PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
 
 # The mean KL divergence, in nats a token, that rounding to each type may cause. Rounding hurts small models
-# most, so each limit is several times what SmolLM2-135M shows. docs/export.md has the measurements.
+# most, so each limit is several times what SmolLM2-135M shows.
 KL_LIMITS = {
     "float32": 0.0,
     "float16": 0.002,
@@ -44,7 +44,7 @@ class Measurement(NamedTuple):
     difference: float  # the mean KL divergence
     same: int  # positions with the same likeliest token
     positions: int
-    left_out: int  # of the mean
+    left_out: int  # positions that the mean leaves out
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Checks:
     trained_rounding: float  # added to each limit, since the trained model's predictions are rounded too
     record: list[str] = field(default_factory=list)
     has_experts: bool = False
-    # The cases without the rounding of the type that was trained in. Slow, so asked for only on a failure.
+    # The cases recomputed in float32. That is slow, so it is called only when a comparison fails.
     unrounded: Callable[[], list[CheckCase] | None] = lambda: None
 
     @property
@@ -70,10 +70,6 @@ class Checks:
         self.record.append(f"not checked: {message}")
         warn(self.record[-1])
 
-    def compare_model(self, model: PreTrainedModel, stored_as: str) -> None:
-        """Check a loaded model, or a `streamed_model`. Raises LooptrainError if it differs too much."""
-        self.compare("Transformers", stored_as, self.predictions_of(model))
-
     def predictions_of(self, model: PreTrainedModel) -> list[dict[int, float]]:
         """The model's likeliest tokens at each position of the cases."""
         tops = []
@@ -84,13 +80,21 @@ class Checks:
         return tops
 
     def compare_server(self, program: str, predict: Predict, stored_as: str) -> None:
-        """Check an export that `program` serves. Raises LooptrainError if it differs too much."""
+        """Check the predictions of a running server. Raises LooptrainError if it differs too much."""
         tops = [
             predict(case.prompt + case.answer[:position])
             for case in self.cases
             for position in range(len(case.log_probs))
         ]
         self.compare(program, stored_as, tops)
+
+    def compare_tokenization(self, claim: str, matches: list[bool]) -> None:
+        """Record for how many texts a server's tokens are right, or raise LooptrainError."""
+        outcome = f"{claim} for {sum(matches)} of {len(matches)} texts"
+        # A few mismatches pass, since llama.cpp splits rare characters differently. A wrong file fails most.
+        if sum(matches) <= len(matches) / 2:
+            raise check_failed(outcome)
+        self.passed(outcome)
 
     def measure(self, cases: list[CheckCase], tops: list[dict[int, float]]) -> Measurement:
         """Compare the cases with a model's likeliest tokens at each of their positions, where it has any."""
@@ -100,9 +104,8 @@ class Checks:
         # Rounding sends a few tokens to other experts, which moves those predictions far. A fault moves most.
         left_out = len(pairs) // 4 if self.has_experts and not each.isnan().any() else 0
         same = sum(int(row.argmax()) == max(top, key=top.__getitem__) for row, top in pairs)
-        return Measurement(
-            float(each.sort().values[: len(pairs) - left_out].mean()), same, len(pairs), left_out
-        )
+        kept = each.sort().values[: len(pairs) - left_out]
+        return Measurement(float(kept.mean()), same, len(pairs), left_out)
 
     def compare(self, program: str, stored_as: str, tops: list[dict[int, float]]) -> None:
         """Record that these predictions pass, or raise LooptrainError."""
@@ -119,13 +122,16 @@ class Checks:
             f"{found.positions} positions"
         )
         if found.left_out:
-            outcome += (
-                f"; the {found.left_out} that differ most are left out, since rounding changes the routing"
-            )
+            outcome += f"; the {found.left_out} that differ most are left out, as rounding reroutes experts"
         if not found.difference <= limit:  # a NaN fails too
-            remedy = " Try a type with more bits, such as --type F16." if stored_as.startswith("Q") else ""
-            raise LooptrainError(f"The export failed its check and was not kept: {outcome}.{remedy}")
+            if stored_as.startswith("Q"):
+                outcome += ". Try a type with more bits, such as --type F16"
+            raise check_failed(outcome)
         self.passed(outcome)
+
+
+def check_failed(outcome: str) -> LooptrainError:
+    return LooptrainError(f"The export failed its check and was not kept: {outcome}.")
 
 
 def likeliest(log_probs: torch.Tensor) -> list[dict[int, float]]:

@@ -1,4 +1,4 @@
-"""The folder that an export is written to. Its record is inside it, since such a folder travels."""
+"""The folder that an export is written to. Its record is inside it, so that the folder can be moved."""
 
 import os
 from collections.abc import Iterator
@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from looptrain.config.schema import Config
-from looptrain.errors import InputError
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.storage.files import atomic_folder, entries_of, read_json, sha256, write_json
-from looptrain.storage.outputs import Output
+from looptrain.storage.outputs import Output, PathRefused
 
 RECORD_FILE = "looptrain-export.json"  # marks a folder as an export, and lists its files and checks
-_AROUND = "the run around this folder"  # the owner of an export in its run's own folder
+_AROUND = "the run around this folder"  # the stored owner of an export inside its run's folder
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,7 @@ class ExportFolder(Output):
     def refuse_taken(self) -> None:
         existing = next(path for path in (self.path.resolve(), *self.path.resolve().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(
-                f"Cannot write to {self.path}: {existing} is not a writable folder. Name another with --out."
-            )
+            raise PathRefused(f"Cannot write to {self.path}: {existing} is not a writable folder")
         super().refuse_taken()
 
     @contextmanager
@@ -53,9 +50,8 @@ class ExportFolder(Output):
             record, exported = {}, set()
         present = {path.name for path in entries_of(self.path)}
         if others := sorted(present - exported):  # the whole folder is replaced, so no flag allows this
-            raise InputError(
-                f"{self.path} holds {others[0]}, which no export wrote. Name a new or empty folder with "
-                "--out, or move that away."
+            raise PathRefused(
+                f"{self.path} holds {others[0]}, which no export wrote", "--out", ", or move it"
             )
         if not present or self.overwrite:
             return None

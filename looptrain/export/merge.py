@@ -1,10 +1,10 @@
-"""A run's result as an ordinary 16-bit model, in the files and under the names of its base."""
+"""Write a run's result as an ordinary 16-bit model, in the files and under the names of its base."""
 
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,63 +12,108 @@ import torch
 from torch import Tensor
 
 from looptrain.data.prompting import PROMPTING_FILE
-from looptrain.export.check import Checks, dtype_name
+from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, predict_case
+from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
+from looptrain.model.architecture import fused_experts
+from looptrain.model.base import Base
 from looptrain.model.stored.adapter import adapt, grow_streamed
-from looptrain.model.stored.empty import empty_model
-from looptrain.model.stored.lazy import LazyTensor, loaded
+from looptrain.model.stored.conversion import empty_model
+from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
 from looptrain.model.stored.model import StoredModel, loaded_types, streamed_model
-from looptrain.model.stored.processor import save_tokenizer
-from looptrain.model.stored.write import write_model
-from looptrain.runs.result import TrainedFormat
-from looptrain.terminal import say
+from looptrain.model.stored.write import save_tokenizer, write_model
+from looptrain.runs.base_identity import UNIDENTIFIED
+from looptrain.runs.predictions import CheckCase, predict_cases, read_predictions
+from looptrain.runs.result import final_as_model
+from looptrain.runs.stored import StoredRun
+from looptrain.runtime.device import DTYPES
+from looptrain.storage.files import read_json
+from looptrain.terminal import progress, say
+
+_ROUNDING_MARGIN = 3  # other kernels round about as much, but not at the same positions
 
 
-@dataclass(frozen=True)
-class Merge:
-    """A finished run whose weights are still in their files."""
+def write_merged(run: StoredRun, base: Base, tokenizer: Any, out: Path) -> Checks:
+    """Write and check a standalone Transformers folder. Returns the checks, for what is made from it.
 
-    stored: StoredModel  # the base, or a full fine-tune's final/
-    model: Any  # streamed, with the adapter unmerged
-    weights: Mapping[str, Tensor]  # merged as they are read
-
-
-def plan_merge(
-    stored: StoredModel, trained: TrainedFormat, final: Path, dtype: torch.dtype = torch.float32
-) -> Merge:
-    """In float32, each weight is rounded only once, when it is written."""
-    model = stored.streamed(dtype)
-    if trained.config.lora is None:
-        return Merge(stored, model, model.state_dict(keep_vars=True))
-    if trained.config.model.added_tokens:
-        grow_streamed(model, len(trained.tokenizer))
-    return Merge(stored, *adapt(model, final))
-
-
-def write_merged(merge: Merge, trained: TrainedFormat, final: Path, out: Path, checks: Checks) -> None:
-    """Write and check a standalone Transformers folder, with the stop tokens and prompt settings of `final`.
-
-    The type is float16 because bfloat16 has three bits fewer, and would round much of a small update away.
+    `base` is an adapter's base model, or a full fine-tune's own final/.
     """
+    config = run.config
+    settings = config.model if config.lora else final_as_model(config.model, run.final)
+    trained_in = DTYPES[run.summary.choices.get("precision", {}).get("value", "fp32")]
+    stored = StoredModel(base, settings, trained_in, run.summary.packs_experts)
+
+    def trained_model(dtype: torch.dtype) -> tuple[Any, Mapping[str, Tensor]]:
+        """The model with its adapter unmerged, and its weights, which are merged as they are read."""
+        model = stored.streamed(dtype)
+        if config.lora is None:
+            return model, model.state_dict(keep_vars=True)
+        if settings.added_tokens:
+            grow_streamed(model, len(tokenizer))
+        return adapt(model, run.final)
+
+    model, weights = trained_model(torch.float32)  # so each weight is rounded only once, when it is written
+    checks = _checks_for(run, base, model, trained_in)
+    if run.predictions.exists() and trained_in != torch.float32:
+        checks.unrounded = cache(lambda: _unrounded(checks, model, trained_model(trained_in)[0]))
+
     out.mkdir(exist_ok=True)
-    trust, stored_as = trained.config.model.trust_remote_code, torch.float16
-    _write_weights(merge, stored_as, out)
-    tops = checks.predictions_of(streamed_model(out, trust))
-    if any(math.isnan(value) for top in tops for value in top.values()):  # as Gemma's activations do
+    stored_as = torch.float16  # bfloat16 has three bits fewer, and would round much of a small update away
+    _write_weights(stored, model, weights, stored_as, out)
+    tops = checks.predictions_of(streamed_model(out, settings.trust_remote_code))
+    if any(math.isnan(value) for top in tops for value in top.values()):
         say("This model overflows in float16, so it is written in bfloat16.")
-        _write_weights(merge, stored_as := torch.bfloat16, out)
+        stored_as = torch.bfloat16
+        _write_weights(stored, model, weights, stored_as, out)
         # Run in float32, or the rounding of its activations would hide a fault in its weights.
-        tops = checks.predictions_of(streamed_model(out, trust, torch.float32))
+        tops = checks.predictions_of(streamed_model(out, settings.trust_remote_code, torch.float32))
     checks.compare("Transformers", dtype_name(stored_as), tops)
-    save_tokenizer(trained.tokenizer, out)
+    save_tokenizer(tokenizer, out)
     for name in ("generation_config.json", PROMPTING_FILE):
-        shutil.copyfile(final / name, out / name)
+        shutil.copyfile(run.final / name, out / name)
+    return checks
 
 
-def _write_weights(merge: Merge, dtype: torch.dtype, out: Path) -> None:
-    types = loaded_types(empty_model(merge.stored.base, dtype), dtype)
+def _write_weights(
+    stored: StoredModel, model: Any, weights: Mapping[str, Tensor], dtype: torch.dtype, out: Path
+) -> None:
+    types = loaded_types(empty_model(stored.base, dtype), dtype)
     cast: dict[int, Tensor] = {}  # so that tied weights stay one object
-    for name, weight in merge.weights.items():
-        like = torch.empty(weight.shape, dtype=types[name], device="meta")
-        cast.setdefault(id(weight), LazyTensor(like, partial(loaded, weight)))
-    weights = {name: cast[id(weight)] for name, weight in merge.weights.items()}
-    write_model(merge.stored, weights, merge.model.config, dtype, out)
+    for name, weight in weights.items():
+        cast.setdefault(id(weight), LazyTensor(placeholder(weight, types[name]), partial(loaded, weight)))
+    write_model(stored, {name: cast[id(each)] for name, each in weights.items()}, model.config, dtype, out)
+
+
+def _checks_for(run: StoredRun, base: Base, model: Any, trained_in: torch.dtype) -> Checks:
+    """Checks against the predictions that training stored, or else against `model`."""
+    quantized = getattr(base.config, "quantization_config", None) or {}
+    is_int8 = run.config.model.quantization == "int8" or quantized.get("load_in_8bit")
+    rounding = KL_LIMITS["int8" if is_int8 else dtype_name(trained_in)]
+    checks = Checks([], rounding, has_experts=bool(fused_experts(model)))
+    if run.predictions.exists():
+        checks.cases = read_predictions(run.predictions)
+    else:
+        with without_gpu_kernels(model):
+            checks.cases = predict_cases(model, read_json(run.prompts))
+        checks.skipped(
+            f"what the model predicted in training, since {run.name} has no {run.predictions.name}. The "
+            "export is compared with the weights as they load now"
+        )
+    if run.config.lora and run.signature.base is None:
+        checks.skipped(UNIDENTIFIED)
+    return checks
+
+
+def _unrounded(checks: Checks, in_float32: Any, in_16_bits: Any) -> list[CheckCase] | None:
+    """The model's predictions in float32. None unless 16-bit rounding explains how the stored ones differ.
+
+    Some models are moved by 16 bits several times as far as the usual allowance, so it is measured here.
+    """
+    exact, rounded = [], []
+    with progress("Measuring the rounding of 16 bits", len(checks.cases), "prompt") as advance:
+        for case in checks.cases:
+            exact.append(replace(case, log_probs=predict_case(in_float32, case)))
+            rounded.append(replace(case, log_probs=predict_case(in_16_bits, case)))
+            advance(1)
+    tops = [top for case in exact for top in likeliest(case.log_probs)]
+    allowed = _ROUNDING_MARGIN * checks.measure(rounded, tops).difference + checks.trained_rounding
+    return exact if checks.measure(checks.cases, tops).difference <= allowed else None

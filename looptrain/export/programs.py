@@ -24,7 +24,6 @@ class ServerError(LooptrainError):
 
     def __init__(self, response: requests.Response) -> None:
         super().__init__(f"{response.url} answered {response.status_code}: {response.text.strip()}")
-        self.status = response.status_code
         self.reason = response.text.strip()
         with suppress(ValueError, LookupError, TypeError):
             error = response.json()["error"]  # text from Ollama, and an object from llama.cpp
@@ -37,7 +36,7 @@ def run_program(command: Sequence[object]) -> str:
     done = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output = done.stdout.decode(errors="replace")
     if done.returncode:
-        raise LooptrainError(f"`{Path(words[0]).name} {Path(words[1]).name}` failed:\n{last_lines(output)}")
+        raise LooptrainError(f"`{Path(words[0]).name} {Path(words[1]).name}` failed:\n{_last_lines(output)}")
     return output
 
 
@@ -56,7 +55,7 @@ def running_server(
             output = log.read().decode(errors="replace")
             fault = next((line[:400] for line in output.splitlines() if _FAULT.search(line)), "")
             if not fault and server.poll() is not None:
-                fault = last_lines(output)
+                fault = _last_lines(output)
             return LooptrainError(f"{message}:\n{fault}" if fault else message)
 
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
@@ -79,7 +78,7 @@ def running_server(
             server.wait()
 
 
-def last_lines(output: str) -> str:
+def _last_lines(output: str) -> str:
     """The end of a program's output. Of a Python traceback, only the error."""
     count = 1 if "Traceback (most recent call last)" in output else 8
     return "\n".join(output.strip().splitlines()[-count:])

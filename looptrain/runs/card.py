@@ -1,4 +1,7 @@
-"""The model card: what a result was made from, how, and how well it did. It quotes no row."""
+"""What is published with a result: its model card, and config files without local paths.
+
+The card says what the model was made from, how, and how well it did. It quotes no row.
+"""
 
 import html
 import json
@@ -13,73 +16,55 @@ from looptrain.config.fields import short_name
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.data.prompting import PROMPTING_FILE
-from looptrain.methods import DEFAULT_METHOD
+from looptrain.methods import DEFAULT_METHOD, METHODS
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
+from looptrain.user_code import shown_name
 
-_SHOWN_SECTIONS = ("model.", "lora.", "method.", "train.")
-_SHOWN_DATA_KEYS = ("data.train_on", "data.too_long")
-_PATH_KEYS = ("model.name", "model.chat_template", "lora.adapter", "train.init_from", "method.teacher")
-_UNSHOWN_KEYS = ("train.output_dir", "train.peer_timeout", "train.time_limit", "method.rewards")
+CARD_FILE = "README.md"
+_SHOWN_KEYS = ("model.", "lora.", "method.", "train.", "data.train_on", "data.too_long")
+_HIDDEN_KEYS = ("train.output_dir", "train.peer_timeout", "train.time_limit", "method.rewards")
 _NOT_IN_VLLM = {  # keys of adapter_config.json
     "use_dora": "DoRA",
     "modules_to_save": "fully trained modules",
     "trainable_token_indices": "trained token rows",
 }
 _COUNTS = (
-    "rows",
-    "max_length",
-    "train_examples",
-    "eval_examples",
-    "tokens",
-    "targets",
-    "truncated",
-    "eval_overlap",
+    *("rows", "max_length", "train_examples", "eval_examples"),
+    *("tokens", "targets", "truncated", "eval_overlap"),
 )
+_FORM_IS_BUILT_IN = "The template puts each message of the user into it, so send the value alone."
+_FORM_IS_MANUAL = "Write each prompt in that form yourself."
 
 
 def write_card_of(
     final: Path, config: Config, summary: Summary, run: StoredRun, base: Base, model: Any
 ) -> None:
-    size = model.config.get_text_config().vocab_size
-    grown_to = size if size > base.config.get_text_config().vocab_size else None
-    preflight, multimodal = run.preflight, is_multimodal(base.config)
-    write_card(final, config, summary, preflight, multimodal=multimodal, grown_to=grown_to)
+    write_card(final, config, summary, run.preflight, is_multimodal(base.config))
 
 
 def write_card(
-    final: Path,
-    config: Config,
-    summary: Summary,
-    preflight: dict[str, Any],
-    *,
-    multimodal: bool = False,
-    grown_to: int | None = None,
+    final: Path, config: Config, summary: Summary, preflight: dict[str, Any], multimodal: bool
 ) -> None:
-    """Write README.md into `final`, with the header that the Hub reads.
-
-    `grown_to` is the size of the vocabulary, where added tokens have enlarged the base's.
-    """
-    base = config.model.name
-    sources = [source.path for source in config.data.all_sources()]
+    """Write README.md into `final`, with the header that the Hub reads."""
+    base, sources = config.model.name, [source.path for source in config.data.all_sources()]
+    kind, tags = "A full fine-tune", ["looptrain"]
+    if config.lora:
+        kind = "A LoRA adapter" if config.model.quantization == "none" else "A QLoRA adapter"
+        tags.append("lora")
+    if config.method.name != DEFAULT_METHOD:
+        tags.append(short_name(config.method.name))
     header = ModelCardData(
         base_model=base if _is_hub_id(base) else None,
         datasets=[path for path in sources if _is_hub_id(path)] or None,
         library_name="peft" if config.lora else "transformers",
         pipeline_tag="image-text-to-text" if multimodal else "text-generation",
-        tags=[
-            "looptrain",
-            *(["lora"] if config.lora else []),
-            *{short_name(config.method.name)} - {DEFAULT_METHOD},
-        ],
+        tags=tags,
     )
-    method = "A full fine-tune"
-    if config.lora:
-        method = "A LoRA adapter" if config.model.quantization == "none" else "A QLoRA adapter"
     data = ", ".join(_code(public_name(path)) for path in sources)
     step = summary.step if summary.final_step is None else summary.final_step
     counts = [(name.replace("_", " "), preflight[name]) for name in _COUNTS if name in preflight]
@@ -87,12 +72,12 @@ def write_card(
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_plain(Path(config.train.output_dir).resolve().name)}",
-        f"{method} of {_code(public_name(base))}, trained on {data} with looptrain. These are the weights "
+        f"{kind} of {_code(public_name(base))}, trained on {data} with looptrain. These are the weights "
         f"of step {step} of {summary.total_steps}. The terms of the base model and of the data apply.",
         "## Results",
         _results_table(summary, step),
         "## Use",
-        f"```python\n{_usage(config.lora is not None, multimodal, grown_to)}\n```",
+        _loading_adapter(config, multimodal) if config.lora else _loading_model(multimodal),
         *_how_to_prompt(final, config),
         *_how_to_serve(final),
         "## Data",
@@ -100,7 +85,54 @@ def write_card(
         "## Settings",
         _table(("Key", "Value"), _shown_settings(config, summary.choices)),
     ]
-    write_text(final / "README.md", "\n\n".join(parts) + "\n")
+    write_text(final / CARD_FILE, "\n\n".join(parts) + "\n")
+
+
+def card_for_merged(card: str, final: Path, config: Config, multimodal: bool) -> str:
+    """An adapter's card for its merged model. Only parts that are as `write_card` wrote them are replaced."""
+    adapter = _loading_adapter(config, multimodal)
+    merged = f"The adapter is merged into these weights.\n\n{_loading_model(multimodal)}"
+    card = card.replace(adapter, merged) if adapter in card else f"{card}\n## Merged weights\n\n{merged}\n"
+    for advice in _how_to_serve(final):
+        card = card.replace(f"\n{advice}\n", "")
+    return card.replace("\nlibrary_name: peft\n", "\nlibrary_name: transformers\n", 1)
+
+
+def card_without_prompt_text(card: str, config: Config) -> str:
+    """The card without the parts in which `write_card` shows `data.prompt` and the template's variables."""
+    for form in prompt_forms(config):
+        card = card.replace(_code_block(form), "(not published)")
+    variables = _table_row(("model.template_kwargs", _setting(config.model.template_kwargs)))
+    return card.replace(f"\n{variables}", "").replace(_FORM_IS_BUILT_IN, _FORM_IS_MANUAL)
+
+
+def prompt_forms(config: Config) -> list[str]:
+    return list(dict.fromkeys(source.prompt for source in config.data.all_sources() if source.prompt))
+
+
+def without_local_paths(file: Path, base_name: str | None = None) -> bytes | None:
+    """The file's content with each path cut to its last part. None if it has no such path.
+
+    `base_name` stands in for the path of an adapter's base.
+    """
+
+    def cleaned(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: cleaned(name, each) for name, each in value.items()}
+        names_a_file = key.endswith(("_path", "_file", "_dir")) and isinstance(value, str)
+        if not names_a_file or not _is_path(value):
+            return value
+        return base_name if base_name and key == "base_model_name_or_path" else PureWindowsPath(value).name
+
+    settings = read_json(file) if file.name.endswith("config.json") else None
+    public = cleaned("", settings)
+    return None if public == settings else json.dumps(public, indent=2).encode()
+
+
+def _is_path(name: str) -> bool:
+    """Whether it is more than a file's name or a Hub id. PureWindowsPath splits at either kind of slash."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or len(path.parts) > 2 or name.startswith(("~", "."))
 
 
 def public_name(location: str) -> str:
@@ -115,27 +147,29 @@ def _is_hub_id(name: str) -> bool:
     return looks_like_one and not Path(owner).exists()
 
 
-def _usage(is_adapter: bool, multimodal: bool, grown_to: int | None) -> str:
-    """The lines that load the result with stock libraries."""
+def _loading_model(multimodal: bool) -> str:
     auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
-    if not is_adapter:
-        return f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+    code = f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+    return _code_block(code, "python")
+
+
+def _loading_adapter(config: Config, multimodal: bool) -> str:
     if not multimodal:
         auto = "AutoPeftModelForCausalLM"
-        return f"from peft import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+        code = f"from peft import {auto}\n\nmodel = {auto}.from_pretrained(folder_or_hub_id)"
+        return _code_block(code, "python")
     # PEFT's automatic class would load the causal class, whose weights may have other names.
-    lines = [
-        f"from peft import PeftConfig, PeftModel\nfrom transformers import {auto}\n",
-        "config = PeftConfig.from_pretrained(folder_or_hub_id)",
-        f"base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision)",
-        *([f"base.resize_token_embeddings({grown_to})"] if grown_to else []),
-        "model = PeftModel.from_pretrained(base, folder_or_hub_id)",
-    ]
-    return "\n".join(lines)
+    auto = "AutoModelForImageTextToText"
+    code = f"""from peft import PeftConfig, PeftModel
+from transformers import {auto}, AutoTokenizer
 
-
-def prompt_forms(config: Config) -> list[str]:
-    return list(dict.fromkeys(source.prompt for source in config.data.all_sources() if source.prompt))
+config = PeftConfig.from_pretrained(folder_or_hub_id)
+base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.revision)
+"""
+    if config.model.added_tokens:
+        code += "tokens = len(AutoTokenizer.from_pretrained(folder_or_hub_id))\n"
+        code += "base.resize_token_embeddings(max(tokens, base.get_input_embeddings().num_embeddings))\n"
+    return _code_block(f"{code}model = PeftModel.from_pretrained(base, folder_or_hub_id)", "python")
 
 
 def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
@@ -147,13 +181,8 @@ def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
         yield "Training had a system prompt, which the template does not add. Send it with each request."
     if forms := prompt_forms(config):
         yield "The trained prompts have this form, with a row's values in the braces:"
-        for form in map(printable, forms):
-            fence = "`" * max(_backticks_in_a_row(form) + 1, 3)
-            yield f"{fence}text\n{form}\n{fence}"
-        if is_chat and prompting.get("form"):
-            yield "The template puts each message of the user into it, so send the value alone."
-        else:
-            yield "Write each prompt in that form yourself."
+        yield from map(_code_block, forms)
+        yield _FORM_IS_BUILT_IN if is_chat and prompting.get("form") else _FORM_IS_MANUAL
 
 
 def _how_to_serve(final: Path) -> Iterator[str]:
@@ -170,26 +199,6 @@ def _settings_in(file: Path) -> dict[str, Any]:
     return dict(read_json(file)) if file.exists() else {}
 
 
-def _backticks_in_a_row(text: str) -> int:
-    return max(map(len, re.findall("`+", text)), default=0)
-
-
-def _plain(text: str) -> str:
-    """Markdown that shows this text as it is. An underscore inside a word has no meaning, and stays."""
-    return re.sub(r"[\\`*\[\]#~$]|\b_|_\b", r"\\\g<0>", html.escape(_one_line(text), quote=False))
-
-
-def _code(text: str) -> str:
-    """A code span, fenced by more backticks than the text has in a row."""
-    longest = _backticks_in_a_row(text)
-    fence, space = "`" * (longest + 1), " " * bool(longest)
-    return f"{fence}{space}{_one_line(text)}{space}{fence}"
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
-
-
 def _results_table(summary: Summary, step: int | None) -> str:
     """The held-out metrics before training and at `step`, whose weights were kept."""
     first = summary.first_eval
@@ -204,19 +213,52 @@ def _results_table(summary: Summary, step: int | None) -> str:
 
 def _shown_settings(config: Config, choices: dict[str, Any]) -> Iterable[tuple[str, str]]:
     """The settings that shape the result, each "auto" replaced by what was chosen."""
-    for key, value in (dotted(config) | {"train.learning_rate": config.learning_rate}).items():
-        if value is None or key in _UNSHOWN_KEYS:
-            continue
-        if key.startswith(_SHOWN_SECTIONS) or key in _SHOWN_DATA_KEYS:
-            if value == "auto":
-                value = choices.get(key.partition(".")[2], {}).get("value", value)
-            shown = public_name(str(value)) if key in _PATH_KEYS else value
-            yield key, _code(json.dumps(shown, ensure_ascii=False))
+    public = config.with_pointers(lambda pointer: public_name(shown_name(pointer.value)))
+    for key, value in (dotted(public) | {"train.learning_rate": config.learning_rate}).items():
+        table, _, name = key.partition(".")
+        # The text in a user's own settings may be anything, such as a local path or an API key.
+        is_users_own = table == "method" and name != "name" and config.method.name not in METHODS
+        is_private = key in _HIDDEN_KEYS or (is_users_own and not isinstance(value, int | float))
+        if key.startswith(_SHOWN_KEYS) and value not in (None, []) and not is_private:
+            yield key, _setting(choices.get(name, {}).get("value", value) if value == "auto" else value)
+
+
+def _setting(value: Any) -> str:
+    return _code(json.dumps(value, ensure_ascii=False))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "\n".join(map(_table_row, [header, ["---"] * len(header), *rows]))
+
+
+def _table_row(values: Sequence[Any]) -> str:
     def cell(value: Any) -> str:
         text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
         return text.replace("|", "\\|")
 
-    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in [header, ["---"] * len(header), *rows])
+    return f"| {' | '.join(map(cell, values))} |"
+
+
+def _code_block(text: str, language: str = "text") -> str:
+    fence = "`" * max(_backticks_in_a_row(text) + 1, 3)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def _backticks_in_a_row(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows this text as it is. An underscore inside a word has no meaning, and stays."""
+    return re.sub(r"[\\`*\[\]#~$]|\b_|_\b", r"\\\g<0>", html.escape(_one_line(text), quote=False))
+
+
+def _code(text: str) -> str:
+    """A code span, fenced by more backticks than the text has in a row."""
+    longest = _backticks_in_a_row(text)
+    fence, space = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{space}{_one_line(text)}{space}{fence}"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")

@@ -69,14 +69,14 @@ def fetch_ahead(
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those behind it. Each library wraps the Hub's errors in its own."""
+    """The error and its chain of causes. Each library wraps the Hub's errors in its own."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
 def busy_answer(error: BaseException) -> Any:
-    """The Hub's response, where a rate limit or a fault of its servers is behind the error, or else None."""
+    """The Hub's response, if a rate limit or a server error caused this error, or else None."""
     answers = (cause.response for cause in causes(error) if isinstance(cause, HfHubHTTPError))
     return next((each for each in answers if each.status_code == 429 or each.status_code >= 500), None)
 

@@ -68,7 +68,7 @@ def locked_folder(folder: Path) -> Iterator[None]:
 
 
 class SharedScratch:
-    """Each object holds a lock in the folder while it lives. The last to go deletes the folder."""
+    """A temporary folder that processes share by name. It is deleted when no such object is left."""
 
     def __init__(self, name: str) -> None:
         self.path = cache_folder() / "scratch" / name  # not /tmp, which may be too small for a whole model

@@ -19,6 +19,14 @@ from looptrain.storage.files import cache_folder, draft_of, flush, move, read_js
 from looptrain.storage.locks import file_lock
 
 
+class PathRefused(InputError):
+    """An output may not be written to this path. `problem` is the message without its remedy."""
+
+    def __init__(self, problem: str, flag: str = "--out", other_remedy: str = "") -> None:
+        super().__init__(f"{problem}. Name another path with {flag}{other_remedy}.")
+        self.problem = problem
+
+
 @dataclass(frozen=True)
 class Protected:
     """What no output may replace."""
@@ -31,12 +39,10 @@ class Protected:
         found = [Path(file) for each in named for file in (each, *glob.glob(each, recursive=True))]
         for each in filter(os.path.exists, found):
             if _is_within(each, path) or (path.is_file() and _is_within(path, each)):
-                raise InputError(f"{flag} {path} would overwrite an input: {each}. Name another with {flag}.")
+                raise PathRefused(f"{path} would overwrite an input: {each}", flag)
         for each in self.of_runs:
             if _is_within(each, path) or _is_within(path, each):
-                raise InputError(
-                    f"{flag} {path} would overwrite a run's own {each}. Name another with {flag}."
-                )
+                raise PathRefused(f"{path} would overwrite a run's own {each}", flag)
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,7 @@ class Output:
     def refuse_taken(self) -> None:
         self.protected.refuse(self.path, self.flag)
         if self.path.exists() and (obstacle := self._obstacle()) and not self.overwrite:
-            raise InputError(
-                f"{self.path} exists, and {obstacle}. Name another path with {self.flag}, or add --overwrite."
-            )
+            raise PathRefused(f"{self.path} exists, and {obstacle}", self.flag, ", or add --overwrite")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -90,7 +94,7 @@ class Output:
         return self.path.is_char_device() or self.path.is_fifo()  # such as /dev/stdout
 
     def _obstacle(self) -> str | None:
-        """Why what is at the path must not be replaced unasked."""
+        """Why replacing the existing file needs --overwrite. None if it does not."""
         if self.path.is_dir():
             raise InputError(f"{self.flag} {self.path} is a folder. Name a file.")
         if self._is_stream or not self.path.stat().st_size:
@@ -106,9 +110,7 @@ class Output:
             lock.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(file_lock(lock, wait=False))
         except Timeout:
-            raise InputError(
-                f"Another command is writing {self.path}. Wait for it, or name another path with {self.flag}."
-            ) from None
+            raise PathRefused(f"Another command is writing {self.path}", self.flag, ", or wait") from None
         except OSError as error:
             raise self._unwritable(error) from None
         stack.callback(_remove, lock)
@@ -116,10 +118,11 @@ class Output:
     def _unwritable(self, error: OSError) -> Exception:
         if error.errno in NO_ROOM or isinstance(error, BrokenPipeError):
             return error
-        return InputError(f"Cannot write {self.path}: {error.strerror}. Name another path with {self.flag}.")
+        return PathRefused(f"Cannot write {self.path}: {error.strerror}", self.flag)
 
 
 def record_output(name: str, owner: str, digest: str) -> None:
+    """Remember who wrote an output. The record is in the cache, since a table has no place for one."""
     with suppress(OSError):  # without the record, the next command asks for --overwrite
         _record_of(name).parent.mkdir(parents=True, exist_ok=True)
         write_json(_record_of(name), [owner, digest])
@@ -143,7 +146,7 @@ def _record_of(name: str) -> Path:
 
 
 def _is_within(path: Path, other: Path) -> bool:
-    """Whether `path` is `other` or lies in it, however either is spelt."""
+    """Whether `path` is `other` or lies in it, also through links."""
     path, other = path.resolve(), other.resolve()
     if not os.path.exists(other):
         return path.is_relative_to(other)

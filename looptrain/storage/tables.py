@@ -19,7 +19,7 @@ from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, move
 from looptrain.terminal import warn
 
-Rows = Callable[[], Iterable[dict[str, Any]]]  # gives all rows anew, since a table's columns come before them
+Rows = Callable[[], Iterable[dict[str, Any]]]  # called twice: for the columns, and then for the values
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?%?")
 _ROWS_AT_ONCE = 1024
@@ -92,7 +92,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
         remaining = iter(rows())
         return iter(lambda: list(islice(remaining, _ROWS_AT_ONCE)), [])
 
-    types: dict[str, Any] = {}  # None for a column that has no one type
+    types: dict[str, Any] = {}  # None for a column of mixed types
     for chunk in chunks():
         for name in dict.fromkeys(name for row in chunk for name in row):
             known, types[name] = types.get(name, pa.null()), None
@@ -101,7 +101,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
                 if known is not None and "struct<>" not in str(found):  # Parquet has no empty objects
                     schemas = [pa.schema([(name, each)]) for each in (known, found)]
                     types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    for chunk in chunks():  # a type for all may not hold each value, as a float cannot hold a long id
+    for chunk in chunks():  # the common type may not hold every value: a float cannot hold a long id
         for name, kind in types.items():
             try:
                 if kind is not None:
@@ -142,7 +142,7 @@ def build_config(
     config = load.build_config(tables, {"data.path": PYTHON_ROWS, **(overrides or {})})
     if config.data.path != PYTHON_ROWS or "path" in tables.get("data", {}):
         raise InputError("Give the rows as `data` or name them in data.path, and not both.")
-    return config.model_copy(update={"data": config.data.model_copy(update={"path": str(save_rows(data))})})
+    return load.with_settings(config, {"data.path": str(save_rows(data))})
 
 
 def save_rows(data: Any) -> Path:

@@ -24,7 +24,7 @@ PREFLIGHT = {
 
 
 def card(folder, tables, summary=SUMMARY):
-    write_card(folder, build_config(tables), Summary(looptrain_format=1, **summary), PREFLIGHT)
+    write_card(folder, build_config(tables), Summary(looptrain_format=1, **summary), PREFLIGHT, False)
     return ModelCard.load(folder / "README.md")
 
 

@@ -5,7 +5,7 @@ import json
 from transformers import AutoTokenizer
 
 import looptrain
-from looptrain.model.stored.processor import save_tokenizer
+from looptrain.model.stored.write import save_tokenizer
 from tests.runs import LORA
 from tests.tiny import make_tokenizer, save_model
 

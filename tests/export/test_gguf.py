@@ -11,15 +11,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from looptrain.config.load import build_config
 from looptrain.errors import InputError, LooptrainError
+from looptrain.export import converters
 from looptrain.export.formats import export_run, refuse_unexportable
-from looptrain.export.gguf import converter, vocabulary, write
+from looptrain.export.gguf import llama_cpp, write
+from looptrain.export.gguf import tokenizer as vocabulary
 from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.gguf.read_back import read_back
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.programs import request
-from looptrain.export.served import routes
 from looptrain.model.base import find_base
-from looptrain.model.gguf.model import read_model
+from looptrain.model.gguf.read import read_model
+from looptrain.model.stored.lazy import LazyTensor
 from tests.export.runs import (
     FAMILIES,
     byte_level_tokenizer,
@@ -131,14 +133,14 @@ def test_without_llama_cpp_transformers_checks_the_weights(tmp_path, monkeypatch
 
 @needs("llama-server")
 def test_a_file_larger_than_the_free_memory_is_checked_in_transformers(tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr(routes, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(converters, "free_bytes", lambda device: 1000)
     checks = checks_of(export_run(finished_run(tmp_path, tiny_model())[0], "gguf"))
     assert "larger than the free memory" in checks and "checked: Q8_0 in Transformers" in checks
 
 
 def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypatch, capsys):
     hide_programs(monkeypatch, "llama-quantize", "ollama")
-    monkeypatch.setattr(converter, "find_converter", lambda: None)
+    monkeypatch.setattr(llama_cpp, "find_converter", lambda: None)
     refuse(tiny_model())
     refuse(tiny_model("gpt2"), formats=["merged"])
     with pytest.raises(InputError, match="(?s)export.formats.*gpt2.*merged.*ollama is not on PATH"):
@@ -155,7 +157,7 @@ def written(folder, gguf_type="F16"):
     """The folder's model as a GGUF file beside it."""
     file = folder.with_suffix(".gguf")
     server_tokenizer = LlamaCppTokenizer(AutoTokenizer.from_pretrained(folder), False, False)
-    write.write_llama_like(folder, server_tokenizer, [2], gguf_type, file)
+    write.write_gguf(folder, server_tokenizer, [2], gguf_type, file)
     return file
 
 
@@ -182,13 +184,11 @@ def test_the_file_does_not_depend_on_how_the_weights_are_stored(tmp_path, layout
 @pytest.mark.parametrize(
     ("family", "gguf_type"), [("llama3", "Q4_0"), ("stretched", "F16"), ("qwen2", "Q8_0")]
 )
-def test_reading_back_holds_one_module_at_a_time_and_equals_the_library(tmp_path, family, gguf_type):
+def test_reading_back_holds_no_weights_and_equals_the_library(tmp_path, family, gguf_type):
     file = written(save_family(tmp_path / "base", family), gguf_type)
-    model, held = read_back(file), []
-    for module in model.modules():
-        module.register_forward_pre_hook(lambda *_: held.append(sum(map(torch.numel, model.parameters()))))
+    model = read_back(file)
     assert relative_error(logits(model), logits(read_model(file, torch.float32))) < 1e-5
-    assert max(held) == 384 * 64  # the embeddings
+    assert all(isinstance(weight, LazyTensor) for weight in model.parameters())
 
 
 def test_without_llama_cpp_a_broken_file_still_fails(tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ def test_only_an_earlier_export_is_replaced(tmp_path, tiny_model):
     assert export_run(folder, "merged") == out
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     (out / "notes.txt").write_text("mine")
-    for target in (out, folder.final, folder.path, folder.config, folder.config / "below"):
+    for target in (out, folder.final, folder.path, folder.config_file, folder.config_file / "below"):
         with pytest.raises(InputError, match="--out"):
             export_run(folder, "merged", target, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"

@@ -127,9 +127,9 @@ def test_without_a_server_the_files_are_written_and_it_says_so(tmp_path, tiny_mo
 @pytest.mark.parametrize(
     ("name", "message"), [("a b", "not a valid"), ("-f", "not a valid"), ("Base:latest", "base model")]
 )
-def test_bad_names(tmp_path, name, message):
+def test_bad_names(name, message):
     with pytest.raises(InputError, match=message):
-        model_name(name, tmp_path, "ollama:base")
+        model_name(name, "run", "ollama:base")
 
 
 @pytest.mark.parametrize(

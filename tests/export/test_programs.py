@@ -59,7 +59,7 @@ def test_a_refusal_quotes_the_server(url):
     with pytest.raises(ServerError) as refusal:
         request(f"{url}/loading")
     assert str(refusal.value) == f'{url}/loading answered 503: {{"error": "Loading model"}}'
-    assert (refusal.value.status, refusal.value.reason) == (503, "Loading model")
+    assert refusal.value.reason == "Loading model"
 
 
 def test_only_a_server_that_is_ready_and_speaks_json_is_up(url):

@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run
-from looptrain.export.gguf.converter import find_converter
+from looptrain.export.gguf.llama_cpp import find_converter
 from looptrain.export.ollama import importer
 from looptrain.export.programs import request
-from looptrain.export.served.miniature import miniature
+from looptrain.export.trial import miniature
 from looptrain.model.base import Base
 from tests import tiny
 from tests.export.runs import (

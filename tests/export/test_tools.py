@@ -14,8 +14,7 @@ from looptrain.data.render.template import Template
 from looptrain.errors import LooptrainError
 from looptrain.export.formats import export_run
 from looptrain.export.gguf.llama_cpp import serving
-from looptrain.export.ollama import install as ollama_export
-from looptrain.export.ollama import modelfile
+from looptrain.export.ollama import check, modelfile
 from looptrain.export.programs import request
 from looptrain.runs.stored import StoredRun
 from tests import tiny
@@ -188,9 +187,7 @@ def test_an_export_is_replaced_where_ollama_shows_the_jinja_template(
     folder, _ = finished_run(tmp_path / "again", tiny_model())
     export_run(folder, "ollama")
     shown = {"template": tiny.TEMPLATE}
-    monkeypatch.setattr(
-        ollama_export, "request", lambda *args, **more: (request(*args, **more) or {}) | shown
-    )
+    monkeypatch.setattr(check, "request", lambda *args, **more: (request(*args, **more) or {}) | shown)
     monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "no-records"))
     assert export_run(folder, "ollama") == folder.path / "ollama"
 

@@ -17,7 +17,7 @@ from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.export.formats import export_run
 from looptrain.model.stored.files import WeightFiles
 from looptrain.model.stored.model import streamed_model
-from looptrain.model.stored.processor import copy_processor_and_code
+from looptrain.model.stored.write import copy_processor_and_code
 from tests.data.bench import chat
 from tests.export.runs import IDS, checks_of, finished_run, logits
 from tests.reference import mean_loss

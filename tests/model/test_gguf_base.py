@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.gguf.write import write_llama_like
+from looptrain.export.gguf.write import write_gguf
 from looptrain.export.programs import run_program
 from looptrain.model.base import find_base
 from looptrain.model.gguf import base as gguf_base
@@ -29,7 +29,7 @@ def as_gguf(folder, family):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     prompts = [tokenizer.apply_chat_template(CHAT)["input_ids"]]
     server_tokenizer = LlamaCppTokenizer.as_trained(tokenizer, prompts, is_chat=True)
-    write_llama_like(folder, server_tokenizer, [0, 2], "F16", folder / "model.gguf")
+    write_gguf(folder, server_tokenizer, [0, 2], "F16", folder / "model.gguf")
     return model, tokenizer, folder / "model.gguf"
 
 

@@ -1,36 +1,55 @@
-"""Check a GGUF file in llama.cpp."""
+"""Use llama.cpp: convert a model with its script, and check a GGUF file in its server."""
 
 import os
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedConfig
+from transformers.utils import cached_file
 
+from looptrain.config.schema import ModelConfig
 from looptrain.errors import LooptrainError
 from looptrain.export.check import TOP_TOKENS, Checks
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.gguf.vocabulary import TRICKY_TEXT
-from looptrain.export.programs import free_port, request, running_server
+from looptrain.export.programs import free_port, request, run_program, running_server
 
-# Each saves memory: repacking copies the weights out of the mapped file, and the cache keeps old prompts.
-# They are variables and not flags, because a version that lacks one ignores the variable.
+SCRIPT = "convert_hf_to_gguf.py"
+# Both save memory: repacking copies the weights out of the mapped file, and the cache keeps old prompts.
 _SAVINGS = {"LLAMA_ARG_REPACK": "0", "LLAMA_ARG_CACHE_RAM": "0"}
 
 
-def check_in_llama_cpp(
-    file: Path, server_tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks
-) -> None:
+def find_converter() -> Path | None:
+    """The script, if it is on PATH."""
+    # shutil.which would miss a script that is not marked as executable.
+    return next((path for folder in os.get_exec_path() if os.path.isfile(path := Path(folder, SCRIPT))), None)
+
+
+def refuse_unknown(config: PreTrainedConfig) -> None:
+    """Raise LooptrainError unless the script is there and lists this architecture."""
+    script = find_converter()
+    if script is None:
+        raise LooptrainError(f"{SCRIPT} is not on PATH")
+    known = run_program([sys.executable, script, "--print-supported-models"]).split()
+    if not set(config.architectures or []) & set(known):
+        raise LooptrainError("it does not know this architecture")
+
+
+def convert(merged: Path, gguf_type: str, file: Path, base: ModelConfig) -> None:
+    """Write the model in the folder `merged` to `file`, as F16 or Q8_0."""
+    with suppress(OSError, ValueError):  # the script needs this file, and Transformers does not save it
+        if found := cached_file(os.path.expanduser(base.name), "tokenizer.model", revision=base.revision):
+            shutil.copyfile(found, merged / "tokenizer.model")
+    run_program([sys.executable, find_converter(), merged, "--outfile", file, "--outtype", gguf_type.lower()])
+
+
+def check_in_llama_cpp(file: Path, tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
     """Check the file's next-token probabilities and its tokenization against the trained model's."""
-    longest = max((len(case.prompt + case.answer) for case in checks.cases), default=0)
-    with serving(file, context=longest + 64) as url:
-        _check_predictions(url, server_tokenizer, gguf_type, checks)
-        _check_tokenization(url, server_tokenizer, checks)
-
-
-def _check_predictions(url: str, server_tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
     # The server reports no probabilities if it samples part of a character, so it is made to sample "a".
-    letter = server_tokenizer.encode("a")[-1]
+    letter = tokenizer.encode("a")[-1]
     options = {"n_predict": 1, "n_probs": TOP_TOKENS, "temperature": 0, "logit_bias": [[letter, 1e4]]}
 
     def predict(ids: list[int]) -> dict[int, float]:
@@ -41,21 +60,15 @@ def _check_predictions(url: str, server_tokenizer: LlamaCppTokenizer, gguf_type:
             for top in position["top_logprobs"]
         }
 
-    checks.compare_server("llama.cpp", predict, gguf_type)
+    def tokenizes_to(ids: list[int]) -> bool:
+        reply = request(f"{url}/tokenize", {"content": tokenizer.decode(ids), "add_special": True})
+        return bool(reply["tokens"] == ids)
 
-
-def _check_tokenization(url: str, server_tokenizer: LlamaCppTokenizer, checks: Checks) -> None:
-    texts = [server_tokenizer.encode(TRICKY_TEXT), *checks.prompts]
-    replies = [
-        request(f"{url}/tokenize", {"content": server_tokenizer.decode(ids), "add_special": True})
-        for ids in texts
-    ]
-    same = sum(reply["tokens"] == ids for reply, ids in zip(replies, texts, strict=True))
-    outcome = f"llama.cpp gives the trained tokens for {same} of {len(texts)} texts"
-    # A few mismatches pass, since llama.cpp splits rare characters differently. A wrong file fails most.
-    if same <= len(texts) / 2:
-        raise LooptrainError(f"The export failed its check and was not kept: {outcome}.")
-    checks.passed(outcome)
+    longest = max((len(case.prompt + case.answer) for case in checks.cases), default=0)
+    with serving(file, context=longest + 64) as url:
+        checks.compare_server("llama.cpp", predict, gguf_type)
+        matches = [tokenizes_to(ids) for ids in tokenizer.test_texts(checks.prompts)]
+        checks.compare_tokenization("llama.cpp gives the trained tokens", matches)
 
 
 @contextmanager
@@ -63,16 +76,18 @@ def serving(file: Path, context: int) -> Iterator[str]:
     """Run a private llama-server on loopback for the length of the block. Yields its address."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    options = f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1 --offline --no-warmup"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    options = f"--host 127.0.0.1 --port {port} --ctx-size {context} --threads {torch.get_num_threads()}"
     command = [
         "llama-server",
         "--model",
         str(file),
-        "--threads",
-        str(torch.get_num_threads()),
         *options.split(),
+        "--parallel",
+        "1",
+        "--offline",
+        "--no-warmup",
     ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     failure = "llama.cpp did not load the export, so it was not kept"
     with running_server(command, environment | _SAVINGS, f"{url}/health", failure):
         yield url

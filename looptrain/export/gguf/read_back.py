@@ -7,11 +7,10 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from looptrain.errors import LooptrainError
-from looptrain.export.check import Checks
-from looptrain.export.gguf.file import tensors_of
-from looptrain.export.gguf.support import ARCHITECTURES
-from looptrain.model.gguf.model import read_config, read_model
+from looptrain.export.check import Checks, check_failed
+from looptrain.export.gguf.write import ARCHITECTURES, tensors_of
+from looptrain.model.gguf.read import read_config, read_model
+from looptrain.model.stored.lazy import LazyTensor
 from looptrain.runtime.memory import free_bytes
 
 
@@ -22,7 +21,7 @@ def check_in_transformers(file: Path, gguf_type: str, checks: Checks) -> None:
     except ValueError as error:
         checks.skipped(f"the predictions, because Transformers cannot read the file: {error}")
     else:
-        checks.compare_model(model, gguf_type)
+        checks.compare("Transformers", gguf_type, checks.predictions_of(model))
 
 
 def read_back(file: Path) -> PreTrainedModel:
@@ -46,23 +45,17 @@ def read_back(file: Path) -> PreTrainedModel:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     tensors.setdefault("output.weight", tensors["token_embd.weight"])
 
-    def load(name: str, parameter: torch.nn.Parameter, *_: object) -> None:
+    def read(name: str) -> torch.Tensor:
         weight = torch.from_numpy(gguf.dequantize(tensors[name].data(), tensors[name].kind))
         if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
             # The file interleaves the two halves of each head.
-            weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-        parameter.data = weight
-
-    def drop(parameter: torch.nn.Parameter, *_: object) -> None:
-        parameter.data = torch.empty(0)
+            return weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return weight
 
     for path, module in model.named_modules():
-        for leaf, _ in list(module.named_parameters(recurse=False)):
+        for leaf, empty in list(module.named_parameters(recurse=False)):
             name = f"{names.get_name(path)}.{leaf}"
             if name not in tensors:
-                raise LooptrainError(f"The export failed its check and was not kept: it has no {name}.")
-            parameter = torch.nn.Parameter(torch.empty(0), requires_grad=False)
-            module.register_parameter(leaf, parameter)
-            module.register_forward_pre_hook(partial(load, name, parameter))
-            module.register_forward_hook(partial(drop, parameter))
+                raise check_failed(f"it has no {name}")
+            setattr(module, leaf, torch.nn.Parameter(LazyTensor(empty, partial(read, name)), False))
     return model.eval()

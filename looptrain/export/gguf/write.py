@@ -1,50 +1,172 @@
-"""Write a Llama-like model as GGUF, reading one tensor at a time from its safetensors files."""
+"""Write a GGUF file a tensor at a time: from a Llama-like model, or as a copy of another converter's file."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from looptrain.errors import LooptrainError
-from looptrain.export.gguf.file import GgufTensor, write_file
-from looptrain.export.gguf.sampling import add_sampling
-from looptrain.export.gguf.support import ARCHITECTURES, context_length
-from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.gguf.vocabulary import add_stops_and_template, add_vocabulary
-from looptrain.model.gguf.model import ROPE_DIVISORS, rope_divisors
+from looptrain.export.gguf.tokenizer import (
+    LlamaCppTokenizer,
+    add_stops_and_template,
+    add_vocabulary,
+    vocabulary_kind,
+)
+from looptrain.model.gguf.read import ROPE_DIVISORS, rope_divisors
+from looptrain.model.stored.lazy import loaded
+from looptrain.model.stored.model import streamed_model
+from looptrain.storage.files import read_json
+from looptrain.terminal import progress
 
 if TYPE_CHECKING:
-    from gguf import GGMLQuantizationType, GGUFWriter
+    from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter
 
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# From Transformers' name to llama.cpp's.
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_SAMPLING = {  # from the names in generation_config.json to those of GGUFWriter's methods
+    "temperature": "add_sampling_temp",
+    "top_k": "add_sampling_top_k",
+    "top_p": "add_sampling_top_p",
+    "min_p": "add_sampling_min_p",
+    "repetition_penalty": "add_sampling_penalty_repeat",
+}
+# Ollama stores the image and audio towers beside the decoder, and llama.cpp refuses a file that has them.
+_TOWER_TENSOR = re.compile(r"^(v|a|mm)\.|vision|visual|audio")
+_TOWER_KEY = re.compile(r"\.(vision|audio|mm)\.")
+# The reader's own fields, what the writer adds by itself, and a name made from a temporary folder's.
+_NOT_COPIED = re.compile(r"^GGUF\.|^general\.(architecture|alignment|name|parameter_count)$")
+_ROPE_SCALING = re.compile(r"\.rope\.scaling\.")
 
 
-def write_llama_like(
-    merged: Path,
-    server_tokenizer: LlamaCppTokenizer,
-    stop_token_ids: list[int],
-    gguf_type: str,
-    file: Path,
+@dataclass(frozen=True)
+class GgufTensor:
+    """A tensor of a GGUF file, whose data is read or computed only when it is needed."""
+
+    name: str
+    shape: tuple[int, ...]  # in torch's order
+    kind: "GGMLQuantizationType"
+    data: Callable[[], np.ndarray]  # as the file stores it
+
+    @property
+    def nbytes(self) -> int:
+        from gguf import GGML_QUANT_SIZES
+
+        block_size, block_bytes = GGML_QUANT_SIZES[self.kind]
+        return prod(self.shape) // block_size * block_bytes
+
+
+def why_unsupported(config: PreTrainedConfig, tokenizer: Any) -> str | None:
+    """Why `write_gguf` cannot write this model, to follow "because". None if it can."""
+    config = config.get_text_config()
+    if config.model_type not in ARCHITECTURES:
+        return f"its architecture is {config.model_type} and not one of {', '.join(ARCHITECTURES)}"
+    rope, scalings = config.rope_parameters, {"default", "linear", "yarn"}
+    if ARCHITECTURES[config.model_type] == "llama":
+        scalings.add("llama3")
+    if rope["rope_type"] not in scalings or {"attention_factor", "mscale"} & set(rope):
+        return f"of its {rope['rope_type']} rope scaling"
+    if config.hidden_act != "silu":
+        return f"of its {config.hidden_act} activation"
+    if vocabulary_kind(tokenizer) is None:
+        return "its tokenizer splits text in an unknown way"
+    return None
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """The context length, cut to any sliding window, which llama.cpp lacks for these architectures."""
+    longest: int = config.max_position_embeddings
+    return min(getattr(config, "sliding_window", None) or longest, longest)
+
+
+def write_gguf(
+    merged: Path, tokenizer: LlamaCppTokenizer, stop_token_ids: list[int], gguf_type: str, file: Path
 ) -> None:
     """Write the decoder of the model in the folder `merged` to `file`, as F16, Q8_0 or Q4_0."""
     import gguf
 
-    whole = AutoConfig.from_pretrained(merged, trust_remote_code=False)
-    config = whole.get_text_config()
-    config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
+    model = streamed_model(merged, dtype=torch.float32)
+    config = model.config.get_text_config()
     writer = gguf.GGUFWriter(file, ARCHITECTURES[config.model_type])
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{gguf_type}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_architecture(writer, config)
-    add_vocabulary(writer, server_tokenizer, config.vocab_size)
-    add_stops_and_template(writer, server_tokenizer, stop_token_ids)
-    add_sampling(writer, merged)
-    write_file(writer, list(_tensors(merged, config, gguf_type)))
+    add_vocabulary(writer, tokenizer, config.vocab_size)
+    add_stops_and_template(writer, tokenizer, stop_token_ids)
+    _add_sampling(writer, merged)
+    _write_file(writer, list(_converted_tensors(model, gguf_type)))
+
+
+def rewrite(
+    source: Path, merged: Path, tokenizer: LlamaCppTokenizer, stop_token_ids: list[int], file: Path
+) -> None:
+    """Copy the decoder in `source` to `file`, a tensor at a time. `merged` is what `source` was made from.
+
+    Other converters miss added tokens, stop tokens, the template or how words are split. So the vocabulary
+    is written again wherever looptrain knows its kind.
+    """
+    import gguf
+
+    try:
+        reader = gguf.GGUFReader(source)
+    except (ValueError, LookupError) as error:
+        raise LooptrainError(f"it wrote a file that cannot be read: {error}") from None
+    fields = reader.fields
+    writer = gguf.GGUFWriter(file, fields["general.architecture"].contents())
+    tensors = [tensor for tensor in tensors_of(reader, source) if not _TOWER_TENSOR.search(tensor.name)]
+    embeddings = next((tensor for tensor in tensors if tensor.name == "token_embd.weight"), None)
+    if embeddings is None:
+        raise LooptrainError("it did not recognize the names of the model's tensors")
+    # A special kind of tokenizer, such as Gemma 4's, splits text better than the generic one that we write.
+    is_common_kind = fields["tokenizer.ggml.model"].contents() in ("llama", "gpt2")
+    if is_common_kind and vocabulary_kind(tokenizer.original):
+        add_vocabulary(writer, tokenizer, embeddings.shape[0])
+    add_stops_and_template(writer, tokenizer, stop_token_ids)
+    _add_sampling(writer, merged)
+    left_out = [_NOT_COPIED, _TOWER_KEY]
+    scaling = fields.get(f"{writer.arch}.rope.scaling.type")
+    if scaling and scaling.contents() in ("", "default"):
+        left_out.append(_ROPE_SCALING)  # Ollama writes a factor of zero for it, and then divides by that
+    for key, field in fields.items():
+        if key not in writer.kv_data[0] and field.data and not any(each.search(key) for each in left_out):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    del reader, fields  # they hold an object for every token
+    _write_file(writer, tensors)
+
+
+def sampling_settings(folder: Path) -> dict[str, Any]:
+    """Those that the folder's generation_config.json names, and that llama.cpp and Ollama have too."""
+    file = folder / "generation_config.json"
+    settings = read_json(file) if file.exists() else {}
+    return {name: settings[name] for name in _SAMPLING if isinstance(settings.get(name), int | float)}
+
+
+def tensors_of(reader: "GGUFReader", file: Path) -> list[GgufTensor]:
+    """The file's tensors. They bypass the reader's memory map, which would keep every page that was read."""
+
+    def read(dtype: np.dtype, shape: tuple[int, ...], offset: int) -> np.ndarray:
+        return np.fromfile(file, dtype, prod(shape), offset=offset).reshape(shape)
+
+    return [
+        GgufTensor(
+            tensor.name,
+            tuple(reversed(tensor.shape.tolist())),
+            tensor.tensor_type,
+            partial(read, tensor.data.dtype, tensor.data.shape, tensor.data_offset),
+        )
+        for tensor in reader.tensors
+    ]
+
+
+def _add_sampling(writer: "GGUFWriter", folder: Path) -> None:
+    for name, value in sampling_settings(folder).items():
+        getattr(writer, _SAMPLING[name])(value)
 
 
 def _add_architecture(writer: "GGUFWriter", config: PreTrainedConfig) -> None:
@@ -74,20 +196,20 @@ def _head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _tensors(merged: Path, config: PreTrainedConfig, gguf_type: str) -> Iterator[GgufTensor]:
-    """The tensors that the model uses, in its own order. The folder may hold others too."""
+def _converted_tensors(model: PreTrainedModel, gguf_type: str) -> Iterator[GgufTensor]:
+    """The decoder's weights and the output head, under llama.cpp's names."""
     import gguf
 
+    config = model.config.get_text_config()
     architecture = ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    places = _find_weights(merged, config.tie_word_embeddings)
+    weights = {f"model.{name}": weight for name, weight in model.get_decoder().named_parameters()}
+    head = model.get_output_embeddings().weight
+    if head is not model.get_input_embeddings().weight:
+        weights["lm_head.weight"] = head
 
     def encode(name: str, kind: "GGMLQuantizationType") -> np.ndarray:
-        if name not in places:
-            raise LooptrainError(f"The merged model has no {name}, so nothing was exported.")
-        shard, key = places[name]
-        with safe_open(shard, "pt") as stored:  # closing it releases the pages that were read
-            weight = stored.get_tensor(key).float()
+        weight = loaded(weights[name])
         if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
             # RoPE rotates pairs of rows: i and i + half in Transformers, but 2i and 2i + 1 in llama.cpp.
             weight = weight.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
@@ -96,14 +218,9 @@ def _tensors(merged: Path, config: PreTrainedConfig, gguf_type: str) -> Iterator
     if config.rope_parameters["rope_type"] == "llama3":
         divisors = rope_divisors(config).float()
         yield GgufTensor(ROPE_DIVISORS, divisors.shape, gguf.GGMLQuantizationType.F32, divisors.numpy)
-    with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(config, attn_implementation="eager").state_dict()
-    head = _EMBEDDINGS if config.tie_word_embeddings else _HEAD
     for name, weight in weights.items():
-        if name == _HEAD and config.tie_word_embeddings:
-            continue
         # Four bits hurt the output head most, so it keeps more, as it does in llama-quantize.
-        kind = gguf.GGMLQuantizationType["Q8_0" if name == head and gguf_type == "Q4_0" else gguf_type]
+        kind = gguf.GGMLQuantizationType["Q8_0" if weight is head and gguf_type == "Q4_0" else gguf_type]
         if weight.ndim == 1:
             kind = gguf.GGMLQuantizationType.F32
         elif weight.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
@@ -112,20 +229,19 @@ def _tensors(merged: Path, config: PreTrainedConfig, gguf_type: str) -> Iterator
         yield GgufTensor(stored_name, weight.shape, kind, partial(encode, name, kind))
 
 
-def _find_weights(merged: Path, is_tied: bool) -> dict[str, tuple[Path, str]]:
-    """Each weight's file and key, by its name in a plain causal model.
-
-    The decoder's keys have a longer prefix in a multimodal checkpoint, and none in one without a head.
-    """
-    shards: dict[str, Path] = {}
-    for shard in merged.glob("*.safetensors"):
-        with safe_open(shard, "pt") as stored:
-            shards |= dict.fromkeys(stored.keys(), shard)
-    embeddings = min(
-        (key for key in shards if key.endswith("embed_tokens.weight")), key=len, default=_EMBEDDINGS
-    )
-    prefix = embeddings.removesuffix("embed_tokens.weight")
-    keys = {f"model.{key.removeprefix(prefix)}": key for key in shards if key.startswith(prefix)}
-    if head := min((key for key in shards if key.endswith(_HEAD)), key=len, default=None):
-        keys = dict.fromkeys([_HEAD, _EMBEDDINGS] if is_tied else [_HEAD], head) | keys
-    return {name: (shards[key], key) for name, key in keys.items()}
+def _write_file(writer: "GGUFWriter", tensors: Sequence[GgufTensor]) -> None:
+    """Write the writer's metadata and then the tensors, with a progress bar."""
+    for tensor in tensors:
+        # With `raw_dtype`, any dtype but uint8 means that the shape counts weights and not bytes.
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), tensor.nbytes, tensor.kind)
+    total = sum(tensor.nbytes for tensor in tensors)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress("Writing GGUF", total, "B") as advance:
+            for tensor in tensors:
+                writer.write_tensor_data(tensor.data())
+                advance(tensor.nbytes)
+    finally:
+        writer.close()

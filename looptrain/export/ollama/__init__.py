@@ -1,4 +1,5 @@
-"""Putting a GGUF file into Ollama, and using Ollama's importer.
+"""Ollama: its Modelfile, its importer, and installing an export that was checked there.
 
-Takes the file and the trained prompt format. Gives a Modelfile, and a model that was checked in Ollama.
+Ollama's templates are Go, and the chat template's Jinja is not translated. gaps.py and tool_notation.py read
+rendered test chats, and go_template.py writes Go that prints the same. So no family needs its own template.
 """

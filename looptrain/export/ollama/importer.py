@@ -20,8 +20,7 @@ from transformers import PreTrainedConfig
 from looptrain.errors import LooptrainError
 from looptrain.export.check import Checks
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.gguf.vocabulary import TRICKY_TEXT
-from looptrain.export.ollama.install import check_predictions
+from looptrain.export.ollama.check import OllamaModel, check_predictions
 from looptrain.export.programs import ServerError, free_port, request, running_server
 from looptrain.storage.files import read_json, sha256
 
@@ -115,50 +114,45 @@ def _importable_config(merged: Path) -> dict[str, Any]:
     return text | stored | ({"text_config": text} if "text_config" in stored else {})
 
 
-def check_in_ollama(file: Path, server_tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
+def check_in_ollama(file: Path, tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
     """Check the file's tokenization and next-token probabilities against the trained model's."""
-    texts = [server_tokenizer.encode(TRICKY_TEXT), *checks.prompts]
+    texts = tokenizer.test_texts(checks.prompts)
     context = max(map(len, texts)) + 128
     with _private_server(file.parent, {"OLLAMA_CONTEXT_LENGTH": str(context)}) as server:
         server.create({file.name: file})
-        body = {"model": _MODEL, "raw": True, "stream": False, "options": {"num_predict": 1}}
+        model = OllamaModel(server.url, _MODEL, think=False)
         try:
-            _check_built_in_template(server, server_tokenizer)
-            replies = [
-                request(f"{server.url}/api/generate", body | {"prompt": server_tokenizer.decode(ids)})
-                for ids in texts
+            _check_built_in_template(model, tokenizer.original)
+            # Ollama gives no token ids, only their number.
+            matches = [
+                model.next_token(tokenizer.decode(ids)).get("prompt_eval_count") == len(ids) for ids in texts
             ]
         except ServerError as error:
             if "more system memory" not in error.reason:
                 raise
             checks.skipped(f"the file in Ollama, because the {error.reason}")
             return
-        # Ollama gives no token ids, only their number.
-        same = sum(
-            reply.get("prompt_eval_count") == len(ids) for reply, ids in zip(replies, texts, strict=True)
-        )
-        outcome = f"Ollama gives the trained number of tokens for {same} of {len(texts)} texts"
-        if same <= len(texts) / 2:
-            raise LooptrainError(f"The export failed its check and was not kept: {outcome}.")
-        check_predictions(server.url, _MODEL, server_tokenizer, gguf_type, checks)
-        checks.passed(outcome)
+        checks.compare_tokenization("Ollama gives the trained number of tokens", matches)
+        check_predictions(model, tokenizer, gguf_type, checks)
 
 
-def _check_built_in_template(server: _Server, server_tokenizer: LlamaCppTokenizer) -> None:
+def prompt_starts_with_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.bos_token) and _test_prompt(tokenizer).startswith(tokenizer.bos_token)
+
+
+def _check_built_in_template(model: OllamaModel, tokenizer: Any) -> None:
     """For some architectures Ollama ignores a Modelfile's template. Its own must then equal the model's."""
-    if "\nRENDERER " not in request(f"{server.url}/api/show", {"model": _MODEL})["modelfile"]:
+    if "\nRENDERER " not in model.post("show")["modelfile"]:
         return
-    body = {"model": _MODEL, "messages": _CHAT, "stream": False, "think": False, "_debug_render_only": True}
-    built = request(f"{server.url}/api/chat", body).get("_debug_info", {}).get("rendered_template")
-    if built is not None and built != (own := opening_of(server_tokenizer.original)):
+    built, own = model.prompt(_CHAT, []), _test_prompt(tokenizer)
+    if built not in (None, own):
         raise LooptrainError(
             f"Ollama always builds this architecture's prompt as {built!r}, and the model's template "
             f"builds {own!r}. Export as gguf, or train with the template of the family's chat model."
         )
 
 
-def opening_of(tokenizer: Any) -> str:
-    """What the chat template builds for one message. Empty without a template."""
+def _test_prompt(tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         return ""
     return str(tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, tokenize=False))

@@ -2,22 +2,24 @@
 
 import re
 from functools import cached_property, partial
+from pathlib import Path
 
 from looptrain.data.formats.records import Message
 from looptrain.data.render.template import Tools
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
-from looptrain.export.ollama.go_template.gaps import Gaps, read_gaps
-from looptrain.export.ollama.go_template.notation import QUESTION, JsonCall, Notation, Tool
-from looptrain.export.ollama.go_template.syntax import literal
-from looptrain.export.ollama.go_template.write import chat_template, last_message_template
-from looptrain.inference.prompter import Prompter, conversation
+from looptrain.export.gguf.write import sampling_settings
+from looptrain.export.ollama.gaps import Gaps, read_gaps
+from looptrain.export.ollama.go_template import chat_template, last_message_template, literal
+from looptrain.export.ollama.tool_notation import QUESTION, JsonCall, Notation, Tool
+from looptrain.inference.prompter import Prompter
 from looptrain.runs.result import TrainedFormat
+from looptrain.storage.files import write_text
 
 SIGNATURE = "{{- /* written by looptrain */ -}}"  # marks a model in Ollama that a later export may replace
 _THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]  # those that Ollama looks for in Jinja
 
-# Ollama finds calls in JSON by itself, and has a parser for each of these other notations. By the text before
-# the call's name: the parser, and the one for a prompt that ends inside a reasoning block.
+# Ollama finds calls in JSON by itself. For other notations, the text before a call's name gives two parsers:
+# the usual one, and the one for a prompt that ends inside a reasoning block.
 _PARSERS = {
     "<tool_call>\n<function=": ("qwen3-coder", "qwen3.5"),
     "<tool_call>": (None, "glm-4.7"),
@@ -34,14 +36,11 @@ class TextPrompter(Prompter):
     ) -> None:
         super().__init__(result, trained)
         self.server_tokenizer = server_tokenizer
-        # Ollama 0.30 and later take the GGUF file's Jinja in place of a Go template that has fewer of these
-        # two features. They tell what the Jinja has by these same words.
+        # Ollama 0.30 and later prefer the GGUF file's Jinja to a Go template that lacks its tools or its
+        # reasoning. They detect those two features by searching the Jinja for these words.
         jinja = str(result.tokenizer.chat_template)
         self.mentions_tools = "tools" in jinja or "tool_call" in jinja
         self.think_tags = next((tags for tags in _THINK_TAGS if all(tag in jinja for tag in tags)), None)
-
-    def text(self, turns: list[str], system: str | None = None) -> str:
-        return self.chat_text(conversation(turns, None), system)
 
     def chat_text(self, messages: list[Message], system: str | None = None, tools: Tools = None) -> str:
         asked = self.prompting.messages_in_form(messages)
@@ -75,9 +74,12 @@ class TextPrompter(Prompter):
         return read(tools=None) if needs_parser and not _parser(self, gaps.notation) else gaps
 
 
-def modelfile(prompter: TextPrompter, weights: str, sampling: dict[str, float]) -> str:
-    """The text of the Modelfile for the GGUF file named `weights`."""
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{go_template(prompter)}"""']
+def write_modelfile(
+    file: Path, weights: Path, trained: TrainedFormat, final: Path, prompts: list[list[int]]
+) -> TextPrompter:
+    """Write the Modelfile for the GGUF file beside it. Returns what builds the prompts to check it with."""
+    prompter = TextPrompter(trained, LlamaCppTokenizer.of_file(weights, trained.tokenizer), prompts)
+    lines = [f"FROM ./{weights.name}", f'TEMPLATE """{go_template(prompter)}"""']
     if not prompter.is_chat and (prompter.mentions_tools or prompter.think_tags):
         lines.append("PARSER passthrough")  # any parser keeps Ollama from taking the base's chat template
     elif parser := _parser(prompter, prompter.gaps.notation):
@@ -88,9 +90,10 @@ def modelfile(prompter: TextPrompter, weights: str, sampling: dict[str, float]) 
     stops = prompter.server_tokenizer.original.convert_ids_to_tokens(prompter.prompting.stop_token_ids)
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
     # The penalty is off unless the model asks for it: Ollama's default would change the trained answers.
-    for name, value in ({"repetition_penalty": 1} | sampling).items():
+    for name, value in ({"repetition_penalty": 1} | sampling_settings(final)).items():
         lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
-    return "\n".join(lines) + "\n"
+    write_text(file, "\n".join(lines) + "\n")
+    return prompter
 
 
 def _fits_quotes(text: str) -> bool:
@@ -111,5 +114,5 @@ def _parser(prompter: TextPrompter, notation: Notation | None) -> str | None:
         return None
     if isinstance(notation.call, JsonCall):
         return "harmony" if notation.call_tag == "to=functions." else None  # it also reads gpt-oss's channels
-    is_thinking = prompter.text(["a"]).rstrip().endswith("<think>")
+    is_thinking = prompter.chat_text([QUESTION]).rstrip().endswith("<think>")
     return _PARSERS.get(notation.call_tag, (None, None))[is_thinking]

@@ -19,7 +19,7 @@ from looptrain.model.stored.lazy import LazyTensor, loaded
 
 
 def grow_streamed(model: PreTrainedModel, size: int) -> None:
-    """Make room for added tokens. The embeddings and the head are read for that, and stay in memory."""
+    """Grow the vocabulary to `size` tokens. The embeddings and the head then stay in memory."""
     if size <= model.get_input_embeddings().weight.shape[0]:
         return
     copies: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied

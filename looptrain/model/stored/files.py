@@ -1,10 +1,11 @@
-"""The weight files of a Transformers folder: finding them, and reading single tensors."""
+"""The weight files of a Transformers folder: finding them, reading a tensor, and laying out a new one."""
 
+import json
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,10 +14,30 @@ from transformers.utils import cached_file
 
 from looptrain.errors import InputError
 from looptrain.model.base import Base
-from looptrain.model.stored.header import DTYPES
+from looptrain.model.stored.lazy import placeholder
 from looptrain.storage.files import read_json
 
 _SINGLE_FILES = "model.safetensors", "pytorch_model.bin"  # in Transformers' order of preference
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def local_folder(base: Base) -> Path:
@@ -38,54 +59,67 @@ def weight_paths(folder: Path) -> list[Path]:
     return []
 
 
-@dataclass(frozen=True)
-class Entry:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def placeholder(self) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="meta")
-
-
 class WeightFiles:
-    """Keeps no file open or mapped, since the pages of a map that were read count as the process's memory."""
+    """Reads single tensors. It keeps no file mapped, since pages that were read count as process memory."""
 
     def __init__(self, folder: Path) -> None:
         self.paths = weight_paths(folder)
         if not self.paths:
             raise InputError(f"{folder} lacks some or all of its weight files. Put them back.")
-        self._read_unmappable = lru_cache(1)(lambda file: torch.load(file, "cpu", weights_only=True))
-        self.entries: dict[str, Entry] = {}
+        self._load_whole = lru_cache(1)(lambda file: torch.load(file, "cpu", weights_only=True))
+        self.placeholders: dict[str, Tensor] = {}  # each key's shape and type
+        self.file_of: dict[str, Path] = {}
         for file in self.paths:
             try:
-                self.entries |= self._entries_of(file)
+                found = self._placeholders_in(file)
             except (SafetensorError, RuntimeError) as error:
                 raise InputError(f"{file} cannot be read: {error}. Put a complete copy there.") from None
+            self.placeholders |= found
+            self.file_of |= dict.fromkeys(found, file)
 
     def read(self, key: str) -> Tensor:
-        file = self.entries[key].file
+        file = self.file_of[key]
         if file.suffix != ".safetensors":
-            return self._unpickled(file)[key].detach().clone()
+            return torch.as_tensor(self._unpickled(file)[key]).detach().clone()
         with safe_open(file, "pt", backend="pread") as opened:
-            tensor: Tensor = opened.get_tensor(key)
-        return tensor
+            return torch.as_tensor(opened.get_tensor(key))
 
-    def _entries_of(self, file: Path) -> dict[str, Entry]:
+    def _placeholders_in(self, file: Path) -> dict[str, Tensor]:
         if file.suffix != ".safetensors":
-            tensors = self._unpickled(file).items()
-            return {key: Entry(file, tuple(tensor.shape), tensor.dtype) for key, tensor in tensors}
+            return {key: placeholder(tensor) for key, tensor in self._unpickled(file).items()}
         with safe_open(file, "pt", backend="pread") as opened:
-            slices = ((key, opened.get_slice(key)) for key in list(opened.keys()))
+            slices = {key: opened.get_slice(key) for key in list(opened.keys())}
             return {
-                key: Entry(file, tuple(each.get_shape()), DTYPES[each.get_dtype()]) for key, each in slices
+                key: torch.empty(each.get_shape(), dtype=DTYPES[each.get_dtype()], device="meta")
+                for key, each in slices.items()
             }
 
-    def _unpickled(self, file: Path) -> Mapping[str, Tensor]:
-        """The tensors of a .bin file. One from before PyTorch 1.6 cannot be mapped, and is read whole."""
-        tensors: Mapping[str, Tensor] = (
-            torch.load(file, "cpu", weights_only=True, mmap=True)
-            if zipfile.is_zipfile(file)
-            else self._read_unmappable(file)
-        )
-        return tensors
+    def _unpickled(self, file: Path) -> Any:
+        """The tensors of a .bin file. Some on the Hub predate the zip format, and cannot be mapped."""
+        if zipfile.is_zipfile(file):
+            return torch.load(file, "cpu", weights_only=True, mmap=True)
+        return self._load_whole(file)
+
+
+def lay_out(
+    tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> tuple[bytes, dict[str, int]]:
+    """The header of a safetensors file, and each tensor's position in it, in the file's order.
+
+    The library's own writer needs all tensors in memory at once.
+    """
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    starts, end = {}, 0
+    # With the widest types first, and a header padded to 8 bytes, every tensor is aligned.
+    for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):
+        tensor = tensors[name]
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [starts[name], end],
+        }
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}

@@ -12,11 +12,15 @@ from torch.utils._pytree import tree_map_only
 @dataclass
 class _Source:
     read: Callable[[], Tensor]
-    changed: Tensor | None = None  # kept from the first operation in place onwards
+    changed: Tensor | None = None  # once it has been changed in place, it stays in memory
 
 
 class LazyTensor(Tensor):
-    """Every operation gets the real tensor, so this also serves a module that uses its child's weight."""
+    """Every operation gets the real tensor.
+
+    Accelerate's offload hooks would miss a module that uses its child's weight, and PEFT loads an adapter
+    onto these tensors unchanged.
+    """
 
     _source: _Source
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -51,6 +55,11 @@ class LazyTensor(Tensor):
             args[0]._source.changed = args[0].load().clone()
         result = operation(*tree_map_only(cls, cls.load, args), **tree_map_only(cls, cls.load, kwargs or {}))
         return args[0] if in_place else result
+
+
+def placeholder(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor of the same shape that holds no data."""
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
 
 
 def loaded(tensor: Tensor) -> Tensor:

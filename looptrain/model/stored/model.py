@@ -12,15 +12,18 @@ from transformers.core_model_loading import build_glob_alternation
 from looptrain.config.schema import ModelConfig
 from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.errors import InputError
-from looptrain.model.architecture import remove_towers
+from looptrain.model.architecture import fused_experts, remove_towers
 from looptrain.model.base import Base, fetch_weights, find_base
-from looptrain.model.experts import FOUR_BIT, as_trained, fused_experts
 from looptrain.model.gguf.base import is_gguf
-from looptrain.model.stored.conversion import Conversion, find_conversions
-from looptrain.model.stored.empty import empty_model
+from looptrain.model.quantization import FOUR_BIT, as_trained
+from looptrain.model.stored.conversion import (
+    Conversion,
+    Dequantizer,
+    empty_model,
+    find_conversions,
+)
 from looptrain.model.stored.files import WeightFiles, local_folder
-from looptrain.model.stored.lazy import LazyTensor
-from looptrain.model.stored.rounding import Rounding, is_quantized
+from looptrain.model.stored.lazy import LazyTensor, placeholder
 
 
 def streamed_model(
@@ -52,19 +55,19 @@ class StoredModel:
         self.shapes: Mapping[str, Tensor] = model.state_dict()
         self.conversions: dict[str, Conversion] = {}  # by weight; they read and write unquantized tensors
         self.packed: dict[str, Conversion] = {}  # by weight, for those that are stored quantized
-        self._rounding = (
-            Rounding(base, settings, trained_in, self.files) if is_quantized(base, settings) else None
-        )
+        is_quantized = settings.quantization != "none" or getattr(base.config, "quantization_config", None)
+        self._dequantizer = Dequantizer(base, settings, trained_in, self.files) if is_quantized else None
         self._settings, self._trained_in = settings, trained_in
         self._rounded_experts = set(
             fused_experts(model) if pack_experts and settings.quantization in FOUR_BIT else ()
         )
 
-        plain = find_conversions(model, self.files.entries)
+        plain = find_conversions(model, self.files.placeholders)
         for conversion in plain.values():
-            names = conversion.load(lambda key: self.files.entries[key].placeholder())
+            names = conversion.load(self.files.placeholders.__getitem__)
             self.conversions |= dict.fromkeys(names, conversion)
-        for first, conversion in (self._rounding.conversions if self._rounding else {}).items():
+        # A quantized weight is stored under other keys than a plain one, or with more keys for its scales.
+        for first, conversion in (self._dequantizer.conversions if self._dequantizer else {}).items():
             if first not in plain:
                 self.packed[first] = conversion
             elif conversion.patterns.keys() != plain[first].patterns.keys():
@@ -72,12 +75,9 @@ class StoredModel:
                     name: conversion for name, each in self.conversions.items() if each is plain[first]
                 }
 
-    def has(self, name: str) -> bool:
-        return name in self.conversions or name in self.packed
-
     def read(self, name: str) -> Tensor:
-        if self._rounding and name in self.packed:
-            weight = self._rounding.unpack(self.packed[name])[name]
+        if self._dequantizer and name in self.packed:
+            weight = self._dequantizer.unpack(self.packed[name])[name]
         else:
             weight = self.conversions[name].load(self.files.read)[name]
         if weight.shape != self.shapes[name].shape:
@@ -87,21 +87,21 @@ class StoredModel:
             )
         if name in self._rounded_experts:
             return as_trained(weight.to(self._trained_in), self._settings)
-        return self._rounding.round(name, weight) if self._rounding else weight
+        return self._dequantizer.round(name, weight) if self._dequantizer else weight
 
     def streamed(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model without its towers, and with a lazy tensor for each matrix. The rest is read at once."""
         model = empty_model(self.base, dtype)
         types, ties = loaded_types(model, dtype), model.get_expanded_tied_weights_keys(all_submodels=True)
         remove_towers(model)
-        # A layer indexes its fused experts once for each expert, so the last two are kept.
+        # A layer indexes its fused experts once for each expert, so the last two that were read are cached.
         read_experts = lru_cache(2)(lambda name: self.read(name).to(types[name]).contiguous())
         weights: dict[str, Tensor] = {}
         wanted = model.state_dict(keep_vars=True)
         for name, empty in wanted.items():
-            if self.has(name):
+            if name in self.conversions or name in self.packed:
                 read = partial(read_experts if empty.ndim == 3 else self.read, name)
-                lazy = LazyTensor(torch.empty(empty.shape, dtype=types[name], device="meta"), read)
+                lazy = LazyTensor(placeholder(empty, types[name]), read)
                 is_parameter = isinstance(empty, nn.Parameter)
                 weight = lazy if is_parameter and empty.ndim > 1 else lazy.load()
                 weights[name] = nn.Parameter(weight, requires_grad=False) if is_parameter else weight

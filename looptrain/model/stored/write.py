@@ -1,34 +1,51 @@
-"""Write new weights into a copy of a model's folder, a tensor at a time."""
+"""Write a model's folder as its base has it: the weights a tensor at a time, then the other files."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.dynamic_module_utils import get_relative_import_files
 
+from looptrain.data.render.preamble import preamble_steps, with_preamble_of
+from looptrain.model.architecture import is_multimodal
+from looptrain.model.base import Base
 from looptrain.model.stored.conversion import Conversion
-from looptrain.model.stored.header import lay_out
-from looptrain.model.stored.lazy import LazyTensor, loaded
+from looptrain.model.stored.files import lay_out
+from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
 from looptrain.model.stored.model import StoredModel
-from looptrain.model.stored.processor import copy_processor_and_code, fetch_processor
-from looptrain.storage.files import write_json
+from looptrain.storage.files import read_json, write_json
+from looptrain.storage.hub import fetch_ahead
 from looptrain.terminal import progress
 
 _DTYPE_KEYS = "dtype", "torch_dtype"
+_WITH_TEMPLATE = "processor_config.json", "chat_template.json"  # a processor prefers these to the tokenizer's
+_PROCESSOR_FILES = (
+    *_WITH_TEMPLATE,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 
 @dataclass(frozen=True)
 class _Part:
-    """Tensors that are made together."""
+    """Weights that are converted and written together."""
 
     file: Path  # the base's file that they belong in
-    planned: Mapping[str, Tensor]  # their shapes and types
-    make: Callable[[], Mapping[str, Tensor]]
+    weights: dict[str, Tensor]
+    as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+
+    @cached_property
+    def planned(self) -> dict[str, Tensor]:
+        """The keys, shapes and types that the file gets."""
+        return self.as_stored({name: placeholder(weight) for name, weight in self.weights.items()})
 
 
 def write_model(
@@ -50,10 +67,10 @@ def write_model(
 
 def _parts(stored: StoredModel, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[_Part]:
     """All that is written: weights under their stored names, weights that had none, and the other tensors."""
-    entries = stored.files.entries
+    files = stored.files
     # The result has no quantization config, so a tower that is stored quantized is unpacked too.
     weights = {
-        name: LazyTensor(_placeholder(stored.shapes[name]).to(dtype), partial(stored.read, name))
+        name: LazyTensor(placeholder(stored.shapes[name], dtype), partial(stored.read, name))
         for name in stored.packed
     } | dict(weights)
     converted: dict[Conversion, dict[str, Tensor]] = {}
@@ -61,40 +78,19 @@ def _parts(stored: StoredModel, weights: Mapping[str, Tensor], dtype: torch.dtyp
         if name in weights:
             converted.setdefault(conversion, {})[name] = weights[name]
     for conversion, group in converted.items():
-        planned = conversion.store({name: _placeholder(weight) for name, weight in group.items()})
-        yield _Part(entries[min(conversion.patterns)].file, planned, partial(_store, conversion, group))
+        yield _Part(files.file_of[min(conversion.patterns)], group, conversion.store)
 
     written = {id(weight) for group in converted.values() for weight in group.values()}
     for name, weight in weights.items():
         if id(weight) not in written:  # such as a head that is no longer tied
             written.add(id(weight))
-            file = (
-                entries[min(stored.packed[name].patterns)].file
-                if name in stored.packed
-                else stored.files.paths[-1]
-            )
-            yield _Part(file, {name: weight}, partial(_as_part, name, partial(loaded, weight)))
+            packed = stored.packed.get(name)
+            yield _Part(files.file_of[min(packed.patterns)] if packed else files.paths[-1], {name: weight})
 
     replaced = {key for conversion in {*converted, *stored.packed.values()} for key in conversion.patterns}
-    for key, entry in entries.items():
+    for key, like in files.placeholders.items():
         if key not in replaced:
-            yield _Part(
-                entry.file,
-                {key: entry.placeholder()},
-                partial(_as_part, key, partial(stored.files.read, key)),
-            )
-
-
-def _placeholder(weight: Tensor) -> Tensor:
-    return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-
-
-def _store(conversion: Conversion, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return conversion.store({name: loaded(weight).cpu() for name, weight in weights.items()})
-
-
-def _as_part(key: str, read: Callable[[], Tensor]) -> dict[str, Tensor]:
-    return {key: read()}
+            yield _Part(files.file_of[key], {key: LazyTensor(like, partial(files.read, key))})
 
 
 def _write_parts(parts: list[_Part], base_files: list[Path], out: Path) -> None:
@@ -105,9 +101,8 @@ def _write_parts(parts: list[_Part], base_files: list[Path], out: Path) -> None:
     shards = [tensors for tensors in planned.values() if tensors]
     places: dict[str, tuple[str, int]] = {}
     for number, tensors in enumerate(shards, 1):
-        name = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        )
+        position = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        name = f"model{position}.safetensors"
         header, starts = lay_out(tensors, {"format": "pt"})
         (out / name).write_bytes(header)
         places |= {key: (name, start) for key, start in starts.items()}
@@ -116,23 +111,21 @@ def _write_parts(parts: list[_Part], base_files: list[Path], out: Path) -> None:
         for part in sorted(parts, key=lambda part: min(places[key] for key in part.planned)):
             advance(_write_part(part, places, out))
     if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": total},
-            "weight_map": {key: places[key][0] for key in sorted(places)},
-        }
+        weight_map = {key: places[key][0] for key in sorted(places)}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         write_json(out / "model.safetensors.index.json", index)
 
 
 def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -> int:
     """Returns the number of bytes written."""
-    tensors = part.make()
+    tensors = part.as_stored({name: loaded(weight).cpu() for name, weight in part.weights.items()})
     for key, planned in part.planned.items():
         name, start = places[key]
         assert (tensors[key].shape, tensors[key].dtype) == (planned.shape, planned.dtype), key
         if planned.numel():
             with (out / name).open("r+b") as stream:
                 stream.seek(start)
-                stream.write(tensors[key].cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                stream.write(tensors[key].contiguous().view(-1).view(torch.uint8).numpy().data)
     return sum(planned.nbytes for planned in part.planned.values())
 
 
@@ -155,7 +148,7 @@ def _write_config(stored: StoredModel, trained: PreTrainedConfig, dtype: torch.d
         settings["dtype"] = type_name
     _set_storage(settings, type_name)
     settings["architectures"] = [stored.class_name]
-    if stored.was_saved_by_looptrain:
+    if stored.was_saved_by_looptrain:  # an earlier run's result or a converted GGUF file may lack them
         add_flat_rope(of_text)
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
@@ -176,3 +169,47 @@ def add_flat_rope(table: dict[str, Any]) -> None:
         table.setdefault("rope_theta", rope.pop("rope_theta"))
         if rope.get("rope_type", "default") != "default":
             table.setdefault("rope_scaling", rope)
+
+
+def fetch_processor(base: Base) -> None:
+    """Download the processor files of a multimodal model, which training does not need."""
+    if is_multimodal(base.config):
+        fetch_ahead(base.location, base.options.get("revision"), lambda get: list(map(get, _PROCESSOR_FILES)))
+
+
+def copy_processor_and_code(source: Path, out: Path) -> None:
+    """Copy the processor's files, and the Python files that the model needs to load."""
+    settings = [source / name for name in _PROCESSOR_FILES if (source / name).is_file()]
+    code = {file for each in (source / "config.json", *settings) for file in _code_named_in(each)}
+    for file in *settings, *code:
+        shutil.copyfile(file, out / file.name)
+
+
+def save_tokenizer(tokenizer: Any, out: Path) -> None:
+    """Save it. Where the processor has its own chat template, that gets the same preamble."""
+    tokenizer.save_pretrained(out)
+    _use_names_of_both_versions(out / "tokenizer_config.json")
+    templates = tokenizer.chat_template
+    adapted = (templates.get("default") if isinstance(templates, dict) else templates) or ""
+    for file in (out / name for name in _WITH_TEMPLATE):
+        settings = read_json(file) if preamble_steps(adapted) and file.exists() else {}
+        if isinstance(template := settings.get("chat_template"), str):
+            write_json(file, settings | {"chat_template": with_preamble_of(template, adapted)})
+
+
+def _use_names_of_both_versions(file: Path) -> None:
+    """Replace two names that Transformers 4, which many servers have, cannot read. Version 5 reads both."""
+    settings = read_json(file)
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(file, settings)
+
+
+def _code_named_in(settings: Path) -> Iterator[Path]:
+    """The modules of an `auto_map` and those they import. Other Python files there are the user's own."""
+    for named in (read_json(settings).get("auto_map") or {}).values():
+        for name in filter(None, [named] if isinstance(named, str) else named):
+            if (file := settings.with_name(Path(name.rpartition(".")[0]).name + ".py")).is_file():
+                yield from (file, *map(Path, get_relative_import_files(file)))

@@ -1,7 +1,7 @@
-"""What a chat template prints between the parts of a chat, read from prompts with placeholders as the parts.
+"""Find the gaps of a chat template: the text that it prints between the parts of a chat.
 
-A gap may depend on the parts before and after it, on its place in the chat, and on whether the request has a
-system prompt or tools.
+They are read from test chats whose parts are placeholders. A gap may depend on the parts before and after
+it, on its place in the chat, and on whether the request has a system prompt or tools.
 """
 
 import json
@@ -13,8 +13,18 @@ from typing import NamedTuple
 
 from looptrain.data.formats.records import Message
 from looptrain.errors import InputError
-from looptrain.export.ollama.go_template import notation
-from looptrain.export.ollama.go_template.notation import NAME, QUESTION, RESULT, TOOLS, Notation, Render, Tool
+from looptrain.export.ollama.tool_notation import (
+    ARGUMENTS,
+    NAME,
+    QUESTION,
+    RESULT,
+    TOOLS,
+    Notation,
+    Render,
+    Tool,
+    call_of,
+    read_notation,
+)
 
 SYSTEM, LISTING = "SYSTEMMARKER", "TOOLSMARKER"  # stand in a gap for the system prompt and the tools
 _ANSWER, _THOUGHT = "ANSWERMARKER", "THOUGHTMARKER"
@@ -80,7 +90,7 @@ def read_gaps(render: Render, *, is_chat: bool, with_thoughts: bool, tools: list
 
 def _with_tools(plain: Gaps, render: Render, trained: list[Tool]) -> Gaps | None:
     """Add the gaps of chats with tools. None if a gap depends on more than its place."""
-    if not (found_notation := notation.read_notation(render, trained)):
+    if not (found_notation := read_notation(render, trained)):
         return None
     texts = dict(plain.texts)
     for chat, *request in _variants([*_PLAIN_CHATS, *_CALL_CHATS, *_RARER_CALL_CHATS], found_notation):
@@ -137,9 +147,9 @@ def _gaps_in(
 def _message(word: str) -> Message:
     if word in "UR":
         return QUESTION if word == "U" else {"role": "tool", "content": RESULT}
-    message: Message = {"role": "assistant", "content": _ANSWER * ("A" in word)}
+    message: Message = {"role": "assistant", "content": _ANSWER if "A" in word else ""}
     if "T" in word:
         message["reasoning"] = _THOUGHT
     if "C" in word:
-        message["tool_calls"] = [notation.call_of(notation.ARGUMENTS)] * word.count("C")
+        message["tool_calls"] = [call_of(ARGUMENTS)] * word.count("C")
     return message

@@ -1,17 +1,19 @@
 """How a chat template writes tool schemas, calls and results, read from prompts with placeholders in them."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from os.path import commonprefix
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from looptrain.data.formats.records import Message
 from looptrain.data.render.template import Tools
 from looptrain.errors import InputError
 
 Tool = dict[str, Any]
+Render = Callable[[list[Message], str | None, Tools], str]  # training's prompt for a chat, system and tools
 
 NAME, KEY, VALUE, NUMBER = "NAMEMARKER", "KEYMARKER", "VALUEMARKER", 918273645
 DESCRIPTION = "DESCRIPTIONMARKER"
@@ -40,12 +42,6 @@ _BARE_TOOL = {
 }
 
 
-class Render(Protocol):
-    """Gives the prompt that training builds for a chat."""
-
-    def __call__(self, messages: list[Message], system: str | None = None, tools: Tools = None) -> str: ...
-
-
 class JsonStyle(NamedTuple):
     """The whitespace of a JSON text."""
 
@@ -61,7 +57,7 @@ SPACED, COMPACT = JsonStyle(", ", ": "), JsonStyle(",", ":")
 _STYLES = [SPACED, COMPACT, JsonStyle(",", ": ", 4), JsonStyle(",", ": ", 2)]
 
 
-class JsonSchema(NamedTuple):
+class JsonTool(NamedTuple):
     """A tool that is written as JSON."""
 
     style: JsonStyle
@@ -76,7 +72,7 @@ class Listing:
     separator: str
     trained: list[tuple[Tool, str]]  # how each trained tool is written
     # How any other tool is written: as JSON, or else as this text of one with a NAME and a DESCRIPTION.
-    other: JsonSchema | str
+    other: JsonTool | str
 
 
 @dataclass(frozen=True)
@@ -130,14 +126,8 @@ def read_notation(render: Render, trained: list[Tool]) -> Notation | None:
 
     prompt = with_call(ARGUMENTS)
     listing = _listing(render, trained)
-    arguments: list[dict[str, Any]] = [
-        {},
-        ARGUMENTS,
-        {KEY: NUMBER},
-        {KEY: True},
-        {KEY: [NUMBER, NUMBER]},
-        {f"{KEY}2": VALUE} | ARGUMENTS,
-    ]
+    each_type = [{KEY: value} for value in (VALUE, NUMBER, True, [NUMBER, NUMBER])]
+    arguments: list[dict[str, Any]] = [{}, *each_type, {f"{KEY}2": VALUE} | ARGUMENTS]
     call = _json_call(prompt) or _tagged_call(*(with_call(each).partition(NAME)[2] for each in arguments))
     if not (listing and call):
         return None
@@ -162,7 +152,7 @@ def _listing(render: Render, trained: list[Tool]) -> Listing | None:
             prompts.append((tool, render([QUESTION], None, [tool])))
     first, second, bare = (render([QUESTION], None, [tool]) for tool in (*TOOLS, _BARE_TOOL))
     schemas = (
-        (JsonSchema(style, is_wrapped), style.dumps(TOOLS[0] if is_wrapped else TOOLS[0]["function"]))
+        (JsonTool(style, is_wrapped), style.dumps(TOOLS[0] if is_wrapped else TOOLS[0]["function"]))
         for is_wrapped, style in product((True, False), _STYLES)
     )
     schema, text = next((pair for pair in schemas if pair[1] in first), (None, ""))

@@ -1,19 +1,80 @@
-"""A small random model of a base's architecture, on which an export is tried before training."""
+"""Try a GGUF converter before training, on a miniature: a small random model of the base's architecture.
 
+No table of architectures could do this. Whether a converter works depends on its version and on the model's
+settings, and Ollama imports several models that it then cannot run.
+"""
+
+import hashlib
+import io
 import math
+import os
+import shutil
+import tempfile
+from contextlib import redirect_stderr, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from looptrain.data.prompting import Prompting
+from looptrain.errors import LooptrainError
+from looptrain.export.check import KL_LIMITS, Checks
+from looptrain.export.converters import Converter, GgufExport
+from looptrain.export.gguf.llama_cpp import find_converter
+from looptrain.model.architecture import fused_experts
 from looptrain.model.base import Base
-from looptrain.model.stored.empty import empty_model
+from looptrain.model.stored.conversion import empty_model
+from looptrain.runs.predictions import predict_cases
+from looptrain.storage.files import cache_folder
+from looptrain.terminal import say, warn
 
+_PROMPTS = "The harbour opens at dawn, and the first boat leaves at", "Seven and five make twelve, nine and"
+_ANSWER = " six make fifteen"
 _SMALL_ENOUGH = 30_000_000  # parameters
 _WIDTH = 256  # the block size of K-quants
 _EXPERTS = 4
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def try_converter(export: GgufExport, converter: Converter) -> None:
+    """Export a miniature and check it. Raises LooptrainError if that fails.
+
+    A pass is remembered until the model or a program changes, so that a resume does not wait for it again.
+    """
+    base, tokenizer = export.base, export.tokenizer
+    programs = [find_converter(), *map(shutil.which, ("ollama", "llama-server", "llama-quantize"))]
+    versions = [path and (path, os.stat(path).st_mtime_ns) for path in programs]
+    model_key = base.location, base.config.to_json_string(), tokenizer.chat_template
+    key = repr((converter, export.format, export.gguf_type, model_key, versions))
+    passed = cache_folder() / "trials" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if passed.exists():
+        return
+    say(f"Trying {converter.name} on a miniature of this model, since export.formats has {export.format}.")
+    answer = tokenizer.encode(_ANSWER, add_special_tokens=False)[:4]
+    rows = [{"prompt": tokenizer.encode(text), "reference": answer} for text in _PROMPTS]
+    with tempfile.TemporaryDirectory() as scratch:
+        merged = Path(scratch, "merged")
+        try:
+            model = miniature(base)
+            checks = Checks(predict_cases(model, rows), KL_LIMITS["float16"])
+            checks.has_experts = bool(fused_experts(model))
+            model.half().save_pretrained(merged)
+        except Exception as error:  # an architecture may raise anything, and the converter is not at fault
+            warn(f"The {export.format} export was not tried, since no miniature could be built: {error!r}")
+            return
+        del model
+        tokenizer.save_pretrained(merged)
+        prompting = Prompting("text", [tokenizer.eos_token_id])
+        try:
+            with redirect_stderr(io.StringIO()):  # its checks would read as if they were the trained model's
+                export.write_with(converter, merged, prompting, Path(scratch, "miniature.gguf"), checks)
+        except LooptrainError as error:
+            raise LooptrainError(f"it failed on a miniature of this model. {error}") from None
+    with suppress(OSError):
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
 
 
 def miniature(base: Base) -> PreTrainedModel:
