@@ -49,11 +49,11 @@ class CheckpointRun(StoredRun):
         return f"-step-{self.step}"
 
     @property
-    def final(self) -> Path:
+    def final(self) -> Path:  # type: ignore[override]
         return self.scratch.path / "final"
 
     @property
-    def predictions(self) -> Path:
+    def predictions(self) -> Path:  # type: ignore[override]
         return self.scratch.path / super().predictions.name  # the run's are of another step
 
     def changed_in_final(self) -> list[str]:
