@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pkgutil
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, ClassVar
@@ -123,7 +124,9 @@ def _explaining_errors(hook: Callable[..., Any], code: UserFunction) -> Callable
         try:
             return hook(*arguments)
         except Exception as error:
-            if isinstance(error, LooptrainError) or is_out_of_memory(error):
+            frames = traceback.extract_tb(error.__traceback__)
+            is_the_models = any(frame.filename == inspect.getfile(Policy) for frame in frames)
+            if is_the_models or isinstance(error, LooptrainError) or is_out_of_memory(error):
                 raise
             raise InputError(
                 f"method.name: {shown_name(code.name)} raised {code.explain(error)}. Correct it, and run the "
