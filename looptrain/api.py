@@ -10,7 +10,7 @@ from looptrain.config.load import with_settings
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.export.formats import export_run, formats_to_make, refuse_unexportable
-from looptrain.model.stored.processor import fetch_processor
+from looptrain.model.stored.write import fetch_processor
 from looptrain.reporting.report import result_html
 from looptrain.runs.checkpoints.load import checkpoint_path
 from looptrain.runs.final import final_is_intact

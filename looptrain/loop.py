@@ -70,7 +70,7 @@ def refuse_idle(run: Run) -> None:
 def take_step(run: Run) -> Step:
     """Compute the next step's gradient, and update the weights with it."""
     started, settings = time.perf_counter(), run.config.train
-    step = run.prefetcher.step(run.state.step + 1, run.memory.layout)
+    step = run.plan.step(run.state.step + 1)
     seed_generators(settings.seed, step.number)  # without the rank, so that all ranks prepare the same step
     with run.stop.interruptible(), torch.no_grad():
         step = run.method.prepare(step, run.policy)
@@ -81,7 +81,9 @@ def take_step(run: Run) -> Step:
         grad_norm = clip(run.weights, run.processes.accelerator, loss_scale, settings.max_grad_norm)
         return gather_step_metrics(step, batches, losses, grad_norm, started, run.processes)
 
-    metrics = with_retries(compute_gradient, step, run.prefetcher, run.memory, run.state, run.policy.dtype)
+    metrics = with_retries(
+        compute_gradient, step, run.processes.rank, run.memory, run.state, run.policy.dtype
+    )
     learning_rate = run.learning_rate * schedule(step.number, run.plan, settings)
     update(run, learning_rate, metrics.is_finite)
 

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from looptrain.batching.layout import Layout, Packing
-from looptrain.batching.plan import Group, Plan, Step, examples_of, ungrouped
+from looptrain.batching.plan import Group, examples_of, ungrouped
 from looptrain.batching.tree import Indices, Tree, build_tree, input_tokens
 from looptrain.data.example import Example
 
@@ -131,37 +130,3 @@ def _further_inputs(
                 flat[name] = np.zeros((math.prod(shape), *values.shape[1:]), values.dtype)
             flat[name][path] = values[: len(path)]
     return {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()}
-
-
-class _Collated(NamedTuple):
-    step: Step
-    layout: Layout
-    batches: list[Batch]
-
-
-class Prefetcher:
-    """Reads and collates the next step on a thread, while the current one trains."""
-
-    def __init__(self, plan: Plan, rank: int) -> None:
-        self._plan, self._rank = plan, rank
-        self._worker = ThreadPoolExecutor(1, "looptrain-prefetch")
-        self._upcoming: dict[int, Future[_Collated]] = {}
-        self._current: _Collated | None = None
-
-    def step(self, number: int, layout: Layout) -> Step:
-        """Return this step, and start on the one after it."""
-        ready = self._upcoming.get(number)
-        self._current = ready.result() if ready else self._collate(number, layout)
-        self._upcoming = {number + 1: self._worker.submit(self._collate, number + 1, layout)}
-        return self._current.step
-
-    def batches(self, step: Step, layout: Layout) -> list[Batch]:
-        """This rank's micro-batches: the prefetched ones, unless the groups or the layout have changed."""
-        current = self._current
-        if current and current.step.groups is step.groups and current.layout == layout:
-            return current.batches
-        return batches_for_rank(step.groups, layout, self._rank)
-
-    def _collate(self, number: int, layout: Layout) -> _Collated:
-        step = self._plan.step(number)
-        return _Collated(step, layout, batches_for_rank(step.groups, layout, self._rank))

@@ -76,6 +76,8 @@ UNSUPPORTED = {
     "memory. To use only the start of a large data set, set data.limit",
     "neftune_noise_alpha": "adds no noise to embeddings. Against overfitting, try eval.patience",
     "label_smoothing_factor": "has no label smoothing. Remove it",
+    "num_labels": "trains no classification head. Train the model to write the label, with data.completion",
+    "num_iterations": "makes one update from each batch of sampled answers. Remove it",
     "reward_model": "trains no reward model, and runs no PPO. Call yours from a function in method.rewards",
     "tensor_parallel_size": 'has no tensor parallelism. Shard a large model with train.sharding = "fsdp"',
     "push_to_hub": "uploads no model in training. Afterwards, run: looptrain push RUN --repo USER/NAME",

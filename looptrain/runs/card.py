@@ -17,9 +17,6 @@ from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.methods import DEFAULT_METHOD, METHODS
-from looptrain.model.architecture import is_multimodal
-from looptrain.model.base import Base
-from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
@@ -39,12 +36,6 @@ _COUNTS = (
 )
 _FORM_IS_BUILT_IN = "The template puts each message of the user into it, so send the value alone."
 _FORM_IS_MANUAL = "Write each prompt in that form yourself."
-
-
-def write_card_of(
-    final: Path, config: Config, summary: Summary, run: StoredRun, base: Base, model: Any
-) -> None:
-    write_card(final, config, summary, run.preflight, is_multimodal(base.config))
 
 
 def write_card(

@@ -16,8 +16,7 @@ from looptrain.data.prompting import PROMPTING_FILE, Prompting
 from looptrain.errors import InputError, LooptrainError
 from looptrain.model.base import Base
 from looptrain.model.stored.model import StoredModel
-from looptrain.model.stored.processor import save_tokenizer
-from looptrain.model.stored.write import write_model
+from looptrain.model.stored.write import save_tokenizer, write_model
 from looptrain.runs.checkpoints.load import checkpoint_path, open_or_set_aside
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.stored import StoredRun

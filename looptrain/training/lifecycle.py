@@ -6,11 +6,12 @@ from pathlib import Path
 
 from looptrain.config.schema import CheckpointConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
+from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.reporting.report import write_report
 from looptrain.reporting.reporter import Reporter
 from looptrain.runs.base_identity import changes_since
-from looptrain.runs.card import write_card_of
+from looptrain.runs.card import write_card
 from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_intact
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
@@ -152,7 +153,7 @@ def save_result(run: Run, folder: RunFolder, base: Base) -> None:
     def add_card(draft: Path) -> None:
         stored = StoredRun(folder.path)
         summary = stored.summary.model_copy(update={**state.progress(), "final_step": step})
-        write_card_of(draft, config, summary, stored, base, model)
+        write_card(draft, config, summary, stored.preflight, is_multimodal(base.config))
 
     if hashes := write_final(folder.final, model, base, config.model, run.data, add_card, processes):
         folder.summary_file.record_status("running", state.progress())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from looptrain.batching.collators import Batch, Prefetcher
+from looptrain.batching.collators import Batch, batches_for_rank
 from looptrain.batching.plan import Step
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runtime.memory import is_out_of_memory
@@ -17,7 +17,7 @@ ComputeGradient = Callable[[list[Batch], float], StepMetrics]  # from micro-batc
 def with_retries(
     compute_gradient: ComputeGradient,
     step: Step,
-    prefetcher: Prefetcher,
+    rank: int,
     memory: MemoryBudget,
     state: TrainingState,
     dtype: torch.dtype,
@@ -26,7 +26,7 @@ def with_retries(
     is_scaled = dtype == torch.float16
     loss_scale = state.loss_scale if is_scaled else 1.0
     while True:
-        batches = prefetcher.batches(step, memory.layout)
+        batches = batches_for_rank(step.groups, memory.layout, rank)
         metrics = _unless_out_of_memory(compute_gradient, batches, loss_scale)
         if metrics is None:
             memory.shrink(max(batch.size for batch in batches))

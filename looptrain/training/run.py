@@ -7,7 +7,6 @@ import numpy as np
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from looptrain.batching.collators import Prefetcher
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
@@ -63,7 +62,6 @@ class Run:
     stop: StopRequests
     data: PreparedData
     plan: Plan
-    prefetcher: Prefetcher
     method: Method
     policy: Policy
     weights: list[Parameter]  # the trained ones, listed once since a walk over the model is slow

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from looptrain.batching.collators import Prefetcher
 from looptrain.batching.plan import Plan
 from looptrain.config.load import as_toml, with_settings
 from looptrain.config.schema import Config
@@ -170,7 +169,6 @@ def start_run(
         stop=stop,
         data=data,
         plan=plan,
-        prefetcher=Prefetcher(plan, processes.rank),
         method=method,
         policy=policy,
         weights=[weight for weight in policy.parameters() if weight.requires_grad],

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from looptrain.model.stored.header import DTYPES
+from looptrain.model.stored.files import DTYPES
 from looptrain.runs.checkpoints import shards as tensor_file
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))

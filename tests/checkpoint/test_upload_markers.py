@@ -37,14 +37,12 @@ def test_a_marker_that_vanishes_does_not_fail_a_save(tmp_path, monkeypatch):
 
 
 def test_markers_are_no_part_of_the_result(tiny_run, monkeypatch):
-    monkeypatch.setattr(
-        "looptrain.training.lifecycle.write_card_of", lambda draft, *_, **options: mark(draft)
-    )
+    monkeypatch.setattr("looptrain.training.lifecycle.write_card", lambda draft, *_, **options: mark(draft))
     result = looptrain.train(tiny_run(LORA, {"train.max_steps": 1}))
     folder, hashes = StoredRun(result.output_dir), result.summary["final_files"]
     assert "adapter_model.safetensors" in hashes and not set(MARKERS) & set(hashes)
     folder.summary_file.record_final(1, hashes | {"gone.sagemaker-uploading": "0" * 64})  # as in an older run
-    assert final.final_is_intact(folder)
+    assert final.final_is_intact(StoredRun(folder.path))
 
 
 def test_markers_make_no_folder_foreign(tiny_run, tmp_path):

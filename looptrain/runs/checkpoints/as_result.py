@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from looptrain.config.schema import Config, LoraConfig, ModelConfig
 from looptrain.data.prompting import Prompting
 from looptrain.errors import InputError
+from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.model.load import grow_vocabulary, load_model, set_stop_tokens
 from looptrain.model.lora import add_adapter
@@ -19,7 +20,7 @@ from looptrain.model.lora_targets import as_in_checkpoint
 from looptrain.model.stored.adapter import grow_streamed
 from looptrain.model.stored.model import StoredModel
 from looptrain.runs.base_identity import trained_base
-from looptrain.runs.card import write_card_of
+from looptrain.runs.card import write_card
 from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, require_checkpoint
 from looptrain.runs.checkpoints.shards import lazy_weights
 from looptrain.runs.final import write_result
@@ -107,7 +108,7 @@ def _write(folder: CheckpointRun, run: StoredRun, checkpoint: Checkpoint) -> Non
     summary = folder.summary.model_copy(update=dict(checkpoint.state.progress()))
     with atomic_folder(folder.final) as draft:
         write_result(draft, model, weights, base, config.model, tokenizer, prompting)
-        write_card_of(draft, config, summary, run, base, model)
+        write_card(draft, config, summary, run.preflight, is_multimodal(base.config))
 
 
 def _trained_format(

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 
 from looptrain.errors import InputError
 from looptrain.model.architecture import causal_names, is_multimodal
-from looptrain.model.stored.header import lay_out
+from looptrain.model.stored.files import lay_out
 from looptrain.model.stored.lazy import LazyTensor
 from looptrain.runs import migrations
 from looptrain.runtime.sharding import local_shard, own_rows, sharded_like

@@ -1,5 +1,0 @@
-"""Moved to files.py."""
-
-from looptrain.model.stored.files import DTYPES, lay_out
-
-__all__ = ["DTYPES", "lay_out"]
