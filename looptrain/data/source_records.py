@@ -24,7 +24,7 @@ from looptrain.data.read.arrow_rows import is_hub_name
 from looptrain.data.read.cells import as_bool, excerpt, is_blank
 from looptrain.data.read.files import file_type, uncompressed_name
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, FileRows, Notice, Passage, Row, RowError, size_of
-from looptrain.data.read.sources import EvalSourceConfig, Source, find_source
+from looptrain.data.read.sources import Source, find_source
 from looptrain.data.store.counts import NoticeCounts, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import load_function
@@ -64,8 +64,8 @@ def run_sources(
     def from_data(config: SourceConfig) -> set[str]:
         return {key for key in _PLACE_KEYS if len(configs) > 1 and getattr(config, key) == getattr(data, key)}
 
-    held_out = source(_eval_config(data), set(_PLACE_KEYS)) if data.eval_path else None
-    if held_out and held_out.is_format_1 and len(configs) > 1:
+    held_out = replace(source(_eval_config(data), set(_PLACE_KEYS)), is_eval=True) if data.eval_path else None
+    if held_out and held_out.is_format_1:
         held_out = _format_1_eval_source(held_out, data)
     return [source(config, from_data(config)) for config in configs], held_out
 
@@ -79,7 +79,7 @@ def _eval_config(data: DataConfig) -> SourceConfig:
     if on_the_hub := [config for config in configs if is_hub_name(config.path)]:
         # A revision of one data set means nothing in another.
         own["revision"] = next((each.revision for each in on_the_hub if each.path == data.eval_path), None)
-    return EvalSourceConfig.model_validate(data.model_dump(include=keys) | shared | own)
+    return SourceConfig.model_validate(data.model_dump(include=keys) | shared | own)
 
 
 def source_names(sources: list[SourceConfig]) -> list[str]:
@@ -273,7 +273,7 @@ class SourceRecords:
             return error
         return InputError(  # a setting that reads this file would also apply to the training data
             f"{error.columns}\nEval rows are read with the settings of the training data. Give them its "
-            "columns, or write a data.transform that reads both."
+            "columns and header line, or write a data.transform that reads both."
         )
 
     def _accept_plain_text(self, place: str) -> None:

@@ -200,7 +200,7 @@ def test_a_prompt_keeps_its_form_and_its_columns_for_the_rewards(prepared, row, 
         (
             GRPO,
             {"question": "Which?", "A": "x", "B": "y", "C": "z", "answer": "B"},
-            "# multiple choice\\s+prompt = ",
+            "several columns, write prompt = ",
         ),
         (GRPO, {"text": "Once"}, "needs a prompt in each row"),
     ],

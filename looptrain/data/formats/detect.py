@@ -1,9 +1,8 @@
 """Choosing how to read a file's columns. Where they could mean two things, the run stops and shows them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from looptrain.config.load import toml_value
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
@@ -26,7 +25,6 @@ from looptrain.data.read.known_columns import (
     ABSENT,
     ANSWERS,
     PROMPTS,
-    TEXTS,
     includes,
     is_in,
     lookup,
@@ -34,7 +32,6 @@ from looptrain.data.read.known_columns import (
     steps_of,
 )
 from looptrain.errors import InputError
-from looptrain.terminal import quoted
 
 NEEDS = {
     "answers": "an answer in each row",
@@ -47,6 +44,20 @@ _ANSWER_FIELDS = ("completion", "chosen", "answers", "tool_calls", "messages")
 _RECORD_KEYS = {"aliases", "normalized_aliases", "normalized_value", "answer_start", "spans"}
 _REPLY_PATHS = ("choices.0.message", "candidates.0.content.parts")  # in the replies of OpenAI and Gemini
 _COLUMNS_SHOWN = 30
+_PAIR = {"prompt": "INPUT", "completion": "ANSWER"}
+_SHAPES = {
+    "answers": _PAIR,
+    "pairs": {"prompt": "INPUT", "chosen": "BETTER", "rejected": "WORSE"},
+    "labelled": _PAIR | {"label": "IS_GOOD"},
+    "prompts": {"prompt": "INPUT"},
+    "answers_or_prompts": _PAIR,
+}
+_TEMPLATE = r"{CONTEXT}\n{INPUT}\n{OPTIONS:A}"
+_CLOSING = """\
+Put your columns in place of the capitals. A path such as answers.0 or reply.text names a part of one.
+:A labels a list's items A, B, C; write :0 or :1 for numbers. Other keys of columns are messages (a chat),
+text (plain text), and answer_a, answer_b and winner (two answers, and which is better).
+For anything else, data.transform names a function of yours."""
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
 
@@ -68,57 +79,20 @@ class UnclearColumns(InputError):
         names = set(map(normalized, sample.names))
         if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint(ANSWERS):
             lines.append("Rows without answers suit grpo, or distill with --method.on_policy 1.")
-        self.columns, self._shapes = "\n".join(lines), list(_shapes(sample, kind))
-        super().__init__(self._text("under [data], or in the source's [[data.sources]]", _as_toml, "data."))
+        self.columns, self._kind = "\n".join(lines), kind
+        super().__init__(
+            f"{self.columns}\nName the columns under [data], or in the source's [[data.sources]]:\n"
+            f"  columns = {toml_value(_SHAPES[kind])}\n"
+            f'For a prompt of several columns, write prompt = "{_TEMPLATE}".\n{_CLOSING}'
+        )
 
     def with_flags(self) -> InputError:
         """The same for `init` and `predict`, which take flags and no config."""
-        return InputError(self._text("with flags", _as_flags, "--"))
-
-    def _text(self, where: str, write: Callable[[dict[str, Any]], str], key_prefix: str) -> str:
-        shapes = "".join(f"  # {purpose}\n  {write(settings)}\n" for purpose, settings in self._shapes)
-        return (
-            f"{self.columns}\nName the columns {where}, in one of these ways:\n{shapes}"
-            "Put your columns in place of the capitals. A path such as answers.0 or reply.text names a part "
-            f'of one.\nFor anything else, {key_prefix}transform names a function of yours, as "prep.py:rows".'
+        shape = ",".join(map("=".join, _SHAPES[self._kind].items()))
+        return InputError(
+            f"{self.columns}\nName the columns:\n  --columns {shape}\n"
+            f"For a prompt of several columns, write --prompt '{_TEMPLATE}'.\n{_CLOSING}"
         )
-
-
-def _shapes(sample: Sample, kind: RowKind) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Settings for `[data]` with capitals in place of the columns, each with what it is for."""
-    answer, purpose = {"completion": "ANSWER"}, "a prompt and its answer"
-    if kind == "pairs":
-        answer, purpose = {"chosen": "BETTER", "rejected": "WORSE"}, "a better and a worse answer"
-    elif kind == "labelled":
-        answer, purpose = answer | {"label": "IS_GOOD"}, "an answer, and whether it is good"
-    elif kind == "prompts":
-        yield "prompts alone", {"columns": {"prompt": "INPUT"}}
-    yield purpose, {"columns": {"prompt": "INPUT"} | answer}
-    yield "a prompt of several columns", {"prompt": "{CONTEXT}\n\n{INPUT}", "columns": answer}
-    if sample.options and sample.options.list_column:
-        purpose = "multiple choice; for answers that count from 0 or from 1, write :0 or :1 in place of :A"
-        yield purpose, {"prompt": "{INPUT}\n{OPTIONS:A}", "columns": answer}
-    elif sample.options:
-        yield "multiple choice", {"prompt": "{INPUT}\nA. {FIRST}\nB. {SECOND}", "columns": answer}
-    if kind in ("pairs", "labelled"):
-        sides = {"prompt": "INPUT", "answer_a": "FIRST", "answer_b": "SECOND", "winner": "WINNER"}
-        yield "two answers, and a column that says which is better", {"columns": sides}
-    elif any(map(holds_messages, sample.example.values())):
-        yield "a whole chat", {"columns": {"messages": "CHAT"}}
-    if kind == "answers" and any(normalized(name) in TEXTS for name in sample.names):
-        yield "plain text, without the other columns", {"format": "text"}
-
-
-def _as_toml(settings: dict[str, Any]) -> str:
-    return "\n  ".join(f"{key} = {toml_value(value)}" for key, value in settings.items())
-
-
-def _as_flags(settings: dict[str, Any]) -> str:
-    words = []
-    for key, value in settings.items():
-        text = ",".join(map("=".join, value.items())) if key == "columns" else value.replace("\n", "\\n")
-        words += ["--data.format" if key == "format" else f"--{key}", quoted(text)]
-    return " ".join(words)
 
 
 def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> tuple[ColumnMapping, RowKind]:
@@ -208,38 +182,37 @@ def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings)
     if is_guessed and "prompt" in columns and leaves_options_out(mapping, sample):
         return "the rows are multiple choice, and the prompt must have their options"
     if any(is_in(path, sample.at(guessed.get("completion", ""))) for path in _REPLY_PATHS):
-        return f"{excerpt(columns['completion'])} is a provider's whole reply, and not its text"
+        return _not_text(columns["completion"])
     answer = next((name for name in sample.filled if normalized(name) in ANSWERS), None)
     if "messages" in guessed and answer and all(map(ends_with_a_prompt, sample.at(columns["messages"]))):
         return f"each chat ends with a prompt, and {excerpt(answer)} may be its answer"
     prompts = sample.at(guessed["prompt"]) if "prompt" in guessed and mapping.format.priority else []
     has_chat = any(holds_messages(p) or (isinstance(p, dict) and "messages" in p) for p in prompts)
     if prompts and all(isinstance(p, dict | list) for p in prompts) and not has_chat:
-        return f"{excerpt(columns['prompt'])} is an object or a list, and not a prompt's text"
+        return _not_text(columns["prompt"])
     # An instruction's `input` may well be JSON to work on. A context or a list of choices is not.
     is_context = "context" in guessed and "prompt" in columns
     for context in sample.at(columns["context"]) if is_context else ():
         if not is_flat(context) and (normalized(columns["context"]) != "input" or holds_messages(context)):
-            return f"{excerpt(columns['context'])} holds objects, and not a context's text"
+            return _not_text(columns["context"])
     return None
 
 
 def _refuse_brackets(mapping: ColumnMapping, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
     """Refuse to train a list or an object, where a value inside it is probably meant."""
     for field in ("prompt", "context") if kind == "prompts" else ("prompt", "context", "completion"):
-        cells = sample.at(column) if (column := mapping.columns.get(field)) else []
-        if 2 * sum(map(_is_python_text, cells)) > len(cells):
-            key = "completion" if field == "completion" else "prompt"
-            raise NoMapping(
-                f"{excerpt(column)} holds lists or objects as Python prints them. In data.{key}, "
-                f"{{{column}.0}} or {{{column}.KEY}} takes a value from one, and {{{column}}} all of it"
-            )
+        cells = sample.at(mapping.columns.get(field, ""))
         is_guessed_answer = field == "completion" and field not in settings.columns
-        if is_guessed_answer and 2 * sum(map(_lists_answers, cells)) > len(cells):
-            raise NoMapping(
-                f"{excerpt(column)} holds several answers, or a record about one. Name the part to train, "
-                "or the column itself to train it as JSON"
-            )
+        found = (_is_python_text(cell) or (is_guessed_answer and _lists_answers(cell)) for cell in cells)
+        if 2 * sum(found) > len(cells):
+            raise NoMapping(_not_text(mapping.columns[field]))
+
+
+def _not_text(column: str) -> str:
+    return (
+        f"{excerpt(column)} holds lists or objects, and not text. Name a part of it, or write {{{column}}} "
+        "in data.prompt or data.completion to train all of it"
+    )
 
 
 def _is_python_text(cell: object) -> bool:

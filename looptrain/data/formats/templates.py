@@ -139,18 +139,15 @@ class ColumnTemplate:
         for name in [] if self.paths else [self.text.strip(), *braced]:
             if is_in(name, sample):
                 raise InputError(f"{key} names no column, so all rows are alike. Write {{{name}}} in it.")
-        for name in set(braced) - set(self.paths):
-            found = None if _LABELLED.fullmatch(name) else _WITH_FORMAT.fullmatch(name)
-            if found and matching_columns(found[1], names):
-                raise InputError(f"{key} cannot format {{{name}}}. Write {{{found[1]}}}, or use a transform.")
-        literals = [piece for piece in self._pieces if isinstance(piece, str)]
-        for found in filter(None, map(_LOOKUP.search, literals)):
+        unread = (name for name in braced if name not in self.paths and not _LABELLED.fullmatch(name))
+        literals = (piece for piece in self._pieces if isinstance(piece, str))
+        for found in filter(None, [*map(_WITH_FORMAT.fullmatch, unread), *map(_LOOKUP.search, literals)]):
             if matching_columns(found[1], names):
-                raise InputError(f"{key} cannot pick from {found[1]} by another column. Use data.transform.")
-        found = _AFTER_COMMAND.search(self.text)
-        if self.field == "completion" and found and found[2] in self.paths:
-            escaped = found[0].replace("{", "{{{").replace("}", "}}}")
-            raise InputError(f"{key} would lose the braces of {found[0]}. Write {escaped}.")
+                raise InputError(f"{key} cannot format {found[1]}, or pick from it. Use data.transform.")
+        command = _AFTER_COMMAND.search(self.text)
+        if self.field == "completion" and command and command[2] in self.paths:
+            escaped = command[0].replace("{", "{{{").replace("}", "}}}")
+            raise InputError(f"{key} would lose the braces of {command[0]}. Write {escaped}.")
         if '{{"' in self.text:
             raise InputError(f'{key} has {{{{", and both braces would be trained. Write JSON with one.')
 

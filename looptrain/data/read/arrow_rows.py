@@ -116,9 +116,7 @@ def hub_commit(name: str, revision: str | None) -> str:
         try:
             return str(HfApi().dataset_info(name, revision=revision, timeout=20).sha)
         except RevisionNotFoundError:
-            raise InputError(
-                f"data.revision: {name} has no revision {revision}. Name a branch, a tag or a commit of it."
-            ) from None
+            raise InputError(f"data.revision: {name} has no revision {revision}. Correct it.") from None
         except Exception:  # the Hub library and its HTTP client share no base class for errors
             if remembered.is_file() and (commit := remembered.read_text(encoding="utf-8")):
                 return commit

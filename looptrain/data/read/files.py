@@ -15,12 +15,8 @@ _FILE_TYPES = {
     "arrow": (".arrow", ".feather"),
     "text": (".txt", ".text", ".md", ".markdown"),
 }
-_NOT_READ = {
-    "Save its text as .txt or .md": (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pages", ".pptx", ".epub"),
-    "Save it as .xlsx or .csv": (".xls", ".xlsb", ".ods", ".numbers"),
-    "Unpack it, and name what it holds": (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz"),
-    "Save its rows as .jsonl or .parquet": (".pkl", ".pickle", ".db", ".sqlite", ".npy", ".h5"),
-}
+_BINARY: tuple[str, ...] = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pptx", ".epub", ".xls", ".ods")
+_BINARY += (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".pkl", ".db", ".sqlite", ".npy", ".h5")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _NOT_DATA = ("readme", "license", "licence")
 _TRANSLATED_README = re.compile(r"(?i)readme[._-][\w-]+\.md")
@@ -120,31 +116,24 @@ def _not_read(names: list[str]) -> list[Notice]:
 
 def is_binary(path: Path) -> bool:
     """Whether the suffix is that of a document, an archive or another file that no setting can read."""
-    return any(uncompressed_name(path).suffix.lower() in suffixes for suffixes in _NOT_READ.values())
+    return uncompressed_name(path).suffix.lower() in _BINARY
 
 
 def why_unreadable(path: Path) -> str:
-    """What to do about a file whose suffix is not in _FILE_TYPES."""
-    suffix = uncompressed_name(path).suffix.lower()
-    for remedy, suffixes in _NOT_READ.items():
-        if suffix in suffixes:
-            return f"{path} is a {suffix} file, which looptrain does not read. {remedy}."
-    if suffix == ".toml":
+    """What to do about a file of no known type."""
+    if path.suffix.lower() == ".toml":
         return f"{path} is a config, and not data. Give it as --config, or name the data file here."
-    if suffix in (".yaml", ".yml"):
+    if path.suffix.lower() in (".yaml", ".yml"):
         return f"{path} is a YAML file, which looptrain does not read: configs are TOML, and rows are .jsonl."
-    known = ", ".join(suffixes[0] for suffixes in _FILE_TYPES.values())
     return (
-        f"{path} is of an unknown type. Save it as one of {known}. "
-        'If it is plain text to train on as it is, name it in data.path and set format = "text".'
+        f"{path} is a type of file that looptrain does not read. Save its text as .txt, or its rows as "
+        ".jsonl, .csv, .xlsx or .parquet. Unpack an archive first."
     )
 
 
 def no_such_split(path: object, split: str, splits: list[str]) -> InputError:
     setting = "data.split (data.eval_split, for eval_path)"
-    remedy = (
-        f"Set {setting} to one of: {', '.join(splits)}" if splits else f"Remove {setting} to read all of it"
-    )
+    remedy = f"Set {setting} to one of: {', '.join(splits)}" if splits else f"Remove {setting}"
     return InputError(f"{path} has no split {split}. {remedy}.")
 
 

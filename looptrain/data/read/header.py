@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from statistics import mode
 from typing import Literal, NamedTuple
 
@@ -23,12 +23,11 @@ class TableSettings(NamedTuple):
 
     known: KnownColumns
     header: int | Literal["auto", "none"] = "auto"
-    may_lack_title: bool = False  # `header` counts the title lines of another file
     is_format_1: bool = False  # see `Source.is_format_1`
 
     @property
     def first_line(self) -> int:
-        return self.header if isinstance(self.header, int) and not self.may_lack_title else 1
+        return self.header if isinstance(self.header, int) else 1
 
 
 def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows: bool = False) -> FileRows:
@@ -36,10 +35,8 @@ def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows:
 
     `rows` has no blank rows, and none before `table.first_line`.
     """
-    if table.may_lack_title and isinstance(table.header, int):
-        rows, table = _without_title(rows, table.header, table)
     head = list(islice(rows, HEADER_SEARCH_ROWS))
-    cells = list(map(_cells_of, head))
+    cells = [row.value if isinstance(row.value, list) else [] for row in head]
     if not any(cells):
         return FileRows(iter(head))
     if table.header == "none":
@@ -58,21 +55,6 @@ def rows_under_header(rows: Iterator[Row], table: TableSettings, pad_short_rows:
         lines, were = ("1 line", "was") if len(above) == 1 else (f"{len(above)} lines", "were")
         notices.append(Notice("title", f"{lines} above the header {were} not read."))
     return FileRows(_as_dicts(cells[index], chain(head[index + 1 :], rows), table, pad_short_rows), notices)
-
-
-def _without_title(
-    rows: Iterator[Row], line: int, table: TableSettings
-) -> tuple[Iterator[Row], TableSettings]:
-    """Skip to the header's line, unless the file has a known header only above that line."""
-    head = list(islice(rows, line))
-    known = [_line_of(row) for row in head if table.known.match(_cells_of(row))]
-    if known and line not in known:
-        return chain(head, rows), table._replace(header="auto")
-    return (row for row in chain(head, rows) if _line_of(row) >= line), table
-
-
-def _cells_of(row: Row) -> list[str]:
-    return row.value if isinstance(row.value, list) else []
 
 
 def filled_count(cells: list[str]) -> int:
@@ -96,51 +78,33 @@ def _find_header(head: list[list[str]], known: KnownColumns) -> int:
 
 
 def _refuse_unclear_header(head: list[Row], cells: list[list[str]], index: int, known: KnownColumns) -> None:
-    """Stop if a row above the header may be data, another may be the header, or the header may be data."""
+    """Stop if a row above the header may be data, one below may be the header, or the header may be data."""
     header = cells[index]
-    below = [each for each in cells[index + 1 :] if each and not _repeats(each, header)]
-    data_above = [at for at in range(index) if _fills_the_columns(cells[at], header, known)]
-    # A title with a comma in it, or details of an export, stand apart from the table.
-    if head[index].blank_rows_before and not any(map(_has_sentence, cells[:index])):
-        data_above = []
-    other = _other_header(header, below, known)
-    is_data = _is_like_the_data(header, below, known)
-    if not (data_above or other or is_data):
-        return
-    shown = sorted({*data_above[:3], index, cells.index(other, index) if other else index})
-    lines = [f"  line {_line_of(head[at])}: {excerpt(' | '.join(cells[at]))}" for at in shown]
-    remedies = [
-        f"If line {_line_of(head[shown[-1]])} is the header, set data.header = {_line_of(head[shown[-1]])}. "
-        "Lines above the header are left out, so move any data below it.",
-        'If there is no header, set data.header = "none". The columns are then "column 1", "column 2", ...',
-    ]
-    if is_data and not other:
-        remedies.reverse()
-    problem = f"{head[index].place.rpartition(', ')[0]}: it is not clear which line is the header."
-    raise InputError("\n".join([problem, *lines, *remedies]))
+    # A blank line sets a title apart from the table, even if the title has a comma in it.
+    is_set_apart = head[index].blank_rows_before and not any(map(_has_sentence, cells[:index]))
 
+    def may_be_data(row: list[str]) -> bool:
+        names = [name for name, cell in zip(header, row, strict=False) if cell.strip()]
+        return not is_set_apart and filled_count(row) >= min(2, filled_count(header)) and known.match(names)
 
-def _fills_the_columns(cells: list[str], header: list[str], known: KnownColumns) -> bool:
-    """Whether a row has the cells that a row of data needs."""
-    names = [name for name, cell in zip(header, cells, strict=False) if cell.strip()]
-    return filled_count(cells) >= min(2, filled_count(header)) and known.match(names)
+    def may_be_header(row: list[str]) -> bool:
+        are_names = not _has_sentence(row) and not any(map(_NUMBER.fullmatch, row))
+        is_as_known = known.match(row, ignore_generic=True) and known.count(row) >= max(
+            2, known.count(header)
+        )
+        return are_names and is_as_known
 
-
-def _other_header(header: list[str], below: list[list[str]], known: KnownColumns) -> list[str] | None:
-    """A row further down that is as much like a header, so that this one may be a title."""
-    for cells in filter(_may_be_names, below):
-        if known.match(cells, ignore_generic=True) and known.count(cells) >= max(2, known.count(header)):
-            return cells
-    if known.match(header, ignore_generic=True) and filled_count(header) > 1:
-        return None
-    # Unknown names are taken for the header where they are the last line before the sentences begin.
-    short = list(takewhile(lambda cells: not _has_sentence(cells), below))
-    names = [cells for cells in below if _may_be_names(cells)]
-    if names and names[-1] in short and names[-1] is not below[-1]:
-        is_wider = filled_count(names[-1]) > filled_count(header)
-        if is_wider or (_are_single_words(names[-1]) and not _are_single_words(header)):
-            return names[-1]
-    return None
+    below = {at: row for at, row in enumerate(cells) if at > index and row and not _repeats(row, header)}
+    others = [at for at in range(index) if may_be_data(cells[at])][:3]
+    others += [at for at, row in below.items() if may_be_header(row)][:1]
+    if others or _is_like_the_data(header, list(below.values()), known):
+        shown = sorted([*others, index])
+        lines = "".join(f"  line {_line_of(head[at])}: {excerpt(' | '.join(cells[at]))}\n" for at in shown)
+        raise InputError(
+            f"{head[index].place.rpartition(', ')[0]}: it is not clear which line is the header.\n{lines}"
+            f"Name its line, as in data.header = {_line_of(head[shown[-1]])}. Lines above it are not read.\n"
+            'If there is no header, set data.header = "none". The columns are then "column 1" and so on.'
+        )
 
 
 def _is_like_the_data(header: list[str], below: list[list[str]], known: KnownColumns) -> bool:
@@ -168,14 +132,6 @@ def _has_sentence(cells: list[str]) -> bool:
     return any(_SENTENCE.search(cell.strip()[:100]) for cell in cells)
 
 
-def _may_be_names(cells: list[str]) -> bool:
-    return not _has_sentence(cells) and not any(map(_NUMBER.fullmatch, cells))
-
-
-def _are_single_words(cells: list[str]) -> bool:
-    return _may_be_names(cells) and all(len(cell.split()) < 2 for cell in cells)
-
-
 def _line_of(row: Row) -> int:
     return int(row.place.rpartition(" ")[2])
 
@@ -191,9 +147,7 @@ def _as_dicts(
         if isinstance(cells, RowError):
             yield Row(place, cells, blank_rows_before=blanks)
         elif any(map(str.strip, cells[len(names) :])):
-            problem = (
-                f"it has {len(cells)} cells for {len(names)} headers. Quote cells that hold the separator"
-            )
+            problem = f"it has {len(cells)} cells for {len(names)} headers. Quote cells with the separator"
             yield Row(place, RowError(problem), blank_rows_before=blanks)
         elif not (cells == header if table.is_format_1 else _repeats(cells, header)):
             if pad_short_rows:
@@ -217,6 +171,6 @@ def _distinct(header: list[str]) -> list[str]:
             name += " "  # this still counts as the same name, so the user is asked which to use
         elif times_seen[name] > 2:
             name += f" {times_seen[name]}"
-        times_seen[name] = max(times_seen[name], 1)
+        times_seen[name] = max(times_seen[name], 1)  # a later column may have the name that was just made
         names.append(name)
     return names

@@ -29,15 +29,11 @@ from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns, expected_columns
 from looptrain.data.read.row import FileRows, Notice, Row
 from looptrain.data.read.spreadsheets import csv_rows, excel_rows
-from looptrain.data.read.text_files import TextFile, cannot_decode, text_file, text_rows
+from looptrain.data.read.text_files import TextFile, text_file, text_rows
 from looptrain.errors import InputError
 from looptrain.storage.hub import busy_answer, still_busy
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
-
-
-class EvalSourceConfig(SourceConfig):
-    """The settings of `data.eval_path`. They were written for the training files, so some need not apply."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +46,8 @@ class Source:
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
     stored_format: int | None = None  # of the run that began on these rows, and needs the same tokens again
+    is_eval: bool = False  # it is `data.eval_path`
     has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
-
-    @property
-    def is_eval(self) -> bool:
-        return isinstance(self.config, EvalSourceConfig)
 
     @property
     def is_read_in_part(self) -> bool:
@@ -91,9 +84,7 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
         read = partial(hub_rows, config, commit, streaming=source.is_read_in_part)
         return SourceFiles([partial(_opened, config.path, read)], commit=commit)
     if config.revision and "revision" not in source.inherited:
-        raise InputError(
-            f"data.revision pins a data set on the Hub, and {config.path} is not one. Remove it."
-        )
+        raise InputError(f"data.revision pins a data set on the Hub, which {config.path} is not. Remove it.")
     folder = Path(config.path).expanduser()
     if (folder / "dataset_dict.json").is_file():
         splits = sorted(child.name for child in folder.iterdir() if child.is_dir())
@@ -103,13 +94,11 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
         return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder))], paths)
     paths, notices = find_files(config.path, config.split, config.subset, source.is_format_1)
-    if not paths and config.split != "train" and find_files(config.path, "train", config.subset)[0]:
-        raise InputError(
-            f"{config.path} has no file that is named for the split {config.split}. "
-            "Correct data.split (data.eval_split, for eval_path), or name the files with a glob."
-        )
     if not paths:
-        raise InputError(f"No data file is at {config.path}. Check the path, which starts from {Path.cwd()}.")
+        raise InputError(
+            f"No data file is at {config.path} for the split {config.split}. Check the path, which starts "
+            f"from {Path.cwd()}, and data.split (data.eval_split, for eval_path)."
+        )
     notices += _check_subset(source, folder, paths)
     if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
         source = replace(source, inherited={*source.inherited, "split"})  # no file has to hold it
@@ -145,7 +134,7 @@ def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
 def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     """Hand the file to the reader for its type."""
     config, kind, file = source.config, file_type(path), None
-    table = TableSettings(known, config.header, source.is_eval, source.is_format_1)
+    table = TableSettings(known, config.header, source.is_format_1)
     if config.format == "text":
         kind = kind or ("text" if source.is_format_1 or not is_binary(path) else None)
     elif uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT:
@@ -185,8 +174,6 @@ def _errors_explained(name: object) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
-        if isinstance(error, UnicodeError) and file_type(Path(str(name))) in ("json", "csv", "text"):
-            raise cannot_decode(name) from None
         if isinstance(error, ImportError) and error.name:
             package = error.name.partition(".")[0]
             raise InputError(
@@ -198,6 +185,6 @@ def _errors_explained(name: object) -> Iterator[None]:
         # A URL in the error may hold a password or a token, so only its host and path are kept.
         why = re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]*)\S*", r"\1\2", str(error).strip())[:400]
         raise InputError(
-            f"Cannot read {name}: {why or type(error).__name__}\nCheck that it is whole, and is what its "
-            "name says; for a Hub data set, check `subset` and `split`."
+            f"Cannot read {name}: {why or type(error).__name__}\nCheck that it is complete and has the "
+            "right suffix and data.encoding. For a Hub data set, check data.subset and data.split."
         ) from None

@@ -33,7 +33,6 @@ _CODE_PAGES = (
 _CLEAR_RATIO, _CLEAR_GAP = 1.15, 0.02
 # What a wrong code page makes of words: Ïðèâåò, ¿ó³ty, maÒana, perchй.
 _GARBLED = re.compile(r"[¡-ÿ]{4}|[£¥¯³¹¼¾][^\W\d_]|[a-z][À-ÖØ-ÞŠŽŸ‚„ƒ‰]|[A-Za-z][Ѐ-ӿก-ฮเ-ไ]")
-_REMEDY = 'Save it as UTF-8, or set data.encoding to its encoding, as in encoding = "cp1252".'
 
 
 @contextmanager
@@ -146,7 +145,7 @@ def _marked_encoding(path: Path) -> str | None:
             "Give it its true suffix, or save its rows as .csv or .jsonl."
         )
     if start.count(0) > len(start) / 4:
-        raise cannot_decode(path)
+        raise _unknown_encoding(path)
     return None
 
 
@@ -171,26 +170,19 @@ def _code_page(path: Path, lines: list[bytes]) -> str:
     ranked = chardet.detect_all(
         b"\n".join(lines), ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
     )
-    if not (name := ranked[0]["encoding"]):
-        raise cannot_decode(path)
-    readings = {name: _words(lines, name)}
+    words = {name: _words(lines, name)} if (name := ranked[0]["encoding"]) else {}
     western = next((each["confidence"] for each in ranked if each["encoding"] == "cp1252"), None)
     if western is not None and ranked[0]["confidence"] < western * _CLEAR_RATIO + _CLEAR_GAP:
-        words = _words(lines, "cp1252")
-        readings = {"cp1252": words} | (readings if readings[name] != words else {})
-    legible = [name for name, words in readings.items() if 3 * sum(map(_is_garbled, words)) <= len(words)]
-    if len(legible) == 1:
-        return legible[0]
-    spellings = zip(*readings.values(), strict=False)  # of each word, in each encoding
-    shown = next((words for words in spellings if len({*words}) > 1 or _is_garbled(words[0])), ())
-    gives = "".join(
-        f" As {name}, it has {excerpt(word, 30)}." for name, word in zip(readings, shown, strict=False)
-    )
-    raise InputError(f"Cannot tell the encoding of {path}.{gives} {_REMEDY}")
+        as_western = _words(lines, "cp1252")
+        words = {"cp1252": as_western} | {name: own for name, own in words.items() if own != as_western}
+    legible = [n for n, own in words.items() if 3 * len(list(filter(_GARBLED.search, own))) <= len(own)]
+    if len(legible) != 1:
+        raise _unknown_encoding(path)
+    return legible[0]
 
 
-def _is_garbled(word: str) -> bool:
-    return bool(_GARBLED.search(word))
+def _unknown_encoding(path: Path) -> InputError:
+    return InputError(f"Cannot tell the encoding of {path}. Save it as UTF-8, or name it in data.encoding.")
 
 
 def _decodes(data: bytes, encoding: str) -> bool:
@@ -210,7 +202,3 @@ def _words(lines: list[bytes], encoding: str) -> list[str]:
 def _distinct_accents(word: str) -> int:
     """The number of different letters beyond ASCII. With more, a wrong encoding is easier to spot."""
     return len({letter for letter in word[:30] if letter.isalpha() and not letter.isascii()})
-
-
-def cannot_decode(path: object) -> InputError:
-    return InputError(f"Cannot decode {path} as text. {_REMEDY}")

@@ -22,10 +22,10 @@ def message_for(prepare, rows, **settings):
     return str(raised.value)
 
 
-def shown(message, purpose, **columns):
-    """The settings that the message shows for this purpose, with these columns in place of the capitals."""
-    [block] = re.findall(rf"  # {purpose}.*\n((?:  \w.*\n)+)", message)
-    return tomllib.loads(re.sub("[A-Z_]{3,}", lambda word: columns[word[0]], block))
+def shown(message, **columns):
+    """The `columns` line of the message, with these columns in place of the capitals."""
+    [line] = re.findall(r"  columns = .*", message)
+    return tomllib.loads(re.sub("[A-Z_]{3,}", lambda word: columns[word[0]], line))
 
 
 @pytest.mark.parametrize(
@@ -88,13 +88,14 @@ def test_pictures_are_known_by_their_columns_name_too(prepare, picture):
     assert "holds images" in message_for(prepare, [picture | PAIR])
 
 
-def test_each_shape_in_the_message_reads_the_file(prepare):
-    rows = [{"user": "k77", "story": STORY, "text": ASKED, "response": TOLD}]
-    message, names = message_for(prepare, rows), {"INPUT": "text", "ANSWER": "response", "CONTEXT": "story"}
-    assert exchanges(prepare(rows, **shown(message, "a prompt and", **names))) == [(ASKED, TOLD)]
-    joined = prepare(rows, **shown(message, "a prompt of several", **names))
-    assert exchanges(joined) == [(f"{STORY}\n\n{ASKED}", TOLD)]
-    assert texts(prepare(rows, **shown(message, "plain text"))) == [ASKED + END]
+def test_each_way_in_the_message_reads_the_file(prepare):
+    rows = [{"user": "k77", "story": STORY, "text": ASKED, "knots": KNOTS[:2], "response": TOLD}]
+    message = message_for(prepare, rows)
+    assert exchanges(prepare(rows, **shown(message, INPUT="text", ANSWER="response"))) == [(ASKED, TOLD)]
+    template = tomllib.loads(re.findall('write (prompt = ".*")', message)[0])["prompt"]
+    template = template.replace("CONTEXT", "story").replace("INPUT", "text").replace("OPTIONS", "knots")
+    assert exchanges(prepare(rows, prompt=template)) == [(f"{STORY}\n{ASKED}\nA. hitch\nB. bowline", TOLD)]
+    assert texts(prepare(rows, columns={"text": "text"})) == [ASKED + END]
 
 
 def test_naming_only_the_answer_leaves_the_input_a_guess(prepare):
@@ -208,9 +209,7 @@ def test_numbers_that_could_count_from_0_or_1_stop_the_run(prepare):
     rows = [{"question": ASKED, "choices": KNOTS, "answer": n} for n in (1, 2)]
     message = message_for(prepare, rows)
     assert "may count from 0 or from 1" in message
-    settings = shown(
-        message.replace(":A}", ":0}"), "multiple", INPUT="question", OPTIONS="choices", ANSWER="answer"
-    )
+    settings = {"prompt": "{question}\n{choices:0}"}
     assert exchanges(prepare(rows, **settings))[0] == (f"{ASKED}\n0. hitch\n1. bowline\n2. bend", "1")
     late = [rows[0] | {"answer": 0}] * 100 + [rows[0] | {"answer": 3}]
     assert 'line 101: its answer is "3", and its options count from 0' in message_for(prepare, late)
@@ -223,8 +222,8 @@ def test_answers_that_are_an_options_text_stay_as_they_are(prepare):
 
 def test_options_in_columns_of_their_own_need_a_template(prepare):
     path = prepare.file("quiz.csv", f"question,A,B,correct\n{ASKED},hitch,bowline,B\n")
-    names = {"INPUT": "question", "FIRST": "A", "SECOND": "B", "ANSWER": "correct"}
-    data = prepare(path, **shown(message_for(prepare, path), "multiple choice", **names))
+    assert "several columns" in message_for(prepare, path)
+    data = prepare(path, prompt="{question}\nA. {A}\nB. {B}")
     assert exchanges(data) == [(f"{ASKED}\nA. hitch\nB. bowline", "B")]
 
 
@@ -238,7 +237,7 @@ def test_options_in_columns_of_their_own_need_a_template(prepare):
 )
 def test_several_answers_are_not_trained_as_one(prepare, answer, path):
     rows = [{"question": ASKED, "answer": answer}]
-    settings = shown(message_for(prepare, rows), "a prompt and", INPUT="question", ANSWER=path)
+    settings = shown(message_for(prepare, rows), INPUT="question", ANSWER=path)
     assert exchanges(prepare(rows, **settings)) == [(ASKED, "Bowline")]
 
 
@@ -250,9 +249,9 @@ def test_a_list_is_trained_whole_where_the_settings_say_so(prepare):
 @pytest.mark.parametrize(
     ("row", "problem"),
     [
-        ({"prompt": {"id": 4, "text": ASKED}, "completion": TOLD}, "not a prompt's text"),
-        (PAIR | {"context": {"title": ["Knots"]}}, "not a context's text"),
-        ({"prompt": ASKED, "response": {"choices": [{"message": CHAT[1]}]}}, "a provider's whole reply"),
+        ({"prompt": {"id": 4, "text": ASKED}, "completion": TOLD}, '"prompt" holds lists'),
+        (PAIR | {"context": {"title": ["Knots"]}}, '"context" holds lists'),
+        ({"prompt": ASKED, "response": {"choices": [{"message": CHAT[1]}]}}, '"response" holds lists'),
         ({"messages": CHAT[:1], "response": TOLD}, "may be its answer"),
     ],
 )
@@ -265,7 +264,7 @@ def test_in_a_mixture_the_line_is_for_that_source_and_eval_path_gets_none(prepar
     other = str(prepare.file("other.jsonl", [{"Frage": "Schlinge?", "Antwort": "Palstek."}]))
     message = message_for(prepare, None, sources=[{"path": known}, {"path": other}])
     assert "source's [[data.sources]]" in message
-    settings = shown(message, "a prompt and", INPUT="Frage", ANSWER="Antwort")
+    settings = shown(message, INPUT="Frage", ANSWER="Antwort")
     data = prepare(sources=[{"path": known}, {"path": other, **settings}])
     assert exchanges(data) == [("Join?", "A bend."), ("Schlinge?", "Palstek.")]
     message = message_for(prepare, known, eval_path=other)
@@ -305,8 +304,8 @@ def test_pairs_by_other_names_and_by_a_winner(prepare, use_method, row, winner):
 def test_a_tie_is_dropped_and_a_number_that_could_mean_either_side_is_refused(prepare, use_method):
     use_method("dpo")
     rows = [{"prompt": ASKED, "left": "None.", "right": TOLD, "best": best} for best in ("right", "tie", "a")]
-    names = {"INPUT": "prompt", "FIRST": "left", "SECOND": "right", "WINNER": "best"}
-    settings = shown(message_for(prepare, rows), "two answers", **names)
+    assert "answer_a, answer_b and winner" in message_for(prepare, rows)
+    settings = {"columns": {"answer_a": "left", "answer_b": "right", "winner": "best"}}
     data = prepare(rows, **settings)
     assert sides(data) == [TOLD, "None.", "None.", TOLD]
     assert data.report.dropped == {"neither answer is the winner": 1}
@@ -317,13 +316,14 @@ def test_the_shapes_are_those_of_the_method(prepare, use_method):
     use_method("dpo")
     rows = [{"instruction": ASKED, "output": [TOLD, "A hitch.", "None."]}]
     message = message_for(prepare, rows)
-    settings = shown(message, "a better and", INPUT="instruction", BETTER="output.0", WORSE="output.-1")
+    settings = shown(message, INPUT="instruction", BETTER="output.0", WORSE="output.-1")
     assert "completion =" not in message and sides(prepare(rows, **settings)) == [TOLD, "None."]
     use_method("kto")
     rows = [PAIR | {"story": STORY, "liked": False}]
-    names = {"INPUT": "question", "CONTEXT": "story", "ANSWER": "answer", "IS_GOOD": "liked"}
-    data = prepare(rows, **shown(message_for(prepare, rows), "a prompt of several", **names))
-    assert exchanges(data) == [(f"{STORY}\n\n{ASKED}", TOLD)] and data.train.examples(0)[0].side == "rejected"
+    data = prepare(
+        rows, **shown(message_for(prepare, rows), INPUT="question", ANSWER="answer", IS_GOOD="liked")
+    )
+    assert exchanges(data) == [(ASKED, TOLD)] and data.train.examples(0)[0].side == "rejected"
 
 
 @pytest.mark.parametrize(

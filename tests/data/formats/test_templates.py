@@ -98,7 +98,7 @@ def test_the_remedy_for_that_keeps_the_braces(prepare):
     [
         ("{wrd}", r'names \{wrd\}, which the rows lack. The columns are "Word"'),
         ("{meta.tags.5}", "which the rows lack"),
-        ("{word} {meta[word]}", "cannot pick from meta by another column"),
+        ("{word} {meta[word]}", "meta.*data.transform"),
         ("{word:A}", "is not a list"),
         ("word", r"Write \{word\} in it"),
         ("{word} {word:>8}", "cannot format"),

@@ -91,7 +91,7 @@ def test_one_byte_that_windows_1252_lacks_does_not_garble_the_rest(prepare):
 )
 def test_too_few_letters_to_tell_are_never_misread(prepare, prompt, answer, encoding):
     path = prepare.file("few.csv", f"q,a\n{prompt},{answer}\n".encode(encoding))
-    with pytest.raises(InputError, match="Cannot tell the encoding of .*few.csv.* it has .*data.encoding"):
+    with pytest.raises(InputError, match="Cannot tell the encoding of .*few.csv.*data.encoding"):
         prepare(path)
     assert exchanges(prepare(path, encoding=encoding)) == [(prompt, answer)]
 

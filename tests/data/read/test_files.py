@@ -247,7 +247,7 @@ def test_naming_utf_8_still_drops_the_byte_order_mark(prepare):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_wrong_encoding_names_the_file_and_the_setting(prepare, encoding):
-    with pytest.raises(InputError, match="windows.csv.*data.encoding"):
+    with pytest.raises(InputError, match="(?s)windows.csv.*data.encoding"):
         prepare(prepare.file("windows.csv", FILES["windows.csv"]), encoding=encoding)
 
 
@@ -311,10 +311,10 @@ def test_a_broken_row_is_named_or_skipped_and_counted(prepare, name):
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
         ("cut.jsonl.zst", zstd(LINES.encode())[:-12], "Cannot read"),
         ("false.parquet", LINES, "Cannot read"),
-        ("old.xls", b"\xd0\xcf\x11\xe0", "does not read. Save it as .xlsx"),
+        ("old.xls", b"\xd0\xcf\x11\xe0", "does not read.*xlsx"),
         ("two.json", json.dumps({"a": ROWS, "b": ROWS}), 'split = "a"'),
         ("twice.csv", "prompt,answer,answer\na,b,c\n", "more than one way"),
-        ("columns.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "not a prompt's text"),
+        ("columns.json", '{"prompt": ["a", "b"], "completion": ["c", "d"]}', "and not text"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(prepare, name, content, message):

@@ -6,7 +6,6 @@ import pytest
 from looptrain.config.schema import SourceConfig
 from looptrain.data.read.cells import BrokenCell
 from looptrain.data.read.sources import Source, find_source
-from looptrain.data.source_records import columns_of_rows
 from looptrain.errors import InputError
 from tests.data.bench import exchanges, texts
 
@@ -49,9 +48,10 @@ def saved(prepare, kind="xlsx", **sheets):
 )
 def test_an_unclear_header_is_asked_for(prepare, kind, text, settings, line):
     path = saved(prepare, kind, Rows=text)
-    for given in {}, settings:
-        with pytest.raises(InputError, match=f"(?s)rows.{kind}.*line 1: .*data.header = {line}"):
-            rows_of(path, **given)
+    with pytest.raises(InputError, match=f"(?s)rows.{kind}.*data.header"):
+        prepare(path)
+    with pytest.raises(InputError, match=f"(?s)rows.{kind}.*line 1: .*data.header = {line}"):
+        rows_of(path, **settings)
     assert exchanges(prepare(path, header=line, **settings)) == PAIRS
 
 
@@ -59,7 +59,7 @@ def test_an_unclear_header_is_asked_for(prepare, kind, text, settings, line):
 @pytest.mark.parametrize("text", [BODY, "warm,good\ncold,bad\nkind,good\n", "two,2\nsix,6\n"])
 def test_a_first_row_of_data_does_not_become_the_header(prepare, kind, text):
     path = saved(prepare, kind, Rows=text)
-    with pytest.raises(InputError, match='line 1: .*\nIf there is no header, set data.header = "none"'):
+    with pytest.raises(InputError, match='(?s)line 1: .*If there is no header, set data.header = "none"'):
         rows_of(path)
     pairs = [tuple(line.split(",")) for line in text.splitlines()]
     assert exchanges(prepare(path, header="none", **NUMBERED)) == pairs
@@ -92,15 +92,10 @@ def test_a_header_on_an_empty_line_is_refused(prepare):
         rows_of(prepare.file("rows.csv", "Guide\n\n" + TABLE), header=2)
 
 
-def test_the_file_for_evaluation_need_not_have_the_title(prepare):
-    held_out = prepare.file("held.csv", "question,answer\nIs it free?,On Sundays.\nIs it old?,Very.\n")
-    data = prepare(prepare.file("rows.csv", "Prompt,Response\n" + TABLE), header=2, eval_path=str(held_out))
-    assert (data.report.train_rows, data.report.eval_rows) == (2, 2)
-
-
-def test_rows_that_are_read_again_for_a_score_keep_their_header(prepare):
-    config = SourceConfig(path=str(prepare.file("rows.csv", "Prompt,Response\nx,y\n" + BODY)), header=2)
-    assert columns_of_rows(config, None, None, [2]) == {2: dict(zip("xy", PAIRS[1], strict=True))}
+def test_an_eval_file_without_the_title_stops_the_run(prepare):
+    held_out = str(prepare.file("held.csv", TABLE))
+    with pytest.raises(InputError, match="(?s)held.csv.*header line"):
+        prepare(prepare.file("rows.csv", "Prompt,Response\n" + TABLE), header=2, eval_path=held_out)
 
 
 @pytest.mark.parametrize("second", [TABLE, BODY, "Vraag,Antwoord\n" + BODY])
