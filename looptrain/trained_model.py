@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from looptrain.config.load import build_config
 from looptrain.config.schema import Config, ExportFormat, GgufType, SourceSettings
@@ -14,8 +14,7 @@ from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import PromptReader, whole_prompt
 from looptrain.data.read.row import Row
 from looptrain.errors import InputError
-from looptrain.evaluation.after_training import Options, Side, evaluate_sides
-from looptrain.evaluation.compare import Comparison
+from looptrain.evaluation.after_training import ComparedModel, EvalOptions, compare_models
 from looptrain.export.formats import export_run
 from looptrain.inference.predictor import (
     Decoding,
@@ -27,8 +26,9 @@ from looptrain.inference.predictor import (
 )
 from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
 from looptrain.methods.build import load_method
-from looptrain.reporting.comparison import comparison_text
+from looptrain.reporting.comparison import Comparison, RowResult, comparison_text
 from looptrain.reporting.report import comparison_html
+from looptrain.reporting.text import label_of
 from looptrain.rollouts.sampling import Sampling
 from looptrain.runs.checkpoints.as_result import open_result
 from looptrain.runs.stored import StoredRun
@@ -46,27 +46,27 @@ Location = str | os.PathLike[str]
 class Evaluation(dict[str, Any]):
     """What `looptrain eval --json` prints. It shows as a table, in a terminal and in a notebook."""
 
-    def __init__(self, comparison: Comparison, row_results: list[dict[str, Any]]) -> None:
+    def __init__(self, comparison: Comparison, row_results: list[RowResult]) -> None:
         super().__init__(comparison)
         self.verdict: str = comparison["verdict"]
         self.row_results = row_results  # as `eval --out` writes them
 
     def __repr__(self) -> str:
-        return printable(comparison_text(self))
+        return printable(comparison_text(cast(Comparison, self)))
 
     def _repr_html_(self) -> str:
-        return comparison_html(self)
+        return comparison_html(cast(Comparison, self))
 
 
 class TrainedModel:
     """A run's result. Its weights are loaded by the first `predict`, and then stay."""
 
-    def __init__(self, folder: StoredRun, trust_code: bool = False) -> None:
-        self._folder, self._trust_code = folder, trust_code
+    def __init__(self, run: StoredRun, trust_code: bool = False) -> None:
+        self._run, self._trust_code = run, trust_code
         self._predictor: Predictor | None = None
 
     def __repr__(self) -> str:
-        return f"TrainedModel({self._folder.name!r})"
+        return f"TrainedModel({self._run.name!r})"
 
     def predict(
         self,
@@ -83,9 +83,7 @@ class TrainedModel:
         A prompt is a text, a list of messages, or a row with the run's columns. A DataFrame or a `Dataset`
         serves as rows. A prompt that cannot be answered gets None, with a warning.
         """
-        decoding = Decoding(
-            token_limit(self._folder, max_new_tokens), Sampling(temperature, top_k, top_p), seed
-        )
+        decoding = Decoding(token_limit(self._run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
         is_one = isinstance(prompts, str) or _is_a_chat(prompts)
         values = list(plain_rows([prompts] if is_one else prompts))
         if not values:
@@ -93,7 +91,7 @@ class TrainedModel:
         records = self._records(values)
         predictions: list[Prediction] = []
         with inference_job() as processes:
-            predictor = self._predictor = self._predictor or Predictor.load(self._folder, processes)
+            predictor = self._predictor = self._predictor or Predictor.load(self._run, processes)
             predictor.join(processes)
             with progress("Predicting", len(values), " rows") as advance:
                 while chunk := list(islice(records, predictor.rows_at_once)):
@@ -107,12 +105,12 @@ class TrainedModel:
     def _records(self, values: list[Any]) -> Iterator[Record]:
         """A text or a chat is taken as `looptrain chat` takes it. Rows are read as the run's were."""
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
-        trained = trained_sources(self._folder)
+        trained = trained_sources(self._run)
         if all(isinstance(value, dict) for value in values):
-            require_trusted(self._folder, "data.transform")
+            require_trusted(self._run, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
-        prompting = self._folder.prompting
-        refuse_unfillable_form(self._folder.config.data, prompting, "Give rows with those columns.")
+        prompting = self._run.prompting
+        refuse_unfillable_form(self._run.config.data, prompting, "Give rows with those columns.")
         if all(source.settings.transform for source in trained):
             warn("the run's transform does not see a text. For that, give rows.")
         return (record_in_form(whole_prompt(row), prompting) for row in rows)
@@ -134,9 +132,9 @@ class TrainedModel:
         scores = [scores] if isinstance(scores, str) or callable(scores) else scores
         against = load(against) if isinstance(against, str | os.PathLike) else against
         self._predictor = None  # two models may not fit in memory
-        folders = [against._folder, self._folder] if against else [self._folder]
-        options = Options(scores, limit, max_new_tokens, general)
-        return Evaluation(*evaluate_runs(folders, data, options, self._trust_code))
+        runs = [against._run, self._run] if against else [self._run]
+        options = EvalOptions(data, scores, limit, max_new_tokens, general)
+        return Evaluation(*evaluate_runs(runs, options, self._trust_code))
 
     def export(
         self,
@@ -149,11 +147,11 @@ class TrainedModel:
     ) -> Path:
         """Write and check an export, and return its folder. `overwrite` may replace another run's."""
         _checked({"export.formats": [format], "export.gguf_type": gguf_type or "Q8_0"})
-        folder, target = self._folder, Path(out).expanduser() if out else None
+        run, target = self._run, Path(out).expanduser() if out else None
         # A checkpoint has been copied already, so it can be exported while its run goes on.
-        with nullcontext() if folder.suffix else locked_folder(folder.path):
+        with nullcontext() if run.suffix else locked_folder(run.path):
             return export_run(
-                folder, format, target, gguf_type=gguf_type, ollama_name=ollama_name, overwrite=overwrite
+                run, format, target, gguf_type=gguf_type, ollama_name=ollama_name, overwrite=overwrite
             )
 
 
@@ -162,42 +160,41 @@ def load(run: Location, *, trust_code: bool = False) -> TrainedModel:
 
     Code that the run names runs only if you have trained with it here, or have once given `trust_code`.
     """
-    folder = open_result(run, trust_code)
-    folder.require_final()
-    return TrainedModel(folder, trust_code)
+    stored = open_result(run, trust_code)
+    stored.require_final()
+    return TrainedModel(stored, trust_code)
 
 
 def evaluate_runs(
-    folders: list[StoredRun], path: str | None, options: Options, trust_code: bool = False
-) -> tuple[Comparison, list[dict[str, Any]]]:
+    runs: list[StoredRun], options: EvalOptions, trust_code: bool = False
+) -> tuple[Comparison, list[RowResult]]:
     """Compare one run with its base, or the second of two with the first. Also gives each row's result."""
     if any(count is not None and count < 1 for count in (options.limit, options.max_new_tokens)):
         raise InputError("--limit and --max-new-tokens must be 1 or more.")
-    if len(folders) > 1 and isinstance(options.forgetting, str):
+    if len(runs) > 1 and isinstance(options.forgetting, str):
         raise InputError("Forgetting is measured against the base. Give --general with one run at a time.")
     if options.scores is not None:
         options = replace(options, scores=_checked({"eval.scores": list(options.scores)}).eval.scores)
-    for folder in folders:
-        folder.require_final()
-        require_trusted(folder, "model", "data.transform")
-    require_trusted(folders[-1], "method")  # both are measured by the last one's method
+    for run in runs:
+        run.require_final()
+        require_trusted(run, "model", "data.transform")
+    require_trusted(runs[-1], "method")  # both are measured by the last one's method
     if options.scores is None:
-        require_trusted(folders[-1], "eval.scores")
-    config, method = load_method(folders[-1].config)
+        require_trusted(runs[-1], "eval.scores")
+    config, method = load_method(runs[-1].config)
     if options.scores and method.best_metric.replaces_loss:
-        raise InputError(f"A {config.method.name} run is measured by its rewards. Remove --scores.")
-    sides = [Side(folder, *eval_data(folder, path)) for folder in folders]
-    refuse_other_teacher(folders[-1].signature, config)
-    before = sides[0]
-    if len(sides) == 1:  # a method with a reference is judged against that
-        refuse_other_start(folders[0].signature, config)
+        raise InputError(f"This run is measured by its {label_of(method.best_metric)}. Remove --scores.")
+    models = [ComparedModel(run, *eval_data(run, options.data)) for run in runs]
+    refuse_other_teacher(runs[-1].signature, config)
+    before = models[0]
+    if len(models) == 1:  # a method with a reference is judged against that
+        refuse_other_start(runs[0].signature, config)
         start = config.train.init_from if not config.method.is_supervised else None
         before = replace(before, is_base=True, start=open_result(start, trust_code) if start else None)
     with inference_job() as processes:
-        own = replace(options, on_own_rows=not path)
         # Both models are measured again, so that rounding does not differ between them.
         return processes.with_fp32_fallback(
-            lambda: evaluate_sides(before, sides[-1], config, method, own, processes)
+            lambda: compare_models(before, models[-1], config, method, options, processes)
         )
 
 

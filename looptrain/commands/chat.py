@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from transformers import TextStreamer
 
-from looptrain.data.formats.messages.tool_file import read_tool_file
 from looptrain.data.formats.records import Message
+from looptrain.data.formats.tools import read_tool_file
 from looptrain.data.render.template import REMEDY, Tools
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.predictor import Decoding, Predictor, token_limit
@@ -32,26 +32,26 @@ _TOOLS_HELP = " /result TEXT answers a tool call."
 
 
 def run(args: Namespace) -> int:
-    folder = open_result(args.run, args.trust_code)
-    folder.require_final()
+    stored = open_result(args.run, args.trust_code)
+    stored.require_final()
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
-    decoding = Decoding(token_limit(folder, args.max_new_tokens), sampling, args.seed)
+    decoding = Decoding(token_limit(stored, args.max_new_tokens), sampling, args.seed)
     if args.prompt == "":
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
     with inference_job() as processes:
-        return _chat(folder, processes, decoding, args)
+        return _chat(stored, processes, decoding, args)
 
 
-def _chat(folder: StoredRun, processes: Processes, decoding: Decoding, args: Namespace) -> int:
+def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Namespace) -> int:
     tools = None if args.tools is None else read_tool_file(Path(args.tools).expanduser())
     on_base, seeds = args.base, ((decoding.seed, number) for number in count())
-    in_form = _message_form(folder, args.whole_prompt)
-    predictor = Predictor.load(folder, processes, on_base)
+    in_form = _message_form(stored, args.whole_prompt)
+    predictor = Predictor.load(stored, processes, on_base)
     prompter = predictor.prompter
     if args.system is not None and prompter.prompting.style == "text":
-        raise InputError(f"{folder.path} was trained on plain text, so leave --system out.")
+        raise InputError(f"{stored.path} was trained on plain text, so leave --system out.")
     if tools and not prompter.is_chat:
-        raise InputError(f"{folder.path} was not trained on chats, so leave --tools out.")
+        raise InputError(f"{stored.path} was not trained on chats, so leave --tools out.")
     if tools:
         _refuse_unlistable(prompter, tools, args.tools)
     if args.prompt is not None:
@@ -72,7 +72,7 @@ def _chat(folder: StoredRun, processes: Processes, decoding: Decoding, args: Nam
                 on_base = not on_base
                 del predictor  # free it first, since both models may not fit in memory
                 reclaim_memory(processes.device)
-                predictor = Predictor.load(folder, processes, on_base)
+                predictor = Predictor.load(stored, processes, on_base)
         elif word[:1] == "/" and word[1:].isalpha():
             say(help_text)
         elif word:
@@ -89,13 +89,13 @@ def _chat(folder: StoredRun, processes: Processes, decoding: Decoding, args: Nam
     return 0
 
 
-def _message_form(folder: StoredRun, whole_prompt: bool) -> Callable[[str], str]:
+def _message_form(stored: StoredRun, whole_prompt: bool) -> Callable[[str], str]:
     """What makes a typed message into a prompt like those that were trained."""
     if whole_prompt:
         return str
-    prompting = folder.prompting
+    prompting = stored.prompting
     remedy = "Add --whole-prompt, and write each message in that form yourself."
-    refuse_unfillable_form(folder.config.data, prompting, remedy)
+    refuse_unfillable_form(stored.config.data, prompting, remedy)
     return prompting.in_form
 
 

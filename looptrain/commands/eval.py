@@ -5,7 +5,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from looptrain.evaluation.after_training import Options
+from looptrain.evaluation.after_training import EvalOptions
 from looptrain.reporting.comparison import comparison_text
 from looptrain.runs.checkpoints.as_result import open_result
 from looptrain.runs.outputs import owner_of, protected_files
@@ -18,11 +18,12 @@ from looptrain.trained_model import evaluate_runs
 
 
 def run(args: Namespace) -> int:
-    options = Options(args.scores, args.limit, args.max_new_tokens, args.general or not args.no_forgetting)
-    folders = [open_result(path, args.trust_code) for path in (args.run, args.other) if path]
-    output = _output(args, folders) if args.out and is_main_process() else None
+    forgetting = args.general or not args.no_forgetting
+    options = EvalOptions(args.data, args.scores, args.limit, args.max_new_tokens, forgetting)
+    runs = [open_result(path, args.trust_code) for path in (args.run, args.other) if path]
+    output = _output(args, runs) if args.out and is_main_process() else None
     with output.claimed() if output else nullcontext():
-        comparison, rows = evaluate_runs(folders, args.data, options, args.trust_code)
+        comparison, rows = evaluate_runs(runs, options, args.trust_code)
         if is_main_process():
             show(json.dumps(comparison, indent=2) if args.json else printable(comparison_text(comparison)))
         if output:
@@ -33,9 +34,9 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _output(args: Namespace, folders: list[StoredRun]) -> Output:
+def _output(args: Namespace, runs: list[StoredRun]) -> Output:
     out = Path(args.out).expanduser()
     table_writer(out)
-    configs = {folder: folder.config for folder in folders}
+    configs = {each: each.config for each in runs}
     protected = protected_files(out, configs, args.data, args.general)
-    return Output(out, owner_of("eval", folders), protected, args.overwrite)
+    return Output(out, owner_of("eval", runs), protected, args.overwrite)

@@ -2,16 +2,15 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import ModelConfig
-from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
+from looptrain.methods.method import Method
 from looptrain.model.base import Base
 from looptrain.reporting.preflight import preflight
 from looptrain.reporting.preflight_page import page
@@ -40,20 +39,17 @@ def _inspect(args: Namespace, dump: Output | None) -> int:
     method.setup(config, data)
     method.refuse_unusable_rows()
     memory = estimate_memory(config, base, len(data.train.longest()))
-    report = preflight(config, data, Plan(data, config.train), memory)
+    report, references = preflight(config, method, data, Plan(data, config.train), memory), []
     if dump:
         with dump.writing() as draft:
-            write_dump(data, draft, method.describe_row)
+            _write_dump(data, method, draft)
     if method.describe_row(data.train.examples(0)[-1]):
         rows = (split.examples(at)[-1] for split in (data.train, data.eval) for at in range(len(split)))
-        report["references"] = [
-            {"source": data.sources[each.source], "row": each.row} | method.describe_row(each)
-            for each in rows
-        ]
+        references = [{"source": data.sources[e.source], "row": e.row} | method.describe_row(e) for e in rows]
     if args.json:
-        show(json.dumps(report, indent=2))
+        show(json.dumps(asdict(report) | ({"references": references} if references else {}), indent=2))
     else:
-        Console(markup=False, emoji=False, highlight=False).print(page(report))
+        Console(markup=False, emoji=False, highlight=False).print(page(report, references))
     return 0
 
 
@@ -63,9 +59,7 @@ def _vocabulary_size(settings: ModelConfig, base: Base, data: PreparedData) -> i
     return max(own, len(data.tokenizer)) if settings.added_tokens else own
 
 
-def write_dump(
-    data: PreparedData, path: Path, describe_row: Callable[[Example], dict[str, Any]] = lambda _: {}
-) -> None:
+def _write_dump(data: PreparedData, method: Method, path: Path) -> None:
     """Write one JSON line for each example, with its tokens and labels."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for name, split in (("train", data.train), ("eval", data.eval)):
@@ -79,6 +73,10 @@ def write_dump(
                         "input_ids": example.input_ids.tolist(),
                         "labels": example.labels.tolist(),
                     }
-                    line |= {"side": example.side} if example.side else {}
-                    line |= describe_row(example)
-                    file.write(json.dumps(line) + "\n")
+                    if example.side:
+                        line["side"] = example.side
+                    if example.weights is not None and example.targets:
+                        line["weights"] = example.token_weights.tolist()
+                    elif example.weights is not None:
+                        line["row_weight"] = example.weight
+                    file.write(json.dumps(line | method.describe_row(example)) + "\n")

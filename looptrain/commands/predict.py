@@ -11,8 +11,7 @@ from typing import Any
 from looptrain.config.load import build_config
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.records import Record
-from looptrain.data.prompt_files import find_prompt_files, rows_in
-from looptrain.data.prompt_rows import PromptReader, names_its_prompt
+from looptrain.data.prompt_rows import PromptReader, find_prompt_files, names_its_prompt, rows_in
 from looptrain.data.report import counted
 from looptrain.errors import InputError
 from looptrain.inference.journal import Journal, RowCopy
@@ -41,24 +40,24 @@ def run(args: Namespace) -> int:
     out = Path(args.out).expanduser()
     table_writer(out)
     given = build_config({"model": {"name": "any"}, "data": {"path": args.data}}, args.settings).data
-    folder = open_result(args.run, args.trust_code)
-    folder.require_final()
+    stored = open_result(args.run, args.trust_code)
+    stored.require_final()
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
-    decoding = Decoding(token_limit(folder, args.max_new_tokens), sampling, args.seed)
-    require_trusted(folder, "model")
+    decoding = Decoding(token_limit(stored, args.max_new_tokens), sampling, args.seed)
+    require_trusted(stored, "model")
     if not names_its_prompt(given):
-        require_trusted(folder, "data.transform")
+        require_trusted(stored, "data.transform")
     script = (given.transform or "").rpartition(":")[0]
-    protected = protected_files(out, {folder: folder.config}, args.data, script)
-    output = Output(out, owner_of("predict", [folder]), protected, args.overwrite)
+    protected = protected_files(out, {stored: stored.config}, args.data, script)
+    output = Output(out, owner_of("predict", [stored]), protected, args.overwrite)
     journal, rows = Journal(out.with_name(f".{out.name}.journal")), RowCopy(out.parent)
 
     # Rank 0 reads the rows once for all. A second read could find them in another order.
     def begin() -> tuple[int, int]:
         stack.enter_context(output.claimed())
         stack.callback(rows.close)
-        reading = _copy_rows(args.data, given, folder, rows)
-        done = journal.resume(_key(folder, reading, rows.digest, args.base, decoding))
+        reading = _copy_rows(args.data, given, stored, rows)
+        done = journal.resume(_key(stored, reading, rows.digest, args.base, decoding))
         if done is None:
             say(f"The unfinished {out} had another model, other rows or other settings, so it is begun anew.")
         elif done:
@@ -70,7 +69,7 @@ def run(args: Namespace) -> int:
 
     with inference_job() as processes, ExitStack() as stack:
         done, total = processes.on_main(begin)
-        predictor, unanswered = Predictor.load(folder, processes, args.base), islice(rows, done, None)
+        predictor, unanswered = Predictor.load(stored, processes, args.base), islice(rows, done, None)
         with progress("Predicting", total, " rows", done) as advance:
             while chunk := processes.on_main(next_records):
                 predictions = predictor.predict(chunk, done, decoding)
@@ -90,9 +89,9 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _copy_rows(path: str, given: SourceSettings, folder: StoredRun, rows: RowCopy) -> str:
+def _copy_rows(path: str, given: SourceSettings, stored: StoredRun, rows: RowCopy) -> str:
     """Read every row, which also finds a damaged file before any work. Returns how they were read."""
-    trained = trained_sources(folder)
+    trained = trained_sources(stored)
     files = find_prompt_files(path, trained, given)
     before = _versions(files.paths)
     notices = [*files.notices, *(notice for open_file in files.openers for notice in open_file().notices)]
@@ -110,9 +109,9 @@ def _versions(paths: Sequence[Path]) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, paths))]
 
 
-def _key(folder: StoredRun, *settings: Any) -> str:
+def _key(stored: StoredRun, *settings: Any) -> str:
     """A hash of the model and the settings. The model card is left out, since people edit it."""
-    of_model = [path for path in entries_of(folder.final) if path.is_file() and path.name != "README.md"]
+    of_model = [path for path in entries_of(stored.final) if path.is_file() and path.name != "README.md"]
     return hashlib.sha256(repr([list(map(sha256, of_model)), settings]).encode()).hexdigest()
 
 

@@ -12,15 +12,15 @@ from looptrain.terminal import printable
 
 
 def run(args: Namespace) -> int:
-    folders = [StoredRun.existing(path) for path in args.runs]
-    out = Path(args.out or (folders[0].report if len(folders) == 1 else "comparison.html")).expanduser()
+    runs = [StoredRun.existing(path) for path in args.runs]
+    out = Path(args.out or (runs[0].report if len(runs) == 1 else "comparison.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. Name a file that ends in .html.")
     # A run's own page is written anew whenever the run stops, too.
-    is_own_page = len(folders) == 1 and out.resolve() == folders[0].path.resolve() / folders[0].report.name
+    is_own_page = len(runs) == 1 and out.resolve() == runs[0].path.resolve() / runs[0].report.name
     protected = Protected() if is_own_page else protected_files(out, {})
-    output = Output(out, owner_of("report", folders), protected, args.overwrite or is_own_page)
+    output = Output(out, owner_of("report", runs), protected, args.overwrite or is_own_page)
     with output.claimed(), output.writing() as draft:
-        write_report(folders, draft)
+        write_report(runs, draft)
     print(printable(str(out)))
     return 0

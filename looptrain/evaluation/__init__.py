@@ -1,4 +1,5 @@
-"""Measuring a model on held-out rows, and comparing two such measurements.
+"""Measuring a model on the eval rows, and judging whether it got better.
 
-Takes a policy and the rows. Gives the loss, generated answers, scores, and a verdict on their change.
+evaluate.py measures during training, and after_training.py for `looptrain eval`. Each gives a `Measurement`.
+compare.py sets two of those side by side, and verdict.py judges the comparison.
 """

@@ -1,9 +1,7 @@
-"""Generating answers to held-out prompts, to show as samples and to score."""
+"""Generating answers to the eval rows' prompts, to show as samples and to score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
@@ -17,7 +15,7 @@ _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run t
 @dataclass(frozen=True)
 class Question:
     prompt: list[int]
-    reference: list[int]
+    reference: list[int]  # empty for a row that is only a prompt
 
 
 def questions(split: Split, count: int) -> list[Question]:
@@ -30,14 +28,18 @@ def last_turn(split: Split, row: int) -> Question:
 
 
 def rows_to_answer(data: PreparedData, count: int) -> list[int]:
-    """Up to `count` held-out rows, but none that `max_length` cut, since a part is no reference."""
+    """Up to `count` eval rows, without those whose reference was cut at `max_length`."""
 
     def is_cut(turn: Question) -> bool:
         is_full = len(turn.prompt) + len(turn.reference) == data.max_length
-        return is_full and turn.reference[-1] not in data.prompting.stop_token_ids
+        return is_full and any(token not in data.prompting.stop_token_ids for token in turn.reference[-1:])
 
     rows = data.eval.spread(count).tolist()
     return [row for row in rows if data.prompting.style == "text" or not is_cut(last_turn(data.eval, row))]
+
+
+def without_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
+    return tokens[:-1] if tokens and tokens[-1] in stop_ids else tokens
 
 
 def _preferred(examples: list[Example]) -> list[Example]:
@@ -46,11 +48,9 @@ def _preferred(examples: list[Example]) -> list[Example]:
 
 
 def _turns(example: Example) -> list[Question]:
-    """Cut an example before each answer. Plain text, where every token is a target, is cut in half."""
-    edges = np.flatnonzero(np.diff(np.r_[False, example.is_target, False])).reshape(-1, 2).tolist()
-    spans = [(start if start > 1 else max(1, end // 2), end) for start, end in edges]
+    tokens = example.input_ids
     return [
-        Question(example.input_ids[:at].tolist(), example.input_ids[at:end].tolist()) for at, end in spans
+        Question(tokens[:start].tolist(), tokens[start:end].tolist()) for start, end in example.answer_spans
     ]
 
 
@@ -70,7 +70,7 @@ def answer_rows(
     """
 
     def text(tokens: list[int]) -> str:
-        return str(data.tokenizer.decode(tokens[:-1] if tokens[-1] in sampler.stop_ids else tokens))
+        return str(data.tokenizer.decode(without_stop(tokens, sampler.stop_ids)))
 
     rows = rows_to_answer(data, count)
     asked = [last_turn(data.eval, row) for row in rows]
@@ -78,7 +78,8 @@ def answer_rows(
     for index, row in enumerate(rows if with_calls else ()):
         turns = [turn for example in _preferred(data.eval.examples(row)) for turn in _turns(example)]
         last_call = next((turn for turn in reversed(turns) if wants_a_call(text(turn.reference))), turns[-1])
-        calling |= {} if last_call is turns[-1] else {index: last_call}
+        if last_call is not turns[-1]:
+            calling[index] = last_call
     asked += calling.values()
     limit = max_new_tokens if isinstance(max_new_tokens, int) else _auto_limit(asked, lets_finish)
     prompts = [question.prompt for question in asked]

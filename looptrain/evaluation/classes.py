@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from looptrain.reporting.comparison import ClassResults
 from looptrain.scoring.scores import Answer, class_name
 from looptrain.scoring.tool_calls import attempts_a_call
 
@@ -30,7 +30,7 @@ def are_classes(references: Sequence[str], may_be_long: bool = False) -> bool:
 
 
 def macro_f1(answers: Sequence[Answer]) -> tuple[float, list[float]]:
-    """The mean F1 of the references' classes, and that figure with each row left out in turn."""
+    """The mean F1 of the references' classes, and that mean with each row left out in turn."""
     pairs = _pairs(answers)
     wanted, named = Counter(pair[0] for pair in pairs), Counter(pair[1] for pair in pairs)
     hits = Counter(reference for reference, answer in pairs if reference == answer)
@@ -50,11 +50,8 @@ def macro_f1(answers: Sequence[Answer]) -> tuple[float, list[float]]:
     return total / max(len(wanted), 1), [without(*pair) for pair in pairs]
 
 
-def describe_classes(answers: Sequence[Answer]) -> dict[str, Any]:
-    """The confusion matrix, the answers' scores, and what always naming the majority class would score.
-
-    The matrix has a row for each class, the largest first. Its last column counts all other answers.
-    """
+def describe_classes(answers: Sequence[Answer]) -> ClassResults:
+    """The confusion matrix, the answers' scores, and what always naming the majority class would score."""
     pairs = Counter(_pairs(answers))
     sizes = Counter(wanted for wanted, _ in pairs.elements())
     names = sorted(sizes, key=lambda name: (-sizes[name], name))[:_MATRIX_CLASSES]

@@ -1,4 +1,4 @@
-"""Evaluating during training: the held-out loss, scores, sample answers and the worst rows."""
+"""Evaluating during training: the eval loss, scores, sample answers and the worst rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,16 @@ from looptrain.data.store.split import RowKey
 from looptrain.evaluation.answers import Question, answer_rows, last_turn, questions, rows_to_answer
 from looptrain.evaluation.classes import describe_classes
 from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_base_predictions
-from looptrain.evaluation.held_out_loss import measure_loss, worst_rows
-from looptrain.evaluation.measurement import Measurement
+from looptrain.evaluation.measurement import Measurement, measure_loss
 from looptrain.evaluation.scorer import Scorer
 from looptrain.methods.method import Method, logged_means
+from looptrain.reporting.text import MAJORITY_SHARE
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import TrainedFormat
 from looptrain.scoring.scores import Answer
+
+_WORST_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Evaluator:
     scorer: Scorer
     general_texts: list[Question] | None  # from the file that `eval.forgetting` names
 
+    def __post_init__(self) -> None:
+        self.scorer.refuse_same_name(self.method.metric)
+
     def evaluate(self, step: int, layout: Layout, check_for_stop: Callable[[], None]) -> Evaluation:
         """Evaluate without dropout, and store each row's result for the verdict. A collective.
 
@@ -47,6 +52,7 @@ class Evaluator:
         policy, processes, limit = self.sampler.policy, self.sampler.processes, settings.max_new_tokens
         policy.eval()
         groups = measure_loss(policy, self.method, data.eval, layout, processes, check_for_stop)
+        has_own_answers = any(group.sample for group in groups)
         own_samples = [group.sample for group in groups if group.sample][: settings.samples]
         count = max(
             0 if own_samples else settings.samples, 0 if self.scorer.is_empty else settings.score_rows
@@ -58,10 +64,9 @@ class Evaluator:
 
         metrics = {"step": step} | logged_means("eval", groups, self.method, data.sources)
         metrics |= processes.on_main(lambda: self._scores(answers))
+        measured = Measurement.of(groups, self.method, answers, limit)
         if processes.is_main:
-            Measurement.of(
-                groups, answers, limit, self.method.metric.name if self.method.metric else "loss"
-            ).write(self.folder.measurement(step))
+            measured.write(self.folder.measurement(step))
         shown = zip(rows_to_answer(data, count)[: settings.samples], answers.values(), strict=False)
         samples = own_samples or [
             {
@@ -72,7 +77,7 @@ class Evaluator:
             }
             for row, answer in shown
         ]
-        return Evaluation(metrics, samples, worst_rows(groups, data.eval, data.sources, data.tokenizer))
+        return Evaluation(metrics, samples, self._worst_rows(measured, has_own_answers))
 
     def keep_only(self, *steps: int | None) -> None:
         """Delete the stored rows of all other evaluations."""
@@ -85,8 +90,21 @@ class Evaluator:
         scorer = self.scorer
         scores = {f"eval/{name}": scorer.estimate(name, answers).value for name in scorer.names(answers)}
         if scorer.has_classes(answers):
-            scores["eval/commonest_share"] = describe_classes(list(answers.values()))["commonest_share"]
+            scores[f"eval/{MAJORITY_SHARE.name}"] = describe_classes([*answers.values()])["commonest_share"]
         return scores
+
+    def _worst_rows(self, measured: Measurement, has_own_answers: bool) -> list[dict[str, Any]]:
+        """Each with the text that was measured: the method's own answer, or else the row's targets."""
+        data, metric, described = self.data, self.method.best_metric, []
+        indices = {key[:2]: index for index, key in enumerate(data.eval.row_keys())}
+        for source, row in measured.worst_rows(metric)[:_WORST_ROWS]:
+            example = data.eval.examples(indices[source, row])[-1]
+            text = data.tokenizer.decode(example.input_ids[example.is_target].tolist())
+            if has_own_answers and (answer := measured.answers.get((source, row, 0))):
+                text = answer.text
+            value = measured.rows[source, row].mean(metric)
+            described.append({"source": data.sources[source], "row": row, metric.name: value, "text": text})
+        return described
 
     def _record_general_text(self) -> None:
         trained = TrainedFormat(self.data.tokenizer, self.data.prompting, self.config)

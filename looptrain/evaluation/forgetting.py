@@ -6,14 +6,13 @@ The base's predictions are taken first and kept, so the two models are never in 
 import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from looptrain.config.schema import Config, DataConfig
+from looptrain.config.schema import Config, DataConfig, MethodConfig
 from looptrain.data.prepare import prepare_data
 from looptrain.errors import InputError
 from looptrain.evaluation import intervals
@@ -21,6 +20,7 @@ from looptrain.evaluation.answers import Question, questions
 from looptrain.inference.prompter import Prompter
 from looptrain.model.base import Base
 from looptrain.model.policy import Policy
+from looptrain.reporting.comparison import Forgetting
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.predictions import log_probs_of
 from looptrain.runs.result import TrainedFormat
@@ -46,8 +46,9 @@ def texts_of_file(path: str, config: Config, base: Base) -> list[Question]:
     """The start of the first rows of a file in any known format."""
     length = min(_FILE_TOKENS, base.max_positions or _FILE_TOKENS)
     data = DataConfig(path=path, limit=_FILE_ROWS, eval_size=0, max_length=length)
+    supervised = config.model_copy(update={"data": data, "method": MethodConfig()})  # for any run's method
     try:
-        prepared = prepare_data(config.model_copy(update={"data": data}), base.location, base.max_positions)
+        prepared = prepare_data(supervised, base.location, base.max_positions)
     except InputError as error:
         raise InputError(
             f"The general text, which is read without the run's [data] settings: {error}"
@@ -74,8 +75,8 @@ def predict_as_base(policy: Policy, texts: list[Question]) -> list[BaseOnText]:
     return list(map(predict, texts))
 
 
-def measure_forgetting(policy: Policy, of_base: list[BaseOnText]) -> dict[str, Any]:
-    """The change in loss, and the KL divergence from the base. Both are in nats a token."""
+def measure_forgetting(policy: Policy, of_base: list[BaseOnText]) -> Forgetting:
+    """The change in loss, and the KL divergence from the base. Both are in nats per token."""
     changes, divergences = [], []
     for text in of_base:
         log_probs = _log_probs(policy, text.prompt.tolist(), text.answer.tolist())

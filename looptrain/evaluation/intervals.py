@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Z_95 = 1.959964  # 95% of a normal distribution lies within this many deviations
+from looptrain.reporting.comparison import StoredEstimate
+
+Z_95 = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,8 @@ class Estimate:
     def within(self, low: float, high: float) -> "Estimate":
         return replace(self, interval=self.interval and [min(max(end, low), high) for end in self.interval])
 
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def as_dict(self) -> StoredEstimate:
+        return StoredEstimate(value=self.value, count=self.count, interval=self.interval)
 
 
 def ratio(sums: Sequence[float], weights: Sequence[float]) -> Estimate:
@@ -62,13 +64,13 @@ def paired_change(before: Sequence[float], after: Sequence[float]) -> Estimate:
 
 
 def jackknife(value: float, without_each_row: Sequence[float]) -> Estimate:
-    """For a figure that is no mean over rows, from how it moves as each row is left out."""
+    """For a statistic that is not a mean over rows, from how it moves as each row is left out."""
     count = len(without_each_row)
     return _around(value, count, float(np.std(without_each_row)) * math.sqrt(count - 1))
 
 
 def pseudo_values(value: float, without_each_row: Sequence[float]) -> list[float]:
-    """Each row's part in such a figure, which the jackknife treats as a sample with that mean."""
+    """Each row's part in such a statistic, which the jackknife treats as a sample with that mean."""
     count, middle = len(without_each_row), float(np.mean(without_each_row))
     return [value + (count - 1) * (middle - each) for each in without_each_row]
 

@@ -2,28 +2,61 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from looptrain.compat import require
 from looptrain.config.fields import short_name
 from looptrain.data.prepare import PreparedData
-from looptrain.data.row_columns import held_out_columns
+from looptrain.data.source_records import columns_of_rows
 from looptrain.data.store.split import RowKey
 from looptrain.errors import InputError
 from looptrain.evaluation import intervals
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.classes import are_classes, are_short, macro_f1
 from looptrain.evaluation.intervals import Estimate
+from looptrain.evaluation.measurement import RowId
+from looptrain.methods.metric import Metric
 from looptrain.scoring.scores import JUDGES, TOOL_SCORES, Answer, class_name, wants_a_call
 from looptrain.user_code import UserFunction, load_function, shown_name
 
 Answers = Mapping[RowKey, Answer]
+Key = TypeVar("Key", RowId, RowKey)
 _FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read to find the classes
+
+
+@dataclass(frozen=True)
+class EvalRows:
+    """Which eval rows share a prompt. Those are not independent, so a verdict counts them as one."""
+
+    prompts: dict[RowId, int]  # the hash of each row's prompt
+    labels: dict[RowId, bool] = field(default_factory=dict)  # for a row with one labelled answer: is it good?
+    are_plain_text: bool = False
+
+    @classmethod
+    def of(cls, data: PreparedData) -> "EvalRows":
+        ids = [key[:2] for key in data.eval.row_keys()]
+        sides = zip(ids, (data.eval.by_side("targets") > 0).tolist(), strict=True)
+        return cls(
+            dict(zip(ids, data.eval.row_field("prompt").tolist(), strict=True)),
+            {row: has_chosen for row, (has_chosen, has_rejected) in sides if has_chosen != has_rejected},
+            data.prompting.style == "text",
+        )
+
+    def by_prompt(self, keys: Iterable[Key]) -> list[list[Key]]:
+        groups = defaultdict(list)
+        for key in keys:
+            groups[self.prompts[key[0], key[1]]].append(key)
+        return list(groups.values())
+
+    def one_per_prompt(self, answers: Answers) -> list[Answer]:
+        return [answers[group[0]] for group in self.by_prompt(answers)]
 
 
 class Scorer:
@@ -34,8 +67,8 @@ class Scorer:
         self._functions = {
             short_name(each): load_function(each, "eval.scores") for each in scores if ":" in each
         }
-        self._columns: dict[tuple[int, int], dict[str, Any]] = {}
-        self._known: dict[tuple[str, RowKey, Answer], float | None] = {}  # the user's may be slow
+        self._columns: dict[RowId, dict[str, Any]] = {}
+        self._known: dict[tuple[str, RowKey, Answer], float | None] = {}  # a user's score may be slow
 
     @property
     def digests(self) -> dict[str, str]:
@@ -52,17 +85,21 @@ class Scorer:
 
     @cached_property
     def classes(self) -> set[str]:
-        return trained_classes(self._data)
+        """The classes that the training rows have as answers, if they have any."""
+        return _trained_classes(self._data)
 
     @cached_property
-    def prompts(self) -> dict[RowKey, int]:
-        return dict(
-            zip(self._data.eval.row_keys(), self._data.eval.row_field("prompt").tolist(), strict=True)
-        )
+    def rows(self) -> EvalRows:
+        return EvalRows.of(self._data)
+
+    def refuse_same_name(self, metric: Metric | None) -> None:
+        """A method's metric is logged beside the scores, so one would overwrite the other."""
+        if metric and self._names and metric.name in (*self._names, "macro_f1", "tool_invented"):
+            raise InputError(f"method.name: its metric {metric.name} has a score's name. Rename the metric.")
 
     def has_classes(self, answers: Answers, are_rewarded: bool = False) -> bool:
         """Whether these rows ask for the classes that were trained, or are classes by themselves."""
-        distinct = {self.prompts[key]: answer for key, answer in answers.items()}.values()
+        distinct = self.rows.one_per_prompt(answers)
         references = [answer.reference for answer in distinct]
         if are_rewarded:  # such answers often reason their way to a short reference, and are then no classes
             names = set(map(class_name, references))
@@ -75,10 +112,13 @@ class Scorer:
         return were_trained or (len(set(references)) > 1 and are_classes(references, may_be_long=were_named))
 
     def names(self, answers: Answers) -> list[str]:
-        """Those that were asked for, and those without which they could flatter."""
-        lacks_f1 = self.has_classes(answers) and not {"f1", "macro_f1"} & set(self._names)
-        lacks_invented = "tool_call" in self._names and "tool_invented" not in self._names
-        return self._names + ["macro_f1"] * lacks_f1 + ["tool_invented"] * lacks_invented
+        """The scores that were asked for. Macro F1 and `tool_invented` are added where they are needed."""
+        names = list(self._names)
+        if self.has_classes(answers) and not {"f1", "macro_f1"} & set(names):
+            names.append("macro_f1")  # accuracy looks good in a model that always names the majority class
+        if "tool_call" in names and "tool_invented" not in names:
+            names.append("tool_invented")
+        return names
 
     def is_macro_f1(self, name: str, answers: Answers) -> bool:
         return name == "macro_f1" or (name == "f1" and self.has_classes(answers))
@@ -87,7 +127,7 @@ class Scorer:
         """The score of each row that it covers. For macro F1, whether the row's class is right."""
         values: list[float | None]
         if name in self._functions:
-            values = self._of_the_user(name, answers)
+            values = self._call_users_score(name, answers)
         elif name in TOOL_SCORES and not self._has_tools(answers):
             return {}
         else:
@@ -109,13 +149,13 @@ class Scorer:
         turns = (answer.at_call or answer for answer in answers.values())
         return bool(self._data.prompting.tools) or any(wants_a_call(turn.reference) for turn in turns)
 
-    def _of_the_user(self, name: str, answers: Answers) -> list[float | None]:
+    def _call_users_score(self, name: str, answers: Answers) -> list[float | None]:
         function = self._functions[name]
         parameters = list(inspect.signature(function.function).parameters.values())
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         positional, named = ({each.name for each in part} for part in (parameters[:2], parameters[2:]))
         if named and (missing := {key[:2] for key in answers} - self._columns.keys()):
-            self._columns |= dict.fromkeys(missing, {}) | held_out_columns(self._data, missing)
+            self._columns |= dict.fromkeys(missing, {}) | _eval_columns(self._data, missing)
         for key, answer in answers.items():
             if (name, key, answer) not in self._known:
                 columns = {
@@ -129,11 +169,11 @@ class Scorer:
 
 
 def holds_classes(data: PreparedData) -> bool:
-    """Whether there are held-out rows, and the trained answers are classes."""
-    return bool(len(data.eval) and trained_classes(data))
+    """Whether there are eval rows, and the trained answers are classes."""
+    return bool(len(data.eval) and _trained_classes(data))
 
 
-def trained_classes(data: PreparedData) -> set[str]:
+def _trained_classes(data: PreparedData) -> set[str]:
     """The training rows' answers, if they are two classes or more. A prompt's first row stands for it."""
     if data.prompting.style == "text":
         return set()
@@ -149,6 +189,17 @@ def trained_classes(data: PreparedData) -> set[str]:
     texts = references(_MOST_ROWS)
     names = set(map(class_name, texts))
     return names if len(names) > 1 and are_classes(texts) else set()
+
+
+def _eval_columns(data: PreparedData, wanted: Collection[RowId]) -> dict[RowId, dict[str, Any]]:
+    """The columns of these eval rows, read again from their sources since the cache has only tokens."""
+    found: dict[RowId, dict[str, Any]] = {}
+    for index, store in {part.source: part.store for part in data.eval.parts}.items():
+        config = next(each.config for each in data.loaded if each.store is store)
+        numbers = {number for source, number in wanted if source == index}
+        rows = columns_of_rows(config, store.summary.commit, data.stored_format, numbers)
+        found |= {(index, number): row for number, row in rows.items()}
+    return found
 
 
 def _call(function: UserFunction, answer: Answer, columns: dict[str, Any], place: str) -> float | None:

@@ -1,126 +1,155 @@
-"""The verdict on a comparison: whether the second model is better, and one sentence on why."""
+"""The verdict on a comparison: whether the second model is better, why, and what faults a gain may hide."""
 
 import math
 from collections.abc import Iterator, Sequence
 
-from looptrain.evaluation.compare import LOWER_IS_BETTER, RANKED_RIGHTLY, REWARD, Change, Comparison
-from looptrain.evaluation.faults import COLLAPSED, MANY_CUT, faults
-from looptrain.reporting.text import format_change, format_figure
+from looptrain.evaluation.compare import is_loss
+from looptrain.evaluation.scorer import Scorer
+from looptrain.methods.metric import Metric
+from looptrain.reporting.comparison import Change, ClassResults, Comparison, ModelResults, before_and_after
+from looptrain.reporting.text import find_metric, format_change, format_metric, label_of
+from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import is_evaluation, read_lines
 
 BETTER, WORSE, TOO_FEW, MIXED, SAME = "better", "worse", "too few rows to tell", "mixed", "no change"
-_FEWEST_PROMPTS = 5  # with fewer, all of them improve by chance too often
-# The significance level of the loss, and the one that all other figures share. Together they are well below
-# 5%, since skewed changes pass a test more often than its level says.
-_LOSS_LEVEL, _SHARED_LEVEL = 0.005, 0.02
-_PICKED_LOSS = 8  # picking the best step favours the skewed samples on which Student's test errs most
-_SURELY_DIVERGED = 1.0  # nats; a loss that grew by half and by this much is worse, however few the rows
 # These judge an answer's form. A model that says nothing useful gains on them, so they never make it better.
 FORM_SCORES = ("stops", "tool_invented")
-_SUBJECTS = {
-    "loss": "The loss",
-    RANKED_RIGHTLY: "The share that is ranked rightly",
-    "agreement": "Agreement with the teacher's likeliest token",
-    REWARD: "The reward",
-}
+STARTED_FROM = "Here the base is what this run started from: {}"
+
+_FEWEST_PROMPTS = 5  # with fewer, all of them improve by chance too often
+# The significance level of a loss, and the one that all other metrics share. Together they are well below
+# 5%, since skewed changes pass a test more often than its level says.
+_LOSS_LEVEL, _SHARED_LEVEL = 0.005, 0.02
+_GUESSING_LEVEL = 0.02
+# Picking the best step favours the skewed samples on which Student's test errs most, so a loss's level is
+# then divided by this too.
+_PICKED_LOSS = 8
+_SURELY_DIVERGED = 1.0  # nats; a loss that grew by half and by this much is worse, however few the rows
+# In nats per token. Healthy preference tuning lowers the chosen answers' likelihood too, but by less.
+_DRIFTED, _COLLAPSED = 0.7, 1.5
+_MANY_CUT = 0.2  # of the answers
+_FEWEST_ENDLESS = 3  # any model rambles on now and then
 
 
-def has_diverged(before: float | None, after: float | None) -> bool:
-    return before is not None and (after is None or after > 1.5 * before + 0.1)
-
-
-def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> dict[str, int]:
-    """For each figure: 1 for a gain that is clear and large enough, -1 for such a loss, and otherwise 0.
-
-    `steps_tried` says, for each model, from how many steps these very rows picked it as the best.
-    """
-    changes, figure = _deciding(comparison), comparison.get("figure")
-    sharing = sum(_has_moved(change) for name, change in changes.items() if name != "loss")
-    found = {}
-    for name, change in changes.items():
-        gain = (change["value"] or 0) * (-1 if name in LOWER_IS_BETTER else 1)
-        level = _LOSS_LEVEL if name == "loss" else _SHARED_LEVEL / max(sharing, 1)
-        if (steps := steps_tried[1 if gain > 0 else 0]) > 1:
-            level /= steps * (_PICKED_LOSS if name == "loss" else 1)
-        is_clear = change["count"] >= _FEWEST_PROMPTS and change["p_value"] <= level
-        # Cut answers lower a score. Those of the first model can fake a gain, but never a loss.
-        sides = ("base", "tuned") if gain > 0 else ("tuned",)
-        is_void = name not in ("loss", figure, "stops") and any(_has_many_cut(comparison, at) for at in sides)
-        counts = is_clear and abs(gain) >= change["threshold"] and not is_void
-        found[name] = int(math.copysign(1, gain)) if counts and gain else 0
-    return found
-
-
-def with_verdict(
+def add_verdict(
     comparison: Comparison,
+    scorer: Scorer,
+    is_supervised: bool,
+    chosen_drop: float | None,
+    steps_tried: Sequence[int],
     notes: Sequence[str] = (),
-    steps_tried: Sequence[int] = (1, 1),
-    may_guess: bool = False,
-) -> Comparison:
-    """Add `verdict`, `headline`, `warnings` and `notes`. `may_guess` is for classes that went unscored."""
-    found, warnings = directions(comparison, steps_tried), list(faults(comparison))
-    verdict, figure = _decide(comparison, found, bool(warnings)), comparison.get("figure")
-    told = [figure] if figure == REWARD else [figure, "loss"] if figure else ["loss"]
-    reasons, changes = [_sentence(comparison, name) for name in told], comparison["difference"]
+) -> None:
+    """Fill in `verdict`, `headline`, `warnings` and `notes`. `steps_tried` is as in `directions`."""
+    if chosen_drop is not None:
+        comparison["chosen_drop"] = chosen_drop
+    found, warnings = directions(comparison, steps_tried), list(_faults(comparison, is_supervised))
+    verdict, changes = _decide(comparison, found, bool(warnings)), comparison["difference"]
+    metrics = {name: find_metric(name, comparison["metrics"]) for name in found}
+    own = [metrics[name] for name in reversed(comparison["metrics"]) if name in found]
+    reasons = [_sentence(comparison, metric) for metric in own]
     for verb, sign in ("Clearly improved", 1), ("Clearly regressed", -1):
-        if scores := [name for name in found if found[name] == sign and name not in told]:
-            listed = ", ".join(f"{name} {format_change(name, changes[name]['value'])}" for name in scores)
-            reasons.append(f"{verb}: {listed}.")
+        if scores := [metrics[name] for name in found if found[name] == sign and metrics[name] not in own]:
+            listed = (f"{each.name} {format_change(each, changes[each.name]['value'])}" for each in scores)
+            reasons.append(f"{verb}: {', '.join(listed)}.")
     if not comparison["is_held_out"] and verdict != WORSE:  # knowing the rows cannot make a model look worse
         verdict = TOO_FEW
         reasons = [
-            "Every row also appears in training, so these figures cannot tell whether the model got better. "
+            "Every row also appears in training, so these results cannot tell whether the model got better. "
             "Measure rows with other prompts: looptrain eval RUN --data FILE"
         ]
-    elif may_guess and verdict == BETTER:
+    elif verdict == BETTER and is_supervised and scorer.is_empty and scorer.classes:
         verdict = TOO_FEW
         reasons.append("The answers are classes and none was scored, so the model may be guessing.")
     elif verdict == TOO_FEW and found.get("loss", 0) > 0:
-        notes = ["The loss clearly fell, but the ranking has not clearly improved. Train for longer.", *notes]
+        lagging = f"the {label_of(own[0])} has not clearly improved"
+        notes = [f"The loss clearly fell, but {lagging}. Train for longer.", *notes]
     elif verdict == TOO_FEW:
         notes = ["Chance could explain this change. Measure more rows, or train for longer.", *notes]
     elif verdict == SAME and any(map(_has_moved, changes.values())):
         reasons.append("That is too small to matter.")
-    return comparison | {
-        "verdict": verdict,
-        "headline": f"{verdict}. {' '.join(reasons)}",
-        "warnings": warnings,
-        "notes": [*notes, *_notes(comparison, steps_tried)],
-    }
+    comparison["verdict"], comparison["headline"] = verdict, f"{verdict}. {' '.join(reasons)}"
+    comparison["warnings"], comparison["notes"] = warnings, [*notes, *_notes(comparison, steps_tried)]
+
+
+def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> dict[str, int]:
+    """For each metric: 1 if it improved clearly and by enough to matter, -1 if it regressed so, else 0.
+
+    `steps_tried` says, for each model, from how many steps these very rows picked it as the best.
+    """
+    changes = {find_metric(name, comparison["metrics"]): each for name, each in _measured(comparison).items()}
+    sharing = sum(_has_moved(change) for metric, change in changes.items() if not is_loss(metric))
+    found = {}
+    for metric, change in changes.items():
+        gain = _gain(metric, change)
+        level = _LOSS_LEVEL if is_loss(metric) else _SHARED_LEVEL / max(sharing, 1)
+        if (steps := steps_tried[1 if gain > 0 else 0]) > 1:
+            level /= steps * (_PICKED_LOSS if is_loss(metric) else 1)
+        is_clear = change["count"] >= _FEWEST_PROMPTS and change["p_value"] <= level
+        # Cut answers lower a score. Those of the first model can fake a gain, but never a regression.
+        many_cut = _has_many_cut(comparison["tuned"]) or (gain > 0 and _has_many_cut(comparison["base"]))
+        is_void = many_cut and _suffers_from_cuts(metric.name, comparison)
+        counts = is_clear and abs(gain) >= change["threshold"] and not is_void
+        found[metric.name] = int(math.copysign(1, gain)) if counts and gain else 0
+    return found
+
+
+def count_steps_tried(
+    folder: RunFolder, result_step: int | None, last_step: int, patience: int | None
+) -> int:
+    """From how many steps the eval rows picked a run's result: 1 if it is simply the last step."""
+    if result_step == last_step and not patience:
+        return 1
+    return max(sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(folder.metrics)), 1)
+
+
+def has_diverged(before: float | None, after: float | None) -> bool:
+    """Whether a loss, which may be negative, rose by half its size or is no longer finite."""
+    return before is not None and (after is None or after > before + abs(before) / 2 + 0.1)
 
 
 def _decide(comparison: Comparison, found: dict[str, int], has_faults: bool) -> str:
-    before, after = (comparison[side]["loss"] for side in ("base", "tuned"))
-    has_grown = "loss" in found and has_diverged(before, after)
-    if has_grown and (after is None or found["loss"] < 0 or after > before + _SURELY_DIVERGED):
+    own = {name: before_and_after(comparison, name) for name in comparison["metrics"] if name in found}
+    if any(before is not None and after is None for before, after in own.values()):  # no longer finite
         return WORSE
-    if comparison.get("chosen_drop", 0) > COLLAPSED:
+    before, after = own.get("loss", (None, None))
+    has_grown = has_diverged(before, after)
+    if has_grown and (found["loss"] < 0 or (after or 0) > (before or 0) + _SURELY_DIVERGED):
         return WORSE
-    improved = [name for name in found if found[name] > 0]
-    if "loss" in improved and not _loss_may_decide(comparison):
-        improved.remove("loss")
-    gains, loss = [name for name in improved if name not in FORM_SCORES], comparison["difference"]["loss"]
+    if comparison.get("chosen_drop", 0) > _COLLAPSED:
+        return WORSE
+    changes = _measured(comparison)
+    improved = [name for name in found if found[name] > 0 and (name != "loss" or _beats_chance(comparison))]
+    gains = [find_metric(name, comparison["metrics"]) for name in improved if name not in FORM_SCORES]
     if -1 in found.values():
         return MIXED if gains else WORSE
     if improved:
-        is_from_few_rows = gains == ["loss"] and loss["improved"] < loss["regressed"]
-        return MIXED if has_faults or has_grown or is_from_few_rows or not gains else BETTER
-    changes = _deciding(comparison).values()
-    return SAME if changes and all(map(_is_small, changes)) else TOO_FEW
+        # A mean loss can fall through a few rows while most of them get worse.
+        is_solid = any(
+            not is_loss(each) or changes[each.name]["improved"] >= changes[each.name]["regressed"]
+            for each in gains
+        )
+        return BETTER if is_solid and not has_faults and not has_grown else MIXED
+    return SAME if changes and all(map(_is_small, changes.values())) else TOO_FEW
 
 
-def _deciding(comparison: Comparison) -> dict[str, Change]:
-    """The figures that have a say. Beside a reward, the loss is only its negative."""
-    changes = {name: change for name, change in comparison["difference"].items() if change["count"]}
-    return {name: changes[name] for name in changes if (name, comparison.get("figure")) != ("loss", REWARD)}
-
-
-def _loss_may_decide(comparison: Comparison) -> bool:
-    """A loss on preferences can fall in a model that ranks no better than chance, or that drifts away."""
-    if comparison.get("figure") != RANKED_RIGHTLY:
+def _beats_chance(comparison: Comparison) -> bool:
+    """Whether a lower loss counts. On preferences it also falls in a model that guesses, or drifts away."""
+    metric = find_metric(comparison.get("figure", "loss"), comparison["metrics"])
+    if metric.chance is None or metric.name not in _measured(comparison):
         return True
-    low, _ = comparison["tuned"]["scores"][RANKED_RIGHTLY]["interval"] or (0, 1)
-    has_not_fallen = (comparison["difference"][RANKED_RIGHTLY]["value"] or 0) >= 0
-    return bool(low > 0.5 and has_not_fallen and comparison.get("chosen_drop", 0) <= 0)
+    low, high = comparison["tuned"]["scores"][metric.name]["interval"] or (-math.inf, math.inf)
+    is_ahead = low > metric.chance if metric.higher_is_better else high < metric.chance
+    has_held = _gain(metric, comparison["difference"][metric.name]) >= 0
+    return is_ahead and has_held and comparison.get("chosen_drop", 0) <= 0
+
+
+def _measured(comparison: Comparison) -> dict[str, Change]:
+    """The changes that cover any rows."""
+    return {name: change for name, change in comparison["difference"].items() if change["count"]}
+
+
+def _gain(metric: Metric, change: Change) -> float:
+    return (change["value"] or 0) * (1 if metric.higher_is_better else -1)
 
 
 def _has_moved(change: Change) -> bool:
@@ -131,25 +160,61 @@ def _is_small(change: Change) -> bool:
     return not _has_moved(change) or max(map(abs, change["interval"] or [math.inf])) < change["threshold"]
 
 
-def _has_many_cut(comparison: Comparison, side: str) -> bool:
-    answers = comparison[side]["answers"]
-    return bool(answers["cut"] > MANY_CUT * answers["count"])
+def _has_many_cut(results: ModelResults) -> bool:
+    return results["answers"]["cut"] > _MANY_CUT * results["answers"]["count"]
 
 
-def _sentence(comparison: Comparison, name: str) -> str:
-    change = comparison["difference"][name]
-    before, after = (
-        format_figure(name, comparison[side]["scores"][name]["value"]) for side in ("base", "tuned")
-    )
-    spread = ""
+def _suffers_from_cuts(name: str, comparison: Comparison) -> bool:
+    return name not in comparison["metrics"] and name != "stops"
+
+
+def _sentence(comparison: Comparison, metric: Metric) -> str:
+    change, spread = comparison["difference"][metric.name], ""
+    before, after = (format_metric(metric, each) for each in before_and_after(comparison, metric.name))
     if change["interval"]:
-        value, low, high = (format_change(name, each) for each in (change["value"], *change["interval"]))
+        value, low, high = (format_change(metric, each) for each in (change["value"], *change["interval"]))
         spread = f" ({value}; 95% interval {low} to {high})"
     unit = "rows" if comparison["prompts"] == comparison["rows"] else "prompts"
     rows = f"{change['improved']:,} of {change['count']:,} {unit} improved"
-    is_divergence = name == "loss" and comparison.get("figure") == "agreement"
-    subject = "The divergence from the teacher" if is_divergence else _SUBJECTS[name]
-    return f"{subject} went from {before} to {after}{spread}, and {rows}."
+    return f"The {label_of(metric)} went from {before} to {after}{spread}, and {rows}."
+
+
+def _faults(comparison: Comparison, is_supervised: bool) -> Iterator[str]:
+    """A warning for each. A model that collapsed, does not stop or guesses is never `better`."""
+    if (drop := comparison.get("chosen_drop", 0)) > _DRIFTED:
+        fault = "collapsed" if drop > _COLLAPSED else "may have collapsed"
+        yield (
+            f"The model {fault}: the log-probability of the chosen answers fell by {drop:.2g} per token. "
+            "Try a lower train.learning_rate, or fewer epochs."
+        )
+    before, after = comparison["base"]["answers"]["endless"], comparison["tuned"]["answers"]["endless"]
+    count = comparison["tuned"]["answers"]["count"]
+    if after - before >= max(_FEWEST_ENDLESS, _MANY_CUT * count):
+        yield (
+            f"The model's answers no longer stop: {after:,} of {count:,} run on to the token limit, and "
+            f"{before:,} did before. Try a lower train.learning_rate. If they are only long, run "
+            "`looptrain eval` with a higher --max-new-tokens."
+        )
+    elif after == count >= _FEWEST_ENDLESS and is_supervised:  # no other method teaches where to stop
+        yield f"None of the model's {count:,} answers stops before the token limit. Train it for longer."
+    if (classes := comparison["tuned"].get("classes")) and _is_guessing(classes):
+        names_one = classes["distinct_answers"] == 1
+        fault = "names the same class for every row" if names_one else "has not clearly learnt the classes"
+        yield (
+            f"The model {fault}: {classes['accuracy']:.1%} are right, with a macro F1 of "
+            f"{classes['macro_f1']:.1%}. Always naming the majority class gets "
+            f"{classes['commonest_share']:.1%}. Train for longer, or add rows of the rarer classes, "
+            "held-out ones too."
+        )
+
+
+def _is_guessing(classes: ClassResults) -> bool:
+    """True unless the answers beat both chance and always naming the majority class."""
+    beats_majority = (
+        classes["accuracy"] > classes["commonest_share"]
+        or classes["macro_f1"] > classes["commonest_macro_f1"] + 1e-9
+    )
+    return classes["p_value"] > _GUESSING_LEVEL or not beats_majority
 
 
 def _notes(comparison: Comparison, steps_tried: Sequence[int]) -> Iterator[str]:
@@ -158,16 +223,16 @@ def _notes(comparison: Comparison, steps_tried: Sequence[int]) -> Iterator[str]:
         yield f"{overlapping:,} of the {rows + overlapping:,} rows also appear in training, and are left out."
     if comparison["prompts"] < rows:
         yield f"Rows with the same prompt count as one, so {rows:,} rows count as {comparison['prompts']:,}."
-    has_scores = _deciding(comparison).keys() - {"loss", "stops", comparison.get("figure")}
-    if has_scores and any(_has_many_cut(comparison, side) for side in ("base", "tuned")):
-        before, after = (comparison[side]["answers"] for side in ("base", "tuned"))
+    base, tuned = comparison["base"], comparison["tuned"]
+    has_scores = any(_suffers_from_cuts(name, comparison) for name in _measured(comparison))
+    if has_scores and (_has_many_cut(base) or _has_many_cut(tuned)):
         yield (
-            f"Of {after['count']:,} answers, the token limit cut {before['cut']:,} before and "
-            f"{after['cut']:,} after, so no gain in a score counts. To let them finish, run "
-            "`looptrain eval` with a higher --max-new-tokens."
+            f"Of {tuned['answers']['count']:,} answers, the token limit cut {base['answers']['cut']:,} "
+            f"before and {tuned['answers']['cut']:,} after, so no gain in a score counts. To let them "
+            "finish, run `looptrain eval` with a higher --max-new-tokens."
         )
     if max(steps_tried) > 1:
         yield (
-            "These rows also chose this checkpoint as the best, which flatters its figures a little. The "
-            "verdict allows for that. For clean figures, measure other rows: looptrain eval RUN --data FILE"
+            "These rows also chose this checkpoint as the best, so its results look a little too good. The "
+            "verdict allows for that. For unbiased results, use other rows: looptrain eval RUN --data FILE"
         )

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from looptrain.data.formats.records import Record
-from looptrain.data.prompt_files import TrainedSource
+from looptrain.data.prompt_rows import TrainedSource
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompter
 from looptrain.rollouts.probe import inference_sampler
@@ -37,22 +37,22 @@ class Prediction(NamedTuple):
 
 @dataclass
 class Predictor:
-    folder: StoredRun
+    run: StoredRun
     processes: Processes
     base_only: bool
 
     @classmethod
-    def load(cls, folder: StoredRun, processes: Processes, base_only: bool = False) -> "Predictor":
-        predictor = cls(folder, processes, base_only)
+    def load(cls, run: StoredRun, processes: Processes, base_only: bool = False) -> "Predictor":
+        predictor = cls(run, processes, base_only)
         processes.with_fp32_fallback(lambda: predictor._loaded)
         return predictor
 
     @cached_property
     def _loaded(self) -> tuple[Sampler, Prompter]:
-        result = load_checked_result(self.folder, self.processes, self.base_only)
-        takes_tree = "tree packing" not in self.folder.summary.fallbacks
+        result = load_checked_result(self.run, self.processes, self.base_only)
+        takes_tree = "tree packing" not in self.run.summary.fallbacks
         sampler = inference_sampler(result.model, self.processes, result.prompting.stop_token_ids, takes_tree)
-        return sampler, Prompter(result, trained_prompts(self.folder))
+        return sampler, Prompter(result, trained_prompts(self.run))
 
     @property
     def sampler(self) -> Sampler:
@@ -91,7 +91,7 @@ class Predictor:
         for row, record in enumerate(records, first_row):
             try:
                 prompt = self.prompter.record_tokens(record)
-                self.sampler.room(prompt, decoding.max_new_tokens)
+                self.sampler.token_budget(prompt, decoding.max_new_tokens)
                 prompts[row] = prompt
             except InputError as error:
                 problems[row] = f"{record.place}: {error}"
@@ -114,19 +114,19 @@ class Predictor:
         return Prediction(text, is_cut)
 
 
-def token_limit(folder: StoredRun, given: int | None) -> int:
-    """The longest answer to generate. Unless one is given, it leaves room for any that was trained."""
+def token_limit(run: StoredRun, given: int | None) -> int:
+    """The longest answer to generate. Unless one is given, it is enough for any trained answer."""
     if given is not None:
         return given
-    report = folder.preflight
+    report = run.preflight
     longest = 0 if report.get("style") == "text" else report.get("longest_answer", 0)
     return max(Decoding.max_new_tokens, int(longest * 1.25))
 
 
-def trained_sources(folder: StoredRun) -> list[TrainedSource]:
-    settings = folder.config.data.all_sources()
-    reports = folder.preflight["sources"]  # that of `eval_path` comes last
-    stored_format = folder.signature.format
+def trained_sources(run: StoredRun) -> list[TrainedSource]:
+    settings = run.config.data.all_sources()
+    reports = run.preflight["sources"]  # that of `eval_path` comes last
+    stored_format = run.signature.format
     return [
         TrainedSource(own.path, own, each["format"], each["columns"], stored_format)
         for own, each in zip(settings, reports, strict=False)
@@ -138,11 +138,9 @@ def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) 
     cut = failed = 0
     first = None
     for prediction in predictions:
-        cut, failed, first = (
-            cut + prediction.is_cut,
-            failed + bool(prediction.problem),
-            first or prediction.problem,
-        )
+        cut += prediction.is_cut
+        failed += bool(prediction.problem)
+        first = first or prediction.problem
     warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
     if cut:
         limit = f"the token limit of {max_new_tokens:,}"

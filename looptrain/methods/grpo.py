@@ -172,8 +172,7 @@ class Grpo(SamplingMethod):
         measured, lowest = [], min([0.0, *filter(None, rewarded.totals)])
         for at, (sample, judged) in enumerate(zip(samples, rewarded.totals, strict=True)):
             total = lowest if judged is None else judged
-            sums = {"loss": -total, REWARD.name: total}
-            sums |= {
+            sums = {REWARD.name: total} | {
                 f"rewards/{name}": value
                 for name, own in rewarded.parts.items()
                 if (value := own[at]) is not None

@@ -1,105 +1,164 @@
-"""A comparison and its verdict as text. The report shows the same cells."""
+"""A comparison of two models: the JSON that `eval --json` prints and summary.json stores, and its tables."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-from looptrain.reporting.text import CHAT_MARKER, excerpt, format_change, format_figure
+from looptrain.methods.metric import LOSS, Metric
+from looptrain.reporting.text import (
+    StoredMetrics,
+    best_metric,
+    excerpt,
+    find_metric,
+    format_change,
+    format_metric,
+    label_of,
+    prompt_excerpt,
+)
 
 _MAX_CLASSES_SHOWN = 12
-_LARGE_DIVERGENCE = 0.7  # nats a token: the base's tokens are then about half as likely
+_LARGE_DIVERGENCE = 0.7  # nats per token: the base's tokens are then about half as likely
 Table = list[list[str]]  # its first row is the heading
+RowResult = dict[str, Any]  # a row of `eval --out`, which has columns for each metric
 
 
-def side_names(comparison: dict[str, Any]) -> list[str]:
-    return list(comparison.get("runs", ["base", "tuned"]))
+class StoredEstimate(TypedDict):
+    value: float | None
+    count: int
+    interval: list[float] | None
 
 
-def figures_table(comparison: dict[str, Any]) -> Table:
-    """A row for each figure that covers any rows."""
-    table = [["", "rows", *side_names(comparison), "change (95% interval)", "improved", "regressed"]]
-    for name, figure in comparison["tuned"]["scores"].items():
-        if not figure["count"] or (name, comparison.get("figure")) == ("loss", "reward"):  # its negative
+class Change(StoredEstimate):
+    improved: int  # a count of prompts
+    regressed: int
+    p_value: float
+    threshold: float  # the least change that matters
+
+
+class ClassResults(TypedDict):
+    count: int
+    names: list[str]  # the largest class first
+    confusion: list[list[int]]  # a row for each name; its last column counts all other answers
+    accuracy: float
+    macro_f1: float
+    distinct_answers: int
+    commonest_share: float  # the accuracy of always naming the majority class
+    commonest_macro_f1: float
+    p_value: NotRequired[float]  # against guessing
+
+
+class ModelResults(TypedDict):
+    scores: dict[str, StoredEstimate]  # every metric, the loss included
+    answers: dict[str, int]  # `count`; `cut` at the token limit; `endless`, if also past the reference
+    loss: NotRequired[float | None]
+    perplexity: NotRequired[float | None]
+    classes: NotRequired[ClassResults]
+
+
+class Forgetting(TypedDict):
+    """On general text, in nats per token."""
+
+    base_loss: float | None
+    loss: StoredEstimate  # its change
+    divergence: StoredEstimate
+
+
+class Comparison(TypedDict):
+    rows: int
+    prompts: int
+    overlapping: int  # rows that also appear in training
+    is_held_out: bool  # false if all do
+    base: ModelResults
+    tuned: ModelResults
+    difference: dict[str, Change]  # for each metric that has a say in the verdict
+    metrics: StoredMetrics
+    figure: NotRequired[str]  # the name of the method's own metric, if it has a say
+    chosen_drop: NotRequired[float]  # see `Method.chosen_drop`
+    forgetting: NotRequired[Forgetting]
+    # The verdict adds these.
+    verdict: NotRequired[str]
+    headline: NotRequired[str]
+    warnings: NotRequired[list[str]]
+    notes: NotRequired[list[str]]
+    # Only `looptrain eval` adds these.
+    worst: NotRequired[list[RowResult]]
+    runs: NotRequired[list[str]]  # where two runs are compared, in place of "base" and "tuned"
+
+
+def before_and_after(comparison: Comparison, name: str) -> tuple[float | None, float | None]:
+    return comparison["base"]["scores"][name]["value"], comparison["tuned"]["scores"][name]["value"]
+
+
+def comparison_text(comparison: Comparison, with_warnings: bool = True) -> str:
+    """The verdict comes last, where a terminal leaves it in view."""
+    parts = [_worst_answer(row, comparison) for row in comparison.get("worst", ())]
+    parts += [_aligned(table) for table in (confusion_table(comparison), metrics_table(comparison)) if table]
+    closing = [*remarks(comparison), f"Verdict: {comparison['headline']}"]
+    if with_warnings:
+        closing += [f"warning: {warning}" for warning in comparison["warnings"]]
+    return "\n\n".join([*parts, "\n".join(closing)])
+
+
+def metrics_table(comparison: Comparison) -> Table:
+    """A row for each metric that covers any eval rows."""
+    models = comparison.get("runs", ["base", "tuned"])
+    table = [["", "rows", *models, "change (95% interval)", "improved", "regressed"]]
+    for name, estimate in comparison["tuned"]["scores"].items():
+        if not estimate["count"]:
             continue
-        before = comparison["base"]["scores"][name]["value"]
-        row = [name.replace("_", " "), f"{figure['count']:,}"]
-        row += [format_figure(name, before), format_figure(name, figure["value"])]
-        change = comparison["difference"].get(name)
-        row += (
-            [_with_interval(name, change), f"{change['improved']:,}", f"{change['regressed']:,}"]
-            if change
-            else [""] * 3
-        )
-        table.append(row)
+        metric, changed = find_metric(name, comparison["metrics"]), ["", "", ""]
+        values = [format_metric(metric, value) for value in before_and_after(comparison, name)]
+        if change := comparison["difference"].get(name):
+            changed = [_with_interval(metric, change), f"{change['improved']:,}", f"{change['regressed']:,}"]
+        table.append([label_of(metric), f"{estimate['count']:,}", *values, *changed])
     return table
 
 
-def confusion_table(comparison: dict[str, Any]) -> Table:
+def confusion_table(comparison: Comparison) -> Table:
     """The tuned model's answers to each class. Beyond the largest classes, answers count as `other`."""
-    classes = comparison["tuned"].get("classes")
-    if not classes:
+    if not (classes := comparison["tuned"].get("classes")):
         return []
-    names = [excerpt(name) for name in classes["names"][:_MAX_CLASSES_SHOWN]]
-    rows = [[*row[: len(names)], sum(row[len(names) :])] for row in classes["confusion"][: len(names)]]
-    heading = ["reference \\ answer", *(str(number) for number in range(1, len(names) + 1)), "other"]
-    return [
-        heading,
-        *(
-            [f"{at} {name}", *map(str, row)]
-            for at, (name, row) in enumerate(zip(names, rows, strict=True), 1)
-        ),
-    ]
+    shown = min(len(classes["names"]), _MAX_CLASSES_SHOWN)
+    table = [["reference \\ answer", *map(str, range(1, shown + 1)), "other"]]
+    for number, (name, row) in enumerate(
+        zip(classes["names"][:shown], classes["confusion"], strict=False), 1
+    ):
+        table.append([f"{number} {excerpt(name)}", *map(str, row[:shown]), str(sum(row[shown:]))])
+    return table
 
 
-def remarks(comparison: dict[str, Any]) -> Iterator[str]:
-    """The sentences that go under the figures."""
+def remarks(comparison: Comparison) -> Iterator[str]:
+    """The sentences that go under the table of metrics."""
     if classes := comparison["tuned"].get("classes"):
         share, f1 = classes["commonest_share"], classes["commonest_macro_f1"]
         yield f"Always naming the majority class would get {share:.1%} right, with a macro F1 of {f1:.1%}."
         if (count := classes.get("count", len(classes["names"]))) > _MAX_CLASSES_SHOWN:
             yield f"The confusion matrix shows the {_MAX_CLASSES_SHOWN} largest of {count} classes."
     if forgetting := comparison.get("forgetting"):
-        change, divergence = forgetting["loss"], format_figure("loss", forgetting["divergence"]["value"])
+        change, divergence = forgetting["loss"], forgetting["divergence"]["value"]
         yield (
             f"Forgetting, on {change['count']} general texts: the loss changed by "
-            f"{_with_interval('loss', change)} from {format_figure('loss', forgetting['base_loss'])}, and "
-            f"the divergence from the base is {divergence} nats a token."
+            f"{_with_interval(LOSS, change)} from {format_metric(LOSS, forgetting['base_loss'])}, and the "
+            f"KL divergence from the base is {format_metric(LOSS, divergence)} nats per token."
         )
-        if (forgetting["divergence"]["value"] or 0) > _LARGE_DIVERGENCE:
+        if (divergence or 0) > _LARGE_DIVERGENCE:
             yield "That is a lot. If the model must stay general, train it less, or mix in general rows."
     yield from comparison["notes"]
 
 
-def comparison_text(comparison: dict[str, Any]) -> str:
-    """The verdict comes last, where a terminal leaves it in view."""
-    parts = [_worst_answer(row, side_names(comparison)) for row in comparison.get("worst", ())]
-    parts += [_aligned(table) for table in (confusion_table(comparison), figures_table(comparison)) if table]
-    warnings = [f"warning: {warning}" for warning in comparison["warnings"]]
-    return "\n\n".join(
-        [*parts, "\n".join([*remarks(comparison), f"Verdict: {comparison['headline']}", *warnings])]
-    )
+def _with_interval(metric: Metric, change: StoredEstimate) -> str:
+    ends = " to ".join(format_change(metric, end) for end in change["interval"] or ())
+    return format_change(metric, change["value"]) + (f" ({ends})" if ends else "")
 
 
-def _with_interval(name: str, change: dict[str, Any]) -> str:
-    ends = " to ".join(format_change(name, end) for end in change["interval"] or ())
-    return format_change(name, change["value"]) + (f" ({ends})" if ends else "")
-
-
-def _worst_answer(row: dict[str, Any], names: list[str]) -> str:
-    texts = {
-        "prompt": excerpt(CHAT_MARKER.sub(" ", row["prompt"]), from_end=True),
-        "reference": excerpt(row["reference"]),
-    }
-    for label, prefix in zip(
-        names if names == ["base", "tuned"] else ["first", "second"], ("base_", ""), strict=True
-    ):
-        texts[label] = excerpt(row[f"{prefix}answer"]) + " [cut]" * row[f"{prefix}cut"]
+def _worst_answer(row: RowResult, comparison: Comparison) -> str:
+    metric = best_metric(comparison["metrics"])
+    value = f"{label_of(metric)} {format_metric(metric, row[metric.name])}"
+    texts = {"prompt": prompt_excerpt(row["prompt"]), "reference": excerpt(row["reference"])}
+    first, second = ("first", "second") if "runs" in comparison else ("base", "tuned")
+    for label, prefix in (first, "base_"), (second, ""):
+        texts[label] = excerpt(row[f"{prefix}answer"]) + (" [cut]" if row[f"{prefix}cut"] else "")
     lines = [f"  {label:<9}  {text}" for label, text in texts.items()]
-    return "\n".join(
-        [
-            f"Among the worst: {row['source']}, row {row['row']}, loss {format_figure('loss', row['loss'])}",
-            *lines,
-        ]
-    )
+    return "\n".join([f"Among the worst: {row['source']}, row {row['row']}, {value}", *lines])
 
 
 def _aligned(table: Table) -> str:

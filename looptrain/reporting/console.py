@@ -9,17 +9,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from looptrain.reporting.text import CHAT_MARKER, excerpt, format_value
+from looptrain.methods.metric import LOSS, Metric
+from looptrain.reporting.text import (
+    StoredMetrics,
+    excerpt,
+    find_metric,
+    format_metric,
+    format_value,
+    prompt_excerpt,
+)
 from looptrain.runs.history import Line
 from looptrain.terminal import say, shows_bars
 
 _SECONDS_BETWEEN_LINES = 10
-_CUT = {"before": "before_cut", "answer": "cut"}  # whether it ended at the token limit
-_REWARD = {"before": "before_reward", "answer": "reward"}
 
 
 class Progress:
-    """Shows the step, the loss, the speed and the time left."""
+    """Shows the step, the loss or the metric that replaces it, the speed and the time left."""
 
     def __init__(self, step: int, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._first_step, self._total_steps, self._clock = step, total_steps, clock
@@ -37,14 +43,14 @@ class Progress:
         """Leave the time spent so far out of the estimate of the time left."""
         self._started = self._clock()
 
-    def step(self, line: Line) -> None:
+    def step(self, line: Line, metric: Metric = LOSS) -> None:
         step, now = line["step"], self._clock()
         left = (now - self._started) / max(step - self._first_step, 1) * (self._total_steps - step)
-        name, speed = "reward" if "train/reward" in line else "loss", line["train/tokens_per_second"] or 0
+        name = metric.name if f"train/{metric.name}" in line else LOSS.name
+        speed = line["train/tokens_per_second"] or 0
         text = (
             f"step {step}/{self._total_steps}  {name} {format_value(line[f'train/{name}'])}  "
-            f"lr {line['train/lr']:.1e}  "
-            f"{speed:,.0f} tok/s  {tqdm.format_interval(left)} left"
+            f"lr {line['train/lr']:.1e}  {speed:,.0f} tok/s  {tqdm.format_interval(left)} left"
         )
         if not self._bar.disable:
             self._bar.ncols = _terminal_width()
@@ -75,20 +81,27 @@ def _terminal_width() -> int:
     return 79
 
 
-def show_evaluation(line: Line, first: Line, samples: list[dict[str, Any]]) -> None:
+def show_evaluation(line: Line, first: Line, samples: list[dict[str, Any]], metrics: StoredMetrics) -> None:
     """Print the metrics beside those of the `first` evaluation, then each sample's answers."""
-    metrics = []
-    for key, value in line.items():
-        if key.startswith("eval/"):
-            was = f" (from {format_value(first[key])})" if first is not line and key in first else ""
-            metrics.append(f"{key.removeprefix('eval/')} {format_value(value)}{was}")
-    rows = [f"eval at step {line['step']}: {', '.join(metrics)}"]
+    shown = []
+    for key in filter(lambda key: key.startswith("eval/"), line):
+        metric = find_metric(key.removeprefix("eval/"), metrics)
+        was = (
+            f" (from {format_metric(metric, first[key], 'n/a')})"
+            if first is not line and key in first
+            else ""
+        )
+        shown.append(f"{metric.label or metric.name} {format_metric(metric, line[key], 'n/a')}{was}")
+    rows = [f"eval at step {line['step']}: {', '.join(shown)}"]
     # Step 0's answers are shown later, where there is something to compare them with.
     for sample in samples if line["step"] else []:
-        rows.append(f"  prompt     {excerpt(CHAT_MARKER.sub(' ', sample['prompt']), from_end=True)}")
-        for label, key in (("reference", "reference"), ("before", "before"), ("now", "answer")):
-            marks = " [cut]" * sample.get(_CUT.get(key, ""), False)
-            if _REWARD.get(key) in sample:
-                marks += f" [reward {format_value(sample[_REWARD[key]])}]"
-            rows.append(f"    {label:<9}  {excerpt(sample[key])}{marks}")
+        rows.append(f"  prompt       {prompt_excerpt(sample['prompt'])}")
+        rows.append(f"    reference  {excerpt(sample['reference'])}")
+        rows.append(f"    before     {excerpt(sample['before'])}{_marks(sample, 'before_')}")
+        rows.append(f"    now        {excerpt(sample['answer'])}{_marks(sample, '')}")
     say("\n".join(rows))
+
+
+def _marks(sample: dict[str, Any], prefix: str) -> str:
+    cut, reward = " [cut]" if sample.get(f"{prefix}cut") else "", sample.get(f"{prefix}reward")
+    return cut if reward is None else f"{cut} [reward {format_value(reward)}]"

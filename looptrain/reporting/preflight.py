@@ -1,7 +1,8 @@
 """The preflight report: what a run is about to train on, as one JSON object and as a few lines."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,8 +13,9 @@ from looptrain.batching.tree import count_nodes
 from looptrain.config.schema import Config
 from looptrain.data.example import Example
 from looptrain.data.prepare import PreparedData
-from looptrain.data.report import counted
-from looptrain.methods import DEFAULT_METHOD
+from looptrain.data.report import DataReport, counted
+from looptrain.methods.method import Method
+from looptrain.reporting.text import StoredMetrics, store_metrics
 from looptrain.terminal import say, warn
 
 _SAMPLED_STEPS = 20
@@ -21,50 +23,70 @@ _MANY_REPEATS = 5  # of a row in one epoch
 _NEARLY_ALWAYS = 0.85
 
 
+@dataclass(frozen=True)
+class Preflight(DataReport):
+    """The fields are the keys of `inspect --json` and preflight.json. Only `examples` has the rows' text."""
+
+    model: str
+    method: str
+    metrics: StoredMetrics
+    format: str
+    style: str
+    template_kwargs: dict[str, Any]
+    max_length: int
+    stop_token: str
+    steps: int
+    steps_per_epoch: int
+    warmup_steps: int
+    global_batch_size: int
+    prefix_saving: float
+    memory: dict[str, Any] | None  # the estimate, which a sharded run lacks
+    fingerprint: str
+    examples: list[dict[str, Any]]
+
+
 def preflight(
-    config: Config, data: PreparedData, plan: Plan, memory: dict[str, Any] | None
-) -> dict[str, Any]:
-    """Build the report that `inspect --json` prints. Text from the data appears only under `examples`."""
-    report = asdict(data.report)
-    for source, rows in zip(report["sources"], plan.rows_per_epoch, strict=False):
+    config: Config, method: Method, data: PreparedData, plan: Plan, memory: dict[str, Any] | None
+) -> Preflight:
+    counts = asdict(data.report)
+    for source, rows in zip(counts["sources"], plan.rows_per_epoch, strict=False):
         source["rows_per_epoch"] = rows
+    counts["warnings"] += _warnings(config, data, plan, memory)
+    return Preflight(
+        **counts,
+        model=config.model.name,
+        method=config.method.name,
+        metrics=store_metrics([method.loss_metric, method.metric]),
+        format=", ".join(dict.fromkeys(source["format"] for source in data.report.sources)),
+        style=data.prompting.style,
+        template_kwargs=config.model.template_kwargs,
+        max_length=data.max_length,
+        stop_token=data.tokenizer.decode(data.prompting.stop_token_ids[:1]),
+        steps=plan.total_steps,
+        steps_per_epoch=plan.steps_per_epoch,
+        warmup_steps=plan.warmup_steps,
+        global_batch_size=config.train.global_batch_size,
+        prefix_saving=_prefix_saving(plan),
+        memory=memory,
+        fingerprint=data.fingerprint,
+        examples=[_as_marked_text(example, data) for example in _sample_examples(data)],
+    )
+
+
+def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, Any] | None) -> Iterator[str]:
+    for source, rows in zip(data.report.sources, plan.rows_per_epoch, strict=False):
         if rows >= _MANY_REPEATS * source["train_rows"] > 0:
-            report["warnings"].append(
+            yield (
                 f"{source['name']}: its weight repeats each of its {counted(source['train_rows'])} about "
                 f"{round(rows / source['train_rows']):,} times an epoch, so they may be learnt by heart. "
                 "Lower its weight."
             )
-    stop_ids = data.prompting.stop_token_ids
-    report |= {
-        "model": config.model.name,
-        "format": ", ".join(dict.fromkeys(source["format"] for source in report["sources"])),
-        "style": data.prompting.style,
-        "template_kwargs": config.model.template_kwargs,
-        "max_length": data.max_length,
-        "stop_token": data.tokenizer.decode(stop_ids[:1]),
-        "steps": plan.total_steps,
-        "steps_per_epoch": plan.steps_per_epoch,
-        "warmup_steps": plan.warmup_steps,
-        "global_batch_size": config.train.global_batch_size,
-        "prefix_saving": _prefix_saving(plan),
-        "memory": memory,
-        "fingerprint": data.fingerprint,
-        "examples": [_as_marked_text(example, data) for example in _sample_examples(data)],
-    }
-    if config.method.name != DEFAULT_METHOD:
-        report["method"] = config.method.name
-        report["warnings"] += lopsided(data)
-    if (
-        data.prompting.style != "text"
-        and config.method.row_kind != "prompts"
-        and report["stop_trained"] < 0.5
-    ):
-        report["warnings"].append(
-            f"Only {report['stop_trained']:.0%} of the rows train a stop token, "
-            "so the model may not learn to stop."
-        )
+    yield from lopsided(data)
+    trains_answers = data.prompting.style != "text" and data.report.targets
+    if trains_answers and (share := data.report.stop_trained) < 0.5:
+        yield f"Only {share:.0%} of the rows train a stop token, so the model may not learn to stop."
     if plan.warmup_steps >= plan.total_steps and config.train.warmup >= 1:
-        report["warnings"].append(
+        yield (
             f"The warmup of {counted(plan.warmup_steps, 'step')} takes the whole run of "
             f"{plan.total_steps:,}. Lower train.warmup, or write it as a share such as 0.05."
         )
@@ -72,16 +94,14 @@ def preflight(
         remedy = "Add a [lora] table" if config.lora is None else "Choose a smaller model"
         if config.lora and config.model.quantization == config.train.sharding == "none":
             remedy = 'Set model.quantization = "nf4"'
-        report["warnings"].append(
+        yield (
             f"The run needs about {gigabytes(memory['needed_bytes'])}, and {memory['device']} has "
-            f"{gigabytes(memory['available_bytes'])}. "
-            f"{remedy}, or lower data.max_length."
+            f"{gigabytes(memory['available_bytes'])}. {remedy}, or lower data.max_length."
         )
-    return report
 
 
 def lopsided(data: PreparedData) -> list[str]:
-    """A warning where something else than quality tells the good answers from the bad."""
+    """A warning where the good answers are nearly always longer than the bad, or one kind is rare."""
     chosen, rejected = data.train.by_side("targets").T
     good, bad, is_pair = int((chosen > 0).sum()), int((rejected > 0).sum()), (chosen > 0) & (rejected > 0)
     if is_pair.sum() >= 10 and (share := (chosen > rejected)[is_pair].mean()) >= _NEARLY_ALWAYS:
@@ -98,20 +118,15 @@ def lopsided(data: PreparedData) -> list[str]:
     return []
 
 
-def print_short(report: dict[str, Any]) -> None:
-    """Print the report's sources, sizes and warnings, at the start of training."""
-    for source in report["sources"]:
-        say(f"Source {describe_source(source)}")
+def print_short(report: Preflight) -> None:
+    """Before the first step: how each source was read, the size of the run, and the warnings."""
+    for source in report.sources:
+        say(f"Data: {describe_source(source)}")
     say(
-        f"Data: {counted(report['train_rows'])} to train on, "
-        f"{report['eval_rows']:,} held out; "
-        f"{report['tokens']:,} tokens, {report['targets']:,} of them targets"
+        f"Plan: {counted(report.steps, 'step')} of {counted(report.global_batch_size)}, from "
+        f"{counted(report.train_rows, 'training row')}; {report.eval_rows:,} held out for evaluation"
     )
-    say(
-        f"Plan: {counted(report['steps'], 'step')} of {counted(report['global_batch_size'])}, "
-        f"{report['warmup_steps']:,} to warm up; shared prefixes save {report['prefix_saving']:.0%}"
-    )
-    for warning in report["warnings"]:
+    for warning in report.warnings:
         warn(warning)
 
 

@@ -1,7 +1,7 @@
 """The preflight report as the page that `looptrain inspect` shows in the terminal."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from looptrain.data.report import counted
-from looptrain.reporting.preflight import describe_source, gigabytes
+from looptrain.reporting.preflight import Preflight, describe_source, gigabytes
 from looptrain.terminal import printable
 
 OPEN, CLOSE = "⟦", "⟧"  # around the trained tokens, so that they show without colour
@@ -20,35 +20,29 @@ _REFERENCES_SHOWN = 20
 _CHARACTERS_SHOWN = 400  # of each piece
 
 
-def page(report: dict[str, Any]) -> Group:
-    """Lay out the report that `preflight` built."""
+def page(report: Preflight, references: list[dict[str, Any]]) -> Group:
+    """`references` are what the method says of each row, if anything."""
     sections = [("Data", _table(_data_lines(report)))]
-    for example in report["examples"]:
+    for example in report.examples:
         side = f", {example['side']}" if "side" in example else ""
         title = f"{example['source']}, row {example['row']}{side}: {counted(example['tokens'], 'token')}"
-        role = "to be replaced by sampled answers," if report.get("method") == "grpo" else "trained"
-        sections.append(
-            (
-                f"{title}, {example['targets']:,} {role} {OPEN}like this{CLOSE}",
-                _with_targets_marked(example["pieces"]),
-            )
-        )
-    if references := report.get("references"):
+        role = f"{example['targets']:,} trained {OPEN}like this{CLOSE}"
+        if not example["targets"]:
+            role = "a prompt for sampled answers"
+        sections.append((f"{title}, {role}", _with_targets_marked(example["pieces"])))
+    if references and "reference" in references[0]:
         sections.append(("References, which the rewards compare with", _table(_reference_lines(references))))
     sections.append(("Lengths in tokens, before any cut", _histogram(report)))
     sections.append(("Run", _table(_run_lines(report))))
-    notes = report["warnings"]
-    sections.append(("Warnings", _table(("!", note) for note in notes) if notes else Text("None.")))
-    return Group(
-        *(
-            part
-            for title, body in sections
-            for part in (Text(printable(title), "bold"), Padding(body, (0, 0, 1, 2), expand=False))
-        )
-    )
+    warnings = [("!", warning) for warning in report.warnings]
+    sections.append(("Warnings", _table(warnings) if warnings else Text("None.")))
+    parts: list[RenderableType] = []
+    for title, body in sections:
+        parts += [Text(printable(title), "bold"), Padding(body, (0, 0, 1, 2), expand=False)]
+    return Group(*parts)
 
 
-def _table(lines: Any) -> RenderableType:
+def _table(lines: Iterable[tuple[str, str]]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", no_wrap=True)
     table.add_column(overflow="fold")
@@ -57,35 +51,33 @@ def _table(lines: Any) -> RenderableType:
     return table
 
 
-def _data_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for source in report["sources"]:
+def _data_lines(report: Preflight) -> Iterator[tuple[str, str]]:
+    for source in report.sources:
         text = describe_source(source)
-        if len(report["sources"]) > 1:
+        if len(report.sources) > 1:
             text += f"; {source.get('rows_per_epoch', 0):,} an epoch, {source['eval_rows']:,} held out"
         yield "Source", text
         if source["unused_columns"]:
             yield "", f"columns not used: {', '.join(source['unused_columns'])}"
-    for label, split, prefix in (("Training", "train", ""), ("Evaluation", "eval", "eval_")):
-        rows, examples = report[f"{split}_rows"], report[f"{split}_examples"]
-        tokens, targets = report[f"{prefix}tokens"], report[f"{prefix}targets"]
-        size = counted(rows) + f" in {counted(examples, 'example')}" * (examples != rows)
-        yield (
-            label,
-            f"{size}, {tokens:,} tokens, {targets:,} targets ({targets / tokens:.0%})" if rows else "none",
+    yield "Training", _size(report.train_rows, report.train_examples, report.tokens, report.targets)
+    yield "Evaluation", _size(report.eval_rows, report.eval_examples, report.eval_tokens, report.eval_targets)
+    if report.weighted_rows:
+        yield "Weights", f"other than 1 in {counted(report.weighted_rows, 'training row')}"
+    dropped = sum(report.dropped.values())
+    yield "Dropped, cut", f"{dropped:,} dropped, {report.truncated:,} cut at {report.max_length:,} tokens"
+    overlap = f"{counted(report.eval_overlap, 'eval row')} also in training"
+    yield "Repeats", f"{counted(report.duplicates, 'duplicate')}, {overlap}"
+    if report.targets:
+        where = (
+            "every row" if report.stop_trained == 1 else f"{min(report.stop_trained, 0.999):.1%} of the rows"
         )
-    dropped = sum(report["dropped"].values())
-    yield (
-        "Dropped, cut",
-        f"{dropped:,} dropped, {report['truncated']:,} cut at {report['max_length']:,} tokens",
-    )
-    yield (
-        "Repeats",
-        f"{counted(report['duplicates'], 'duplicate')}, "
-        f"{counted(report['eval_overlap'], 'held-out row')} that training gives away",
-    )
-    share = report["stop_trained"]
-    where = "every row" if share == 1 else f"{min(share, 0.999):.1%} of the rows"
-    yield "Stop token", f"{report['stop_token']} is trained in {where}"
+        yield "Stop token", f"{report.stop_token} is trained in {where}"
+
+
+def _size(rows: int, examples: int, tokens: int, targets: int) -> str:
+    size = counted(rows) if examples == rows else f"{counted(rows)} in {counted(examples, 'example')}"
+    trained = f", {targets:,} targets ({targets / tokens:.0%})" if targets else ""
+    return f"{size}, {tokens:,} tokens{trained}" if rows else "none"
 
 
 def _reference_lines(references: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -102,14 +94,14 @@ def _reference_lines(references: list[dict[str, Any]]) -> Iterator[tuple[str, st
         yield "", f"--json and --dump FILE have all {len(references):,}"
 
 
-def _run_lines(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Model", report["model"]
-    if variables := report["template_kwargs"]:
+def _run_lines(report: Preflight) -> Iterator[tuple[str, str]]:
+    yield "Model", report.model
+    if variables := report.template_kwargs:
         yield "Template", ", ".join(f"{name} = {json.dumps(value)}" for name, value in variables.items())
-    steps = f"{report['steps']:,} of {counted(report['global_batch_size'])}"
-    yield "Steps", f"{steps}; {report['steps_per_epoch']:,} an epoch, {report['warmup_steps']:,} to warm up"
-    yield "Prefixes", f"sharing them saves {report['prefix_saving']:.0%} of the tokens"
-    if memory := report["memory"]:
+    steps = f"{report.steps:,} of {counted(report.global_batch_size)}"
+    yield "Steps", f"{steps}; {report.steps_per_epoch:,} an epoch, {report.warmup_steps:,} to warm up"
+    yield "Prefixes", f"sharing them saves {report.prefix_saving:.0%} of the tokens"
+    if memory := report.memory:
         needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])
         yield "Memory", f"about {needed}; {memory['device']} has {available}"
 
@@ -129,16 +121,16 @@ def _with_targets_marked(pieces: list[dict[str, Any]]) -> RenderableType:
     return text
 
 
-def _histogram(report: dict[str, Any]) -> RenderableType:
+def _histogram(report: Preflight) -> RenderableType:
     table = Table.grid(padding=(0, 1))
     for justify in ("right", "right", "left"):
         table.add_column(justify=justify)
-    tallest = max(bar["count"] for bar in report["histogram"])
-    for bar in report["histogram"]:
+    tallest = max(bar["count"] for bar in report.histogram)
+    for bar in report.histogram:
         width = -(-bar["count"] * _BAR_WIDTH // tallest)
-        colour = "yellow" if bar["to"] > report["max_length"] else "cyan"
+        colour = "yellow" if bar["to"] > report.max_length else "cyan"
         table.add_row(f"{bar['from']:,}-{bar['to']:,}", f"{bar['count']:,}", Text("█" * width, colour))
-    lengths = report["lengths"]
+    lengths = report.lengths
     summary = f"median {lengths['median']:,}, longest {lengths['max']:,}; "
     summary += f"max_length = {lengths['p99']} keeps 99% whole"
     return Group(table, Text(summary))

@@ -6,8 +6,8 @@ from typing import Any
 from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.reporting.console import Progress, show_evaluation
-from looptrain.reporting.trackers.thread import TrackerCall, TrackerThread
-from looptrain.reporting.trackers.tracker import FINISH_SECONDS, TrackedRun
+from looptrain.reporting.text import best_metric
+from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun, TrackerCall, TrackerThread
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import (
     Line,
@@ -21,8 +21,7 @@ from looptrain.storage.files import flush
 from looptrain.terminal import is_main_process
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
-
-_TEXT_KEYS = ("system", "prompt", "completion")
+_TEXT_KEYS = ("system", "prompt", "completion")  # the settings of [data] that can hold a user's text
 
 
 class Reporter:
@@ -47,6 +46,8 @@ class Reporter:
         if not self._active:
             return
         self._log, self._folder, self._total_steps = config.log, folder, total_steps
+        self._metrics = preflight.get("metrics", {})
+        self._best_metric = best_metric(self._metrics)
         kept = keep_lines(
             folder.metrics, lambda line: line["step"] <= (evaluated_step if is_evaluation(line) else step)
         )
@@ -65,30 +66,27 @@ class Reporter:
             return
         line = replace_non_finite(line)
         append_line(self._folder.metrics, line)
-        self._progress.step(line)
-        if (
-            line["step"] % self._log.every == 0
-            or line["step"] == self._total_steps
-            or line.get("train/skipped")
-        ):
+        self._progress.step(line, self._best_metric)
+        is_due = line["step"] % self._log.every == 0 or line["step"] == self._total_steps
+        if is_due or line.get("train/skipped"):
             self._track_metrics(line)
 
     def evaluation(self, line: Line, samples: list[dict[str, Any]], worst: list[dict[str, Any]]) -> None:
-        """Report one evaluation: its metrics, its sample answers and the rows with the worst loss."""
+        """Report one evaluation: its metrics, its sample answers and the worst rows."""
         if not self._active:
             return
-        line, generated = (
-            replace_non_finite(line),
-            replace_non_finite({"step": line["step"], "samples": samples, "worst": worst}),
-        )
+        line = replace_non_finite(line)
+        generated = replace_non_finite({"step": line["step"], "samples": samples, "worst": worst})
         append_line(self._folder.metrics, line)
         append_line(self._folder.samples, generated)
         self._evaluations.append(line)
         self._generations.append(generated)
-        show_evaluation(line, self._evaluations[0], with_initial_answers(self._generations, generated))
+        shown = with_initial_answers(self._generations, generated)
+        show_evaluation(line, self._evaluations[0], shown, self._metrics)
 
-        losses = [each["eval/loss"] for each in self._evaluations if each["eval/loss"] is not None]
-        self._track_metrics(line | {"eval/best_loss": min(losses, default=None)})
+        name, best = self._best_metric.name, max if self._best_metric.higher_is_better else min
+        values = [value for each in self._evaluations if (value := each.get(f"eval/{name}")) is not None]
+        self._track_metrics(line | {f"eval/best_{name}": best(values, default=None)})
         if self._log.data_text and (samples or worst):
             history = list(self._generations)
             self._track(lambda tracker: tracker.generations(history))

@@ -12,7 +12,7 @@ Line = dict[str, Any]  # one line of either file; each has a "step"
 
 
 def is_evaluation(line: Line) -> bool:
-    return "eval/loss" in line
+    return any(key.startswith("eval/") for key in line)
 
 
 def read_lines(path: Path) -> list[Line]:
@@ -26,11 +26,6 @@ def read_lines(path: Path) -> list[Line]:
         if isinstance(line, dict) and isinstance(line.get("step"), int):
             lines.append(replace_non_finite(line))
     return lines
-
-
-def evaluated_steps(path: Path) -> int:
-    """How many steps after step 0 have an evaluation in metrics.jsonl."""
-    return sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(path))
 
 
 def keep_lines(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
@@ -55,11 +50,11 @@ def replace_non_finite(value: Any) -> Any:
 
 
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:
-    """The samples of `current`, each with `before` and `before_cut`, from its prompt's answer at step 0."""
+    """The samples of `current`, each with step 0's `before`, `before_cut` and any `before_reward`."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
     before = {
-        each["prompt"]: {"before": each["answer"], "before_cut": each.get("cut", False)}
-        | ({"before_reward": each["reward"]} if "reward" in each else {})
+        each["prompt"]: {f"before_{key}": each[key] for key in ("cut", "reward") if key in each}
+        | {"before": each["answer"]}
         for each in first
     }
     return [sample | before.get(sample["prompt"], {"before": ""}) for sample in current["samples"]]

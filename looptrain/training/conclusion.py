@@ -1,31 +1,39 @@
-"""What a finished run says of itself: its verdict, what went wrong, and what to run next."""
+"""The end of a run: which step is its result, its verdict, what went wrong, and what to run next."""
 
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
 from statistics import fmean
+from typing import cast
 
 from looptrain.config.fields import OnResume
 from looptrain.config.schema import Config
 from looptrain.data.store.overlap import is_overlapping, trained_digests
 from looptrain.errors import InputError, cause_of
-from looptrain.evaluation.compare import Comparison, compare
+from looptrain.evaluation.compare import compare
 from looptrain.evaluation.forgetting import measure_forgetting, read_base_predictions
-from looptrain.evaluation.held_out_rows import HeldOutRows
 from looptrain.evaluation.measurement import Measurement
 from looptrain.evaluation.scorer import Scorer
-from looptrain.evaluation.verdict import FORM_SCORES, WORSE, directions, has_diverged, with_verdict
-from looptrain.reporting.comparison import comparison_text
-from looptrain.reporting.text import format_figure, format_value
+from looptrain.evaluation.verdict import (
+    FORM_SCORES,
+    STARTED_FROM,
+    WORSE,
+    add_verdict,
+    count_steps_tried,
+    directions,
+    has_diverged,
+)
+from looptrain.reporting.comparison import Comparison, Forgetting, before_and_after, comparison_text
+from looptrain.reporting.text import format_metric, format_value, label_of
 from looptrain.runs.checkpoints.load import checkpoint_path
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.history import evaluated_steps, read_lines
+from looptrain.runs.history import Line, read_lines
 from looptrain.runs.stored import StoredRun
 from looptrain.terminal import quoted, say, warn
 from looptrain.training.resume_checks import signed_settings
 from looptrain.training.run import Run
 from looptrain.user_code import is_given_in_python
 
-# A rise from the best held-out loss, as a share of it, is overfitting if it is large, or notable and likely.
+# A rise from the best eval loss, as a share of it, is overfitting if it is large, or notable and likely.
 _NOTABLE, _LARGE, _LIKELY_LEVEL = 0.02, 0.1, 0.05
 _LEAST_LOSS = 0.5  # a lower best counts as this, since a loss near zero doubles without harm
 
@@ -45,80 +53,73 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
     if not run.processes.is_main:
         return
     config, state, scorer = run.config, run.state, run.evaluator.scorer
+    final = state.last_eval if step == state.step else state.best_eval
     if comparison := _compare_steps(run, folder, 0, step):
-        notes, is_unscored = [], scorer.is_empty and config.method.is_supervised
-        if step != state.step and not config.eval.patience:
-            notes.append(
-                f"The model overfitted after step {step}, so that step is the result. Every command also "
-                f"takes the last step, as in: looptrain chat {quoted(run.checkpoints.path(state.step))}"
-            )
-        if start := config.starting_point:
-            notes.append(f"Here the base is what this run started from: {start}")
-        if is_unscored and run.data.prompting.style != "text":
-            notes.append(f"No answers were scored. For that, run: looptrain eval {quoted(folder.path)}")
-        final = state.last_eval if step == state.step else state.best_eval
-        if (drop := run.method.chosen_drop(state.first_eval or {}, final or {})) is not None:
-            comparison["chosen_drop"] = drop
-        was_picked = step != state.step or config.eval.patience
-        tried = max(evaluated_steps(folder.metrics), 1) if was_picked else 1
-        comparison = with_verdict(comparison, notes, (1, tried), is_unscored and bool(scorer.classes))
-        comparison |= {"forgetting": forgetting} if forgetting else {}
-    rise = _rise_in_loss(run, folder, step, comparison)
-    warnings = [*_skipping(run), *rise]
-    warnings += comparison["warnings"] if comparison else []
-    if comparison and comparison["verdict"] == WORSE and not warnings:
-        warnings.append("The model got worse on a score. Read its answers with `looptrain eval`.")
-    got_worse = comparison["verdict"] == WORSE if comparison else bool(rise and step)
-    folder.summary_file.record_verdict(comparison, warnings, got_worse)
+        drop = run.method.chosen_drop(state.first_eval or {}, final or {})
+        tried = count_steps_tried(folder, step, state.step, config.eval.patience)
+        add_verdict(
+            comparison, scorer, config.method.is_supervised, drop, (1, tried), _notes(run, folder, step)
+        )
+        if forgetting:
+            comparison["forgetting"] = forgetting
+    worsening = _worsening(run, folder, final, comparison)
+    warnings = list(filter(None, [_skipping(run), worsening]))
+    got_worse = bool(worsening and step)
+    if comparison:
+        warnings += comparison["warnings"]
+        got_worse = comparison["verdict"] == WORSE
+    if got_worse and not warnings:
+        warnings.append("The model got worse on a metric. Read its answers with `looptrain eval`.")
+    folder.summary_file.record_verdict(dict(comparison) if comparison else None, warnings, got_worse)
 
 
-def say_conclusion(config: Config, folder: StoredRun) -> None:
+def say_conclusion(config: Config, run: StoredRun) -> None:
     """The closing lines. A warning comes last, and takes the place of the advice to go on."""
-    summary = folder.summary
+    summary = run.summary
     skipped = f", of which {summary.skipped_steps} were skipped" if summary.skipped_steps else ""
     ended = "Ended" if summary.warnings else "Finished"
-    say(f"{ended} after {summary.step} steps{skipped}. The result is in {folder.final}.")
-    if summary.comparison:
-        say(f"\n{comparison_text(summary.comparison | {'warnings': []})}\n")  # they follow, with the run's
+    say(f"{ended} after {summary.step} steps{skipped}. The result is in {run.final}.")
+    if summary.comparison:  # its warnings follow, among the run's
+        say(f"\n{comparison_text(cast(Comparison, summary.comparison), with_warnings=False)}\n")
     elif summary.last_eval:
-        say(f"To learn whether the model got better: looptrain eval {quoted(folder.path)}")
+        say(f"To learn whether the model got better: looptrain eval {quoted(run.path)}")
     else:
-        say(f"No rows were held out. For a verdict: looptrain eval {quoted(folder.path)} --data FILE")
+        say(f"No rows were held out. For a verdict: looptrain eval {quoted(run.path)} --data FILE")
     for warning in summary.warnings:
         warn(warning)
     if not summary.warnings:
-        say(f"Next: open {quoted(folder.report)}, or run: looptrain chat {quoted(folder.path)}")
-        say_how_to_train_on(config, folder)
+        say(f"Next: open {quoted(run.report)}, or run: looptrain chat {quoted(run.path)}")
+        say_how_to_train_on(config, run)
 
 
-def say_how_to_train_on(config: Config, folder: StoredRun) -> None:
-    summary = folder.summary
+def say_how_to_train_on(config: Config, run: StoredRun) -> None:
+    summary = run.summary
     if summary.final_step != summary.step:  # more training made it worse
         return
-    if command := command_for_more(config, folder, config.train.max_steps or config.train.epochs):
+    if command := _command_for_more(config, run, config.train.max_steps or config.train.epochs):
         say(f"To train it for as long again, in a new run: {command}")
 
 
-def command_for_more(config: Config, folder: StoredRun, length: float) -> str | None:
+def _command_for_more(config: Config, run: StoredRun, length: float) -> str | None:
     """The command that trains the result for more epochs, or more steps. None where no command can."""
-    checkpoint = checkpoint_path(folder.checkpoints(config.checkpoint), folder.summary.final_step)
+    checkpoint = checkpoint_path(run.checkpoints(config.checkpoint), run.summary.final_step)
     if not checkpoint.is_dir() or any(is_given_in_python(each.value) for each in config.pointers()):
         return None
-    names = (Path(f"{folder.path}-more{number if number > 1 else ''}") for number in count(1))
+    names = (Path(f"{run.path}-more{number if number > 1 else ''}") for number in count(1))
     more = next(name for name in names if not name.exists())
-    settings = {"config": folder.config_file, "train.init_from": checkpoint, "train.output_dir": more}
+    settings = {"config": run.config_file, "train.init_from": checkpoint, "train.output_dir": more}
     settings |= {"checkpoint.dir": checkpoint.parent / more.name} if config.checkpoint.dir else {}
     flags = " ".join(f"--{key} {quoted(path)}" for key, path in settings.items())
     unit = "max_steps" if config.train.max_steps else "epochs"
-    is_alone = folder.summary.choices["processes"]["value"] == 1
+    is_alone = run.summary.choices["processes"]["value"] == 1
     reminder = "" if is_alone else "  # with the launcher's own flags as before"
     return f"accelerate launch -m looptrain {flags} --train.{unit} {length:.10g}{reminder}"
 
 
-def refuse_to_lengthen(config: Config, folder: StoredRun) -> None:
+def refuse_to_lengthen(config: Config, run: StoredRun) -> None:
     """Refuse more epochs in a finished run, whose schedule has ended, with the command that gives them."""
     key = "train.max_steps" if config.train.max_steps else "train.epochs"
-    signature, wanted = folder.signature, signed_settings(config)
+    signature, wanted = run.signature, signed_settings(config)
     changed = [
         name
         for rule in OnResume
@@ -127,7 +128,7 @@ def refuse_to_lengthen(config: Config, folder: StoredRun) -> None:
     ]
     before, now = signature.settings.get(key, 0), config.train.max_steps or config.train.epochs
     is_longer = changed == [key] and before and now > before
-    if is_longer and (command := command_for_more(config, folder, now - before)):
+    if is_longer and (command := _command_for_more(config, run, now - before)):
         raise InputError(
             f"This run has finished, and cannot continue with different settings: {key} was {before} and is "
             f"{now}. Nothing was deleted. This trains its result for the rest, in a new run:\n{command}"
@@ -139,34 +140,49 @@ def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comp
     before, after = (Measurement.read(folder.measurement(step)) for step in (first, second))
     if not (before and after):
         return None
-    rows = HeldOutRows.of(run.data, is_overlapping(trained_digests(run.data.train), run.data.eval))
+    is_trained = is_overlapping(trained_digests(run.data.train), run.data.eval)
+    overlapping = {key[:2] for key in compress(run.data.eval.row_keys(), is_trained)}
     try:
-        return compare(before, after, run.evaluator.scorer, rows)
-    except Exception as error:  # a score of the user's must neither cost the result nor hide a worse one
+        return compare(before, after, run.method, run.evaluator.scorer, overlapping)
+    except Exception as error:  # a user's score must neither cost the result nor hide a worse one
         warn(f"step {second} is compared with step {first} without eval.scores: {cause_of(error)}")
         against_guessing = ["accuracy"] if run.evaluator.scorer.classes else []
-        return compare(before, after, Scorer(against_guessing, run.data), rows)
+        return compare(before, after, run.method, Scorer(against_guessing, run.data), overlapping)
 
 
 def _has_overfitted(run: Run, folder: RunFolder) -> bool:
-    """Whether the last step has a higher held-out loss than the best, and no better score to show for it."""
-    comparison = _compare_steps(run, folder, run.state.best_step or 0, run.state.step)
+    """Whether the last step has a higher eval loss than the best, and no better score to show for it."""
+    state, metric = run.state, run.method.best_metric
+    comparison = _compare_steps(run, folder, state.best_step or 0, state.step)
+    if metric.replaces_loss:  # such a metric is noisy and has no known scale, so only a clear change counts
+        return comparison is not None and directions(comparison).get(metric.name, 0) < 0
     if not comparison:
-        best, last = ((each or {})["eval/loss"] for each in (run.state.best_eval, run.state.last_eval))
-        return not run.method.best_metric.replaces_loss and has_diverged(best, last)
-    found, change = directions(comparison), comparison["difference"]["loss"]
-    if run.method.best_metric.replaces_loss:  # it is noisy, and its size says nothing
-        return found.get(run.method.best_metric.name, 0) < 0
-    best, last = (comparison[side]["loss"] for side in ("base", "tuned"))
+        return has_diverged(*((each or {})["eval/loss"] for each in (state.best_eval, state.last_eval)))
+    best, last = before_and_after(comparison, "loss")
     if best is None or last is None:
         return last is None
-    rise = (last - best) / max(best, _LEAST_LOSS)
-    has_risen = rise > _LARGE or (rise > _NOTABLE and change["p_value"] <= _LIKELY_LEVEL)
+    rise, found = (last - best) / max(abs(best), _LEAST_LOSS), directions(comparison)
+    is_likely = comparison["difference"]["loss"]["p_value"] <= _LIKELY_LEVEL
+    has_risen = rise > _LARGE or (rise > _NOTABLE and is_likely)
     # A classifier's loss often rises with its confidence, while its accuracy still improves.
-    return bool(has_risen and not any(found[name] > 0 for name in found if name not in FORM_SCORES))
+    return has_risen and not any(found[name] > 0 for name in found if name not in FORM_SCORES)
 
 
-def _forgetting(run: Run, folder: RunFolder) -> dict[str, object] | None:
+def _notes(run: Run, folder: RunFolder, step: int) -> list[str]:
+    config, notes = run.config, []
+    if step != run.state.step and not config.eval.patience:
+        notes.append(
+            f"The model overfitted after step {step}, so that step is the result. Every command also "
+            f"takes the last step, as in: looptrain chat {quoted(run.checkpoints.path(run.state.step))}"
+        )
+    if config.starting_point:
+        notes.append(STARTED_FROM.format(config.starting_point))
+    if run.evaluator.scorer.is_empty and config.method.is_supervised and run.data.prompting.style != "text":
+        notes.append(f"No answers were scored. For that, run: looptrain eval {quoted(folder.path)}")
+    return notes
+
+
+def _forgetting(run: Run, folder: RunFolder) -> Forgetting | None:
     processes = run.processes
     if not processes.on_main(folder.general_text.exists):
         warn("forgetting is not measured, since step 0 did not record it. `looptrain eval` measures it.")
@@ -181,46 +197,46 @@ def _forgetting(run: Run, folder: RunFolder) -> dict[str, object] | None:
     return None
 
 
-def _skipping(run: Run) -> list[str]:
+def _skipping(run: Run) -> str | None:
     skipped, steps = run.state.skipped_steps, run.state.step
     if 2 * skipped <= steps:
-        return []
-    return [
+        return None
+    return (
         f"{skipped} of the {steps} steps were skipped, since their loss or gradient was not finite, so most "
-        f'rows were never learnt. Try train.precision = "bf16" or "fp32", or a lower train.learning_rate.'
-    ]
+        'rows were never learnt. Try train.precision = "bf16" or "fp32", or a lower train.learning_rate.'
+    )
 
 
-def _rise_in_loss(run: Run, folder: RunFolder, step: int, comparison: Comparison | None) -> list[str]:
-    """A warning if the result is worse than the start."""
-    state, lower = run.state, f"Try train.learning_rate = {run.learning_rate / 10:.0e}"
-    # A reward is stored as a negative loss, whose size says nothing of divergence.
-    is_reward = run.method.best_metric.replaces_loss
-    measure = "reward" if is_reward else "loss"
-    if is_reward and not comparison:  # the rewards have changed on the way, or no rows are held out
-        return []
-    if not (state.first_eval and state.last_eval and state.best_eval):
-        losses = [
-            line["train/loss"] for line in read_lines(folder.metrics) if line.get("train/loss") is not None
-        ]
-        tenth = len(losses) // 10 + 1
-        if len(losses) < 2 or not has_diverged(1.5 * fmean(losses[:tenth]), end := fmean(losses[-tenth:])):
-            return []
-        rise = f"from {format_value(fmean(losses[:tenth]))} to {format_value(end)}"
-        return [f"The model got worse: the training loss rose {rise}. {lower}."]
-    if step == 0:
-        return [
-            f"No step had a better {measure} than the start, so the result is the starting model. {lower}."
-        ]
-    final = state.last_eval if step == state.step else state.best_eval
-    start, end = state.first_eval["eval/loss"], final["eval/loss"]
-    got_worse = has_diverged(start, end)
+def _worsening(run: Run, folder: RunFolder, final: Line | None, comparison: Comparison | None) -> str | None:
+    """A warning if the result, whose evaluation is `final`, is worse than the start."""
+    metric, remedy = run.method.best_metric, f"Try train.learning_rate = {run.learning_rate / 10:.0e}"
+    if metric.replaces_loss and not comparison:  # the loss says nothing, and the metric cannot be compared
+        return None
+    if not (run.state.first_eval and final):
+        rise = _rise_in_training_loss(folder)
+        return rise and f"The model got worse: the training loss rose {rise}. {remedy}."
+    label = label_of(metric)
+    if final["step"] == 0:
+        return f"No step had a better {label} than the start, so the result is the starting model. {remedy}."
     if comparison:  # it leaves out the rows that appear in training
-        start, end = (comparison[side]["scores"][measure]["value"] for side in ("base", "tuned"))
-        has_grown = not is_reward and has_diverged(start, end)
-        got_worse = has_grown or directions(comparison).get(measure, 0) < 0
-    if not got_worse:
-        return []
-    change = f"from {format_figure(measure, start)} to {format_figure(measure, end)}"
-    moved = "fell" if is_reward else "rose"
-    return [f"The model got worse: the held-out {measure} {moved} {change}. {lower}, or fewer epochs."]
+        start, end = before_and_after(comparison, metric.name)
+    else:
+        start, end = run.state.first_eval["eval/loss"], final["eval/loss"]
+    has_regressed = comparison is not None and directions(comparison).get(metric.name, 0) < 0
+    if not has_regressed and (metric.replaces_loss or not has_diverged(start, end)):
+        return None
+    moved = "fell" if metric.higher_is_better else "rose"
+    change = f"from {format_metric(metric, start)} to {format_metric(metric, end)}"
+    return f"The model got worse: the held-out {label} {moved} {change}. {remedy}, or fewer epochs."
+
+
+def _rise_in_training_loss(folder: RunFolder) -> str | None:
+    """From the first tenth of the steps to the last, if the loss diverged."""
+    losses = [line["train/loss"] for line in read_lines(folder.metrics) if line.get("train/loss") is not None]
+    if len(losses) < 2:
+        return None
+    tenth = len(losses) // 10 + 1
+    start, end = fmean(losses[:tenth]), fmean(losses[-tenth:])
+    # The steps have different rows, so this allows for more than an evaluation does.
+    has_risen = has_diverged(start + abs(start) / 2, end)
+    return f"from {format_value(start)} to {format_value(end)}" if has_risen else None
