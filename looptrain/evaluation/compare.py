@@ -1,4 +1,4 @@
-"""Two measurements side by side, and the change between them prompt by prompt, with intervals and p-values."""
+"""Two measurements side by side, and the change in each metric with its interval and p-value."""
 
 import math
 from collections import defaultdict
@@ -140,7 +140,7 @@ def _score_change(name: str, before: Answers, after: Answers, scorer: Scorer) ->
     old, new = scorer.by_row(name, before), scorer.by_row(name, after)
     groups = scorer.rows.by_prompt(key for key in old if key in new)
     olds, news = ([fmean(values[key] for key in group) for group in groups] for values in (old, new))
-    gains = _gains(np.subtract(news, olds).tolist(), find_metric(name))
+    gains = _gains(np.subtract(news, olds).tolist(), find_metric(name, {}))
     if after and scorer.is_macro_f1(name, after):
         both = [scorer.rows.one_per_prompt(each) for each in (before, after)]
         (first, firsts), (second, seconds) = map(macro_f1, both)

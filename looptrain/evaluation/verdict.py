@@ -45,7 +45,7 @@ def add_verdict(
     found, warnings = directions(comparison, steps_tried), list(_faults(comparison, is_supervised))
     verdict, changes = _decide(comparison, found, bool(warnings)), comparison["difference"]
     metrics = {name: find_metric(name, comparison["metrics"]) for name in found}
-    own = [metrics[name] for name in reversed(comparison["metrics"]) if name in found]
+    own = [metrics[name] for name in reversed([*comparison["metrics"]]) if name in found]
     reasons = [_sentence(comparison, metric) for metric in own]
     for verb, sign in ("Clearly improved", 1), ("Clearly regressed", -1):
         if scores := [metrics[name] for name in found if found[name] == sign and metrics[name] not in own]:
@@ -93,11 +93,9 @@ def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> d
     return found
 
 
-def count_steps_tried(
-    folder: RunFolder, result_step: int | None, last_step: int, patience: int | None
-) -> int:
-    """From how many steps the eval rows picked a run's result: 1 if it is simply the last step."""
-    if result_step == last_step and not patience:
+def count_steps_tried(folder: RunFolder, result: int | None, last_step: int, patience: int | None) -> int:
+    """From how many steps the eval rows picked the step `result`: 1 if it is simply the last."""
+    if result == last_step and not patience:
         return 1
     return max(sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(folder.metrics)), 1)
 
@@ -169,6 +167,8 @@ def _suffers_from_cuts(name: str, comparison: Comparison) -> bool:
 
 
 def _sentence(comparison: Comparison, metric: Metric) -> str:
+    if comparison["tuned"]["scores"][metric.name]["value"] is None:
+        return f"The {label_of(metric)} is not finite."
     change, spread = comparison["difference"][metric.name], ""
     before, after = (format_metric(metric, each) for each in before_and_after(comparison, metric.name))
     if change["interval"]:

@@ -23,7 +23,7 @@ def store_metrics(metrics: Iterable[Metric | None]) -> StoredMetrics:
     return {metric.name: asdict(metric) for metric in metrics if metric}
 
 
-def find_metric(name: str, stored: StoredMetrics = {}) -> Metric:
+def find_metric(name: str, stored: StoredMetrics) -> Metric:
     """An unknown one, such as a user's score, has any scale and is better when higher."""
     return Metric(**stored[name]) if name in stored else _GENERAL.get(name, Metric(name))
 
@@ -47,15 +47,15 @@ def format_value(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def format_metric(metric: Metric, value: float | None, if_none: str = "not finite") -> str:
+def format_metric(metric: Metric, value: float | None) -> str:
     if value is None:
-        return if_none
+        return "n/a"
     return f"{value:.1%}" if metric.is_share else format_value(float(value))
 
 
 def format_change(metric: Metric, value: float | None) -> str:
     if value is None:
-        return "not finite"
+        return "n/a"
     return f"{value:+.1%}" if metric.is_share else f"{value:+.3g}" if abs(value) < 1000 else f"{value:+,.0f}"
 
 

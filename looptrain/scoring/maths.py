@@ -2,6 +2,9 @@
 
 Plain numbers are compared here, exactly. Anything else goes to math-verify as LaTeX. Its own search of a text
 is not used, since that misses tags and some minus signs, and takes a unit's exponent for the answer.
+
+The library runs in a process that ends itself if a formula takes too long. Its own time limit is a signal
+handler, which works only in the main thread and cannot interrupt a long call into C, as 9^9^9^9 makes.
 """
 
 import atexit
@@ -21,6 +24,13 @@ from typing import Any, NamedTuple
 from looptrain.errors import LooptrainError
 
 _LONGEST_VALUE, _LONGEST_SEARCH = 500, 4000  # characters
+
+# For math-verify's process.
+_SECONDS = 2  # of CPU time, so that a busy machine changes no reward
+_TOLERANCE = 1e-5
+_START = f"import json, sys; sys.path[:] = json.loads(input()); import {__name__} as m; m.serve()"
+_lock = Lock()
+
 _SCALES = {"%": -2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = rf"(?:{'|'.join(_SCALES)})"
 _UNIT = r"(?:[mck]?m|[mk]?g|m?s|ml|mph|min|h|ft|lb|oz)(?![A-Za-z])"
@@ -233,15 +243,9 @@ def _value(formula: Value) -> Value | None:
     return formula if _PLAIN.fullmatch(formula.text) or not _ARITHMETIC.fullmatch(formula.text) else None
 
 
-_SECONDS = 2  # of CPU time, so that a busy machine changes no reward
-_TOLERANCE = 1e-5
-_START = f"import json, sys; sys.path[:] = json.loads(input()); import {__name__} as m; m.serve()"
-_lock = Lock()
-
-
 @lru_cache(maxsize=2**16)
 def are_equal(answer: str, reference: str) -> bool:
-    """False too where either cannot be read, or the time runs out."""
+    """Ask math-verify. False too where either cannot be read, or the time runs out."""
     with _lock:
         if _process().poll() is not None:
             _end()

@@ -20,7 +20,7 @@ from looptrain.errors import InputError
 from looptrain.evaluation.answers import questions
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
-from looptrain.evaluation.held_out_loss import in_chunks
+from looptrain.evaluation.measurement import in_chunks
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.methods.build import begin_method
 from looptrain.methods.context import Context, Rows
@@ -80,7 +80,7 @@ def start_run(
         _refuse_unfit_data(data, settings.global_batch_size)
     plan = Plan(data, settings)
     memory = None if processes.is_sharded else estimate_memory(config, base, len(data.train.longest()))
-    report = preflight(config, data, plan, memory)
+    report = preflight(config, method, data, plan, memory)
     print_short(report)
     if processes.is_sharded:  # every rank writes into this folder; under DDP, each machine may have a copy
         refuse_unshared(saved_in, processes)
@@ -149,7 +149,7 @@ def start_run(
     if processes.is_main:
         origin = _working_directory_from(folder.path)
         folder.summary_file.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
-        _write_inputs(folder, config, data, report)
+        _write_inputs(folder, config, data, asdict(report))
         if not (checkpoint and folder.trained_rows.exists()):
             record_trained_rows(folder, config, data)
         setup.memory.write_record()
@@ -160,7 +160,7 @@ def start_run(
         step=state.step,
         evaluated_step=state.evaluated_step,
         total_steps=plan.total_steps,
-        preflight=report,
+        preflight=asdict(report),
         choices=choices,
     )
     return Run(

@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tests.evaluation.measured import measured, of_method, verdict
+from tests.evaluation.measured import DPO, GRPO, SFT, measured, rewards, verdict, with_metric
 
 CLEAR = ("better", "worse", "mixed")
 SCORES = ("exact_match", "token_f1", "valid_json", "macro_f1")
@@ -49,12 +49,8 @@ def classes(draw, prompts):
 def preferences(draw, prompts):
     """The margins are small enough that the loss is noise too."""
     margins = draw.normal(0, 0.1, prompts)
-    before = of_method("ranked_rightly", [0.69] * prompts, [0.5] * prompts)
-    return before, of_method("ranked_rightly", 0.69 - margins, (margins > 0).astype(float))
-
-
-def rewards(values):
-    return of_method("reward", -values, values)
+    before = with_metric([0.69] * prompts, [0.5] * prompts)
+    return before, with_metric(0.69 - margins, (margins > 0).astype(float))
 
 
 def right_or_wrong(draw, prompts):
@@ -69,17 +65,14 @@ def skewed_reward_change(draw, prompts):
     return rewards(np.ones(prompts)), rewards(draw.exponential(1, prompts))
 
 
-KINDS = [
-    normal_loss,
-    skewed_loss,
-    skewed_change,
-    loss_and_scores,
-    classes,
-    preferences,
-    right_or_wrong,
-    skewed_reward,
-    skewed_reward_change,
-]
+def weighted_loss(draw, prompts):
+    """A few rows have most of the weight."""
+    weights = draw.lognormal(0, 1.5, prompts)
+    return [with_metric(each, each, weights) for each in ([3] * prompts, draw.normal(3, 0.5, prompts))]
+
+
+KINDS = dict.fromkeys([normal_loss, skewed_loss, skewed_change, weighted_loss, loss_and_scores, classes], SFT)
+KINDS |= {preferences: DPO} | dict.fromkeys([right_or_wrong, skewed_reward, skewed_reward_change], GRPO)
 
 
 def copied(measurement, copies):
@@ -90,25 +83,31 @@ def copied(measurement, copies):
             for copy in range(copies)
         }
 
-    return replace(measurement, losses=rows(measurement.losses), answers=rows(measurement.answers))
+    return replace(measurement, rows=rows(measurement.rows), answers=rows(measurement.answers))
 
 
 def clear_rate(kind, prompts, copies, steps, draws):
-    """With several `steps`, the result is the one with the lowest loss."""
+    """With several `steps`, the result is the best of them."""
+    metric = KINDS[kind].best_metric
+    sign = -1 if metric.higher_is_better else 1
     draw, clear = np.random.default_rng([prompts, copies, steps]), 0
     for _ in range(draws):
         drawn = kind(draw, prompts)
         (before, after), scores = drawn if isinstance(drawn[1], tuple) else (drawn, ())
         others = [kind(draw, prompts)[1] for _ in range(steps - 1)]
-        after = min([after, *others], key=lambda each: sum(row.loss for row in each.losses.values()))
+        after = min(
+            [after, *others], key=lambda each: sign * sum(row.of(metric)[0] for row in each.rows.values())
+        )
         before, after = copied(before, copies), copied(after, copies)
-        clear += verdict(before, after, *scores, copies=copies, steps_tried=steps) in CLEAR
+        clear += (
+            verdict(before, after, *scores, method=KINDS[kind], copies=copies, steps_tried=steps) in CLEAR
+        )
     return clear / draws
 
 
 def cases(kind, sizes):
-    """Steps share their references, which the kinds with answers draw anew."""
-    best_of = [] if kind in (loss_and_scores, classes) else [(size, 1, 8) for size in (10, 30)]
+    """Steps share their references and weights, which some kinds draw anew."""
+    best_of = [] if kind in (loss_and_scores, classes, weighted_loss) else [(size, 1, 8) for size in (10, 30)]
     return [*product(sizes, (1,), (1,)), (10, 3, 1), (10, 10, 1), *best_of]
 
 
@@ -129,16 +128,16 @@ def test_at_most_one_verdict_in_twenty_is_clear_on_noise(kind):
 def test_real_gains_are_found():
     draw = np.random.default_rng(0)
 
-    def share_better(pair):
-        return np.mean([verdict(*pair()) == "better" for _ in range(100)])
+    def share_better(method, pair):
+        return np.mean([verdict(*pair(), method=method) == "better" for _ in range(100)])
 
     def right(share):
         return 1.0 * (draw.random(100) < share)
 
-    chance = of_method("ranked_rightly", [0.69] * 100, [0.5] * 100)
-    assert share_better(lambda: (measured([3] * 8), measured(draw.normal(2, 0.4, 8)))) >= 0.95
-    assert share_better(lambda: (chance, of_method("ranked_rightly", [0.6] * 100, right(0.72)))) >= 0.95
-    assert share_better(lambda: (rewards(right(0.3)), rewards(right(0.6)))) >= 0.9
+    chance = with_metric([0.69] * 100, [0.5] * 100)
+    assert share_better(SFT, lambda: (measured([3] * 8), measured(draw.normal(2, 0.4, 8)))) >= 0.95
+    assert share_better(DPO, lambda: (chance, with_metric([0.6] * 100, right(0.72)))) >= 0.95
+    assert share_better(GRPO, lambda: (rewards(right(0.3)), rewards(right(0.6)))) >= 0.9
 
 
 if __name__ == "__main__":

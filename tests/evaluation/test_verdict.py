@@ -1,5 +1,6 @@
 """Verdicts on synthetic measurements, of the kinds that could flatter."""
 
+import json
 import random
 import time
 
@@ -7,8 +8,12 @@ import pytest
 
 from looptrain.evaluation import intervals
 from looptrain.evaluation.classes import macro_f1
+from looptrain.evaluation.measurement import RowSums
+from looptrain.methods.build import CROSS_ENTROPY
+from looptrain.methods.metric import Metric
+from looptrain.reporting.comparison import comparison_text, metrics_table
 from looptrain.scoring.scores import Answer
-from tests.evaluation.measured import judged, measured, of_method, verdict
+from tests.evaluation.measured import DPO, GRPO, judged, measured, method_with, rewards, verdict, with_metric
 
 ROWS = 80
 
@@ -81,8 +86,8 @@ def test_copies_of_a_row_count_as_one():
 
     def comparison(copies):
         shares = [each for each in right for _ in range(copies)]
-        before = of_method("ranked_rightly", [0.69] * len(shares), [0.5] * len(shares))
-        return judged(before, of_method("ranked_rightly", [0.75] * len(shares), shares), copies=copies)
+        before = with_metric([0.69] * len(shares), [0.5] * len(shares))
+        return judged(before, with_metric([0.75] * len(shares), shares), method=DPO, copies=copies)
 
     once, tenfold = comparison(1), comparison(10)
     assert tenfold["difference"]["ranked_rightly"] == once["difference"]["ranked_rightly"]
@@ -96,34 +101,34 @@ def test_rows_that_appear_in_training_have_no_say():
     assert verdict(before, after) == "better"
     partly = judged(before, after, overlapping=frozenset((0, row) for row in range(60)))
     assert (partly["verdict"], partly["rows"], partly["overlapping"]) == ("worse", 20, 60)
-    wholly = judged(before, after, overlapping=frozenset(after.losses))
+    wholly = judged(before, after, overlapping=frozenset(after.rows))
     assert wholly["verdict"] == "too few rows to tell" and "cannot tell" in wholly["headline"]
-    assert verdict(before, measured([30] * ROWS), overlapping=frozenset(after.losses)) == "worse"
+    assert verdict(before, measured([30] * ROWS), overlapping=frozenset(after.rows)) == "worse"
 
 
 @pytest.mark.parametrize(("drop", "wanted"), [(-0.2, "better"), (0.4, "better"), (1, "mixed"), (2, "worse")])
 def test_the_chosen_answers_may_lose_a_little_likelihood(drop, wanted):
-    before = of_method("ranked_rightly", [0.69] * ROWS, [0.5] * ROWS)
-    assert (
-        verdict(before, of_method("ranked_rightly", around(0.2, 0), [1] * ROWS), chosen_drop=drop) == wanted
-    )
+    before = with_metric([0.69] * ROWS, [0.5] * ROWS)
+    assert verdict(before, with_metric(around(0.2, 0), [1] * ROWS), method=DPO, drop=drop) == wanted
 
 
 def test_a_lower_loss_on_preferences_counts_only_in_a_model_that_ranks_well():
     def after_training(shares):
-        return judged(*(of_method("ranked_rightly", around(loss, loss), shares) for loss in (3, 1)))
+        return judged(*(with_metric(around(loss, loss), shares) for loss in (3, 1)), method=DPO)
 
     assert after_training([1] * ROWS)["verdict"] == "better"
     at_chance = after_training([0, 1] * (ROWS // 2))
     assert at_chance["verdict"] == "too few rows to tell"
-    assert "the ranking has not clearly improved" in at_chance["notes"][0]
+    assert "the preference accuracy has not clearly improved" in at_chance["notes"][0]
 
 
 def test_ktos_labels_count_equally_in_the_rows_that_are_left():
     labels = {(0, row): row < 40 for row in range(ROWS)}
-    before = of_method("ranked_rightly", [0.5] * ROWS, [0.5] * ROWS)
-    all_bad = of_method("ranked_rightly", [0.5] * ROWS, [0] * 40 + [1] * 40)
-    found = judged(before, all_bad, labels=labels, overlapping=frozenset((0, row) for row in range(35)))
+    before = with_metric([0.5] * ROWS, [0.5] * ROWS)
+    all_bad = with_metric([0.5] * ROWS, [0] * 40 + [1] * 40)
+    found = judged(
+        before, all_bad, method=DPO, labels=labels, overlapping=frozenset((0, row) for row in range(35))
+    )
     assert found["tuned"]["scores"]["ranked_rightly"]["value"] == pytest.approx(0.5)
     assert found["verdict"] != "better"
 
@@ -158,13 +163,88 @@ def test_guessing_among_more_classes_than_rows_is_found():
 
 def test_a_policy_that_is_rewarded_for_naming_the_majority_class_is_not_better():
     def policy(named):
-        rewards = [float(text == reference) for text, reference in zip(named, SKEWED, strict=True)]
-        found = of_method("reward", [-each for each in rewards], rewards)
+        found = rewards([float(text == reference) for text, reference in zip(named, SKEWED, strict=True)])
         found.answers.update(measured([], named, SKEWED).answers)
         return found
 
-    assert verdict(policy(["Well"] * ROWS), policy(["yes"] * ROWS)) == "mixed"
-    assert verdict(policy(["Well"] * ROWS), policy(SKEWED)) == "better"
+    assert verdict(policy(["Well"] * ROWS), policy(["yes"] * ROWS), method=GRPO) == "mixed"
+    assert verdict(policy(["Well"] * ROWS), policy(SKEWED), method=GRPO) == "better"
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "wanted"),
+    [(3, 2, "better"), (-2, -3, "better"), (1, -1, "better"), (-3, -2.9, "worse"), (-8, -8, "no change")],
+)
+def test_a_method_without_a_metric_is_judged_by_its_loss_of_any_sign(start, end, wanted):
+    found = judged(measured(around(start, 0)), measured(around(end, 1)), method=method_with(None))
+    low, high = found["tuned"]["scores"]["loss"]["interval"]
+    assert found["verdict"] == wanted and low < found["tuned"]["loss"] < high
+    assert [row[0] for row in metrics_table(found)[1:]] == ["loss"]
+
+
+def test_a_negative_loss_can_diverge_on_few_rows():
+    assert verdict(measured([-4] * 3), measured([-0.5] * 3), method=method_with(None)) == "worse"
+
+
+@pytest.mark.parametrize(
+    "metric", [Metric("errors", "error count", higher_is_better=False), CROSS_ENTROPY], ids=["own", "plain"]
+)
+@pytest.mark.parametrize(
+    ("loss", "value", "wanted"),
+    [(2, 4, "better"), (3, 4, "better"), (2, 6, "mixed"), (3, 6, "worse"), (2, float("nan"), "worse")],
+)
+def test_a_metric_may_be_better_when_lower(metric, loss, value, wanted):
+    before, after = with_metric([3] * ROWS, [5] * ROWS), with_metric([loss] * ROWS, around(value, 0))
+    found = judged(before, after, method=method_with(metric))
+    assert found["verdict"] == wanted
+    assert found["difference"][metric.name]["improved"] == (ROWS if value < 5 else 0)
+    assert ("perplexity" in found["tuned"]) == metric.is_cross_entropy
+    shown = comparison_text(json.loads(json.dumps(found, allow_nan=False)))
+    assert f"\n{metric.label}  " in shown and f"The {metric.label} " in shown
+
+
+def test_a_cross_entropy_must_change_by_as_much_as_a_loss():
+    before, after = (with_metric([3] * ROWS, around(each, 0, 1e-3)) for each in (11.74, 11.73))
+    assert verdict(before, after, method=method_with(CROSS_ENTROPY)) == "no change"
+
+
+def test_a_metric_that_replaces_the_loss_decides_alone():
+    method = method_with(Metric("seconds", higher_is_better=False, replaces_loss=True))
+    found = judged(with_metric([1] * ROWS, [9] * ROWS), with_metric([50] * ROWS, around(7, 0)), method=method)
+    assert found["verdict"] == "better" and "loss" not in comparison_text(found)
+
+
+@pytest.mark.parametrize("covered", [0, 20])
+def test_a_metric_counts_only_the_rows_that_it_covers(covered):
+    before, after = with_metric([3] * ROWS, [0.9] * ROWS), with_metric([2] * ROWS, [0.1] * ROWS)
+    for each in before, after:
+        each.rows.update({key: RowSums(row.loss, 0, 1, 0) for key, row in [*each.rows.items()][covered:]})
+    found = judged(before, after, method=method_with(Metric("recall", is_share=True)))
+    assert found["verdict"] == ("mixed" if covered else "better")
+    assert ("from 90.0% to 10.0%" in found["headline"]) == bool(covered)
+
+
+@pytest.mark.parametrize("unit", [0.01, 1, 100])
+def test_weights_count_against_each_other_and_their_unit_does_not(unit):
+    weights = [3 * unit] * 40 + [0.5 * unit] * 40
+    heavy_rows_gain = [0.9] * 40 + [0.3] * 40
+    found = judged(rewards([0.5] * ROWS, weights), rewards(heavy_rows_gain, weights), method=GRPO)
+    change = found["difference"]["reward"]
+    assert (found["verdict"], change["count"], change["improved"]) == ("better", ROWS, 40)
+    assert (change["value"], change["threshold"]) == pytest.approx((1.1 / 3.5, 0.006))
+    assert (
+        verdict(rewards([0.5] * ROWS, weights), rewards(heavy_rows_gain[::-1], weights), method=GRPO)
+        == "worse"
+    )
+
+
+def test_ktos_labels_count_equally_whatever_their_weights():
+    labels, weights = {(0, row): row < 40 for row in range(ROWS)}, [0.5] * 40 + [4] * 40
+    before, all_bad = (
+        with_metric([0.5] * ROWS, each, weights) for each in ([0.5] * ROWS, [0] * 40 + [1] * 40)
+    )
+    found = judged(before, all_bad, method=DPO, labels=labels)
+    assert found["tuned"]["scores"]["ranked_rightly"]["value"] == pytest.approx(0.5)
 
 
 def test_macro_f1_without_each_row_is_exact_and_takes_linear_time():
