@@ -52,7 +52,9 @@ def compare(
         old, new = (_by_prompt(each, metric, covered, rows) for each in (before, after))
         olds[metric], news[metric] = old, new
         if is_loss(metric):
-            difference[metric.name] = _loss_change(old, new, any(each.chance for each in metrics))
+            difference[metric.name] = _loss_change(
+                old, new, any(each.chance for each in metrics), rows.are_weighted
+            )
         elif metric.decides:
             difference[metric.name] = _metric_change(old, new, metric)
     for name in scorer.names(new_answers):
@@ -106,18 +108,18 @@ def _by_prompt(measured: Measurement, metric: Metric, keys: list[RowId], rows: E
     )
 
 
-def _loss_change(old: _Totals, new: _Totals, saturates: bool) -> Change:
-    """The change for each of the first model's targets, which stays fair where the tokenizers differ.
-
-    A loss on preferences `saturates` at a few values, which Student's test would take for consistency.
-    """
+def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool) -> Change:
+    """The change for each of the first model's targets, which stays fair where the tokenizers differ."""
     changes = [after - before for before, after in zip(old.sums, new.sums, strict=True)]
     gains = [
         -math.inf if math.isnan(change) else -change / weight
         for change, weight in zip(changes, old.weights, strict=True)
     ]
     estimate = intervals.ratio(changes, old.weights)
+    # A loss on preferences saturates at a few values, which Student's test would take for consistency.
     p_value = intervals.sign_flip_p(changes) if saturates else intervals.student_p(estimate)
+    if is_weighted:  # where a few rows have most of the weight, Student's test alone takes noise for a change
+        p_value = max(p_value, intervals.sign_flip_p(changes))
     scale = max(abs(intervals.ratio(*old).value or 0), _LEAST_LOSS_SCALE)
     return _change(estimate, [gain if abs(gain) > _ROUNDING else 0 for gain in gains], p_value, scale)
 

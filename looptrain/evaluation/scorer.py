@@ -38,6 +38,7 @@ class EvalRows:
     prompts: dict[RowId, int]  # the hash of each row's prompt
     labels: dict[RowId, bool] = field(default_factory=dict)  # for a row with one labelled answer: is it good?
     are_plain_text: bool = False
+    are_weighted: bool = False
 
     @classmethod
     def of(cls, data: PreparedData) -> "EvalRows":
@@ -47,6 +48,7 @@ class EvalRows:
             dict(zip(ids, data.eval.row_field("prompt").tolist(), strict=True)),
             {row: has_chosen for row, (has_chosen, has_rejected) in sides if has_chosen != has_rejected},
             data.prompting.style == "text",
+            bool(data.eval.row_field("is_weighted").any()),
         )
 
     def by_prompt(self, keys: Iterable[Key]) -> list[list[Key]]:

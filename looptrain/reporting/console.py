@@ -86,12 +86,8 @@ def show_evaluation(line: Line, first: Line, samples: list[dict[str, Any]], metr
     shown = []
     for key in filter(lambda key: key.startswith("eval/"), line):
         metric = find_metric(key.removeprefix("eval/"), metrics)
-        was = (
-            f" (from {format_metric(metric, first[key], 'n/a')})"
-            if first is not line and key in first
-            else ""
-        )
-        shown.append(f"{metric.label or metric.name} {format_metric(metric, line[key], 'n/a')}{was}")
+        was = f" (from {format_metric(metric, first[key])})" if first is not line and key in first else ""
+        shown.append(f"{metric.label or metric.name} {format_metric(metric, line[key])}{was}")
     rows = [f"eval at step {line['step']}: {', '.join(shown)}"]
     # Step 0's answers are shown later, where there is something to compare them with.
     for sample in samples if line["step"] else []:

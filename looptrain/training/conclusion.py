@@ -57,9 +57,8 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
     if comparison := _compare_steps(run, folder, 0, step):
         drop = run.method.chosen_drop(state.first_eval or {}, final or {})
         tried = count_steps_tried(folder, step, state.step, config.eval.patience)
-        add_verdict(
-            comparison, scorer, config.method.is_supervised, drop, (1, tried), _notes(run, folder, step)
-        )
+        notes = _notes(run, folder, step)
+        add_verdict(comparison, scorer, config.method.is_supervised, drop, (1, tried), notes)
         if forgetting:
             comparison["forgetting"] = forgetting
     worsening = _worsening(run, folder, final, comparison)

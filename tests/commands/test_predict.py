@@ -298,8 +298,8 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     [
         ("out.xlsx", [], "ends in .jsonl, .csv, .parquet"),
         ("rows.jsonl", [], "would overwrite an input"),
-        ("out.csv", [], 'The columns are "x", "y". Name the prompt\'s with --columns'),
-        ("out.csv", ["--columns", "prompt=z"], 'no column is named "z"'),
+        ("out.csv", [], "--columns prompt=INPUT"),
+        ("out.csv", ["--columns", "prompt=z"], 'no column "z"'),
         ("out.csv", ["--top-k", "5"], "Give a temperature"),
     ],
 )

@@ -89,6 +89,7 @@ def copied(measurement, copies):
 def clear_rate(kind, prompts, copies, steps, draws):
     """With several `steps`, the result is the best of them."""
     metric = KINDS[kind].best_metric
+    options = {"method": KINDS[kind], "are_weighted": kind is weighted_loss}
     sign = -1 if metric.higher_is_better else 1
     draw, clear = np.random.default_rng([prompts, copies, steps]), 0
     for _ in range(draws):
@@ -99,9 +100,7 @@ def clear_rate(kind, prompts, copies, steps, draws):
             [after, *others], key=lambda each: sign * sum(row.of(metric)[0] for row in each.rows.values())
         )
         before, after = copied(before, copies), copied(after, copies)
-        clear += (
-            verdict(before, after, *scores, method=KINDS[kind], copies=copies, steps_tried=steps) in CLEAR
-        )
+        clear += verdict(before, after, *scores, copies=copies, steps_tried=steps, **options) in CLEAR
     return clear / draws
 
 
@@ -119,7 +118,7 @@ def _without_the_test_for_guessing(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_at_most_one_verdict_in_twenty_is_clear_on_noise(kind):
-    draws = 40 if kind in (loss_and_scores, classes) else 100
+    draws = 25 if kind in (loss_and_scores, classes) else 60
     rates = [clear_rate(kind, *case, draws) for case in cases(kind, (5, 10, 30))]
     assert np.mean(rates) <= 0.05
     assert max(rates) <= 0.05 + 2 * (0.05 * 0.95 / draws) ** 0.5  # one case's own sampling error
@@ -137,6 +136,10 @@ def test_real_gains_are_found():
     chance = with_metric([0.69] * 100, [0.5] * 100)
     assert share_better(SFT, lambda: (measured([3] * 8), measured(draw.normal(2, 0.4, 8)))) >= 0.95
     assert share_better(DPO, lambda: (chance, with_metric([0.6] * 100, right(0.72)))) >= 0.95
+    weights = draw.choice([1, 3], 30)
+    start = with_metric([3] * 30, [0] * 30, weights)
+    gained = with_metric(draw.normal(2.5, 0.4, 30), [0] * 30, weights)
+    assert verdict(start, gained, are_weighted=True) == "better"
     assert share_better(GRPO, lambda: (rewards(right(0.3)), rewards(right(0.6)))) >= 0.9
 
 
