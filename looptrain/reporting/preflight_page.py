@@ -61,6 +61,8 @@ def _data_lines(report: Preflight) -> Iterator[tuple[str, str]]:
             yield "", f"columns not used: {', '.join(source['unused_columns'])}"
     yield "Training", _size(report.train_rows, report.train_examples, report.tokens, report.targets)
     yield "Evaluation", _size(report.eval_rows, report.eval_examples, report.eval_tokens, report.eval_targets)
+    for note in report.notes:
+        yield "Template", note
     if report.weighted_rows:
         yield "Weights", f"other than 1 in {counted(report.weighted_rows, 'training row')}"
     dropped = sum(report.dropped.values())

@@ -28,7 +28,6 @@ from looptrain.data.render.spans import MarkedText, Span, Tokens
 from looptrain.data.render.tokenizer import ENDS_OF_TEXT, RenderSettings, added_bos, without_end_tokens
 from looptrain.errors import InputError
 
-TRUNCATED = Change.TRUNCATED
 _MOST_PROMPT_TOKENS_TRAINED = 8  # of a pair; more might reach back into what the user wrote
 
 
