@@ -108,7 +108,8 @@ class Hub(ThreadingHTTPServer):
             {"X-Repo-Commit": commit},
         )
         if kind == "resolve" and name in files:
-            self.downloads += [name] * (method == "GET")
+            if method == "GET":
+                self.downloads.append(name)
             return 200, headers | {"ETag": f'"{_oid(files[name])}"'}, files[name]
         if name:
             return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""

@@ -6,6 +6,11 @@ from looptrain.export.programs import free_port
 from tests.export.runs import running_ollama
 
 
+def pytest_itemcollected(item):
+    if "ollama" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _no_ollama_but_ours(monkeypatch, tmp_path):
     monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{free_port()}")

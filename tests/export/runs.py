@@ -19,6 +19,7 @@ from looptrain.config.load import as_toml, build_config
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.template import Template
 from looptrain.export.programs import free_port, is_up
+from looptrain.inference.prompter import conversation
 from looptrain.model.base import find_base
 from looptrain.model.load import grow_vocabulary, load_model
 from looptrain.runs.stored import StoredRun
@@ -32,12 +33,14 @@ needs_gguf = pytest.mark.skipif(bool(_NO_GGUF), reason=str(_NO_GGUF))
 
 
 def needs(*programs):
+    """Marks a test that runs these programs as slow, and skips it without them."""
     missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)} on PATH")
+    skip = pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)} on PATH")
+    return lambda test: pytest.mark.slow(skip(test))
 
 
 def finished_run(path, base, *, model=None, lora=None, system=None, style="chat", stops=None):
-    """A run whose adapter is random and far from zero. Returns its folder and the model that was saved."""
+    """A run whose adapter is random and far from zero. Returns it and the model that was saved."""
     config = build_config(
         {
             "model": {"name": str(base)} | (model or {}),
@@ -70,8 +73,7 @@ def finished_run(path, base, *, model=None, lora=None, system=None, style="chat"
     for question in QUESTIONS:
         question += "".join(config.model.added_tokens)
         if style == "chat":
-            messages = [{"role": "system", "content": system}] * bool(system)
-            messages.append({"role": "user", "content": question})
+            messages = conversation([question], system)
             prompt = tokenizer.encode(
                 Template(tokenizer).render(messages, prompt=True), add_special_tokens=False
             )

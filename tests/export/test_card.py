@@ -1,8 +1,9 @@
+import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from looptrain.config.load import build_config
-from looptrain.runs.card import write_card
+from looptrain.runs.card import card_for_merged, write_card
 from looptrain.runs.summary import Summary
 
 SUMMARY = {
@@ -75,3 +76,41 @@ def test_names_stay_text_when_the_card_is_rendered(tmp_path):
     shown = [span.content for span in spans]
     assert shown[0] == rf"{name}\n# \x1b[31m"
     assert name in shown and f"{name}.csv" in shown and '["`<b>|"]' in shown
+
+
+def focal(log_probs):
+    return -log_probs
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("/home/private/mine.py:focal", "mine.py:focal"),
+        ("private/mine.py:focal", "mine.py:focal"),
+        (focal, "focal"),
+    ],
+)
+def test_a_users_method_is_named_without_its_folder_and_its_text_settings(tmp_path, name, shown):
+    tables = {
+        "model": {"name": "some/base"},
+        "data": {"path": "some/rows"},
+        "method": {"name": name, "gamma": 2.5, "table": "/home/private/weights.json"},
+        "train": {"callbacks": ["/home/private/mine.py:enough"]},
+    }
+    made = card(tmp_path, tables)
+    assert made.data.tags == ["looptrain", "focal"] and "private" not in made.content
+    for text in f'| method.name | `"{shown}"` |', "| method.gamma | `2.5` |", '["mine.py:enough"]':
+        assert text in made.text
+
+
+@pytest.mark.parametrize("multimodal", [False, True])
+def test_the_card_of_a_merged_model_keeps_the_users_edits(tmp_path, multimodal):
+    config = build_config({"model": {"name": "some/base"}, "lora": {}, "data": {"path": "some/rows"}})
+    (tmp_path / "adapter_config.json").write_text('{"use_dora": true}')
+    write_card(tmp_path, config, Summary(looptrain_format=1, **SUMMARY), PREFLIGHT, multimodal)
+    written = (tmp_path / "README.md").read_text()
+    assert "vLLM" in written
+    merged = card_for_merged(f"{written}My note.\n", tmp_path, config, multimodal)
+    assert merged.endswith("My note.\n") and "peft" not in merged and "vLLM" not in merged
+    edited = card_for_merged(written.replace("model = ", "mine = "), tmp_path, config, multimodal)
+    assert "mine = " in edited and "The adapter is merged" in edited

@@ -44,8 +44,8 @@ CHAT = [
 ]
 
 
-def assert_llama_cpp_follows(file, folder, trained, chat):
-    tokenizer = AutoTokenizer.from_pretrained(folder.final)
+def assert_llama_cpp_follows(file, run, trained, chat):
+    tokenizer = AutoTokenizer.from_pretrained(run.final)
     ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     with serving(file, 256) as url:
         prompt = request(f"{url}/apply-template", {"messages": chat})["prompt"]
@@ -70,26 +70,25 @@ def refuse(base, **export):
 @needs("llama-server")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_gives_the_trained_tokens_and_probabilities(tmp_path, family):
-    folder, trained = finished_run(tmp_path / "run", save_family(tmp_path / "base", family))
-    out = export_run(folder, "gguf", gguf_type="F16")
+    run, trained = finished_run(tmp_path / "run", save_family(tmp_path / "base", family))
+    out = export_run(run, "gguf", gguf_type="F16")
     assert "the trained tokens for 4 of 4 texts" in checks_of(out)
-    assert_llama_cpp_follows(out / "model.gguf", folder, trained, CHAT)
+    assert_llama_cpp_follows(out / "model.gguf", run, trained, CHAT)
 
 
 @needs("llama-server", "llama-quantize")
 @pytest.mark.parametrize(("gguf_type", "stored"), [("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"), ("Q4_K_M", "Q4_K")])
 def test_quantized_types(tmp_path, gguf_type, stored):
     base = save_family(tmp_path / "base", "llama3", hidden_size=256, initializer_range=0.05)
-    folder, trained = finished_run(tmp_path / "run", base)
-    out = export_run(folder, "gguf", gguf_type=gguf_type)
+    run, trained = finished_run(tmp_path / "run", base)
+    out = export_run(run, "gguf", gguf_type=gguf_type)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(out / "model.gguf").tensors}
     assert tensors["blk.0.attn_q.weight"].tensor_type.name == stored
     up = tensors["blk.0.ffn_up.weight"]
     written = torch.tensor(gguf.dequantize(up.data, up.tensor_type))
     merged = trained.merge_and_unload().model.layers[0].mlp.up_proj.weight
-    assert relative_error(written, merged) < (
-        0.01 if stored == "Q8_0" else 0.1
-    )  # without the adapter, about 0.2
+    limit = 0.01 if stored == "Q8_0" else 0.1  # without the adapter, the error is about 0.2
+    assert relative_error(written, merged) < limit
     assert f"checked: {gguf_type} in llama.cpp" in checks_of(out)
     assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
 
@@ -97,10 +96,10 @@ def test_quantized_types(tmp_path, gguf_type, stored):
 @needs("llama-server")
 def test_an_added_token_is_one_token_and_every_stop_token_stops(tmp_path, tiny_model):
     stops = ["<over>", "<|im_end|>"]
-    folder, _ = finished_run(
+    run, _ = finished_run(
         tmp_path, tiny_model(vocab_size=259), model={"added_tokens": ["<over>"]}, stops=stops
     )
-    with serving(export_run(folder, "gguf") / "model.gguf", 64) as url:
+    with serving(export_run(run, "gguf") / "model.gguf", 64) as url:
         assert request(f"{url}/tokenize", {"content": "<over>"})["tokens"] == [259]
         for stop in (259, 2):
             reply = request(f"{url}/completion", {"prompt": "a", "n_predict": 5, "logit_bias": [[stop, 100]]})
@@ -117,17 +116,17 @@ def test_an_added_token_is_one_token_and_every_stop_token_stops(tmp_path, tiny_m
     ],
 )
 def test_a_broken_file_fails_its_check(tmp_path, monkeypatch, module, name, broken, message):
-    folder, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "llama3"))
+    run, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "llama3"))
     monkeypatch.setattr(module, name, broken)
     with pytest.raises(LooptrainError, match=message):
-        export_run(folder, "gguf", gguf_type="F16")
-    assert not (folder.path / "gguf").exists()
+        export_run(run, "gguf", gguf_type="F16")
+    assert not (run.path / "gguf").exists()
 
 
 def test_without_llama_cpp_transformers_checks_the_weights(tmp_path, monkeypatch, capsys):
     hide_programs(monkeypatch, "llama-server")
-    folder, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "llama3"))
-    assert "checked: Q8_0 in Transformers" in checks_of(export_run(folder, "gguf"))
+    run, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "llama3"))
+    assert "checked: Q8_0 in Transformers" in checks_of(export_run(run, "gguf"))
     assert "not checked: the file and its tokenization in llama.cpp" in capsys.readouterr().err
 
 
@@ -147,10 +146,19 @@ def test_what_cannot_be_written_is_refused_before_training(tiny_model, monkeypat
         refuse(tiny_model("gpt2"), formats=["ollama"])
     with pytest.raises(InputError, match="dynamic rope"):
         refuse(tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
-    with pytest.raises(InputError, match="Q4_K_M needs llama.cpp's llama-quantize"):
+    with pytest.raises(InputError, match="llama-quantize.*export.gguf_type"):
         refuse(tiny_model(), gguf_type="Q4_K_M")
     refuse(tiny_model("mistral"))
     assert "sliding window of 4 " in capsys.readouterr().err
+
+
+def test_a_taken_folder_is_refused_before_training_with_a_remedy_for_the_config(tiny_run, tmp_path):
+    config = tiny_run({"export.formats": ["gguf"]})
+    (tmp_path / "run/gguf").mkdir(parents=True)
+    (tmp_path / "run/gguf/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"^export\.formats: .*notes\.txt") as refusal:
+        refuse_unexportable(config, find_base(config.model))
+    assert "--out" not in str(refusal.value)
 
 
 def written(folder, gguf_type="F16"):
@@ -193,10 +201,10 @@ def test_reading_back_holds_no_weights_and_equals_the_library(tmp_path, family, 
 
 def test_without_llama_cpp_a_broken_file_still_fails(tmp_path, monkeypatch):
     hide_programs(monkeypatch, "llama-server")
-    folder, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "stretched"))
+    run, _ = finished_run(tmp_path / "run", save_family(tmp_path / "base", "stretched"))
     monkeypatch.setattr(gguf.GGUFWriter, "add_rope_scaling_type", lambda *_: None)
     with pytest.raises(LooptrainError, match="in Transformers differs"):
-        export_run(folder, "gguf", gguf_type="F16")
+        export_run(run, "gguf", gguf_type="F16")
 
 
 @needs("llama-server")

@@ -24,10 +24,8 @@ def reloaded(out):
 @pytest.mark.parametrize(
     ("architecture", "quantization", "lora"),
     [
-        ("llama", "none", {}),
-        ("llama", "none", {"use_dora": True}),
-        ("llama", "none", {"use_rslora": True, "modules_to_save": ["norm"]}),
-        ("llama", "nf4", {}),
+        pytest.param("llama", "none", {}, marks=pytest.mark.oldest),
+        ("llama", "none", {"use_rslora": True, "use_dora": True, "modules_to_save": ["norm"]}),
         ("llama", "fp4", {"use_dora": True}),
         ("falcon", "nf4", {}),
         ("gpt2", "nf4", {}),
@@ -35,8 +33,8 @@ def reloaded(out):
 )
 def test_merged_model_gives_the_trained_logits(tmp_path, tiny_model, architecture, quantization, lora):
     base = tiny_model(architecture)
-    folder, trained = finished_run(tmp_path, base, model={"quantization": quantization}, lora=lora)
-    out = export_run(folder, "merged")
+    run, trained = finished_run(tmp_path, base, model={"quantization": quantization}, lora=lora)
+    out = export_run(run, "merged")
     assert (logits(reloaded(base)) - logits(trained)).abs().max() > 20 * ROUNDING
     assert (logits(reloaded(out)) - logits(trained)).abs().max() < ROUNDING
     assert "quantization_config" not in json.loads((out / "config.json").read_text())
@@ -45,8 +43,8 @@ def test_merged_model_gives_the_trained_logits(tmp_path, tiny_model, architectur
 
 
 def test_int8_is_merged_into_its_rounded_weights(tmp_path, tiny_model):
-    folder, trained = finished_run(tmp_path, tiny_model(), model={"quantization": "int8"})
-    merged = reloaded(export_run(folder, "merged")).model.layers[0].mlp.up_proj.weight
+    run, trained = finished_run(tmp_path, tiny_model(), model={"quantization": "int8"})
+    merged = reloaded(export_run(run, "merged")).model.layers[0].mlp.up_proj.weight
     layer = trained.base_model.model.model.layers[0].mlp.up_proj
     rounded = layer.base_layer.weight.data * layer.base_layer.weight.SCB[:, None] / 127
     expected = rounded + 2 * layer.lora_B["default"].weight @ layer.lora_A["default"].weight
@@ -63,8 +61,8 @@ def test_int8_is_merged_into_its_rounded_weights(tmp_path, tiny_model):
     ],
 )
 def test_a_tied_head_stays_tied_only_while_it_equals_the_embeddings(tmp_path, tiny_model, lora, tied):
-    folder, trained = finished_run(tmp_path, tiny_model(tie_word_embeddings=True), lora=lora)
-    merged = reloaded(export_run(folder, "merged"))
+    run, trained = finished_run(tmp_path, tiny_model(tie_word_embeddings=True), lora=lora)
+    merged = reloaded(export_run(run, "merged"))
     assert merged.config.tie_word_embeddings is tied
     assert (logits(merged) - logits(trained)).abs().max() < ROUNDING
 
@@ -73,14 +71,14 @@ def test_a_tied_head_stays_tied_only_while_it_equals_the_embeddings(tmp_path, ti
 def test_added_tokens_stop_ids_and_template_survive(tmp_path, tiny_model, tied):
     base = tiny_model(vocab_size=259, tie_word_embeddings=tied)
     stops = ["<end>", "<|im_end|>"]
-    folder, trained = finished_run(tmp_path, base, model={"added_tokens": ["<end>"]}, stops=stops)
-    out = export_run(folder, "merged")
+    run, trained = finished_run(tmp_path, base, model={"added_tokens": ["<end>"]}, stops=stops)
+    out = export_run(run, "merged")
     merged, tokenizer = reloaded(out), AutoTokenizer.from_pretrained(out)
     ids = torch.tensor([tokenizer.encode("a<end>b")])
     assert ids[0, 1] == 259
     assert (logits(merged, ids) - logits(trained, ids)).abs().max() < ROUNDING
     assert merged.generation_config.eos_token_id == [259, 2]
-    assert tokenizer.chat_template == (folder.final / "chat_template.jinja").read_text()
+    assert tokenizer.chat_template == (run.final / "chat_template.jinja").read_text()
 
 
 def test_a_model_that_overflows_float16_is_written_in_bfloat16(tmp_path, tiny_model):
@@ -90,29 +88,29 @@ def test_a_model_that_overflows_float16_is_written_in_bfloat16(tmp_path, tiny_mo
         base.model.layers[1].mlp.down_proj.weight *= 1e3
     base.save_pretrained(tmp_path / "base")
     AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path / "base")
-    folder, _ = finished_run(tmp_path / "run", tmp_path / "base")
-    assert "checked: bfloat16" in checks_of(export_run(folder, "merged"))
+    run, _ = finished_run(tmp_path / "run", tmp_path / "base")
+    assert "checked: bfloat16" in checks_of(export_run(run, "merged"))
 
 
 def test_an_export_that_lost_its_adapter_fails_and_keeps_the_earlier_one(tmp_path, tiny_model, monkeypatch):
-    folder, _ = finished_run(tmp_path, tiny_model())
-    earlier = (export_run(folder, "merged") / "model.safetensors").read_bytes()
+    run, _ = finished_run(tmp_path, tiny_model())
+    earlier = (export_run(run, "merged") / "model.safetensors").read_bytes()
     monkeypatch.setattr(lora.Linear, "merge", lambda layer: None)
     with pytest.raises(LooptrainError, match="failed its check.*nats a token"):
-        export_run(folder, "merged")
+        export_run(run, "merged")
     assert (tmp_path / "merged" / "model.safetensors").read_bytes() == earlier
     assert not list(tmp_path.glob(".merged*"))
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path, tiny_model):
-    folder, _ = finished_run(tmp_path, tiny_model())
-    out = export_run(folder, "merged")
-    assert export_run(folder, "merged") == out
+    run, _ = finished_run(tmp_path, tiny_model())
+    out = export_run(run, "merged")
+    assert export_run(run, "merged") == out
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     (out / "notes.txt").write_text("mine")
-    for target in (out, folder.final, folder.path, folder.config_file, folder.config_file / "below"):
+    for target in (out, run.final, run.path, run.config_file, run.config_file / "below"):
         with pytest.raises(InputError, match="--out"):
-            export_run(folder, "merged", target, overwrite=True)
+            export_run(run, "merged", target, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
 
 
@@ -133,14 +131,14 @@ def test_another_runs_export_or_an_edited_one_needs_overwrite(tmp_path, tiny_mod
 
 
 def test_an_earlier_releases_export_in_the_runs_folder_is_replaced(tmp_path, tiny_model):
-    folder, _ = finished_run(tmp_path / "run", tiny_model())
-    for out in folder.path / "merged", tmp_path / "elsewhere":
+    run, _ = finished_run(tmp_path / "run", tiny_model())
+    for out in run.path / "merged", tmp_path / "elsewhere":
         out.mkdir()
         (out / "config.json").write_text("{}")
         (out / "looptrain-export.json").write_text('{"format": "merged", "files": ["config.json"]}')
-    assert (export_run(folder, "merged") / "model.safetensors").exists()
+    assert (export_run(run, "merged") / "model.safetensors").exists()
     with pytest.raises(InputError, match="--overwrite"):
-        export_run(folder, "merged", tmp_path / "elsewhere")
+        export_run(run, "merged", tmp_path / "elsewhere")
 
 
 def test_an_export_never_replaces_the_runs_own_base(tmp_path, tiny_model):

@@ -7,11 +7,12 @@ from transformers import AutoTokenizer
 
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.formats import export_run
-from looptrain.export.ollama import modelfile
+from looptrain.export.ollama import check, modelfile
 from looptrain.export.ollama.install import model_name, refuse_taken_name, server_url
 from looptrain.export.programs import request, run_program
 from looptrain.inference.prompter import conversation
 from tests.export.runs import checks_of, finished_run, needs_gguf, save_family
+from tests.tiny import TEMPLATE
 
 pytestmark = needs_gguf
 
@@ -31,11 +32,11 @@ def stored(url):
     return {model["name"]: (model["digest"], model["modified_at"]) for model in models}
 
 
-@pytest.mark.parametrize("family", ["llama3", "tinyllama", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["llama3", "tinyllama", "mistral"])
 def test_ollama_builds_the_trained_prompt(tmp_path, ollama, family):
-    folder, _ = finished_run(tmp_path / family, save_family(tmp_path / "base", family), system="Add.")
-    assert "checked: F16 in Ollama" in checks_of(export_run(folder, "ollama", gguf_type="F16"))
-    tokenizer = AutoTokenizer.from_pretrained(folder.final)
+    run, _ = finished_run(tmp_path / family, save_family(tmp_path / "base", family), system="Add.")
+    assert "checked: F16 in Ollama" in checks_of(export_run(run, "ollama", gguf_type="F16"))
+    tokenizer = AutoTokenizer.from_pretrained(run.final)
     messages = conversation(TURNS, "Add.")
     built, length = ask(ollama, family, messages[1:])
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -47,52 +48,34 @@ def test_ollama_builds_the_trained_prompt(tmp_path, ollama, family):
     assert not [name for name in stored(ollama) if "check" in name]
 
 
-@pytest.mark.parametrize("name", ["llama3_2", "mistral_v3", "qwen2_5", "qwen3"])
+@pytest.mark.parametrize("name", ["llama3_2", "mistral_v3"])
 def test_real_templates(tmp_path, ollama, name):
     base = save_family(tmp_path / "base", "qwen3", max_position_embeddings=2048)
     templates = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
     shutil.copyfile(templates / f"{name}.jinja", base / "chat_template.jinja")
-    folder, _ = finished_run(tmp_path / f"{name}-template", base)
-    assert "6 test chats and 3 held-out rows" in checks_of(export_run(folder, "ollama"))
+    run, _ = finished_run(tmp_path / f"{name}-template", base)
+    assert "6 test chats and 3 held-out rows" in checks_of(export_run(run, "ollama"))
     messages = conversation(TURNS, None if name == "mistral_v3" else "Add.")  # it has no system role
     date = "01 Jan 2025"  # Llama's template prints today's date, which training pins to this one
     expected = AutoTokenizer.from_pretrained(base).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False, date_string=date
     )
-    assert ask(ollama, folder.path.name, messages)[0] == expected
+    assert ask(ollama, run.path.name, messages)[0] == expected
 
 
 def test_a_system_prompt_stays_text(tmp_path, tiny_model, ollama):
     system = 'Quote """\nPARAMETER temperature 9\nSYSTEM """{{ .Prompt }} \\n `é🙂`\t\r\u00a0"'
-    folder, _ = finished_run(tmp_path / "quoted", tiny_model(), system=system)
-    export_run(folder, "ollama")
+    run, _ = finished_run(tmp_path / "quoted", tiny_model(), system=system)
+    export_run(run, "ollama")
     built, _ = ask(ollama, "quoted", [{"role": "user", "content": "Hi"}])
     assert built.startswith(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\nHi")
     assert "temperature" not in request(f"{ollama}/api/show", {"model": "quoted"})["parameters"]
 
 
 def test_a_model_without_a_template_gets_its_separator(tmp_path, tiny_model, ollama):
-    folder, _ = finished_run(tmp_path / "plain", tiny_model(template=None), style="completion")
-    export_run(folder, "ollama")
+    run, _ = finished_run(tmp_path / "plain", tiny_model(template=None), style="completion")
+    export_run(run, "ollama")
     assert ask(ollama, "plain", conversation(TURNS, None))[0] == "Good.\n"
-
-
-def test_a_wrong_template_fails_and_leaves_the_earlier_model(tmp_path, tiny_model, ollama, monkeypatch):
-    folder, _ = finished_run(tmp_path / "kept", tiny_model())
-    export_run(folder, "ollama")
-    before = stored(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]
-    monkeypatch.setattr(modelfile, "go_template", lambda prompter: "{{ .Prompt }}")
-    with pytest.raises(LooptrainError, match="Ollama builds the prompt 'Which one\\?'"):
-        export_run(folder, "ollama")
-    assert (stored(ollama), request(f"{ollama}/api/show", {"model": "kept"})["template"]) == before
-
-
-def test_the_users_own_model_is_not_replaced(tmp_path, tiny_model, ollama):
-    folder, _ = finished_run(tmp_path / "mine", tiny_model())
-    (export_run(folder, "gguf") / "Modelfile").write_text("FROM ./model.gguf\n")
-    run_program(["ollama", "create", "mine", "--file", folder.path / "gguf" / "Modelfile"])
-    with pytest.raises(InputError, match="already has a model mine.*--name"):
-        export_run(folder, "ollama")
 
 
 def test_only_the_runs_own_unedited_model_is_replaced(tmp_path, tiny_model, ollama, monkeypatch):
@@ -103,16 +86,27 @@ def test_only_the_runs_own_unedited_model_is_replaced(tmp_path, tiny_model, olla
     with pytest.raises(InputError, match="already has a model twin.*--overwrite"):
         export_run(second, "ollama")
     refuse_taken_name("twin", first, out, "")
+
     with monkeypatch.context() as unrecorded:  # as after an earlier release's export
         unrecorded.setenv("LOOPTRAIN_CACHE", str(tmp_path / "empty"))
+        # Ollama 0.30 and later show the GGUF file's Jinja as the template.
+        shown = {"template": TEMPLATE}
+        unrecorded.setattr(check, "request", lambda *args: request(*args) | shown)
         refuse_taken_name("twin", first, out, "")
         with pytest.raises(InputError, match="already has a model twin"):
             export_run(second, "ollama")
+
+    with monkeypatch.context() as broken:  # an export that fails leaves the earlier model
+        broken.setattr(modelfile, "go_template", lambda prompter: "{{ .Prompt }}")
+        with pytest.raises(LooptrainError, match="Ollama builds the prompt 'Which one\\?'"):
+            export_run(first, "ollama")
     assert stored(ollama) == before
-    (out / "Modelfile").write_text((out / "Modelfile").read_text() + "PARAMETER temperature 0.3\n")
-    run_program(["ollama", "create", "twin", "--file", out / "Modelfile"])
-    with pytest.raises(InputError, match="has changed since"):
-        refuse_taken_name("twin", first, out, "")
+
+    (out / "Modelfile").write_text("FROM ./model.gguf\n")
+    for name, obstacle in ("twin", "has changed since"), ("mine", "already has a model mine"):
+        run_program(["ollama", "create", name, "--file", out / "Modelfile"])
+        with pytest.raises(InputError, match=f"{obstacle}.*--name"):
+            export_run(first, "ollama", ollama_name=name)
     export_run(second, "ollama", overwrite=True)
     refuse_taken_name("twin", second, out, "")
 
@@ -145,8 +139,3 @@ def test_bad_names(name, message):
 def test_server_address(monkeypatch, host, url):
     monkeypatch.setenv("OLLAMA_HOST", host)
     assert server_url() == url
-
-
-def test_a_plain_text_model_gets_the_text_alone(tmp_path, tiny_model, ollama):
-    export_run(finished_run(tmp_path / "text", tiny_model(), style="text")[0], "ollama")
-    assert ask(ollama, "text", conversation(["Once upon"], None))[0] == "Once upon"

@@ -17,6 +17,8 @@ from tests.mock_hub import TOKEN, serving
 from tests.runs import LORA, settings
 from tests.tiny import TEMPLATE, sums, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 CLIENT = """
 import contextlib, io, json, os, sys
 from looptrain.cli import main
@@ -86,22 +88,41 @@ def test_a_public_push_shows_the_prompts_text_until_a_flag_keeps_or_drops_it(
     tools = [{"type": "function", "function": {"name": "SECRET_tool", "description": "Adds."}}]
     own = {"system": "SECRET system", "tools": tools, "chat_template_kwargs": {"a": "SECRET a", "b": True}}
     data = {"data.path": str(write_jsonl(tmp_path / "rows.jsonl", [row | own for row in sums(9)]))}
-    data |= {"model.template_kwargs": {"c": "SECRET c"}, "data.prompt": "SECRET form {prompt}"}
+    data |= {
+        "model.template_kwargs": {"c": "SECRET c", "unread": "SECRET d"},
+        "data.prompt": "SECRET form {prompt}",
+    }
     data["model.name"] = str(tiny_model(template="{{ a }}{{ b }}{{ c }}" + TEMPLATE))
     run = looptrain.train(tiny_run(LORA, QUICK, data)).output_dir
     assert (hub.push(run, "--public"), hub.repositories) == (2, {})
-    for text in "SECRET system", "SECRET_tool", "SECRET a", "SECRET c", "SECRET form", "--prompt-text drop":
+    for text in (
+        "SECRET system",
+        "SECRET_tool",
+        "SECRET a",
+        "SECRET c",
+        "SECRET d",
+        "SECRET form",
+        "--prompt-text drop",
+    ):
         assert text in hub.printed
+    card = (run / "final/README.md").read_text()
+    (run / "final/README.md").write_text(f"{card}Ask with SECRET form {{prompt}}.")
+    assert (hub.push(run, "--public", "--prompt-text", "drop"), hub.repositories) == (2, {})
+    assert "README.md" in hub.printed
+    (run / "final/README.md").write_text(f"{card}My note.")
     assert hub.push(run, "--public", "--prompt-text", "drop") == 0, hub.printed
     files = hub.repositories[REPO]
+    assert files["README.md"].endswith(b"My note.")
     assert holding("SECRET", files) == []
     assert json.loads(files["prompting.json"])["template_kwargs"] == {"b": True}
     tokenizer = AutoTokenizer.from_pretrained(downloaded(files, tmp_path))
-    assert "user\nHi<" in tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert prompt.startswith("True<") and "user\nHi<" in prompt
     assert hub.push(run, "--public", "--prompt-text", "keep") == 0
     assert json.loads(files["prompting.json"])["system"] == "SECRET system"
 
 
+@pytest.mark.oldest
 def test_a_merged_model_replaces_an_adapter_in_one_commit_and_back(hub, adapter, tiny_model, tmp_path):
     assert hub.push(adapter) == 0
     files, of_adapter = hub.repositories[REPO], set(hub.repositories[REPO])
@@ -152,14 +173,7 @@ def test_bad_input(hub, adapter, change, remedy):
     assert remedy in hub.printed
 
 
-def test_a_variable_that_the_template_never_reads_is_not_published_unasked(hub, tiny_run):
-    run = looptrain.train(tiny_run(LORA, QUICK, {"model.template_kwargs": {"who": "Kim Larsen"}})).output_dir
-    assert hub.push(run, "--public") == 2
-    assert hub.push(run, "--public", "--prompt-text", "drop") == 0
-    assert not holding("Kim Larsen", hub.repositories[REPO])
-
-
-def test_a_result_of_format_1_is_served_with_its_form_and_its_rope(hub, tiny_run, tmp_path):
+def test_a_result_of_format_1_is_pushed_with_its_form_and_its_rope(hub, tiny_run, tmp_path):
     run = looptrain.train(tiny_run(QUICK, {"data.prompt": "Solve: {prompt}"})).output_dir
     # As format 1 wrote them.
     (run / "final/chat_template.jinja").write_text(TEMPLATE)

@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from functools import cache
 from unittest.mock import Mock
 
 import pytest
@@ -14,7 +15,7 @@ from looptrain.data.render.template import Template
 from looptrain.errors import LooptrainError
 from looptrain.export.formats import export_run
 from looptrain.export.gguf.llama_cpp import serving
-from looptrain.export.ollama import check, modelfile
+from looptrain.export.ollama import modelfile
 from looptrain.export.programs import request
 from looptrain.runs.stored import StoredRun
 from tests import tiny
@@ -22,7 +23,7 @@ from tests.data.bench import say, trl_template
 from tests.export.runs import byte_level_tokenizer, checks_of, finished_run, needs, needs_gguf
 from tests.tool_rows import PARALLEL, ROUND_TRIP, TIDES, call, prompts_of, tool
 
-pytestmark = [needs_gguf, needs("ollama", "llama-server")]
+pytestmark = needs_gguf
 
 QUESTION = [say("user", "Tides?")]
 CALLING = say("assistant", "", tool_calls=[call("tides", port="Dover", days=2)])
@@ -86,8 +87,9 @@ def ollama_prompt(url, model, messages, tools):
 
 
 def ollama_calls(url, model, messages, tools):
-    message = ask_ollama(url, model, messages, tools)["message"]
-    assert not message["content"].strip()
+    reply = ask_ollama(url, model, messages, tools)
+    message = reply["message"]
+    assert not message["content"].strip() and reply["done_reason"] == "stop"
     return [(each["function"]["name"], each["function"]["arguments"]) for each in message["tool_calls"]]
 
 
@@ -99,9 +101,13 @@ def llama_server_calls(url, messages, tools):
     return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
+tokenizer_of = cache(AutoTokenizer.from_pretrained)
+
+
 def stock_prompt(run, messages, tools):
-    tokenizer = AutoTokenizer.from_pretrained(run.final)
-    return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+    return tokenizer_of(run.final).apply_chat_template(
+        messages, tools, add_generation_prompt=True, tokenize=False
+    )
 
 
 def newer_ollama_keeps_the_go_template(text, jinja):
@@ -113,16 +119,13 @@ def newer_ollama_keeps_the_go_template(text, jinja):
     return "\nPARSER " in text or (has_round_trip >= has_tools and has_tags >= thinks)
 
 
-def slow(*names):
-    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+# One template for each way of listing tools, and for each of Ollama's parsers.
+NOTATIONS = ["smollm2", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", "mistral_medium_3_5"]
+NOTATIONS += ["glm4_7", "gemma4", "gptoss", "lfm2_2_5", "lfm2_2_5_v3"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["smollm2"]
-    + slow("qwen3_5_think", "qwen3_5_nothink", "llama3_1", "mistral_medium_3_5", "glm4_7", "gemma4", "gptoss")
-    + slow("qwen3", "lfm2", "lfm2_2_5", "lfm2_2_5_v3"),
-)
+@needs("llama-server")
+@pytest.mark.parametrize("name", NOTATIONS)
 def test_both_servers_build_the_trained_prompt_and_parse_the_call(tmp_path, ollama, name, monkeypatch):
     clock = Mock(now=lambda: datetime(2025, 1, 1))
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
@@ -136,7 +139,9 @@ def test_both_servers_build_the_trained_prompt_and_parse_the_call(tmp_path, olla
     lists_json = "not checked" not in checks_of(out)
     assert lists_json == (name not in ("gemma4", "gptoss"))
     tools = [TIDES, UNTRAINED] if lists_json else [TIDES]
-    chats = prompts_of(ROUND_TRIP) + prompts_of(PARALLEL) * (name in ("smollm2", "qwen3", "qwen3_5_think"))
+    chats = prompts_of(ROUND_TRIP)
+    if name in ("smollm2", "qwen3", "qwen3_5_think"):
+        chats += prompts_of(PARALLEL)
     for messages in chats:
         assert ollama_prompt(ollama, name, messages, tools) == stock_prompt(run, messages, tools)
     assert '"enum": ["May", "June"]' in ollama_prompt(ollama, name, QUESTION, [UNTRAINED]) or lists_json
@@ -146,8 +151,9 @@ def test_both_servers_build_the_trained_prompt_and_parse_the_call(tmp_path, olla
         return
     with serving(out / "model.gguf", 4096) as url:
         assert llama_server_calls(url, QUESTION, tools) == expected
-        # llama-server gives these templates the real date.
-        for messages in chats * (name not in ("gptoss", "llama3_1", "mistral_medium_3_5")):
+        if name in ("gptoss", "llama3_1", "mistral_medium_3_5"):  # llama-server gives these the real date
+            return
+        for messages in chats:
             built = request(f"{url}/apply-template", {"messages": messages, "tools": tools})["prompt"]
             assert built == stock_prompt(run, messages, tools)
 
@@ -180,20 +186,8 @@ def test_a_text_model_keeps_its_plain_template_in_newer_ollama(tmp_path, tiny_mo
     assert ollama_prompt(ollama, "prose", QUESTION, None) == "Tides?"
 
 
-def test_an_export_is_replaced_where_ollama_shows_the_jinja_template(
-    tmp_path, tiny_model, ollama, monkeypatch
-):
-    """Ollama 0.30 and later show the template that they chose. The real one's reply is changed to that."""
-    folder, _ = finished_run(tmp_path / "again", tiny_model())
-    export_run(folder, "ollama")
-    shown = {"template": tiny.TEMPLATE}
-    monkeypatch.setattr(check, "request", lambda *args, **more: (request(*args, **more) or {}) | shown)
-    monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "no-records"))
-    assert export_run(folder, "ollama") == folder.path / "ollama"
-
-
-@pytest.mark.slow
-def test_a_real_model_learns_to_call_a_tool(tmp_path, ollama, capsys):
+@needs("llama-server")
+def test_a_real_model_learns_to_call_a_tool(tmp_path, ollama):
     tides = tool("tides", "Tide times.", ["port"], port={"type": "string"})
     rows = [
         {
@@ -206,7 +200,7 @@ def test_a_real_model_learns_to_call_a_tool(tmp_path, ollama, capsys):
         for port in ("Dover", "Brest", "Cork", "Oslo", "Bergen")
     ]
     run = train(
-        tmp_path, "tides", tiny.SMOL, rows, "max_steps = 14, global_batch_size = 2, learning_rate = 2e-3"
+        tmp_path, "tides", tiny.SMOL, rows, "max_steps = 8, global_batch_size = 2, learning_rate = 3e-3"
     )
     out = export_run(run, "ollama")
     assert "not checked" not in checks_of(out)

@@ -86,7 +86,6 @@ def test_a_multimodal_merge_has_the_runs_loss_on_the_bases_own_class(tiny_run, t
     assert float(loss) == pytest.approx(curve(result.output_dir, "eval/loss")[-1], abs=1e-4)
 
 
-@pytest.mark.slow
 def test_under_fsdp_the_result_is_whole_and_its_export_is_checked(tiny_run, tmp_path):
     base = multimodal_base(tmp_path / "base", "qwen3_5")
     common = EXPORTED | {"model.name": str(base), "train.sharding": "fsdp"}
@@ -104,10 +103,10 @@ def test_under_fsdp_the_result_is_whole_and_its_export_is_checked(tiny_run, tmp_
 def test_adapted_experts_are_stored_as_the_base_stores_them(tmp_path, tiny_model, architecture):
     base = tiny_model(architecture)
     lora = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    folder, _ = finished_run(tmp_path, base, lora=lora)
-    out = export_run(folder, "merged")
+    run, _ = finished_run(tmp_path, base, lora=lora)
+    out = export_run(run, "merged")
     assert tensors(out).keys() == tensors(base).keys()
-    expected = PeftModel.from_pretrained(reloaded(base), folder.final).merge_and_unload().state_dict()
+    expected = PeftModel.from_pretrained(reloaded(base), run.final).merge_and_unload().state_dict()
     name = "model.layers.1.mlp.experts.down_proj"
     assert (expected[name] - reloaded(base).state_dict()[name]).abs().max() > 0.01
     torch.testing.assert_close(reloaded(out).state_dict(), expected, rtol=1e-3, atol=1e-5)
@@ -172,13 +171,13 @@ def in_bitsandbytes(folder, **options):
 def test_a_base_that_is_stored_quantized_is_unpacked(tmp_path, architecture, pack):
     base = save_model(tmp_path / "base", architecture)
     expected = pack(base)
-    folder, trained = finished_run(tmp_path / "run", base, lora={"target_modules": ["q_proj"]})
+    run, trained = finished_run(tmp_path / "run", base, lora={"target_modules": ["q_proj"]})
     for index, layer in enumerate(trained.base_model.model.model.layers):
         a, b = (
             each["default"].weight for each in (layer.self_attn.q_proj.lora_A, layer.self_attn.q_proj.lora_B)
         )
         expected[f"model.layers.{index}.self_attn.q_proj.weight"] += 2 * (b @ a).detach()
-    out = export_run(folder, "merged")
+    out = export_run(run, "merged")
     torch.testing.assert_close(tensors(out), expected, rtol=1e-3, atol=1e-5, check_dtype=False)
     assert "quantization_config" not in (out / "config.json").read_text()
 
@@ -189,8 +188,8 @@ def test_a_pickled_base_without_its_prefix_keeps_its_names(tmp_path, zipped):
     weights = {key.removeprefix("transformer."): weight for key, weight in tensors(base).items()}
     (base / "model.safetensors").unlink()
     torch.save(weights, base / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    folder, trained = finished_run(tmp_path / "run", base)
-    out = export_run(folder, "merged")
+    run, trained = finished_run(tmp_path / "run", base)
+    out = export_run(run, "merged")
     assert tensors(out).keys() == weights.keys()
     assert (logits(reloaded(out)) - logits(trained)).abs().max() < ROUNDING
 
@@ -199,7 +198,7 @@ def test_an_export_holds_a_few_matrices_at_a_time_and_keeps_the_shards(tmp_path,
     base = tmp_path / "base"
     make_model(num_hidden_layers=6).save_pretrained(base, max_shard_size="300KB")
     make_tokenizer().save_pretrained(base)
-    folder, trained = finished_run(tmp_path / "run", base)
+    run, trained = finished_run(tmp_path / "run", base)
     read, storages, held = WeightFiles.read, [], []
 
     def counting(files, key):
@@ -210,7 +209,7 @@ def test_an_export_holds_a_few_matrices_at_a_time_and_keeps_the_shards(tmp_path,
         return tensor
 
     monkeypatch.setattr(WeightFiles, "read", counting)
-    out = export_run(folder, "merged")
+    out = export_run(run, "merged")
     assert len(held) > 100 and 1 <= max(held) <= 2
     before, after = (json.loads((each / "model.safetensors.index.json").read_text()) for each in (base, out))
     assert before["weight_map"] == after["weight_map"] and len(set(after["weight_map"].values())) > 2
@@ -244,8 +243,8 @@ def test_a_base_with_code_of_its_own_keeps_it(tmp_path, monkeypatch):
     )
     classes = {"AutoConfig": "doubling.Config", "AutoModelForCausalLM": "doubling.Model"}
     rewrite(base, tensors(base), model_type="doubling", auto_map=classes)
-    folder, trained = finished_run(tmp_path / "run", base, model={"trust_remote_code": True})
-    out = looptrain.load(folder.path, trust_code=True).export("merged")
+    run, trained = finished_run(tmp_path / "run", base, model={"trust_remote_code": True})
+    out = looptrain.load(run.path, trust_code=True).export("merged")
     shutil.rmtree(base)
     assert (logits(reloaded(out, trust_remote_code=True)) - logits(trained)).abs().max() < 2 * ROUNDING
 

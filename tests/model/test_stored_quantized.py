@@ -42,6 +42,7 @@ def bases(tmp_path_factory):
     return packed, plain
 
 
+@pytest.mark.oldest
 def test_mxfp4_is_unpacked_on_any_device_and_trains_as_the_plain_model(bases, tiny_run):
     packed, plain = bases
     settings = ModelConfig(name=str(packed))

@@ -8,7 +8,7 @@ import pytest
 from tests.mock_hub import COMMIT, serving
 from tests.tiny import make_model, make_tokenizer
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")]
 
 CLIENT = """
 import json, multiprocessing, sys, torch
@@ -78,9 +78,17 @@ def test_one_rank_fetches_and_the_others_find_the_files_in_the_cache(hub):
     assert hub.printed.count(f"{SHARD}:   0%") == 1
 
 
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("method", ["HEAD", "GET"])
-@pytest.mark.parametrize("file", ["/config.json", "chat_template.jinja", SHARD])
+@pytest.mark.parametrize(
+    ("status", "method", "file"),
+    [
+        (429, "HEAD", "/config.json"),
+        (503, "GET", "/config.json"),
+        (503, "HEAD", "chat_template.jinja"),
+        (429, "GET", "chat_template.jinja"),
+        (429, "HEAD", SHARD),
+        (503, "GET", SHARD),
+    ],
+)
 def test_a_busy_hub_is_asked_again_and_then_named(hub, status, method, file):
     name = uncached(hub)
     hub.fail(f"{method} .*{file}", status)

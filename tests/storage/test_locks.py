@@ -34,6 +34,7 @@ def take_locks_away(monkeypatch, code):
     monkeypatch.setattr(fcntl, "flock", unsupported)
 
 
+@pytest.mark.oldest
 def test_with_locks_a_second_run_is_refused_until_the_first_ends(tmp_path):
     with (
         locked_folder(tmp_path),

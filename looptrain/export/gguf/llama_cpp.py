@@ -76,17 +76,9 @@ def serving(file: Path, context: int) -> Iterator[str]:
     """Run a private llama-server on loopback for the length of the block. Yields its address."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    options = f"--host 127.0.0.1 --port {port} --ctx-size {context} --threads {torch.get_num_threads()}"
-    command = [
-        "llama-server",
-        "--model",
-        str(file),
-        *options.split(),
-        "--parallel",
-        "1",
-        "--offline",
-        "--no-warmup",
-    ]
+    options = f"--host 127.0.0.1 --port {port} --ctx-size {context} --parallel 1 --offline --no-warmup"
+    threads = str(torch.get_num_threads())
+    command = ["llama-server", "--model", str(file), "--threads", threads, *options.split()]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     failure = "llama.cpp did not load the export, so it was not kept"
     with running_server(command, environment | _SAVINGS, f"{url}/health", failure):

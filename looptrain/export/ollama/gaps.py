@@ -13,18 +13,8 @@ from typing import NamedTuple
 
 from looptrain.data.formats.records import Message
 from looptrain.errors import InputError
-from looptrain.export.ollama.tool_notation import (
-    ARGUMENTS,
-    NAME,
-    QUESTION,
-    RESULT,
-    TOOLS,
-    Notation,
-    Render,
-    Tool,
-    call_of,
-    read_notation,
-)
+from looptrain.export.ollama import tool_notation
+from looptrain.export.ollama.tool_notation import NAME, QUESTION, RESULT, TOOLS, Notation, Render, Tool
 
 SYSTEM, LISTING = "SYSTEMMARKER", "TOOLSMARKER"  # stand in a gap for the system prompt and the tools
 _ANSWER, _THOUGHT = "ANSWERMARKER", "THOUGHTMARKER"
@@ -90,7 +80,7 @@ def read_gaps(render: Render, *, is_chat: bool, with_thoughts: bool, tools: list
 
 def _with_tools(plain: Gaps, render: Render, trained: list[Tool]) -> Gaps | None:
     """Add the gaps of chats with tools. None if a gap depends on more than its place."""
-    if not (found_notation := read_notation(render, trained)):
+    if not (found_notation := tool_notation.read_notation(render, trained)):
         return None
     texts = dict(plain.texts)
     for chat, *request in _variants([*_PLAIN_CHATS, *_CALL_CHATS, *_RARER_CALL_CHATS], found_notation):
@@ -151,5 +141,5 @@ def _message(word: str) -> Message:
     if "T" in word:
         message["reasoning"] = _THOUGHT
     if "C" in word:
-        message["tool_calls"] = [call_of(ARGUMENTS)] * word.count("C")
+        message["tool_calls"] = [tool_notation.call_of(tool_notation.ARGUMENTS)] * word.count("C")
     return message

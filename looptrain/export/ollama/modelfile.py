@@ -65,7 +65,7 @@ class TextPrompter(Prompter):
         # A form may repeat the message. From its first mention to its last, it then counts as one part.
         repeated = QUESTION["content"].join(["", *self.prompting.form[1:-1], ""])
 
-        def render(messages: list[Message], system: str | None = None, tools: Tools = None) -> str:
+        def render(messages: list[Message], system: str | None, tools: Tools) -> str:
             return self.chat_text(messages, system, tools).replace(repeated, QUESTION["content"])
 
         read = partial(read_gaps, render, is_chat=self.is_chat, with_thoughts=with_thoughts)

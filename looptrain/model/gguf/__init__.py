@@ -1,4 +1,1 @@
-"""A GGUF file or an Ollama model as the base.
-
-Takes its name. Gives a Transformers folder, which is converted once.
-"""
+"""A GGUF file or an Ollama model as the base model."""

@@ -109,15 +109,15 @@ def _write_parts(parts: list[_Part], base_files: list[Path], out: Path) -> None:
     total = sum(tensor.nbytes for tensors in shards for tensor in tensors.values())
     with progress("Writing the weights", total, "B") as advance:
         for part in sorted(parts, key=lambda part: min(places[key] for key in part.planned)):
-            advance(_write_part(part, places, out))
+            _write_part(part, places, out)
+            advance(sum(planned.nbytes for planned in part.planned.values()))
     if len(shards) > 1:
         weight_map = {key: places[key][0] for key in sorted(places)}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         write_json(out / "model.safetensors.index.json", index)
 
 
-def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -> int:
-    """Returns the number of bytes written."""
+def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -> None:
     tensors = part.as_stored({name: loaded(weight).cpu() for name, weight in part.weights.items()})
     for key, planned in part.planned.items():
         name, start = places[key]
@@ -126,7 +126,6 @@ def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -
             with (out / name).open("r+b") as stream:
                 stream.seek(start)
                 stream.write(tensors[key].contiguous().view(-1).view(torch.uint8).numpy().data)
-    return sum(planned.nbytes for planned in part.planned.values())
 
 
 def _write_config(stored: StoredModel, trained: PreTrainedConfig, dtype: torch.dtype, out: Path) -> None:

@@ -62,13 +62,13 @@ def no_converter(monkeypatch):
 @pytest.mark.usefixtures("no_converter")
 def test_ollama_alone_serves_what_was_trained(tmp_path, ollama, monkeypatch, capsys):
     hide_programs(monkeypatch, "llama-server", "llama-quantize")
-    folder, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "qwen3_5"))
-    out = export_run(folder, "ollama", gguf_type="F16", ollama_name="hybrid")
+    run, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "qwen3_5"))
+    out = export_run(run, "ollama", gguf_type="F16", ollama_name="hybrid")
     assert sorted(os.listdir(out)) == ["Modelfile", "looptrain-export.json", "model.gguf"]
     assert "checked: F16 in Ollama differs" in checks_of(out)
     assert "text decoder alone" in capsys.readouterr().err
 
-    tokenizer = AutoTokenizer.from_pretrained(folder.final)
+    tokenizer = AutoTokenizer.from_pretrained(run.final)
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     expected = logits(trained, torch.tensor([ids]))[0, -1].log_softmax(-1)
     letters = {text: expected[token] for text, token in tokenizer.get_vocab().items() if text.isascii()}
@@ -83,21 +83,19 @@ def test_ollama_alone_serves_what_was_trained(tmp_path, ollama, monkeypatch, cap
 @needs("ollama", "llama-server")
 @pytest.mark.usefixtures("no_converter")
 def test_a_file_from_ollama_that_runs_in_llama_cpp_is_the_gguf_export(tmp_path):
-    folder, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
-    settings = folder.final / "generation_config.json"
+    run, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
+    settings = run.final / "generation_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_sample": True, "top_k": 7}))
-    file = export_run(folder, "gguf", gguf_type="F16") / "model.gguf"
-    assert_llama_cpp_follows(file, folder, trained, CHAT)
+    file = export_run(run, "gguf", gguf_type="F16") / "model.gguf"
+    assert_llama_cpp_follows(file, run, trained, CHAT)
     assert gguf.GGUFReader(file).fields["general.sampling.top_k"].contents() == 7
 
 
 @needs("llama-server")
 def test_a_multimodal_model_with_one_of_our_decoders_needs_no_other_program(tmp_path, monkeypatch):
     hide_programs(monkeypatch, "ollama")
-    folder, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "mistral3"))
-    assert_llama_cpp_follows(
-        export_run(folder, "gguf", gguf_type="F16") / "model.gguf", folder, trained, CHAT
-    )
+    run, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "mistral3"))
+    assert_llama_cpp_follows(export_run(run, "gguf", gguf_type="F16") / "model.gguf", run, trained, CHAT)
 
 
 @needs("ollama", "llama-server")
@@ -141,15 +139,15 @@ def test_where_ollama_has_a_template_of_its_own_the_model_must_have_the_same(tmp
 @needs("ollama")
 @pytest.mark.usefixtures("no_converter")
 def test_an_import_that_goes_wrong_fails_with_no_server_running_and_loses_nothing(tmp_path, monkeypatch):
-    folder, _ = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
-    out = export_run(folder, "ollama", gguf_type="F16")
-    before = sorted(folder.path.rglob("*")), (out / "model.gguf").read_bytes()
+    run, _ = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
+    out = export_run(run, "ollama", gguf_type="F16")
+    before = sorted(run.path.rglob("*")), (out / "model.gguf").read_bytes()
     right = importer._importable_config
     wrong = {"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e6}}
     monkeypatch.setattr(importer, "_importable_config", lambda merged: right(merged) | wrong)
     with pytest.raises(LooptrainError, match="(?s)the run is as it was.*Ollama's importer: .*nats a token"):
-        export_run(folder, "ollama", gguf_type="F16")
-    assert (sorted(folder.path.rglob("*")), (out / "model.gguf").read_bytes()) == before
+        export_run(run, "ollama", gguf_type="F16")
+    assert (sorted(run.path.rglob("*")), (out / "model.gguf").read_bytes()) == before
 
 
 @needs("ollama", "llama-server")
@@ -157,11 +155,11 @@ def test_a_converter_that_fails_gives_way_to_ollama(tmp_path, monkeypatch):
     script = 'import sys\nprint("Lfm2ForCausalLM")\nif "--outfile" in sys.argv: sys.exit("No such tokenizer")'
     (tmp_path / "convert_hf_to_gguf.py").write_text(script)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    folder, _ = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
-    assert "checked: Q8_0 in llama.cpp" in checks_of(export_run(folder, "gguf"))
+    run, _ = finished_run(tmp_path / "run", save_base(tmp_path / "base", "lfm2"))
+    assert "checked: Q8_0 in llama.cpp" in checks_of(export_run(run, "gguf"))
     hide_programs(monkeypatch, "ollama")
     with pytest.raises(LooptrainError, match="(?s)llama.cpp's converter: .*No such tokenizer"):
-        export_run(folder, "gguf")
+        export_run(run, "gguf")
 
 
 # It takes the converter's arguments, and writes the one Granite whose arithmetic is a Llama's.
@@ -191,24 +189,21 @@ def test_what_a_converter_writes_is_quantized_and_checked(tmp_path, tiny_model, 
         refuse(tiny_model("gpt2"))
     base = tiny.save_model(tmp_path / "base", "granite", logits_scaling=1.0, attention_multiplier=0.25)
     (base / "tokenizer.model").touch()
-    folder, _ = finished_run(tmp_path / "run", base)
-    out = export_run(folder, "gguf", gguf_type="Q4_0")
+    run, _ = finished_run(tmp_path / "run", base)
+    out = export_run(run, "gguf", gguf_type="Q4_0")
     assert "checked: Q4_0 in llama.cpp" in checks_of(out)
     assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
 
 
 @needs("llama-server")
 @pytest.mark.skipif(not find_converter(), reason="needs llama.cpp's convert_hf_to_gguf.py on PATH")
-@pytest.mark.slow
 def test_the_real_converter(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)  # the converter takes only those that it has met
     base = save_base(tmp_path / "base", "qwen3_moe", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(base)
     refuse(base)
-    folder, trained = finished_run(tmp_path / "run", base)
-    assert_llama_cpp_follows(
-        export_run(folder, "gguf", gguf_type="F16") / "model.gguf", folder, trained, CHAT
-    )
+    run, trained = finished_run(tmp_path / "run", base)
+    assert_llama_cpp_follows(export_run(run, "gguf", gguf_type="F16") / "model.gguf", run, trained, CHAT)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "lfm2", "granitemoehybrid", "qwen3_5"])
