@@ -1,5 +1,6 @@
 """What a chat template gets beside the messages' text: tools and their calls, documents and variables."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +21,6 @@ from looptrain.data.read.cells import (
 )
 from looptrain.data.read.json_rows import JsonStream
 from looptrain.data.read.row import RowError
-from looptrain.data.read.text_files import text_file
 from looptrain.errors import InputError
 
 # Where Anthropic, Bedrock and Gemini keep what OpenAI calls `parameters`.
@@ -153,12 +153,14 @@ def read_tool_file(path: Path) -> list[dict[str, Any]]:
     """The tools in a JSON file: a list, an object with a list under "tools", or tools one after another."""
     tools = []
     try:
-        with text_file(path, None).open() as text:
-            stream = JsonStream(path, text)
-            while stream.peek():
-                if isinstance(value := stream.read_value().value, RowError):
-                    raise value
-                tools += read_tools(value)
+        data = path.read_bytes()
+        stream = JsonStream(path, io.StringIO(data.decode(json.detect_encoding(data))))
+        while stream.peek():
+            if isinstance(value := stream.read_value().value, RowError):
+                raise value
+            tools += read_tools(value)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from None
     except RowError as error:
         raise InputError(f"{path}: {error}.") from None
     except OSError as error:
