@@ -1,1 +1,0 @@
-"""Moved: kept until its importers have switched."""
