@@ -24,7 +24,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy
 import psutil
+import torch
 
 ROOT = Path(__file__).parent.parent
 _MODULES = {"accelerate": "accelerate.commands.accelerate_cli", "looptrain": "looptrain"}  # of each command
@@ -32,10 +34,7 @@ _LAUNCHERS = "accelerate.commands.", "torch.distributed.run", "sagemaker_entry.p
 _READ_AT_IMPORT = "HF_ENDPOINT", "HF_HUB_", "MALLOC_", "PYTHONPATH", "PYTHONHASHSEED"
 _open = subprocess.Popen.__init__
 
-# Only on Linux is it safe to fork after these imports. Elsewhere each process is a new interpreter.
-_FORKS = sys.platform == "linux"
-_context = multiprocessing.get_context("forkserver" if _FORKS else "spawn")
-_context.set_forkserver_preload(
+multiprocessing.set_forkserver_preload(
     [
         "looptrain.api",
         "looptrain.cli",
@@ -70,8 +69,13 @@ def start(command, stderr, *, stdout=os.devnull, cwd=ROOT, env=None):
     env = dict(os.environ if env is None else env)
     changed = [name for name, _ in env.items() ^ os.environ.items() if name.startswith(_READ_AT_IMPORT)]
     assert not changed, f"a fork would ignore {changed}: use subprocess"
+    command = list(map(str, command))
+    # Forking after the imports is safe only on Linux, and a fork cannot use a GPU that its parent has seen.
+    if sys.platform != "linux" or torch.cuda.is_available():
+        with open(stdout, "w") as out, open(stderr, "w") as err:
+            return _Interpreter(command, stdout=out, stderr=err, cwd=cwd, env=env, start_new_session=True)
     Path(stderr).touch()
-    process = _Program(target=_become_program, args=(list(map(str, command)), stdout, stderr, cwd, env))
+    process = _Fork(target=_become_program, args=(command, stdout, stderr, cwd, env))
     process.start()
     return process
 
@@ -87,8 +91,13 @@ def kill(process):
         process.wait()
 
 
-class _Program(_context.Process):
-    """A process with the methods of `subprocess.Popen`."""
+class _Interpreter(subprocess.Popen):
+    def __exit__(self, *_):
+        kill(self)
+
+
+class _Fork(multiprocessing.get_context("forkserver").Process):
+    """A fork of the server, with the methods of `subprocess.Popen`."""
 
     def poll(self):
         return self.exitcode
@@ -164,10 +173,6 @@ def _reset(env):
     multiprocessing.set_start_method(None, force=True)
     gc.freeze()
     gc.enable()
-
-    import numpy
-    import torch
-
     # Ranks that inherited one random state would agree even if looptrain forgot to seed them.
     torch.default_generator.seed()
     numpy.random.seed()
@@ -182,7 +187,7 @@ def _run_as_main(command):
         del words[0]
     option = words.pop(0) if words[0] in ("-m", "-c") else None
     is_launcher = option != "-c" and any(name in words[0] for name in _LAUNCHERS)
-    subprocess.Popen.__init__ = _open_by_forking if is_launcher and _FORKS else _open
+    subprocess.Popen.__init__ = _open_by_forking if is_launcher else _open
     sys.argv = words
     sys.path.insert(0, os.getcwd() if option else os.path.dirname(words[0]))
     if option == "-m":
