@@ -105,7 +105,7 @@ def read_tokenizer(file: Path) -> Tokenizer:
         backend.pre_tokenizer = pre_tokenizer
         backend.model.ignore_merges = vocabulary["pre_tokenizer_type"] in ("llama-bpe", "tekken")
     elif vocabulary["tokenizer_type"] == architecture == "llama":
-        encoding = [normalizers.Replace(" ", "▁")]
+        encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
         decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         if vocabulary.get("add_prefix_space", True):
             encoding.insert(0, normalizers.Prepend("▁"))
