@@ -96,12 +96,12 @@ def written(name):
 
 
 def test_the_flags_that_it_shows_write_the_config(tmp_path, tiny_model, capsys):
-    (tmp_path / "quiz.csv").write_text("INPUT,FIRST,SECOND,ANSWER,A,B\nLoop?,bowline,hitch,A,x,y\n")
+    (tmp_path / "quiz.csv").write_text("INPUT,ANSWER,story\nLoop?,bowline,At sea.\n")
     command = ["init", "quiz.csv", "--model", str(tiny_model())]
     assert main(command) == 2
-    flags = capsys.readouterr().err.partition("# multiple choice\n")[2].splitlines()[0]
+    flags = capsys.readouterr().err.partition("Name the columns:\n")[2].splitlines()[0]
     assert main([*command, *shlex.split(flags)]) == 0
-    assert exchanges(written("quiz.toml")[1]) == [("Loop?\nA. bowline\nB. hitch", "A")]
+    assert exchanges(written("quiz.toml")[1]) == [("Loop?", "bowline")]
 
 
 def test_it_holds_out_whole_prompts_and_keeps_a_length_that_was_set(tmp_path, tiny_model):

@@ -56,7 +56,7 @@ def pair_loss(name, model, reference, examples):
     return -own[:, 0].sum() / tokens[:, 0].sum() - beta * odds
 
 
-def kto_loss(model, reference, examples, beta=0.1):
+def kto_loss(model, reference, examples, beta=0.1, weights=None):
     """Each prompt's other answer is that of the row before it in the step."""
 
     def ratio(each):
@@ -71,7 +71,8 @@ def kto_loss(model, reference, examples, beta=0.1):
     ]
     baseline = torch.stack(list(map(ratio, mismatched))).mean().clamp(min=0).detach()
     signs = torch.tensor([1 if each.side == "chosen" else -1 for each in examples])
-    return (1 - (beta * signs * (torch.stack(list(map(ratio, examples))) - baseline)).sigmoid()).mean()
+    losses = 1 - (beta * signs * (torch.stack(list(map(ratio, examples))) - baseline)).sigmoid()
+    return losses.mean() if weights is None else (weights * losses).sum() / weights.sum()
 
 
 def predictions(model, each, temperature=1.0, width=None):
@@ -96,7 +97,15 @@ def distill_loss(model, teacher, examples, divergence="forward_kl", temperature=
 
 
 def grpo_loss(
-    model, reference, samples, rewards, group_size, beta=0.0, temperature=1.0, weighting="advantage"
+    model,
+    reference,
+    samples,
+    rewards,
+    group_size,
+    beta=0.0,
+    temperature=1.0,
+    weighting="advantage",
+    weights=None,
 ):
     def chosen(one, each):
         ids = torch.tensor(each.input_ids[each.is_target]).long()
@@ -113,4 +122,7 @@ def grpo_loss(
         own, start = chosen(model, each), chosen(reference, each).detach()
         ratio = (own - own.detach()).exp()
         losses.append(ratio * (beta * ((start - own).exp() - (start - own) - 1) - advantage))
-    return torch.cat(losses).mean()
+    if weights is None:
+        return torch.cat(losses).mean()
+    of_tokens = weights.repeat_interleave(group_size).repeat_interleave(torch.tensor(list(map(len, losses))))
+    return (of_tokens * torch.cat(losses)).sum() / of_tokens.sum()

@@ -14,8 +14,8 @@ import looptrain
 from looptrain.cli import main
 from looptrain.methods.build import TokenLoss
 from tests import faults
-from tests.methods.cases import EXACT, rows_for
-from tests.methods.naive import assert_same_training
+from tests.methods import naive
+from tests.methods.cases import EXACT, rows_for, sampled
 from tests.reference import log_probs
 from tests.runs import LORA, ROOT, curve, history, launch_jobs, planned, same_weights
 from tests.tiny import sums, write_jsonl
@@ -70,7 +70,7 @@ def assert_follows(loss, config, rows_as):
         config.model_dump(exclude_unset=True) | {"method": {"name": rows_as}},
     )
     steps = planned(looptrain.build_config(tables))[0]
-    assert_same_training(config.train.output_dir, model, (loss(model, start, step) for step in steps))
+    naive.assert_same_training(config.train.output_dir, model, (loss(model, start, step) for step in steps))
 
 
 def test_the_examples_equal_a_naive_loop_on_one_and_two_ranks(weighted, tmp_path):
@@ -115,22 +115,24 @@ def test_a_weight_of_two_equals_the_row_twice(tiny_run, tiny_model, tmp_path, ca
     assert found == pytest.approx(trained("repeated", [rows[0], *rows]), rel=1e-4)
 
 
-@pytest.mark.parametrize("case", ["kto", "grpo"])
-def test_rows_with_a_tiny_weight_teach_nothing(method_run, tmp_path, case):
-    """These methods look across a step's rows, so a repeated row is no reference for them."""
-    config = method_run(case, tmp_path / "run", {"train.max_steps": 1, "data.columns.weight": "w"})
-    rows, sampled = rows_for(case, str(tmp_path / "journal")), []
-    write_jsonl(tmp_path / "run.jsonl", [row | {"w": 1 if at % 2 else 1e-6} for at, row in enumerate(rows)])
-
-    def note(_, batch, loss):
-        sampled.extend(zip(batch.groups, loss.metrics["loss"].tolist(), loss.counts, strict=True))
-
-    with faults.hooked(on_loss=note):
-        looptrain.train(config)
-    light = [(value, count) for group, value, count in sampled if group[0].row % 2]
-    heavy = [(value, count) for group, value, count in sampled if not group[0].row % 2]
-    assert light and all(abs(value) < 1e-4 and count < 1e-4 for value, count in light)
-    assert heavy and all(abs(value) > 1e-2 and count >= 1 for value, count in heavy)
+@pytest.mark.parametrize("case", ["kto", "grpo", "grpo with kl"])
+def test_methods_that_look_across_a_steps_rows_weigh_them_as_a_naive_loop_does(method_run, tmp_path, case):
+    config = method_run(case, tmp_path / "run", {"data.columns.weight": "w"})
+    rows = rows_for(config.method.name, f"{tmp_path}/run.journal")
+    write_jsonl(tmp_path / "run.jsonl", [row | {"w": WEIGHTS[at % 3]} for at, row in enumerate(rows)])
+    looptrain.train(config)
+    model, method = AutoModelForCausalLM.from_pretrained(config.model.name), config.method
+    start, steps = copy.deepcopy(model), planned(config)[0]
+    weights = [torch.tensor([float(weight_of_row(each)) for each in step]) for step in steps]
+    if case == "kto":
+        losses = (
+            naive.kto_loss(model, start, step, weights=w) for step, w in zip(steps, weights, strict=True)
+        )
+    else:
+        options = method.group_size, method.beta, method.temperature
+        pairs = zip(sampled(config), weights, strict=True)
+        losses = (naive.grpo_loss(model, start, *step, *options, weights=w) for step, w in pairs)
+    naive.assert_same_training(config.train.output_dir, model, losses)
 
 
 def test_weights_need_a_step_of_several_rows(weighted):
