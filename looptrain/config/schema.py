@@ -34,7 +34,6 @@ from looptrain.config.fields import (
     check_function_name,
     short_name,
 )
-from looptrain.config.fields import seconds as seconds  # TEMPORARY
 from looptrain.methods import DEFAULT_METHOD, METHODS
 
 # What a chat template gets from each row.

@@ -27,9 +27,7 @@ from looptrain.runtime.processes import Processes, distributed_job
 _Entry = tuple[str, Callable[[], str], str]  # a check's name, its function and the remedy if it fails
 _REPORT = "Upgrade torch and transformers, and report this output if that does not help."
 _SLOWER = f"Training checks this too, and would take a slower path. {_REPORT}"
-_BITSANDBYTES = (
-    "Run `pip install --upgrade bitsandbytes`, and `python -m bitsandbytes` for its own diagnosis."
-)
+_BITSANDBYTES = "Run `pip install --upgrade bitsandbytes`, and `python -m bitsandbytes` for its diagnosis."
 
 
 _SHOWN = "looptrain torch transformers accelerate peft huggingface-hub bitsandbytes triton datasets wandb"
@@ -65,8 +63,15 @@ def examine(config: Config | None) -> Iterator[Check]:
             runs = TinyRuns(processes.on_main(lambda: folder), processes)
             for entry in _machine_checks(paths, runs, processes):
                 yield _worst(processes.all_gather(run_check(*entry)))
-        for entry in _run_checks(OwnRun(config, folder)) if config else []:
-            yield _worst(processes.all_gather(run_check(*entry)))
+        if config:
+            run = OwnRun(config, folder)
+            for entry in (
+                ("this run: start", run.starts, _REPORT),
+                ("this run: packing", run.packing, _REPORT),
+                ("this run: fast paths", run.fast_paths, _SLOWER),
+                ("this run: compilation", run.compilation, f"Set train.compile = false. {_REPORT}"),
+            ):
+                yield _worst(processes.all_gather(run_check(*entry)))
 
 
 def _machine_checks(paths: FastPathChecks, runs: TinyRuns, processes: Processes) -> list[_Entry]:
@@ -96,15 +101,6 @@ def _machine_checks(paths: FastPathChecks, runs: TinyRuns, processes: Processes)
         ("out of memory", runs.out_of_memory, f"Set a low train.micro_batch_tokens. {_REPORT}"),
         ("collectives", partial(_collectives, processes), "On GPUs, run it again with NCCL_DEBUG=INFO."),
         ("FSDP", runs.fsdp, f'Set train.sharding = "none". {_REPORT}'),
-    ]
-
-
-def _run_checks(run: OwnRun) -> list[_Entry]:
-    return [
-        ("this run: start", run.starts, _REPORT),
-        ("this run: packing", run.packing, _REPORT),
-        ("this run: fast paths", run.fast_paths, _SLOWER),
-        ("this run: compilation", run.compilation, f"Set train.compile = false. {_REPORT}"),
     ]
 
 

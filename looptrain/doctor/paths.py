@@ -1,6 +1,5 @@
 """Checks of each precision and fast path on tiny models, using the same probes as training."""
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,6 +51,7 @@ _TOLERANCE = {
 }
 _WEIGHT_TOLERANCE = {"int8": 0.015, "nf4": 0.11}  # rounding normal values gives about 0.006 and 0.092
 _LONG_WINDOW = 1100
+_FUSED_MODELS = ["llama", "gemma2", "gpt2"]  # together they have every kind of fused layer
 
 
 @dataclass
@@ -77,9 +77,7 @@ class FastPathChecks:
 
     def flash_attention(self) -> str:
         if not has_flash_kernel(self.device, self.dtype):
-            raise Skipped(
-                "it needs an NVIDIA GPU of compute capability 8 or more, 16 bits, and a build with it"
-            )
+            raise Skipped("it needs an NVIDIA GPU of compute capability 8 or more, and PyTorch built with it")
         return self._attention(["llama", "mistral", "gpt_oss"], [FLASH])
 
     def efficient_attention(self) -> str:
@@ -100,11 +98,10 @@ class FastPathChecks:
         return "its delta rule follows the tree, and matches the model's own"
 
     def experts(self) -> str:
-        if missing := lack("An adapter on experts", "peft", PEFT_FOR_EXPERTS):
-            raise Skipped(missing)
+        _skip_without("peft", PEFT_FOR_EXPERTS)
         if not has_grouped_products(self.device):
             raise Skipped("grouped matrix products need a CPU or a CUDA GPU")
-        kinds = ["none", *(["nf4"] if importlib.util.find_spec("bitsandbytes") else [])]
+        kinds = ["none"] if lack("", "bitsandbytes") else ["none", "nf4"]
         for kind in kinds:
             policy = self._policy("qwen3_moe", quantization=kind)
             self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
@@ -133,7 +130,7 @@ class FastPathChecks:
 
     def fused_layers(self) -> str:
         checked: dict[str, None] = {}
-        for architecture in "llama", "gemma2", "gpt2":
+        for architecture in _FUSED_MODELS:
             policy = self._policy(architecture)
             for name in [*possible_fusions(policy.model), ROTARY]:
                 self._probe(policy, "padded", [name], f"{name}: ")
@@ -159,10 +156,7 @@ class FastPathChecks:
     @cached_property
     def _sampler_probes(self) -> dict[str, SamplerProbe]:
         probes = {}
-        kinds = [(each, "none") for each in ("llama", "mistral", "gpt_oss", "qwen3_5_text")]
-        kinds += [] if lack("", "peft", PEFT_FOR_EXPERTS) else [("qwen3_moe", "none")]
-        kinds += [] if lack("", "bitsandbytes") else [("llama", "nf4")]
-        for architecture, quantization in kinds:
+        for architecture, quantization in _sampled_models():
             policy = self._policy(architecture, quantization=quantization)
             policy.packing = "tree"
             policy.use_paths(policy.possible_paths())
@@ -188,7 +182,7 @@ class FastPathChecks:
         return "the gradient is the same with dropout on"
 
     def quantized(self, kind: str) -> str:
-        _require_bitsandbytes()
+        _skip_without("bitsandbytes")
         policy = self._policy("llama", quantization=kind)
         with torch.no_grad():  # training evaluates first, and on some CPUs that has corrupted later gradients
             policy.cross_entropy(collate(tiny.examples(), "padded"))
@@ -205,7 +199,7 @@ class FastPathChecks:
         return f"with the same rounded weights, {seen}"
 
     def optimizer_8bit(self) -> str:
-        _require_bitsandbytes()
+        _skip_without("bitsandbytes")
         if self.device.type == "mps":
             raise Skipped("bitsandbytes has no kernel for it on MPS")
         gradients = torch.randn(3, 128, 128, generator=torch.Generator().manual_seed(0)).to(self.device)
@@ -272,6 +266,14 @@ class FastPathChecks:
         return tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
 
 
+def _sampled_models() -> list[tuple[str, str]]:
+    """The architecture and quantization of each model that the sampler is checked on."""
+    models = [(each, "none") for each in ("llama", "mistral", "gpt_oss", "qwen3_5_text")]
+    if not lack("", "peft", PEFT_FOR_EXPERTS):
+        models.append(("qwen3_moe", "none"))
+    return models if lack("", "bitsandbytes") else [*models, ("llama", "nf4")]
+
+
 def _name_of(dtype: torch.dtype) -> str:
     return next(name for name, each in DTYPES.items() if each == dtype)
 
@@ -305,6 +307,6 @@ def _losses_and_gradient(policy: Policy, packing: Packing) -> tuple[Tensor, Tens
     return result.losses.cpu(), torch.cat(gradients).cpu()
 
 
-def _require_bitsandbytes() -> None:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise Skipped("bitsandbytes is not installed")
+def _skip_without(library: str, version: str | None = None) -> None:
+    if missing := lack("This check", library, version):
+        raise Skipped(missing)

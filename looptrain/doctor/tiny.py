@@ -78,7 +78,6 @@ _RUN_SETTINGS = {
     "train.compile": False,
     "log.trackers": [],
 }
-_AFTER_ONE_STEP = {"train.time_limit": "0s"}
 _MORE_THAN_ANY_DEVICE_HAS = 2**56
 
 
@@ -94,9 +93,8 @@ def saved_model(parent: Path, architecture: str) -> Path:
     folder = parent / architecture
     if not folder.exists():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(architecture, **_ARCHITECTURES[architecture])
-        )
+        config = AutoConfig.for_model(architecture, **_ARCHITECTURES[architecture])
+        model = AutoModelForCausalLM.from_config(config)
         if architecture == "qwen3_moe":
             _fix_routes(model)
         # Under a launcher, the model's own `save_pretrained` writes on rank 0 alone.
@@ -176,18 +174,16 @@ class TinyRuns:
     def fsdp(self) -> str:
         require_several(self.processes.world_size)
         self._require_uninterrupted_result(self._stopped_and_resumed("sharded", {"train.sharding": "fsdp"}))
-        own_precision = {"train.sharding": "fsdp", "train.precision": "auto", "train.max_steps": 1}
-        loss, expected = (
-            run.metrics[0]["train/loss"] for run in (self._train("auto", own_precision), self._uninterrupted)
+        auto = self._train(
+            "auto", {"train.sharding": "fsdp", "train.precision": "auto", "train.max_steps": 1}
         )
+        loss, expected = auto.metrics[0]["train/loss"], self._uninterrupted.metrics[0]["train/loss"]
         if loss is None or not math.isclose(loss, expected, rel_tol=0.02):
-            raise Failed(
-                f"in the device's own precision the first loss is {loss}, and in fp32 {expected:.4g}"
-            )
+            raise Failed(f"the first loss is {loss} in the device's precision, and {expected:.4g} in fp32")
         return "a sharded run that was stopped and resumed ends as an uninterrupted DDP run"
 
     def _stopped_and_resumed(self, name: str, settings: dict[str, Any]) -> TrainResult:
-        stopped = self._train(name, settings | _AFTER_ONE_STEP)
+        stopped = self._train(name, settings | {"train.time_limit": "0s"})  # which allows one step
         if stopped.status != "stopped":
             raise Failed("the run did not stop at its time limit")
         return self._train(name, settings)

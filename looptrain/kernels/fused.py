@@ -20,10 +20,8 @@ from looptrain.kernels.fused_lora import (
     ACTIVATIONS,
     GELU,
     Activation,
-    activation_of,
     can_join,
-    compute_ahead,
-    forget_computed,
+    computed_together,
     is_plain_lora,
     lora_forward,
     mlp_forward,
@@ -146,15 +144,10 @@ def _is_adapted_attention(module: Any) -> bool:
 
 def _attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own attention layer, with its queries, keys and values computed together beforehand."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (layers := _projections(module))[0].disable_adapters:
         return _own_class(module).forward(module, *args, **kwargs)
-    layers = _projections(module)
-    if not layers[0].disable_adapters:
-        compute_ahead(layers, args[0] if args else kwargs["hidden_states"])
-    try:
+    with computed_together(layers, args[0] if args else kwargs["hidden_states"]):
         return _own_class(module).forward(module, *args, **kwargs)
-    finally:
-        forget_computed(layers)
 
 
 def _is_gated_mlp(module: Any) -> bool:
@@ -176,7 +169,9 @@ def _gate_forward(module: Any, inputs: Tensor) -> Tensor:
     """A gated MLP that computes its activation again in backward, and so saves one wide tensor less."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
-    gated = _Gate.apply(module.gate_proj(inputs), module.up_proj(inputs), activation_of(module))
+    gated = _Gate.apply(
+        module.gate_proj(inputs), module.up_proj(inputs), ACTIVATIONS[type(module.act_fn).__name__]
+    )
     output: Tensor = module.down_proj(gated)
     return output
 

@@ -34,12 +34,10 @@ GELU = Activation(
     partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")
 )
 ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": GELU}  # by the name of the module's class
-_COMPUTED = "_looptrain_computed"  # an attribute of a layer: its input, and the output from `compute_ahead`
+_COMPUTED = (
+    "_looptrain_computed"  # an attribute of a layer: its input, and its output from `computed_together`
+)
 _active_copies: ContextVar["AdapterCopies | None"] = ContextVar("adapter_copies", default=None)
-
-
-def activation_of(mlp: Any) -> Activation:
-    return ACTIVATIONS[type(mlp.act_fn).__name__]
 
 
 class Matrices(NamedTuple):
@@ -139,16 +137,17 @@ def lora_forward(module: Any, inputs: Tensor) -> Tensor:
     return _project([module], inputs, None if dropped is inputs else dropped)[0]
 
 
-def compute_ahead(layers: Sequence[Any], inputs: Tensor) -> None:
-    """Run these layers together now. Each returns its cached output when it is called with `inputs`."""
+@contextmanager
+def computed_together(layers: Sequence[Any], inputs: Tensor) -> Iterator[None]:
+    """Run these layers together now. Inside the block, each returns its output when called with `inputs`."""
     outputs = _project(layers, inputs.to(compute_dtype(inputs)), None)
     for layer, output in zip(layers, outputs, strict=True):
         vars(layer)[_COMPUTED] = inputs, output
-
-
-def forget_computed(layers: Sequence[Any]) -> None:
-    for layer in layers:
-        vars(layer).pop(_COMPUTED, None)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop(_COMPUTED, None)
 
 
 def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
@@ -159,7 +158,7 @@ def mlp_forward(module: Any, inputs: Tensor) -> Tensor:
         return lora_forward(layers[2], module.act_fn(gate) * up)
     inputs = inputs.to(compute_dtype(inputs))
     first, second = _Joined.of(layers[:2], inputs.dtype), _Joined.of(layers[2:], inputs.dtype)
-    activation = activation_of(module)
+    activation = ACTIVATIONS[type(module.act_fn).__name__]
     if not torch.is_grad_enabled():
         (gate, up), _ = first.forward(inputs, inputs)
         gated = activation.forward(gate).mul_(up)

@@ -98,9 +98,6 @@ def _without_garbage_collection() -> Iterator[None]:
 @contextmanager
 def _raising_on_sync() -> Iterator[None]:
     """Raise on a host-device sync before CUDA does, since CUDA's own error breaks PyTorch's generator."""
-    if not torch.cuda.is_initialized():
-        yield
-        return
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

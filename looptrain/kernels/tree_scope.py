@@ -4,9 +4,9 @@ A tree holds a micro-batch's examples in one row, with each shared prefix once. 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +18,11 @@ from looptrain.batching.tree import Tree, TreeShape
 Functions = Mapping[tuple[ModuleType, str], Callable[..., Any]]  # replacements, by module and function name
 
 
-class Follower(Protocol):
-    def following(self, tree: Tensor | None) -> AbstractContextManager[None]:
-        """Make one kind of layer follow this tree inside the block. With None, it takes ordinary rows."""
-
-
 class TreeScope:
     """One model's current tree. Outside of `following`, the model runs as Transformers wrote it."""
 
-    def __init__(self, *followers: Follower) -> None:
+    def __init__(self, *followers: Any) -> None:
+        # Each has a context manager `following(tree)` for one kind of layer. None means ordinary rows.
         self._followers = followers
         self.tree: Tensor | None = None
 

@@ -3,11 +3,9 @@
 import copy
 import re
 from contextlib import nullcontext, suppress
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from looptrain.compat import import_bitsandbytes
@@ -69,13 +67,9 @@ def load_model(
     except Exception as error:  # each format and architecture fails in a way of its own
         if is_out_of_memory(error) or isinstance(error, LooptrainError):
             raise
-        remedy = "Choose another model"
-        if isinstance(error, ImportError):
-            remedy = "Install what it asks for"
-        elif isinstance(error, OSError | SafetensorError | EOFError | UnpicklingError | RuntimeError):
-            remedy = "If a file is damaged or cut short, fetch it again"
         raise InputError(
-            f"model.name: the weights of {settings.name} did not load ({cause_of(error)}). {remedy}."
+            f"model.name: the weights of {settings.name} did not load ({cause_of(error)}). If a file is "
+            "damaged, fetch it again. Otherwise install what it asks for, or choose another model."
         ) from None
     _refuse_incomplete(report, settings.name)
     if model.get_output_embeddings() is None:
@@ -138,20 +132,19 @@ def _supports_flash_attn(architecture: Any, config: PreTrainedConfig) -> bool:
     )
 
 
-def grow_vocabulary(model: PreTrainedModel, size: int) -> bool:
-    """Enlarge the embeddings and the head to `size` tokens. Returns whether they were smaller.
+def grow_vocabulary(model: PreTrainedModel, size: int) -> None:
+    """Enlarge the embeddings and the head to `size` tokens.
 
     New rows start at the mean of the old ones, so they are the same on every rank and at every load.
     """
     if size <= model.get_input_embeddings().weight.shape[0]:
-        return False
+        return
     old_sizes = [len(layer.weight) for layer in (*token_embeddings(model), model.get_output_embeddings())]
     model.resize_token_embeddings(size, mean_resizing=False)
     layers = *token_embeddings(model), model.get_output_embeddings()
     with torch.no_grad():
         for layer, rows in zip(layers, old_sizes, strict=True):
             layer.weight[rows:] = layer.weight[:rows].mean(0)
-    return True
 
 
 def known_stop_ids(model: PreTrainedModel) -> list[int]:

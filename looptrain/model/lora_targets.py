@@ -18,7 +18,6 @@ from looptrain.errors import InputError
 from looptrain.model.architecture import fused_experts, is_multimodal, text_modules
 
 AUTO, ALL_LINEAR, EXPERTS = "auto", "all-linear", "experts"
-TOKEN_ROWS = "token_rows"  # the key in a run's signature for the ids of the tokens whose rows are trained
 # Tokens that never occurred in pretraining got the same gradient, so their head rows are almost equal.
 # Relative to its norm, <|im_end|>'s row is 0.014 from the nearest row in SmolLM2-135M, and 0.14 in Instruct.
 _SAME_ROW_DISTANCE = 0.05

@@ -1,8 +1,7 @@
 """Probes: a fast path is used only after it has matched the model's own forward pass, on this device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,28 +15,14 @@ from looptrain.runtime.device import Choice, configured
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
 _TREE_KERNELS = *ATTENTION_KERNELS, FLA  # if one of these fails, the tree is still used, with a slower kernel
-_MATCHES = "matches the model's own forward pass"
+MATCHES = "matches the model's own forward pass"
 
 
-@dataclass(frozen=True)
-class ProbeResult:
+class ProbeResult(NamedTuple):
     packing: Choice[Packing]
-    faults: dict[str, str | None]  # for each fast path, why it is off, or None where it is on
-    refused_packings: dict[Packing, str]
+    fallbacks: dict[str, str]  # each packing and fast path that was tried and is off, with the cause
     has_unused_weights: bool
     untrained: list[str]  # trainable weights that the model's own forward pass does not use
-
-    @property
-    def fast_paths(self) -> Choice[str]:
-        working = ", ".join(path for path, fault in self.faults.items() if not fault)
-        refused = "; ".join(f"not {path}, as {fault}" for path, fault in self.faults.items() if fault)
-        return Choice(working or "none", refused or f"each {_MATCHES}")
-
-    @property
-    def fallbacks(self) -> dict[str, str]:
-        """Each packing and path that was tried and is off, with the cause."""
-        packings = {f"{packing} packing": fault for packing, fault in self.refused_packings.items()}
-        return packings | {path: fault for path, fault in self.faults.items() if fault}
 
 
 def choose_paths(
@@ -80,10 +65,12 @@ def choose_paths(
     if len(refused) == len(packings):
         remedy = "Choose another model" if policy.dtype == torch.float32 else 'Set train.precision = "fp32"'
         remedy = remedy if wanted == "auto" else 'Set it to "auto"'
-        raise InputError(f"train.packing: no layout {_MATCHES}: {reasons}. {remedy}.")
+        raise InputError(f"train.packing: no layout {MATCHES}: {reasons}. {remedy}.")
     policy.packing = packings[len(refused)]
-    chosen = Choice(policy.packing, reasons or _MATCHES) if wanted == "auto" else configured(policy.packing)
-    return ProbeResult(chosen, faults, refused, probe.has_unused_weights or bool(untrained), untrained)
+    chosen = Choice(policy.packing, reasons or MATCHES) if wanted == "auto" else configured(policy.packing)
+    fallbacks = {f"{packing} packing": fault for packing, fault in refused.items()}
+    fallbacks |= {path: fault for path, fault in faults.items() if fault}
+    return ProbeResult(chosen, fallbacks, probe.has_unused_weights or bool(untrained), untrained)
 
 
 def path_fault(

@@ -164,8 +164,6 @@ class Sampler:
             raise _not_finite(policy.dtype)
         return [answers[index] for index in range(len(prompts))]
 
-    room = token_budget  # until inference/predictor.py has switched
-
     @property
     def positions(self) -> int:
         return self.policy.max_positions

@@ -11,7 +11,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import GradientAccumulationPlugin, gather_object
 
-from looptrain.config.schema import TrainConfig, seconds
+from looptrain.config.fields import seconds
+from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError, LooptrainError, NotFiniteError
 from looptrain.runtime.device import AUTOMATIC_FP16, FP32_AFTER_OVERFLOW, Choice, Placement, choose, detect
 from looptrain.runtime.launcher import (

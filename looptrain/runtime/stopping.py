@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from looptrain.config.schema import seconds
+from looptrain.config.fields import seconds
 from looptrain.runtime.launcher import launcher
 from looptrain.runtime.processes import Processes
 

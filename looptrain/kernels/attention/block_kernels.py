@@ -1,7 +1,6 @@
 """Three ways to attend from one block of queries to its keys. States are [heads, tokens, width]."""
 
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from looptrain.kernels.attention.varlen_kernels import Qkv
 from looptrain.kernels.linear import product_in_fp32
+
+Outputs = tuple[Tensor, Tensor]  # what forward returned
 
 
 class KernelOptions(NamedTuple):
@@ -32,31 +34,30 @@ class BlockKernel(ABC):
         return given
 
     @abstractmethod
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, qkv: Qkv, mask: Tensor, settings: KernelOptions) -> tuple[Tensor, Tensor | None]:
         """The output, and the scores' log-sum-exp where backward needs it."""
 
     @abstractmethod
-    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
-        """The gradients of the queries, keys and values. `arguments` are those of `forward`."""
+    def backward(
+        self, grad: Tensor, outputs: Outputs, qkv: Qkv, mask: Tensor, settings: KernelOptions
+    ) -> Any:
+        """The gradients of the queries, keys and values."""
 
 
 class Sdpa(BlockKernel):
     """PyTorch's `scaled_dot_product_attention`, for MPS and for a GPU whose varlen kernels are off."""
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, qkv: Qkv, mask: Tensor, settings: KernelOptions) -> tuple[Tensor, Tensor | None]:
+        query, key, value = qkv
         # This kernel cannot take a mask and grouped heads together, so the keys are repeated.
         keys, values = (each.repeat_interleave(len(query) // len(key), 0)[None] for each in (key, value))
         return F.scaled_dot_product_attention(query[None], keys, values, mask, scale=settings.scale)[0], None
 
-    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
-        query, key, value, mask, settings = arguments
+    def backward(
+        self, grad: Tensor, outputs: Outputs, qkv: Qkv, mask: Tensor, settings: KernelOptions
+    ) -> Any:
         # Autograd does not record inside a custom operator, but `torch.func` does.
-        attend = partial(self.forward, mask=mask, settings=settings)
-        return torch.func.vjp(lambda *states: attend(*states)[0], query, key, value)[1](grad)
+        return torch.func.vjp(lambda *states: self.forward([*states], mask, settings)[0], *qkv)[1](grad)
 
 
 class FusedCpu(BlockKernel):
@@ -65,17 +66,16 @@ class FusedCpu(BlockKernel):
     def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
         return torch.float32
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, qkv: Qkv, mask: Tensor, settings: KernelOptions) -> tuple[Tensor, Tensor | None]:
         output, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            query[None], key[None], value[None], attn_mask=mask, scale=settings.scale
+            *(each[None] for each in qkv), attn_mask=mask, scale=settings.scale
         )
         return output[0], log_sum_exp[0]
 
-    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
-        query, key, value, mask, settings = arguments
-        batched = (each[None] for each in (grad, query, key, value, output, log_sum_exp))
+    def backward(
+        self, grad: Tensor, outputs: Outputs, qkv: Qkv, mask: Tensor, settings: KernelOptions
+    ) -> Any:
+        batched = (each[None] for each in (grad, *qkv, *outputs))
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *batched, 0.0, False, attn_mask=mask, scale=settings.scale
         )
@@ -90,9 +90,8 @@ class Matmul(BlockKernel):
     def dtype(self, given: torch.dtype, device: torch.device) -> torch.dtype:
         return torch.float32 if given == torch.float16 and device.type == "cpu" else given  # faster on a CPU
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, settings: KernelOptions
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, qkv: Qkv, mask: Tensor, settings: KernelOptions) -> tuple[Tensor, Tensor | None]:
+        query, key, value = qkv
         scores, _ = _scores(_grouped(query, len(key)), key, mask, settings)
         log_sum_exp = scores.logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
         weights = scores.softmax(-1)
@@ -101,8 +100,10 @@ class Matmul(BlockKernel):
             weights = weights * _dropout_mask(weights, settings.dropout, settings.seed)
         return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
 
-    def backward(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, *arguments: Any) -> Any:
-        query, key, value, mask, settings = arguments
+    def backward(
+        self, grad: Tensor, outputs: Outputs, qkv: Qkv, mask: Tensor, settings: KernelOptions
+    ) -> Any:
+        (query, key, value), (_, log_sum_exp) = qkv, outputs
         queries, grad = _grouped(query, len(key)), _grouped(grad, len(key))
         weights, capped = settings.kept, None
         if weights is None:

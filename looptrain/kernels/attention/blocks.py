@@ -64,8 +64,8 @@ class BlockPlan:
         query, key, value = self._by_head(query, key, value)
         key, value = key.contiguous(), value.contiguous()
         for block, options in self._with_options(settings, statistics, len(key)):
-            states = query[:, block.queries], block.gather(key), block.gather(value)
-            attended, sums = self.kernel.forward(*states, self._mask(block), options)
+            qkv = [query[:, block.queries], block.gather(key), block.gather(value)]
+            attended, sums = self.kernel.forward(qkv, self._mask(block), options)
             output[block.queries] = attended.transpose(0, 1)
             if sums is not None:
                 statistics[:, block.queries] = sums
@@ -80,9 +80,10 @@ class BlockPlan:
         grad_key, grad_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
         key, value = key.contiguous(), value.contiguous()
         for block, options in self._with_options(settings, statistics, len(key)):
-            own = (each[:, block.queries] for each in (grad, output, statistics, query))
+            qkv = [query[:, block.queries], block.gather(key), block.gather(value)]
+            outputs = output[:, block.queries], statistics[:, block.queries]
             grad_queries, grad_keys, grad_values = self.kernel.backward(
-                *own, block.gather(key), block.gather(value), self._mask(block), options
+                grad[:, block.queries], outputs, qkv, self._mask(block), options
             )
             grad_query[block.queries] = grad_queries.transpose(0, 1)
             grad_key.index_add_(1, block.keys, grad_keys.float())

@@ -21,22 +21,18 @@ from looptrain.kernels.tree_scope import as_key
 
 
 def tree_scan(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, tree: Tensor
-) -> Tensor:
-    """States are [tokens, heads, width]; `log_decay` and the delta rule's `beta` are [tokens, heads]."""
-    return _scan_with_states(query, key, value, log_decay, beta, tree, None)[0]
-
-
-def _scan_with_states(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     log_decay: Tensor,
     beta: Tensor | None,
     tree: Tensor,
-    nodes: Indices | None,
+    nodes: Indices | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the state at each of these nodes as [nodes, heads, key width, value width]."""
+    """The output, and the state at each of `nodes` as [nodes, heads, key width, value width].
+
+    States are [tokens, heads, width]; `log_decay` and the delta rule's `beta` are [tokens, heads].
+    """
     chunks = chunking.chunks_of(as_key(tree), chunking.CHUNK_NODES, value.device)
     # fp16 could overflow here. Decays, states and the delta rule's inverse are in fp32 in any case.
     dtype = value.dtype if value.dtype in (torch.bfloat16, torch.float64) else torch.float32
@@ -62,20 +58,12 @@ def _scan_with_states(
         return chunks.scatter(torch.cat(outputs)).to(value.dtype), states
 
 
-def cached_scan(
-    cache: DecodeCache,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    beta: Tensor | None,
-    tree: Tensor,
-) -> Tensor:
+def cached_scan(cache: DecodeCache, tree: Tensor, *inputs: Any) -> Tensor:
     """`tree_scan` during generation. A row's state is [heads, key width, value width] in fp32."""
-    inputs = query, key, value, log_decay, beta
+    query, key, value, log_decay, beta = inputs
     if cache.is_prefill:
         whole: Any = [None if each is None else cache.with_prefix(each) for each in inputs]
-        output, states = _scan_with_states(*whole, tree, cache.prompt_ends)  # type: ignore[call-arg]
+        output, states = tree_scan(*whole, tree, cache.prompt_ends)  # type: ignore[call-arg]
         cache.keep_states(states.float())
         return output[cache.skipped :]
     state = cache.states(prefixes=sum(each is not None for each in inputs))

@@ -131,8 +131,9 @@ class TreeRecurrence:
         return (output if D is None else torch.addcmul(output, D[..., None], inputs))[None]
 
     def _scan(self, *inputs: Any) -> Tensor:
-        scan: Callable[..., Tensor] = partial(cached_scan, self.cache) if self.cache else tree_scan
-        return scan(*inputs, self._tree)
+        if self.cache:
+            return cached_scan(self.cache, self._tree, *inputs)
+        return tree_scan(*inputs, tree=self._tree)[0]  # type: ignore[misc]
 
 
 def _one_row(batch: Tensor) -> Tensor:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Size, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, LoraConfig
 from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
 from looptrain.kernels.linear import MIN_PACKED_VALUES, copies_that_fit
 from looptrain.methods.distill import find_teacher, has_teacher
@@ -19,25 +19,18 @@ from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.memory import free_bytes
 
 _BYTES_PER_QUANTIZED_WEIGHT = {"nf4": 0.53, "fp4": 0.53, "int8": 1.0}
-_OPTIMIZER_BYTES_PER_WEIGHT = {
-    "adamw": 8,
-    "paged_adamw": 8,
-    "adamw_8bit": 2,
-    "paged_adamw_8bit": 2,
-    "adafactor": 0,
-    "muon": 4,
-}
+_OPTIMIZER_BYTES_PER_WEIGHT = {"adamw": 8, "adamw_8bit": 2, "adafactor": 0, "muon": 4}
 _LIBRARY_BYTES = {"cpu": 0.7e9, "mps": 0.7e9, "cuda": 1e9}
 _LOSS_BYTES = 0.2e9
-
-
 _SHARE_OF_PEAK = 0.45  # about the share of a large matrix product's speed that training reaches
 _TIMED_MATRIX_SIZE = {"cpu": 768, "mps": 2048, "cuda": 4096}
 
 
 def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
     """The optimizer's bytes on the device. Paged state counts as none, since it moves to the host."""
-    return 0 if optimizer.startswith("paged") and device == "cuda" else _OPTIMIZER_BYTES_PER_WEIGHT[optimizer]
+    if optimizer.startswith("paged_") and device == "cuda":
+        return 0
+    return _OPTIMIZER_BYTES_PER_WEIGHT[optimizer.removeprefix("paged_")]
 
 
 def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str, Any]:
@@ -45,7 +38,7 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     placement = choose(detect(), config.train.device, config.train.precision)
     device, width = placement.device.value, placement.dtype.itemsize
     model = skeleton(base)
-    head = model.get_output_embeddings()
+    head, hidden = model.get_output_embeddings(), model.get_input_embeddings().weight.shape[1]
     linear = {name: layer.weight.shape for name, layer in linear_layers(model).items()}
     experts = [weight.shape for weight in fused_experts(model).values()]
     weights = sum(parameter.numel() for parameter in model.parameters())
@@ -57,20 +50,17 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         quantization = config.model.quantization
         quantized = [*linear.values()] if stored_format(base.config) != "mxfp4" else []
         quantized += experts if quantization in FOUR_BIT else []
-        quantized_weights = sum(shape.numel() for shape in quantized)
-        stored = _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
-        trained = _adapter_weights(config, model, linear, experts)
-        fixed = (
-            quantized_weights * stored + (weights - quantized_weights) * width + trained * per_trained_weight
-        )
+        saved_per_weight = width - _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
+        fixed = weights * width - saved_per_weight * sum(shape.numel() for shape in quantized)
+        fixed += per_trained_weight * _adapter_weights(config.lora, model, linear, experts)
         unquantized = [head.weight.shape, *(linear.values() if quantization == "none" else ())]
         copy_bytes = width * sum(shape.numel() for shape in unquantized if shape.numel() >= MIN_PACKED_VALUES)
         fixed += copy_bytes * copies_that_fit(copy_bytes, placement.dtype, torch.device(device))
         if experts and quantization in FOUR_BIT:  # a layer's experts are unpacked while it runs
             fixed += 2 * width * max(shape.numel() for shape in experts)
-    fixed += (
-        _LIBRARY_BYTES[device] + _LOSS_BYTES + (_teacher_bytes(config, width) if has_teacher(config) else 0)
-    )
+    fixed += _LIBRARY_BYTES[device] + _LOSS_BYTES
+    if has_teacher(config):
+        fixed += _LOSS_BYTES + _teacher_bytes(config, width)
     longest_tokens *= 2 if config.method.row_kind == "pairs" else 1
     longest_tokens += config.method.sampled_tokens
     # Backward needs about one saved value for each input and each output of a linear layer.
@@ -80,9 +70,8 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     layers = sum(isinstance(each, GradientCheckpointingLayer) for each in model.modules()) or 1
     if device == "cpu" and placement.dtype == torch.bfloat16:
         per_token += width * KEPT_PROBABILITIES * layers * (getattr(text, "num_attention_heads", None) or 0)
-    per_checkpointed_token = (
-        per_token / layers + width * model.get_input_embeddings().weight.shape[1] * layers
-    )
+    # With checkpointing, backward needs that for one layer, and every layer's input.
+    per_checkpointed_token = per_token / layers + width * hidden * layers
     # On a CPU the libraries are loaded already, so what they take is no longer counted as free.
     available = free_bytes(torch.device(device)) + (int(_LIBRARY_BYTES[device]) if device == "cpu" else 0)
     budget = config.train.micro_batch_tokens
@@ -105,26 +94,21 @@ def _teacher_bytes(config: Config, width: int) -> float:
     model = skeleton(find_teacher(config))
     ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}  # never quantized
     stored = _BYTES_PER_QUANTIZED_WEIGHT.get(config.method.model_dump()["teacher_quantization"], width)
-    return _LOSS_BYTES + sum(
-        each.numel() * (width if each in ends else stored) for each in model.parameters()
-    )
+    return sum(each.numel() * (width if each in ends else stored) for each in model.parameters())
 
 
-def _adapter_weights(
-    config: Config, model: nn.Module, linear: dict[str, torch.Size], experts: list[torch.Size]
-) -> int:
-    assert config.lora is not None
-    targets = target_names(model, config.lora)
+def _adapter_weights(lora: LoraConfig, model: nn.Module, linear: dict[str, Size], experts: list[Size]) -> int:
+    targets = target_names(model, lora)
     adapted = [
         shape for name, shape in linear.items() if "all-linear" in targets or name.endswith(tuple(targets))
     ]
     whole = [
         parameter.numel()
         for name, parameter in model.named_parameters(remove_duplicate=False)
-        if any(f".{module}." in f".{name}" for module in config.lora.train_modules)
+        if any(f".{module}." in f".{name}" for module in lora.train_modules)
     ]
     in_experts = sum(count * (rows + columns) for count, rows, columns in experts if "experts" in targets)
-    return config.lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)
+    return lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)
 
 
 def estimate_seconds(config: Config, base: Base, tokens: float) -> float:
@@ -148,12 +132,10 @@ def in_words(seconds: float) -> str:
 def _measured_flops(config: Config) -> float:
     placement = choose(detect(), config.train.device, config.train.precision)
     device = torch.device(placement.device.value)
-    matrix = torch.rand(_TIMED_MATRIX_SIZE[device.type], _TIMED_MATRIX_SIZE[device.type], device=device).to(
-        placement.dtype
-    )
-    times = []
+    size, times = _TIMED_MATRIX_SIZE[device.type], []
+    matrix = torch.rand(size, size, device=device).to(placement.dtype)
     for _ in range(5):
         started = now(device)
         matrix @ matrix
         times.append(now(device) - started)
-    return 2 * len(matrix) ** 3 / min(times)
+    return 2 * size**3 / min(times)

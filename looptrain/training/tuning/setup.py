@@ -16,7 +16,7 @@ from looptrain.data.store.split import Split
 from looptrain.errors import InputError
 from looptrain.kernels.recurrence import fla
 from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, Policy
-from looptrain.model.probes import choose_paths, compilation_fault
+from looptrain.model.probes import MATCHES, choose_paths, compilation_fault
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
@@ -89,13 +89,14 @@ def set_up_policy(
     # The probes ran without dropout, so only the memory trials show which attention kernel training uses.
     for path, kernel in ATTENTION_KERNELS.items():
         if path in policy.paths and all(kind.kernel != kernel for kind in policy.tree_attention.kinds):
-            probed = replace(probed, faults=probed.faults | {path: "the model has attention dropout"})
+            probed.fallbacks[path] = "the model has attention dropout"
             policy.use_paths([other for other in policy.paths if other != path])
+    fast_paths = Choice(", ".join(policy.paths) or "none", f"each {MATCHES}")
 
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
     steps_left = plan.total_steps - (resumed_at or 0)
     timed, fault = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
-    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": probed.fast_paths}
+    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": fast_paths}
     fallbacks = probed.fallbacks | ({COMPILED: fault} if fault else {})
     return Setup(memory, choices | fitted | timed, fallbacks, probed.has_unused_weights)
 
