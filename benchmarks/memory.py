@@ -15,7 +15,8 @@ import psutil
 import torch
 
 import looptrain
-from looptrain.config.schema import CheckpointConfig, seconds
+from looptrain.config.fields import seconds
+from looptrain.config.schema import CheckpointConfig
 from looptrain.kernels.loss import LogitTransform, chunked_loss, cross_entropy_task
 from looptrain.runtime.device import choose, detect
 
@@ -79,7 +80,7 @@ def plain_write_seconds(folder, size):
 def time_saves(run):
     """Saves as they are in a long run, where each deletes an old one, in turns with plain writes."""
     waited, durable, plain = [], [], []
-    for _ in range(run.config.checkpoint.keep + SAVES):
+    for _ in range(run.config_file.checkpoint.keep + SAVES):
         run.state.step += 1
         run.processes.barrier()
         started = time.perf_counter()
@@ -106,10 +107,10 @@ def time_saves(run):
 def train(overrides):
     """One rank of a short run: its memory after loading and at its peak, and the time of a save."""
     from looptrain import api, loop
-    from looptrain.runs.folder import RunFolder
+    from looptrain.runs.stored import StoredRun
     from looptrain.training import start as building
 
-    folder = RunFolder(Path(overrides["train.output_dir"]))
+    folder = StoredRun(Path(overrides["train.output_dir"]))
     peak, figures = Peak(), {"rank": int(os.environ.get("RANK", "0"))}
     assemble, run_loop = building.assemble, loop.train
 
@@ -123,7 +124,7 @@ def train(overrides):
         figures["training GB"] = round(peak.most / 1e9, 2)
         if run.processes.world_size == 1:
             figures["estimated GB"] = round(
-                json.loads(folder.preflight.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
+                json.loads(folder.preflight_file.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
                 2,
             )
             figures["logged peak GB"] = round(api.read_lines(folder.metrics)[-1]["memory/peak_gb"], 2)

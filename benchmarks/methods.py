@@ -114,9 +114,9 @@ class Turns:
 def run_ours(job, turns):
     import looptrain
     from looptrain import loop
-    from looptrain.methods import METHODS
+    from looptrain.training import start
 
-    name, take_step, build = job["method"], loop.take_step, METHODS[job["method"]]
+    name = job["method"]
     own = {
         "distill": {"teacher": job["teacher"]},
         "grpo": {"rewards": [reward], "max_new_tokens": NEW_TOKENS},
@@ -143,12 +143,10 @@ def run_ours(job, turns):
 
         return call
 
-    def with_timed_begin(context):
-        method = build(context)
-        method.begin = timed(method.begin)
-        return method
-
-    with patch.object(loop, "take_step", timed(take_step)), patch.dict(METHODS, {name: with_timed_begin}):
+    with (
+        patch.object(loop, "take_step", timed(loop.take_step)),
+        patch.object(start, "begin_method", timed(start.begin_method)),
+    ):
         looptrain.train(looptrain.build_config(tables, data=job["rows"]))
 
 

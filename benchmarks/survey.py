@@ -1,6 +1,6 @@
 """Train, compare, merge and reload every causal and image-text architecture in Transformers, made tiny.
 
-    python -m benchmarks.survey                  # all of them, as a table for docs/survey.md
+    python -m benchmarks.survey                  # all of them, as a table for docs/models.md
     python -m benchmarks.survey llama qwen3_5    # these alone
 
 Each runs in a process of its own. The exit code is 1 where any is neither right nor refused before training.
@@ -38,9 +38,9 @@ from looptrain.export.formats import export_run
 from looptrain.model.architecture import fused_experts
 from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import read_lines
 from looptrain.runs.result import load_result
+from looptrain.runs.stored import StoredRun
 from tests.tiny import make_tokenizer
 
 _SECONDS = 300  # for one architecture
@@ -70,7 +70,7 @@ def survey(model_type: str, folder: Path) -> Outcome:
     except Exception as error:
         return Outcome("not built", f"{type(error).__name__}: {error}")
     make_tokenizer().save_pretrained(folder / "base")
-    run = RunFolder(folder / "run")
+    run = StoredRun(folder / "run")
     try:
         result = looptrain.train(_config(folder, has_experts=bool(fused_experts(model))))
     except looptrain.InputError as error:
@@ -116,7 +116,7 @@ def _own_loss(model: Any) -> Any:
     return total
 
 
-def _compare_gradients(run: RunFolder, stock: Any, stock_loss: float) -> None:
+def _compare_gradients(run: StoredRun, stock: Any, stock_loss: float) -> None:
     """Compare the trained adapter's loss and gradient on the fast paths, half recomputed, with stock's."""
     model = load_result(run).model
     weights = {name: weight for name, weight in stock.named_parameters() if weight.requires_grad}

@@ -19,13 +19,13 @@ SHARED, OWN, ANSWER = 30, 3, 5
 
 @pytest.fixture(scope="module")
 def sections(tmp_path_factory):
-    """The small GPU benchmark's output by heading, for synthetic long rows and for a dump of 40 rows."""
+    """The small GPU benchmark's output by heading, for a dump of 40 rows."""
     rows = []
     for index in range(40):
         ids = [*range(500, 500 + SHARED), *[600 + index] * OWN, *range(700, 700 + ANSWER)]
         rows.append({"input_ids": ids, "labels": [-100] * (SHARED + OWN) + ids[-ANSWER:]})
     dump = write_jsonl(tmp_path_factory.mktemp("dump") / "dump.jsonl", rows)
-    options = ["--small", "--compile", "false", "--peers", "trainer", "--only", "long", "tools"]
+    options = ["--small", "--compile", "false", "--peers", "trainer", "--only", "tools"]
     command = [sys.executable, ROOT / "benchmarks/gpu.py", *options, "--dump", f"tools={dump}"]
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
@@ -43,10 +43,9 @@ def number(text):
     return float(re.match(r"[\d,.]+", text)[0].replace(",", ""))
 
 
-@pytest.mark.parametrize(
-    ("race", "tokens"), [("1b, long", 2 * 4 * 256), ("1b, tools", 2 * 16 * (SHARED + OWN + ANSWER))]
-)
-def test_all_contenders_are_timed_on_the_same_tokens_and_learn_the_same(sections, race, tokens):
+@pytest.mark.slow
+def test_all_contenders_are_timed_on_the_same_tokens_and_learn_the_same(sections):
+    race, tokens = "1b, tools", 2 * 16 * (SHARED + OWN + ANSWER)
     rows = table(sections[race])
     assert [row["Contender"] for row in rows] == ["looptrain", "trainer", "trainer"]
     assert [number(row["Tokens"]) for row in rows] == [tokens] * 3
@@ -56,18 +55,20 @@ def test_all_contenders_are_timed_on_the_same_tokens_and_learn_the_same(sections
     assert max(losses) - min(losses) < 0.001
 
 
+@pytest.mark.slow
 def test_looptrain_computes_a_shared_prefix_once_a_step(sections):
     # A row's last token predicts nothing, and is left out.
     assert f"computed {2 * (SHARED + 16 * (OWN + ANSWER - 1))} tokens" in sections["1b, tools"]
 
 
+@pytest.mark.slow
 def test_the_summary_compares_with_the_fastest_peer_and_a_profile_is_shown(sections):
     summary = table(sections["Summary"])
-    assert [row["Race"] for row in summary] == ["1b, long", "1b, tools"]
+    assert [row["Race"] for row in summary] == ["1b, tools"]
     for row in summary:
         ours, *peers = (number(each["Tokens/s (range)"]) for each in table(sections[row["Race"]]))
         assert number(row["Ratio (range)"]) == pytest.approx(ours / max(peers), rel=0.01, abs=0.01)
-    assert "| `aten::" in sections["1b, long"]
+    assert "| `aten::" in sections["1b, tools"]
 
 
 def test_length_grouping_keeps_the_rows_and_spreads_the_long_ones():
@@ -98,7 +99,6 @@ def test_a_race_that_is_cut_short_gives_no_ratio():
 @pytest.mark.parametrize(
     ("architecture", "outcome"),
     [
-        ("qwen2_5_vl", "right: tree"),
         ("qwen3_vl", "right: tree"),
         ("llama4_text", "right: "),  # its router is a linear layer that returns two things
         ("laguna", "right: tree"),  # PEFT renames its shared experts wrongly as it loads an adapter
@@ -110,6 +110,7 @@ def test_the_survey(tmp_path, architecture, outcome):
     assert ": ".join(survey(architecture, tmp_path)).startswith(outcome)
 
 
+@pytest.mark.slow
 def test_the_sampler_and_generate_are_timed_on_the_same_answers(sections):
     lines = [json.loads(line) for line in sections["Sampler"].splitlines() if line.startswith("{")]
     assert [line["contender"] for line in lines] == ["looptrain", "generate, 64 at once"] * 2

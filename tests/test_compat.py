@@ -2,7 +2,6 @@
 
 import copy
 import importlib.metadata
-import subprocess
 import sys
 from unittest.mock import patch
 
@@ -16,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from looptrain import InputError
 from looptrain.compat import import_bitsandbytes, lack, require, reset_fsdp
-from tests.runs import ROOT, free_port
+from tests import forks
+from tests.runs import free_port
 
+pytestmark = pytest.mark.oldest
 FAILURES = [(where, layer) for where in ("forward", "backward") for layer in (0, 1, 2)]
 
 
@@ -42,7 +43,7 @@ def test_a_refusal_names_the_feature_both_versions_and_the_remedy():
 def test_fsdp_gives_the_right_gradient_after_a_failed_pass():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*launch, f"--master-port={free_port()}", "-m", "tests.test_compat"]
-    ranks = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    ranks = forks.run(command)
     assert ranks.returncode == 0, ranks.stderr
     assert ranks.stdout.count("recovered") == 2 * 2 * len(FAILURES)
 

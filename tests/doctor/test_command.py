@@ -12,7 +12,7 @@ from looptrain.compat import PEFT_FOR_EXPERTS, lack
 from looptrain.doctor import examine
 from looptrain.kernels import loss
 from looptrain.model.policy import Policy
-from tests import faults
+from tests import faults, forks
 from tests.runs import LORA, ROOT, launcher, write_config
 
 NOT_ON_ONE_CPU = {
@@ -33,19 +33,22 @@ from looptrain import cli
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(9))
 sys.exit(cli.main())
 """
-# Rank 1 alone breaks the all-reduce's sum and the loading of shards.
-BROKEN_ON_RANK_1 = """
+# The checks that differ under a launcher. With --json, rank 1 alone breaks a sum and the loading of shards.
+LAUNCHED = """
 import os, sys
 from accelerate import Accelerator
 from looptrain import cli
 from looptrain.doctor import examine
 from looptrain.runs.checkpoints.load import Checkpoint
 listed, reduce, load = examine._machine_checks, Accelerator.reduce, Checkpoint.load
-examine._machine_checks = lambda *given: listed(*given)[-2:]
-if os.environ["RANK"] == "1":
+wanted = ["collectives", "FSDP"]
+if "--json" not in sys.argv:
+    wanted += ["fp32", "out of memory"]
+elif os.environ["RANK"] == "1":
     Accelerator.reduce = lambda self, tensor, how: reduce(self, tensor + tensor.ndim, how)
     Checkpoint.load = lambda self, model, optimizers: load(self, model)
-sys.exit(cli.main(["doctor", "--json"]))
+examine._machine_checks = lambda *given: [each for each in listed(*given) if each[0] in wanted]
+sys.exit(cli.main(["doctor", *sys.argv[1:]]))
 """
 
 
@@ -59,14 +62,17 @@ def with_status(checks, status):
     return {name for name, check in checks.items() if check["status"] == status}
 
 
-def run(command, folder, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | ONLY_A_CPU | environment
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=500)
+def launch(folder, *options):
+    (folder / "launched.py").write_text(LAUNCHED)
+    return forks.run([*launcher(2), "launched.py", *options], cwd=folder, env=os.environ | ONLY_A_CPU)
 
 
+@pytest.mark.slow
 def test_this_machine_passes_without_a_network_and_nothing_is_left_behind(tmp_path):
     cache = {"HF_HOME": str(tmp_path / "hub"), "LOOPTRAIN_CACHE": str(tmp_path / "cache")}
-    outcome = run([sys.executable, "-c", WITHOUT_NETWORK, "doctor", "--json"], tmp_path, **cache)
+    command = [sys.executable, "-c", WITHOUT_NETWORK, "doctor", "--json"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | ONLY_A_CPU | cache
+    outcome = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (outcome.returncode, outcome.stderr) == (0, ""), outcome.stdout
     checks = by_name(outcome.stdout)
     assert with_status(checks, "skipped") == NOT_ON_ONE_CPU | OLD_PEFT
@@ -74,20 +80,17 @@ def test_this_machine_passes_without_a_network_and_nothing_is_left_behind(tmp_pa
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_under_a_launcher_it_checks_the_collectives_and_fsdp(tmp_path):
-    outcome = run([*launcher(2), "-m", "looptrain", "doctor"], tmp_path, CXX="no-such-compiler")
+    outcome = launch(tmp_path)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
     lines = outcome.stdout.splitlines()
     assert "passed  collectives: all-reduce and all-gather over gloo, on 2 processes" in lines
-    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "18 passed, 0 failed, 8 skipped"
-    assert len(lines) == 27
+    assert lines[-2].startswith("passed  FSDP: ") and lines[-1] == "5 passed, 0 failed, 3 skipped"
+    assert len(lines) == 9
 
 
-@pytest.mark.slow
 def test_a_fault_on_one_rank_fails_the_collectives_and_fsdp(tmp_path):
-    (tmp_path / "broken.py").write_text(BROKEN_ON_RANK_1)
-    outcome = run([*launcher(2), "broken.py"], tmp_path)
+    outcome = launch(tmp_path, "--json")
     checks = by_name(outcome.stdout)
     assert outcome.returncode == 1 and with_status(checks, "failed") == {"collectives", "FSDP"}
     assert "wrong sum" in checks["collectives"]["detail"] and "differs" in checks["FSDP"]["detail"]

@@ -1,7 +1,7 @@
 """The GPU suite: `pytest -v tests/gpu`. It needs no network and no data.
 
 Without a CUDA GPU, `--simulate h100` or `--simulate t4` runs it on tests/simulated_gpu, with smaller shapes.
-Each test's name has the card that it ran on.
+Each test's name has the card that it ran on. A simulated card runs only the tests marked for it: see card.py.
 """
 
 from functools import cache
@@ -14,8 +14,14 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _on_a_card(card):
-    """Every test here needs one."""
+def _on_a_card(card, monkeypatch):
+    """Every test here needs one. A simulated card gets small blocks, which short rows already cross."""
+    if card.simulated:
+        from looptrain.kernels import loss
+        from looptrain.kernels.attention import blocks
+
+        monkeypatch.setitem(blocks.BLOCK_QUERIES, "cuda", 128)
+        monkeypatch.setitem(loss.CHUNK, "cuda", 2**20)
 
 
 @pytest.fixture
@@ -31,12 +37,13 @@ def ampere(card):
 
 @pytest.fixture
 def compiler(card, monkeypatch):
-    """Lets a run compile. A simulated card has no Triton, so there the code is traced and not built."""
+    """Lets a run compile. A simulated card has no Triton, so there the code is traced and not built.
+
+    Not for the simulated T4: traced code sees the CPU, and without flash attention takes the CPU's kernel.
+    """
     from looptrain.kernels import compilation
     from tests.simulated_gpu.tracing import traced
 
-    if card.simulated and not card.is_ampere:
-        pytest.skip("traced code sees the CPU, and without flash attention it would take the CPU's kernel")
     if card.simulated:
         monkeypatch.setattr(compilation, "_compile", cache(traced))
         finds_triton = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: True))
@@ -77,14 +84,14 @@ def inputs(card, tmp_path_factory):
 
 @pytest.fixture
 def gpu_run(card, inputs, tmp_path):
-    """`gpu_run(changes)` is the config of four steps of LoRA, in the precision that the card prefers."""
+    """`gpu_run(changes)` is the config of a few steps of LoRA, in the precision that the card prefers."""
     from tests.runs import settings
 
     common = {
         "train.device": "cuda",
         "train.precision": "auto",
         "train.global_batch_size": 8,
-        "train.max_steps": 4,
+        "train.max_steps": 2 if card.simulated else 4,
         "train.schedule": "constant",
         "train.warmup": 0,
         "train.compile": False,

@@ -1,6 +1,7 @@
 """Work that must not wait for the device: experts in decoding, a hybrid's convolution, swapped weights."""
 
 from contextlib import contextmanager
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from looptrain.batching.tree import build_tree
 from looptrain.compat import PEFT_FOR_EXPERTS, lack
-from looptrain.config.schema import LoraConfig, MethodConfig, ModelConfig
+from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.kernels import four_bit, fused_experts
 from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions, use_fusions
@@ -23,10 +24,12 @@ from looptrain.model.policy import Policy
 from looptrain.model.probes import path_fault
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.sharding import set_dtypes
+from tests.gpu.card import grid
 from tests.reference import branching_examples, relative_error, wake_adapter
 
 COUNT = 16
 SIZES = {"qwen3_moe": {"num_experts": COUNT}, "gpt_oss": {"num_local_experts": COUNT}}
+KINDS = ["plain", "nf4", "adapted", "adapted nf4"]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 0.03}
 
 
@@ -57,9 +60,14 @@ def mixture(device, tiny_model):
     return policy
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32"])
-@pytest.mark.parametrize("kind", ["plain", "nf4", "adapted", "adapted nf4"])
-@pytest.mark.parametrize("architecture", SIZES)
+@pytest.mark.parametrize(
+    ("architecture", "kind", "precision"),
+    grid(
+        product(SIZES, KINDS, ["auto", "fp32"]),
+        h100=[*product(["qwen3_moe"], KINDS, ["auto"]), ("gpt_oss", "adapted nf4", "fp32")],
+        t4=list(product(["gpt_oss"], KINDS, ["auto"])),
+    ),
+)
 @torch.no_grad()
 def test_decoding_experts_replay_with_other_routes(
     device, mixture, monkeypatch, architecture, kind, precision
@@ -117,7 +125,7 @@ def test_chosen_rows_unpack_as_the_whole_does(device, monkeypatch, shape, kind, 
         assert torch.equal(packed.unpacked_rows(rows), packed.unpacked()[rows])
 
 
-@pytest.mark.parametrize("kind", ["nf4", "adapted nf4"])
+@pytest.mark.parametrize("kind", grid(["nf4", "adapted nf4"], h100=["nf4"], t4=["adapted nf4"]))
 def test_every_card_trains_with_fused_experts(device, mixture, kind):
     policy = mixture("qwen3_moe", kind, torch.float32)
     assert FUSED_EXPERTS in policy.possible_paths()
@@ -137,8 +145,6 @@ def test_shifted_products_are_the_convolution(device, taps, dilation, has_bias):
 
 
 def test_the_convolution_sums_in_fp32_and_saves_its_input_in_16_bits(device, monkeypatch):
-    if device == "cpu":
-        pytest.skip("a CPU keeps its own convolution")
     monkeypatch.setattr(F, "conv2d", lambda *_, **__: pytest.fail("cuDNN would plan for this length"))
     tree, saved = build_tree(branching_examples()), []
     states = torch.ones(len(tree.tokens), 8, device=device, dtype=torch.float16, requires_grad=True)
@@ -153,12 +159,12 @@ def test_the_convolution_sums_in_fp32_and_saves_its_input_in_16_bits(device, mon
 def test_grpo_swaps_its_start_in_place_and_an_adapters_without_a_wait(device, lora):
     policy, seen = torch.nn.Linear(4, 4, device=device), []
     policy.device, start, address = policy.weight.device, policy.weight.clone(), policy.weight.data_ptr()
-    context = SimpleNamespace(
-        config=SimpleNamespace(method=MethodConfig.model_construct(beta=0.1), lora=lora),
-        load_start=lambda: None,
+    method = Grpo()
+    method.settings = SimpleNamespace(beta=0.1)
+    method.context = SimpleNamespace(
+        config=SimpleNamespace(lora=lora),
         log_probs=lambda *_: seen.append(policy.weight.detach().clone()) or [],
     )
-    method = Grpo(context)
     method.begin(policy)
     policy.weight.detach().add_(1)
     with captured(device if lora else "cpu") as replay:

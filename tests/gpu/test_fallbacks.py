@@ -1,31 +1,38 @@
 """What a run on a card does where its attention kernel fails or does not apply, and how it sizes memory."""
 
+from functools import partial
+
 import pytest
 
 import looptrain
 from looptrain.kernels.attention.varlen import VarlenPlan
 from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS
 from looptrain.training.tuning.memory_budget import MemoryBudget
-from tests.runs import LORA, curve
+from tests.gpu.card import BOTH
+from tests.runs import curve
 from tests.tiny import write_jsonl
 
 ONE_STEP = {"train.max_steps": 1, "train.device": "cuda", "train.precision": "auto", "train.compile": False}
 ANSWERING = {"eval.samples": 2, "eval.max_new_tokens": 4}
 
 
-def test_a_run_on_all_its_fast_paths_warns_of_nothing(card, tiny_run, capsys):
-    summary = looptrain.train(tiny_run(LORA, ONE_STEP, ANSWERING)).summary
-    assert summary["fallbacks"] == {} and "is off" not in capsys.readouterr().err
-    assert f"{card.kernel()} attention" in summary["choices"]["fast_paths"]["value"]
+@pytest.fixture
+def tiny_run(tiny_run, tiny_model):
+    return partial(tiny_run, {"model.name": str(tiny_model(num_hidden_layers=1))})
 
 
 def test_a_kernel_that_raises_is_a_warning_and_the_tree_stays(card, tiny_run, monkeypatch, capsys):
     def refuse(*_):
         raise TypeError("unexpected keyword argument 'enable_gqa'")
 
-    expected = looptrain.train(tiny_run(ONE_STEP, name="plain"))
+    expected, path = (
+        looptrain.train(tiny_run(ONE_STEP, ANSWERING, name="plain")),
+        f"{card.kernel()} attention",
+    )
+    assert expected.summary["fallbacks"] == {} and "is off" not in capsys.readouterr().err
+    assert path in expected.summary["choices"]["fast_paths"]["value"]
     monkeypatch.setattr(VarlenPlan, "forward", refuse)
-    result, path = looptrain.train(tiny_run(ONE_STEP, ANSWERING)), f"{card.kernel()} attention"
+    result = looptrain.train(tiny_run(ONE_STEP, ANSWERING))
     cause = "it raised TypeError: unexpected keyword argument 'enable_gqa'"
     assert result.summary["fallbacks"] == {path: cause}
     assert f"warning: {path} is off, so training may be slower: {cause}" in capsys.readouterr().err
@@ -34,11 +41,14 @@ def test_a_kernel_that_raises_is_a_warning_and_the_tree_stays(card, tiny_run, mo
 
 
 def test_attention_dropout_rules_the_kernel_out_and_says_so(card, tiny_run, tiny_model):
-    result = looptrain.train(tiny_run(ONE_STEP, {"model.name": str(tiny_model(attention_dropout=0.1))}))
+    result = looptrain.train(
+        tiny_run(ONE_STEP, {"model.name": str(tiny_model(attention_dropout=0.1, num_hidden_layers=1))})
+    )
     assert result.summary["fallbacks"] == {f"{card.kernel()} attention": "the model has attention dropout"}
     assert card.kernel() not in result.summary["choices"]["fast_paths"]["value"]
 
 
+@BOTH
 def test_the_memory_trial_gathers_as_many_keys_as_any_step_on_a_long_prefix(
     card, tiny_run, tmp_path, monkeypatch
 ):

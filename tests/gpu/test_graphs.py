@@ -17,6 +17,7 @@ from looptrain.rollouts.sampler import GRAPHS, MAX_ROWS, CacheBudget
 from looptrain.rollouts.sampling import GREEDY, Sampling, gumbel_noise
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
+from tests.gpu.card import T4, grid
 from tests.reference import wake_adapter
 from tests.runs import curve
 from tests.tiny import make_model
@@ -33,6 +34,8 @@ def processes(card):
 
 
 def adapted(architecture, dtype, **changes):
+    if architecture == "llama":  # its layers are all alike
+        changes.setdefault("num_hidden_layers", 1)
     model = make_model(architecture, **changes).to("cuda", dtype)
     return wake_adapter(add_adapter(model, LoraConfig(rank=4, targets="all-linear"), [])).eval()
 
@@ -53,7 +56,12 @@ def assert_close(found, right, tolerance):
 
 
 @pytest.mark.parametrize(
-    "architecture", ["llama", "gemma2", "gemma4_text", "gpt_oss", "qwen3_next", "falcon_h1", "nf4"]
+    "architecture",
+    grid(
+        ["llama", "gemma2", "gemma4_text", "gpt_oss", "qwen3_next", "falcon_h1", "nf4"],
+        h100=["gemma2", "gemma4_text", "falcon_h1"],
+        t4=["qwen3_next", "gpt_oss", "nf4"],
+    ),
 )
 def test_graphs_with_refilled_rows_give_the_eager_answers(
     card, processes, tmp_path, monkeypatch, architecture
@@ -73,7 +81,9 @@ def test_graphs_with_refilled_rows_give_the_eager_answers(
 
 @pytest.mark.parametrize("trained", ["an adapter", "every weight"])
 def test_a_graph_lasts_while_the_weights_and_the_prompts_change(card, counts, processes, trained):
-    model = adapted("llama", card.dtype) if trained == "an adapter" else make_model().cuda()
+    model = (
+        adapted("llama", card.dtype) if trained == "an adapter" else make_model(num_hidden_layers=1).cuda()
+    )
     policy = Policy(model, card.dtype, processes.device).eval()
     policy.packing = "tree"
     policy.use_paths(policy.possible_paths())
@@ -89,8 +99,10 @@ def test_a_graph_lasts_while_the_weights_and_the_prompts_change(card, counts, pr
         assert_close(found, without_graphs(sampler).sample(prompts, 6, Sampling(1.0), SEEDS), 0.1)
 
 
-@pytest.mark.parametrize("layers", [1, 4])
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(0.7, 40, 0.9)], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    ("sampling", "layers"),
+    [pytest.param(GREEDY, 1, marks=T4, id="greedy"), pytest.param(Sampling(0.7, 40, 0.9), 2, id="sampled")],
+)
 def test_a_token_takes_under_two_launches_and_hardly_a_wait(card, counts, processes, sampling, layers):
     sampler = inference_sampler(adapted("llama", card.dtype, num_hidden_layers=layers), processes, [])
 
@@ -104,6 +116,7 @@ def test_a_token_takes_under_two_launches_and_hardly_a_wait(card, counts, proces
     assert (more_launches - launches) / 32 < 2 and (more_waits - waits) / 32 < 0.07
 
 
+@pytest.mark.oldest
 def test_a_model_that_waits_for_the_device_decodes_eagerly(card, processes, capsys):
     model = adapted("llama", card.dtype)
     right = inference_sampler(model, processes, STOPS).sample(PROMPTS, 6)
@@ -145,7 +158,7 @@ def test_the_noise_is_the_cpus(card):
 
 
 def test_grpo_captures_each_graph_once_and_records_its_cache(card, method_run, tmp_path, monkeypatch):
-    settings = {"train.device": "cuda", "train.precision": "auto", "train.max_steps": 3, "data.eval_size": 0}
+    settings = {"train.device": "cuda", "train.precision": "auto", "train.max_steps": 2, "data.eval_size": 0}
     capture, keys = Graphs._capture, []
     monkeypatch.setattr(Graphs, "_capture", lambda *given: keys.append(given[1]) or capture(*given))
     summary = looptrain.train(method_run("grpo with kl", tmp_path / "run", settings, adapter=True)).summary

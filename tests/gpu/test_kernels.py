@@ -6,7 +6,7 @@ import torch
 from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention.tree_attention import tree_attention
 from looptrain.kernels.tree_scope import as_tensor
-from tests.gpu.card import WITHOUT_FLASH
+from tests.gpu.card import T4, WITHOUT_FLASH
 from tests.reference import example, plain_attention, relative_error
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 0.02}
@@ -41,6 +41,7 @@ def test_the_flash_kernel(card, ampere, dtype, width, window):
     assert_follows_tree("flash", card, dtype, width, window)
 
 
+@T4
 @pytest.mark.parametrize("window", [0, 150])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("kernel", [WITHOUT_FLASH, "matmul"])

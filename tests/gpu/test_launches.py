@@ -7,18 +7,18 @@ from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
-from looptrain.model.probes import choose_paths
 from looptrain.runtime.sharding import set_dtypes
+from tests.gpu.card import BOTH
 from tests.reference import example, wake_adapter
 from tests.tiny import make_model
 
 
-def probed_policy(card, architecture, layers):
+def fast_policy(card, architecture, layers):
     kinds = {"layer_types": ["full_attention"] * layers} if "gemma" in architecture else {}
     model = make_model(architecture, num_hidden_layers=layers, **kinds).to("cuda", card.dtype)
     policy = Policy(wake_adapter(add_adapter(model, LoraConfig(), [])), card.dtype, torch.device("cuda", 0))
     set_dtypes(policy)
-    assert choose_paths(policy, example(range(10, 40)), "auto", 64).fallbacks == {}
+    policy.use_paths(policy.possible_paths())
     return policy.train()
 
 
@@ -33,13 +33,14 @@ def launches_of_a_pass(policy, counts, shared):
     return counts.operators - before
 
 
+@BOTH
 @pytest.mark.parametrize(
     ("architecture", "with_flash", "without"),
     [("llama", (78, 90), (88, 100)), ("gemma3_text", (122, 132), (132, 142))],
 )
 def test_launches_for_a_layer_of_a_lora_step(card, counts, architecture, with_flash, without):
     """The limits are for rows that share nothing, and for rows under a shared prefix."""
-    shallow, deep = (probed_policy(card, architecture, layers) for layers in (2, 3))
+    shallow, deep = (fast_policy(card, architecture, layers) for layers in (2, 3))
     for shared, limit in zip((0, 5), with_flash if card.is_ampere else without, strict=True):
         of_all = launches_of_a_pass(deep, counts, shared)
         of_a_layer = of_all - launches_of_a_pass(shallow, counts, shared)
@@ -48,7 +49,7 @@ def test_launches_for_a_layer_of_a_lora_step(card, counts, architecture, with_fl
 
 
 def test_an_evaluation_computes_no_gradient(card, counts):
-    policy = probed_policy(card, "llama", 1)
+    policy = fast_policy(card, "llama", 1)
     before = counts.operators.copy()
     with torch.no_grad():
         policy.cross_entropy(collate([example(range(10, 30))], "tree"))

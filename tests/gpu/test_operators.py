@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.reference import relative_error
 
+pytestmark = [pytest.mark.cards("h100", "t4"), pytest.mark.oldest]
 aten = torch.ops.aten
 WIDTH, SCALE = 16, 0.3
 

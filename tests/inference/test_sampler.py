@@ -52,18 +52,19 @@ def test_greedy_answers_are_those_of_generate(architecture, processes, monkeypat
     model = make_model(architecture).eval()
     if architecture == "gemma2":
         model.set_attn_implementation("eager")  # SDPA has no soft cap
-    batches = prompts(), prompts(shared=0)
-    wanted = [own_answers(model, rows) for rows in batches]
+    batches = prompts(), prompts(shared=0)[:4]
+    wanted = [own_answers(model, rows, 8) for rows in batches]
     sampler = inference_sampler(model, processes, STOPS)
     assert bool(sampler.fault) == (architecture == "bloom") or architecture == "falcon"  # by the version
-    assert [sampler.answer(rows, 12) for rows in batches] == wanted
-    assert sampler.answer(batches[0][:1], 12) == wanted[0][:1]
+    assert sampler.answer(batches[0], 8) == wanted[0]
+    assert sampler.answer(batches[0][:1], 8) == wanted[0][:1]
     # As on a GPU: ended rows run on for a while, and then go to the prompts that wait.
     monkeypatch.setitem(MAX_ROWS, "cpu", 3)
-    monkeypatch.setitem(decode._STEPS_BETWEEN_SYNCS, "cpu", 5)
-    assert [sampler.answer(rows, 12) for rows in batches] == wanted
+    monkeypatch.setitem(decode._STEPS_BETWEEN_SYNCS, "cpu", 4)
+    assert [sampler.answer(rows, 8) for rows in batches] == wanted
 
 
+@pytest.mark.oldest
 def test_with_an_adapter_and_the_fused_layers(processes):
     model = add_adapter(make_model(), LoraConfig(rank=4, targets=["all-linear", "lm_head"]), []).eval()
     untrained = own_answers(model, prompts())
@@ -124,8 +125,9 @@ def test_a_sampled_answer_depends_on_its_seed_and_not_on_its_batch(processes, mo
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.6, top_k=20), Sampling(0.5, 100, 0.7)])
-def test_sampled_frequencies_are_the_models_probabilities(processes, sampling):
+def test_sampled_frequencies_are_the_models_probabilities(processes, monkeypatch, sampling):
     model, count = make_model("gemma2").eval(), 6000
+    monkeypatch.setitem(MAX_ROWS, "cpu", 2000)
     model.set_attn_implementation("eager")
     model.generation_config.update(do_sample=True, top_k=1, temperature=0.01)  # which must be ignored
     logits = model(input_ids=torch.tensor([[5, 6, 7]])).logits[:, -1].detach()
@@ -209,8 +211,13 @@ def test_no_answer_comes_from_logits_that_are_not_finite(processes, sampling, fa
     assert not shown
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma3_text", "qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        ("qwen3", torch.float16),
+        *((each, torch.bfloat16) for each in ("gemma3_text", "qwen3_5_text", "gemma4_text")),
+    ],
+)
 def test_the_caches_size_is_known_beforehand_and_has_16_bits(processes, architecture, dtype):
     sampler = inference_sampler(make_model(architecture, head_dim=32).to(dtype).eval(), processes, [])
     decoder = decode.Decoder(sampler.policy, shape := CacheShape(3, 40, 7), use_graphs=False)

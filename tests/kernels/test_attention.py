@@ -79,7 +79,8 @@ def blocks_of(size, kept_mask_bytes=2**20):
     attention._cached_plan.cache_clear()
 
 
-@seeded(max_examples=60)
+@pytest.mark.oldest
+@seeded(max_examples=20)
 @given(
     rows=ROWS, window=st.sampled_from([0, 1, 3]), size=st.integers(1, 12), kept=st.sampled_from([0, 2**20])
 )

@@ -1,18 +1,32 @@
 """Compiled runs against eager ones, by the real compiler, over 12 steps of differing lengths."""
 
+from functools import cache, partial
+
 import pytest
+import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.kernels import compilation
+from looptrain.model.probes import compilation_fault
 from tests import faults
-from tests.reference import mean_loss
+from tests.model.test_fast_paths import build
+from tests.reference import branching_examples, mean_loss
 from tests.runs import LORA, assert_compiled_once, curve, launch_jobs, planned, settings, summary
 
 TWELVE_STEPS = {"train.max_steps": 12, "eval.every": 5, "eval.samples": 1, "eval.max_new_tokens": 3}
 COMPILED = {"train.compile": True}
-RECOMPUTED = {"train.gradient_checkpointing": True}
+CHECKPOINTED = {"train.gradient_checkpointing": True}
+
+
+@pytest.fixture
+def tracing_only(monkeypatch):
+    """The compiler traces the code, and builds no C++."""
+    monkeypatch.setattr(compilation, "_OPTIONS", None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(compilation, "_compile", cache(compilation._compile.__wrapped__))
+    torch.compiler.reset()
 
 
 def assert_as_eager(folder, eager, counts_file):
@@ -23,33 +37,42 @@ def assert_as_eager(folder, eager, counts_file):
     assert_compiled_once(counts_file)
 
 
-@pytest.mark.parametrize(
-    "method",
-    [LORA, LORA | RECOMPUTED | {"model.quantization": "nf4", "train.micro_batch_tokens": 100}],
-    ids=["lora", "nf4 recomputed"],
-)
-def test_one_process(tiny_run, tmp_path, method):
-    eager = looptrain.train(tiny_run(TWELVE_STEPS, method, name="eager")).output_dir
+def assert_compiles_in_one_process(tiny_run, tmp_path, changes):
+    eager = looptrain.train(tiny_run(TWELVE_STEPS, changes, name="eager")).output_dir
     with faults.counting_compilations(tmp_path / "counts"):
-        looptrain.train(tiny_run(TWELVE_STEPS, method, COMPILED))
+        looptrain.train(config := tiny_run(TWELVE_STEPS, changes, COMPILED))
     assert_as_eager(tmp_path / "run", eager, tmp_path / "counts")
+    return config
 
 
-def test_an_adapter_trained_under_compile_loads_in_stock_peft(tiny_run):
-    config = tiny_run(LORA, COMPILED)
-    result = looptrain.train(config)
-    reloaded = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(config.model.name), result.final
-    )
-    assert result.summary["choices"]["compile"]["value"] is True
-    assert mean_loss(reloaded, planned(config)[1]) == pytest.approx(result.metrics[-1]["eval/loss"], rel=1e-5)
+@pytest.mark.slow
+def test_one_process_and_its_adapter_in_stock_peft(tiny_run, tmp_path):
+    config = assert_compiles_in_one_process(tiny_run, tmp_path, LORA)
+    base = AutoModelForCausalLM.from_pretrained(config.model.name)
+    loss = mean_loss(PeftModel.from_pretrained(base, tmp_path / "run/final"), planned(config)[1])
+    assert loss == pytest.approx(curve(tmp_path / "run", "eval/loss")[-1], rel=1e-5)
+
+
+@pytest.mark.oldest
+@pytest.mark.usefixtures("tracing_only")
+def test_4_bits_with_checkpointing_are_traced_once(tiny_run, tmp_path):
+    changes = {"model.quantization": "nf4", "train.micro_batch_tokens": 100}
+    assert_compiles_in_one_process(tiny_run, tmp_path, LORA | CHECKPOINTED | changes)
+
+
+@pytest.mark.usefixtures("tracing_only")
+@pytest.mark.parametrize(("architecture", "lora"), [("qwen3_5_text", {}), ("gpt_oss", {"targets": "auto"})])
+def test_a_hybrid_and_a_mixture_with_attention_sinks_are_traced(architecture, lora):
+    policy = build(architecture, lora)
+    policy.use_paths(policy.possible_paths())
+    assert compilation_fault(policy, branching_examples()[0], "tree", 512) is None
 
 
 @pytest.mark.slow
 def test_ddp_and_fsdp(tiny_model, sums_file, tmp_path):
     """Gemma 3 has two kinds of layer, of which one has a sliding window."""
     kinds = {
-        "ddp": (tiny_model(), LORA | RECOMPUTED),
+        "ddp": (tiny_model(), LORA | CHECKPOINTED),
         "fsdp": (tiny_model("gemma3_text"), {"train.sharding": "fsdp"}),
     }
 
@@ -66,13 +89,15 @@ def test_ddp_and_fsdp(tiny_model, sums_file, tmp_path):
         assert_as_eager(tmp_path / name, eager, tmp_path / f"{name}.json")
 
 
-def test_with_dropout_a_recomputed_layer_draws_the_same_mask(tiny_run):
+@pytest.mark.slow
+def test_with_dropout_a_checkpointed_layer_draws_the_same_mask(tiny_run):
     dropping = LORA | COMPILED | {"lora.dropout": 0.3, "lora.targets": ["v_proj"], "train.max_steps": 3}
-    kept, recomputed = (
-        looptrain.train(tiny_run(dropping, more, name=name)) for name, more in (("a", {}), ("b", RECOMPUTED))
+    kept, checkpointed = (
+        looptrain.train(tiny_run(dropping, more, name=name))
+        for name, more in (("a", {}), ("b", CHECKPOINTED))
     )
-    assert kept.summary["fallbacks"] == recomputed.summary["fallbacks"] == {}
-    norms = curve(recomputed.output_dir, "train/grad_norm")
+    assert kept.summary["fallbacks"] == checkpointed.summary["fallbacks"] == {}
+    norms = curve(checkpointed.output_dir, "train/grad_norm")
     assert norms == pytest.approx(curve(kept.output_dir, "train/grad_norm"), rel=1e-5)
 
 

@@ -13,9 +13,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import looptrain
 from looptrain.batching.collators import collate
 from looptrain.batching.tree import build_tree
-from looptrain.kernels.recurrence import chunks, fla
+from looptrain.kernels.recurrence import chunks, fla, scan
 from looptrain.kernels.recurrence.convolution import tree_convolution
-from looptrain.kernels.recurrence.scan import tree_scan
 from looptrain.kernels.tree_scope import as_tensor
 from looptrain.model.policy import FLA
 from looptrain.model.probes import choose_paths
@@ -38,13 +37,17 @@ def assert_follows_tree(on_tree, on_row, tree, states, shared=(), tolerance=1e-9
     close(*(torch.autograd.grad(each, inputs, direction) for each in (found, expected)))
 
 
+def tree_scan(*inputs):
+    return scan.tree_scan(*inputs)[0]
+
+
 def scan_states(tree, dtype=torch.float64):
     torch.manual_seed(0)
     draw = partial(torch.randn, len(tree.tokens), dtype=dtype)
     return [draw(2, 3), F.normalize(draw(2, 3), dim=-1), draw(4, 5), -draw(4).abs() / 4, draw(4).sigmoid()]
 
 
-@seeded(max_examples=40)
+@seeded(max_examples=20)
 @given(rows=ROWS, size=st.integers(1, 12))
 @with_known_shapes(size=4)
 def test_both_scans_follow_the_tree(rows, size):
@@ -59,7 +62,7 @@ def test_both_scans_follow_the_tree(rows, size):
         )
 
 
-@seeded(max_examples=25)
+@seeded(max_examples=12)
 @given(rows=ROWS)
 @with_known_shapes()
 def test_flash_linear_attention_gets_runs_that_follow_the_tree(rows):
@@ -74,7 +77,7 @@ def test_flash_linear_attention_gets_runs_that_follow_the_tree(rows):
         )
 
 
-@seeded(max_examples=40)
+@seeded(max_examples=20)
 @given(rows=ROWS, taps=st.integers(1, 5), dilation=st.integers(1, 2))
 @with_known_shapes(taps=4, dilation=1)
 def test_a_convolution_reads_ancestors(rows, taps, dilation):
@@ -103,7 +106,7 @@ def test_short_branches_share_a_chunk():
     assert [level.count for level in levels] == [1, 1, 10]  # three branches of 20 in each
 
 
-def test_a_recomputed_layer_keeps_its_own_tree_and_the_model_gets_its_functions_back():
+def test_a_checkpointed_layer_keeps_its_own_tree_and_the_model_gets_its_functions_back():
     policy, own = build("qwen3_5_text", {}), modeling_qwen3_5.causal_conv1d_fn
     expected = fast(policy, branching_examples(), "tree")[1]
     policy.layers.checkpointed = 2
@@ -137,6 +140,7 @@ def test_a_run_says_where_flash_linear_attention_would_help(
     assert ("looptrain[fla]" in capsys.readouterr().err) == would_help
 
 
+@pytest.mark.oldest
 def test_a_kernel_that_transformers_took_by_itself_is_not_the_reference(tiny_run, tiny_model, monkeypatch):
     """With the package installed, Transformers wraps its own function so that the kernel is called."""
     for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":

@@ -88,6 +88,7 @@ def test_an_adapter_that_changed_its_base(tiny_run, tmp_path, start):
 
 
 @pytest.mark.parametrize("architecture", ["falcon_h1", "nemotron_h"])
+@pytest.mark.oldest
 def test_a_layer_that_peft_refuses_is_left_out_or_named(tiny_run, tiny_model, architecture):
     base = LORA | {"model.name": str(tiny_model(architecture)), "train.max_steps": 1}
     assert_refused(tiny_run(base, {"lora.targets": ["out_proj"]}), "PEFT does not adapt out_proj")
@@ -124,6 +125,7 @@ def test_a_continued_adapter_brings_its_tokens(tiny_run, tiny_model, tmp_path, l
     rows = [row | {"completion": "<yes><no>" + row["completion"]} for row in sums(23)]
     common = {
         "model.name": str(tiny_model(vocab_size=259)),
+        "train.max_steps": 1,
         "data.path": str(write_jsonl(tmp_path / "a.jsonl", rows)),
     }
     first = looptrain.train(tiny_run(LORA, common, {"model.added_tokens": ["<yes>", "<no>"]}, name="first"))

@@ -30,6 +30,7 @@ def test_remote_code_is_off_unless_asked_for(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_missing_and_a_gated_model_say_what_to_do(tmp_path):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):

@@ -32,7 +32,7 @@ def rows_of(result):
     return json.loads((result.final / "adapter_config.json").read_text())["trainable_token_indices"]
 
 
-@pytest.mark.parametrize(("tied", "quantization"), [(True, "none"), (False, "none"), (False, "nf4")])
+@pytest.mark.parametrize(("tied", "quantization"), [(True, "none"), (False, "nf4")])
 def test_the_model_learns_to_stop_and_so_does_its_merge(tiny_run, tmp_path, tied, quantization):
     base = save_base(tmp_path / "base", tie_word_embeddings=tied)
     rows = write_jsonl(

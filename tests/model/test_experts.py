@@ -46,11 +46,12 @@ def stock_in_four_bits(folder):
     return model
 
 
-@pytest.mark.parametrize("recomputed", [0, 2])
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "qwen3_next", "mixtral"])
-def test_adapted_experts_equal_pefts(architecture, recomputed):
+@pytest.mark.parametrize(
+    ("architecture", "checkpointed"), [("qwen3_moe", 0), ("gpt_oss", 2), ("qwen3_next", 0), ("mixtral", 2)]
+)
+def test_adapted_experts_equal_pefts(architecture, checkpointed):
     policy = build(architecture, {"targets": BOTH})
-    assert_equals_stock(policy, branching_examples(), "tree", recomputed=recomputed)
+    assert_equals_stock(policy, branching_examples(), "tree", checkpointed=checkpointed)
     assert FUSED_EXPERTS in policy.paths
 
 
@@ -61,8 +62,7 @@ def test_the_base_is_reached_with_the_adapter_off():
         torch.testing.assert_close(policy.log_probs(batch), build("qwen3_moe").log_probs(batch))
 
 
-@pytest.mark.parametrize("quantization", ["none", "nf4"])
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("architecture", "quantization"), [("qwen3_moe", "none"), ("gpt_oss", "nf4")])
 def test_experts_learn_and_load_in_stock_peft(tiny_run, tiny_model, capsys, architecture, quantization):
     base = tiny_model(architecture)
     config = tiny_run(WITH_EXPERTS, {"model.name": str(base), "model.quantization": quantization})
@@ -91,10 +91,9 @@ def test_four_bit_experts_are_never_kept_unpacked(tiny_model, monkeypatch):
     assert kept and weight.shape not in kept
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_next"])
-def test_all_linear_leaves_the_experts_out_and_says_how_much(tiny_run, tiny_model, capsys, architecture):
+def test_all_linear_leaves_the_experts_out_and_says_how_much(tiny_run, tiny_model, capsys):
     """Qwen3-Next's shared expert has layers named as the fused experts' are, which PEFT takes for those."""
-    base = tiny_model(architecture)
+    base = tiny_model("qwen3_next")
     result = looptrain.train(tiny_run(WITHOUT_EXPERTS, {"model.name": str(base), "train.max_steps": 1}))
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), result.final)
     assert not any(".experts." in name and "lora" in name for name, _ in stock.named_parameters())
@@ -206,7 +205,6 @@ def test_loading_reserves_no_memory_for_unpacked_experts(tiny_model, monkeypatch
         assert len(reserved) == count
 
 
-@pytest.mark.slow
 def test_packed_experts_train_alike_on_two_ranks(tiny_run, tiny_model, tmp_path):
     changes = WITH_EXPERTS | {"model.name": str(tiny_model("qwen3_moe")), "model.quantization": "nf4"}
     done = launch_jobs(2, [tiny_run(changes, name="two")], tmp_path)

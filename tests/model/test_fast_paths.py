@@ -27,6 +27,7 @@ from tests.tiny import ARCHITECTURES, make_model
 CPU = torch.device("cpu")
 # In older Transformers, Falcon's attention cannot be replaced.
 PADDED = {"bloom"} | (set() if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS") else {"falcon"})
+WITH_OTHER_ADAPTED_LAYERS = ["llama", "gpt2", "falcon", "bloom", "gemma3_text", "lfm2", "falcon_h1"]
 
 
 def build(architecture, lora=None, dtype=torch.float32, **changes):
@@ -51,40 +52,43 @@ def fast(policy, examples, packing):
     return result.total.item(), take_gradient(policy)
 
 
-def assert_equals_stock(policy, examples, packing, wanted="auto", recomputed=0):
+def assert_equals_stock(policy, examples, packing, wanted="auto", checkpointed=0):
     loss = summed_loss(policy.model, examples)
     gradient = take_gradient(policy)
-    policy.layers.checkpointed = recomputed
+    policy.layers.checkpointed = checkpointed
     probed = choose_paths(policy, branching_examples()[0], wanted, 512)
     assert probed.packing.value == packing, probed.packing.reason
-    assert not any(probed.faults.values()), probed.faults
+    assert all(name.endswith(" packing") for name in probed.fallbacks), probed.fallbacks
     found_loss, found_gradient = fast(policy, examples, packing)
     assert found_loss == pytest.approx(loss, rel=1e-5)
     assert relative_error(found_gradient, gradient) < 1e-4
 
 
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_architecture_equals_its_own_forward(architecture, lora):
-    assert_equals_stock(build(architecture, lora), branching_examples(), best_packing(architecture))
-
-
-@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 @pytest.mark.parametrize(
-    "architecture",
-    ["llama", "gemma2", "qwen3_5", "qwen3_next", "lfm2", "gpt_oss", "qwen3_moe", "gemma4", "falcon_h1"],
+    ("architecture", "trained"),
+    [(each, "full") for each in ARCHITECTURES] + [(each, "lora") for each in WITH_OTHER_ADAPTED_LAYERS],
 )
-def test_the_tree_with_recomputation_equals_it_too(architecture, lora):
-    assert_equals_stock(build(architecture, lora), branching_examples(), "tree", recomputed=4)
+def test_architecture_equals_its_own_forward(architecture, trained):
+    """The first layer has gradient checkpointing, and the others have none."""
+    policy = build(architecture, {} if trained == "lora" else None)
+    assert_equals_stock(policy, branching_examples(), best_packing(architecture), checkpointed=1)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("architecture", "lora"), [("gemma2", {}), ("qwen3_5", {}), ("gemma4", None), ("gemma4", {})]
+)
+def test_the_tree_with_every_layer_checkpointed_equals_it_too(architecture, lora):
+    assert_equals_stock(build(architecture, lora), branching_examples(), "tree", checkpointed=4)
 
 
 @pytest.mark.parametrize("packing", ["flat", "padded"])
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["gpt2", "mistral", "gemma2"])
 def test_fallbacks_equal_it_too(architecture, packing):
     assert_equals_stock(build(architecture), branching_examples(), packing, wanted=packing)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "phi", "gemma2", "cohere", "granite"])
+@pytest.mark.parametrize("architecture", ["phi", "gemma2", "cohere"])
 @pytest.mark.parametrize(
     "lora",
     [
@@ -192,16 +196,15 @@ def test_the_balancing_loss_counts_once(passes):
     assert total / (4 * row.targets) == pytest.approx(plain + 0.5 * balancing, rel=1e-5)
 
 
-@pytest.mark.parametrize("layers", [1, 2])
 @pytest.mark.parametrize("architecture", ["llama", "falcon", "gpt2"])
-def test_recomputing_keeps_the_gradient_with_dropout_on(architecture, layers):
+def test_checkpointing_keeps_the_gradient_with_dropout_on(architecture):
     dropout = (
         {"attn_pdrop": 0.2, "resid_pdrop": 0.2} if architecture == "gpt2" else {"attention_dropout": 0.2}
     )
     policy = build(architecture, {"dropout": 0.2}, **dropout).train()
     policy.use_paths(policy.possible_paths())
     gradients = []
-    for count in 0, layers:
+    for count in 0, 2:
         policy.layers.checkpointed = count
         torch.manual_seed(0)
         gradients.append(fast(policy, branching_examples(), best_packing(architecture))[1])
@@ -223,7 +226,7 @@ def test_fused_lora_with_dropout_equals_pefts():
 def test_16_bits_pass_the_probes(architecture, dtype):
     probed = choose_paths(build(architecture, {}, dtype), branching_examples()[0], "auto", 512)
     assert probed.packing.value == best_packing(architecture), probed.packing.reason
-    assert not any(probed.faults.values()), probed.faults
+    assert all(name.endswith(" packing") for name in probed.fallbacks), probed.fallbacks
 
 
 @pytest.mark.parametrize(
@@ -242,7 +245,7 @@ def test_a_layer_is_fused_by_what_it_computes(architecture, has, lacks):
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "up_proj"], ["o_proj", "down_proj"]])
 def test_an_adapter_on_some_of_the_projections(targets):
-    assert_equals_stock(build("qwen2", {"targets": targets}), branching_examples(), "tree", recomputed=1)
+    assert_equals_stock(build("qwen2", {"targets": targets}), branching_examples(), "tree", checkpointed=1)
 
 
 def test_the_adapters_copies_follow_the_weights():

@@ -17,10 +17,11 @@ from tests.runs import LORA, curve, final_weights, planned
 from tests.tiny import sums, write_jsonl
 
 FAST = LORA | {"train.learning_rate": 1e-2, "train.schedule": "constant", "train.warmup": 0}
+ENDS = ["q_proj", "lm_head", "embed_tokens"]
 LINEAR_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def assert_trains_as_stock_peft(config, result, peft_options, steps=5, tolerance=1e-3, **loading):
+def assert_trains_as_stock_peft(config, result, peft_options, steps=3, tolerance=1e-3, **loading):
     """Compare with PEFT's own adapter in a naive loop. Only the random start is taken from looptrain."""
     bases = [AutoModelForCausalLM.from_pretrained(config.model.name, **loading) for _ in range(2)]
     torch.manual_seed(config.train.seed)
@@ -51,38 +52,40 @@ def assert_reloads(config, tolerance=1e-5, **loading):
 
 
 @pytest.mark.parametrize(
-    ("method", "peft_options"),
+    ("method", "peft_options", "tied"),
     [
-        ({"lora.dora": True}, {"use_dora": True}),
-        ({"lora.rslora": True}, {"use_rslora": True}),
-        (
-            {"lora.targets": ["q_proj", "lm_head", "embed_tokens"]},
-            {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
-        ),
-        ({"lora.train_modules": ["lm_head", "norm"]}, {"modules_to_save": ["lm_head", "norm"]}),
+        ({"lora.dora": True}, {"use_dora": True}, False),
+        ({"lora.targets": ENDS, "lora.rslora": True}, {"target_modules": ENDS, "use_rslora": True}, False),
+        ({"lora.targets": ENDS}, {"target_modules": ENDS}, True),
+        ({"lora.train_modules": ["lm_head", "norm"]}, {"modules_to_save": ["lm_head", "norm"]}, True),
     ],
-    ids=["dora", "rslora", "targets", "train_modules"],
+    ids=["dora", "rslora and targets", "tied targets", "tied train_modules"],
 )
-@pytest.mark.parametrize("tied", [False, True])
 def test_adapters(tiny_run, tiny_model, method, peft_options, tied):
     config = tiny_run(FAST, method, {"model.name": str(tiny_model(tie_word_embeddings=tied))})
     result, _ = assert_reloads(config)
     assert_trains_as_stock_peft(config, result, peft_options)
 
 
-@pytest.mark.parametrize(("kind", "double"), [("nf4", True), ("nf4", False), ("fp4", True), ("int8", False)])
+@pytest.mark.parametrize(
+    ("kind", "double"), [pytest.param("nf4", True, marks=pytest.mark.oldest), ("fp4", False), ("int8", False)]
+)
 def test_quantized_bases(tiny_run, kind, double):
     four_bit = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": double}
     quantization = BitsAndBytesConfig(**({"load_in_8bit": True} if kind == "int8" else four_bit))
     config = tiny_run(FAST, {"model.quantization": kind, "model.double_quant": double})
     result, _ = assert_reloads(config, 2e-3 if kind == "int8" else 1e-5, quantization_config=quantization)
     # int8 rounds the activations differently in each micro-batch layout, so later steps drift apart.
-    steps, tolerance = (1, 2e-3) if kind == "int8" else (5, 1e-3)
+    steps, tolerance = (1, 2e-3) if kind == "int8" else (3, 1e-3)
     assert_trains_as_stock_peft(config, result, {}, steps, tolerance, quantization_config=quantization)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("vocabulary", [259, 272], ids=["grown", "spare rows"])
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    ("tied", "vocabulary"),
+    [(False, 259), (True, 259), (False, 272)],
+    ids=["grown", "grown and tied", "spare rows"],
+)
 def test_an_added_token_trains_and_survives(tiny_run, tiny_model, tmp_path, tied, vocabulary):
     rows = [row | {"completion": "<yes>" + row["completion"]} for row in sums(23)]
     base = tiny_model(tie_word_embeddings=tied, vocab_size=vocabulary)

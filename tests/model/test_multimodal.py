@@ -13,8 +13,8 @@ from looptrain.config.schema import ModelConfig
 from looptrain.model.base import find_base
 from looptrain.model.load import load_model
 from looptrain.model.policy import Policy
-from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import load_result
+from looptrain.runs.stored import StoredRun
 from tests.reference import mean_loss, wake_adapter
 from tests.runs import LORA, curve, final_weights, planned
 from tests.tiny import MULTIMODAL, sums, write_jsonl
@@ -23,7 +23,7 @@ FAST = LORA | {"train.learning_rate": 1e-2}
 
 
 @pytest.mark.parametrize("architecture", MULTIMODAL)
-def test_only_the_decoder_is_loaded_and_recomputed(tiny_model, architecture, capfd):
+def test_only_the_decoder_is_loaded_and_checkpointed(tiny_model, architecture, capfd):
     settings = ModelConfig(name=str(tiny_model(architecture)))
     capfd.readouterr()
     model = load_model(find_base(settings), settings, "sdpa", torch.float32, torch.device("cpu"))
@@ -54,7 +54,9 @@ def test_train_eval_chat_and_merge(tiny_run, tiny_model, capsys, architecture):
     assert mean_loss(merged, held_out) == pytest.approx(after, rel=1e-3)
 
     capsys.readouterr()
-    assert cli.main(["eval", str(result.output_dir), "--json"]) == 0
+    assert (
+        cli.main(["eval", str(result.output_dir), "--json", "--no-forgetting", "--max-new-tokens", "2"]) == 0
+    )
     assert json.loads(capsys.readouterr().out)["tuned"]["loss"] == pytest.approx(after, rel=1e-5)
     assert cli.main(["chat", str(result.output_dir), "--prompt", "Hi", "--max-new-tokens", "3"]) == 0
 
@@ -87,7 +89,7 @@ def test_an_added_token_has_the_same_per_layer_embedding_at_every_load(
     stock = AutoModelForCausalLM.from_pretrained(base)
     stock.resize_token_embeddings(260)
     loaded = [
-        load_result(RunFolder(result.output_dir)).model,
+        load_result(StoredRun(result.output_dir)).model,
         peft.PeftModel.from_pretrained(stock, result.final),
         AutoModelForCausalLM.from_pretrained(result.output_dir / "merged", dtype=torch.float32),
     ]

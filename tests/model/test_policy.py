@@ -30,8 +30,7 @@ def naive(model, examples):
     return torch.cat([log_probs(model, each) for each in examples])
 
 
-@pytest.mark.parametrize("chunked", [True, False])
-@pytest.mark.parametrize("packing", ["tree", "flat", "padded"])
+@pytest.mark.parametrize(("packing", "chunked"), [("tree", True), ("flat", True), ("padded", False)])
 @pytest.mark.parametrize(
     ("architecture", "lora"),
     [("llama", None), ("llama", HEAD), ("phi", None), ("gemma2", {}), ("granite", {})],

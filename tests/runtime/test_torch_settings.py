@@ -13,13 +13,15 @@ from looptrain.kernels.tree_scope import TreeScope
 from looptrain.rollouts.decode import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runs import result
-from looptrain.runs.folder import RunFolder
+from looptrain.runs.stored import StoredRun
 from looptrain.runtime import processes
 from looptrain.runtime import torch_settings as backends
 from looptrain.runtime.device import Hardware
 from tests import faults
 from tests.runs import LORA
 from tests.tiny import make_model
+
+pytestmark = pytest.mark.oldest
 
 CPU, MPS = torch.device("cpu"), torch.device("mps")
 
@@ -132,19 +134,19 @@ def test_segments_are_expandable_during_a_run(monkeypatch, release, variable, is
         assert calls[len(expected) :] == (["expandable_segments:False", ""] if expected else [])
 
 
-def test_a_recomputed_layer_draws_the_same_mask_on_mps(monkeypatch):
+def test_a_checkpointed_layer_draws_the_same_mask_on_mps(monkeypatch):
     """The stand-in for MPS's generator is one that `torch.utils.checkpoint` knows nothing of."""
     generator = torch.Generator()
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda _: generator.get_state())
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: generator.set_state(state))
 
-    def gradient(device, recomputed):
+    def gradient(device, checkpointed):
         model = make_model().train()
         for layer in model.model.layers:
             layer.mlp.register_forward_hook(
                 lambda _, __, output: output * (torch.rand(output.shape, generator=generator) > 0.5)
             )
-        DecoderLayers(model, TreeScope(), device).checkpointed = recomputed
+        DecoderLayers(model, TreeScope(), device).checkpointed = checkpointed
         generator.manual_seed(0)
         tokens = torch.arange(3, 12)[None]
         model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -165,4 +167,4 @@ def test_a_result_is_never_loaded_with_flash_attn_which_cannot_run_on_the_cpu(ti
     load = result.load_model
     monkeypatch.setattr(result, "detect", lambda: Hardware(cuda_capability=(9, 0), flash_attention=True))
     monkeypatch.setattr(result, "load_model", lambda *given, **named: load(*given[:-1], CPU, **named))
-    assert result.load_result(RunFolder(run.output_dir)).model.config._attn_implementation == "sdpa"
+    assert result.load_result(StoredRun(run.output_dir)).model.config._attn_implementation == "sdpa"

@@ -19,8 +19,8 @@ that overwrite each other's results, CUDA's rounding, the allocator's fragmentat
 kernels, for which the CPU's stand in.
 """
 
-from tests.simulated_gpu.installation import install
+from tests.simulated_gpu.installation import install, suspended
 from tests.simulated_gpu.kernels import cpu_kernels
 from tests.simulated_gpu.state import CARDS, counts
 
-__all__ = ["CARDS", "counts", "cpu_kernels", "install"]
+__all__ = ["CARDS", "counts", "cpu_kernels", "install", "suspended"]

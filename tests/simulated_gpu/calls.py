@@ -10,6 +10,7 @@ from tests.simulated_gpu.memory import is_cuda, on_device, on_host, tensors
 from tests.simulated_gpu.state import CUDA, HALF, require, setting, thread
 from tests.simulated_gpu.waits import cross, wait
 
+_CUSTOM_OPERATORS = torch._library.custom_ops.OPDEFS
 _SHOWN = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _MAY_MIX = {"_has_compatible_shallow_copy_type", "view_as", "expand_as", "reshape_as", "__set__", "set_"}
 _MAY_MIX |= {"grad", "backward"}
@@ -28,7 +29,7 @@ if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUD
 
 def python_body(operator):
     """The function behind a `torch.library.custom_op`, which is simulated like any other code."""
-    return getattr(torch._library.custom_ops.OPDEFS.get(getattr(operator, "_name", None)), "_init_fn", None)
+    return getattr(_CUSTOM_OPERATORS.get(getattr(operator, "_name", None)), "_init_fn", None)
 
 
 def simulated(function):

@@ -3,11 +3,12 @@
 import os
 import sys
 import threading
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from looptrain.compat import import_bitsandbytes
 from tests.simulated_gpu import graphs, waits
@@ -38,6 +39,13 @@ def install(name="h100", gigabytes=None):
     _use_the_cpus_autocast()
     _watch_every_thread()
     return counts
+
+
+@contextmanager
+def suspended():
+    """Runs a block that uses only the host at full speed. Watching every operator is far slower."""
+    with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
+        yield
 
 
 def _describe_the_card(name):

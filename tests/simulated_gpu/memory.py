@@ -15,7 +15,8 @@ class Block:
     capture: object  # a weak reference to the capture that made it, if one did
 
 
-_blocks = {}
+_blocks = {}  # by the storage's address
+_PLAIN = {type(None), int, float, bool, str, slice, torch.dtype}
 
 
 def tensors(value):
@@ -27,9 +28,11 @@ def tensors(value):
 
 def _collect(items, found):
     for item in items:
-        if item is None or type(item) is int:  # the commonest, and asking for a tensor is slow
+        if (kind := type(item)) is torch.Tensor:  # `isinstance` is slow for tensors
+            found.append(item)
+        elif kind in _PLAIN:
             continue
-        if isinstance(item, (list, tuple)):
+        elif isinstance(item, (list, tuple)):
             _collect(item, found)
         elif isinstance(item, dict):
             _collect(item.values(), found)
@@ -44,18 +47,25 @@ def storage(tensor):
         return tensor.untyped_storage() if torch._C._has_storage(tensor) and not tensor.is_meta else None
 
 
+def address(tensor):
+    """Identifies the tensor's storage. Every operator asks several times, so the usual case is quick."""
+    try:
+        return torch._C._storage_address(tensor)
+    except RuntimeError:  # it has no storage, or is one of functorch's wrappers
+        held = storage(tensor)
+        return None if held is None else held._cdata
+
+
 def block_of(tensor):
-    held = storage(tensor)
-    return None if held is None else _blocks.get(held._cdata)
+    return _blocks.get(address(tensor))
 
 
 def on_device(tensor):
-    return block_of(tensor) is not None
+    return address(tensor) in _blocks
 
 
 def on_host(tensor):
-    held = storage(tensor)
-    return held is not None and held._cdata not in _blocks
+    return not on_device(tensor) and storage(tensor) is not None
 
 
 def is_cuda(device):

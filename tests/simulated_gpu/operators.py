@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.simulated_gpu.calls import python_body, simulated
 from tests.simulated_gpu.kernels import KERNELS
 from tests.simulated_gpu.launches import computes, launches, loops_over_groups
-from tests.simulated_gpu.memory import allocate, on_device, storage, tensors
+from tests.simulated_gpu.memory import address, allocate, on_device, tensors
 from tests.simulated_gpu.products import PRODUCTS, WITH_OUT_DTYPE, compute
 from tests.simulated_gpu.state import card, counts, thread
 from tests.simulated_gpu.waits import wait
@@ -66,9 +66,9 @@ def _run(operator, args, kwargs):
     if to_device is None:
         to_device = reads_device or (thread.on_device and not given)
     if to_device:  # views too, since a wrapper subclass may compute new values for one
-        old = {held._cdata for held in map(storage, given) if held is not None}
+        addresses = set(map(address, given))
         for tensor in tensors(result):
-            if (held := storage(tensor)) is not None and held._cdata not in old:
+            if address(tensor) not in addresses:
                 allocate(tensor)
     if (to_device or reads_device) and computes(operator):
         counts.launch(operator.overloadpacket.__name__, launches(operator, args))

@@ -5,6 +5,7 @@ import torch
 from tests.simulated_gpu.state import HALF, card, require
 
 aten = torch.ops.aten
+_HISTC = aten.histc.default
 PRODUCTS = {
     getattr(aten, name + suffix).default: getattr(torch, name)
     for name, suffix in [("mm", ""), ("bmm", ""), ("addmm", ""), ("addmm", "_"), ("baddbmm", "")]
@@ -20,7 +21,7 @@ def compute(operator, args, kwargs):
     """Products in 16 bits are summed in fp32, as on a GPU. Many CPUs are also far slower in 16 bits."""
     if operator in WITH_OUT_DTYPE:
         return _with_out_dtype(WITH_OUT_DTYPE[operator], *args, **kwargs)
-    if operator is aten.histc.default:  # only CUDA's takes integers
+    if operator is _HISTC:  # only CUDA's takes integers
         return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if operator not in PRODUCTS or args[0].dtype not in HALF or len({each.dtype for each in args}) > 1:
         return operator(*args, **kwargs)

@@ -1,12 +1,17 @@
 """Planted faults of placement, and the counts of launches, waits and memory."""
 
 import importlib.util
+import json
+import os
+import subprocess
 import threading
 from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
+
+from tests.runs import ROOT
 
 pytestmark = pytest.mark.usefixtures("counts")
 
@@ -141,6 +146,7 @@ def test_copies_go_together_only_with_one_layout(counts):
     assert launched(counts, lambda: torch._foreach_copy_(targets, sources)) == {"_foreach_copy_": 65}
 
 
+@pytest.mark.cards("h100", "t4")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_grouped_products_wait_and_loop_except_in_bf16_on_an_h100(card, counts, dtype):
     rows, weights = ones(6, 8, dtype=dtype), ones(3, 8, 8, dtype=dtype)
@@ -150,6 +156,7 @@ def test_grouped_products_wait_and_loop_except_in_bf16_on_an_h100(card, counts, 
     assert found == ([0, {"_grouped_mm": 1}] if is_fused else [1, {"_grouped_mm": 3}])
 
 
+@pytest.mark.cards("h100", "t4")
 def test_only_the_h100_has_native_bf16(card, counts):
     x, before = ones(2, 2, dtype=torch.bfloat16), counts.emulated_bf16
     assert (x @ x).tolist() == [[2, 2]] * 2 and torch.cuda.is_bf16_supported()
@@ -159,3 +166,11 @@ def test_only_the_h100_has_native_bf16(card, counts):
 
 def test_cuda_has_started_and_triton_is_absent():
     assert torch.cuda.is_initialized() and importlib.util.find_spec("triton") is None
+
+
+@pytest.mark.cards("t4")
+def test_the_command_line_runs_a_module_on_the_card_and_reports_its_counts(card, tmp_path):
+    (tmp_path / "program.py").write_text("import torch; print(torch.ones(2, device='cuda').sum().item())")
+    command = [*card.python, "--report", tmp_path / "counts.json", "-m", "program"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert float(printed) == 2 and json.loads((tmp_path / "counts.json").read_text())["waits"] == 1

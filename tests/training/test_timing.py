@@ -1,5 +1,7 @@
 """`auto` by measurement. The CPU is given a GPU's candidates, and a clock that the test winds."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from looptrain.training.tuning import timing as tuning
 from tests import faults
 from tests.runs import LORA, curve, history, same_weights
 
-RUN = LORA | {"lora.dropout": 0.1, "train.global_batch_size": 18, "train.epochs": 4}
+RUN = LORA | {"lora.dropout": 0.1, "train.global_batch_size": 18, "train.epochs": 3}
 
 
 class Clock:
@@ -35,10 +37,15 @@ class Clock:
 
 
 @pytest.fixture
+def tiny_run(tiny_run, tiny_model):
+    return partial(tiny_run, {"model.name": str(tiny_model(num_hidden_layers=1))})
+
+
+@pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setitem(tuning.SIZE_FACTORS, "cpu", tuning.SIZE_FACTORS["cuda"])
     monkeypatch.setitem(memory.DEFAULT_MICRO_BATCH_TOKENS, "cpu", 300)
-    monkeypatch.setattr(tuning, "_LIKELY_GAIN", 10)  # so that four steps count as a long run
+    monkeypatch.setattr(tuning, "_LIKELY_GAIN", 14)  # so that three steps count as a long run
     monkeypatch.setattr(compilation, "_compile", lambda function: function)
     return Clock(monkeypatch)
 
