@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 # C0 and C1 controls except tab and newline, the bidirectional overrides, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_SECONDS_BETWEEN_LINES = 15
+_LOG_SECONDS = 15  # between the lines that stand for a bar in a log
 
 Item = TypeVar("Item")
 
@@ -53,47 +52,44 @@ def show(result: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+class _LogBar(tqdm):  # type: ignore[type-arg]
+    """A bar for a log, where each update is a line of its own. Work that is soon done prints nothing."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # tqdm passes "" to erase a bar
+            with suppress(OSError):
+                print(printable(str(self)), file=sys.stderr)
+
+    def clear(self, nolock: bool = False) -> None:
+        """A log's lines cannot be erased."""
+
+
+def _bar(what: str, **options: Any) -> "tqdm[Any]":
+    if shows_bars():
+        return tqdm(desc=what, leave=False, **options)
+    options |= {"delay": _LOG_SECONDS, "mininterval": _LOG_SECONDS, "miniters": 1, "ncols": 0}
+    return _LogBar(desc=what, leave=False, **options)
+
+
 @contextmanager
-def progress(what: str, total: int, unit: str, initial: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances a bar. A log gets a line at the start, and then one now and then."""
-    on_terminal = is_main_process() and shows_bars()
-    started, printed, done = time.monotonic(), 0.0, initial
-    style: dict[str, Any] = {"unit": unit, "unit_scale": unit == "B", "initial": initial}
-
-    def advance(amount: int) -> None:
-        nonlocal printed, done
-        bar.update(amount)
-        elapsed, done = time.monotonic() - started, done + amount
-        if not on_terminal and (done == initial or elapsed - printed >= _SECONDS_BETWEEN_LINES):
-            say(tqdm.format_meter(done, total, elapsed, ncols=0, prefix=what, **style))
-            printed = elapsed
-
-    with tqdm(desc=what, total=total, leave=False, disable=not on_terminal, **style) as bar:
-        advance(0)
-        yield advance
+def progress(what: str, total: int, unit: str, initial: int = 0) -> Iterator[Callable[[int], object]]:
+    """Yield a function that advances a bar, which only rank 0 shows."""
+    options = {"total": total, "initial": initial, "unit": unit, "unit_scale": unit == "B"}
+    with _bar(what, disable=not is_main_process(), **options) as bar:
+        yield bar.update
 
 
 def with_progress(rows: Iterable[Item], what: str, share_done: Callable[[], float | None]) -> Iterator[Item]:
-    """Yield the rows, with a bar once they have taken a second. Their number is estimated from `share_done`.
+    """Yield the rows under a bar. Their number is estimated from `share_done`.
 
     Every rank shows it, since the one that does such work for all is not always rank 0.
     """
-    on_terminal = shows_bars()
-    started = shown = time.monotonic()
-    with tqdm(desc=what, unit=" rows", delay=1, leave=False, disable=not on_terminal) as bar:
+    with _bar(what, unit=" rows", delay=1) as bar:
         for done, row in enumerate(rows, 1):
             yield row
-            if time.monotonic() - shown < (0.2 if on_terminal else _SECONDS_BETWEEN_LINES):
-                continue
-            shown, share = time.monotonic(), share_done()
-            bar.total = max(round(done / share), done) if share else None
-            if on_terminal:
-                bar.update(done - bar.n)
-            else:
-                line = tqdm.format_meter(
-                    done, bar.total or 0, shown - started, ncols=0, prefix=what, unit=" rows"
-                )
-                print(printable(line), file=sys.stderr)
+            if done % 100 == 0 and (share := share_done()):
+                bar.total = max(round(done / share), done + 100)  # enough until the next estimate
+            bar.update()
 
 
 def quoted(path: Path | str) -> str:

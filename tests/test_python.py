@@ -15,6 +15,7 @@ import looptrain
 from looptrain import user_code
 from looptrain.cli import main
 from tests import faults
+from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, QUIET, ROOT, curve, history
 from tests.tiny import sums
 
@@ -28,16 +29,15 @@ def config(tiny_model, tmp_path):
     return build
 
 
-@pytest.mark.parametrize(
-    "kind", [list, pd.DataFrame, datasets.Dataset.from_list], ids=["list", "frame", "dataset"]
-)
-def test_rows_train_as_their_file_does_and_resume(kind, config, tiny_run):
+def test_rows_train_as_their_file_does_and_resume(config, tiny_run):
+    kinds = list, pd.DataFrame, datasets.Dataset.from_list
+    assert len({Path(config(kind(sums(23))).data.path).read_text() for kind in kinds}) == 1
     with faults.signalled(3):
-        assert looptrain.train(config(kind(sums(23)))).status == "stopped"
-    resumed = looptrain.train(config(kind(sums(23))))
+        assert looptrain.train(config(sums(23))).status == "stopped"
+    resumed = looptrain.train(config(pd.DataFrame(sums(23))))
     assert history(resumed.output_dir) == history(looptrain.train(tiny_run(LORA)).output_dir)
     with pytest.raises(looptrain.InputError, match="cannot continue"):
-        looptrain.train(config(kind(sums(24))))
+        looptrain.train(config(sums(24)))
 
 
 def test_the_run_keeps_its_rows_when_it_is_moved_and_the_cache_is_gone(config, tmp_path):
@@ -45,8 +45,8 @@ def test_the_run_keeps_its_rows_when_it_is_moved_and_the_cache_is_gone(config, t
     moved = shutil.move(looptrain.train(built).output_dir, tmp_path / "moved")
     Path(built.data.path).unlink()
     model = looptrain.load(moved)
-    figures = model.evaluate(scores=[], forgetting=False)
-    assert figures["tuned"]["loss"] == pytest.approx(curve(moved, "eval/loss")[-1], rel=1e-5)
+    found = model.evaluate(scores=[], forgetting=False)
+    assert found["tuned"]["loss"] == pytest.approx(curve(moved, "eval/loss")[-1], rel=1e-5)
     assert model.evaluate(pd.DataFrame(sums(40)[30:]), scores=[], forgetting=False)["rows"] == 10
     assert (model.export("merged") / "model.safetensors").exists()
 
@@ -95,9 +95,9 @@ def test_transforms_and_scores_may_be_callables(config, capsys):
     folder = looptrain.train(build("?")).output_dir
     assert curve(folder, "eval/known") == [1, 1]
     assert (
-        looptrain.load(folder).evaluate(scores=[lambda answer, reference: 0.5])["tuned"]["scores"]["custom"][
-            "value"
-        ]
+        looptrain.load(folder).evaluate(scores=[lambda answer, reference: 0.5], forgetting=False)["tuned"][
+            "scores"
+        ]["custom"]["value"]
         == 0.5
     )
     with patch.dict(user_code._callables, clear=True):  # as in another process

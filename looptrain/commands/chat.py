@@ -53,7 +53,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
     if tools and not prompter.is_chat:
         raise InputError(f"{stored.path} was not trained on chats, so leave --tools out.")
     if tools:
-        _refuse_unlistable(prompter, tools, args.tools)
+        _refuse_unusable_tools(prompter, tools, args.tools)
     if args.prompt is not None:
         _reply(predictor, conversation([in_form(args.prompt)], None), tools, decoding, next(seeds), args)
         return 0
@@ -90,7 +90,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
 
 
 def _message_form(stored: StoredRun, whole_prompt: bool) -> Callable[[str], str]:
-    """What makes a typed message into a prompt like those that were trained."""
+    """A function that puts a typed message into the form of the trained prompts."""
     if whole_prompt:
         return str
     prompting = stored.prompting
@@ -112,7 +112,8 @@ def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools:
     return turns
 
 
-def _refuse_unlistable(prompter: Prompter, tools: Tools, file: str) -> None:
+def _refuse_unusable_tools(prompter: Prompter, tools: Tools, file: str) -> None:
+    """Name the file of tools, and not the message, where the chat template fails on them."""
     try:
         prompter.chat_tokens(conversation(["a"], None), None, tools)
     except InputError as error:

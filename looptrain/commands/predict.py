@@ -1,12 +1,16 @@
 """`looptrain predict RUN --data FILE --out FILE`: each row of a file, with the model's answer added."""
 
 import hashlib
+import json
+import pickle
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from looptrain.config.load import build_config
 from looptrain.config.schema import SourceSettings
@@ -14,9 +18,9 @@ from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import PromptReader, find_prompt_files, names_its_prompt, rows_in
 from looptrain.data.report import counted
 from looptrain.errors import InputError
-from looptrain.inference.journal import Journal, RowCopy
 from looptrain.inference.predictor import (
     Decoding,
+    Prediction,
     Predictor,
     prediction_warnings,
     token_limit,
@@ -28,12 +32,79 @@ from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import destroy_process_group, inference_job
-from looptrain.storage.files import entries_of, sha256
+from looptrain.storage.files import entries_of, flush, sha256, write_text
 from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer
 from looptrain.terminal import printable, progress, say, show, warn
 
 _COLUMN = "prediction"
+_PromptRow = tuple[dict[str, Any], Record]  # a row's own columns, and its prompt
+
+
+class _RowCopy:
+    """The rows as they were read, in a file without a name. Only this process can have written to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self.count, self.digest = 0, ""
+
+    def fill(self, rows: Iterable[_PromptRow]) -> None:
+        self._file, digest = TemporaryFile(dir=self._folder), hashlib.sha256()  # noqa: SIM115 - see `close`
+        for columns, record in rows:
+            pickle.dump((columns, record), self._file)
+            digest.update(ascii(columns).encode())
+            self.count += 1
+        self.digest = digest.hexdigest()
+
+    def __iter__(self) -> Iterator[_PromptRow]:
+        """From the first row. Only the newest iterator may be used."""
+        if self._file:
+            self._file.seek(0)
+            yield from (pickle.load(self._file) for _ in range(self.count))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+@dataclass(frozen=True)
+class _Journal:
+    """Lets a killed `predict` continue.
+
+    Its first line is a hash of all that decides the predictions. Each other line is one round of rows.
+    """
+
+    path: Path
+
+    def resume(self, key: str) -> int | None:
+        """The number of rows that are done. None where a journal of other work had to be discarded."""
+        if not self.path.exists():
+            write_text(self.path, f"{key}\n")
+            return 0
+        with self.path.open("r+b") as file:
+            if file.readline().strip() == key.encode():
+                done, end = 0, file.tell()
+                for line in file:
+                    try:
+                        done, end = done + len(json.loads(line[: line.index(b"\n")])), end + len(line)
+                    except ValueError:  # a kill cut it short
+                        break
+                file.truncate(end)
+                return done
+        write_text(self.path, f"{key}\n")
+        return None
+
+    def append(self, predictions: list[Prediction]) -> None:
+        with self.path.open("a", encoding="utf-8", newline="\n") as file:
+            file.write(json.dumps(predictions) + "\n")
+        flush(self.path)
+
+    def __iter__(self) -> Iterator[Prediction]:
+        with self.path.open("rb") as file:
+            file.readline()
+            for line in file:
+                yield from map(Prediction._make, json.loads(line))
 
 
 def run(args: Namespace) -> int:
@@ -50,7 +121,7 @@ def run(args: Namespace) -> int:
     script = (given.transform or "").rpartition(":")[0]
     protected = protected_files(out, {stored: stored.config}, args.data, script)
     output = Output(out, owner_of("predict", [stored]), protected, args.overwrite)
-    journal, rows = Journal(out.with_name(f".{out.name}.journal")), RowCopy(out.parent)
+    journal, rows = _Journal(out.with_name(f".{out.name}.journal")), _RowCopy(out.parent)
 
     # Rank 0 reads the rows once for all. A second read could find them in another order.
     def begin() -> tuple[int, int]:
@@ -89,7 +160,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _copy_rows(path: str, given: SourceSettings, stored: StoredRun, rows: RowCopy) -> str:
+def _copy_rows(path: str, given: SourceSettings, stored: StoredRun, rows: _RowCopy) -> str:
     """Read every row, which also finds a damaged file before any work. Returns how they were read."""
     trained = trained_sources(stored)
     files = find_prompt_files(path, trained, given)
@@ -115,14 +186,14 @@ def _key(stored: StoredRun, *settings: Any) -> str:
     return hashlib.sha256(repr([list(map(sha256, of_model)), settings]).encode()).hexdigest()
 
 
-def _refuse_if_none_answered(journal: Journal) -> None:
+def _refuse_if_none_answered(journal: _Journal) -> None:
     if all(prediction.problem for prediction in journal):
         problem = next((prediction.problem for prediction in journal), "there are none.")
         journal.path.unlink()
         raise InputError(f"No row could be answered. The first is {problem}")
 
 
-def _write(output: Output, rows: RowCopy, journal: Journal) -> None:
+def _write(output: Output, rows: _RowCopy, journal: _Journal) -> None:
     renamed: dict[str, None] = {}
 
     def answered() -> Iterator[dict[str, Any]]:

@@ -24,7 +24,7 @@ _WORST_ROWS = 5
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class StepEvaluation:
     metrics: dict[str, Any]  # its line of metrics.jsonl
     samples: list[dict[str, Any]]  # each has a prompt, its reference and the model's answer
     worst_rows: list[dict[str, Any]]
@@ -43,7 +43,7 @@ class Evaluator:
     def __post_init__(self) -> None:
         self.scorer.refuse_same_name(self.method.metric)
 
-    def evaluate(self, step: int, layout: Layout, check_for_stop: Callable[[], None]) -> Evaluation:
+    def evaluate(self, step: int, layout: Layout, check_for_stop: Callable[[], None]) -> StepEvaluation:
         """Evaluate without dropout, and store each row's result for the verdict. A collective.
 
         `check_for_stop` is called between batches, on every rank.
@@ -52,7 +52,6 @@ class Evaluator:
         policy, processes, limit = self.sampler.policy, self.sampler.processes, settings.max_new_tokens
         policy.eval()
         groups = measure_loss(policy, self.method, data.eval, layout, processes, check_for_stop)
-        has_own_answers = any(group.sample for group in groups)
         own_samples = [group.sample for group in groups if group.sample][: settings.samples]
         count = max(
             0 if own_samples else settings.samples, 0 if self.scorer.is_empty else settings.score_rows
@@ -77,7 +76,7 @@ class Evaluator:
             }
             for row, answer in shown
         ]
-        return Evaluation(metrics, samples, self._worst_rows(measured, has_own_answers))
+        return StepEvaluation(metrics, samples, self._worst_rows(measured))
 
     def keep_only(self, *steps: int | None) -> None:
         """Delete the stored rows of all other evaluations."""
@@ -93,14 +92,14 @@ class Evaluator:
             scores[f"eval/{MAJORITY_SHARE.name}"] = describe_classes([*answers.values()])["commonest_share"]
         return scores
 
-    def _worst_rows(self, measured: Measurement, has_own_answers: bool) -> list[dict[str, Any]]:
-        """Each with the text that was measured: the method's own answer, or else the row's targets."""
+    def _worst_rows(self, measured: Measurement) -> list[dict[str, Any]]:
+        """Each with the text of its targets, or for a row that is only a prompt, with the model's answer."""
         data, metric, described = self.data, self.method.best_metric, []
         indices = {key[:2]: index for index, key in enumerate(data.eval.row_keys())}
         for source, row in measured.worst_rows(metric)[:_WORST_ROWS]:
             example = data.eval.examples(indices[source, row])[-1]
             text = data.tokenizer.decode(example.input_ids[example.is_target].tolist())
-            if has_own_answers and (answer := measured.answers.get((source, row, 0))):
+            if not example.targets and (answer := measured.answers.get((source, row, 0))):
                 text = answer.text
             value = measured.rows[source, row].mean(metric)
             described.append({"source": data.sources[source], "row": row, metric.name: value, "text": text})

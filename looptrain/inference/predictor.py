@@ -64,7 +64,7 @@ class Predictor:
         return self._loaded[1]
 
     def join(self, processes: Processes) -> None:
-        """Go on in a later job, with the model that is loaded and its precision."""
+        """Use the loaded model, and its precision, in a later `inference_job`."""
         processes.placement, self.processes = self.processes.placement, processes
         self._loaded = replace(self.sampler, processes=processes), self.prompter
 

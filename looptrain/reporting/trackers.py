@@ -17,12 +17,12 @@ from typing import Any, Protocol
 from looptrain.compat import lack
 from looptrain.config.schema import LogConfig
 from looptrain.reporting.text import excerpt
+from looptrain.runs.card import without_local_paths
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import Line, read_lines, with_initial_answers
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import entries_of
-from looptrain.storage.local_paths import without_local_paths
 from looptrain.terminal import printable, quoted, say, warn
 
 FINISH_SECONDS = 120  # how long the end of a run waits for a tracker

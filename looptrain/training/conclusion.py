@@ -7,6 +7,7 @@ from typing import cast
 
 from looptrain.config.fields import OnResume
 from looptrain.config.schema import Config
+from looptrain.data.report import counted
 from looptrain.data.store.overlap import is_overlapping, trained_digests
 from looptrain.errors import InputError, cause_of
 from looptrain.evaluation.compare import compare
@@ -77,7 +78,7 @@ def say_conclusion(config: Config, run: StoredRun) -> None:
     summary = run.summary
     skipped = f", of which {summary.skipped_steps} were skipped" if summary.skipped_steps else ""
     ended = "Ended" if summary.warnings else "Finished"
-    say(f"{ended} after {summary.step} steps{skipped}. The result is in {run.final}.")
+    say(f"{ended} after {counted(summary.step, 'step')}{skipped}. The result is in {run.final}.")
     if summary.comparison:  # its warnings follow, among the run's
         say(f"\n{comparison_text(cast(Comparison, summary.comparison), with_warnings=False)}\n")
     elif summary.last_eval:

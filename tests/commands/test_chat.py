@@ -14,6 +14,7 @@ from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.result import read_format
 from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import read_json
+from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.data.bench import chat as chat_row
 from tests.export.runs import finished_run
 from tests.tiny import TEMPLATE, make_tokenizer, write_jsonl
@@ -43,7 +44,7 @@ def trained(tmp_path_factory, tiny_model):
         if style not in runs:
             folder, (row, options) = tmp_path_factory.mktemp(style), STYLES[style]
             (folder / "x.toml").write_text(
-                '[train]\nmax_steps = 60\nlearning_rate = 5e-3\nprecision = "fp32"\n[log]\ntrackers = []\n'
+                '[train]\nmax_steps = 40\nlearning_rate = 5e-3\nprecision = "fp32"\n[log]\ntrackers = []\n'
             )
             options = [*options, f"--data.path={write_jsonl(folder / 'row.jsonl', [row])}"]
             options += [f"--model.name={tiny_model()}", f"--train.output_dir={folder / 'run'}"]

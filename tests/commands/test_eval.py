@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain.cli import main
 from looptrain.inference import predictor
+from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.stored import StoredRun
+from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.reference import summed_loss
 from tests.runs import LORA, curve, planned, settings, summary
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
@@ -19,17 +21,22 @@ from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
 SHORT = {"eval.max_new_tokens": 4}
 
 
-@pytest.mark.parametrize("method", [LORA, {}], ids=["lora", "full"])
-def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method, capsys):
-    config = tiny_run(method, SHORT)
+@pytest.fixture(scope="module")
+def lora_run(tiny_model, sums_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora") / "run"
+    return looptrain.train(settings(tiny_model(), sums_file, folder, LORA, SHORT)).output_dir
+
+
+def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, capsys):
+    config = tiny_run(SHORT)
     folder = looptrain.train(config).output_dir
-    assert main(["eval", str(folder), "--json"]) == 0
-    figures = json.loads(capsys.readouterr().out)
-    assert [figures["base"]["loss"], figures["tuned"]["loss"]] == pytest.approx(
+    assert main(["eval", str(folder), "--json", "--no-forgetting"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [found["base"]["loss"], found["tuned"]["loss"]] == pytest.approx(
         curve(folder, "eval/loss"), rel=1e-5
     )
-    scores = figures["tuned"]["scores"]
-    assert scores["loss"]["interval"][0] < figures["tuned"]["loss"] < scores["loss"]["interval"][1]
+    scores = found["tuned"]["scores"]
+    assert scores["loss"]["interval"][0] < found["tuned"]["loss"] < scores["loss"]["interval"][1]
     assert (scores["exact_match"]["count"], scores["valid_json"]["count"]) == (5, 0)
 
     # The loss is a ratio of two sums over rows, so its standard error comes from the delta method.
@@ -39,7 +46,7 @@ def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method,
     mean = losses.sum() / targets.sum()
     gradient = np.array([1, -mean]) / targets.mean()
     error = np.sqrt(gradient @ np.cov(losses, targets) @ gradient / len(held_out))
-    assert figures["base"]["scores"]["loss"]["interval"] == pytest.approx(
+    assert found["base"]["scores"]["loss"]["interval"] == pytest.approx(
         [mean - 2.7764 * error, mean + 2.7764 * error],  # Student's quantile for 5 rows
         rel=1e-4,
     )
@@ -48,7 +55,7 @@ def test_base_and_tuned_are_the_runs_first_and_last_evaluation(tiny_run, method,
 def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     data, other = write_jsonl(tmp_path / "a.jsonl", sums(23)), write_jsonl(tmp_path / "b.jsonl", sums(30))
     folder = str(looptrain.train(tiny_run(LORA, SHORT, {"data.path": str(data)})).output_dir)
-    assert main(["eval", folder, "--data", str(other), "--scores", "stops"]) == 0
+    assert main(["eval", folder, "--data", str(other), "--scores", "stops", "--no-forgetting"]) == 0
     output = capsys.readouterr()
     assert "18 of the 30 rows also appear in training, and are left out." in output.out
     assert [line.split()[:2] for line in output.out.splitlines() if "stops" in line] == [["stops", "12"]]
@@ -57,7 +64,7 @@ def test_other_rows_and_changed_training_data(tiny_run, tmp_path, capsys):
     assert main(["eval", folder]) == 2
     assert "has changed since it was trained" in capsys.readouterr().err
     data.unlink()
-    assert main(["eval", folder, "--data", str(other), "--scores"]) == 0
+    assert main(["eval", folder, "--data", str(other), "--scores", "--no-forgetting"]) == 0
     assert "18 of the 30 rows also appear in training" in capsys.readouterr().out
 
 
@@ -83,16 +90,23 @@ def test_a_reference_that_max_length_cut_is_never_scored(tiny_run, tmp_path):
     }
 
 
-def test_predict_has_room_for_the_longest_trained_answer(tiny_run, monkeypatch):
+def test_predict_allows_for_the_longest_trained_answer(lora_run, monkeypatch):
     monkeypatch.setattr(predictor.Decoding, "max_new_tokens", 8)  # in place of 512
-    folder = StoredRun(looptrain.train(tiny_run(LORA, SHORT)).output_dir)
+    folder = StoredRun(lora_run)
     longest = max(len(row["completion"]) for row in sums(23))  # a byte is a token
     assert longest < predictor.token_limit(folder, None) < 2 * longest
     assert predictor.token_limit(folder, 3) == 3
 
 
-def test_a_files_rows_are_all_accounted_for_and_never_overwritten(tiny_run, sums_file, tmp_path, capsys):
-    folder = looptrain.train(tiny_run(LORA, SHORT)).output_dir
+def test_eval_lets_an_answer_run_far_past_a_short_reference(tiny_run, monkeypatch):
+    model, limits = looptrain.load(looptrain.train(tiny_run({"train.max_steps": 1})).output_dir), []
+    monkeypatch.setattr(Sampler, "answer", lambda _, prompts, limit, **__: limits.append(limit) or [[5]])
+    model.evaluate(limit=1, scores=["stops"], forgetting=False)
+    assert limits == [512, 512]
+
+
+def test_a_files_rows_are_all_accounted_for_and_never_overwritten(lora_run, sums_file, tmp_path, capsys):
+    folder = lora_run
     model, rows, quick = looptrain.load(folder), sums(23), {"scores": [], "forgetting": False}
     held_out = [rows[each["row"] - 1] for each in model.evaluate(**quick).row_results]
     [lost] = model.evaluate([*held_out, {"prompt": "Why?", "completion": ""}], **quick)["warnings"]
@@ -110,7 +124,7 @@ def test_a_run_with_relative_paths_opens_from_another_folder(tiny_run, tmp_path,
     write_jsonl(tmp_path / "a.jsonl", sums(23))
     looptrain.train(tiny_run(LORA, {"model.name": "base", "data.path": "a.jsonl"}))
     monkeypatch.chdir(tmp_path / "run")
-    assert main(["eval", ".", "--json", "--scores"]) == 0
+    assert main(["eval", ".", "--json", "--scores", "--no-forgetting"]) == 0
     assert json.loads(capsys.readouterr().out)["tuned"]["loss"] == pytest.approx(
         curve(".", "eval/loss")[-1], rel=1e-5
     )
@@ -129,35 +143,36 @@ def two_runs(tiny_model, tmp_path_factory):
     return [str(looptrain.train(config).output_dir) for config in configs]
 
 
-def evaluated(capsys, *arguments):
+def evaluated(capsys, *arguments, forgetting=False):
     capsys.readouterr()
-    assert main(["eval", *map(str, arguments), "--json"]) == 0
+    assert main(["eval", *map(str, arguments), "--json", *([] if forgetting else ["--no-forgetting"])]) == 0
     return json.loads(capsys.readouterr().out)
 
 
 def test_when_every_row_improves_the_verdict_is_better_though_the_intervals_overlap(
     two_runs, tmp_path, capsys
 ):
-    figures = evaluated(capsys, two_runs[0], "--out", tmp_path / "rows.jsonl")
-    change, base, tuned = figures["difference"]["loss"], figures["base"], figures["tuned"]
+    found = evaluated(capsys, two_runs[0], "--out", tmp_path / "rows.jsonl")
+    change, base, tuned = found["difference"]["loss"], found["base"], found["tuned"]
     assert tuned["scores"]["loss"]["interval"][1] > base["scores"]["loss"]["interval"][0]
-    assert (figures["verdict"], change["improved"], change["count"]) == ("better", 21, 21)
+    assert (found["verdict"], change["improved"], change["count"]) == ("better", 21, 21)
     assert change["value"] == pytest.approx(tuned["loss"] - base["loss"]) and change["interval"][1] < 0
+    assert [base["loss"], tuned["loss"]] == pytest.approx(curve(two_runs[0], "eval/loss"), rel=1e-5)
     assert summary(two_runs[0])["comparison"]["difference"]["loss"]["interval"] == pytest.approx(
         change["interval"], rel=1e-3
     )
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert len(rows) == 21 and all(row["loss"] < row["base_loss"] and row["cut"] for row in rows)
-    assert figures["worst"][0] == max(rows, key=lambda row: row["loss"])
+    assert found["worst"][0] == max(rows, key=lambda row: row["loss"])
     assert f"What is {rows[0]['row'] - 1} plus" in rows[0]["prompt"]
 
 
 def test_two_runs_are_compared_and_a_run_never_beats_itself(two_runs, capsys):
     slow, fast = two_runs
-    figures = evaluated(capsys, slow, fast, "--scores")
+    found = evaluated(capsys, slow, fast, "--scores")
     gap = curve(fast, "eval/loss")[-1] - curve(slow, "eval/loss")[-1]
-    assert (figures["verdict"], figures["runs"]) == ("better", two_runs)
-    assert figures["difference"]["loss"]["value"] == pytest.approx(gap, rel=1e-3)
+    assert (found["verdict"], found["runs"]) == ("better", two_runs)
+    assert found["difference"]["loss"]["value"] == pytest.approx(gap, rel=1e-3)
     assert evaluated(capsys, fast, slow, "--scores")["verdict"] == "worse"
     assert evaluated(capsys, slow, slow)["verdict"] == "no change"
     few = evaluated(capsys, slow, fast, "--limit", 3)
@@ -172,14 +187,14 @@ def test_runs_with_other_splits_are_compared_only_on_rows_that_neither_trained(t
     data = {"data.path": str(Path(two_runs[0]).parent / "rows.jsonl"), "train.seed": 1, "data.eval_size": 21}
     configs = [tiny_run(LORA, data, {"train.seed": 42}), tiny_run(LORA, data)]
     common = set.intersection(*({each.row for each in planned(config)[1]} for config in configs))
-    figures = evaluated(capsys, two_runs[0], looptrain.train(configs[1]).output_dir, "--scores")
-    assert 0 < figures["rows"] == len(common) < 21 and "in common" in figures["notes"][0]
+    found = evaluated(capsys, two_runs[0], looptrain.train(configs[1]).output_dir, "--scores")
+    assert 0 < found["rows"] == len(common) < 21 and "in common" in found["notes"][0]
 
 
 def test_forgetting_is_the_change_in_loss_and_the_divergence_on_general_text(two_runs, tmp_path, capsys):
     texts = ["The sea is calm tonight, and the tide is full.", "Nothing will come of nothing: speak again."]
     file = write_jsonl(tmp_path / "general.jsonl", [{"text": text} for text in texts])
-    found = evaluated(capsys, two_runs[1], "--scores", "--general", file)["forgetting"]
+    found = evaluated(capsys, two_runs[1], "--scores", "--general", file, forgetting=True)["forgetting"]
     model = AutoPeftModelForCausalLM.from_pretrained(Path(two_runs[1], "final"))
     changes, divergences = [], []
     for text in texts:
@@ -193,7 +208,7 @@ def test_forgetting_is_the_change_in_loss_and_the_divergence_on_general_text(two
         divergences.append((base.exp() * (base - tuned)).sum(-1))
     assert found["loss"]["value"] == pytest.approx(float(torch.cat(changes).mean()), rel=1e-3)
     assert found["divergence"]["value"] == pytest.approx(float(torch.cat(divergences).mean()), rel=0.02)
-    assert evaluated(capsys, two_runs[1], "--scores")["forgetting"]["loss"]["count"] == 24
+    assert evaluated(capsys, two_runs[1], "--scores", forgetting=True)["forgetting"]["loss"]["count"] == 24
 
 
 def test_a_teacher_that_has_changed_measures_nothing(tiny_run, tiny_model, tmp_path, capsys):

@@ -22,7 +22,7 @@ def inspect(tiny_model, tmp_path, capsys):
     return run
 
 
-def test_the_figures_are_those_of_the_dump(inspect, tmp_path):
+def test_the_counts_are_those_of_the_dump(inspect, tmp_path):
     report = inspect(sums(40), "--json", "--dump", tmp_path / "dump.jsonl", "--data.eval_size", 4)
     lines = [json.loads(line) for line in (tmp_path / "dump.jsonl").read_text().splitlines()]
     train = [line for line in lines if line["split"] == "train"]
@@ -59,6 +59,7 @@ def test_the_saving_of_equal_rows(inspect):
     assert inspect(sums(1) * 4, "--json")["prefix_saving"] == pytest.approx(0.75, abs=0.01)
 
 
+@pytest.mark.oldest
 def test_the_page_marks_targets_without_colour_and_passes_no_control_character(inspect):
     rows = [{"prompt": "\x1b[2J[bold]:smile:", "completion": "a\x07b", "odd\x1b]0;": 1}] * 3
     page = inspect(rows, "--train.warmup", 100)
@@ -122,9 +123,21 @@ def test_the_page_shows_how_the_rows_were_read(inspect, tmp_path):
     assert all(text in page for text in ("Say{prompt}", "prep.py:rows", "splitbyprompt"))
 
 
-def test_a_reader_that_leaves_early_gets_no_traceback(inspect, tmp_path):
-    inspect(sums(9))
-    command = [sys.executable, "-m", "looptrain", "inspect", "--config", tmp_path / "run.toml", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    code = "import sys; from looptrain.terminal import show; sys.stdin.read(); show('result')"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as process:
         process.stdout.close()
-        assert "Error" not in process.stderr.read()
+        process.stdin.close()
+        assert process.stderr.read() == b"" and process.wait() == 0
+
+
+def test_weights_are_shown_and_a_dump_keeps_them(inspect, tmp_path):
+    rows, flag = [row | {"w": 1 + at % 2} for at, row in enumerate(sums(8))], "--data.columns.weight=w"
+    assert "other than 1 in 4" in inspect(rows, flag, "--data.eval_size=0", "--dump", tmp_path / "dump.jsonl")
+    assert inspect(tmp_path / "dump.jsonl", "--json", "--data.eval_size=0")["weighted_rows"] == 4
+
+
+def test_prompts_for_sampling_have_no_trained_tokens(inspect):
+    page = inspect(sums(8), "--method.name=grpo", '--method.rewards=["final_number"]')
+    assert "a prompt for sampled answers" in page and "References" in page and "Stop token" not in page

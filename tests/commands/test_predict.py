@@ -1,6 +1,5 @@
 import csv
 import json
-import subprocess
 from unittest.mock import patch
 
 import openpyxl
@@ -12,7 +11,9 @@ from looptrain.cli import main
 from looptrain.inference.predictor import Prediction, Predictor
 from looptrain.rollouts import sampler
 from looptrain.storage.tables import table_writer
-from tests.runs import LORA, ROOT, launcher, settings
+from tests import forks
+from tests.commands.unprobed import unprobed  # noqa: F401
+from tests.runs import LORA, launcher, settings
 from tests.tiny import make_tokenizer, write_jsonl
 
 QUESTIONS = [f"What is {number} plus {number * 37 % 11}?" for number in range(7)]
@@ -160,6 +161,7 @@ def test_a_row_that_cannot_be_answered_keeps_its_place_and_is_counted(run, tmp_p
     )
 
 
+@pytest.mark.oldest
 def test_text_stays_text_in_a_spreadsheet_and_types_stay_in_parquet(run, tmp_path, capsys):
     rows = [
         {"Frage": "=1+1", "n": -5, "tags": ["é"], "odd": 1},
@@ -286,9 +288,7 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     assert "is begun anew" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
     with (tmp_path / ".again.jsonl.journal").open("a") as journal:
         journal.write('[["half a li')
-    ended = subprocess.run(
-        [*launcher(2), "-m", "looptrain", *command], cwd=ROOT, capture_output=True, text=True, timeout=200
-    )
+    ended = forks.run([*launcher(2), "-m", "looptrain", *command])
     assert ended.returncode == 0 and "Continuing after 4 rows" in ended.stderr, ended.stderr
     assert [json.loads(line) for line in (tmp_path / "again.jsonl").read_text().split("\n")[:-1]] == whole
 

@@ -88,6 +88,15 @@ def test_one_run(tmp_path):
     assert re.search("Held-out loss +1 ", page.text["results"]) and "answer 3" in page.text["generations"]
 
 
+def test_an_old_grpo_run_shows_its_reward_and_not_the_negative_that_it_logged_as_a_loss(tmp_path):
+    reporter = open_reporter(tmp_path)
+    for step, reward in enumerate([0.25, 0.75]):
+        reporter.evaluation({"step": step, "eval/loss": -reward, "eval/reward": reward}, [], [])
+    page = report(tmp_path, out=tmp_path / "page.html")
+    assert page.text["results"].split()[:2] == ["Reward", "0.75"] and "-0.75" not in page.text["results"]
+    assert "Reward: training" in page.text["curves"] and "Loss" not in page.text["curves"]
+
+
 def test_only_an_answer_that_was_cut_is_marked(tmp_path):
     reporter = open_reporter(tmp_path)
     for step, answer in enumerate(["on and on", "done"]):
@@ -135,6 +144,7 @@ def test_it_needs_no_torch(tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_markup_in_the_data_stays_text_in_a_browser(tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium")
     reporter = open_reporter(tmp_path, **{"data.system": MARKUP, "model.name": MARKUP})

@@ -1,10 +1,12 @@
 import io
 import json
 import sys
+import time
 
 import pytest
 
-from looptrain.reporting.console import Progress
+from looptrain import terminal
+from looptrain.reporting.reporter import Progress
 from looptrain.runs.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 
@@ -34,7 +36,7 @@ def test_a_torn_line_is_dropped(tmp_path, torn):
     ]
 
 
-def test_figures_that_are_not_finite_are_written_as_null(tmp_path):
+def test_metrics_that_are_not_finite_are_written_as_null(tmp_path):
     reporter = open_reporter(tmp_path)
     reporter.step(step_line(1) | {"train/loss": None, "train/perplexity": float("inf"), "train/skipped": 1})
     evaluate(reporter, 1, float("nan"))
@@ -65,6 +67,17 @@ def test_a_log_gets_a_plain_line_every_ten_seconds(capsys):
         f"step {step}/108  loss 0.5  lr 1.0e-04  1,234 tok/s  00:{left} left"
         for step, left in ((101, 28), (104, 16), (107, "04"), (108, "00"))
     ]
+
+
+def test_a_log_shows_only_work_that_takes_long(monkeypatch, capsys):
+    with terminal.progress("Quick", 1, "B") as advance:
+        advance(1)
+    monkeypatch.setattr(terminal, "_LOG_SECONDS", 0.01)
+    with terminal.progress("Slow", 2, "B") as advance:
+        time.sleep(0.02)
+        advance(1)
+    [line] = capsys.readouterr().err.splitlines(keepends=True)
+    assert line.startswith("Slow:  50%") and line.endswith("\n")
 
 
 @pytest.mark.parametrize("stream", ["stderr", "stdout"])

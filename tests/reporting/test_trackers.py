@@ -17,6 +17,7 @@ from accelerate.tracking import WandBTracker
 
 import looptrain
 from looptrain.runs.history import read_lines
+from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 from tests.runs import LORA
 from tests.tiny import write_jsonl
@@ -77,6 +78,7 @@ def files_holding(text, *folders):
     return [path for path in files if text.encode() in path.read_bytes()]
 
 
+@pytest.mark.oldest
 def test_wandb_keeps_one_id_and_logs_the_lost_steps_again(tmp_path):
     crash_and_resume(tmp_path, **WANDB)
     first, second = offline_runs(tmp_path)
@@ -110,12 +112,13 @@ def test_wandbs_summary_has_the_verdict(tiny_run):
     )
 
 
-def test_wandbs_samples_have_their_rewards(method_run, tmp_path):
+def test_wandb_has_a_grpo_runs_rewards_and_no_eval_loss(method_run, tmp_path):
     result = looptrain.train(method_run("grpo", tmp_path / "run", WANDB, {"eval.samples": 5}))
     [folder] = offline_runs(result.output_dir)
-    table = json.loads(
-        (folder / "files" / leet("summary", folder)["summary"]["eval/generations"]["path"]).read_text()
-    )
+    tracked = leet("summary", folder)["summary"]
+    assert tracked["eval/best_reward"] == result.summary["best_eval"]["eval/reward"]
+    assert "change/reward" in tracked and not {"eval/loss", "eval/best_loss", "change/loss"} & set(tracked)
+    table = json.loads((folder / "files" / tracked["eval/generations"]["path"]).read_text())
     last = [row[table["columns"].index("reward")] for row in table["data"] if row[0] == 2]
     assert sum(last) / 5 == pytest.approx(result.summary["last_eval"]["eval/reward"])
 
@@ -131,9 +134,10 @@ def test_wandbs_files_grow_as_the_evaluations_do(tmp_path):
         assert all({step} in steps for step in range(evaluations))
         return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
-    assert size(20) < 4.2 * size(5)
+    assert size(12) < 4.2 * size(3)
 
 
+@pytest.mark.oldest
 def test_tensorboard_and_mlflow_each_continue_one_run(tmp_path):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -9,6 +9,7 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from tests import faults
+from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, curve, summary, write_config
 from tests.tiny import sums, write_jsonl
 
@@ -74,13 +75,13 @@ def test_the_result_of_an_overfitted_run_is_its_best_step_also_after_a_stop(over
     assert f"of step {best['step']} of 48" in (result.final / "README.md").read_text()
     assert "as long again" not in capsys.readouterr().err
     model = looptrain.load(result.output_dir)
-    figures = model.evaluate(scores=[], forgetting=False)
-    assert figures["tuned"]["loss"] == pytest.approx(best["eval/loss"], rel=1e-5)
-    assert "also chose this checkpoint" in figures["notes"][-1]
+    found = model.evaluate(scores=[], forgetting=False)
+    assert found["tuned"]["loss"] == pytest.approx(best["eval/loss"], rel=1e-5)
+    assert "also chose this checkpoint" in found["notes"][-1]
     assert model.export("merged", tmp_path / "merged").is_dir()  # which checks it against the predictions
     last = looptrain.load(stored["comparison"]["notes"][0].split("looptrain chat ")[1])
-    figures = last.evaluate(scores=[], forgetting=False)
-    assert figures["tuned"]["loss"] == pytest.approx(stored["last_eval"]["eval/loss"], rel=1e-5)
+    found = last.evaluate(scores=[], forgetting=False)
+    assert found["tuned"]["loss"] == pytest.approx(stored["last_eval"]["eval/loss"], rel=1e-5)
     assert len(list((result.output_dir / "held-out").iterdir())) <= 4
 
 
