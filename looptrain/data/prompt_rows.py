@@ -1,4 +1,4 @@
-"""Reading rows to predict on. They need no answers, and are read like the run's own rows if possible."""
+"""Reading rows to predict on. They need no answers, and are read like the training rows if possible."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,21 +14,13 @@ from looptrain.data.formats.converter import RowConverter, unconverted
 from looptrain.data.formats.detect import UnclearColumns, why_not_one
 from looptrain.data.formats.known_formats import FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
-from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, naming
-from looptrain.data.formats.records import ChatRecord, Record
+from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, with_column_names
+from looptrain.data.formats.records import ChatRecord, ErrorRecord, Record
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.texts import text
 from looptrain.data.formats.transform import one_for_each_question, transformed, with_columns
-from looptrain.data.read.cells import excerpt, is_blank
-from looptrain.data.read.known_columns import (
-    ABSENT,
-    PROMPTS,
-    KnownColumns,
-    is_in,
-    lookup,
-    named_paths,
-    normalized,
-)
+from looptrain.data.read.cells import excerpt
+from looptrain.data.read.known_columns import PROMPTS, KnownColumns, is_in, named_paths, normalized, values_at
 from looptrain.data.read.row import Passage, Row, RowError
 from looptrain.data.read.sources import Source, SourceFiles, find_source
 from looptrain.data.source_records import DETECTION_ROWS, SAMPLE_ROWS, Format1Converter
@@ -39,7 +31,7 @@ from looptrain.user_code import UserFunction, is_loadable, load_function, shown_
 _PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
 _ANSWER_FIELDS = {"completion", "chosen", "rejected", "answers", "tool_calls", "reasoning", "label", "weight"}
 _ANSWER_FIELDS |= {"answer_a", "answer_b", "winner"}
-# Fields that add to a prompt, each with the columns that can hold it in rows of another format.
+# Fields that are part of a prompt, each with the usual names of the columns that can supply it.
 _PARTS_OF_PROMPTS = {
     "context": ("context", "passage", "input", "messages", "conversations"),
     "system": ("system", "system_prompt", "messages", "conversations"),
@@ -60,14 +52,8 @@ class TrainedSource(NamedTuple):
     stored_format: int | None = None
 
 
-class _Blank(NamedTuple):
-    """A blank row of a table. It keeps its place, so that no answer moves up to another's line."""
-
-    columns: dict[str, str]
-
-
 def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
-    """Find the files of `path`. Any one column that may hold a prompt makes a header."""
+    """Find the files of `path`. A table's header is the first line that names any column for a prompt."""
     named = [*given.columns.values(), *named_paths(given.prompt)]
     named += [column for source in trained for column in source.columns.values()]
     names = frozenset(map(normalized, [*named, *PROMPTS, *_PROMPT_FIELDS, "instruction", "input"]))
@@ -76,16 +62,14 @@ def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: Source
 
 
 def rows_in(files: SourceFiles) -> Iterator[Row]:
-    """Each row as it was saved, with the blank ones among them. A text file has a prompt on each line."""
+    """Each row as it was saved. A text file has a prompt on each line."""
     for open_file in files.openers:
         for row in _in_lines(open_file().rows):
-            for _ in range(row.blank_rows_before):
-                names = row.value if isinstance(row.value, dict) else ()
-                yield Row(f"a row before {row.place}", _Blank(dict.fromkeys(names, "")))
             yield from one_for_each_question(with_columns(row))
 
 
 def _in_lines(rows: Iterator[Row]) -> Iterator[Row]:
+    """Turn a text file's passages into a row for each line. Other rows pass through."""
     unfinished, blanks = "", 0
     for row in rows:
         if not isinstance(row.value, Passage):
@@ -99,7 +83,7 @@ def _in_lines(rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def whole_prompt(row: Row) -> Record:
-    """The record for a text, or for a list of messages."""
+    """The record for a prompt that is given from Python as a text, or as a list of messages."""
     try:
         if not isinstance(row.value, str | list):
             raise RowError("it is neither a text nor a list of messages. Give only those, or only rows")
@@ -112,12 +96,12 @@ def whole_prompt(row: Row) -> Record:
 
 
 def names_its_prompt(given: SourceSettings) -> bool:
-    """Whether the user's own settings say how prompts are made, so that the run's play no part."""
+    """Whether the flags of `predict` say how to make the prompts. The run's settings are then not used."""
     return bool(given.columns or given.prompt or given.transform)
 
 
 class PromptReader:
-    """Gives each row's own columns with its record."""
+    """Yields each row's original columns, which are copied to the output, and the record of its prompt."""
 
     def __init__(
         self,
@@ -126,48 +110,42 @@ class PromptReader:
         given: SourceSettings,
         has_title: bool = False,
     ) -> None:
-        """`given` has the user's own settings, which replace the run's. `has_title` is for a table's."""
-        head = list(islice((row for row in open_rows() if not isinstance(row.value, _Blank)), DETECTION_ROWS))
+        """`given` has the flags of `predict`. `has_title` says that lines above a header were skipped."""
+        head = list(islice(open_rows(), DETECTION_ROWS))
         if not (rows := [row for row in head if isinstance(row.value, dict)]):
             raise InputError(f"{head[0].place}: {head[0].value}." if head else "The data has no rows.")
         mapping, sample, function, source = _choose_mapping(rows, trained, given, has_title)
-        system = _fillable(given.system or (source or trained[0]).settings.system, sample)
+        system = _checked_system(given.system or (source or trained[0]).settings.system, sample)
         converter = Format1Converter if trained[0].stored_format == 1 else RowConverter
         self._converter = converter(mapping, SourceSettings(system=system), sample, "answers")
         self._open_rows, self._transform, self._keeps_broken = open_rows, function, given.bad_rows == "skip"
-        self._context = source.columns.get("context") if source else None
+        self._context = source.columns.get("context", "") if source else ""
         self._is_needed = cache(partial(_every_prompt_had, source))
-        # All that decides the prompts, apart from the rows.
+        # An interrupted `predict` continues only if this, and so the way of making prompts, is the same.
         self.key = repr([source, system, given, mapping.columns, function and function.digest])
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], Record]]:
-        # Loaded afresh, since it may keep state from the sample.
+        # Load the transform again, since it may have kept state from the rows that were sampled.
         function = self._transform and load_function(self._transform.name, "data.transform")
         for number, row in enumerate(self._open_rows(), 1):
             if isinstance(row.value, RowError) and not self._keeps_broken:
                 raise InputError(
                     f"{row.place}: {row.value}. Or add --data.bad_rows skip, which leaves that row empty."
                 )
-            if isinstance(row.value, _Blank):
-                yield row.value.columns, unconverted(number, row._replace(value=RowError("it is blank")))
-                continue
             own = row.value if isinstance(row.value, dict) else {}
+            for _ in range(row.blank_rows_before):  # so that each answer is on the same line as its prompt
+                yield dict.fromkeys(own, ""), ErrorRecord("it is blank", place=f"a row before {row.place}")
             for each in (made := _transformed(row, function)):
                 added = {k: v for k, v in each.value.items() if k not in own} if len(made) > 1 else {}
-                yield own | added, self._converter.record(number, self._with_context_checked(each))
+                yield own | added, self._record(number, each)
 
-    def _with_context_checked(self, row: Row) -> Row:
+    def _record(self, number: int, row: Row) -> Record:
         column = self._context
-        if (
-            column
-            and isinstance(row.value, dict)
-            and _is_empty(row.value, column)
-            and self._is_needed(column)
-        ):
-            return row._replace(
-                value=RowError(f"it has no {excerpt(column)}, which every trained prompt had")
-            )
-        return row
+        lacks_context = isinstance(row.value, dict) and not values_at(column, [row.value])
+        if column and lacks_context and self._is_needed(column):
+            problem = f"it has no {excerpt(column)}, which every trained prompt had"
+            return ErrorRecord(problem, number=number, place=row.place)
+        return self._converter.record(number, row)
 
 
 def _choose_mapping(
@@ -201,13 +179,17 @@ def _choose_mapping(
     if why_not:
         field = next(field for field in _PROMPT_FIELDS if field in mapping.columns)
         flag = quoted(f"{'messages' if field == 'messages' else 'prompt'}={mapping.columns[field]}")
-        # Python's `predict` takes a text as the whole prompt only where there is no form to put it into.
-        has_form = all(source.settings.prompt for source in trained)
-        in_python = "" if has_form else " (in Python, give its values in place of the rows)"
+        # In Python, `predict` takes a text as the whole prompt, unless the run has a template to put it in.
+        has_template = all(source.settings.prompt for source in trained)
+        in_python = "" if has_template else " (in Python, give its values in place of the rows)"
         raise InputError(
             f"{rows[0].place}: {why_not}. Add what is missing. Or, if the column "
             f"{excerpt(mapping.columns[field])} holds the whole prompt, add --columns {flag}{in_python}."
         )
+    # A list of choices is read as a context by default. A run that had lettered options needs them here too.
+    has_letters = any("options" in source.columns for source in trained) and "context" not in given.columns
+    if has_letters and sample.options and mapping.columns.get("context") == sample.options.list_column:
+        mapping.columns["options"] = mapping.columns.pop("context")
     return mapping, sample, function, None
 
 
@@ -229,13 +211,14 @@ def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_titl
     """A format that the rows fit, with or without an answer. Or else their only column."""
     found = fitting_mappings(sample, given)
     if not found or found[0].format.name == "text":
-        found = fitting_mappings(sample, naming(given, given.columns | {"completion": ""})) or found
+        unanswered = with_column_names(given, given.columns | {"completion": ""})
+        found = fitting_mappings(sample, unanswered) or found
     found = [_without_answers(mapping) for mapping in found if mapping.format.name not in TREE_FORMATS]
     if found and all(mapping.columns == found[0].columns for mapping in found):
         used = found[0].columns.values()
         if not (problem := why_not_left_out(sample.names, used, found[0], sample, given, "prompts")):
             return found[0]
-    elif has_title:  # in a list of texts, the first one with a comma passes for the header
+    elif has_title:  # in a file with a text on each line, the first that has a comma looks like a header
         problem = why_not or "the header is unclear. If each line is one prompt, save the file as .txt"
     elif len(sample.names) == 1 and not (given.columns or why_not):
         return _without_answers(ColumnMapping(_FORMATS["prompt_completion"], {"prompt": sample.names[0]}))
@@ -245,6 +228,7 @@ def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_titl
 
 
 def _without_answers(mapping: ColumnMapping) -> ColumnMapping:
+    """The mapping, changed to read only the prompt."""
     form, off = mapping.format, {*mapping.off, *_ANSWER_FIELDS}
     columns = {field: column for field, column in mapping.columns.items() if field not in _ANSWER_FIELDS}
     templates = {field: each for field, each in mapping.templates.items() if field == "prompt"}
@@ -267,7 +251,7 @@ def _lacking_column(
         column = source.columns.get(field)
         if not column or is_in(column, sample.values):
             continue
-        if not is_read_alike and not names.isdisjoint(others):  # the rows are read by their own format
+        if not is_read_alike and not names.isdisjoint(others):  # another format may supply the field
             continue
         if field == "system" and (given.system or source.settings.system):
             continue
@@ -280,7 +264,7 @@ def _lacking_column(
 def _every_prompt_had(
     source: TrainedSource | None, column: str, must_vary: bool = False, if_unknown: bool = False
 ) -> bool:
-    """Whether the run's own rows all fill this column. `if_unknown` is the answer where they are gone."""
+    """Whether all training rows have a value in this column. `if_unknown` if they cannot be read now."""
     if not source:
         return False
     limit = source.settings.limit or SAMPLE_ROWS
@@ -290,19 +274,15 @@ def _every_prompt_had(
         for row in islice(rows_in(find_prompt_files(source.path, [source], settings)), limit):
             for each in transformed(row, function) if function else [row]:
                 if isinstance(each.value, dict):
-                    if _is_empty(each.value, column):
+                    if not (found := values_at(column, [each.value])):
                         return False
-                    values.add(hash(repr(lookup(each.value, column))))
+                    values.add(hash(repr(found)))
     except InputError:
         return if_unknown
     return len(values) > 1 if must_vary else bool(values)
 
 
-def _is_empty(row: dict[str, Any], column: str) -> bool:
-    return (value := lookup(row, column)) is ABSENT or is_blank(value)
-
-
-def _fillable(system: str | SystemByColumn | None, sample: Sample) -> str | SystemByColumn | None:
+def _checked_system(system: str | SystemByColumn | None, sample: Sample) -> str | SystemByColumn | None:
     """Refuse a system prompt that needs a column which the rows lack, unless it has a default."""
     if isinstance(system, SystemByColumn):
         if system.default is not None and not is_in(system.column, sample.values):
@@ -322,7 +302,7 @@ def _transform_of(settings: SourceSettings) -> UserFunction | None:
     if not settings.transform:
         return None
     if not is_loadable(settings.transform):
-        raise RowError("it was given as a Python function, which only that process had")
+        raise RowError("it was given from Python, and cannot be loaded from a file")
     say(f"Reading the rows runs {shown_name(settings.transform)}, which data.transform names.")
     return load_function(settings.transform, "data.transform")
 
@@ -340,7 +320,7 @@ def _transformed(row: Row, function: UserFunction | None) -> list[Row]:
         return [row]
     made = transformed(row._replace(value=deepcopy(row.value)), function)
     if isinstance(row.value, dict) and isinstance(made[0].value, RowError):
-        # It may only have failed on the missing answer. Retry with a marker for that, and remove the marker.
+        # It may only have failed because the answer is missing. Retry with a placeholder, then remove that.
         again = transformed(row._replace(value=_AnyColumn(deepcopy(row.value))), function)
         if isinstance(again[0].value, dict):
             return [each._replace(value=_without_nul(each.value)) for each in again]

@@ -16,7 +16,7 @@ from looptrain.data.formats.converter import BAD_ANSWER, RowConverter, unconvert
 from looptrain.data.formats.detect import NEEDS, UnclearColumns, choose_mapping, only_mapping
 from looptrain.data.formats.known_formats import PREFERENCE_FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
-from looptrain.data.formats.mappings import NoMapping, Sample, fitting_mappings, naming
+from looptrain.data.formats.mappings import NoMapping, Sample, fitting_mappings, with_column_names
 from looptrain.data.formats.records import DroppedRecord, ErrorRecord, Message, Record
 from looptrain.data.formats.row_kinds import checked_tokens, with_row_json, without_answer
 from looptrain.data.formats.transform import as_one_row, one_for_each_question, transformed, with_columns
@@ -31,7 +31,7 @@ from looptrain.user_code import load_function
 
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 20_000, 4_000_000  # what is read of a sampled source
 DETECTION_ROWS = 100  # how many rows a file's format is detected from
-_MAX_ROWS_HELD = 10_000  # with the broken ones between them
+_MAX_ROWS_HELD = 10_000  # in memory during detection, counting broken rows
 _PLACE_KEYS = ("subset", "split", "revision")  # under [data] these may be meant for only some sources
 _LAYOUT_KEYS = ("format", "columns", "prompt", "completion", "transform", "encoding", "subset")
 _PREFERENCE_NOTICE = (
@@ -55,7 +55,7 @@ def commit_key(source: SourceConfig) -> str:
 def run_sources(
     data: DataConfig, kind: RowKind, commits: Commits, sampled: bool, stored_format: int | None
 ) -> tuple[list[Source], Source | None]:
-    """The training sources, and that of `eval_path`."""
+    """The training sources, and the source for `eval_path`."""
     configs = data.all_sources()
 
     def source(config: SourceConfig, inherited: set[str]) -> Source:
@@ -103,7 +103,7 @@ def records_of(source: Source, pairs_are_chats: bool = True) -> "SourceRecords":
 def columns_of_rows(
     config: SourceConfig, commit: str | None, stored_format: int | None, numbers: Collection[int]
 ) -> dict[int, dict[str, Any]]:
-    """Read these rows again. Where a transform made several of one, keep the columns that they agree on."""
+    """Read the rows with these numbers again. If a transform split one, keep the columns that all share."""
     found: dict[int, dict[str, Any]] = {}
     source = Source(config, set(_PLACE_KEYS), commit, stored_format=stored_format)
     last = max(numbers, default=0)
@@ -117,8 +117,8 @@ def columns_of_rows(
 class SourceRecords:
     """A source's records. Iterate over it once, and its attributes then tell how the source was read.
 
-    A `label` of true and false may mark bad answers or hold two classes. Unless a setting says which, no row
-    is dropped for it, and the run stops at the end if there was a false one and no third value.
+    A `label` column of true and false may mark bad answers, or hold two classes. Any third value shows that
+    it holds classes. If the source ends without one and no setting says which is meant, the run stops.
     """
 
     def __init__(self, source: Source, pairs_are_chats: bool) -> None:
@@ -132,7 +132,7 @@ class SourceRecords:
         self.prompt_form: list[str] = []  # as `Prompting.form`
         self.notices: NoticeCounts = {}
         self.has_class_labels = source.has_class_labels
-        self._false_label: tuple[str, str] | None = None  # the place and column of the first unnamed one
+        self._false_label: tuple[str, str] | None = None  # the place and column of the first such label
         self._sizes = [path.stat().st_size + 1 for path in self.files.paths][: len(self.files.openers)] or [1]
         self._file: FileRows | None = None
         self._files_done = self._rows = self._rows_before_file = self._characters = 0
@@ -150,12 +150,12 @@ class SourceRecords:
             )
 
     def rows(self) -> _Numbered:
-        """In place of the records: the numbered rows that they are made from, after any transform."""
+        """The numbered rows, after any transform. Use this instead of iterating over the records."""
         for open_file in self.files.openers:
             yield from self._numbered(open_file())
 
     def share_read(self) -> float | None:
-        """How much of what is to be read has been read so far, if that is known."""
+        """The progress from 0 to 1, if it is known."""
         limit = self._config.limit
         if self._files_done == len(self.files.openers) or self._rows == limit:
             return 1.0
@@ -176,9 +176,9 @@ class SourceRecords:
             self._files_done += 1
 
     def _numbered(self, file: FileRows) -> _Numbered:
-        """Number a file's rows, counting on from the file before it. None is read after the last wanted.
+        """Number a file's rows, continuing from the previous file, and stop at the limit.
 
-        The transform gets each row as it was saved, and the rows that it makes of one keep its number.
+        The transform gets each row as it was saved. If it returns several rows, they share that row's number.
         """
         if self.transform:
             rows = (with_columns(row) for row in as_one_row(file.rows))
@@ -231,17 +231,18 @@ class SourceRecords:
     def _converter(self, sample: Sample) -> RowConverter:
         settings: SourceSettings = self._config
         if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # eval rows need none
-            settings = naming(settings, {k: v for k, v in settings.columns.items() if k != "weight"})
+            unweighted = {field: column for field, column in settings.columns.items() if field != "weight"}
+            settings = with_column_names(settings, unweighted)
         mapping, kind = choose_mapping(sample, settings, self._source.kind)
         return RowConverter(mapping, settings, sample, kind)
 
     def _converted(self, rows: _Numbered, converter: RowConverter, head: Sample) -> Iterator[Record]:
-        """The records. Each column that they leave out is checked where it first has a value."""
+        """Convert the rows. At a column's first value, stop if leaving that column out could be wrong."""
 
         def check(names: list[str], sample: Sample) -> None:
             mapping, used = converter.mapping, converter.columns_read(sample.usual.value)
             if sample is not head and sample.options and "options" not in mapping.columns:
-                used -= set(sample.options.columns)  # as a context, they would have no letters
+                used -= set(sample.options.columns)  # late options would get no letters
             if problem := why_not_left_out(names, used, mapping, sample, self._config, converter.kind):
                 is_uneven = any(row.keys() != sample.usual.value.keys() for row in head.values)
                 raise self._unclear(f"{problem}. {_UNEVEN_ROWS}" if is_uneven else problem, sample)
@@ -260,7 +261,7 @@ class SourceRecords:
             yield record
 
     def _is_label_false(self, converter: RowConverter, row: Row) -> bool:
-        """Check a `label` that no setting names. Any value but true and false shows that it has classes."""
+        """Whether a `label` that no setting names is false. Also notes if it is neither true nor false."""
         column = converter.unread_label(row.value) if isinstance(row.value, dict) else None
         if not column or is_blank(row.value[column]):
             return False
@@ -282,7 +283,7 @@ class SourceRecords:
             raise InputError(f"{place}: this is plain text, and the method needs {NEEDS[kind]}.")
         named = {"prompt": config.prompt, "completion": config.completion}
         named["split_by"] = config.split_by if config.split_by != "prompt" else None
-        named["columns.weight"] = config.columns.get("weight")
+        named["columns.weight"] = None if self._source.is_eval else config.columns.get("weight")
         if key := next((key for key, value in named.items() if value), None):
             raise InputError(f"{place}: data.{key} names columns, and a text file has none. Remove it.")
         self.formats["document"] = None
@@ -294,7 +295,7 @@ class SourceRecords:
         self.columns |= {field: template.text for field, template in mapping.templates.items()}
         used = converter.columns_read(names)
         self.columns |= {f: column for f, column in mapping.columns.items() if f != "label" or column in used}
-        if converter.kind != "prompts":  # where reward functions get every column
+        if converter.kind != "prompts":  # reward functions get every column, so none is unused
             self.unused_columns = [name for name in names if name.strip() and name not in used]
         self.prompt_form = prompt.around_its_column() if (prompt := mapping.templates.get("prompt")) else []
         if converter.kind == "answers" and mapping.format.name in PREFERENCE_FORMATS:
@@ -358,7 +359,7 @@ class _Format1Records(SourceRecords):
 
 
 def _format_1_eval_source(source: Source, data: DataConfig) -> Source:
-    """If `eval_path` did not fit the layout that all sources share, it was read as `[data]` alone says."""
+    """Format 1 read `eval_path` with the settings of `[data]` if the sources' shared ones did not fit."""
     general = source.config.model_copy(update={key: getattr(data, key) for key in _LAYOUT_KEYS})
     with suppress(InputError):
         if general == source.config or not all(isinstance(each, ErrorRecord) for each in records_of(source)):

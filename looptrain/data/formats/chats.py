@@ -94,7 +94,7 @@ def squad(fields: Fields) -> Record:
     """Read a question. Its prompt is the context and then the question, and its target the first answer."""
     if is_blank(fields["prompt"]):
         return DroppedRecord("empty prompt")
-    if not is_blank(fields.get("context")):  # the context comes first, so that its questions share it
+    if not is_blank(fields.get("context")):  # the context first, so its questions share a prefix
         fields = fields | {"prompt": fields["context"], "context": fields["prompt"]}
     if "answers" not in fields:
         return pair(fields)
@@ -159,9 +159,9 @@ def with_transcripts_as_turns(fields: Fields) -> Fields:
 
 
 def by_winner(fields: Fields, columns: dict[str, str]) -> Fields | None:
-    """The fields with two answers as `chosen` and `rejected`, or None for a tie.
+    """Add the winning answer as `chosen` and the other as `rejected`. None for a tie.
 
-    A number must end the name of an answer's column, since 1 could otherwise mean either answer.
+    A winner such as 1 must match a column's name, as in `response_1`, since it could count from 0 or from 1.
     """
     winner = as_text(fields["winner"]).strip().lower().removesuffix(".0")
     if re.match(r"(tie|draw|equal|both|neither|same)(?![a-z])", winner):
@@ -197,7 +197,7 @@ def _context_text(context: Any, changes: set[str]) -> str:
         return ""
     if not is_flat(context):
         changes.add(OBJECT_AS_JSON)
-    # A list of numbers is something to work on, such as a list to sort. A list of texts is a choice.
+    # A list of texts holds choices. A list of numbers stays JSON, since the task may be to sort it.
     elif isinstance(context, list) and all(isinstance(item, str) for item in context):
         changes.add("a context that is a list was written one item a line")
         return "\n".join(context)
@@ -238,7 +238,7 @@ def untrained(messages: list[Message]) -> list[Message]:
 
 
 def _repeats_prompt(asked: list[Message], answered: list[Message]) -> bool:
-    """Whether the completion is the whole conversation from its start, and not only what follows."""
+    """Whether the completion holds the whole conversation, and not only the turns after the prompt."""
     if answered[0]["role"] != "user":
         return answered[0]["role"] == "system"
     opening = next((message["content"] for message in asked if message["role"] != "system"), None)

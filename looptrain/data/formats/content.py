@@ -18,7 +18,7 @@ _TEXTS = ("text", "inputtext", "outputtext", "refusal", "summarytext", "reasonin
 _REASONINGS = ("reasoning", "thinking", "reasoningcontent", "redactedthinking")
 _CALLS = ("toolcall", "tooluse", "functioncall")
 _RESULTS = ("toolresult", "functionresponse")
-_WITHOUT_TEXT = ("cachepoint", "thoughtsignature")  # instructions to the provider's service
+_WITHOUT_TEXT = ("cachepoint", "thoughtsignature")  # these only instruct the provider's API
 _RESULT_TYPES = re.compile("(input_|output_)?(text|image.*|audio|video|file)|document")
 _MEDIA = re.compile("image|audio|video|file|document|inline_?data", re.IGNORECASE)
 
@@ -125,7 +125,7 @@ def _result_block_text(block: dict[str, Any]) -> str:
 
 
 def _name_of_kind(part: dict[str, Any]) -> str:
-    """A part's `type`, or else its key that has a value: Bedrock and Gemini write {"toolUse": {...}}."""
+    """A part's `type`. Bedrock and Gemini have none, and use the part's key, as in {"toolUse": {...}}."""
     if part.get("type"):
         return as_text(part["type"])
     filled = [key for key, value in part.items() if value is not None]

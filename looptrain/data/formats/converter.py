@@ -1,4 +1,4 @@
-"""Converting rows to records. It does what all formats share: weights, labels, media, system prompts."""
+"""Converting rows to records, with the steps that all formats share: weights, labels and system prompts."""
 
 import re
 from dataclasses import replace
@@ -55,7 +55,7 @@ class RowConverter:
     """Converts a file's rows to records, by one mapping."""
 
     _escapes_json = True
-    _bad_answer_columns: tuple[str, ...] = ("kto_tag",)  # a false one drops its row, even with no setting
+    _bad_answer_columns: tuple[str, ...] = ("kto_tag",)  # false here drops the row, with no setting
 
     def __init__(
         self, mapping: ColumnMapping, settings: SourceSettings, sample: Sample, kind: RowKind
@@ -63,7 +63,7 @@ class RowConverter:
         self.mapping, self.kind, self._settings = mapping, kind, settings
         self._columns = mapping.columns | dict.fromkeys(mapping.off, "")
         self._reads_label = "label" in settings.columns or kind == "labelled"
-        # Beside `label_text`, even 0 and 1 are classes. For a prompt, a label is likely the reference.
+        # `label` marks no bad answers if `label_text` names its classes, or if the method samples answers.
         has_class_names = any(normalized(name) in ("label_text", "label_name") for name in sample.values[0])
         if not self._reads_label and (has_class_names or kind == "prompts"):
             self._columns["label"] = ""
@@ -162,7 +162,7 @@ class RowConverter:
         return self._as_prompt(record, row) if self.kind == "prompts" else record
 
     def _with_system(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
-        """The format's record, with its system prompt apart from its messages."""
+        """The format's record, with the system prompt moved from `messages` to `system`."""
         record = self._format_record(fields)
         if isinstance(record, ChatRecord):
             messages, own_system = with_call_ids(self._trained_turns(record.messages)), fields.get("system")
@@ -191,14 +191,17 @@ class RowConverter:
                 changes.add("data.system has no prompt for the row's value")
         return self._system_template(setting).fill(row, changes) if isinstance(setting, str) else None
 
-    # Format1Converter, in source_records.py, replaces these three steps.
+    # Format1Converter, in source_records.py, overrides these three methods.
 
     def _format_record(self, fields: Fields) -> Record:
         return self.mapping.format.to_record(with_transcripts_as_turns(fields))
 
     def _trained_turns(self, messages: list[Message]) -> list[Message]:
         if not all(message["weight"] <= MAX_WEIGHT for message in messages if "weight" in message):
-            raise RowError(f"a turn's weight or train flag cannot be used. {_WRITE_A_WEIGHT} as its weight")
+            raise RowError(
+                "a turn's weight or train flag is invalid, or differs from that of its tool call. "
+                f"{_WRITE_A_WEIGHT} as its weight"
+            )
         return without_result_tags(messages)
 
     def _as_prompt(self, record: Record, row: dict[str, Any]) -> Record:
@@ -206,7 +209,7 @@ class RowConverter:
 
 
 def unconverted(number: int, row: Row) -> Record:
-    """The record for a row that has no columns."""
+    """The record for a row that has no columns: a piece of a text file, a dropped row or a broken one."""
     known: dict[str, Any] = {"number": number, "place": row.place, "changes": row.changes}
     if isinstance(row.value, Passage):
         return PassageRecord(row.value, **known)
@@ -216,7 +219,7 @@ def unconverted(number: int, row: Row) -> Record:
 
 
 def unless_rendered(record: Record, pairs_are_chats: bool) -> Record:
-    """The record, or an error if the chat template would be applied to a prompt that has one already."""
+    """The record, or an error if its prompt is already formatted with a chat template."""
     chat = record.chosen if isinstance(record, PreferenceRecord) else record
     if not isinstance(chat, ChatRecord) or (isinstance(chat, PairRecord) and not pairs_are_chats):
         return record

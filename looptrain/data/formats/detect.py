@@ -15,7 +15,8 @@ from looptrain.data.formats.mappings import (
     Sample,
     leaves_options_out,
     likeliest_mappings,
-    naming,
+    mostly,
+    with_column_names,
 )
 from looptrain.data.formats.row_kinds import with_reference_named
 from looptrain.data.formats.templates import ColumnTemplate
@@ -40,7 +41,7 @@ NEEDS = {
     "prompts": "a prompt in each row",
 }
 _ANSWER_FIELDS = ("completion", "chosen", "answers", "tool_calls", "messages")
-# Keys that show an object to be a record about the answer, and not JSON that the model should write.
+# An answer with one of these keys is an annotation, as in TriviaQA, and not JSON that the model should write.
 _RECORD_KEYS = {"aliases", "normalized_aliases", "normalized_value", "answer_start", "spans"}
 _REPLY_PATHS = ("choices.0.message", "candidates.0.content.parts")  # in the replies of OpenAI and Gemini
 _COLUMNS_SHOWN = 30
@@ -63,9 +64,9 @@ _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
 
 
 class UnclearColumns(InputError):
-    """Shows each column with a value, and the shape of the setting that names columns for this kind of row.
+    """Lists each column with a sample value, and shows how to write `data.columns` for this kind of row.
 
-    It offers no line that is ready to paste, since that would be a guess too.
+    It suggests no column for a field, since that would be a guess too.
     """
 
     def __init__(self, problem: str, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
@@ -104,21 +105,21 @@ def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> t
         chats = sample.at(mapping.columns.get("messages", ""))
         is_unanswered = "completion" in mapping.off or (chats and all(map(ends_with_a_prompt, chats)))
         kind = "prompts" if is_unanswered else "answers"
-    _refuse_brackets(mapping, sample, settings, kind)
+    _refuse_lists(mapping, sample, settings, kind)
     return mapping, kind
 
 
 def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates) -> ColumnMapping:
-    """The only one of `find`'s mappings, if it suits this kind of row. A prompt may lack an answer."""
+    """The single mapping that `find` gives. Raises NoMapping if it does not suit this kind of row."""
 
     def prompts_alone() -> ColumnMapping | None:
+        """The mapping that reads no answer, for a method that samples its own."""
         # A question must not be read without its options, unless the settings say so.
         is_clear = not sample.options or settings.prompt or settings.columns.keys() - {"weight"}
         if kind in ("prompts", "answers_or_prompts") and is_clear:
             with suppress(NoMapping):
-                return _checked_mapping(
-                    sample, naming(settings, {"completion": ""} | settings.columns), kind, find
-                )
+                unanswered = with_column_names(settings, {"completion": ""} | settings.columns)
+                return _checked_mapping(sample, unanswered, kind, find)
         return None
 
     try:
@@ -138,7 +139,7 @@ def _checked_mapping(
     sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates
 ) -> ColumnMapping:
     mappings = find(sample, settings)
-    if kind == "prompts":  # beside two answers with unusual names, the prompt is read alone
+    if kind == "prompts":  # these methods need no pair of answers, so do not guess at one
         mappings = [mapping for mapping in mappings if mapping.format.priority < LAST_RESORT]
     if len(mappings) != 1:
         raise NoMapping(why_not_one(mappings, sample, settings))
@@ -171,7 +172,8 @@ def why_not_one(mappings: list[ColumnMapping], sample: Sample, settings: SourceS
         return f"the rows are not {settings.format}"
     if settings.prompt and not settings.completion:
         return "no column is known to be the answer"
-    return "the columns fit no known format"
+    keys = f" that has these keys of data.columns: {', '.join(settings.columns)}" if settings.columns else ""
+    return f"the columns fit no known format{keys}"
 
 
 def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings) -> str | None:
@@ -190,7 +192,7 @@ def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings)
     has_chat = any(holds_messages(p) or (isinstance(p, dict) and "messages" in p) for p in prompts)
     if prompts and all(isinstance(p, dict | list) for p in prompts) and not has_chat:
         return _not_text(columns["prompt"])
-    # An instruction's `input` may well be JSON to work on. A context or a list of choices is not.
+    # Alpaca's `input` may be JSON for the model to work on. In other context columns, JSON is a mistake.
     is_context = "context" in guessed and "prompt" in columns
     for context in sample.at(columns["context"]) if is_context else ():
         if not is_flat(context) and (normalized(columns["context"]) != "input" or holds_messages(context)):
@@ -198,13 +200,12 @@ def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings)
     return None
 
 
-def _refuse_brackets(mapping: ColumnMapping, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
+def _refuse_lists(mapping: ColumnMapping, sample: Sample, settings: SourceSettings, kind: RowKind) -> None:
     """Refuse to train a list or an object, where a value inside it is probably meant."""
     for field in ("prompt", "context") if kind == "prompts" else ("prompt", "context", "completion"):
         cells = sample.at(mapping.columns.get(field, ""))
         is_guessed_answer = field == "completion" and field not in settings.columns
-        found = (_is_python_text(cell) or (is_guessed_answer and _lists_answers(cell)) for cell in cells)
-        if 2 * sum(found) > len(cells):
+        if mostly(_is_python_text(cell) or (is_guessed_answer and _lists_answers(cell)) for cell in cells):
             raise NoMapping(_not_text(mapping.columns[field]))
 
 
@@ -216,11 +217,13 @@ def _not_text(column: str) -> str:
 
 
 def _is_python_text(cell: object) -> bool:
+    """Whether a cell is a list or a dict as Python prints it, and not a chat."""
     is_python = isinstance(cell, str) and cell.startswith(PYTHON_OPENINGS) and cell.endswith(("]", "}"))
     return is_python and not holds_messages(parsed_if_json(cell))
 
 
 def _lists_answers(cell: object) -> bool:
+    """Whether a cell holds several accepted answers, and not one answer that is written in JSON."""
     if isinstance(cell, list):
         return all(isinstance(item, str) for item in cell) and not holds_messages(cell)
     return isinstance(record := parsed_if_json(cell), dict) and not _RECORD_KEYS.isdisjoint(record)

@@ -22,13 +22,13 @@ class Format:
     to_record: Callable[[Fields], Record]  # raises RowError for a broken row
     required: ColumnNames
     optional: ColumnNames = field(default_factory=dict)
-    # For a format whose column names are too common to tell: whether a row's fields, in these columns, fit.
+    # Checks a row's values, if the column names are too common to identify the format.
     fits: Callable[[Fields, dict[str, str]], bool] | None = None
     combine_rows: Callable[[Iterator[Record]], Iterator[Record]] = iter  # if an example spans several rows
 
     @property
     def fields(self) -> ColumnNames:
-        # No name is accepted for `weight`, since a column called that may hold kilograms.
+        # `weight` must be named in data.columns, since a column of that name may hold kilograms.
         return self.required | self.optional | {"weight": ()}
 
 
@@ -43,8 +43,8 @@ def _answer_names(*words: str) -> tuple[str, ...]:
     return tuple(name for w in words for n in nouns for name in (f"{w}_{n}", f"{n}_{w}", f"{n}{w}"))
 
 
-LAST_RESORT = 7  # the priority of names that count only where no other format fits
-# These often hold something else than the answer. They count only beside `data.prompt` or a list of options.
+LAST_RESORT = 7  # the priority of formats that are tried only if no other fits
+# These are not always the answer, so they count only if `data.prompt` is set or the rows list options.
 LIKELY_ANSWERS: tuple[str, ...] = ("correct", "correct_answer", "correct_option", "answer_key", "answerkey")
 LIKELY_ANSWERS += ("label", "gold", "cop", "answer_idx", "answer_index", "right_answer")
 _ANY_PROMPT = ("instruction", *PROMPTS)

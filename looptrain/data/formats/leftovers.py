@@ -1,6 +1,6 @@
-"""The rule that a column which may be the input or the answer is never left out by a guess.
+"""Checking the columns that a mapping does not use. If one may be the input or the answer, the run stops.
 
-A column's name and its values decide. Ids, scores, tags and copies of what is trained are left out freely.
+A column is judged by its name and its values. Ids, scores, tags and copies of trained text may be left out.
 """
 
 import re
@@ -9,9 +9,9 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.known_formats import MEDIA
-from looptrain.data.formats.mappings import ColumnMapping, Sample
+from looptrain.data.formats.mappings import ColumnMapping, Sample, mostly
 from looptrain.data.read.cells import as_text, excerpt, is_blank, listed
-from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS
+from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS, normalized
 
 # A column is known by the last word of its name, in the singular: `answer_id` is an id.
 _LINKS = {"url", "uri", "link", "path", "file", "filename"}
@@ -19,7 +19,7 @@ _METADATA = _LINKS | {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha"
 _METADATA |= {"time", "timestamp", "date", "year", "at", "created", "added", "update", "updated", "version"}
 _METADATA |= {"source", "origin", "dataset", "subset", "license", "author", "lang", "language"}
 _METADATA |= {"meta", "metadata", "info", "title", "count", "length", "len", "size", "token", "page", "html"}
-# These describe a complete row. Beside plain text, they may be the classes to learn.
+# Beside a prompt and an answer, these are metadata. Beside plain text, they may be the classes to learn.
 _TAGS = {"category", "categorie", "topic", "subject", "domain", "type", "tag", "keyword", "name", "model"}
 _TAGS |= {"note", "section", "country", "score", "rating", "label"}
 _INPUTS = {*PROMPTS, "instruction", "input", "message", "msg", "text", "content", "body", "sentence", "code"}
@@ -53,13 +53,16 @@ def why_not_left_out(
     settings: SourceSettings,
     kind: RowKind,
 ) -> str | None:
-    """Why some of `names` cannot be left out, where the columns `used` are read. None if they can."""
+    """The problem, if a column in `names` but not in `used` may be needed. None if none is."""
     form, named = mapping.format, settings.columns.keys()
     if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
         return None
     if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are unambiguous
         return None
-    left = [name for name in names if name not in used and sample.at(name)]
+    # A setting such as `reasoning = ""` leaves its column out on purpose.
+    turned_off = {name for field in mapping.off for name in form.optional.get(field, ())}
+    left = [name for name in names if name not in used and normalized(name) not in turned_off]
+    left = [name for name in left if sample.at(name)]
     inputs = [column for field, column in mapping.columns.items() if field in _INPUT_FIELDS]
     if named.isdisjoint(MEDIA) and (problem := media_among(left + inputs, sample)):
         return problem
@@ -89,8 +92,7 @@ def media_among(names: Collection[str], sample: Sample) -> str | None:
         words = set(_words(name))
         is_named = bool(words & _MEDIA_NAMES) and words <= _MEDIA_NAMES | _LINKS | {"source", "input"}
         cells = [] if words & _DECORATIONS or ("source" in words and not is_named) else sample.at(name)
-        found = [_is_media(cell) or (is_named and "/" in as_text(cell)) for cell in cells]
-        if 2 * sum(found) > len(cells):
+        if mostly(_is_media(cell) or (is_named and "/" in as_text(cell)) for cell in cells):
             return f"{excerpt(name)} holds images or other media, and only text can be trained"
     return None
 
@@ -128,7 +130,7 @@ def _may_be_input_or_answer(name: str, mapping: ColumnMapping, sample: Sample, i
     if _is_metadata(name, sample) and not is_tag:
         return False
     is_text = not all(_NOT_PROSE.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
-    is_text &= words[-1] != "code" or len(words) == 1 or length > 1  # and not a country's code
+    is_text &= words[-1] != "code" or len(words) == 1 or length > 1  # unlike `country_code`
     if is_text and words[-1] in _INPUTS and (len(words) == 1 or not inputs_only):
         return True
     if inputs_only or (words[-1] in _ANSWERS and "chosen" in mapping.columns):
@@ -149,6 +151,7 @@ def _distinguishes_rows(cells: list[Any], prompts: int) -> bool:
 
 
 def _is_metadata(name: str, sample: Sample) -> bool:
+    """Whether a column only describes its row, as an id, a date or a link does."""
     words = _words(name)
     if words in (["unnamed"], ["column"]):  # as pandas saves its index
         return all(as_text(cell).isdigit() for cell in sample.at(name))
@@ -163,15 +166,16 @@ def _is_metadata(name: str, sample: Sample) -> bool:
 def _is_copy(name: str, mapping: ColumnMapping, used: Collection[str], sample: Sample) -> bool:
     """Whether, in most rows, the column repeats what is trained, or is all of that joined into one text."""
     fields = [field for field in mapping.columns if field in _INPUT_FIELDS or field in _ANSWER_FIELDS]
-    rows, copies = [row for row in sample.values if not is_blank(row.get(name))], 0
-    for row in rows:
+
+    def repeats(row: dict[str, Any]) -> bool:
         own, trained = _texts(row[name]), _texts([row.get(mapping.columns[field]) for field in fields])
         whole, all_used = "\n".join(own), "\n".join(_texts([row.get(column) for column in used]))
         asked = "\n".join(_texts(row.get(mapping.columns.get("prompt", ""))))
-        # The answer to a choice is one of the options, and an answer may quote a short input.
+        # Look for a text only in the prompt: an answer may quote a short input, or be one of the options.
         holder = asked if "completion" in mapping.columns and isinstance(row[name], str) else all_used
-        copies += all(text in holder for text in own) or all(text in whole for text in trained)
-    return 2 * copies > len(rows)
+        return all(text in holder for text in own) or all(text in whole for text in trained)
+
+    return mostly(repeats(row) for row in sample.values if not is_blank(row.get(name)))
 
 
 def _words(name: str) -> list[str]:

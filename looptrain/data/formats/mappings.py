@@ -1,7 +1,7 @@
 """The ways in which a file's columns fit the known formats: by their names, and then by their values."""
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
@@ -14,13 +14,13 @@ from looptrain.data.formats.options import find_options, labelled_options, optio
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.read.cells import as_text, excerpt, is_blank, parsed_if_json
 from looptrain.data.read.known_columns import (
-    ABSENT,
     ANSWERS,
     is_in,
     lookup,
     matching_columns,
     normalized,
     root_of,
+    values_at,
 )
 from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
@@ -39,8 +39,14 @@ class ColumnMapping:
     format: Format
     columns: dict[str, str]  # a name or a dotted path
     templates: dict[str, ColumnTemplate] = field(default_factory=dict)
-    off: Set[str] = frozenset()  # fields that get no column; with `completion`, the rows are prompts alone
-    first_number: int | None = None  # 0 or 1, where the answers are numbers that count the options
+    off: Set[str] = frozenset()  # fields that are turned off; without `completion`, rows are prompts
+    first_number: int | None = None  # the first option's number, 0 or 1, if answers pick one by number
+
+
+def mostly(checks: Iterable[object]) -> bool:
+    """Whether more than half of the checks are true."""
+    results = list(map(bool, checks))
+    return results.count(True) > len(results) / 2
 
 
 class Sample:
@@ -49,7 +55,7 @@ class Sample:
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
         self.values: list[dict[str, Any]] = [row.value for row in rows]
-        self.names = list(Counter(map(tuple, self.values)).most_common(1)[0][0])  # of the usual row
+        self.names = list(Counter(map(tuple, self.values)).most_common(1)[0][0])  # the most common columns
         self.usual = next(row for row in rows if list(row.value) == self.names)
         # Each column with its first value, since a table's first row may have some blank.
         cells = ((name, (row.get(name) for row in self.values)) for name in self.names)
@@ -58,9 +64,7 @@ class Sample:
         self.options = find_options(self.example)
 
     def at(self, path: str) -> list[Any]:
-        """The values at a path, from the rows that have one."""
-        values = (lookup(row, path) for row in self.values)
-        return [value for value in values if value is not ABSENT and not is_blank(value)]
+        return values_at(path, self.values)
 
 
 def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
@@ -70,7 +74,7 @@ def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMap
     allowed = _allowed_formats(settings, list(templates))
     for template in templates.values():
         template.refuse_mistakes(sample.values, sample.usual.place)
-    # A format that needs a field which the settings give is more likely meant than one that only allows it.
+    # If data.columns names a field, prefer the formats that require it to those where it is optional.
     likelier = [form for form in allowed if form.required.keys() & settings.columns.keys()]
     for forms in filter(None, (likelier, allowed)):
         # Try without the columns that are always empty, so that they cannot make the choice ambiguous.
@@ -82,7 +86,7 @@ def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMap
     return []
 
 
-def naming(settings: SourceSettings, columns: dict[str, str]) -> SourceSettings:
+def with_column_names(settings: SourceSettings, columns: dict[str, str]) -> SourceSettings:
     """The settings with these in place of `data.columns`."""
     return settings.model_copy(update={"columns": columns})
 
@@ -149,7 +153,7 @@ def _mappings(
 
 
 def _found(path: str, names: list[str], sample: Sample) -> list[str]:
-    """The columns that a setting names, or the path itself if it leads into one."""
+    """The columns that a setting names, or the path itself if it names a value inside a column."""
     is_path = root_of(path, names) and is_in(path, sample.values)
     return matching_columns(path, names) or ([path] if is_path else [])
 
@@ -157,9 +161,9 @@ def _found(path: str, names: list[str], sample: Sample) -> list[str]:
 def _answers_beside_template(
     sample: Sample, names: list[str], accepted: tuple[str, ...], in_templates: set[str]
 ) -> list[str]:
-    """The answer's column, where the user has written the prompt. A name such as `label` is then enough.
+    """Candidates for the answer's column when `data.prompt` is set. Names such as `label` then count too.
 
-    A column that the prompt names is taken only if no other is as likely, and detect.py then refuses it.
+    A column that the template uses comes last. If it is chosen, detect.py refuses to give the answer away.
     """
     names = [name for name in names if not sample.options or name not in sample.options.columns]
     for likely in accepted, LIKELY_ANSWERS:
@@ -209,14 +213,16 @@ def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMap
         likely = ColumnTemplate(settings.completion, "completion", sample.values).paths
     elif named.get("completion"):
         likely = [named["completion"]]
-    picking = (p for p in likely if 2 * sum(options.names_one(lookup(r, p), r) for r in rows) > len(rows))
-    # A column such as `solution` may be the answer, though another picks the option.
+    picking = (p for p in likely if mostly(options.names_one(lookup(row, p), row) for row in rows))
+    # If a likelier column, such as `solution`, does not pick an option, it may be the real answer.
     if not (answer := next(picking, None)) or (answer != likely[0] and not settings.completion):
         return []
-    mappings = fitting_mappings(sample, naming(settings, named | {"options": column, "completion": answer}))
+    mappings = fitting_mappings(
+        sample, with_column_names(settings, named | {"options": column, "completion": answer})
+    )
     if len(mappings) != 1 or "prompt" not in mappings[0].columns:
         return []
-    is_context = normalized(column) == "choices"  # which is read as a context if it gets no letters
+    is_context = normalized(column) == "choices"  # without letters, this column is read as a context
     if not is_context and _shows_options(mappings[0], sample):
         return []
     if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in rows):
@@ -228,9 +234,9 @@ def _first_number(
     answer: str, column: str, rows: list[dict[str, Any]], settings: SourceSettings
 ) -> int | None:
     """Whether numbered answers count from 0 or from 1. None if the answers are the options' labels."""
-    numbers = []  # each with the number of its options
+    numbers = []  # each answer's number, and how many options its row has
     for row in rows:
-        with suppress(RowError):  # which is reported when the row is converted
+        with suppress(RowError):  # the error is reported later, when the row is converted
             number, labels = option_number(lookup(row, answer)), labelled_options(row[column])
             if number is not None and str(number) not in labels:
                 numbers.append((number, len(labels)))
@@ -253,12 +259,12 @@ def leaves_options_out(mapping: ColumnMapping, sample: Sample) -> bool:
         return False
     answers = template.paths if template else [columns["completion"]]
     rows = [row for row in sample.values if options.texts(row)]
-    picks = [row for row in rows if any(options.names_one(lookup(row, path), row) for path in answers)]
-    return len(picks) > len(rows) / 2 and not _shows_options(mapping, sample)
+    picks = (any(options.names_one(lookup(row, path), row) for path in answers) for row in rows)
+    return mostly(picks) and not _shows_options(mapping, sample)
 
 
 def _shows_options(mapping: ColumnMapping, sample: Sample) -> bool:
-    """Whether most prompts have their options in their own text."""
+    """Whether at least half of the prompts list their options in their own text."""
     rows = [(row, texts) for row in sample.values if sample.options and (texts := sample.options.texts(row))]
     prompts = ((as_text(lookup(row, mapping.columns["prompt"])), texts) for row, texts in rows)
-    return 2 * sum(all(text in prompt for text in texts) for prompt, texts in prompts) >= len(rows)
+    return not mostly(any(text not in prompt for text in texts) for prompt, texts in prompts)

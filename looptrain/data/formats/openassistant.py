@@ -12,7 +12,7 @@ from looptrain.data.read.row import MAX_MESSAGES, RowError
 
 
 class Node(NamedTuple):
-    """One message of a tree. Ids are objects where the file has none, so that they are unique."""
+    """One message of a tree. If the file gives it no id, a new `object()` serves as a unique one."""
 
     id: object
     parent: object | None
@@ -86,7 +86,7 @@ def _paths(replies: _Replies) -> Iterator[Record]:
         if node.withdrawn or len(path) >= MAX_MESSAGES:
             yield _dropped(row, "deleted or rejected in review" if node.withdrawn else "too deep")
             continue
-        if row.weight != 1 and node.message["role"] == "assistant":  # a thread may span rows of other weights
+        if row.weight != 1 and node.message["role"] == "assistant":  # each answer takes its own row's weight
             node = node._replace(message=node.message | {"weight": row.weight})
         path = [*path, node]
         children = replies.pop(node.id, [])
@@ -101,7 +101,7 @@ def _paths(replies: _Replies) -> Iterator[Record]:
             yield ChatRecord(
                 messages,
                 system=row.system,
-                # Grouping by text also keeps separate trees with the same first prompt on one side.
+                # Trees with the same first prompt are all trained on, or all held out.
                 split_group=row.split_group or path[0].message["content"],
                 number=row.number,
                 place=row.place,

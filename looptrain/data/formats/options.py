@@ -10,7 +10,7 @@ from looptrain.data.read.cells import as_text, excerpt, is_blank, is_flat, parse
 from looptrain.data.read.known_columns import ABSENT, lookup, normalized
 from looptrain.data.read.row import RowError
 
-# A, option_a, opa, choice 1, ending0, answer_b
+# The name of one option's column, such as A, option_a, opa, choice 1, ending0 or answer_b.
 _OPTION = re.compile(
     r"((?:mc_)?(?:option|opt|op|choice|answer|ans|ending|sol|alternative|candidate)_?|)\(?([a-j]|\d)[.)]?"
 )
@@ -24,7 +24,7 @@ class OptionColumns:
     """Where a file keeps its options."""
 
     columns: list[str]
-    paths: list[str]  # of each option, or of a list of them
+    paths: list[str]  # the path of each option, or the one path of their list
 
     @property
     def list_column(self) -> str:
@@ -56,6 +56,7 @@ def labelled_options(cell: Any) -> dict[str, str]:
 
 
 def as_lettered_lines(cell: Any) -> str:
+    """A line such as `A. text` for each option, unless the texts already start with their letters."""
     options = labelled_options(cell)
     if all(re.match(rf"\(?{re.escape(label)}[.):]", text) for label, text in options.items()):
         return "\n".join(options.values())

@@ -1,4 +1,4 @@
-"""Records for the other kinds of row: pairs, labelled answers, and prompts whose answers are sampled."""
+"""Records for methods other than supervised tuning: preference pairs, labelled answers, and prompts."""
 
 import json
 from dataclasses import replace
@@ -8,7 +8,7 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.chats import untrained
-from looptrain.data.formats.mappings import Sample, naming
+from looptrain.data.formats.mappings import Sample, with_column_names
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -62,7 +62,7 @@ def as_labelled(record: Record, label: Any) -> Record:
 
 
 def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
-    """Name the columns of the reference answer and of a chat beside it, if the rows make them clear."""
+    """Fill in `data.columns` for a method with rewards: the reference answer, and a chat as the prompt."""
     columns = dict(settings.columns)
     is_prompt_named = bool(settings.prompt) or "prompt" in columns
     is_other_format = settings.format != "auto" or "input_ids" in sample.names
@@ -76,10 +76,10 @@ def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSett
         columns["completion"] = reference
     chats = [name for name in sample.filled if normalized(name) in CHATS and name not in columns.values()]
     chats = [name for name in chats if all(map(holds_messages, sample.at(name)))]
-    # A chat may have a system message and earlier turns, which a prompt's text beside it lacks.
+    # Prefer a chat to a text prompt in the same row, since it may add a system message and earlier turns.
     if not is_prompt_named and (chat := columns.pop("messages", chats[0] if chats else None)):
         columns = {"context": ""} | columns | {"prompt": chat}
-    return naming(settings, columns)
+    return with_column_names(settings, columns)
 
 
 def _shortest_reference(sample: Sample) -> str | None:
@@ -87,7 +87,7 @@ def _shortest_reference(sample: Sample) -> str | None:
     for path in (*_REFERENCES, *(_BESIDE_A_SOLUTION if sample.at("solution") else ())):
         if not (values := sample.at(path)):
             continue
-        # A list of one is its item. SQuAD's `answer` is left to its own format.
+        # Take the item out of a one-item list, except for `answer`, whose lists the SQuAD format reads.
         are_lists = all(isinstance(each, list) and (len(each) == 1 or path == _MULTI_PART) for each in values)
         if path != "answer" and are_lists:
             path, values = f"{path}.0", [each[0] for each in values]
@@ -142,7 +142,7 @@ def with_row_json(prompt: Record, reference: str, row: dict[str, Any]) -> Record
 
 
 def checked_tokens(record: Record, kind: RowKind) -> Record:
-    """Fit a tokenized row to the kind of row. Its lines name their sides, as `inspect --dump` writes them."""
+    """Adapt a tokenized row to the method, by the `side` (chosen or rejected) that its lines have."""
     place: dict[str, Any] = {"number": record.number, "place": record.place}
     if kind in ("answers", "prompts"):
         record = record.chosen if isinstance(record, PreferenceRecord) else record
@@ -171,7 +171,7 @@ def _prompt_length(messages: list[Message]) -> int:
 
 
 def _after_prompt(record: ChatRecord, length: int) -> ChatRecord:
-    """The chat with no target among its first messages."""
+    """The chat with its first `length` messages kept out of the loss."""
     return replace(record, messages=[*untrained(record.messages[:length]), *record.messages[length:]])
 
 

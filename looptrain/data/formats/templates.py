@@ -26,7 +26,7 @@ from looptrain.errors import InputError
 _NAME = re.compile(r"\w[\w -]*")
 _PATH = re.compile(r"\w[\w -]*(\.-?\w[\w -]*|\[-?\d+\])*")
 _LABELLED = re.compile(r"(.+):([A01])")
-_LOOKUP = re.compile(r"\{(\w+)(\.$|\[$|\[\w+\]\})")  # what is left of {a.{b}}, {a[{b}]} and {a[b]}
+_LOOKUP = re.compile(r"\{(\w+)(\.$|\[$|\[\w+\]\})")  # a lookup by another column: {a.{b}}, {a[{b}]}, {a[b]}
 _AFTER_COMMAND = re.compile(r"(\\[a-z]{2,})\{([^{}]+)\}")  # as in \boxed{answer}
 _WITH_FORMAT = re.compile(r"([^:!]+)[:!][<>^=+,#\d.]*[a-z%]?")  # as in Python's {price:.2f}
 
@@ -70,7 +70,7 @@ class ColumnTemplate:
         self._in_json = _places_in_json(self._pieces) if field == "completion" else {}
 
     def around_its_column(self) -> list[str]:
-        """The text, cut at each mention of its one column. Empty if it has several, or labels a list."""
+        """The literal texts around the template's only column. Empty for several columns, or for {name:A}."""
         if len(self.paths) != 1 or any(isinstance(p, Placeholder) and p.first_label for p in self._pieces):
             return []
         runs = groupby(self._pieces, lambda piece: isinstance(piece, str))
@@ -86,7 +86,7 @@ class ColumnTemplate:
         return self.field != "system" or any(isinstance(value, dict | list) for value in roots)
 
     def fill(self, row: Columns, changes: set[str], escapes_json: bool = True) -> str:
-        """The text for a row. It is empty if all the values are, so that such a row counts as empty."""
+        """The text for a row. If all its values are blank, the text is empty, so that the row is dropped."""
         values = {p: self._value(row, p, changes) for p in self._pieces if isinstance(p, Placeholder)}
         blank = [not value.strip() for value in values.values()]
         if self.field != "system" and blank and all(blank):
@@ -103,7 +103,7 @@ class ColumnTemplate:
         path, first_label = placeholder
         if (value := lookup(row, path)) is ABSENT:
             raise RowError(f"data.{self.field} names the column {excerpt(path)}, which the row lacks. Add it")
-        # A table holds a list as text. An answer may be meant as JSON, so that is left as it is.
+        # Parse a list that a table's cell holds as text, except in an answer, which may be meant as JSON.
         if self.field == "prompt" or first_label:
             items = parsed_if_json(value)
             is_texts = isinstance(items, list) and all(isinstance(item, str) for item in items)
@@ -156,7 +156,7 @@ def _places_in_json(pieces: list[str | Placeholder]) -> dict[int, tuple[str, boo
     """The placeholders that are inside JSON, by position: each one's path, and whether it is in quotes."""
     texts = ["1" if isinstance(piece, Placeholder) else piece for piece in pieces]
     outline, places, end = "".join(texts), {}, 0
-    # JSON is known by an opening with a string after it, since [{n}] may be a citation.
+    # Only a bracket that a string follows counts as JSON, since [{n}] may be a citation.
     for opening in re.finditer(r'[\[{][\s\[{]*"', outline):
         if (start := opening.start()) < end:
             continue
@@ -174,7 +174,7 @@ def _as_json_value(value: Any) -> str:
         return "null"
     text = as_text(parsed_if_json(value) if as_text(value).startswith(PYTHON_OPENINGS) else value)
     with suppress(ValueError, RecursionError):
-        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+        json.loads(text, parse_constant=int)  # `int` fails on NaN and Infinity, which are not JSON
         return text
     return _json(text)
 

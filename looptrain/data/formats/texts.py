@@ -51,9 +51,11 @@ def tokenized(fields: Fields) -> Record:
         raise RowError(f"a label is neither its own token nor {IGNORED}. Do not shift the labels")
     own = [1] * len(ids) if is_blank(fields.get("weights")) else _weights(fields["weights"], len(ids))
     weights = [own[i] if labels[i] != IGNORED and completion[i] and assistant[i] else 0 for i in kept]
+    # `inspect --dump` writes `row_weight` for a prompt, which has no targets to carry its weight.
+    row_weight = 1 if is_blank(fields.get("row_weight")) else _weights([fields["row_weight"]], 1)[0]
     return TokensRecord(
         [([ids[i] for i in kept], weights)],
-        weight=_weights([fields.get("row_weight", 1)], 1)[0],  # of a dumped prompt, which has no targets
+        weight=row_weight,
         held_out=fields.get("split") == "eval",
         side=fields["side"] if fields.get("side") in ("chosen", "rejected") else None,
         continues=fields.get("continues") is True,

@@ -113,7 +113,7 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 
 def without_result_tags(messages: list[Message]) -> list[Message]:
-    """Take tool results out of the tags that Hermes' data has, since the template adds its own."""
+    """Remove the <tool_response> tags that Hermes data sets have, since the chat template adds its own."""
     plain = []
     for message in messages:
         is_tagged = message["role"] == "tool" and message["content"].rstrip().endswith("</tool_response>")
@@ -174,7 +174,7 @@ def _read_documents(value: Any) -> list[Document]:
     """Convert a list of documents, each a text or an object such as {"title": ..., "text": ...}."""
     items = parsed_if_json(value)
     items, documents = items if isinstance(items, list) else [items], []
-    for item in items if any(map(_has_text, items)) else ():  # else they are counts or ids
+    for item in items if any(map(_has_text, items)) else ():  # without text, they are counts or ids
         if is_blank(item):
             continue
         if isinstance(item, dict) and isinstance(item.get("data"), dict):  # as Cohere wraps them
@@ -196,7 +196,7 @@ def _has_text(value: Any) -> bool:
 
 
 def document_text(document: Document) -> str:
-    """A document for a template that takes none: each of its texts, such as its title, on a line."""
+    """A document as plain text, with a line for each part, for a chat template without documents."""
     return "\n".join(part for part in document.values() if isinstance(part, str) and part)
 
 

@@ -25,12 +25,12 @@ from looptrain.user_code import UserFunction, shown_name
 
 DROPPED_BY_TRANSFORM = "data.transform returned no row"
 ADDED_BY_TRANSFORM = "added by data.transform"
-_MAX_ROWS, _MAX_CHARACTERS = 100_000, 10 * MAX_ROW_CHARACTERS  # that are made of one row
+_MAX_ROWS, _MAX_CHARACTERS = 100_000, 10 * MAX_ROW_CHARACTERS  # in the results for one row
 _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, Decimal, type(None))
 
 
 def transformed(row: Row, function: UserFunction) -> list[Row]:
-    """The rows that the function makes of one. A dropped or failed row leaves a marker to count."""
+    """Apply the transform to a row. If it drops the row or fails, the result is a Row that says so."""
     if not isinstance(row.value, dict):
         return [row]
     try:
@@ -94,7 +94,7 @@ def _plain(value: Any, depth: int) -> Any:
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
         return _plain(value.tolist(), depth + 1)
     if isinstance(value, str) and not isinstance(value, BrokenCell):
-        return "".join(value) if type(value) is not str else value  # a worker lacks the user's own classes
+        return "".join(value) if type(value) is not str else value  # workers cannot unpickle a subclass
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, Mapping):

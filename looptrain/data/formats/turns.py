@@ -1,6 +1,6 @@
 """A list of messages, converted to the form that chat templates take.
 
-A `changes` argument collects a phrase for each alteration to the row that is being read.
+Functions add a phrase to `changes` for each way in which they alter the row. The data report counts those.
 """
 
 import math
@@ -17,7 +17,7 @@ from looptrain.data.formats.content import (
     reasoning_text,
     tool_result,
 )
-from looptrain.data.formats.records import Message
+from looptrain.data.formats.records import Message, weight_of
 from looptrain.data.formats.tools import read_calls
 from looptrain.data.read.cells import (
     as_bool,
@@ -39,19 +39,12 @@ from looptrain.data.read.known_columns import (
 )
 from looptrain.data.read.row import MAX_MESSAGES, RowError
 
+_RESULT_ROLES = ("tool_response", "function_response", "tool_result")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter", "customer", "client"),
     "assistant": ("assistant", "gpt", "bot", "model", "ai", "chatgpt", "chatbot", "agent", "bard", "bing"),
-    "tool": (
-        "tool",
-        "function",
-        "observation",
-        "ipython",
-        "tool_response",
-        "function_response",
-        "tool_result",
-    ),
+    "tool": ("tool", "function", "observation", "ipython", *_RESULT_ROLES),
     "call": ("function_call", "tool_call"),  # in ShareGPT, a tool call is a message with its own role
 }
 _ROLE_OF = {role_name: role for role, role_names in _ROLES.items() for role_name in role_names}
@@ -69,7 +62,7 @@ _MESSAGES_AS_TEXT = re.compile(
 )
 
 
-# Whether an item is a message, a call that joins the previous answer, or reasoning that opens the next.
+# An item of a chat is a message, a tool call that belongs to the previous answer, or the next one's reasoning.
 _OWN_MESSAGE, _JOINS_PREVIOUS, _OPENS_NEXT = range(3)
 
 
@@ -117,7 +110,7 @@ def read_messages(value: Any, changes: set[str]) -> list[Message]:
     if not isinstance(items, list):
         raise RowError(f"{excerpt(items)} is not a list of messages. Convert it with data.transform")
     messages: list[Message] = []
-    opening: Message | None = None  # reasoning that waits for its answer
+    opening: Message | None = None  # a reasoning item, to be merged into the next answer
     for number, item in enumerate(items, 1):
         try:
             converted, belongs = _converted(item, changes)
@@ -130,6 +123,8 @@ def read_messages(value: Any, changes: set[str]) -> list[Message]:
             messages += converted
         elif belongs == _JOINS_PREVIOUS and messages and messages[-1]["role"] == "assistant":
             messages[-1].setdefault("tool_calls", []).extend(converted[0]["tool_calls"])
+            if weight_of(converted[0]) not in (1, weight_of(messages[-1])):
+                messages[-1]["weight"] = math.nan  # one turn cannot have two weights
         else:
             messages += converted
         opening = (messages[-1] if belongs == _OPENS_NEXT else None) if converted else opening
@@ -140,10 +135,10 @@ def read_messages(value: Any, changes: set[str]) -> list[Message]:
 
 
 def _converted(item: Any, changes: set[str]) -> tuple[list[Message], int]:
-    """The messages in one item of a chat, and whether they join a neighbouring answer."""
+    """The messages in one item of a chat, and whether they belong to the previous or the next answer."""
     is_plain = isinstance(item, dict) and len(item) == 2 and isinstance(item.get("content"), str)
     if is_plain and item.get("role") in ("system", "user", "assistant"):
-        return [dict(item)], _OWN_MESSAGE  # the fast path, which nearly every message takes
+        return [dict(item)], _OWN_MESSAGE  # a shortcut for the usual case
     if isinstance(item, str) and item.startswith("{"):
         item = as_structure(item, "it")
     if isinstance(item, list) and len(item) == 2 and all(isinstance(side, str) for side in item):
@@ -246,20 +241,22 @@ def _sharegpt_call(content: Any) -> Message:
 def _loss_keys(item: dict[str, Any]) -> Message:
     """Read whether an answer is trained, and its weight in the loss if that is not 1.
 
-    A weight that cannot be used becomes NaN, which the converter refuses. Stored format 1 ignored weights.
+    An invalid weight becomes NaN. The converter refuses that, except for format 1, which ignored weights.
     """
     if not is_blank(first_present(item, ("train_detail", "training_detail"))):
         raise RowError("train_detail masks part of a turn, which is not supported. Use the segments format")
     value = first_present(item, _LOSS_KEYS)
     flag = True if value is None else as_bool(value)
     if flag is None and not (isinstance(value, int | float) and value >= 0):
-        raise RowError(f"its weight or train flag is {excerpt(value)}. Write a number from 0 up")
+        raise RowError(
+            f"its weight or train flag is {excerpt(value)}. Write a number from 0 up, without quotes"
+        )
     if flag is False or value == 0:
         return {"train": False}
     weight = 1.0
     for key in _LOSS_KEYS:
-        if (factor := as_bool(given := item.get(key))) is not None:
-            weight *= factor
-        elif given is not None:
+        if as_bool(given := item.get(key)) is False:
+            weight = 0.0
+        elif given is not None and not as_bool(given):
             weight *= (as_weight(given) if key.endswith("weight") else None) or math.nan
     return {"train": True} if weight == 1 else {"train": True, "weight": weight}

@@ -28,7 +28,7 @@ from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, write_text
 from looptrain.storage.hub import fetch_ahead, with_hub_retries
 
-# Few, since a small Parquet file can hold rows of millions of characters, and nothing in it says so.
+# Few, since a small Parquet file can hold huge rows, and its metadata does not show their size.
 _ROWS_AT_ONCE = 8
 
 
@@ -45,7 +45,7 @@ def arrow_file_rows(path: Path, is_parquet: bool) -> FileRows:
             file = opened if path == uncompressed_name(path) else io.BytesIO(opened.read())
             is_random_access = file.read(6) == b"ARROW1"
             file.seek(0)
-            if is_parquet:  # through a buffer, or a whole row group is read for its first row
+            if is_parquet:  # without a buffer, a whole row group would be read at once
                 table = parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
                 total = table.metadata.num_rows
                 yield from table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
@@ -108,7 +108,7 @@ def hub_rows(source: SourceConfig, commit: str, streaming: bool) -> FileRows:
 
 
 def hub_commit(name: str, revision: str | None) -> str:
-    """The commit of a revision, or the newest. It is saved, so that the cache is also found offline."""
+    """The commit of a revision, or the newest. It is remembered, so that cached rows are found offline."""
     pinned = f"@{quote(revision, safe='')}" if revision else ""
     remembered = cache_folder() / "data" / f"{name.replace('/', '--')}{pinned}.commit"
 

@@ -16,7 +16,7 @@ MAX_WEIGHT = 1e12  # a larger one could overflow the gradient in 32 bits
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 PYTHON_OPENINGS = ("['", "{'", "[{'")  # of a list or an object as Python prints it
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
-# As spreadsheets write them in English, and then in other languages.
+# The error values of spreadsheets: the English ones, and then their translations.
 SPREADSHEET_ERROR = re.compile(
     r"#(N/A|NAME\?|(VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!"
     r"|NV|N/[BD]|Н/Д|(NOME?|ИМЯ|¿NOMBRE)\?|¡?(WERT|BEZUG|ZAHL|VALEUR|VALORE?|RIF|REF|DIV/0|ЗНАЧ|ССЫЛКА|ДЕЛ/0)!)"
@@ -30,16 +30,11 @@ class BrokenCell(str):
 class WrittenFloat(float):
     """A float that remembers its text in the file, so that the answer 1.50 is not trained as 1.5."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
-def _written_float(text: str) -> WrittenFloat:
-    number = WrittenFloat(text)
-    number.text = text
-    return number
-
-
-DECODER = json.JSONDecoder(parse_float=_written_float, strict=False)
+DECODER = json.JSONDecoder(parse_float=WrittenFloat, strict=False)
 
 
 def parse_json(text: str, what: str = "the row") -> Any:

@@ -36,7 +36,7 @@ def file_type(path: Path) -> str | None:
     return next((name for name, suffixes in _FILE_TYPES.items() if suffix in suffixes), None)
 
 
-def named_files(pattern: str) -> list[Path]:
+def _named_files(pattern: str) -> list[Path]:
     """List the files that a path, a folder or a glob names, in the same order on every machine."""
     path = Path(pattern).expanduser()
     if path.is_file():
@@ -52,7 +52,7 @@ def find_files(
 
     From a folder, only the data files of this split and subset are read.
     """
-    path, files = Path(pattern).expanduser(), named_files(pattern)
+    path, files = Path(pattern).expanduser(), _named_files(pattern)
     indexes = [] if is_format_1 else [file for file in files if file.name.lower() in _INDEXES]
     if indexes and indexes == files:
         raise InputError(f"{indexes[0]} describes data sets, and holds no rows. Name a data file instead.")
@@ -96,6 +96,7 @@ def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
 
 
 def _of_split_in_format_1(names: list[Path], split: str) -> list[Path]:
+    """Format 1 left other splits out only if some file was named for this split or for training."""
     if not any(is_named_for(name, split) or is_named_for(name, "train") for name in names):
         return names
     others = _SPLITS - {split.lower()}

@@ -14,7 +14,7 @@ from looptrain.data.read.row import FileRows, Notice, Row, RowError
 from looptrain.errors import InputError
 
 HEADER_SEARCH_ROWS = 30
-_SENTENCE = re.compile(r"[?!。？！]$|\s.*\.$|(\S+\s+){4}\S|.{50}", re.DOTALL)  # and not `No.`
+_SENTENCE = re.compile(r"[?!。？！]$|\s.*\.$|(\S+\s+){4}\S|.{50}", re.DOTALL)  # `No.` does not match
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
@@ -68,8 +68,8 @@ def _find_header(head: list[list[str]], known: KnownColumns) -> int:
     wide = [index for index, count in enumerate(filled) if count >= min(2, max(filled))]
 
     def is_header(index: int) -> bool:
-        # A cell that says "text" is only a value if its row looks like data: other rows that are as wide
-        # come before it, or one does and this row holds a sentence.
+        # The word "text" names a column, unless its row looks like data. A row does if two rows at least as
+        # wide come before it, or if one does and the row holds a sentence.
         rows_above = sum(count >= filled[index] for count in filled[:index])
         has_sentence = any(re.search("[.?!]$", cell) for cell in head[index])
         return known.match(head[index], ignore_generic=rows_above > 1 or (rows_above == 1 and has_sentence))
@@ -108,7 +108,10 @@ def _refuse_unclear_header(head: list[Row], cells: list[list[str]], index: int, 
 
 
 def _is_like_the_data(header: list[str], below: list[list[str]], known: KnownColumns) -> bool:
-    """Whether an unknown header holds a sentence, a value of its own column, or a number above numbers."""
+    """Whether a header with unknown names looks like data.
+
+    It does if a name is a sentence, also occurs in its column, or is a number above a column of numbers.
+    """
     if known.match(header, ignore_generic=True):
         return False
     for at, name in enumerate(header):
@@ -121,7 +124,7 @@ def _is_like_the_data(header: list[str], below: list[list[str]], known: KnownCol
 
 
 def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Whether a row is the header again, as in joined files. It may have their byte-order mark."""
+    """Whether a row repeats the header, as in concatenated files. It may start with a byte-order mark."""
     return len(cells) == len(header) and all(
         len(cell) <= len(name) + 2 and normalized(cell) == normalized(name)
         for cell, name in zip(cells, header, strict=True)

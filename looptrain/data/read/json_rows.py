@@ -165,7 +165,7 @@ def _is_turn(item: Any) -> bool:
 
 
 def _keys_of_rows(outer: Any, split: str, known: KnownColumns, is_named_jsonl: bool) -> list[str]:
-    """The keys that hold rows in an object such as {"version": 1, "data": [...]}. Empty if it is a row."""
+    """The keys that hold rows in an object such as {"version": 1, "data": [...]}. [] if it is one row."""
 
     def is_chat(key: str, first: Any) -> bool:
         if is_exchange(first):  # {"conversations": [...]} in a .json file is more likely to be many chats

@@ -10,16 +10,16 @@ from functools import lru_cache
 from typing import Any
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.read.cells import parsed_if_json
+from looptrain.data.read.cells import is_blank, parsed_if_json
 
 PROMPTS: tuple[str, ...] = ("prompt", "question", "query", "q", "problem", "user", "human", "request")
 PROMPTS += ("user_input", "input_text")
 ANSWERS: tuple[str, ...] = ("completion", "response", "output", "answer", "a", "assistant", "reply")
 ANSWERS += ("solution", "target", "outputs", "targets", "bot", "gpt", "output_text", "target_text")
 CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
-TEXTS = ("text", "content")  # a header even alone, though they also turn up as values and in metadata
+TEXTS = ("text", "content")  # the column of plain text; these words are also common in cells and metadata
 SQUAD_LISTS = ("paragraphs", "qas")  # an article has paragraphs, and a paragraph has questions
-# A header has one of the names of each field, in any of these.
+# A line is a usual header if, for one of these entries, it has one of the names for each field.
 _USUAL_HEADERS: tuple[dict[str, tuple[str, ...]], ...] = (
     {"prompt": (*PROMPTS, "instruction", "input", "inputs", "context"), "completion": ANSWERS},
     {"prompt": (*PROMPTS, "instruction"), "completion": ("answers", "tool_calls", "winner")},
@@ -31,7 +31,7 @@ _USUAL_HEADERS: tuple[dict[str, tuple[str, ...]], ...] = (
 
 ROLE_KEYS = ("role", "from", "speaker")
 CONTENT_KEYS = ("content", "value", "text", "message", "parts", "refusal")
-# The two sides of an exchange that is saved as one object, such as {"human": ..., "assistant": ...}.
+# The keys of an exchange: a prompt and its answer in one object, such as {"human": ..., "assistant": ...}.
 ASKING_KEYS = frozenset(("human", "user", "instruction", "prompt", "question", "query", "q", "input"))
 ANSWERING_KEYS = frozenset(
     ("assistant", "bot", "gpt", "ai", "model", "output", "response", "completion", "answer", "a", "reply")
@@ -63,9 +63,11 @@ class KnownColumns:
 
 def expected_columns(settings: SourceSettings) -> KnownColumns:
     """The usual headers, with the columns that the settings name in place of the usual names."""
-    named = {field: _column_names(path) for field, path in settings.columns.items() if path}
+    # The weight's column is no part of a header, since `eval_path` may lack it.
+    columns = {field: path for field, path in settings.columns.items() if path and field != "weight"}
+    named = {field: _column_names(path) for field, path in columns.items()}
     if settings.prompt or settings.completion:
-        # Any one of the names will do, so that a misspelt one is reported as such.
+        # One of the template's names is enough, so that the header is found and a misspelt name is reported.
         paths = named_paths(settings.prompt) + named_paths(settings.completion)
         headers = [[frozenset().union(*map(_column_names, paths), *named.values()) or frozenset(TEXTS)]]
     else:
@@ -99,7 +101,7 @@ def normalized(name: str) -> str:
 
 
 def is_group_id(name: str) -> bool:
-    """Whether a column's name says that it tells which chat or document a row is from."""
+    """Whether a name, such as `conversation_id`, is that of the chat or document that a row is from."""
     groups = "conversation|conv|chat|dialog|dialogue|session|thread|document|doc"
     return bool(re.fullmatch(f"({groups})_?id", normalized(name)))
 
@@ -161,8 +163,14 @@ def lookup(value: Any, path: str) -> Any:
 
 
 def is_in(path: str, rows: Iterable[dict[str, Any]]) -> bool:
-    """Whether any of the rows has a value at this path."""
+    """Whether any of the rows has this path, even with a blank value."""
     return any(lookup(row, path) is not ABSENT for row in rows)
+
+
+def values_at(path: str, rows: Iterable[dict[str, Any]]) -> list[Any]:
+    """The values at a path, apart from blank ones."""
+    values = (lookup(row, path) for row in rows)
+    return [value for value in values if value is not ABSENT and not is_blank(value)]
 
 
 def steps_of(path: str) -> list[str]:

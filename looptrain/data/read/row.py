@@ -31,7 +31,7 @@ class Row(NamedTuple):
     place: str  # the file and line, for error messages
     value: Any  # usually a dict of columns; else any JSON value, a Passage, or the RowError from reading it
     changes: Set[str] = frozenset()  # how it differs from what was saved, in phrases that the report counts
-    blank_rows_before: int = 0  # in a table; training skips them, and `predict` keeps their places
+    blank_rows_before: int = 0  # training skips blank rows, and `predict` copies them to its output
 
 
 class Passage(NamedTuple):
@@ -48,7 +48,7 @@ class FileRows(NamedTuple):
 
     rows: Iterator[Row]
     notices: Sequence[Notice] = ()
-    # Given the number of rows that have been read, the share of the file that they are, if that is known.
+    # Takes the number of rows read so far, and gives the progress from 0 to 1 if that is known.
     share_read: Callable[[int], float | None] = lambda rows: None
 
 

@@ -41,11 +41,11 @@ class Source:
     """A source's settings, and how the run wants it read."""
 
     config: SourceConfig
-    inherited: Set[str] = frozenset()  # settings that were made for several sources, and need not apply here
+    inherited: Set[str] = frozenset()  # keys that are shared with other sources, and may not fit this one
     commit: str | None = None  # of a Hub data set, if the run has already used one
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
-    stored_format: int | None = None  # of the run that began on these rows, and needs the same tokens again
+    stored_format: int | None = None  # of an existing run, which must get the same tokens again
     is_eval: bool = False  # it is `data.eval_path`
     has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
 
@@ -55,10 +55,10 @@ class Source:
 
     @property
     def is_format_1(self) -> bool:
-        """Whether the run began in stored format 1, and so must get the rows that it had then.
+        """Whether the run began in a release with stored format 1, and must get the rows that it had then.
 
-        That format guessed an unclear header or sheet, read every code page as Windows-1252, kept a CSV cell
-        of #N/A, and left fewer files out of a folder. source_records.py has its rules for columns.
+        Those releases guessed an unclear header or sheet, read every code page as Windows-1252, kept a cell
+        of #N/A in a CSV file, and left fewer files out of a folder. source_records.py has their column rules.
         """
         return self.stored_format == 1
 
@@ -101,7 +101,7 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
         )
     notices += _check_subset(source, folder, paths)
     if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
-        source = replace(source, inherited={*source.inherited, "split"})  # no file has to hold it
+        source = replace(source, inherited={*source.inherited, "split"})  # the files need no split inside
     readers = [partial(_opened, path, partial(_read_by_type, path, source, known)) for path in paths]
     return SourceFiles(readers, paths, notices=notices)
 
@@ -120,7 +120,7 @@ def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notic
 
 
 def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
-    """Open a file. An error gets a message with a remedy, whether it comes now or at a later row."""
+    """Open a file, and turn any error in opening it or in reading its rows into an InputError."""
 
     def rows() -> Iterator[Row]:
         with _errors_explained(name):

@@ -179,7 +179,7 @@ def _named_sheets(titles: Iterable[str], sheet_name: str | None, split: str) -> 
 
 
 def _sheets_with_data(heads: dict[str, list[list[str]]], table: TableSettings) -> list[str]:
-    """The sheets with a known header or with a table. Notes are a single column beside a wider table."""
+    """The sheets with a known header or a table. One column counts as notes if another sheet has more."""
     fitting = [name for name, head in heads.items() if any(map(table.known.match, head))]
     widths = {name: max(map(filled_count, head)) for name, head in heads.items()}
     return [name for name in heads if name in fitting or widths[name] >= min(2, max(widths.values()))]
@@ -189,7 +189,7 @@ def _cell_text(cell: Any) -> str:
     """The text that a filled cell shows. Number formats such as 000, 0.00 and 0% are applied."""
     if cell.data_type == "e":
         return BrokenCell(cell.value or "#VALUE!")
-    # A formula that gave an empty text has a type that says so. One that was never computed has none.
+    # A formula that was never computed has the default type "n". One that gave an empty text does not.
     if (value := cell.value) is None and cell.data_type == "n":
         return BrokenCell("#UNCOMPUTED")
     if isinstance(value, datetime.datetime):

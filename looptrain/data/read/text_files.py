@@ -1,6 +1,6 @@
 """Opening a file as text, whatever its compression and encoding, and reading plain text in pieces.
 
-UTF-8 is known by its validity, and chardet tells the other encodings.
+A file that is valid UTF-8 is read as that. For any other, chardet detects the encoding.
 """
 
 import codecs
@@ -23,15 +23,15 @@ PASSAGE_CHARACTERS = 1 << 18
 # Tokenizers split between words anyway, so cutting the text there does not change its tokens.
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 _SAMPLE_BYTES = 200_000
-_MAX_VALID_CHUNKS = 64  # an invalid byte after these stops the run at its row
-# What programs save tables in today. With all of chardet's, English is often taken for a DOS code page.
+_MAX_VALID_CHUNKS = 64  # after this many chunks of valid UTF-8, the rest is not looked at
+# The code pages that are still in use. Given its full list, chardet often takes English for a DOS code page.
 _CODE_PAGES = (
     *(f"cp{number}" for number in (*range(1250, 1259), 866, 874, 932, 949)),
     *("gb18030", "big5hkscs", "euc_jp", "koi8_r", "iso8859_2", "mac_roman"),
 )
-# With a smaller lead over Windows-1252 than this, chardet's choice is often wrong.
+# chardet's choice is often wrong unless its confidence beats that of Windows-1252 by this ratio and gap.
 _CLEAR_RATIO, _CLEAR_GAP = 1.15, 0.02
-# What a wrong code page makes of words: Ïðèâåò, ¿ó³ty, maÒana, perchй.
+# Matches words that were decoded with the wrong code page, such as Ïðèâåò, ¿ó³ty, maÒana and perchй.
 _GARBLED = re.compile(r"[¡-ÿ]{4}|[£¥¯³¹¼¾][^\W\d_]|[a-z][À-ÖØ-ÞŠŽŸ‚„ƒ‰]|[A-Za-z][Ѐ-ӿก-ฮเ-ไ]")
 
 
@@ -117,8 +117,8 @@ def text_file(path: Path, encoding: str | None, is_format_1: bool = False) -> Te
         return TextFile(path, "utf-8-sig")
     if is_format_1:
         return TextFile(path, "cp1252")
-    # Whole lines are hardly ever valid by chance, so this is UTF-8 that rows in a code page were added to.
-    if 10 * sum(_decodes(line, "utf-8") for line in lines) >= len(lines):
+    # A whole line is hardly ever valid UTF-8 by chance, so this file mixes UTF-8 with another encoding.
+    if len([line for line in lines if _decodes(line, "utf-8")]) >= len(lines) / 10:
         return TextFile(path, "utf-8-sig")
     name = _code_page(path, lines)
     word = excerpt(max(_words(lines, name), key=_distinct_accents, default=""), 30)
@@ -150,7 +150,7 @@ def _marked_encoding(path: Path) -> str | None:
 
 
 def _lines_beyond_ascii(path: Path) -> list[bytes]:
-    """The first lines that are not ASCII, cut between words. In a whole file, English would drown them."""
+    """The first lines that are not ASCII, in pieces. Given a mostly English file whole, chardet errs."""
     lines: list[bytes] = []
     with open_bytes(path) as file:
         for count, chunk in enumerate(iter(lambda: file.read(CHUNK) + file.readline(CHUNK), b""), 1):
@@ -164,7 +164,7 @@ def _lines_beyond_ascii(path: Path) -> list[bytes]:
 
 def _code_page(path: Path, lines: list[bytes]) -> str:
     """Ask chardet, and stop if its answer is uncertain or gives garbled words."""
-    # One byte that Windows-1252 lacks would rule it out for the whole file.
+    # Leave out a few lines with stray bytes, since a single one would rule out Windows-1252.
     usual = [line for line in lines if _decodes(line, "cp1252")]
     lines = usual if 2 * len(usual) >= len(lines) else lines
     ranked = chardet.detect_all(
