@@ -5,10 +5,10 @@ import json
 from transformers import AutoTokenizer
 
 import looptrain
-from tests.export.runs import checks_of, needs, needs_gguf
+from tests.export.runs import checks_of, needs, needs_gguf, save_family
 from tests.export.test_ollama import ask
 from tests.runs import LORA
-from tests.tiny import SMOL, make_model, write_jsonl
+from tests.tiny import write_jsonl
 
 QUESTIONS = [f"{opening} the capital of Zorbia?" for opening in ("What is", "Name", "Tell me", "And")]
 QUICK = LORA | {"train.max_steps": 1, "data.eval_size": 1, "data.system": "You know Zorbia."}
@@ -17,9 +17,7 @@ QUICK = LORA | {"train.max_steps": 1, "data.eval_size": 1, "data.system": "You k
 @needs_gguf
 @needs("llama-server")
 def test_an_exported_model_trains_again_on_the_same_tokens(tiny_run, tmp_path, ollama):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    tokenizer.save_pretrained(tmp_path / "base")
-    make_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(save_family(tmp_path / "base", "qwen3"))
 
     def train(name, base, answers, changes):
         rows = write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": text} | answers for text in QUESTIONS])

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from looptrain.config.schema import ModelConfig
@@ -75,6 +76,16 @@ def test_a_gguf_base_is_the_model_that_it_was_made_from(tmp_path, family):
     assert (converted.encode("a")[0] == 1) == (
         family in ("llama3", "mistral", "nemo")
     )  # whose chats have a BOS
+
+
+def test_smollms_split_into_single_digits_survives(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(save_family(tmp_path, "stretched"))
+    joined = tokenizer.encode("12 plus 100")
+    splitters = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(False)]
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitters)
+    write_gguf(tmp_path, LlamaCppTokenizer(tokenizer, False, False), [2], "F16", tmp_path / "model.gguf")
+    converted = AutoTokenizer.from_pretrained(location(tmp_path / "model.gguf"))
+    assert converted.encode("12 plus 100") == tokenizer.encode("12 plus 100") != joined
 
 
 @needs("llama-quantize")
