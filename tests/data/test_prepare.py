@@ -10,11 +10,13 @@ from unittest.mock import Mock
 import pytest
 
 from looptrain.batching.plan import Plan
+from looptrain.commands.inspect import _write_dump
+from looptrain.config.load import build_config
 from looptrain.data import prepare as preparing
 from looptrain.data import source
 from looptrain.data.store import cache
 from looptrain.errors import InputError
-from tests.data.bench import END, examples, targets, texts
+from tests.data.bench import END, chat, examples, targets, texts
 from tests.tiny import TEMPLATE, make_tokenizer, sums
 from tests.tool_rows import ROUND_TRIP, TIDES
 
@@ -207,3 +209,22 @@ def test_weights_reach_the_examples_and_the_fingerprint_but_not_the_split(prepar
     weights = [each.weight for each in examples(twice.train)]
     assert weights == [1 if row % 2 else 2 for row in rows_of(twice.train)]
     assert twice.report.weighted_rows == weights.count(2) > 0
+
+
+@pytest.mark.parametrize("method", [{"name": "sft"}, {"name": "grpo", "rewards": ["stops"]}])
+def test_a_dump_gives_back_its_tokens_and_weights(prepare, tmp_path, method):
+    def prepared(**data):
+        tables = {"model": {"name": location}, "data": {"eval_size": 0} | data, "method": method}
+        return preparing.prepare_data(build_config(tables), location, None)
+
+    make_tokenizer().save_pretrained(location := str(tmp_path / "tokenizer"))
+    rows = [chat("q", "a", "r", f"b{n}", w=0.5 * n) for n in (1, 2, 3)]
+    rows[0]["messages"][1]["weight"] = 3
+    first = prepared(path=str(prepare.file("rows.jsonl", rows)), columns={"weight": "w"})
+    _write_dump(first, Mock(describe_row=lambda _: {}), tmp_path / "dump.jsonl")
+    again = prepared(path=str(tmp_path / "dump.jsonl"))
+    before, after = (
+        [(each.key, each.weight, each.token_weights.tolist()) for each in examples(data.train)]
+        for data in (first, again)
+    )
+    assert before == after and again.is_weighted and again.prompting.style == "chat"
