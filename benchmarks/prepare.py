@@ -56,6 +56,9 @@ def write_chats(path, count):
 
 
 def with_looptrain(model, path, template="auto"):
+    # Imports are not timed, and looptrain would import this one only as it loads the tokenizer.
+    from transformers import AutoTokenizer  # noqa: F401
+
     from looptrain.config.load import build_config
     from looptrain.data.prepare import prepare_data
 

@@ -26,6 +26,7 @@ _SECONDS_ALONE = 1.0  # a worker takes about this long to start, so `auto` start
 _BATCH_BYTES = 200_000
 
 Rendered = RenderedRow | PassageTokens
+_Batch = list[bytes]  # pickled records, since pickling also gives their size
 _renderer: Renderer  # set in each worker
 
 
@@ -34,10 +35,10 @@ def render_all(
 ) -> Generator[Rendered, None, None]:
     """Yield the result of each record. Of several errors, the one that comes first in the data is raised."""
     count = min(cpu_count(), _MOST_AUTO_WORKERS) if workers == "auto" else workers
-    records, started = iter(records), time.monotonic()
+    batches, started = _batches(records), time.monotonic()
     if count == 1 or workers == "auto":
-        for record in records:
-            yield renderer.render(record)
+        for batch in batches:
+            yield from _render(batch, renderer)
             if count > 1 and time.monotonic() - started > _SECONDS_ALONE:
                 break
         else:
@@ -45,7 +46,7 @@ def render_all(
     one_thread = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
     pool = ProcessPoolExecutor(count, initializer=_start, initargs=(renderer, os.getpid()), env=one_thread)
     try:
-        yield from _in_pool(pool, records, most_bytes=4 * count * _BATCH_BYTES)
+        yield from _in_pool(pool, batches, most_bytes=4 * count * _BATCH_BYTES)
     except BrokenProcessPool:
         raise LooptrainError(
             "A process that tokenizes the data died. If memory ran out, lower data.workers. "
@@ -55,24 +56,36 @@ def render_all(
         pool.shutdown(kill_workers=True)
 
 
-def _in_pool(pool: ProcessPoolExecutor, records: Iterator[Record], most_bytes: int) -> Iterator[Rendered]:
+def _batches(records: Iterable[Record]) -> Iterator[_Batch]:
+    """Even one process is faster in batches. If reading fails, the records before that are yielded first."""
+    batch: _Batch = []
+    size = 0
+    try:
+        for record in records:
+            batch.append(pickle.dumps(record))
+            size += len(batch[-1])
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    except InputError:
+        yield batch
+        raise
+    yield batch
+
+
+def _in_pool(pool: ProcessPoolExecutor, batches: Iterator[_Batch], most_bytes: int) -> Iterator[Rendered]:
     """Keep at most this much data in the workers, so that a very long row is rendered alone."""
     pending: deque[tuple[Future[list[Rendered]], int]] = deque()
-    batch: list[bytes] = []  # each record is pickled here, since that also gives its size
-    size, read_error = 0, None
+    read_error = None
     while True:
         try:
-            batch.append(pickle.dumps(next(records)))
+            batch = next(batches)
         except (StopIteration, InputError) as end:
             read_error = end if isinstance(end, InputError) else None
             break
-        size += len(batch[-1])
-        if size >= _BATCH_BYTES:
-            pending.append((pool.submit(_render, batch), size))
-            batch, size = [], 0
-            while sum(size for _, size in pending) > most_bytes:
-                yield from pending.popleft()[0].result()
-    pending.append((pool.submit(_render, batch), size))
+        pending.append((pool.submit(_render, batch), sum(map(len, batch))))
+        while sum(size for _, size in pending) > most_bytes:
+            yield from pending.popleft()[0].result()
     for future, _ in pending:
         yield from future.result()
     if read_error:
@@ -94,5 +107,5 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _render(batch: list[bytes]) -> list[Rendered]:
-    return [_renderer.render(pickle.loads(record)) for record in batch]
+def _render(batch: _Batch, renderer: Renderer | None = None) -> list[Rendered]:
+    return [(renderer or _renderer).render(pickle.loads(record)) for record in batch]
