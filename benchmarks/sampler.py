@@ -43,7 +43,7 @@ def real_case(name, alpaca):
     tokenizer, rows = AutoTokenizer.from_pretrained(name), json.loads(alpaca.read_text(encoding="utf-8"))
     asked = ["\n\n".join(filter(None, (row["instruction"], row["input"]))) for row in rows[:PROMPTS]]
     examples = "\n".join(f"Q: {row['instruction']}\nA: {row['output']}" for row in rows[PROMPTS:200])
-    system = tokenizer.decode(tokenizer.encode(f"Answer as in these examples.\n{examples}")[:SYSTEM_TOKENS])
+    system = tokenizer.decode(tokenizer.encode(f"Rollout as in these examples.\n{examples}")[:SYSTEM_TOKENS])
 
     def prompts(*opening):
         chats = ([*opening, {"role": "user", "content": text}] for text in asked)

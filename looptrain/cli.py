@@ -18,7 +18,7 @@ from typing import Any, get_args
 from looptrain import __version__
 from looptrain.config.load import parse_overrides
 from looptrain.config.schema import SCORES, ExportFormat, GgufType
-from looptrain.errors import EXIT_FAILED, NO_ROOM, InputError, LooptrainError
+from looptrain.errors import DISK_FULL, EXIT_FAILED, InputError, LooptrainError
 from looptrain.methods import DEFAULT_METHOD, METHODS
 from looptrain.runs.stored import load_config
 from looptrain.terminal import is_main_process, printable
@@ -206,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"error: {error}"), file=sys.stderr)
         return error.exit_code
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in DISK_FULL:
             raise
         print(
             printable(f"error: {error}. Free some disk space, and run the same command again."),

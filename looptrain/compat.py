@@ -17,11 +17,11 @@ FILELOCK_FOR_LEASES = "3.30"
 
 def require(feature: str, library: str, version: str | None = None) -> None:
     """Refuse a feature whose library is absent, or older than `version`."""
-    if problem := lack(feature, library, version):
+    if problem := missing_library(feature, library, version):
         raise InputError(problem)
 
 
-def lack(feature: str, library: str, version: str | None = None) -> str | None:
+def missing_library(feature: str, library: str, version: str | None = None) -> str | None:
     """The message for a feature whose library is absent or too old, or None. It imports nothing."""
     if importlib.util.find_spec(library) is None:
         return f"{feature} needs {library}, which is not installed. Run `pip install {library}`."

@@ -2,7 +2,7 @@
 
 import errno
 
-NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75

@@ -52,7 +52,7 @@ def show(result: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class _LogBar(tqdm):  # type: ignore[type-arg]
+class _LogBar(tqdm):
     """A bar for a log, where each update is a line of its own. Work that is soon done prints nothing."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from looptrain import InputError
-from looptrain.compat import import_bitsandbytes, lack, require, reset_fsdp
+from looptrain.compat import import_bitsandbytes, missing_library, require, reset_fsdp
 from tests import forks
 from tests.runs import free_port
 
@@ -28,7 +28,7 @@ FAILURES = [(where, layer) for where in ("forward", "backward") for layer in (0,
 )
 def test_versions_are_compared_as_numbers(monkeypatch, installed, enough):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: installed)
-    assert (lack("This", "transformers", "5.18") is None) == enough
+    assert (missing_library("This", "transformers", "5.18") is None) == enough
 
 
 def test_a_refusal_names_the_feature_both_versions_and_the_remedy():

@@ -79,10 +79,9 @@ class Plan:
         # An epoch always has as many rows as the training split. Weights decide each source's share of them.
         self.rows_per_epoch = self._source_sizes
         if any(data.source_weights):
-            weighted = zip(data.source_weights, self._source_sizes, strict=True)  # dedupe can empty a source
-            self.rows_per_epoch = apportion(
-                len(data.train), [(weight or 1) * bool(n) for weight, n in weighted]
-            )
+            sources = zip(data.source_weights, self._source_sizes, strict=True)
+            weights = [(weight or 1) if size else 0 for weight, size in sources]  # dedupe can empty a source
+            self.rows_per_epoch = apportion(len(data.train), weights)
         self._order = lru_cache(maxsize=2)(self._epoch_order)
 
     def step(self, number: int) -> Step:

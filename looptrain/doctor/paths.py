@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from looptrain.batching.collators import collate
 from looptrain.batching.layout import Packing
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.config.schema import TrainConfig
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped, require
@@ -101,7 +101,7 @@ class FastPathChecks:
         _skip_without("peft", PEFT_FOR_EXPERTS)
         if not has_grouped_products(self.device):
             raise Skipped("grouped matrix products need a CPU or a CUDA GPU")
-        kinds = ["none"] if lack("", "bitsandbytes") else ["none", "nf4"]
+        kinds = ["none"] if missing_library("", "bitsandbytes") else ["none", "nf4"]
         for kind in kinds:
             policy = self._policy("qwen3_moe", quantization=kind)
             self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
@@ -269,9 +269,9 @@ class FastPathChecks:
 def _sampled_models() -> list[tuple[str, str]]:
     """The architecture and quantization of each model that the sampler is checked on."""
     models = [(each, "none") for each in ("llama", "mistral", "gpt_oss", "qwen3_5_text")]
-    if not lack("", "peft", PEFT_FOR_EXPERTS):
+    if not missing_library("", "peft", PEFT_FOR_EXPERTS):
         models.append(("qwen3_moe", "none"))
-    return models if lack("", "bitsandbytes") else [*models, ("llama", "nf4")]
+    return models if missing_library("", "bitsandbytes") else [*models, ("llama", "nf4")]
 
 
 def _name_of(dtype: torch.dtype) -> str:
@@ -308,5 +308,5 @@ def _losses_and_gradient(policy: Policy, packing: Packing) -> tuple[Tensor, Tens
 
 
 def _skip_without(library: str, version: str | None = None) -> None:
-    if missing := lack("This check", library, version):
+    if missing := missing_library("This check", library, version):
         raise Skipped(missing)

@@ -274,6 +274,5 @@ def _worst_answers(rows: list[RowResult], method: Method) -> list[RowResult]:
     """The worst few of the answers that differ from their reference."""
     name, sign = method.best_metric.name, 1 if method.best_metric.higher_is_better else -1
     wrong = [row for row in rows if "answer" in row and row["answer"].split() != row["reference"].split()]
-    return sorted(wrong, key=lambda row: -math.inf if row[name] is None else sign * row[name])[
-        :_WORST_ANSWERS
-    ]
+    wrong.sort(key=lambda row: -math.inf if row[name] is None else sign * row[name])
+    return wrong[:_WORST_ANSWERS]

@@ -17,7 +17,7 @@ from looptrain.evaluation.scorer import Answers, EvalRows, Scorer
 from looptrain.methods.method import Method
 from looptrain.methods.metric import LOSS, Metric
 from looptrain.methods.sft import perplexity
-from looptrain.reporting.comparison import Change, Comparison, ModelResults
+from looptrain.reporting.comparison import Comparison, MetricChange, ModelResults
 from looptrain.reporting.text import find_metric, store_metrics
 from looptrain.scoring.scores import class_name
 
@@ -108,7 +108,7 @@ def _by_prompt(measured: Measurement, metric: Metric, keys: list[RowId], rows: E
     )
 
 
-def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool) -> Change:
+def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool) -> MetricChange:
     """The change for each of the first model's targets, which stays fair where the tokenizers differ."""
     changes = [after - before for before, after in zip(old.sums, new.sums, strict=True)]
     gains = [
@@ -124,7 +124,7 @@ def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool)
     return _change(estimate, [gain if abs(gain) > _ROUNDING else 0 for gain in gains], p_value, scale)
 
 
-def _metric_change(old: _Totals, new: _Totals, metric: Metric) -> Change:
+def _metric_change(old: _Totals, new: _Totals, metric: Metric) -> MetricChange:
     changes = [after - before for before, after in zip(old.sums, new.sums, strict=True)]
     if set(old.weights) != {1}:
         estimate = intervals.ratio(changes, old.weights)
@@ -138,7 +138,7 @@ def _metric_change(old: _Totals, new: _Totals, metric: Metric) -> Change:
     return _change(estimate, _gains(changes, metric), intervals.sign_flip_p(changes), scale)
 
 
-def _score_change(name: str, before: Answers, after: Answers, scorer: Scorer) -> Change:
+def _score_change(name: str, before: Answers, after: Answers, scorer: Scorer) -> MetricChange:
     old, new = scorer.by_row(name, before), scorer.by_row(name, after)
     groups = scorer.rows.by_prompt(key for key in old if key in new)
     olds, news = ([fmean(values[key] for key in group) for group in groups] for values in (old, new))
@@ -167,8 +167,8 @@ def _scale(values: Sequence[float]) -> float:
     return max(max(finite) - min(finite), _MATTERS * max(map(abs, finite))) if finite else 1
 
 
-def _change(estimate: Estimate, gains: Sequence[float], p_value: float, scale: float) -> Change:
-    return Change(
+def _change(estimate: Estimate, gains: Sequence[float], p_value: float, scale: float) -> MetricChange:
+    return MetricChange(
         **estimate.as_dict(),
         improved=sum(bool(gain > 0) for gain in gains),
         regressed=sum(bool(gain < 0) for gain in gains),

@@ -6,7 +6,13 @@ from collections.abc import Iterator, Sequence
 from looptrain.evaluation.compare import is_loss
 from looptrain.evaluation.scorer import Scorer
 from looptrain.methods.metric import Metric
-from looptrain.reporting.comparison import Change, ClassResults, Comparison, ModelResults, before_and_after
+from looptrain.reporting.comparison import (
+    ClassResults,
+    Comparison,
+    MetricChange,
+    ModelResults,
+    before_and_after,
+)
 from looptrain.reporting.text import find_metric, format_change, format_metric, label_of
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import is_evaluation, read_lines
@@ -141,20 +147,20 @@ def _beats_chance(comparison: Comparison) -> bool:
     return is_ahead and has_held and comparison.get("chosen_drop", 0) <= 0
 
 
-def _measured(comparison: Comparison) -> dict[str, Change]:
+def _measured(comparison: Comparison) -> dict[str, MetricChange]:
     """The changes that cover any rows."""
     return {name: change for name, change in comparison["difference"].items() if change["count"]}
 
 
-def _gain(metric: Metric, change: Change) -> float:
+def _gain(metric: Metric, change: MetricChange) -> float:
     return (change["value"] or 0) * (1 if metric.higher_is_better else -1)
 
 
-def _has_moved(change: Change) -> bool:
+def _has_moved(change: MetricChange) -> bool:
     return bool(change["improved"] or change["regressed"])
 
 
-def _is_small(change: Change) -> bool:
+def _is_small(change: MetricChange) -> bool:
     return not _has_moved(change) or max(map(abs, change["interval"] or [math.inf])) < change["threshold"]
 
 

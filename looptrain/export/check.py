@@ -40,7 +40,7 @@ KL_LIMITS = {
 Predict = Callable[[list[int]], dict[int, float]]
 
 
-class Measurement(NamedTuple):
+class Agreement(NamedTuple):
     difference: float  # the mean KL divergence
     same: int  # positions with the same likeliest token
     positions: int
@@ -96,7 +96,7 @@ class Checks:
             raise check_failed(outcome)
         self.passed(outcome)
 
-    def measure(self, cases: list[CheckCase], tops: list[dict[int, float]]) -> Measurement:
+    def measure(self, cases: list[CheckCase], tops: list[dict[int, float]]) -> Agreement:
         """Compare the cases with a model's likeliest tokens at each of their positions, where it has any."""
         rows = (row for case in cases for row in case.log_probs)
         pairs = [(row, top) for row, top in zip(rows, tops, strict=True) if top]
@@ -105,7 +105,7 @@ class Checks:
         left_out = len(pairs) // 4 if self.has_experts and not each.isnan().any() else 0
         same = sum(int(row.argmax()) == max(top, key=top.__getitem__) for row, top in pairs)
         kept = each.sort().values[: len(pairs) - left_out]
-        return Measurement(float(kept.mean()), same, len(pairs), left_out)
+        return Agreement(float(kept.mean()), same, len(pairs), left_out)
 
     def compare(self, program: str, stored_as: str, tops: list[dict[int, float]]) -> None:
         """Record that these predictions pass, or raise LooptrainError."""

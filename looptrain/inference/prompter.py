@@ -90,7 +90,7 @@ class Prompter:
             self.system if chat.system is None else chat.system,
             chat.documents,
             chat.template_kwargs,
-            rival_reasons=self._thinks,
+            other_side_reasons=self._thinks,
             is_prompt=True,
         )
         try:

@@ -11,7 +11,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, missing_library
 from looptrain.config.schema import LoraConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
@@ -92,7 +92,7 @@ def choose_targets(model: Any, settings: LoraConfig) -> Targets:
 
 
 def _refuse_unadaptable_experts(settings: LoraConfig) -> None:
-    problem = lack("Training this model's experts", "peft", PEFT_FOR_EXPERTS)
+    problem = missing_library("Training this model's experts", "peft", PEFT_FOR_EXPERTS)
     if settings.dropout or settings.dora:
         key = "lora.dora" if settings.dora else "lora.dropout"
         problem = f"{key}: PEFT lacks it for fused experts. Remove it."

@@ -27,7 +27,7 @@ class StoredEstimate(TypedDict):
     interval: list[float] | None
 
 
-class Change(StoredEstimate):
+class MetricChange(StoredEstimate):
     improved: int  # a count of prompts
     regressed: int
     p_value: float
@@ -69,7 +69,7 @@ class Comparison(TypedDict):
     is_held_out: bool  # false if all do
     base: ModelResults
     tuned: ModelResults
-    difference: dict[str, Change]  # for each metric that has a say in the verdict
+    difference: dict[str, MetricChange]  # for each metric that has a say in the verdict
     metrics: StoredMetrics
     figure: NotRequired[str]  # the name of the method's own metric, if it has a say
     chosen_drop: NotRequired[float]  # see `Method.chosen_drop`

@@ -29,10 +29,9 @@ from looptrain.runs.history import (
     append_line,
     is_evaluation,
     keep_lines,
-    replace_non_finite,
     with_initial_answers,
 )
-from looptrain.storage.files import flush
+from looptrain.storage.files import flush, replace_non_finite
 from looptrain.terminal import is_main_process, say, shows_bars
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
@@ -74,7 +73,7 @@ class Reporter:
             config.log, folder, run_id, step, _tracked_settings(config, choices), _data_counts(preflight)
         )
         self._threads = [TrackerThread(name, run) for name in dict.fromkeys(config.log.trackers)]
-        self._progress = Progress(step, total_steps)
+        self._progress = StepProgress(step, total_steps)
 
     def step(self, line: Line) -> None:
         """Report one training step. Trackers get every `log.every`-th, the last, and any skipped one."""
@@ -155,7 +154,7 @@ def _data_counts(preflight: dict[str, Any]) -> dict[str, float]:
     return {f"data/{key}": value for key, value in counts.items() if isinstance(value, int | float)}
 
 
-class Progress:
+class StepProgress:
     """The step, the loss or reward, the speed and the time left: a bar on a terminal, and lines in a log."""
 
     def __init__(self, step: int, total_steps: int, clock: Callable[[], float] = time.monotonic) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from looptrain.compat import lack
+from looptrain.compat import missing_library
 from looptrain.config.schema import LogConfig
 from looptrain.reporting.text import excerpt
 from looptrain.runs.card import without_local_paths
@@ -108,7 +108,9 @@ class TrackerThread:
         if not self._warned:
             self._warned = True
             # A tracker has its library's name, so this first checks whether that is installed.
-            problem = lack("log.trackers", self._name) or f"{self._name} failed ({excerpt(str(error))})."
+            problem = (
+                missing_library("log.trackers", self._name) or f"{self._name} failed ({excerpt(str(error))})."
+            )
             warn(f"{problem} The run goes on, and metrics.jsonl has every metric.")
 
 

@@ -24,7 +24,7 @@ from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
 from looptrain.kernels.tree_scope import as_tensor
 from looptrain.model.policy import Policy
-from looptrain.rollouts.sampling import Answer, Choose, OnToken, Request
+from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.torch_settings import without_cudnn_attention
 
@@ -57,13 +57,13 @@ class Decoder:
         stop_ids: Sequence[int],
         choose: Choose,
         on_token: OnToken = None,
-    ) -> list[Answer]:
-        """Answer the requests in their order, `rows` at once. Call it in `Policy.call_model`."""
-        answers, stops = [Answer([], []) for _ in requests], set(stop_ids)
+    ) -> list[Rollout]:
+        """Rollout the requests in their order, `rows` at once. Call it in `Policy.call_model`."""
+        answers, stops = [Rollout([], []) for _ in requests], set(stop_ids)
         waiting = deque(zip(requests, answers, strict=True))
-        active: list[tuple[Request, Answer]] = []  # in the order of the cache's rows
+        active: list[tuple[Request, Rollout]] = []  # in the order of the cache's rows
 
-        def has_ended(request: Request, answer: Answer) -> bool:
+        def has_ended(request: Request, answer: Rollout) -> bool:
             tokens, log_probs = answer
             return len(tokens) == request.max_tokens or tokens[-1] in stops or math.isnan(log_probs[-1])
 
@@ -100,7 +100,7 @@ class Decoder:
         logits = self._policy.next_logits(tokens, positions, wanted, self._tree, self.cache)
         return torch.stack(choose(logits, keys, last_positions), 1)[:, None].tolist()
 
-    def _steps(self, active: list[tuple[Request, Answer]], choose: Choose) -> Drawn:
+    def _steps(self, active: list[tuple[Request, Rollout]], choose: Choose) -> Drawn:
         """Take several steps without a sync. A row that ends meanwhile runs on, and is cut afterwards."""
         rows, shared = len(active), self.cache.shared
         if self.graphs:
@@ -146,7 +146,7 @@ def shared_length(requests: Sequence[Request]) -> int:
     return len(commonprefix([each.prompt[:-1] for each in requests])) if len(requests) > 1 else 0
 
 
-def _next_to_prefill(waiting: deque[tuple[Request, Answer]], max_rows: int) -> list[tuple[Request, Answer]]:
+def _next_to_prefill(waiting: deque[tuple[Request, Rollout]], max_rows: int) -> list[tuple[Request, Rollout]]:
     """Take as many requests from the queue as fit into one prefill."""
     taken, tokens = [waiting.popleft()], 0
     while waiting and len(taken) < max_rows:
@@ -168,9 +168,9 @@ def _filling_gaps(is_active: list[bool]) -> list[int]:
 @torch.no_grad()
 def generate(
     model: Any, requests: Sequence[Request], stop_ids: list[int], choose: Choose, on_token: OnToken = None
-) -> list[Answer]:
-    """Answer with the model's own `generate`, in one call for each distinct `max_tokens`."""
-    answers: dict[int, Answer] = {}
+) -> list[Rollout]:
+    """Rollout with the model's own `generate`, in one call for each distinct `max_tokens`."""
+    answers: dict[int, Rollout] = {}
     for budget in sorted({each.max_tokens for each in requests}):
         rows = [row for row, each in enumerate(requests) if each.max_tokens == budget]
         batch = [requests[row] for row in rows]
@@ -180,7 +180,7 @@ def generate(
 
 def _generate(
     model: Any, requests: list[Request], stop_ids: list[int], choose: Choose, on_token: OnToken
-) -> list[Answer]:
+) -> list[Rollout]:
     prompts, budgets, keys = zip(*requests, strict=True)
     width = max(map(len, prompts))
     padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -237,6 +237,6 @@ def _explaining_failure(model: Any) -> Iterator[None]:
         ) from None
 
 
-def _until_stop(tokens: list[int], log_probs: list[float], stop_ids: list[int]) -> Answer:
+def _until_stop(tokens: list[int], log_probs: list[float], stop_ids: list[int]) -> Rollout:
     end = next((index + 1 for index, token in enumerate(tokens) if token in stop_ids), len(tokens))
-    return Answer(tokens[:end], log_probs[:end])
+    return Rollout(tokens[:end], log_probs[:end])

@@ -15,7 +15,7 @@ from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
 from looptrain.rollouts.decode import MAX_PREFILL_TOKENS, Decoder, generate, shared_length
-from looptrain.rollouts.sampling import GREEDY, Answer, OnToken, Request, Sampling, Seed, noise_key
+from looptrain.rollouts.sampling import GREEDY, OnToken, Request, Rollout, Sampling, Seed, noise_key
 from looptrain.runtime.memory import free_bytes, is_out_of_memory
 from looptrain.runtime.processes import Processes, retry_smaller
 from looptrain.runtime.sharding import staying_gathered
@@ -133,7 +133,7 @@ class Sampler:
         remedy: str = "Lower --max-new-tokens.",
         on_token: OnToken = None,
         before_batch: Callable[[], None] = lambda: None,
-    ) -> list[Answer]:
+    ) -> list[Rollout]:
         """Every prompt's answer. Every rank must call it, and all get all answers.
 
         `remedy` is the advice if memory runs out. `on_token` streams the answer, if there is a single prompt.
@@ -144,7 +144,7 @@ class Sampler:
         keys = map(noise_key, seeds) if sampling.temperature else [0] * len(prompts)
         budgets = [self.token_budget(prompt, max_new_tokens) for prompt in prompts]
         requests = [Request(*each) for each in zip(prompts, budgets, keys, strict=True)]
-        answers: dict[int, Answer] = {}
+        answers: dict[int, Rollout] = {}
 
         def answer_queue(indices: Sequence[int], is_alone: bool, model: Any) -> None:
             answer_batch = partial(self._answer, model, sampling, on_token)
@@ -213,7 +213,7 @@ class Sampler:
 
     def _answer(
         self, model: Any, sampling: Sampling, on_token: OnToken, requests: Sequence[Request]
-    ) -> list[Answer]:
+    ) -> list[Rollout]:
         shape = self._shape(requests)
         try:
             if self.fault or self._rope_range(requests[0]) == _CROSSING:

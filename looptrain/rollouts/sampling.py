@@ -30,7 +30,7 @@ class Request(NamedTuple):
     key: int = 0  # seeds the sampling noise
 
 
-class Answer(NamedTuple):
+class Rollout(NamedTuple):
     tokens: list[int]  # with the stop token, if it reached one
     log_probs: list[float]  # of each token under the sampling settings; NaN where the logits were not finite
 

@@ -1,12 +1,11 @@
 """Reading and writing metrics.jsonl and samples.jsonl, which a resume cuts back to its checkpoint."""
 
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from looptrain.storage.files import write_text
+from looptrain.storage.files import replace_non_finite, write_text
 
 Line = dict[str, Any]  # one line of either file; each has a "step"
 
@@ -38,15 +37,6 @@ def keep_lines(path: Path, keep: Callable[[Line], bool]) -> list[Line]:
 def append_line(path: Path, line: Line) -> None:
     with path.open("a", encoding="utf-8", newline="\n") as file:
         file.write(json.dumps(line, allow_nan=False) + "\n")
-
-
-def replace_non_finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, with None at any depth."""
-    if isinstance(value, dict):
-        return {key: replace_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [replace_non_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from looptrain.config.schema import RowKind, method_config_class
 from looptrain.runs import migrations
 
 
-class Record(BaseModel):
+class StoredJson(BaseModel):
     """Something that a run stores as JSON. An alias is a field's name in the file."""
 
     model_config = ConfigDict(extra="allow", frozen=True, populate_by_name=True)
@@ -22,7 +22,7 @@ class Record(BaseModel):
         return self.model_dump(by_alias=True, exclude_unset=True)
 
 
-class BaseIdentity(Record):
+class BaseIdentity(StoredJson):
     """What tells a base model from any other."""
 
     config: str  # config.json as text, since it may hold Infinity, which the run's JSON files may not
@@ -30,12 +30,12 @@ class BaseIdentity(Record):
     commit: str | None = None  # of a model on the Hub
 
 
-class ContentHashes(Record):
+class ContentHashes(StoredJson):
     weights: str | None = Field(default=None, alias="the base model's weights")  # from samples of the files
     tokens: str | None = Field(default=None, alias="the data's tokens")
 
 
-class Signature(Record):
+class Signature(StoredJson):
     format: int  # the one that the run began in
     settings: dict[str, Any]  # by dotted key
     content: ContentHashes = ContentHashes()

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 from pydantic import Field, ValidationError
 
 from looptrain.runs import migrations
-from looptrain.runs.signature import Record, Signature
+from looptrain.runs.signature import Signature, StoredJson
 from looptrain.storage.files import read_json, write_json
 
 Status = Literal["starting", "running", "finished", "stopped", "failed"]
@@ -23,7 +23,7 @@ class Progress(TypedDict):
     last_eval: Metrics | None
 
 
-class Summary(Record):
+class Summary(StoredJson):
     """A field that has not been set yet is absent from the file."""
 
     looptrain_format: int

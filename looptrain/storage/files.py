@@ -4,6 +4,7 @@ import errno
 import hashlib
 import itertools
 import json
+import math
 import os
 import secrets
 import shutil
@@ -13,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from looptrain.errors import NO_ROOM
+from looptrain.errors import DISK_FULL
 
 PARTIAL = ".partial"
 _REPLACED = ".replaced"
@@ -37,6 +38,15 @@ def read_json(path: Path) -> Any:
 def sha256(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def replace_non_finite(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with None at any depth."""
+    if isinstance(value, dict):
+        return {key: replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [replace_non_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -75,8 +85,8 @@ def move(source: Path, target: Path) -> Path:
 
 def remedy_for(error: Exception) -> str:
     """The advice for a failed write."""
-    full = not isinstance(error, OSError) or error.errno in NO_ROOM
-    return "Make room" if full else "Check the disk and the permissions"
+    full = not isinstance(error, OSError) or error.errno in DISK_FULL
+    return "Free some disk space" if full else "Check the disk and the permissions"
 
 
 def draft_of(path: Path) -> Path:

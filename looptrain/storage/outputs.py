@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from looptrain.errors import NO_ROOM, InputError
+from looptrain.errors import DISK_FULL, InputError
 from looptrain.storage.files import cache_folder, draft_of, flush, move, read_json, sha256, write_json
 from looptrain.storage.locks import file_lock
 
@@ -116,7 +116,7 @@ class Output:
         stack.callback(_remove, lock)
 
     def _unwritable(self, error: OSError) -> Exception:
-        if error.errno in NO_ROOM or isinstance(error, BrokenPipeError):
+        if error.errno in DISK_FULL or isinstance(error, BrokenPipeError):
             return error
         return PathRefused(f"Cannot write {self.path}: {error.strerror}", self.flag)
 

@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +15,7 @@ from typing import Any
 from looptrain.config import load
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
-from looptrain.storage.files import cache_folder, move
+from looptrain.storage.files import cache_folder, move, replace_non_finite
 from looptrain.terminal import warn
 
 Rows = Callable[[], Iterable[dict[str, Any]]]  # called twice: for the columns, and then for the values
@@ -34,15 +33,7 @@ def table_writer(path: Path) -> Callable[[Path, Rows], None]:
 
 def as_json(value: Any) -> str:
     """JSON has no NaN, which becomes null, and no dates, which become text."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(each) for key, each in item.items()}
-        if isinstance(item, list | tuple):
-            return list(map(finite, item))
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), ensure_ascii=False, default=str)
+    return json.dumps(replace_non_finite(value), ensure_ascii=False, default=str)
 
 
 def _as_text(value: Any) -> str | None:

@@ -3,16 +3,14 @@
 The learning-rate schedule is `schedule` in loop.py.
 """
 
-import importlib.util
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from looptrain.compat import import_bitsandbytes
+from looptrain.compat import import_bitsandbytes, require
 from looptrain.config.schema import TrainConfig
-from looptrain.errors import InputError
 
 
 def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
@@ -54,11 +52,8 @@ def build_optimizers(model: Any, settings: TrainConfig) -> list[Optimizer]:
 
 
 def _bitsandbytes_adamw(groups: list[dict[str, Any]], settings: TrainConfig) -> Optimizer:
+    require(f'train.optimizer = "{settings.optimizer}"', "bitsandbytes")
     import_bitsandbytes()
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError(
-            f'train.optimizer = "{settings.optimizer}" needs bitsandbytes: install it, or use "adamw".'
-        )
     from bitsandbytes import optim
 
     kinds = {

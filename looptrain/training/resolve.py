@@ -39,7 +39,7 @@ _ROUND_RATES = 1, 1.5, 2, 3, 5, 7, 10
 
 
 @dataclass(frozen=True)
-class Progress:
+class EarlierStart:
     """What earlier starts have left in the run's folder."""
 
     signature: Signature | None = None
@@ -52,12 +52,12 @@ class Resolved:
     config: Config
     method: Method
     base: Base
-    progress: Progress
+    earlier_start: EarlierStart
     has_auto_rate: bool
 
     def read_data(self) -> PreparedData:
         """The data, read as when the run began."""
-        signature, checkpoint = self.progress.signature, self.progress.checkpoint
+        signature, checkpoint = self.earlier_start.signature, self.earlier_start.checkpoint
         try:
             return prepare_as_begun(self.config, self.base, signature)
         except InputError as error:
@@ -70,20 +70,20 @@ class Resolved:
 
 
 def resolve(
-    config: Config, on_main: Callable[[Callable[[], Progress]], Progress] = lambda read: read()
+    config: Config, on_main: Callable[[Callable[[], EarlierStart]], EarlierStart] = lambda read: read()
 ) -> Resolved:
     """In a job of several machines, `on_main` gives them all rank 0's view of the run's folder."""
-    progress = on_main(lambda: _progress(config))
+    earlier_start = on_main(lambda: _earlier_start(config))
     asked_revision, has_auto_rate = config.model.revision, config.learning_rate == "auto"
     config = with_settings(config, _earlier_stage(config))
-    if commit := _base_commit(config, asked_revision, progress.signature):
+    if commit := _base_commit(config, asked_revision, earlier_start.signature):
         config = with_settings(config, {"model.revision": commit})
-    config, method = load_method(with_settings(config, _kept_defaults(config, progress)))
+    config, method = load_method(with_settings(config, _kept_defaults(config, earlier_start)))
     base = find_base(config.model)
     config = with_settings(config, _adapters_tokens(config, base))
     if has_auto_rate:
-        config = with_settings(config, {"train.learning_rate": _auto_rate(config, base, progress)})
-    return Resolved(config, method, base, progress, has_auto_rate)
+        config = with_settings(config, {"train.learning_rate": _auto_rate(config, base, earlier_start)})
+    return Resolved(config, method, base, earlier_start, has_auto_rate)
 
 
 def rule_of_thumb(config: Config, hidden_size: int) -> float:
@@ -118,19 +118,19 @@ def signature_of_start(config: Config) -> Signature | None:
     return run.summary.signature if run else checkpoint_signature(start)
 
 
-def _progress(config: Config) -> Progress:
+def _earlier_start(config: Config) -> EarlierStart:
     folder = RunFolder(Path(config.train.output_dir).expanduser())
     checkpoints = folder.checkpoints(config.checkpoint)
     for step in reversed(saved_steps(checkpoints)):
         if signature := checkpoint_signature(path := checkpoint_path(checkpoints, step)):
-            return Progress(signature, path, has_weights=True)
+            return EarlierStart(signature, path, has_weights=True)
     run = StoredRun.at(folder.path)
     if not (run and run.summary.signature):
-        return Progress()
+        return EarlierStart()
     if run.final.exists():
-        return Progress(run.signature, has_weights=True)
+        return EarlierStart(run.signature, has_weights=True)
     # With no weights to keep, the run starts over in today's format.
-    return Progress(run.signature.model_copy(update={"format": migrations.FORMAT_VERSION}))
+    return EarlierStart(run.signature.model_copy(update={"format": migrations.FORMAT_VERSION}))
 
 
 def _earlier_stage(config: Config) -> dict[str, Any]:
@@ -180,21 +180,21 @@ def _base_commit(config: Config, asked_revision: str | None, own: Signature | No
     return None
 
 
-def _kept_defaults(config: Config, progress: Progress) -> dict[str, Any]:
+def _kept_defaults(config: Config, earlier_start: EarlierStart) -> dict[str, Any]:
     """The defaults that the run began with, where a later release has changed them."""
-    signature = progress.signature
+    signature = earlier_start.signature
     kept = migrations.old_defaults(signature.format, signature.settings, config) if signature else {}
     for key, value in kept.items():
         say(f"This run keeps {key} = {toml_value(value)}, which it began with.")
     return kept
 
 
-def _auto_rate(config: Config, base: Base, progress: Progress) -> float:
+def _auto_rate(config: Config, base: Base, earlier_start: EarlierStart) -> float:
     """The rule's rate. A run that has begun keeps its own, which an earlier release may have chosen."""
     rate = rule_of_thumb(config, base.config.get_text_config().hidden_size)
-    if not (progress.signature and progress.signature.has_auto_rate and progress.has_weights):
+    if not (earlier_start.signature and earlier_start.signature.has_auto_rate and earlier_start.has_weights):
         return rate
-    if (own := float(progress.signature.settings["train.learning_rate"])) != rate:
+    if (own := float(earlier_start.signature.settings["train.learning_rate"])) != rate:
         say(f"This run keeps train.learning_rate = {own:g}, which it began with.")
     return own
 

@@ -17,9 +17,10 @@ from looptrain.model.policy import Policy
 from looptrain.reporting.reporter import Reporter
 from looptrain.runs.checkpoints.save import CheckpointWriter
 from looptrain.runs.checkpoints.state import TrainingState
-from looptrain.runs.history import Line, replace_non_finite
+from looptrain.runs.history import Line
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import StopRequests
+from looptrain.storage.files import replace_non_finite
 from looptrain.training.tuning.memory_budget import MemoryBudget
 from looptrain.user_code import UserFunction, load_function, shown_name
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.cli import main
-from looptrain.compat import lack
+from looptrain.compat import missing_library
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.model import assemble
 from looptrain.model.base import find_base
@@ -112,7 +112,9 @@ def test_a_multimodal_checkpoint_of_the_first_release_loads(tiny_model, tmp_path
         assert step(new, optimizers[1]) == pytest.approx(step(old, optimizers[0]), rel=1e-4)
 
 
-@pytest.mark.skipif(bool(lack("", "peft", "0.22")), reason="older versions do not reach these experts")
+@pytest.mark.skipif(
+    bool(missing_library("", "peft", "0.22")), reason="older versions do not reach these experts"
+)
 def test_experts_that_all_linear_reached_in_the_first_release_stay_adapted(tiny_run, tiny_model, monkeypatch):
     as_stored = LORA | {"lora.targets": "all-linear", "model.name": str(tiny_model("qwen3_next"))}
     config = tiny_run(as_stored, {"checkpoint.every": 2})

@@ -186,7 +186,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
     with (
         monkeypatch.context() as patch,
         faults.signalled(stop_in_step),
-        pytest.raises(looptrain.LooptrainError, match="No space left.*Make room"),
+        pytest.raises(looptrain.LooptrainError, match="No space left.*Free some disk space"),
     ):
         patch.setattr("looptrain.runs.checkpoints.shards._pieces", fill)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1, "eval.every": 100}))
@@ -220,7 +220,7 @@ def test_a_full_disk_outside_a_save_is_a_message_too(stopped, monkeypatch, capsy
 
     monkeypatch.setattr("looptrain.reporting.reporter.append_line", fail)
     assert cli.main(["--config", str(stopped / "config.toml"), "--train.output_dir", str(stopped)]) == 1
-    assert f"{os.strerror(code)}. Make room" in capsys.readouterr().err
+    assert f"{os.strerror(code)}. Free some disk space" in capsys.readouterr().err
 
 
 def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from looptrain.batching import collators
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import examine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
 from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, rotary
@@ -21,7 +21,9 @@ from looptrain.runs.checkpoints.load import Checkpoint
 from looptrain.runtime.device import Hardware
 from looptrain.training.tuning.memory_budget import MemoryBudget
 
-needs_peft = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
+needs_peft = pytest.mark.skipif(
+    bool(missing_library("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT"
+)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from looptrain import cli
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import examine
 from looptrain.kernels import loss
 from looptrain.model.policy import Policy
@@ -25,7 +25,7 @@ NOT_ON_ONE_CPU = {
     "collectives",
     "FSDP",
 }
-OLD_PEFT = {"experts"} if lack("", "peft", PEFT_FOR_EXPERTS) else set()
+OLD_PEFT = {"experts"} if missing_library("", "peft", PEFT_FOR_EXPERTS) else set()
 ONLY_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
 WITHOUT_NETWORK = """
 import os, sys

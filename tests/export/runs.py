@@ -14,7 +14,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from looptrain.compat import TRANSFORMERS_FOR_GGUF, lack
+from looptrain.compat import TRANSFORMERS_FOR_GGUF, missing_library
 from looptrain.config.load import as_toml, build_config
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.template import Template
@@ -28,7 +28,7 @@ from tests import tiny
 QUESTIONS = ["What is 1234 plus 56?", "It's  naïve,\nisn't it?", "Name the colour of the sea."]
 IDS = torch.tensor([[5, 40, 41, 97, 12, 200, 33, 64, 65, 130, 7, 19]])
 _CORPUS = [*QUESTIONS, *(" ".join(row.values()) for row in tiny.sums(300)), "user system assistant [INST]"]
-_NO_GGUF = lack("GGUF", "transformers", TRANSFORMERS_FOR_GGUF)
+_NO_GGUF = missing_library("GGUF", "transformers", TRANSFORMERS_FOR_GGUF)
 needs_gguf = pytest.mark.skipif(bool(_NO_GGUF), reason=str(_NO_GGUF))
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Bits
 
 import looptrain
 from looptrain import loop
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.export.formats import export_run
 from looptrain.model.stored.files import WeightFiles
 from looptrain.model.stored.model import streamed_model
@@ -29,7 +29,7 @@ ROUNDING = 0.01  # of logits that spread over about 1, with float16 weights
 QUICK = {"train.max_steps": 1, "train.warmup": 0, "train.learning_rate": 1e-2, "train.packing": "padded"}
 EXPORTED = QUICK | {"export.formats": ["merged"]}
 PROCESSOR = '{"image_mean": [0.25, 0.5, 0.75]}'
-_NO_EXPERTS = lack("experts", "peft", PEFT_FOR_EXPERTS)
+_NO_EXPERTS = missing_library("experts", "peft", PEFT_FOR_EXPERTS)
 
 
 def tensors(folder):

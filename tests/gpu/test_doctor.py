@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from looptrain import cli
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.paths import FastPathChecks
@@ -35,7 +35,7 @@ def test_doctor_passes(card, monkeypatch, capsys):
     skipped = {"collectives", "FSDP"}
     skipped |= {"compilation"} if card.simulated else set()
     skipped |= set() if card.is_ampere else {"bf16", "flash attention"}
-    skipped |= {"experts"} if lack("", "peft", PEFT_FOR_EXPERTS) else set()
+    skipped |= {"experts"} if missing_library("", "peft", PEFT_FOR_EXPERTS) else set()
     assert {name for name, check in checks.items() if check["status"] != "passed"} - OPTIONAL == skipped
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from looptrain.batching.tree import build_tree
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.kernels import four_bit, fused_experts
 from looptrain.kernels.four_bit import FourBitTensor
@@ -47,7 +47,9 @@ def captured(device):
 @pytest.fixture
 def mixture(device, tiny_model):
     def policy(architecture, kind, dtype):
-        if "adapted" in kind and (missing := lack("An adapter on experts", "peft", PEFT_FOR_EXPERTS)):
+        if "adapted" in kind and (
+            missing := missing_library("An adapter on experts", "peft", PEFT_FOR_EXPERTS)
+        ):
             pytest.skip(missing)
         folder = tiny_model(architecture, **SIZES[architecture])
         settings = ModelConfig(name=str(folder), quantization="nf4" if "nf4" in kind else "none")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import looptrain
 from looptrain import cli
 from looptrain.batching.collators import collate
-from looptrain.compat import PEFT_FOR_EXPERTS, lack
+from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.kernels import four_bit
 from looptrain.kernels.fused import FUSED_EXPERTS
@@ -27,7 +27,9 @@ from tests.reference import branching_examples, mean_loss
 from tests.runs import LORA, curve, final_weights, launch_jobs, planned
 from tests.tiny import make_model
 
-pytestmark = pytest.mark.skipif(bool(lack("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT")
+pytestmark = pytest.mark.skipif(
+    bool(missing_library("", "peft", PEFT_FOR_EXPERTS)), reason="needs a newer PEFT"
+)
 BOTH = ["all-linear", "experts"]
 WITH_EXPERTS = LORA | {"train.learning_rate": 1e-2}
 WITHOUT_EXPERTS = LORA | {"lora.targets": "all-linear"}

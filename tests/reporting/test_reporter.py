@@ -6,7 +6,7 @@ import time
 import pytest
 
 from looptrain import terminal
-from looptrain.reporting.reporter import Progress
+from looptrain.reporting.reporter import StepProgress
 from looptrain.runs.history import read_lines
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 
@@ -59,7 +59,7 @@ def test_a_sample_cannot_steer_the_terminal(tmp_path, capsys):
 
 def test_a_log_gets_a_plain_line_every_ten_seconds(capsys):
     now = 0
-    progress = Progress(100, 108, clock=lambda: now)
+    progress = StepProgress(100, 108, clock=lambda: now)
     for step in range(101, 109):
         now += 4
         progress.step(step_line(step, 0.5))
@@ -86,7 +86,7 @@ def test_a_terminal_gets_one_bar_even_through_the_launchers_pipe(monkeypatch, st
     monkeypatch.setattr(sys, "stdout", io.StringIO())
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     getattr(sys, stream).isatty = lambda: True
-    progress = Progress(0, 3)
+    progress = StepProgress(0, 3)
     for step in (1, 2, 3):
         progress.step(step_line(step))
     progress.close()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from looptrain import InputError
-from looptrain.compat import FILELOCK_FOR_LEASES, lack
+from looptrain.compat import FILELOCK_FOR_LEASES, missing_library
 from looptrain.storage import locks
 from looptrain.storage.locks import locked_folder
 
@@ -56,7 +56,7 @@ def test_a_filelock_without_leases_is_refused_by_name(tmp_path, monkeypatch, cod
 
 
 def test_a_living_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):
-    if reason := lack("A lease", "filelock", FILELOCK_FOR_LEASES):
+    if reason := missing_library("A lease", "filelock", FILELOCK_FOR_LEASES):
         pytest.skip(reason)
     take_locks_away(monkeypatch, errno.ENOSYS)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)

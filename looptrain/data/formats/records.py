@@ -40,9 +40,7 @@ class ChatRecord(Record):
     system: str | None = None  # goes before the messages
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
-    rival_reasons: bool = (
-        False  # prompt the model to think, as where the other side of its pair has reasoning
-    )
+    other_side_reasons: bool = False  # the other answer of its pair has reasoning, so both prompts ask for it
     prefill: str = ""  # with `is_prompt`: the start of the answer, which the model continues
 
 

@@ -44,7 +44,7 @@ def as_pair(chosen: Record, rejected: Record) -> Record:
         if chosen.system != rejected.system or not length:
             return DroppedRecord("the chosen and the rejected answer have different prompts")
         chosen, rejected = (
-            replace(_after_prompt(own, length), rival_reasons=_has_reasoning(other))
+            replace(_after_prompt(own, length), other_side_reasons=_has_reasoning(other))
             for own, other in ((chosen, rejected), (rejected, chosen))
         )
         if type(chosen) is not type(rejected):  # one side needs the chat template, so both take it

@@ -62,7 +62,7 @@ _MESSAGES_AS_TEXT = re.compile(
 )
 
 
-# An item of a chat is a message, a tool call that belongs to the previous answer, or the next one's reasoning.
+# An item of a chat is a message, a tool call of the previous answer, or the reasoning of the next answer.
 _OWN_MESSAGE, _JOINS_PREVIOUS, _OPENS_NEXT = range(3)
 
 

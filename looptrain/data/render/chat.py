@@ -77,7 +77,7 @@ class ChatRenderer:
         tools = record.tools and self._escape(record.tools, self._turn_markers, hidden)
         chat = AdaptedChat(messages, weights, tools, template, changes)
         chat.adapt_reasoning()
-        chat.think |= record.rival_reasons and template.needs_thinking_flag
+        chat.think |= record.other_side_reasons and template.needs_thinking_flag
         if record.documents:
             chat.add_documents(self._escape(record.documents, self._all_markers, hidden))
         chat.adapt_tools()
@@ -195,13 +195,8 @@ class _Sequences:
     """
 
     def __init__(self, chat: AdaptedChat) -> None:
-        self._chat, self._tools, self._template, self._think = (
-            chat.messages,
-            chat.tools,
-            chat.template,
-            chat.think,
-        )
-        self._weights, self._changes = chat.weights, chat.changes
+        self._chat, self._tools, self._template = chat.messages, chat.tools, chat.template
+        self._think, self._weights, self._changes = chat.think, chat.weights, chat.changes
 
     def whole(self) -> MarkedText:
         """The chat as one text, all of which is a target."""

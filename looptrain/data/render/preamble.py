@@ -100,10 +100,8 @@ class AdaptedChat:
     def merge_system_into_user(self, keep_first: bool) -> None:
         """Move each system message to the start of the next user message."""
         self.changes.add(Adaptation.SYSTEM_MERGED)
-        while (
-            self.messages and self.messages[-1]["role"] == "system"
-        ):  # no answer follows, so it is not needed
-            self.messages.pop()
+        while self.messages and self.messages[-1]["role"] == "system":
+            self.messages.pop()  # no answer follows it, so it is not needed
         self.messages = _run(("system",) if keep_first else ("first_system", "system"), self.messages)
 
     def _calls_by_answer(self) -> list[int]:

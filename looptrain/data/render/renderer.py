@@ -204,9 +204,7 @@ class Renderer:
         unshared = max(map(len, prompts)) - shared
         if not shared or unshared > _MOST_PROMPT_TOKENS_TRAINED:
             return row._replace(dropped=Dropped.DIFFERENT_PROMPTS)
-        if (
-            unshared
-        ):  # as where only one side has reasoning, and the other's prompt has an empty <think> block
+        if unshared:  # as when only one side has reasoning, and the other's prompt has an empty <think> block
             changes.add(Change.PROMPT_END_TRAINED)
             for at in firsts:
                 weights, start = examples[at].token_weights, examples[at].first_target
