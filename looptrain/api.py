@@ -142,7 +142,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
                 loop.train(run)
             save_result(run, folder, base)
             # An export loads the result from the disk, so the trained model's memory is freed first.
-            del run
+            del run, resolved  # the method holds the policy, and any teacher
             processes.accelerator.free_memory()
             reclaim_memory(processes.device)
             if processes.is_main:

@@ -15,6 +15,8 @@ from looptrain.batching.plan import Plan
 from looptrain.config.load import as_tables
 from looptrain.data.prepare import prepare_data
 from looptrain.runs.history import read_lines
+from looptrain.runs.migrations import FORMAT_VERSION
+from looptrain.runs.signature import Signature
 from tests import forks
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +29,7 @@ QUIET = {
     "eval.samples": 0,
     "log.trackers": [],
 }
+ANY_SIGNATURE = Signature(format=FORMAT_VERSION, settings={})
 LORA = {"lora.rank": 4}
 
 

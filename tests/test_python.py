@@ -130,11 +130,15 @@ def test_the_example_notebook_goes_from_a_frame_to_a_verdict(tiny_model, tmp_pat
     assert any("\r100%|" in output.get("text", "") for output in outputs)
 
 
+def not_in_a_download(folder, names):
+    outputs = ["runs", "wandb"] if folder == str(ROOT) else []
+    return shutil.ignore_patterns(".*", "__pycache__", *outputs)(folder, names)
+
+
 @pytest.mark.slow
 def test_the_colab_notebook_ends_in_one_block_to_send(tiny_model, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    left_out = shutil.ignore_patterns(".*", "__pycache__", "runs", "wandb")
-    source = shutil.copytree(ROOT, tmp_path / "copy/looptrain-main", ignore=left_out)
+    source = shutil.copytree(ROOT, tmp_path / "copy/looptrain-main", ignore=not_in_a_download)
     archive = shutil.make_archive(tmp_path / "source", "zip", source.parent)
     notebook = nbformat.read(ROOT / "examples/colab.ipynb", 4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")

@@ -58,7 +58,7 @@ class Decoder:
         choose: Choose,
         on_token: OnToken = None,
     ) -> list[Rollout]:
-        """Rollout the requests in their order, `rows` at once. Call it in `Policy.call_model`."""
+        """Answer the requests in their order, `rows` at once. Call it in `Policy.call_model`."""
         answers, stops = [Rollout([], []) for _ in requests], set(stop_ids)
         waiting = deque(zip(requests, answers, strict=True))
         active: list[tuple[Request, Rollout]] = []  # in the order of the cache's rows
@@ -169,7 +169,7 @@ def _filling_gaps(is_active: list[bool]) -> list[int]:
 def generate(
     model: Any, requests: Sequence[Request], stop_ids: list[int], choose: Choose, on_token: OnToken = None
 ) -> list[Rollout]:
-    """Rollout with the model's own `generate`, in one call for each distinct `max_tokens`."""
+    """Answer with the model's own `generate`, in one call for each distinct `max_tokens`."""
     answers: dict[int, Rollout] = {}
     for budget in sorted({each.max_tokens for each in requests}):
         rows = [row for row, each in enumerate(requests) if each.max_tokens == budget]

@@ -11,7 +11,7 @@ from looptrain.cli import main
 from looptrain.data.read import sources
 from looptrain.data.read.arrow_rows import arrow_rows
 from looptrain.data.read.row import FileRows
-from looptrain.runs import signature
+from looptrain.training import resume_checks
 from tests import faults
 from tests.runs import LORA, curve, summary, write_config
 from tests.tiny import sums, write_jsonl
@@ -49,7 +49,7 @@ def test_a_corrected_reading_says_so_and_how_to_go_on_from_the_weights(tiny_run,
     config = tiny_run(LORA, {"data.path": str(data)})
     stop_after_a_step(config)
     write_jsonl(data, now)  # which, with the next line, stands for another release's reading
-    monkeypatch.setattr(signature, "code_digest", lambda: "another release")
+    monkeypatch.setattr(resume_checks, "code_digest", lambda: "another release")
     with pytest.raises(looptrain.InputError, match="the way they are read has been corrected") as raised:
         looptrain.train(config)
     flag = shlex.split(re.search("--train.init_from .*", str(raised.value))[0])

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain import cli
 from looptrain.config.schema import CheckpointConfig
+from looptrain.methods.metric import LOSS
 from looptrain.runs.checkpoints import load, save
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.migrations import FORMAT_VERSION
@@ -26,7 +27,7 @@ from looptrain.storage import files
 from looptrain.storage.locks import locked_folder
 from tests import faults
 from tests.reference import mean_loss
-from tests.runs import LORA, curve, history, planned, same_weights, settings, summary
+from tests.runs import ANY_SIGNATURE, LORA, curve, history, planned, same_weights, settings, summary
 from tests.tiny import make_model, save_model, sums, write_jsonl
 
 DROPOUT = LORA | {"lora.dropout": 0.2, "train.epochs": 2, "checkpoint.every": 2}
@@ -224,7 +225,9 @@ def test_a_full_disk_outside_a_save_is_a_message_too(stopped, monkeypatch, capsy
 
 
 def test_training_goes_on_while_a_save_reaches_the_disk(tiny_run, tmp_path, monkeypatch):
-    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), {})
+    kept = save.CheckpointWriter(
+        tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), ANY_SIGNATURE
+    )
     state, model, disk = TrainingState("id"), make_model(), threading.Event()
     kept.begin(state, model, [])
     kept.wait_until_durable()
@@ -486,11 +489,14 @@ def test_another_checkpoint_folder_does_not_start_the_run_again(tiny_run, stoppe
 
 
 def test_the_best_and_the_latest_remain(tiny_run, tmp_path):
-    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), {})
+    kept = save.CheckpointWriter(
+        tmp_path, CheckpointConfig(keep=1), Processes(tiny_run().train), ANY_SIGNATURE
+    )
     state, model = TrainingState("id"), make_model()
     for loss in 3, 1, 2, 4:
         state.record_step(applied=True)
-        state.record_evaluation({"step": state.step, "eval/loss": loss})
+        line = {"step": state.step, "eval/loss": loss}
+        state.record_evaluation(line, LOSS.beats(line, state.best_eval))
         kept.begin(state, model, [])
     kept.wait_until_durable()
     assert steps_kept(tmp_path) == [2, 4]
@@ -508,7 +514,7 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
 def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
     now = [0]
     kept = save.CheckpointWriter(
-        tmp_path, CheckpointConfig(), Processes(tiny_run().train), {}, clock=lambda: now[0]
+        tmp_path, CheckpointConfig(), Processes(tiny_run().train), ANY_SIGNATURE, clock=lambda: now[0]
     )
 
     def due_at(second):

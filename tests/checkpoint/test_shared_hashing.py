@@ -18,7 +18,7 @@ from looptrain.runtime.processes import Processes, destroy_process_group
 from looptrain.storage import files
 from looptrain.training.lifecycle import claimed
 from tests import forks
-from tests.runs import free_port, settings
+from tests.runs import ANY_SIGNATURE, free_port, settings
 
 SHARD = "checkpoints/step-2/shard-1.safetensors"
 CASES = {
@@ -31,7 +31,7 @@ CASES = {
 
 def resume_each_case(root):
     processes, found = Processes(settings("m", "d", root, {"train.sharding": "fsdp"}).train), {}
-    saver = CheckpointWriter(root / "saved/checkpoints", CheckpointConfig(), processes, {})
+    saver = CheckpointWriter(root / "saved/checkpoints", CheckpointConfig(), processes, ANY_SIGNATURE)
     for step in 1, 2:
         saver.begin(TrainingState("id", step=step), torch.nn.Linear(4, 4), [])
         saver.wait_until_durable()

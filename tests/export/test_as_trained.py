@@ -63,6 +63,7 @@ def as_if_saved_wrongly(run):
     save_file({key: 0 * weight for key, weight in load_file(file).items()}, file)
     digest = hashlib.sha256(file.read_bytes()).hexdigest()
     run.summary_file.record_final(recorded.final_step, recorded.final_files | {file.name: digest})
+    return StoredRun(run.path)
 
 
 def change_one_weight(base):
@@ -103,9 +104,8 @@ def test_a_base_that_was_moved_and_saved_by_another_version_is_the_same(run, cap
 
 
 def test_an_export_is_compared_with_training_and_not_with_final(run):
-    as_if_saved_wrongly(run)
     with pytest.raises(LooptrainError, match="failed its check"):
-        export_run(run, "merged")
+        export_run(as_if_saved_wrongly(run), "merged")
 
 
 def test_a_model_that_bf16_moves_far_is_compared_without_that_rounding(tiny_run, tiny_model, monkeypatch):
@@ -121,9 +121,8 @@ def test_a_model_that_bf16_moves_far_is_compared_without_that_rounding(tiny_run,
         patch.setattr(lora.Linear, "merge", lambda layer: None)
         with pytest.raises(LooptrainError, match="failed its check.*run in float32"):
             export_run(run, "merged")
-    as_if_saved_wrongly(run)
     with pytest.raises(LooptrainError, match="failed its check.*the trained model by"):
-        export_run(run, "merged")
+        export_run(as_if_saved_wrongly(run), "merged")
 
 
 def test_damaged_predictions_are_named(run):
@@ -219,7 +218,7 @@ def test_a_large_file_is_hashed_once_until_it_is_written_to(tmp_path, monkeypatc
     monkeypatch.setattr(identity, "_SETTLED_SECONDS", -1)
     file = save_model(tmp_path) / "model.safetensors"
     first = identified(tmp_path)
-    assert first["files"] == {file.name: hashlib.sha256(file.read_bytes()).hexdigest()}
+    assert first.files == {file.name: hashlib.sha256(file.read_bytes()).hexdigest()}
     assert identified(tmp_path) == first and len(hashed) == 1
 
     stat = file.stat()
@@ -232,7 +231,7 @@ def test_a_file_in_the_hubs_cache_is_known_by_its_name(tmp_path, monkeypatch):
     file = save_model(tmp_path / "snapshot") / "model.safetensors"
     before = identified(file.parent)
     (tmp_path / "blobs").mkdir()
-    file.symlink_to(file.rename(tmp_path / "blobs" / before["files"][file.name]))
+    file.symlink_to(file.rename(tmp_path / "blobs" / before.files[file.name]))
     monkeypatch.setattr(identity, "sha256", None)
     assert identified(file.parent) == before
 

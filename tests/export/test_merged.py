@@ -148,7 +148,8 @@ def test_an_export_never_replaces_the_runs_own_base(tmp_path, tiny_model):
         export_run(second, "merged", base, overwrite=True)
 
 
-def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, capsys):
+def test_command_prints_the_folder_and_the_difference(tmp_path, tiny_model, capsys, monkeypatch):
+    monkeypatch.setattr("looptrain.terminal.shows_bars", lambda: True)  # a log shows only slow work
     finished_run(tmp_path / "run", tiny_model())
     command = ["export", str(tmp_path / "run"), "--format", "merged", "--out", str(tmp_path / "a" / "b")]
     assert main(command) == 0

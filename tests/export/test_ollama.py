@@ -102,9 +102,9 @@ def test_only_the_runs_own_unedited_model_is_replaced(tmp_path, tiny_model, olla
             export_run(first, "ollama")
     assert stored(ollama) == before
 
-    (out / "Modelfile").write_text("FROM ./model.gguf\n")
+    (tmp_path / "Modelfile").write_text(f"FROM {out / 'model.gguf'}\n")
     for name, obstacle in ("twin", "has changed since"), ("mine", "already has a model mine"):
-        run_program(["ollama", "create", name, "--file", out / "Modelfile"])
+        run_program(["ollama", "create", name, "--file", tmp_path / "Modelfile"])
         with pytest.raises(InputError, match=f"{obstacle}.*--name"):
             export_run(first, "ollama", ollama_name=name)
     export_run(second, "ollama", overwrite=True)

@@ -148,7 +148,7 @@ def test_a_full_model_leaves_no_stale_adapter(hub, adapter, tiny_run, tiny_model
 
 def test_a_worse_run_is_pushed_only_with_the_flag(hub, adapter, tmp_path):
     run = StoredRun(Path(shutil.copytree(adapter, tmp_path / "run")))
-    run.summary_file.record_verdict({"verdict": "worse"}, [], True)
+    run.summary_file.record_verdict(None, ["The model got worse."], True)
     for path in run.path, run.path / "checkpoints/step-1":
         assert (hub.push(path), hub.repositories) == (2, {}) and "--allow-worse" in hub.printed
     assert hub.push(run.path, "--allow-worse") == 0

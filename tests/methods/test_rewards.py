@@ -253,7 +253,7 @@ def test_none_is_left_out_of_its_group(grpo):
     config = grpo([lambda completions: [None, -1, -3] * 2], ASKED, {"method.group_size": 3})
     with faults.hooked(on_loss=lambda _, batch, __: trained.extend(batch.examples)):
         [line] = looptrain.train(config).metrics
-    weights = {round(each.extras["weight"], 3) for each in trained if "weight" in each.extras}
+    weights = {round(each.extras["advantage"], 3) for each in trained if "advantage" in each.extras}
     assert weights == {0.707, -0.707} and line["train/reward"] == -2
 
 
