@@ -3,9 +3,8 @@
 A tree holds a micro-batch's examples in one row, with each shared prefix once. See batching/tree.py.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 from looptrain.batching.collators import to_device
 from looptrain.batching.tree import Tree, TreeShape
 
-Functions = Mapping[tuple[ModuleType, str], Callable[..., Any]]  # replacements, by module and function name
+Attributes = Mapping[tuple[Any, str], Any]  # values, by their owner and their name
 
 
 class TreeScope:
@@ -28,14 +27,10 @@ class TreeScope:
 
     @contextmanager
     def following(self, tree: Tensor | None) -> Iterator[None]:
-        outer, self.tree = self.tree, tree
-        try:
-            with ExitStack() as stack:
-                for follower in self._followers:
-                    stack.enter_context(follower.following(tree))
-                yield
-        finally:
-            self.tree = outer
+        with swapped({(self, "tree"): tree}), ExitStack() as stack:
+            for follower in self._followers:
+                stack.enter_context(follower.following(tree))
+            yield
 
 
 def as_tensor(tree: Tree) -> Tensor:
@@ -57,13 +52,13 @@ def on_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 @contextmanager
-def swapped(functions: Functions) -> Iterator[None]:
-    """Replace these functions in their modules inside the block."""
-    before = {place: getattr(*place) for place in functions}
+def swapped(values: Attributes) -> Iterator[None]:
+    """Give these attributes other values inside the block. One may be a function of a module."""
+    before = {place: getattr(*place) for place in values}
     try:
-        for place, function in functions.items():
-            setattr(*place, function)
+        for place, value in values.items():
+            setattr(*place, value)
         yield
     finally:
-        for place, function in before.items():
-            setattr(*place, function)
+        for place, value in before.items():
+            setattr(*place, value)

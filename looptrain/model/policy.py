@@ -35,7 +35,7 @@ from looptrain.kernels.loss import (
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
-from looptrain.kernels.tree_scope import TreeScope, as_tensor
+from looptrain.kernels.tree_scope import TreeScope, as_tensor, swapped
 from looptrain.model.architecture import max_positions
 from looptrain.runtime.memory import is_out_of_memory
 
@@ -124,12 +124,9 @@ class Policy(nn.Module):
         self, tokens: Tensor, positions: Tensor, wanted: Tensor, tree: Tensor, cache: DecodeCache
     ) -> Tensor:
         """One forward pass of generation: the fp32 logits at the `wanted` inputs. Call it in `call_model`."""
-        self.tree_attention.cache = self.tree_recurrence.cache = cache
-        try:
-            inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        with swapped({(self.tree_attention, "cache"): cache, (self.tree_recurrence, "cache"): cache}):
             states, _ = self._states(inputs, tree, wanted)
-        finally:
-            self.tree_attention.cache = self.tree_recurrence.cache = None
         return self._logits(states)
 
     def forward(self, work: Callable[[], Result]) -> Result:

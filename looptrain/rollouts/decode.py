@@ -22,7 +22,7 @@ from looptrain.batching.tree import tree_of_sequences
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
-from looptrain.kernels.tree_scope import as_tensor
+from looptrain.kernels.tree_scope import as_tensor, swapped
 from looptrain.model.policy import Policy
 from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 from looptrain.runtime.memory import is_out_of_memory
@@ -197,7 +197,9 @@ def _generate(
         return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
 
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    with without_cudnn_attention(), _without_generation_config(inner), _explaining_failure(inner):
+    # The model's generation config is set aside, since its penalties or beams would change the answers.
+    plain_config = swapped({(inner, "generation_config"): GenerationConfig()})
+    with without_cudnn_attention(), plain_config, _explaining_failure(inner):
         output = GenerationMixin.generate(  # a class's own version may drop the logits processor
             inner,
             input_ids=torch.tensor(padded, device=model.device),
@@ -212,16 +214,6 @@ def _generate(
         )
     rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
     return [_until_stop(*row, stop_ids) for row in rows]
-
-
-@contextmanager
-def _without_generation_config(model: Any) -> Iterator[None]:
-    """Set the model's generation config aside, whose penalties or beams would change the answers."""
-    own, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        yield
-    finally:
-        model.generation_config = own
 
 
 @contextmanager

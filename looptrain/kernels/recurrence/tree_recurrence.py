@@ -8,8 +8,8 @@ import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.recurrence.convolution import cached_convolution, tree_convolution
 from looptrain.kernels.recurrence.fla import fla_delta_rule
 from looptrain.kernels.recurrence.scan import cached_scan, tree_scan
-from looptrain.kernels.tree_scope import Functions, swapped
+from looptrain.kernels.tree_scope import Attributes, swapped
 
 _DELTA, _DELTA_RULE = "gated_delta_rule", "torch_chunk_gated_delta_rule"
 
@@ -62,16 +62,11 @@ class TreeRecurrence:
     def has_delta_rule(self) -> bool:
         return any(name == _DELTA_RULE for _, name in self._on_tree)
 
-    @contextmanager
-    def following(self, tree: Tensor | None) -> Iterator[None]:
+    def following(self, tree: Tensor | None) -> AbstractContextManager[None]:
         """Run along this tree inside the block. With None, use the model's own functions."""
         on_rows = self._with_fla if self.use_fla else self._without_fla
-        outer, self._tree = self._tree, tree
-        try:
-            with swapped(on_rows if tree is None else self._on_tree):
-                yield
-        finally:
-            self._tree = outer
+        functions = on_rows if tree is None else self._on_tree
+        return swapped({**functions, (self, "_tree"): tree})
 
     def _convolve(
         self,
@@ -162,7 +157,7 @@ class _L2Normalize(torch.autograd.Function):
         return grad.addcmul_(exact, along, value=-(ctx.length**-2)).mul_(factor).to(output.dtype), None
 
 
-def _own_functions(model: nn.Module) -> Functions:
+def _own_functions(model: nn.Module) -> Attributes:
     """The functions that the model's recurrent layers call. Each uses a GPU kernel if one is installed."""
     mixers = (each for each in model.modules() if any(isinstance(c, nn.Conv1d) for c in each.children()))
     sources = {sys.modules[type(mixer).__module__] for mixer in mixers}
@@ -174,7 +169,7 @@ def _own_functions(model: nn.Module) -> Functions:
     }
 
 
-def _in_plain_pytorch(functions: Functions) -> Functions:
+def _in_plain_pytorch(functions: Attributes) -> Attributes:
     return {place: inspect.unwrap(function) for place, function in functions.items()}
 
 
