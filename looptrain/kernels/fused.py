@@ -88,7 +88,7 @@ def _is_norm(offset: int, module: Any) -> bool:
 
 
 def _norm_forward(module: Any, inputs: Tensor, offset: int = 0) -> Tensor:
-    """RMSNorm in few kernels. For backward it saves its input as it is, and no fp32 copy."""
+    """RMSNorm in few kernels. For backward it saves one tensor in the input's dtype, and no fp32 copy."""
     if torch.compiler.is_compiling():
         return _own_class(module).forward(module, inputs)
     weight = module.weight
@@ -100,7 +100,9 @@ def _norm_forward(module: Any, inputs: Tensor, offset: int = 0) -> Tensor:
         if takes_weight:
             return normalized
     else:
-        normalized = _Normalize.apply(inputs, _epsilon(module))
+        # A root mean square of 1 is a length of sqrt(width).
+        width = inputs.shape[-1]
+        normalized = Normalize.apply(inputs, width**0.5, width * _epsilon(module))
     # In 16 bits, `1 + weight` would round most of a small weight away.
     return torch.addcmul(normalized, normalized, weight.to(inputs.dtype)) if offset else weight * normalized
 
@@ -114,20 +116,24 @@ def _epsilon(module: Any) -> float:
     return epsilon
 
 
-class _Normalize(torch.autograd.Function):
+class Normalize(torch.autograd.Function):
+    """Scale each vector to the given length. For backward it keeps the result, and no fp32 copies."""
+
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, epsilon: float) -> Tensor:
-        exact = inputs.to(torch.float32, copy=True)
-        factor = exact.norm(dim=-1, keepdim=True).square_().div_(exact.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, factor)
-        return exact.mul_(factor).to(inputs.dtype)
+    def forward(ctx: Any, vectors: Tensor, length: float, epsilon: float) -> Tensor:
+        exact = vectors.to(torch.float32, copy=True)
+        factor = exact.norm(dim=-1, keepdim=True).square_().add_(epsilon).rsqrt_().mul_(length)
+        output = exact.mul_(factor).to(vectors.dtype)
+        ctx.save_for_backward(output, factor)
+        ctx.length = length
+        return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, factor = ctx.saved_tensors
-        exact, grad = inputs.float(), grads[0].to(torch.float32, copy=True)
-        along = (grad * exact).mean(-1, keepdim=True).mul_(factor.square())
-        return grad.addcmul_(exact, along, value=-1).mul_(factor).to(inputs.dtype), None
+        output, factor = ctx.saved_tensors
+        exact, grad = output.float(), grads[0].to(torch.float32, copy=True)
+        along = (grad * exact).sum(-1, keepdim=True)
+        return grad.addcmul_(exact, along, value=-(ctx.length**-2)).mul_(factor).to(output.dtype), None, None
 
 
 def _projections(attention: Any) -> tuple[Any, ...]:

@@ -164,7 +164,7 @@ def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "name"),
     [
-        (fused._Normalize, "fused norm"),
+        (fused.Normalize, "fused norm"),
         (rotary._Rotate, "fused rotary"),
         (fused._Gate, "fused gate"),
         (fused_lora._Lora, "fused LoRA"),

@@ -125,15 +125,13 @@ def test_a_leak_too_faint_to_tell_from_rounding_is_caught(dtype):
     assert "one example could see another" in packing.reason
 
 
-@pytest.mark.parametrize(
-    ("function", "path"), [(fused._Normalize, "fused norm"), (fused._Gate, "fused gate")]
-)
+@pytest.mark.parametrize(("function", "path"), [(fused.Normalize, "fused norm"), (fused._Gate, "fused gate")])
 def test_a_fused_layer_with_a_wrong_gradient_is_turned_off(dtype, function, path, monkeypatch):
     backward = function.backward
 
     def broken(ctx, grad):
-        first, second = backward(ctx, grad)
-        return -first, second
+        first, *others = backward(ctx, grad)
+        return -first, *others
 
     monkeypatch.setattr(function, "backward", staticmethod(broken))
     packing, off = probe(fresh(dtype))

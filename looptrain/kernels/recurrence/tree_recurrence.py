@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.kernels.fused import Normalize
 from looptrain.kernels.recurrence.convolution import cached_convolution, tree_convolution
 from looptrain.kernels.recurrence.fla import fla_delta_rule
 from looptrain.kernels.recurrence.scan import cached_scan, tree_scan
@@ -27,6 +28,7 @@ from looptrain.kernels.tree_scope import Attributes, swapped
 _DELTA, _DELTA_RULE = "gated_delta_rule", "torch_chunk_gated_delta_rule"
 
 
+_EPSILON = 1e-6  # of the delta rule's L2 norm, as in Transformers
 _FUNCTION_NAMES = (
     r"causal_conv1d_(fn|update)|\w+_delta_(rule|attention)|mamba\w+(scan|update|combined|inner_fn)"
 )
@@ -97,7 +99,7 @@ class TreeRecurrence:
             return fla_delta_rule(query, key, value, g, beta, use_qk_l2norm_in_kernel, self._tree)[None], None
         scale = query.shape[-1] ** -0.5
         if use_qk_l2norm_in_kernel:
-            query, key = _L2Normalize.apply(query, scale), _L2Normalize.apply(key, 1.0)
+            query, key = Normalize.apply(query, scale, _EPSILON), Normalize.apply(key, 1.0, _EPSILON)
         else:
             query = query * scale
         return self._scan(query, key, value, g, beta)[None], None
@@ -135,26 +137,6 @@ def _one_row(batch: Tensor) -> Tensor:
     if len(batch) != 1:
         raise NotImplementedError("the model runs a recurrent layer on several rows at once")
     return batch.squeeze(0)
-
-
-class _L2Normalize(torch.autograd.Function):
-    """Scale each vector to the given length. For backward it keeps the result, and no fp32 copies."""
-
-    @staticmethod
-    def forward(ctx: Any, vectors: Tensor, length: float) -> Tensor:
-        exact = vectors.to(torch.float32, copy=True)
-        factor = exact.norm(dim=-1, keepdim=True).square_().add_(1e-6).rsqrt_().mul_(length)
-        output = exact.mul_(factor).to(vectors.dtype)
-        ctx.save_for_backward(output, factor)
-        ctx.length = length
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        output, factor = ctx.saved_tensors
-        exact, grad = output.float(), grads[0].to(torch.float32, copy=True)
-        along = (grad * exact).sum(-1, keepdim=True)
-        return grad.addcmul_(exact, along, value=-(ctx.length**-2)).mul_(factor).to(output.dtype), None
 
 
 def _own_functions(model: nn.Module) -> Attributes:
