@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from looptrain.kernels.linear import concatenated
 
@@ -84,13 +85,7 @@ class FourBitTensor(Tensor):
                 return first
             if operator._schema.is_mutable:
                 raise RuntimeError(f"{operator} cannot change a tensor that is stored in 4 bits")
-
-        def plain(value: Any) -> Any:
-            if isinstance(value, list):
-                return [plain(each) for each in value]
-            return value.unpacked() if isinstance(value, cls) else value
-
-        return operator(*map(plain, args), **(kwargs or {}))
+        return operator(*tree_map_only(cls, cls.unpacked, args), **(kwargs or {}))
 
 
 def _scales(state: Any) -> Tensor:

@@ -29,12 +29,7 @@ _OPTIONAL_FILES = (  # Transformers looks for each of these, and goes on without
     "special_tokens_map.json",
     "added_tokens.json",
 )
-_WEIGHT_FILES = (  # in Transformers' order of preference
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # in Transformers' order of preference
 
 
 @dataclass(frozen=True)
@@ -95,7 +90,8 @@ def fetch_weights(base: Base) -> None:
 
     def fetch(get: Download) -> None:
         get("generation_config.json")
-        found = next(filter(None, map(get, _WEIGHT_FILES)), None)
+        names = (name + suffix for name in WEIGHT_FILES for suffix in ("", ".index.json"))
+        found = next(filter(None, map(get, names)), None)
         if found and found.suffix == ".json":
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(get, sorted(set(read_json(found)["weight_map"].values()))))

@@ -17,12 +17,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from looptrain.batching.collators import to_device
 from looptrain.batching.tree import tree_of_sequences
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
-from looptrain.kernels.tree_scope import as_tensor, swapped
+from looptrain.kernels.tree_scope import as_tensor, on_device, swapped
 from looptrain.model.policy import Policy
 from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 from looptrain.runtime.memory import is_out_of_memory
@@ -138,7 +137,7 @@ class Decoder:
         positions.copy_(torch.minimum(positions + 1, limits))
 
     def _on_device(self, table: Any) -> Tensor:
-        return to_device(torch.from_numpy(np.array(table, np.int64, order="C")), self._policy.device)
+        return on_device(np.array(table, np.int64, order="C"), self._policy.device)
 
 
 def shared_length(requests: Sequence[Request]) -> int:

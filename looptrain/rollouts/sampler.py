@@ -181,15 +181,12 @@ class Sampler:
         """The indices of the requests that can share a cache."""
         ranges = {index: self._rope_range(request) for index, request in requests.items()}
         for rope_range, indices in groupby(sorted(requests, key=ranges.__getitem__), ranges.__getitem__):
-            left = list(indices)
+            left = {index: requests[index] for index in indices}
             while left:
-                batch = (
-                    left[:1]
-                    if rope_range == _CROSSING
-                    else self._next_batch({at: requests[at] for at in left})
-                )
+                batch = [*left][:1] if rope_range == _CROSSING else self._next_batch(left)
                 yield batch
-                left = sorted(set(left) - set(batch), key=left.index)
+                for index in batch:
+                    del left[index]
 
     def _next_batch(self, requests: dict[int, Request]) -> list[int]:
         """All cache rows have one length, so if memory is short, the long requests get their own batch."""

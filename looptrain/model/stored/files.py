@@ -13,11 +13,10 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from looptrain.errors import InputError
-from looptrain.model.base import Base
+from looptrain.model.base import WEIGHT_FILES, Base
 from looptrain.model.stored.lazy import placeholder
 from looptrain.storage.files import read_json
 
-_SINGLE_FILES = "model.safetensors", "pytorch_model.bin"  # in Transformers' order of preference
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -47,7 +46,7 @@ def local_folder(base: Base) -> Path:
 
 def weight_paths(folder: Path) -> list[Path]:
     """The files that Transformers would load. Empty unless all of them are there."""
-    for name in _SINGLE_FILES:
+    for name in WEIGHT_FILES:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
