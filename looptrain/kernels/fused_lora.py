@@ -34,9 +34,8 @@ GELU = Activation(
     partial(F.gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")
 )
 ACTIVATIONS = {"SiLU": _SILU, "SiLUActivation": _SILU, "GELUTanh": GELU}  # by the name of the module's class
-_COMPUTED = (
-    "_looptrain_computed"  # an attribute of a layer: its input, and its output from `computed_together`
-)
+# The attribute of a layer that holds its input, and its output from `computed_together`.
+_COMPUTED = "_looptrain_computed"
 _active_copies: ContextVar["AdapterCopies | None"] = ContextVar("adapter_copies", default=None)
 
 

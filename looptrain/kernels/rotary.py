@@ -47,7 +47,7 @@ def _replacement_for(own: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_compiling() or options or len(args) != 4:
             return own(*args, **options)
         query, key, cos, sin = args
-        # as when only part of a head is rotated
+        # The fused form needs both tensors and constant angles, and it rotates whole heads only.
         if key is None or cos.requires_grad or cos.shape[2:] != query.shape[3:]:
             return own(*args)
         apply = _Rotate.apply if torch.is_grad_enabled() else _rotated

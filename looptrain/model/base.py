@@ -106,8 +106,7 @@ def _cached_commit(name: str, revision: str | None) -> str | None:
         try_to_load_from_cache(name, file, revision=revision)
         for file in ("config.json", "adapter_config.json")
     )
-    # An adapter's repository is not pinned, since Transformers would look for its commit in the base model
-    # too.
+    # An adapter's repository is not pinned, since Transformers would ask its base model for the same commit.
     return Path(config).parent.name if isinstance(config, str) and not isinstance(adapter, str) else None
 
 

@@ -264,8 +264,7 @@ def trial_weights(policy: Policy) -> Iterator[None]:
         for weight in zeros:
             weight.copy_(0.01 * torch.randn(weight.shape, generator=generator))
         policy.eval()
-        # Checkpoint every layer, since without the fast path each would save a copy of its experts for
-        # backward.
+        # Checkpoint every layer: without the fast path, each would keep a copy of its experts for backward.
         has_adapted_experts = any(isinstance(module, ParamWrapper) for module in policy.modules())
         if has_packed_experts(policy.model) or has_adapted_experts:
             policy.layers.checkpointed = len(policy.layers)

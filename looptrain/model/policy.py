@@ -240,10 +240,8 @@ class Policy(nn.Module):
         return log_probs.index_select(0, batch.prediction_of_target)
 
     def _loss_task(self, batch: Batch, transform: LogitTransform) -> LossTask:
-        head, compile = (
-            self.model.get_output_embeddings(),
-            COMPILED in self.paths or COMPILED_LOSS in self.paths,
-        )
+        head = self.model.get_output_embeddings()
+        compile = COMPILED in self.paths or COMPILED_LOSS in self.paths
         return cross_entropy_task(head, transform.at(self.temperature), batch.target_ids, compile)
 
     def _divergence(self, batch: Batch, kind: str, teacher_logits: TeacherLogits) -> CrossEntropy:

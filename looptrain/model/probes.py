@@ -88,8 +88,7 @@ def compilation_fault(
     before = policy.paths
     with trial_weights(policy):
         probe = Probe(policy, sample, longest, any_rank)
-        # Training mode compiles the graph that training will use, but its results are comparable only without
-        # dropout.
+        # Training mode compiles the graph that training will use, but dropout would spoil the comparison.
         policy.train(not any_rank(probe.depends_on_training_mode()))
         fault = probe.fault(packing, [*(path for path in before if path != COMPILED), COMPILED])
         policy.use_paths(before)

@@ -56,8 +56,7 @@ def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dic
     kind = _DEQUANTIZED_ON_LOAD.get(stored or "")
     if kind is None:
         return {}
-    # MXFP4 covers only the experts, which `packing_experts` can quantize again. The other weights stay in 16
-    # bits.
+    # MXFP4 covers only the experts, which `packing_experts` can quantize again. The rest stays in 16 bits.
     if settings.quantization != "none" and not (stored == "mxfp4" and settings.quantization in FOUR_BIT):
         raise InputError(
             f"{settings.name} is stored in {stored}, and cannot be quantized to {settings.quantization}. "

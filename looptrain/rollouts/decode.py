@@ -28,7 +28,7 @@ from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.torch_settings import without_cudnn_attention
 
 MAX_PREFILL_TOKENS = 8192  # in one pass, unless a single prompt has more
-# on other devices, a sync costs less than the tokens wasted on finished rows
+# On other devices, a sync costs less than the tokens wasted on finished rows.
 _STEPS_BETWEEN_SYNCS = {"cuda": 16}
 _GRAPH_ROWS = 1, 16, 64, 128  # a step is padded to the next of these, or else to all of the cache's rows
 _REFILL_SHARE = 0.25  # a prefill holds up every row, so it waits until this share of the rows is free
@@ -70,12 +70,12 @@ class Decoder:
         while waiting or active:
             free = rows - len(active)
             if waiting and free >= min(len(waiting), rows * _REFILL_SHARE):
-                grown = _next_to_prefill(waiting, free)
-                drawn = self._prefill([request for request, _ in grown], len(active), choose)
-                active += grown
+                advanced = _next_to_prefill(waiting, free)
+                drawn = self._prefill([request for request, _ in advanced], len(active), choose)
+                active += advanced
             else:
-                grown, drawn = active, self._steps(active, choose)
-            for (request, answer), row_tokens in zip(grown, drawn, strict=True):
+                advanced, drawn = active, self._steps(active, choose)
+            for (request, answer), row_tokens in zip(advanced, drawn, strict=True):
                 for token, log_prob in row_tokens:
                     answer.tokens.append(int(token))
                     answer.log_probs.append(log_prob)
@@ -104,15 +104,11 @@ class Decoder:
         rows, shared = len(active), self.cache.shared
         if self.graphs:
             rows = min(size for size in (*_GRAPH_ROWS, self.cache.shape.rows) if size >= rows)
-        # the values for the rows that only pad a graph
+        # A row that only pads a graph keeps these values.
         table = np.tile([0, shared, shared, 0], (self.cache.shape.rows, 1))
         for row, ((prompt, budget, key), answer) in enumerate(active):
-            table[row] = (
-                answer.tokens[-1],
-                len(prompt) + len(answer.tokens) - 1,
-                len(prompt) + budget - 2,
-                key,
-            )
+            position, limit = len(prompt) + len(answer.tokens) - 1, len(prompt) + budget - 2
+            table[row] = answer.tokens[-1], position, limit, key
         self._rows.copy_(self._on_device(table.T))
         self._step_number.zero_()
         _, positions, limits, _ = table.T

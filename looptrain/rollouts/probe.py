@@ -22,8 +22,7 @@ from looptrain.terminal import warn
 SAMPLER = "the fast sampler"
 # The relative error allowed in the logits. A row that reads another's cache is off by about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-# Three prompts share two rows. The first ends first, so the second moves to its row and the third is
-# prefilled.
+# Three prompts share two rows. When the first ends, the second moves to its row and the third is prefilled.
 _ANSWER_LENGTHS, _ROWS, _STEPS_BETWEEN_SYNCS = (3, 5, 4), 2, 2
 
 

@@ -146,18 +146,19 @@ class Sampler:
         requests = [Request(*each) for each in zip(prompts, budgets, keys, strict=True)]
         answers: dict[int, Rollout] = {}
 
-        def answer_queue(indices: Sequence[int], is_alone: bool, model: Any) -> None:
+        def answer_queue(indices: Sequence[int], is_gathered: bool, model: Any) -> None:
             answer_batch = partial(self._answer, model, sampling, on_token)
-            with nullcontext() if is_alone else self._in_step_with_other_ranks(model):
+            with nullcontext() if is_gathered else self._in_step_with_other_ranks(model):
                 for batch in self._batches({index: requests[index] for index in indices}):
                     found = retry_smaller(answer_batch, [requests[at] for at in batch], processes, remedy)
                     answers.update(zip(batch, found, strict=True))
 
         model_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
-        with staying_gathered(policy.layers.modules, model_bytes, policy.device, processes.any_rank) as alone:
+        layers = policy.layers.modules
+        with staying_gathered(layers, model_bytes, policy.device, processes.any_rank) as is_gathered:
             for queue in self._own_queues(requests):
                 before_batch()
-                policy.call_model(partial(answer_queue, queue, alone))
+                policy.call_model(partial(answer_queue, queue, is_gathered))
         for rank_answers in processes.all_gather(answers):
             answers |= rank_answers
         if any(math.isnan(value) for each in answers.values() for value in each.log_probs):

@@ -19,9 +19,9 @@ class KernelOptions(NamedTuple):
     dropout: float
     softcap: float
     seed: int  # for dropout's mask, so that backward can draw the same one
-    # with attention sinks, forward must return the log-sum-exp and backward must use it
+    # With attention sinks, forward must return the log-sum-exp, and backward must use it.
     has_sinks: bool = False
-    kept: Tensor | None = None  # where forward leaves a block's probabilities for backward
+    saved_weights: Tensor | None = None  # where forward leaves a block's probabilities for backward
 
 
 class BlockKernel(ABC):
@@ -95,7 +95,8 @@ class Matmul(BlockKernel):
         scores, _ = _scores(_grouped(query, len(key)), key, mask, settings)
         log_sum_exp = scores.logsumexp(-1).view(len(query), -1) if settings.has_sinks else None
         weights = scores.softmax(-1)
-        weights = weights.to(value.dtype) if settings.kept is None else settings.kept.copy_(weights)
+        saved = settings.saved_weights
+        weights = weights.to(value.dtype) if saved is None else saved.copy_(weights)
         if settings.dropout:
             weights = weights * _dropout_mask(weights, settings.dropout, settings.seed)
         return weights.bmm(value).view(len(query), -1, value.shape[2]), log_sum_exp
@@ -105,24 +106,24 @@ class Matmul(BlockKernel):
     ) -> Any:
         (query, key, value), (_, log_sum_exp) = qkv, outputs
         queries, grad = _grouped(query, len(key)), _grouped(grad, len(key))
-        weights, capped = settings.kept, None
+        weights, capped = settings.saved_weights, None
         if weights is None:
             scores, capped = _scores(queries, key, mask, settings)
             if settings.has_sinks:
                 weights = scores.sub_(log_sum_exp.reshape(len(key), -1, 1)).exp_().to(value.dtype)
             else:
                 weights = scores.softmax(-1).to(value.dtype)
-        kept, grad_weights = weights, grad.bmm(value.mT)
+        after_dropout, grad_weights = weights, grad.bmm(value.mT)
         if settings.dropout:
             keep = _dropout_mask(weights, settings.dropout, settings.seed)
-            kept, grad_weights = weights * keep, grad_weights.mul_(keep)
+            after_dropout, grad_weights = weights * keep, grad_weights.mul_(keep)
         grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
         if capped is not None:
             grad_scores *= 1 - capped.square()
         return (
             grad_scores.bmm(key).mul_(settings.scale).view(query.shape),
             grad_scores.mT.bmm(queries).mul_(settings.scale),
-            kept.mT.bmm(grad),
+            after_dropout.mT.bmm(grad),
         )
 
 

@@ -101,7 +101,7 @@ class BlockPlan:
             size, kept = len(statistics) * (block.queries.stop - block.queries.start) * len(block.keys), None
             if size <= len(free):
                 kept, free = free[:size].view(key_heads, -1, len(block.keys)), free[size:]
-            yield block, settings._replace(seed=settings.seed + index, kept=kept)
+            yield block, settings._replace(seed=settings.seed + index, saved_weights=kept)
 
     def _by_head(self, *states: Tensor) -> list[Tensor]:
         return [each.to(self._dtype).contiguous().transpose(0, 1) for each in states]

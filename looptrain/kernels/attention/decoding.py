@@ -78,9 +78,9 @@ def _by_kernel(
     # To merge two softmaxes, weight each output by its share of the summed denominators.
     output, log_sum_exp = attend(query.contiguous(), own)
     if shared:
-        other, its_sum = (_by_row(each, len(query)) for each in attend(_as_one_row(query), shared))
-        output = torch.lerp(output.float(), other.float(), (its_sum - log_sum_exp).sigmoid())
-        log_sum_exp = log_sum_exp if sinks is None else torch.logaddexp(log_sum_exp, its_sum)
+        other, other_log_sum = (_by_row(each, len(query)) for each in attend(_as_one_row(query), shared))
+        output = torch.lerp(output.float(), other.float(), (other_log_sum - log_sum_exp).sigmoid())
+        log_sum_exp = log_sum_exp if sinks is None else torch.logaddexp(log_sum_exp, other_log_sum)
     return output if sinks is None else output * (log_sum_exp - sinks[..., None]).sigmoid()
 
 

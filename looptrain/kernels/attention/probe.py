@@ -13,9 +13,8 @@ from looptrain.kernels.tree_scope import as_tensor
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03}  # relative error
 _EXTRA_TOKENS = 333  # beyond the block or window: two tiles of 128, and part of a third
 _BRANCHES = 37, 1, 5  # lengths of the branches on one long prefix; three need several flash calls
-_CHECKED_QUERIES = (
-    48  # only this many last queries of a row are compared, which keeps the formula's memory linear
-)
+# Only this many of a row's last queries are compared, which keeps the formula's memory linear.
+_CHECKED_QUERIES = 48
 _KEY_HEADS = 2
 
 
@@ -23,8 +22,8 @@ def kernel_fault(kind: AttentionKind, longest: int, device: torch.device, dtype:
     """How the kernel differs from the formula, or None. A window is tested only if below `longest` tokens."""
     limit = max(BLOCK_QUERIES[device.type], kind.window if kind.window < longest else 0)
     # With a window, trees with shared prefixes bypass the efficient kernel, so unshared rows are tried too.
-    ways = [True, False] if kind.kernel == "efficient" and kind.window else [True]
-    trees = (_forked_tree(limit + _EXTRA_TOKENS, share) for share in ways)
+    sharing = [True, False] if kind.kernel == "efficient" and kind.window else [True]
+    trees = (_forked_tree(limit + _EXTRA_TOKENS, share) for share in sharing)
     return next(filter(None, (_fault_on(tree, kind, device, dtype) for tree in trees)), None)
 
 
@@ -47,19 +46,15 @@ def _fault_on(tree: Tree, kind: AttentionKind, device: torch.device, dtype: torc
     output, _ = tree_attention(
         *states[:3], as_tensor(tree), None, *settings, states[3] if kind.has_sinks else None
     )
-    found = (
-        output[torch.from_numpy(np.concatenate([path[-_CHECKED_QUERIES:] for path in tree.paths]))]
-        .float()
-        .cpu()
-    )
+    checked_nodes = np.concatenate([path[-_CHECKED_QUERIES:] for path in tree.paths])
+    found = output[torch.from_numpy(checked_nodes)].float().cpu()
     direction = torch.randn(expected.shape, generator=generator)
     gradients = [each.float().cpu() for each in torch.autograd.grad(found, states, direction)]
     wanted_gradients = torch.autograd.grad(expected, exact, direction)
 
     pairs = zip([found.detach(), *gradients], [expected.detach(), *wanted_gradients], strict=True)
-    error = float(
-        torch.stack([(given - wanted).norm() / wanted.norm().clamp(min=0.1) for given, wanted in pairs]).max()
-    )
+    errors = [(given - wanted).norm() / wanted.norm().clamp(min=0.1) for given, wanted in pairs]
+    error = float(torch.stack(errors).max())
     where = f"on rows of {len(tree.paths[0])} tokens, the {kind.kernel} kernel"
     if not np.isfinite(error):
         return f"{where} gave NaN or infinity"

@@ -50,7 +50,7 @@ class TreeRecurrence:
             "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
         }
         own = _own_functions(model)
-        # Transformers would warn that its PyTorch fallbacks are slow, though only the probes run them
+        # Transformers would warn that its PyTorch fallbacks are slow, though only the probes run them.
         if own:
             logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
         # These are not compiled, since torch.compile would build a graph for each shape of tree.
@@ -121,9 +121,8 @@ class TreeRecurrence:
         inputs, step, keys, queries = map(_one_row, (hidden_states, dt.float(), B, C))
         step = step if dt_bias is None else step + dt_bias
         step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-        values = (inputs * step[..., None]).to(
-            torch.float32 if inputs.dtype == torch.float16 else inputs.dtype
-        )
+        dtype = torch.float32 if inputs.dtype == torch.float16 else inputs.dtype  # fp16 could overflow
+        values = (inputs * step[..., None]).to(dtype)
         output = self._scan(queries, keys, values, A * step, None).float()
         return (output if D is None else torch.addcmul(output, D[..., None], inputs))[None]
 
