@@ -58,7 +58,7 @@ def train(config: Config) -> TrainResult:
 
 
 def train_since(config: Config, started: float, owns_process: bool) -> TrainResult:
-    """Internal. `train.time_limit` counts from `started`. With `owns_process`, a second Ctrl-C exits."""
+    """Like `train`, but `time_limit` counts from `started`. With `owns_process`, a second Ctrl-C exits."""
     config = _for_this_trial(config)
     folder = RunFolder(Path(config.train.output_dir).expanduser())
     with distributed_job(config.train, config.model.attention) as processes:
@@ -81,8 +81,8 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
         and _is_held_back(config, stored)
     ):
         raise InputError(  # raised this late so that the run still counts as finished
-            f"The model got worse, so export.formats was not made. {folder.final} is kept. To export it all "
-            "the same, run this command again with --export.allow_worse true."
+            f"The model got worse, so export.formats was not made. {folder.final} is kept. To export it "
+            "anyway, run this command again with --export.allow_worse true."
         )
     return TrainResult(
         status="finished" if finished else "stopped",
@@ -95,7 +95,7 @@ def train_since(config: Config, started: float, owns_process: bool) -> TrainResu
 
 
 def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRequests) -> bool:
-    """Returns whether the run has finished."""
+    """Train or resume the run, and return whether it has finished."""
     checkpoints = folder.checkpoints(config.checkpoint)
     with stop.interruptible(alone=True):
         processes.on_main(folder.refuse_foreign)
@@ -103,7 +103,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
         config, base = resolved.config, resolved.base
         processes.on_main(lambda: refuse_unexportable(config, base))
         if config.lora is None or config.export.formats:
-            fetch_processor(base)  # now, since the network may be gone by the end of training
+            fetch_processor(base)  # download it now, since the network may be gone when training ends
         data = resolved.read_data()
         trained = processes.on_main(lambda: StoredRun.at(folder.path) if folder.final.exists() else None)
         if trained and trained.summary.final_files:

@@ -42,9 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--config", required=True, metavar="FILE", help="the run's TOML file")
         if takes == "run":
             sub.add_argument("run", metavar="RUN", help="a finished run's folder, or RUN/checkpoints/step-N")
-            sub.add_argument(
-                "--trust-code", action="store_true", help="run the code that RUN names, from now on"
-            )
+            sub.add_argument("--trust-code", action="store_true", help="allow RUN's Python code, from now on")
         return sub
 
     init = command("init", "write a config that fits this data and this machine")
@@ -118,7 +116,7 @@ def build_parser() -> argparse.ArgumentParser:
     push.add_argument("--public", action="store_true", help="default: private")
     push.add_argument("--format", choices=("final", "merged"), default="final", help="default: final")
     push.add_argument(
-        "--prompt-text", choices=("keep", "drop"), help="upload the system prompt and such, or leave it out"
+        "--prompt-text", choices=("keep", "drop"), help="upload or omit system prompts, tools and templates"
     )
     push.add_argument("--allow-worse", action="store_true", help="push a run whose verdict is worse")
 
@@ -219,7 +217,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def data_settings(args: Namespace, other_words: list[str]) -> dict[str, Any]:
-    """The settings by dotted key. `other_words` has any `--data.KEY VALUE`."""
+    """The settings from the flags of `init` or `predict`. `other_words` has any `--data.KEY VALUE`."""
     settings = parse_overrides(other_words)
     for key in settings:
         is_of_data = key.startswith("data.") and key.split(".")[1] not in ("path", "sources")

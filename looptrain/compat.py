@@ -10,7 +10,7 @@ from typing import Any
 from looptrain.errors import InputError
 
 # The first versions that have what a feature needs, where that is above the floor in pyproject.toml.
-TRANSFORMERS_FOR_GGUF = "5.23"  # 5.18 has the names, but loses the BOS token of a file that it reads
+TRANSFORMERS_FOR_GGUF = "5.23"  # 5.18 reads GGUF files too, but loses their BOS token
 PEFT_FOR_EXPERTS = "0.20"  # 0.18 swaps most experts' inputs and outputs, and 0.19 cannot load their adapter
 FILELOCK_FOR_LEASES = "3.30"
 

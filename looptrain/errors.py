@@ -9,14 +9,14 @@ EXIT_STOPPED = 75
 
 
 class LooptrainError(Exception):
-    """A failure whose message says all that there is to say."""
+    """A failure that is shown as a message, without a traceback."""
 
     exit_code = EXIT_FAILED
     on_every_rank = False  # all ranks raise it at the same point, so they can still save together
 
 
 class InputError(LooptrainError):
-    """The user's input is at fault. The message names the file, row or key, and the remedy."""
+    """An error in the user's input. The message names the file, row or key, and how to fix it."""
 
     exit_code = EXIT_BAD_INPUT
 

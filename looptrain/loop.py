@@ -60,7 +60,7 @@ def reason_to_end_early(run: Run) -> str | None:
 
 
 def refuse_idle(run: Run) -> None:
-    """End a run in which no step had a gradient. Its checkpoints go, so that its settings may change."""
+    """End a run in which no step had a gradient, and delete its checkpoints so its settings can change."""
     if run.state.idle:
         run.checkpoints.discard_all()  # they hold only the starting weights
         steps, run.state.step = run.state.step, 0

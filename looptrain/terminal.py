@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
+    """Escape the control characters that a terminal would act on."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -61,7 +61,7 @@ class _LogBar(tqdm):
                 print(printable(str(self)), file=sys.stderr)
 
     def clear(self, nolock: bool = False) -> None:
-        """A log's lines cannot be erased."""
+        """Do nothing, since a log's lines cannot be erased."""
 
 
 def _bar(what: str, **options: Any) -> "tqdm[Any]":
@@ -93,5 +93,5 @@ def with_progress(rows: Iterable[Item], what: str, share_done: Callable[[], floa
 
 
 def quoted(path: Path | str) -> str:
-    """For a command that the user will paste into a shell."""
+    """A value quoted for a command that the user will paste into a shell."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))

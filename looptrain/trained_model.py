@@ -103,7 +103,7 @@ class TrainedModel:
         return predictions[0].text if is_one else [each.text for each in predictions]
 
     def _records(self, values: list[Any]) -> Iterator[Record]:
-        """A text or a chat is taken as `looptrain chat` takes it. Rows are read as the run's were."""
+        """The records for these prompts. Texts and chats are read as by `chat`, and rows as in training."""
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
         trained = trained_sources(self._run)
         if all(isinstance(value, dict) for value in values):
@@ -206,5 +206,5 @@ def _is_a_chat(prompts: Any) -> bool:
 
 
 def _checked(settings: dict[str, Any]) -> Config:
-    """Check arguments by the settings that they stand for."""
+    """Validate arguments by the schema of the settings that they stand for."""
     return build_config({"model": {"name": "any"}, "data": {"path": "any"}}, settings)

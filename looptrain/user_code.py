@@ -21,8 +21,8 @@ from typing import Any
 
 from looptrain.errors import InputError, cause_of
 
-_added_folders: set[str] = set()  # to sys.path
-_callables: dict[str, Callable[..., Any]] = {}  # those that a config was built with, by `name_for`
+_added_folders: set[str] = set()  # folders that were added to sys.path
+_callables: dict[str, Callable[..., Any]] = {}  # functions passed from Python, keyed by `name_for`
 _IN_PYTHON = "<python"
 
 
@@ -33,7 +33,7 @@ class UserFunction:
     name: str  # as the setting gives it
     function: Callable[..., Any]
     file: Path
-    digest: str  # of its file, and of the files beside it that it imports
+    digest: str  # a hash of its file, and of the files beside it that it imports
     module: ModuleType | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,12 +96,12 @@ def shown_name(name: str) -> str:
 
 
 def is_loadable(name: str) -> bool:
-    """False for a callable that another process was given."""
+    """Whether this process can load the name. It cannot if the callable was given to another process."""
     return name in _callables or not is_given_in_python(name)
 
 
 def _given_callable(name: str, setting: str) -> UserFunction:
-    """If another process was given it, only a call fails: its rows may still be in the cache."""
+    """The callable with this name, or a stand-in that fails if called, since cached rows need no call."""
 
     def absent(*_: Any, **__: Any) -> None:
         raise InputError(
@@ -110,7 +110,7 @@ def _given_callable(name: str, setting: str) -> UserFunction:
         )
 
     function = _callables.get(name, absent)
-    # For a class or an object, any one of its methods shows the file.
+    # For a class or an object, find the source file through one of its methods.
     members = vars(function if isinstance(function, type) else type(function)).values()
     files = (each.__code__.co_filename for each in (function, *members) if hasattr(each, "__code__"))
     return UserFunction(

@@ -90,7 +90,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
 
 
 def _message_form(stored: StoredRun, whole_prompt: bool) -> Callable[[str], str]:
-    """A function that puts a typed message into the form of the trained prompts."""
+    """A function that applies the run's `data.prompt` template to a typed message."""
     if whole_prompt:
         return str
     prompting = stored.prompting
@@ -100,7 +100,7 @@ def _message_form(stored: StoredRun, whole_prompt: bool) -> Callable[[str], str]
 
 
 def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools: Tools) -> list[Message]:
-    """The turns, with the last answer's calls parsed if the template takes a result only after such calls."""
+    """The turns, ready for a tool result: some templates need the last answer's tool calls parsed first."""
     try:
         prompter.chat_tokens([*turns, result], None, tools)
     except InputError:
@@ -113,7 +113,7 @@ def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools:
 
 
 def _refuse_unusable_tools(prompter: Prompter, tools: Tools, file: str) -> None:
-    """Name the file of tools, and not the message, where the chat template fails on them."""
+    """If the chat template fails on the tools, raise an error that names their file."""
     try:
         prompter.chat_tokens(conversation(["a"], None), None, tools)
     except InputError as error:

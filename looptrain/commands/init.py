@@ -110,11 +110,11 @@ def _method_table(args: Namespace, model: str) -> dict[str, Any]:
 
 
 def _as_flags_of_init(error: InputError) -> str:
-    """A hint for a message that names a key: there is no config to put it in yet, so show its flag."""
+    """If an error names a `[data]` key, show the flag for it, since there is no config file yet."""
     keys = [
         key for key in SourceSettings.model_fields if re.search(rf"data\.{key}\b|\b{key} (=|to)", str(error))
     ]
-    return f"\ninit takes such a key as a flag: --data.{keys[-1]} VALUE" if keys else ""
+    return f"\nWith init, give that key as a flag: --data.{keys[-1]} VALUE" if keys else ""
 
 
 def _unused_folder(name: str) -> str:
@@ -157,7 +157,7 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
         _line(
             "epochs",
             train.epochs,
-            f"{about}{steps:,} steps in all; an epoch has {about}{in_all(report.tokens, data):,} tokens",
+            f"{about}{steps:,} steps in all; one epoch has {about}{in_all(report.tokens, data):,} tokens",
         ),
         _line("global_batch_size", train.global_batch_size, "rows in a step, on any hardware"),
         _line(
@@ -169,7 +169,7 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
         lines.append(_line("forgetting", True, "also measure the change on general text"))
         if data.prompting.style != "text" and config.method.is_supervised:
             scores = suggested_scores(data)
-            if scores == CLASS_SCORES:  # their answers are short, so they cost little
+            if scores == CLASS_SCORES:  # these scores are cheap, since the answers are short
                 lines.append(_line("scores", scores, "the answers are classes"))
             else:
                 lines.append(

@@ -54,7 +54,7 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
 
 
 def fit_memory(config: Config, base: Base, longest: int) -> tuple[Config, dict[str, Any]]:
-    """The config, quantized if the longest row fits in memory only so, and its memory estimate."""
+    """The config and its memory estimate. The model is quantized if it would not fit otherwise."""
 
     def fits(memory: dict[str, Any]) -> bool:
         return bool(memory["needed_bytes"] <= memory["available_bytes"])
@@ -114,7 +114,7 @@ def _suited_scores(texts: list[str]) -> list[str]:
 
 
 def _ends_in_a_value(text: str) -> bool:
-    """Whether it is marked as maths, is a short value such as 12 cm, or is prose that ends in a number."""
+    """Whether an answer has a marked result, is a short value such as 12 cm, or ends in a number."""
     is_marked = re.search(r"\\boxed|####|<answer>", text)
     is_short_value = len(text.split()) <= 3 and re.match(r"[-$(]*[\d\\]", text)
     is_code = re.search(r"\b[A-Z]{4,}\b|[_;<>\[\]\"]|==|\b(?:def|return|select)\b", text)
@@ -127,5 +127,5 @@ def share_read(data: PreparedData) -> float | None:
 
 
 def in_all(count: int, data: PreparedData) -> int:
-    """A count from the sample, as an estimate for all of the data."""
+    """Scale a count from the sample up to an estimate for all of the data."""
     return round(count / (share_read(data) or 1))

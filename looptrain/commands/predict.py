@@ -42,7 +42,7 @@ _PromptRow = tuple[dict[str, Any], Record]  # a row's own columns, and its promp
 
 
 class _RowCopy:
-    """The rows as they were read, in a file without a name. Only this process can have written to it."""
+    """A private copy of the input rows, in an unnamed temporary file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -58,7 +58,7 @@ class _RowCopy:
         self.digest = digest.hexdigest()
 
     def __iter__(self) -> Iterator[_PromptRow]:
-        """From the first row. Only the newest iterator may be used."""
+        """Read from the first row again. Only the newest iterator may be used."""
         if self._file:
             self._file.seek(0)
             yield from (pickle.load(self._file) for _ in range(self.count))
@@ -78,7 +78,7 @@ class _Journal:
     path: Path
 
     def resume(self, key: str) -> int | None:
-        """The number of rows that are done. None where a journal of other work had to be discarded."""
+        """The number of rows that are done, or None if the journal was for other work and is discarded."""
         if not self.path.exists():
             write_text(self.path, f"{key}\n")
             return 0
@@ -130,7 +130,7 @@ def run(args: Namespace) -> int:
         reading = _copy_rows(args.data, given, stored, rows)
         done = journal.resume(_key(stored, reading, rows.digest, args.base, decoding))
         if done is None:
-            say(f"The unfinished {out} had another model, other rows or other settings, so it is begun anew.")
+            say(f"The unfinished {out} had another model, other rows or other settings, so it starts over.")
         elif done:
             say(f"Continuing after {done:,} rows.")
         return done or 0, rows.count

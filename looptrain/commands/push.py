@@ -16,7 +16,7 @@ def run(args: Namespace) -> int:
     if is_worse and not args.allow_worse:
         raise InputError(
             f"The model of {stored.name} got worse in training, so nothing was pushed. See "
-            f"{stored.report}. To push it all the same, add --allow-worse."
+            f"{stored.report}. To push it anyway, add --allow-worse."
         )
     print(push(stored, args.repo, args.format, public=args.public, prompt_text=args.prompt_text))
     return 0

@@ -16,7 +16,7 @@ def run(args: Namespace) -> int:
     out = Path(args.out or (runs[0].report if len(runs) == 1 else "comparison.html")).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not the name of a page. Name a file that ends in .html.")
-    # A run's own page is written anew whenever the run stops, too.
+    # A run's own page is also rewritten whenever the run stops.
     is_own_page = len(runs) == 1 and out.resolve() == runs[0].path.resolve() / runs[0].report.name
     protected = Protected() if is_own_page else protected_files(out, {})
     output = Output(out, owner_of("report", runs), protected, args.overwrite or is_own_page)

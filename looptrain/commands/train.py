@@ -18,5 +18,5 @@ def run(args: Namespace) -> int:
     if result.status == "finished":
         return 0
     if launcher():
-        say(f"The launcher may now report a failure: exit code {EXIT_STOPPED} only means this stop.")
+        say(f"The launcher may report exit code {EXIT_STOPPED} as a failure. It only means a stop.")
     return EXIT_STOPPED

@@ -44,7 +44,7 @@ class Section(BaseModel):
     )
 
     def with_pointers(self, change: Callable[[Pointer], str], table: str = "") -> Self:
-        """A copy in which each path and each name of a user's code is replaced by `change` of it."""
+        """A copy with `change` applied to each path, and to each name of a user's code."""
 
         def changed(value: Any, name: str, target: Target | None) -> Any:
             if isinstance(value, list):

@@ -171,7 +171,7 @@ def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def _explain(error: ValidationError, tables: dict[str, Any], within: tuple[str, ...] = ()) -> str:
-    """Describe the first fault. Unknown keys come first, since a misspelt key also causes a missing one."""
+    """Describe the first error. Unknown keys come first, since a misspelt key also causes a missing one."""
     faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     first = faults[0]
     key = _key_of(within + first["loc"], tables)

@@ -100,7 +100,7 @@ class ModelConfig(Section):
     chat_template: SameTokens[MayBePath[Name]] = "auto"
     """`auto` is the model's own; or a .jinja file; or `none` for plain text."""
     template_kwargs: SameTokens[Annotated[dict[str, JsonValue], AfterValidator(_template_variables)]] = {}
-    """Variables for the chat template, as in `{ enable_thinking = false }`. A row's own win over these."""
+    """Variables for the chat template, as in `{ enable_thinking = false }`. A row's own take priority."""
     attention: Free[Literal["auto", "sdpa", "eager", "flash_attention_2"]] = "auto"
     """The model's own attention, used for flat and padded batches and for generation."""
     added_tokens: SameTokens[list[Name]] = []
@@ -141,7 +141,7 @@ class SourceSettings(Section):
     """Keys of `[data]` that each source may set for itself."""
 
     format: SameTokens[Name] = "auto"
-    """The rows' format, where detection is not wanted."""
+    """The rows' format. `auto` detects it."""
     columns: SameTokens[dict[str, str]] = {}
     """The columns of the prompt, the completion, the weight and so on, as in `{ prompt = "Q" }`."""
     prompt: SameTokens[str | None] = None
@@ -173,9 +173,9 @@ class SourceSettings(Section):
     bad_rows: SameTokens[Literal["error", "skip"]] = "error"
     """Stop at a row that cannot be read or rendered, or skip it and count it."""
     split_by: SameTokens[Name | None] = None
-    """A column whose values stay on one side, or `prompt` for the first question. Unset: the whole prompt."""
+    """Keeps related rows in one split: a column, or `prompt` for the first question. Unset: the prompt."""
     workers: Free[Count | Auto] = "auto"
-    """The processes that tokenize. `auto` is one a core, up to eight. Never changes the tokens."""
+    """The processes that tokenize. `auto` is one per core, up to eight. Never changes the tokens."""
 
 
 class SourceConfig(SourceSettings):
@@ -220,13 +220,13 @@ class TrainConfig(Section):
     output_dir: Free[Name] = "runs/default"
     """The run folder. Unset in a file: `runs/` and the file's name."""
     epochs: Annotated[int | float, Field(gt=0)] = 1
-    """How many times the training rows are gone through."""
+    """The number of passes over the training rows."""
     max_steps: Count | None = None
-    """The number of steps. When set, it wins over `epochs`."""
+    """The number of steps. If set, it overrides `epochs`."""
     global_batch_size: Count = 16
     """Rows in one optimizer step, over all processes."""
     gradient_accumulation_steps: Free[Count | Auto] = "auto"
-    """The fewest micro-batches in a step, on each process that has rows enough. Never changes the update."""
+    """The fewest micro-batches in a step, on each process that has enough rows. Never changes the update."""
     micro_batch_tokens: Free[Count | Auto] = "auto"
     """The most tokens in a micro-batch; a longer example runs alone. On a GPU, `auto` times a few sizes."""
     learning_rate: Annotated[float, Field(ge=0)] | Auto | None = None
@@ -260,7 +260,7 @@ class TrainConfig(Section):
     tf32: Free[bool] = True
     """Let CUDA use TF32 for fp32 matrix products."""
     device: Free[Literal["auto", "cuda", "mps", "cpu"]] = "auto"
-    """`auto` takes the first of these that is there."""
+    """`auto` takes the first of these that is available."""
     gradient_checkpointing: Free[bool | Auto] = "auto"
     """`auto` turns it on for only as many layers as memory demands."""
     packing: Free[Literal["auto", "tree", "flat", "padded"]] = "auto"
@@ -302,7 +302,7 @@ class CheckpointConfig(Section):
     every: Free[Count | Literal["epoch"] | Duration] = "10m"
     """A count of steps, `epoch`, or a duration."""
     keep: Free[Count] = 2
-    """How many of the newest checkpoints stay. The best is kept besides."""
+    """How many of the newest checkpoints stay. The best one is kept too."""
     dir: Free[Name | None] = None
     """Where checkpoints go. Unset: `checkpoints/` in the run folder."""
 
@@ -324,13 +324,13 @@ class LogConfig(Section):
 
 class ExportConfig(Section):
     formats: Free[list[ExportFormat]] = []
-    """Made in the run folder when training ends."""
+    """The exports to write into the run folder when training ends."""
     gguf_type: Free[GgufType] = "Q8_0"
     """For `gguf` and `ollama`. The K-quants need `llama-quantize`."""
     ollama_name: Free[Name | None] = None
     """The model's name in Ollama. Unset: the run folder's name."""
     allow_worse: Free[bool] = False
-    """Make `formats` even where the verdict is `worse`."""
+    """Export even if the verdict is `worse`."""
 
 
 class MethodConfig(Section):
@@ -340,7 +340,7 @@ class MethodConfig(Section):
     """
 
     name: MayBeCode[NameOrCallable] = DEFAULT_METHOD
-    """What is learnt from the rows: a built-in method, or your own as `file.py:name`."""
+    """The training method: a built-in one, or your own as `file.py:name`."""
 
     # A supervised run is compared with the base model, gets scores by default, and may use dropout.
     # Any other run is compared with the weights that it started from.
@@ -354,7 +354,7 @@ class MethodConfig(Section):
 
     @property
     def sampled_tokens(self) -> int:
-        """The longest answer that it samples in training; 0 if it samples none."""
+        """The longest answer that the method samples in training, or 0 if it samples none."""
         return 0
 
     @property
@@ -376,7 +376,7 @@ class UncheckedMethodConfig(MethodConfig):
         return self._row_kind
 
     def remember_row_kind(self, kind: RowKind) -> None:
-        """A stored run knows it, so that its rows can be read without the method's code."""
+        """Take the kind of row from a stored run, so that its rows can be read without the method's code."""
         self._row_kind = kind
 
 

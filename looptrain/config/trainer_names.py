@@ -1,4 +1,4 @@
-"""Settings from Trainer, TRL and PEFT: what to write here in their place, or a plain no."""
+"""Settings of Trainer, TRL and PEFT: the name to use here, or why the feature is missing."""
 
 _BATCH = "train.global_batch_size (rows in one step, over all processes and micro-batches)"
 
@@ -74,7 +74,7 @@ TRAINER_NAMES = {
 UNSUPPORTED = {
     "streaming": "does not stream data. It tokenizes rows once into a cache on the disk, and keeps little in "
     "memory. To use only the start of a large data set, set data.limit",
-    "neftune_noise_alpha": "adds no noise to embeddings. Against overfitting, try eval.patience",
+    "neftune_noise_alpha": "adds no noise to embeddings. To limit overfitting, try eval.patience",
     "label_smoothing_factor": "has no label smoothing. Remove it",
     "num_labels": "trains no classification head. Train the model to write the label, with data.completion",
     "num_iterations": "makes one update from each batch of sampled answers. Remove it",

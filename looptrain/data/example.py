@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 IGNORED = -100  # the label of a token that is not a target, as in Transformers
-Side = Literal["chosen", "rejected"]  # of a pair; an answer that is labelled good counts as chosen
+Side = Literal["chosen", "rejected"]  # which answer of a pair; a KTO answer labelled good is chosen
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Example:
         return self.input_ids[: self.answer_spans[-1][0]]
 
     def with_answer(self, answer: Sequence[int] | NDArray[np.int32]) -> "Example":
-        """The prompt followed by these tokens, which are the only targets. They weigh as the last answer."""
+        """The prompt followed by these tokens, which are the only targets and get the answer's weight."""
         prompt = self.prompt
         return replace(
             self,
@@ -96,7 +96,7 @@ class Example:
 
     @property
     def content_ids(self) -> NDArray[np.integer]:
-        """A number for each token that stands for all that the model gets there. For text, the token's id.
+        """One number per token that identifies all of the model's inputs there. For text, the token's id.
 
         Whatever compares examples compares these, so that equal tokens with other inputs stay apart.
         """

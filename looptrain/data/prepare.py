@@ -25,8 +25,8 @@ from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
 from looptrain.data.store.split import SourceRows, Split, grouped_by_prompt, hold_out
 from looptrain.errors import InputError
 
-_BLOCK_LENGTH = 2048  # of plain text
-_MOST_POSITIONS = 2**20  # of a model that declares no limit
+_BLOCK_LENGTH = 2048  # tokens in each block that plain text is split into
+_MOST_POSITIONS = 2**20  # the context length for a model that declares none
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class PreparedData:
     max_length: int  # no example is longer
     fingerprint: str  # a hash of the tokens, the targets, their weights and the split
     report: DataReport
-    loaded: list[LoadedSource]  # with that of `eval_path` last
-    stored_format: int | None = None  # of the run that these rows were read for again
+    loaded: list[LoadedSource]  # every source; `eval_path` comes last
+    stored_format: int | None = None  # the format version of an existing run, whose rules were used
     fault: str | None = None  # why training on these rows is refused; `inspect` still shows them
 
     @property
@@ -106,7 +106,7 @@ def prepare_data(
     sources = [] if eval_only else sources
     loaded = _load(settings, sources, eval_source)
     if not own_template and {"chat", "completion"} <= _styles(loaded):
-        # A model can be prompted in only one way, so pairs that are mixed with chats become chats too.
+        # A model has one prompt style, so prompt-completion rows that are mixed with chats become chats.
         loaded = _load(replace(settings, pairs_are_chats=True), sources, eval_source)
 
     eval_size = 0 if data.eval_path else data.eval_size
@@ -170,7 +170,7 @@ def _lengths(
 ) -> tuple[int, int | None, Literal["truncate", "drop", "error"]]:
     """`max_length`, `block_length` and `too_long` for RenderSettings, with each `auto` resolved."""
     length, too_long = config.data.max_length, config.data.too_long
-    if length == "auto" and stored_format == 1:  # there, `auto` was one length for all rows
+    if length == "auto" and stored_format == 1:  # in format 1, `auto` was one length for all rows
         length = min(_BLOCK_LENGTH, max_positions)
     if length == "auto":
         return max_positions, min(_BLOCK_LENGTH, max_positions), "error" if too_long == "auto" else too_long

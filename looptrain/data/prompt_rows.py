@@ -86,7 +86,7 @@ def whole_prompt(row: Row) -> Record:
     """The record for a prompt that is given from Python as a text, or as a list of messages."""
     try:
         if not isinstance(row.value, str | list):
-            raise RowError("it is neither a text nor a list of messages. Give only those, or only rows")
+            raise RowError("it is neither a text nor a list of messages. Do not mix those with rows")
         record = chat({"messages": row.value}) if isinstance(row.value, list) else text({"text": row.value})
     except RowError as error:
         return unconverted(0, row._replace(value=error))
@@ -264,7 +264,7 @@ def _lacking_column(
 def _every_prompt_had(
     source: TrainedSource | None, column: str, must_vary: bool = False, if_unknown: bool = False
 ) -> bool:
-    """Whether all training rows have a value in this column. `if_unknown` if they cannot be read now."""
+    """Whether all training rows have a value in this column, or `if_unknown` if they cannot be read."""
     if not source:
         return False
     limit = source.settings.limit or SAMPLE_ROWS

@@ -14,8 +14,8 @@ class Prompting:
     stop_token_ids: list[int]  # what ends an answer: the end-of-turn token first, then EOS
     system: str | None = None  # the system prompt, if every trained chat has the same one
     separator: str | None = None  # `data.separator`, for the completion style
-    tools: list[dict[str, Any]] = field(default_factory=list)  # the first distinct ones in the rows
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # those of the config, or of every chat
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the first distinct tools in the rows
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # from the config, or all chats
     # The text of `data.prompt` around each use of its one column. Empty unless all sources share it.
     form: list[str] = field(default_factory=list)
 

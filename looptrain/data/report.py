@@ -27,12 +27,12 @@ class LoadedSource(NamedTuple):
 class DataReport:
     """The numbers that `inspect` shows. The field names are the keys of its JSON output."""
 
-    rows: int  # as read, before any was dropped
+    rows: int  # rows read, before any was dropped
     train_rows: int
     eval_rows: int
     train_examples: int
     eval_examples: int
-    tokens: int  # in the training split
+    tokens: int  # counted over the training rows
     targets: int
     longest_answer: int  # the most targets of one training example
     eval_tokens: int
@@ -133,7 +133,7 @@ def _source_report(source: LoadedSource, train: Split, held_out: Split) -> dict[
             part.store is store and store.rows["held_out"][part.positions].any() for part in held_out.parts
         )
         outcome = "are the held-out rows" if kept else "are not set apart"
-        notices.append(f"the {counted(marked)} that the dump marks as eval {outcome}.")
+        notices.append(f"the {counted(marked)} with split = eval {outcome}.")
     return {
         "name": name,
         "format": summary.format,

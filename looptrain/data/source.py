@@ -27,7 +27,7 @@ from looptrain.storage.files import sha256
 from looptrain.terminal import with_progress
 
 _UNUSED_COLUMNS_LISTED = 30
-_MOST_BYTES_HASHED = 64 << 20  # of a source of which only the start is wanted
+_MOST_BYTES_HASHED = 64 << 20  # with `limit`, a larger file is identified by its size and times
 
 
 def load_source(source: Source, settings: RenderSettings) -> Store:
@@ -63,7 +63,7 @@ def _build(folder: Path, source: Source, records: SourceRecords, settings: Rende
 def _within_limit(
     rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None
 ) -> Iterator[RenderedRow]:
-    """A nested tree is read as one row and gives many, so there `limit` also counts those."""
+    """Apply `limit` again, since one nested OpenAssistant tree can give many rows."""
     for count, row in enumerate(rows, 1):
         yield row
         if count == limit and "oasst_trees" in records.formats:

@@ -29,9 +29,9 @@ from looptrain.data.store.counts import NoticeCounts, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import load_function
 
-SAMPLE_ROWS, SAMPLE_CHARACTERS = 20_000, 4_000_000  # what is read of a sampled source
+SAMPLE_ROWS, SAMPLE_CHARACTERS = 20_000, 4_000_000  # the most that `init` reads
 DETECTION_ROWS = 100  # how many rows a file's format is detected from
-_MAX_ROWS_HELD = 10_000  # in memory during detection, counting broken rows
+_MAX_ROWS_HELD = 10_000  # rows kept in memory for detection, including broken ones
 _PLACE_KEYS = ("subset", "split", "revision")  # under [data] these may be meant for only some sources
 _LAYOUT_KEYS = ("format", "columns", "prompt", "completion", "transform", "encoding", "subset")
 _PREFERENCE_NOTICE = (
@@ -71,7 +71,7 @@ def run_sources(
 
 
 def _eval_config(data: DataConfig) -> SourceConfig:
-    """`eval_path` has each setting that all sources share, and otherwise that of `[data]`."""
+    """The settings for `eval_path`: those that all sources share, and otherwise those of `[data]`."""
     configs, keys = data.all_sources(), set(SourceSettings.model_fields)
     first, *others = (config.model_dump(include=keys) for config in configs)
     shared = {key: value for key, value in first.items() if all(each[key] == value for each in others)}
@@ -129,7 +129,7 @@ class SourceRecords:
         self.formats: dict[str, None] = {}  # as an ordered set
         self.columns: dict[str, str] = {}  # the column or the template of each field
         self.unused_columns: list[str] = []
-        self.prompt_form: list[str] = []  # as `Prompting.form`
+        self.prompt_form: list[str] = []  # see `Prompting.form`
         self.notices: NoticeCounts = {}
         self.has_class_labels = source.has_class_labels
         self._false_label: tuple[str, str] | None = None  # the place and column of the first such label
@@ -230,7 +230,7 @@ class SourceRecords:
 
     def _converter(self, sample: Sample) -> RowConverter:
         settings: SourceSettings = self._config
-        if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # eval rows need none
+        if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # weights are optional
             unweighted = {field: column for field, column in settings.columns.items() if field != "weight"}
             settings = with_column_names(settings, unweighted)
         mapping, kind = choose_mapping(sample, settings, self._source.kind)
@@ -242,7 +242,7 @@ class SourceRecords:
         def check(names: list[str], sample: Sample) -> None:
             mapping, used = converter.mapping, converter.columns_read(sample.usual.value)
             if sample is not head and sample.options and "options" not in mapping.columns:
-                used -= set(sample.options.columns)  # late options would get no letters
+                used -= set(sample.options.columns)  # options that first appear here would get no letters
             if problem := why_not_left_out(names, used, mapping, sample, self._config, converter.kind):
                 is_uneven = any(row.keys() != sample.usual.value.keys() for row in head.values)
                 raise self._unclear(f"{problem}. {_UNEVEN_ROWS}" if is_uneven else problem, sample)
@@ -353,7 +353,7 @@ class _Format1Records(SourceRecords):
         config = self._config.model_copy(update={"limit": self._config.limit and sys.maxsize})
         whole = _Format1Records(replace(self._source, config=config), self._pairs_are_chats)
         whole._has_two_labels = False
-        with suppress(InputError):  # from rows past the limit
+        with suppress(InputError):  # errors in rows past the limit do not matter
             self.has_class_labels = any(whole.has_class_labels for _ in whole)
         return not self.has_class_labels
 

@@ -54,13 +54,13 @@ class ComparedModel:
 
     run: StoredRun
     data: PreparedData
-    trained: Digests  # of the rows that its run was trained on
-    warnings: Sequence[str] = ()  # about the eval rows
+    trained: Digests  # hashes of the rows that its run was trained on
+    warnings: Sequence[str] = ()  # warnings about the eval rows
     is_base: bool = False  # the model before the run, and not its result
     start: StoredRun | None = None  # the checkpoint that stands in for the base
 
     def with_rows(self, indices: Iterable[int]) -> "ComparedModel":
-        """With only these eval rows, in this order."""
+        """A copy with only these eval rows, in this order."""
         return replace(self, data=replace(self.data, eval=self.data.eval.only(list(indices))))
 
 
@@ -83,7 +83,7 @@ def compare_models(
     options: EvalOptions,
     processes: Processes,
 ) -> tuple[Comparison, list[RowResult]]:
-    """The comparison with its verdict, and each row's result. One model is loaded at a time. A collective."""
+    """Compare two models, loading one at a time, and return each row's result too. Call it on every rank."""
     if config.train.precision == before.run.config.train.precision == "fp32":  # for a teacher too
         processes.placement = replace(processes.placement, precision=configured("fp32"))
     before, after, notes = _on_the_same_rows(before, after, config)
@@ -157,7 +157,7 @@ def _on_the_same_rows(
     if not (config.method.is_supervised and before.run.config.method.is_supervised):
         if before.data.tokenizer.get_vocab() != after.data.tokenizer.get_vocab():
             raise InputError("These runs have different tokenizers. Evaluate each by itself.")
-        note = f"Both are measured by the method of {after.run.name}, on rows that the first may know."
+        note = f"Both use the method of {after.run.name}. The first may have trained on these rows."
         return replace(before, data=after.data), after, [note]
 
     ours, theirs = _by_place(before.data), _by_place(after.data)
@@ -183,7 +183,7 @@ def _on_the_same_rows(
 
 
 def _by_place(data: PreparedData) -> dict[Hashable, int]:
-    """Each eval row's index, by its file and its number there."""
+    """Each eval row's index, keyed by its file and row number."""
     configs = {id(each.store): each.config for each in data.loaded}
     sources = {part.source: configs[id(part.store)] for part in data.eval.parts}
     files = {at: (os.path.realpath(each.path), each.subset, each.split) for at, each in sources.items()}
@@ -191,7 +191,7 @@ def _by_place(data: PreparedData) -> dict[Hashable, int]:
 
 
 def _by_content(data: PreparedData) -> dict[Hashable, int]:
-    """Each eval row's index, by the hash of its tokens and the number of equal rows before it."""
+    """Each eval row's index, keyed by the hash of its tokens and the number of equal rows before it."""
     seen = Counter[int]()
     indices: dict[Hashable, int] = {}
     for index, digest in enumerate(data.eval.row_field("digest").tolist()):
@@ -201,7 +201,7 @@ def _by_content(data: PreparedData) -> dict[Hashable, int]:
 
 
 def _with_row_keys_of(measured: Measurement, own: PreparedData, other: PreparedData) -> Measurement:
-    """A measurement on `own`, with each row named as the row at its index in `other` is."""
+    """A measurement on `own`, with each row's id replaced by that of the row at its index in `other`."""
     keys = dict(zip(own.eval.row_keys(), other.eval.row_keys(), strict=True))
     rows = {new[:2]: measured.rows[old[:2]] for old, new in keys.items() if old[:2] in measured.rows}
     return replace(measured, rows=rows, answers={keys[key]: each for key, each in measured.answers.items()})

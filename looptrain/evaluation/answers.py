@@ -43,7 +43,7 @@ def without_stop(tokens: list[int], stop_ids: Collection[int]) -> list[int]:
 
 
 def _preferred(examples: list[Example]) -> list[Example]:
-    """Of a pair, the chosen side."""
+    """A row's examples. For a preference pair, only the chosen ones."""
     return [example for example in examples if example.side == examples[0].side]
 
 
@@ -63,7 +63,7 @@ def answer_rows(
     check_for_stop: Callable[[], None] = lambda: None,
     lets_finish: bool = False,
 ) -> dict[RowKey, Answer]:
-    """Greedy answers to `rows_to_answer(data, count)`, on every rank. A collective.
+    """Generate greedy answers to `rows_to_answer(data, count)`. Call it on every rank.
 
     `with_calls` also answers each row's last turn that calls a tool, where that is not its last turn.
     With `lets_finish`, an automatic limit is enough for a model that explains itself, however slow that is.

@@ -1,4 +1,4 @@
-"""Where the answers are classes: macro F1, the majority class, the confusion matrix and a test of chance."""
+"""Classification metrics: macro F1, the majority class, the confusion matrix and a permutation test."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from looptrain.scoring.scores import Answer, class_name
 from looptrain.scoring.tool_calls import attempts_a_call
 
 _MAX_WORDS, _MAX_CHARACTERS = 6, 60
-_SHORT_SHARE = 0.9  # of the references; a few long names do not make them free text
+_SHORT_SHARE = 0.9  # this share of the references must be short; a few long class names are fine
 _MATRIX_CLASSES = 100  # the confusion matrix grows with the square of this
 _SHUFFLES = 1000
 
@@ -36,7 +36,7 @@ def macro_f1(answers: Sequence[Answer]) -> tuple[float, list[float]]:
     hits = Counter(reference for reference, answer in pairs if reference == answer)
 
     def f1(name: str, is_wanted: bool = False, is_named: bool = False) -> float:
-        """A class's F1, without one row that wants it, names it or both."""
+        """A class's F1, leaving out one row that has it as reference, as prediction or as both."""
         size = wanted[name] - is_wanted
         return 2 * (hits[name] - (is_wanted and is_named)) / (size + named[name] - is_named) if size else 0.0
 
@@ -51,7 +51,7 @@ def macro_f1(answers: Sequence[Answer]) -> tuple[float, list[float]]:
 
 
 def describe_classes(answers: Sequence[Answer]) -> ClassResults:
-    """The confusion matrix, the answers' scores, and what always naming the majority class would score."""
+    """The confusion matrix, the answers' scores, and the scores of the majority-class baseline."""
     pairs = Counter(_pairs(answers))
     sizes = Counter(wanted for wanted, _ in pairs.elements())
     names = sorted(sizes, key=lambda name: (-sizes[name], name))[:_MATRIX_CLASSES]
@@ -70,7 +70,7 @@ def describe_classes(answers: Sequence[Answer]) -> ClassResults:
 
 
 def chance_of_guessing(answers: Sequence[Answer]) -> float:
-    """How often the same answers are right as often in a random order: the p-value of a permutation test."""
+    """The p-value of a permutation test: how often the same answers, shuffled, score at least as well."""
     _, codes = np.unique(np.array(_pairs(answers), object), return_inverse=True)
     wanted, named = codes.reshape(-1, 2).T
     draw, hits = np.random.default_rng(0), (wanted == named).sum()

@@ -27,7 +27,7 @@ _LEAST_LOSS_SCALE = 0.1  # so that a loss near zero must still change by 0.001
 
 
 class _Totals(NamedTuple):
-    """A metric's weighted sum for each prompt, and the weight of that sum's terms."""
+    """For each prompt, a metric's weighted sum and the total weight. Their ratio is the mean."""
 
     sums: list[float]
     weights: list[float]
@@ -36,7 +36,7 @@ class _Totals(NamedTuple):
 def compare(
     before: Measurement, after: Measurement, method: Method, scorer: Scorer, overlapping: Collection[RowId]
 ) -> Comparison:
-    """Compare the rows that both have. `overlapping` ones were trained on, and count only if all were."""
+    """Compare the rows that both have. Rows in `overlapping` were trained on, and count only if all were."""
     shared = [key for key in after.rows if key in before.rows]
     fresh = [key for key in shared if key not in overlapping]
     before, after = (each.only(fresh or shared) for each in (before, after))
@@ -86,7 +86,7 @@ def compared_metrics(method: Method) -> list[Metric]:
 
 
 def is_loss(metric: Metric) -> bool:
-    """Whether it is judged by a loss's test and significance level."""
+    """Whether the metric gets the statistical test and significance level of a loss."""
     return metric.name == LOSS.name or (metric.is_cross_entropy and metric.decides)
 
 
@@ -109,7 +109,7 @@ def _by_prompt(measured: Measurement, metric: Metric, keys: list[RowId], rows: E
 
 
 def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool) -> MetricChange:
-    """The change for each of the first model's targets, which stays fair where the tokenizers differ."""
+    """The change in loss per target token of the first model, which is fair even if tokenizers differ."""
     changes = [after - before for before, after in zip(old.sums, new.sums, strict=True)]
     gains = [
         -math.inf if math.isnan(change) else -change / weight
@@ -129,7 +129,7 @@ def _metric_change(old: _Totals, new: _Totals, metric: Metric) -> MetricChange:
     if set(old.weights) != {1}:
         estimate = intervals.ratio(changes, old.weights)
     elif set(old.sums) == {metric.chance} and set(new.sums) <= {0, 1}:
-        # From chance, so the change has the interval of the share itself, which holds near 100% too.
+        # The start is exactly chance, so use the accuracy's own interval, which is valid near 100% too.
         ends = intervals.mean(new.sums).interval
         estimate = Estimate(fmean(changes), len(changes), ends and [end - old.sums[0] for end in ends])
     else:
@@ -162,7 +162,7 @@ def _gains(changes: list[float], metric: Metric) -> list[float]:
 
 
 def _scale(values: Sequence[float]) -> float:
-    """For a metric without a known scale, the range of its values. Rounding alone makes no range."""
+    """A metric's scale: its known one, or else the range of its values, ignoring rounding noise."""
     finite = [float(value) for value in values if math.isfinite(value)]
     return max(max(finite) - min(finite), _MATTERS * max(map(abs, finite))) if finite else 1
 

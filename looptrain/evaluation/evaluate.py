@@ -44,7 +44,7 @@ class Evaluator:
         self.scorer.refuse_same_name(self.method.metric)
 
     def evaluate(self, step: int, layout: Layout, check_for_stop: Callable[[], None]) -> StepEvaluation:
-        """Evaluate without dropout, and store each row's result for the verdict. A collective.
+        """Evaluate without dropout, and store each row's result for the verdict. Call it on every rank.
 
         `check_for_stop` is called between batches, on every rank.
         """
@@ -93,7 +93,7 @@ class Evaluator:
         return scores
 
     def _worst_rows(self, measured: Measurement) -> list[dict[str, Any]]:
-        """Each with the text of its targets, or for a row that is only a prompt, with the model's answer."""
+        """The worst eval rows, each with its reference answer, or with the model's if it has none."""
         data, metric, described = self.data, self.method.best_metric, []
         indices = {key[:2]: index for index, key in enumerate(data.eval.row_keys())}
         for source, row in measured.worst_rows(metric)[:_WORST_ROWS]:

@@ -26,8 +26,8 @@ from looptrain.runs.predictions import log_probs_of
 from looptrain.runs.result import TrainedFormat
 from looptrain.storage.files import write_bytes
 
-_ANSWER_TOKENS = 32  # of the base's own answers
-_FILE_ROWS, _FILE_TOKENS = 32, 384  # of the user's file
+_ANSWER_TOKENS = 32  # the length of the base model's answers
+_FILE_ROWS, _FILE_TOKENS = 32, 384  # how many rows of the user's file are used
 _KEPT_TOKENS = 256  # the likeliest at each position; all the others count as one outcome
 
 
@@ -46,7 +46,7 @@ def texts_of_file(path: str, config: Config, base: Base) -> list[Question]:
     """The start of the first rows of a file in any known format."""
     length = min(_FILE_TOKENS, base.max_positions or _FILE_TOKENS)
     data = DataConfig(path=path, limit=_FILE_ROWS, eval_size=0, max_length=length)
-    supervised = config.model_copy(update={"data": data, "method": MethodConfig()})  # for any run's method
+    supervised = config.model_copy(update={"data": data, "method": MethodConfig()})  # read it as SFT rows
     try:
         prepared = prepare_data(supervised, base.location, base.max_positions)
     except InputError as error:
@@ -57,8 +57,8 @@ def texts_of_file(path: str, config: Config, base: Base) -> list[Question]:
 
 
 def own_answers(sampler: Sampler, trained: TrainedFormat, trained_prompts: list[list[int]]) -> list[Question]:
-    """The model's greedy answers to synthetic prompts, without the run's system prompt. A collective."""
-    # With a copy, since a prompter gives a tokenizer that has no template a plain one.
+    """Greedy answers to synthetic prompts, without the run's system prompt. Call it on every rank."""
+    # Use a copy, since a Prompter adds a plain template to a tokenizer that has none.
     prompter = Prompter(replace(trained, tokenizer=copy.copy(trained.tokenizer)), trained_prompts)
     lines = Path(__file__).with_name("general_prompts.txt").read_text(encoding="utf-8").splitlines()
     prompts = [tokens for line in lines if sampler.fits(tokens := prompter.tokens([line], system=""))]

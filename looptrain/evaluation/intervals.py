@@ -38,7 +38,7 @@ def ratio(sums: Sequence[float], weights: Sequence[float]) -> Estimate:
 
 
 def mean(values: Sequence[float]) -> Estimate:
-    """Wilson's interval where each value is 0 or 1, since that holds near either end. Otherwise Student's."""
+    """The mean with its interval: Wilson's if each value is 0 or 1, and otherwise Student's."""
     count, hits = len(values), sum(values)
     if not _are_binary(values):
         return ratio(values, [1] * count)
@@ -64,7 +64,7 @@ def paired_change(before: Sequence[float], after: Sequence[float]) -> Estimate:
 
 
 def jackknife(value: float, without_each_row: Sequence[float]) -> Estimate:
-    """For a statistic that is not a mean over rows, from how it moves as each row is left out."""
+    """The interval of a statistic that is not a mean, from how it changes as each row is left out."""
     count = len(without_each_row)
     return _around(value, count, float(np.std(without_each_row)) * math.sqrt(count - 1))
 
@@ -76,7 +76,7 @@ def pseudo_values(value: float, without_each_row: Sequence[float]) -> list[float
 
 
 def sign_flip_p(changes: Sequence[float]) -> float:
-    """How often the changes would add up to as much if each had a random sign.
+    """The p-value of a sign-flip test: how often random signs would give a sum at least this large.
 
     It suits values of any shape. For right and wrong answers it is McNemar's test.
     """
@@ -101,7 +101,7 @@ def student_p(estimate: Estimate) -> float:
 
 
 def student_quantile(freedom: int) -> float:
-    """95% of Student's distribution lies within this."""
+    """The t value within which 95% of Student's distribution lies."""
     angles, mass = _student_mass(freedom)
     return math.sqrt(freedom) * math.tan(np.interp(0.95, mass, angles))
 

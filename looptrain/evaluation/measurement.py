@@ -32,7 +32,7 @@ class RowSums(NamedTuple):
     """Weighted sums over a row's terms, such as its target tokens, and the total weight of those terms."""
 
     loss: float
-    metric: float  # the method's own
+    metric: float  # the sum of the method's own metric
     weight: float
     metric_weight: float  # less than `weight` where the metric covers only some of the terms
 
@@ -55,7 +55,7 @@ class Measurement:
     def of(
         cls, groups: Sequence[GroupMetrics], method: Method, answers: dict[RowKey, Answer], limit: int | str
     ) -> "Measurement":
-        """Without `answers`, it keeps those that the method generated itself."""
+        """Build it from the groups' metrics. Without `answers`, it keeps those that the method generated."""
         name, by_row = method.metric.name if method.metric else "", defaultdict(list)
         for group in groups:  # a chat may have a group for each turn
             by_row[group.source, group.row].append(group)
@@ -81,7 +81,7 @@ class Measurement:
         return replace(self, rows=rows, answers=answers)
 
     def worst_rows(self, metric: Metric) -> list[RowId]:
-        """From the worst value to the best. Those that are not finite come first."""
+        """The rows from the worst value to the best. Those that are not finite come first."""
         sign = 1 if metric.higher_is_better else -1
         means = {key: row.mean(metric) for key, row in self.rows.items() if row.of(metric)[1]}
         return sorted(means, key=lambda key: (means[key] is not None, sign * (means[key] or 0), key))
@@ -97,7 +97,7 @@ class Measurement:
 
     @classmethod
     def read(cls, file: Path) -> "Measurement | None":
-        """None where the file is absent or damaged."""
+        """Read a stored measurement. Returns None if the file is missing or damaged."""
         try:
             stored, rows = read_json(file), {}
             for source, row, *values in stored["losses"]:
@@ -128,7 +128,7 @@ def measure_loss(
     processes: Processes,
     check_for_stop: Callable[[], None] = lambda: None,
 ) -> list[GroupMetrics]:
-    """The metrics of every group in the split, each counted once, on every rank. A collective."""
+    """The metrics of every group of examples in the split, each counted once. Call it on every rank."""
 
     def measure(batch: Batch, groups: Sequence[Group]) -> list[GroupMetrics]:
         if groups is not batch.groups:  # memory ran out, and this is a part of the batch

@@ -95,12 +95,12 @@ class Scorer:
         return EvalRows.of(self._data)
 
     def refuse_same_name(self, metric: Metric | None) -> None:
-        """A method's metric is logged beside the scores, so one would overwrite the other."""
+        """Refuse a method's metric that has a score's name, since both would be logged under one key."""
         if metric and self._names and metric.name in (*self._names, "macro_f1", "tool_invented"):
             raise InputError(f"method.name: its metric {metric.name} has a score's name. Rename the metric.")
 
     def has_classes(self, answers: Answers, are_rewarded: bool = False) -> bool:
-        """Whether these rows ask for the classes that were trained, or are classes by themselves."""
+        """Whether these rows' references are the trained classes, or look like classes themselves."""
         distinct = self.rows.one_per_prompt(answers)
         references = [answer.reference for answer in distinct]
         if are_rewarded:  # such answers often reason their way to a short reference, and are then no classes
@@ -117,7 +117,7 @@ class Scorer:
         """The scores that were asked for. Macro F1 and `tool_invented` are added where they are needed."""
         names = list(self._names)
         if self.has_classes(answers) and not {"f1", "macro_f1"} & set(names):
-            names.append("macro_f1")  # accuracy looks good in a model that always names the majority class
+            names.append("macro_f1")  # accuracy alone hides always predicting the majority class
         if "tool_call" in names and "tool_invented" not in names:
             names.append("tool_invented")
         return names
@@ -138,7 +138,7 @@ class Scorer:
         return {key: float(value) for key, value in zip(answers, values, strict=True) if value is not None}
 
     def estimate(self, name: str, answers: Answers, groups: Sequence[Sequence[RowKey]] = ()) -> Estimate:
-        """The rows in each of `groups` count as one. Without any, each row counts."""
+        """A score's mean and interval. Rows in one of `groups` count as a single observation."""
         groups = groups or [[key] for key in answers]
         if answers and self.is_macro_f1(name, answers):
             return intervals.jackknife(*macro_f1([answers[group[0]] for group in groups])).within(0, 1)

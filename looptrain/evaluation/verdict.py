@@ -1,4 +1,4 @@
-"""The verdict on a comparison: whether the second model is better, why, and what faults a gain may hide."""
+"""The verdict on a comparison: whether the second model is better, why, and any warnings about it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ _PICKED_LOSS = 8
 _SURELY_DIVERGED = 1.0  # nats; a loss that grew by half and by this much is worse, however few the rows
 # In nats per token. Healthy preference tuning lowers the chosen answers' likelihood too, but by less.
 _DRIFTED, _COLLAPSED = 0.7, 1.5
-_MANY_CUT = 0.2  # of the answers
+_MANY_CUT = 0.2  # the share of truncated answers above which no gain in a score counts
 _FEWEST_ENDLESS = 3  # any model rambles on now and then
 
 
@@ -57,7 +57,7 @@ def add_verdict(
         if scores := [metrics[name] for name in found if found[name] == sign and metrics[name] not in own]:
             listed = (f"{each.name} {format_change(each, changes[each.name]['value'])}" for each in scores)
             reasons.append(f"{verb}: {', '.join(listed)}.")
-    if not comparison["is_held_out"] and verdict != WORSE:  # knowing the rows cannot make a model look worse
+    if not comparison["is_held_out"] and verdict != WORSE:  # having trained on them cannot make it worse
         verdict = TOO_FEW
         reasons = [
             "Every row also appears in training, so these results cannot tell whether the model got better. "
@@ -78,7 +78,7 @@ def add_verdict(
 
 
 def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> dict[str, int]:
-    """For each metric: 1 if it improved clearly and by enough to matter, -1 if it regressed so, else 0.
+    """For each metric: 1 for a significant gain that is large enough, -1 for such a drop, or else 0.
 
     `steps_tried` says, for each model, from how many steps these very rows picked it as the best.
     """
@@ -100,7 +100,7 @@ def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> d
 
 
 def count_steps_tried(folder: RunFolder, result: int | None, last_step: int, patience: int | None) -> int:
-    """From how many steps the eval rows picked the step `result`: 1 if it is simply the last."""
+    """How many evaluated steps `result` was picked from as the best: 1 if it is simply the last."""
     if result == last_step and not patience:
         return 1
     return max(sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(folder.metrics)), 1)
@@ -137,7 +137,7 @@ def _decide(comparison: Comparison, found: dict[str, int], has_faults: bool) -> 
 
 
 def _beats_chance(comparison: Comparison) -> bool:
-    """Whether a lower loss counts. On preferences it also falls in a model that guesses, or drifts away."""
+    """Whether a lower loss counts as a gain. A preference loss also falls if the model only guesses."""
     metric = find_metric(comparison.get("figure", "loss"), comparison["metrics"])
     if metric.chance is None or metric.name not in _measured(comparison):
         return True
@@ -186,7 +186,7 @@ def _sentence(comparison: Comparison, metric: Metric) -> str:
 
 
 def _faults(comparison: Comparison, is_supervised: bool) -> Iterator[str]:
-    """A warning for each. A model that collapsed, does not stop or guesses is never `better`."""
+    """Warnings if the model collapsed, does not stop or guesses. Such a model is never `better`."""
     if (drop := comparison.get("chosen_drop", 0)) > _DRIFTED:
         fault = "collapsed" if drop > _COLLAPSED else "may have collapsed"
         yield (
@@ -205,17 +205,17 @@ def _faults(comparison: Comparison, is_supervised: bool) -> Iterator[str]:
         yield f"None of the model's {count:,} answers stops before the token limit. Train it for longer."
     if (classes := comparison["tuned"].get("classes")) and _is_guessing(classes):
         names_one = classes["distinct_answers"] == 1
-        fault = "names the same class for every row" if names_one else "has not clearly learnt the classes"
+        fault = "predicts the same class for every row" if names_one else "has not clearly learnt the classes"
         yield (
             f"The model {fault}: {classes['accuracy']:.1%} are right, with a macro F1 of "
-            f"{classes['macro_f1']:.1%}. Always naming the majority class gets "
+            f"{classes['macro_f1']:.1%}. Always predicting the majority class gets "
             f"{classes['commonest_share']:.1%}. Train for longer, or add rows of the rarer classes, "
             "held-out ones too."
         )
 
 
 def _is_guessing(classes: ClassResults) -> bool:
-    """True unless the answers beat both chance and always naming the majority class."""
+    """True unless the answers beat both chance and always predicting the majority class."""
     beats_majority = (
         classes["accuracy"] > classes["commonest_share"]
         or classes["macro_f1"] > classes["commonest_macro_f1"] + 1e-9

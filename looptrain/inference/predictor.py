@@ -22,7 +22,7 @@ from looptrain.runtime.processes import Processes, Value
 class Decoding:
     max_new_tokens: int = 512
     sampling: Sampling = GREEDY
-    seed: int = 0  # a row's draws come from this and its place among the rows
+    seed: int = 0  # with the row's index, this seeds its sampling
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1 or self.seed < 0:
@@ -31,7 +31,7 @@ class Decoding:
 
 class Prediction(NamedTuple):
     text: str | None  # None for a row that could not be answered
-    is_cut: bool = False  # at the token limit
+    is_cut: bool = False  # the answer reached the token limit
     problem: str | None = None  # the row's place, and why it has no answer
 
 
@@ -56,7 +56,7 @@ class Predictor:
 
     @property
     def sampler(self) -> Sampler:
-        """Keep no reference to it, or its model would stay in memory when another takes its place."""
+        """The sampler. Do not keep a reference to it, or its model stays in memory after it is replaced."""
         return self._loaded[0]
 
     @property
@@ -69,7 +69,7 @@ class Predictor:
         self._loaded = replace(self.sampler, processes=processes), self.prompter
 
     def with_sampler(self, work: Callable[[Sampler], Value]) -> Value:
-        """Call `work`, and again on the model in fp32 if it overflows in fp16. A collective."""
+        """Call `work`, and again in fp32 if the model overflows in fp16. Call it on every rank."""
 
         def attempt() -> Value:
             try:
@@ -86,7 +86,7 @@ class Predictor:
         return self.sampler.prompts_at_once
 
     def predict(self, records: Sequence[Record], first_row: int, decoding: Decoding) -> list[Prediction]:
-        """A prediction for each record, on every rank. A collective."""
+        """Make a prediction for each record. Call it on every rank."""
         prompts, problems = {}, {}
         for row, record in enumerate(records, first_row):
             try:
@@ -125,7 +125,7 @@ def token_limit(run: StoredRun, given: int | None) -> int:
 
 def trained_sources(run: StoredRun) -> list[TrainedSource]:
     settings = run.config.data.all_sources()
-    reports = run.preflight["sources"]  # that of `eval_path` comes last
+    reports = run.preflight["sources"]  # `eval_path` comes last
     stored_format = run.signature.format
     return [
         TrainedSource(own.path, own, each["format"], each["columns"], stored_format)
@@ -144,5 +144,5 @@ def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) 
     warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
     if cut:
         limit = f"the token limit of {max_new_tokens:,}"
-        warnings.append(f"answers that were cut at {limit}: {cut:,}. Raise --max-new-tokens.")
+        warnings.append(f"answers truncated at {limit}: {cut:,}. Raise --max-new-tokens.")
     return warnings

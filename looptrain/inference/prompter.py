@@ -103,7 +103,7 @@ class Prompter:
 
 
 def refuse_unfillable_form(data: DataConfig, prompting: Prompting, remedy: str) -> None:
-    """Refuse a bare message, where every trained prompt had a form that one message cannot fill."""
+    """Refuse a plain message if the run's `data.prompt` needs more than one value."""
     forms = [source.prompt for source in data.all_sources()]
     if all(forms) and not prompting.form:
         raise InputError(
@@ -113,7 +113,7 @@ def refuse_unfillable_form(data: DataConfig, prompting: Prompting, remedy: str) 
 
 
 def record_in_form(record: Record, prompting: Prompting) -> Record:
-    """A bare text or chat, with each of the user's messages put into the trained form."""
+    """A text or chat, with the run's `data.prompt` template applied to each user message."""
     match record:
         case ChatRecord(messages=messages):
             return replace(record, messages=prompting.messages_in_form(messages))
@@ -123,7 +123,7 @@ def record_in_form(record: Record, prompting: Prompting) -> Record:
 
 
 def _before_last_answer(pieces: Sequence[tuple[Any, float]]) -> Sequence[tuple[Any, float]]:
-    """Cut off the targets at the end. Where all pieces are targets, all are the prompt."""
+    """Remove the targets at the end. If every piece is a target, keep them all as the prompt."""
     last = max((index for index, (_, is_target) in enumerate(pieces) if not is_target), default=0)
     is_all_text = last == 0 and (pieces[0][1] or isinstance(pieces[0][0], int))
     return pieces if is_all_text else pieces[: last + 1]

@@ -50,7 +50,7 @@ def load_method(config: Config) -> tuple[Config, Method]:
 def begin_method(
     method: Method, policy: Policy, rows: Iterable[Rows], file: ReferenceFile | None = None
 ) -> None:
-    """Start an attached method, on a policy with the starting weights. `rows` are all that it will see."""
+    """Call the method's `begin` while the policy has the starting weights. `rows` are all it will see."""
     if method.uses_reference:
         method.reference.fill(policy, method.context, list(rows), method.reference_groups, file)
     method.begin(policy)

@@ -40,7 +40,7 @@ class Context:
 
     @torch.no_grad()
     def log_probs(self, policy: Policy, groups: Sequence[Group]) -> list[NDArray[np.float64]]:
-        """For each example, its targets' log-probabilities. The ranks share the work. A collective."""
+        """Each example's target log-probabilities. The ranks share the work, so call it on every rank."""
         layout = self.layout()
         numbers = iter(range(sum(map(len, groups))))
         numbered = [[replace(each, extras={"at": next(numbers)}) for each in group] for group in groups]

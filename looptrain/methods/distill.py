@@ -75,7 +75,7 @@ class Distillation(SamplingMethod):
         _refuse_other_tokenizer(self._base, data.tokenizer, config)
 
     def load_models(self, processes: Processes) -> None:
-        """The teacher is whole on every rank, also under FSDP."""
+        """Load the whole teacher on every rank, even under FSDP."""
         settings, base, placement = _teacher_settings(self._config), self._base, processes.placement
         longest, max_length = self._data.train.longest(), self._data.max_length
         needed = min(len(longest) + self.settings.sampled_tokens, max_length)

@@ -30,7 +30,7 @@ from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.sharding import local_shard
 
 REWARD = Metric("reward", replaces_loss=True)
-_SHARE_FOR_START = 1 / 8  # of the free memory; an adapter with whole embeddings or on experts may need more
+_SHARE_FOR_START = 1 / 8  # the most of the free device memory that a copy of the starting weights may use
 
 
 class Grpo(SamplingMethod):
@@ -115,7 +115,7 @@ class Grpo(SamplingMethod):
         return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics, idle=idle)
 
     def _advantages(self, rewards: np.ma.MaskedArray) -> Any:
-        """From rewards of [prompts, answers], masked where None. The baseline is the group's mean."""
+        """Advantages from rewards of shape [prompts, answers], masked where None: minus the group's mean."""
         if self.settings.weighting == "rejection":
             return (rewards == rewards.max(1, keepdims=True)).astype(float)
         deviation = rewards.std(1, ddof=1, keepdims=True)
@@ -193,11 +193,11 @@ class Grpo(SamplingMethod):
         return reference_of(example, self.settings.rewards)
 
     def _reward(self, samples: list[Example], step: Step) -> Rewarded:
-        """Only rank 0 calls the rewards, which may be costly or random. A collective."""
+        """Call the rewards on rank 0 only, since they may be costly or random. Call it on every rank."""
         return self.context.processes.on_main(lambda: self._rewards(samples, step, self.context.total_steps))
 
     def _with_reference(self, samples: list[Example], policy: Policy) -> list[Example]:
-        """The starting weights are swapped in for one pass, so that the device holds no second model."""
+        """Add the starting weights' log-probabilities, by swapping those weights in for one forward pass."""
         with _swapped_in(_trained(policy), self._start):
             references = self.context.log_probs(policy, ungrouped(samples))
         pairs = zip(samples, references, strict=True)

@@ -103,7 +103,7 @@ class Kto(Method):
         return drop / float(self.settings.beta)
 
     def _mismatched(self, answer: Group) -> Example:
-        """This answer's prompt, followed by its partner's answer."""
+        """This example's prompt, followed by another row's answer, for the KL baseline."""
         split, index = self._partners[answer[-1].key]
         own, others = answer[0], _answers(split.examples(index))
         other = others[-1 if own.side == "rejected" else 0][0]
@@ -115,5 +115,5 @@ class Kto(Method):
 
 
 def _answers(row: Group) -> list[Group]:
-    """A labelled row has one answer, and a pair has two."""
+    """A row's answers: one for a labelled row, and two for a pair."""
     return [list(examples) for _, examples in groupby(row, key=lambda example: example.side)]

@@ -29,7 +29,7 @@ class Loss:
     def per_token(
         cls, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor] = {}, *, total: Tensor | None = None
     ) -> "Loss":
-        """From a loss and metrics for each target token. `total` is their weighted sum, if it is known."""
+        """Build it from a loss and metrics for each target token. `total` is their weighted sum, if known."""
         values = _checked({"loss": losses, **metrics}, len(batch.weights), "target token")
         if any(example.weights is not None for example in batch.examples):
             weights = to_device(batch.weights, losses.device)
@@ -42,7 +42,7 @@ class Loss:
 
     @classmethod
     def per_group(cls, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor] = {}) -> "Loss":
-        """From a loss and metrics for each group, such as a pair."""
+        """Build it from a loss and metrics for each group, such as a pair."""
         values = _checked({"loss": losses, **metrics}, len(batch.groups), "group")
         counts = [weight_of(group) for group in batch.groups]
         if set(counts) != {1}:
@@ -72,12 +72,12 @@ def weight_of(group: Group) -> float:
 
 
 def like(tensor: Tensor, values: object) -> Tensor:
-    """Numbers from the host, with this tensor's type and device."""
+    """Make a tensor of these numbers, with the given tensor's dtype and device."""
     return to_device(torch.tensor(values, dtype=tensor.dtype), tensor.device)
 
 
 def sum_by_group(batch: Batch, values: Tensor) -> Tensor:
-    """From a value for each example to a sum for each group."""
+    """Sum a value per example into a value per group."""
     if len(values) == len(batch.groups):
         return values
     owners = torch.tensor([at for at, group in enumerate(batch.groups) for _ in group])

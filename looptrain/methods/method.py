@@ -55,7 +55,7 @@ class Method:
     settings: Any  # an instance of `Settings`
     reference: Reference  # `reference[example]` is its log-probability under the starting weights
     code_digests: dict[str, str]  # a hash of each user's function in the loss, so that an edit is noticed
-    context: Context  # from `begin` on
+    context: Context  # available from `begin` on
 
     @property
     def temperature(self) -> float:
@@ -102,7 +102,7 @@ class Method:
         raise NotImplementedError(f"{type(self).__name__} must define loss(self, policy, batch)")
 
     def evaluate(self, step: Step, policy: Policy) -> list[GroupMetrics] | None:
-        """The metrics of eval rows, on every rank. None where `prepare` and `loss` give them."""
+        """The metrics of eval rows, on every rank. Return None to have `prepare` and `loss` compute them."""
         return None
 
     def derived_metrics(self, means: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -143,7 +143,7 @@ class SamplingMethod(Method):
         return float(self.settings.temperature)
 
     def sample(self, examples: Sequence[Example], seeds: Sequence[Seed] | None) -> list[Example]:
-        """Each example's prompt with a sampled answer, or without `seeds` a greedy one. A collective."""
+        """Add a sampled answer to each prompt, or a greedy one without `seeds`. Call it on every rank."""
         sampler, limit = self.context.sampler, self.settings.max_new_tokens
         return with_sampled_answers(sampler, examples, limit, self.temperature, seeds)
 

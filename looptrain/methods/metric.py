@@ -13,11 +13,11 @@ class Metric:
     """What a verdict needs to know about one of a method's metrics."""
 
     name: str  # its key in `Loss.metrics`
-    label: str = ""  # what a sentence calls it, where that is not its name
+    label: str = ""  # its name in messages, if that differs from `name`
     higher_is_better: bool = True
     is_share: bool = False  # it lies between 0 and 1
     chance: float | None = None  # for an accuracy, what guessing scores; a lower loss must beat this too
-    decides: bool = True  # False for one that only follows the loss, and is just shown
+    decides: bool = True  # False if it is only shown, and does not affect the verdict
     replaces_loss: bool = False  # it picks the best step, since the loss says nothing of quality
     is_cross_entropy: bool = False  # it is judged as a loss is, and its perplexity is shown
 

@@ -22,7 +22,7 @@ class Orpo(PairMethod):
 
         learning_rate_share: ClassVar[float] = 0.5
 
-    _chosen_tokens_per_pair = 1.0  # of the current step
+    _chosen_tokens_per_pair = 1.0  # the mean over the current step
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         # The supervised term is a mean over the step's chosen tokens, but the loop divides by its pairs.

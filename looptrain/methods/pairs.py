@@ -1,4 +1,4 @@
-"""What the preference methods share. One on pairs subclasses `PairMethod`, and adds only its formula."""
+"""What the preference methods share. A method on pairs subclasses `PairMethod` and adds its loss."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,7 +25,7 @@ _ROUNDING = 1e-6
 
 
 class Answers(NamedTuple):
-    """One side of each pair in a batch."""
+    """The chosen answers of a batch's pairs, or the rejected ones."""
 
     log_prob: Tensor  # summed over the answer
     tokens: Tensor
@@ -60,7 +60,7 @@ class PairMethod(Method):
         raise NotImplementedError(f"{type(self).__name__} must define pair_loss(self, chosen, rejected)")
 
     def reward(self, answers: Answers) -> Tensor:
-        """How much the model likes each answer. The pair's answer with more counts as preferred."""
+        """Each answer's implicit reward. The answer with the higher one counts as preferred."""
         return self.settings.beta * (answers.log_ratio if self.uses_reference else answers.mean_log_prob)
 
     def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
@@ -93,7 +93,7 @@ class PairMethod(Method):
         return drop_per_chosen_token("eval/logps/chosen", before, after, self.context.data.eval)
 
     def _sides(self, batch: Batch, log_probs: Tensor) -> tuple[Answers, Answers]:
-        """A side is usually one example. A template that rewrites earlier turns makes it several."""
+        """The chosen and the rejected answers. Each is one example, unless the template rewrites turns."""
         known = [
             (each.targets, self.reference[each] if self.uses_reference else 0) for each in batch.examples
         ]
@@ -105,7 +105,7 @@ class PairMethod(Method):
 
 
 def is_ahead(margins: Tensor, band: float) -> Tensor:
-    """1 for a margin above the band, and a half for one within it. So an untrained model starts at chance."""
+    """1 for a margin above the tie band and 0.5 within it, so that an untrained model starts at 50%."""
     return (1 + margins.detach().sign() * (margins.abs() > band)) / 2
 
 

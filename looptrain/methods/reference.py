@@ -31,7 +31,7 @@ class ReferenceFile(NamedTuple):
 
     path: Path
     is_resumed: bool
-    stop_before: Callable[[float], None]  # raises Stopped if so many more seconds are too many; a collective
+    stop_before: Callable[[float], None]  # raises Stopped if these seconds would pass the time limit
 
 
 class Reference:
@@ -52,7 +52,7 @@ class Reference:
         groups_of: Callable[[Rows], list[Group]],
         file: ReferenceFile | None = None,
     ) -> None:
-        """Compute all that the file lacks, which is everything if it is damaged. A collective.
+        """Compute the values that the file lacks, or all if it is damaged. Call it on every rank.
 
         The rows are batched as their steps will be, so that the first step rounds as its reference did.
         """
@@ -95,7 +95,7 @@ class Reference:
 
 
 def _read(path: Path) -> Sums:
-    """Empty where the file is absent or damaged."""
+    """The stored values. There are none if the file is missing or damaged."""
     try:
         stored = load(path.read_bytes())
         keys, sums = stored["keys"], stored["sums"]

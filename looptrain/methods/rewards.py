@@ -26,7 +26,7 @@ from looptrain.user_code import UserFunction, load_function, shown_name
 
 REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
 _WITHOUT_REFERENCE = ("stops", "valid_json")
-_LARGEST = 1e12  # of a reward and of a weight; the variance of far larger ones overflows
+_LARGEST = 1e12  # the limit for a reward or its weight; far larger ones overflow the variance
 
 
 def _checked_names(rewards: list[str]) -> list[str]:
@@ -64,7 +64,7 @@ class Rewards:
 
     @property
     def digests(self) -> dict[str, str]:
-        """What each reward is, so that a resume can report a change."""
+        """A hash for each reward, so that a resume can report a change."""
         code = {name: function.digest for name, function in self._functions.items()}
         return {name: f"{weight} {code.get(name, 'built in')}" for name, weight in self._weights.items()}
 
@@ -104,7 +104,7 @@ class Rewards:
         if unjudged:
             place, reference = unjudged[0]
             raise InputError(
-                f"{place} has {_shown(reference)}, so {name} cannot judge an answer to it. Such rows: "
+                f"{place} has {_shown(reference)}, so {name} cannot judge an answer to it. Affected rows: "
                 f"{len(unjudged):,}. Correct them, or to leave them without this reward, set "
                 'data.bad_rows = "skip".'
             )
@@ -135,7 +135,7 @@ class Rewards:
         return math.fsum(weighted) if weighted else None
 
     def _sampled_text(self, sample: Example) -> str:
-        """Without its stop token. Other special tokens stay, since <think> may be one."""
+        """An answer's text without its stop token. Other special tokens stay, since <think> may be one."""
         answer = sample.input_ids[sample.first_target : len(sample) - sample.extras["stopped"]]
         return str(self._data.tokenizer.decode(answer.tolist()))
 
@@ -148,7 +148,7 @@ class Rewards:
         return prefill + text if name in ("valid_json", "tool_call") else text
 
     def _arguments(self, samples: Sequence[Example]) -> dict[str, list[Any]]:
-        """New lists, which a function may edit. An answer has the form of its prompt: text, or messages."""
+        """A reward's arguments, as new lists that it may edit. A chat prompt gets its answer as messages."""
         rows = list(map(row_of, samples))
         prompts = [
             row.get("prompt") or self._data.tokenizer.decode(each.input_ids[: each.first_target].tolist())
@@ -203,7 +203,7 @@ class Rewards:
 
 
 def row_of(example: Example) -> dict[str, Any]:
-    """Its `prompt`, `prefill`, `answer` and `columns`, as far as the row has them."""
+    """An example's `prompt`, `prefill`, `answer` and `columns`, as far as its row has them."""
     return dict(json.loads(example.row_json or "{}"))
 
 
@@ -222,9 +222,9 @@ def _built_in(name: str, text: str, reference: str | None, stopped: bool) -> flo
     elif reference is None:
         return None
     if not stopped or (name != "stops" and _is_thinking(text)):
-        text = ""  # neither a cut answer nor unfinished reasoning is an answer
+        text = ""  # a truncated answer or unfinished reasoning earns nothing
     value = JUDGES[name](Answer(text, reference, stopped))
-    if value is None and name == "tool_call":  # no call is wanted and none is made, which must beat a call
+    if value is None and name == "tool_call":  # rightly making no call must score higher than making one
         return float(bool(text.strip()))
     return None if value is None else float(stopped and value)
 

@@ -41,9 +41,9 @@ class ClassResults(TypedDict):
     accuracy: float
     macro_f1: float
     distinct_answers: int
-    commonest_share: float  # the accuracy of always naming the majority class
+    commonest_share: float  # the accuracy of always predicting the majority class
     commonest_macro_f1: float
-    p_value: NotRequired[float]  # against guessing
+    p_value: NotRequired[float]  # from a permutation test of the answers against shuffled ones
 
 
 class ModelResults(TypedDict):
@@ -55,10 +55,10 @@ class ModelResults(TypedDict):
 
 
 class Forgetting(TypedDict):
-    """On general text, in nats per token."""
+    """The change from the base model on general text, in nats per token."""
 
     base_loss: float | None
-    loss: StoredEstimate  # its change
+    loss: StoredEstimate  # the change in loss
     divergence: StoredEstimate
 
 
@@ -66,12 +66,12 @@ class Comparison(TypedDict):
     rows: int
     prompts: int
     overlapping: int  # rows that also appear in training
-    is_held_out: bool  # false if all do
+    is_held_out: bool  # false if every row also appears in training
     base: ModelResults
     tuned: ModelResults
-    difference: dict[str, MetricChange]  # for each metric that has a say in the verdict
+    difference: dict[str, MetricChange]  # for each metric that affects the verdict
     metrics: StoredMetrics
-    figure: NotRequired[str]  # the name of the method's own metric, if it has a say
+    figure: NotRequired[str]  # the name of the method's own metric, if it affects the verdict
     chosen_drop: NotRequired[float]  # see `Method.chosen_drop`
     forgetting: NotRequired[Forgetting]
     # The verdict adds these.
@@ -89,7 +89,7 @@ def before_and_after(comparison: Comparison, name: str) -> tuple[float | None, f
 
 
 def comparison_text(comparison: Comparison, with_warnings: bool = True) -> str:
-    """The verdict comes last, where a terminal leaves it in view."""
+    """The comparison as text. The verdict comes last, so that it stays visible in a terminal."""
     parts = [_worst_answer(row, comparison) for row in comparison.get("worst", ())]
     parts += [_aligned(table) for table in (confusion_table(comparison), metrics_table(comparison)) if table]
     closing = [*remarks(comparison), f"Verdict: {comparison['headline']}"]
@@ -130,7 +130,7 @@ def remarks(comparison: Comparison) -> Iterator[str]:
     """The sentences that go under the table of metrics."""
     if classes := comparison["tuned"].get("classes"):
         share, f1 = classes["commonest_share"], classes["commonest_macro_f1"]
-        yield f"Always naming the majority class would get {share:.1%} right, with a macro F1 of {f1:.1%}."
+        yield f"Always predicting the majority class gets {share:.1%} right, with a macro F1 of {f1:.1%}."
         if (count := classes.get("count", len(classes["names"]))) > _MAX_CLASSES_SHOWN:
             yield f"The confusion matrix shows the {_MAX_CLASSES_SHOWN} largest of {count} classes."
     if forgetting := comparison.get("forgetting"):

@@ -19,7 +19,7 @@ from looptrain.reporting.text import StoredMetrics, store_metrics
 from looptrain.terminal import say, warn
 
 _SAMPLED_STEPS = 20
-_MANY_REPEATS = 5  # of a row in one epoch
+_MANY_REPEATS = 5  # warn if a source's weight repeats its rows this often in one epoch
 _NEARLY_ALWAYS = 0.85
 
 
@@ -78,7 +78,7 @@ def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, 
         if rows >= _MANY_REPEATS * source["train_rows"] > 0:
             yield (
                 f"{source['name']}: its weight repeats each of its {counted(source['train_rows'])} about "
-                f"{round(rows / source['train_rows']):,} times an epoch, so they may be learnt by heart. "
+                f"{round(rows / source['train_rows']):,} times per epoch, so they may be memorized. "
                 "Lower its weight."
             )
     yield from lopsided(data)
@@ -106,8 +106,8 @@ def lopsided(data: PreparedData) -> list[str]:
     good, bad, is_pair = int((chosen > 0).sum()), int((rejected > 0).sum()), (chosen > 0) & (rejected > 0)
     if is_pair.sum() >= 10 and (share := (chosen > rejected)[is_pair].mean()) >= _NEARLY_ALWAYS:
         return [
-            f"The chosen answer is the longer in {share:.0%} of the pairs, so the model may learn only to "
-            "say more. Add pairs in which it is the shorter, or try simpo, which judges the mean over tokens."
+            f"The chosen answer is longer in {share:.0%} of the pairs, so the model may learn only to "
+            "say more. Add pairs in which it is shorter, or try simpo, which judges the mean over tokens."
         ]
     if max(good, bad) > 2 * min(good, bad):
         rarer = "desirable" if good < bad else "undesirable"
@@ -161,7 +161,7 @@ def _prefix_saving(plan: Plan) -> float:
 
 
 def _sample_examples(data: PreparedData) -> list[Example]:
-    """Each side of each source's first training row, and of the middle one if there is only one source."""
+    """Examples to show: each source's first training row, and the middle one too for a single source."""
     starts = np.unique(data.train.starts)[:-1].tolist()
     rows = starts if len(starts) > 1 else np.unique([0, len(data.train) // 2]).tolist()
     return [each for row in rows for each in {one.side: one for one in data.train.examples(row)}.values()]

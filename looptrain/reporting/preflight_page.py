@@ -17,11 +17,11 @@ OPEN, CLOSE = "⟦", "⟧"  # around the trained tokens, so that they show witho
 _BAR_WIDTH = 40
 _PIECES_SHOWN = 8
 _REFERENCES_SHOWN = 20
-_CHARACTERS_SHOWN = 400  # of each piece
+_CHARACTERS_SHOWN = 400  # the most that is shown of one prompt or answer
 
 
 def page(report: Preflight, references: list[dict[str, Any]]) -> Group:
-    """`references` are what the method says of each row, if anything."""
+    """Build the page. `references` has each row's reference answer, if the method uses them."""
     sections = [("Data", _table(_data_lines(report)))]
     for example in report.examples:
         side = f", {example['side']}" if "side" in example else ""
@@ -32,7 +32,7 @@ def page(report: Preflight, references: list[dict[str, Any]]) -> Group:
         sections.append((f"{title}, {role}", _with_targets_marked(example["pieces"])))
     if references and "reference" in references[0]:
         sections.append(("References, which the rewards compare with", _table(_reference_lines(references))))
-    sections.append(("Lengths in tokens, before any cut", _histogram(report)))
+    sections.append(("Lengths in tokens, before truncation", _histogram(report)))
     sections.append(("Run", _table(_run_lines(report))))
     warnings = [("!", warning) for warning in report.warnings]
     sections.append(("Warnings", _table(warnings) if warnings else Text("None.")))
@@ -55,7 +55,7 @@ def _data_lines(report: Preflight) -> Iterator[tuple[str, str]]:
     for source in report.sources:
         text = describe_source(source)
         if len(report.sources) > 1:
-            text += f"; {source.get('rows_per_epoch', 0):,} an epoch, {source['eval_rows']:,} held out"
+            text += f"; {source.get('rows_per_epoch', 0):,} per epoch, {source['eval_rows']:,} held out"
         yield "Source", text
         if source["unused_columns"]:
             yield "", f"columns not used: {', '.join(source['unused_columns'])}"
@@ -101,7 +101,7 @@ def _run_lines(report: Preflight) -> Iterator[tuple[str, str]]:
     if variables := report.template_kwargs:
         yield "Template", ", ".join(f"{name} = {json.dumps(value)}" for name, value in variables.items())
     steps = f"{report.steps:,} of {counted(report.global_batch_size)}"
-    yield "Steps", f"{steps}; {report.steps_per_epoch:,} an epoch, {report.warmup_steps:,} to warm up"
+    yield "Steps", f"{steps}; {report.steps_per_epoch:,} per epoch, {report.warmup_steps:,} to warm up"
     yield "Prefixes", f"sharing them saves {report.prefix_saving:.0%} of the tokens"
     if memory := report.memory:
         needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])

@@ -31,7 +31,7 @@ from looptrain.runs.summary import Summary
 from looptrain.storage.files import write_text
 from looptrain.terminal import printable
 
-_MAX_POINTS = 240  # of a line in a chart
+_MAX_POINTS = 240  # per line in a chart
 _STEP_CHARTS = {
     "train/lr": "Learning rate",
     "train/grad_norm": "Gradient norm, before clipping",
@@ -43,7 +43,7 @@ _DATA_COUNTS = {
     "rows": "Rows read",
     "train_rows": "Trained on",
     "eval_rows": "Held out",
-    "tokens": "Tokens an epoch",
+    "tokens": "Tokens per epoch",
     "targets": "Of them, targets",
     "truncated": "Rows cut short",
 }
@@ -166,7 +166,7 @@ def comparison_html(comparison: Comparison, warnings: Sequence[str] = ()) -> str
 
 
 def result_html(status: str, folder: Path, summary: dict[str, Any]) -> str:
-    """Where a run stands, for a notebook."""
+    """A run's status and verdict as HTML, for a notebook."""
     lines = [f"The run in {folder} has {status} at step {summary.get('step', 0):,}."]
     comparison, warnings = summary.get("comparison"), summary.get("warnings", [])
     page = "".join(f"<p>{escape(printable(line))}</p>" for line in lines + ([] if comparison else warnings))

@@ -35,7 +35,7 @@ from looptrain.storage.files import flush, replace_non_finite
 from looptrain.terminal import is_main_process, say, shows_bars
 
 _STOP_SECONDS = 2  # the launcher kills a process five seconds after SIGTERM
-_SECONDS_BETWEEN_LINES = 10  # of progress, in a log
+_SECONDS_BETWEEN_LINES = 10  # between progress lines, if the output is not a terminal
 _TEXT_KEYS = ("system", "prompt", "completion")  # the settings of [data] that can hold a user's text
 
 

@@ -24,12 +24,12 @@ def store_metrics(metrics: Iterable[Metric | None]) -> StoredMetrics:
 
 
 def find_metric(name: str, stored: StoredMetrics) -> Metric:
-    """An unknown one, such as a user's score, has any scale and is better when higher."""
+    """The metric with this name. An unknown one, such as a user's score, is better when higher."""
     return Metric(**stored[name]) if name in stored else _GENERAL.get(name, Metric(name))
 
 
 def best_metric(stored: StoredMetrics) -> Metric:
-    """The one that picks the best step: the loss, unless a metric replaces it."""
+    """The metric that picks the best step: the loss, unless a metric replaces it."""
     replacing = (name for name in stored if find_metric(name, stored).replaces_loss)
     return find_metric(next(replacing, LOSS.name), stored)
 

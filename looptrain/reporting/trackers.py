@@ -48,7 +48,7 @@ class TrackedRun:
 
 
 class Tracker(Protocol):
-    """`generations` gets all lines of samples.jsonl so far. `status` is finished, stopped or failed."""
+    """A tracker. `generations` gets all of samples.jsonl. `status` is finished, stopped or failed."""
 
     def __init__(self, run: TrackedRun) -> None: ...
     def metrics(self, step: int, values: dict[str, float]) -> None: ...

@@ -140,7 +140,7 @@ def _hashes(files: list[Path]) -> dict[str, str]:
 
 
 def _known_hash(file: Path) -> str | None:
-    """The hash, where it can be had without reading the file. The Hub's cache names a file by its hash."""
+    """A file's hash, if it is known without reading the file. The Hub's cache names a file by its hash."""
     target = file.resolve()
     if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
         return target.name
@@ -150,7 +150,7 @@ def _known_hash(file: Path) -> str | None:
 
 
 def _hash_and_cache(file: Path) -> str:
-    """Ranks that share the cache take turns, so only the first reads the file."""
+    """Hash a file and cache the result. Ranks take turns, so only the first one reads the file."""
     entry = _cache_entry(file)
     with ExitStack() as stack:
         with suppress(OSError):  # the cache may be read-only
@@ -167,7 +167,7 @@ def _hash_and_cache(file: Path) -> str:
 
 
 def _cache_entry(file: Path) -> Path:
-    """Any write to the file changes this path, also one that restores its modification time."""
+    """Where a file's hash is cached. Any write changes this path, even one that restores the mtime."""
     stat = file.stat()
     state = repr((str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return cache_folder() / "hashes" / f"{hashlib.sha256(state.encode()).hexdigest()[:32]}.txt"

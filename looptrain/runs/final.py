@@ -36,7 +36,7 @@ from looptrain.terminal import say, warn
 def load_best_weights(
     model: nn.Module, best_step: int | None, last_step: int, checkpoints: Path, processes: Processes
 ) -> int:
-    """Load the best checkpoint, if it is intact. Returns the step that the weights are from. A collective."""
+    """Load the best checkpoint if it is intact, and return the weights' step. Call it on every rank."""
     if best_step is None or best_step == last_step:
         return last_step
     consequence = f"It did best on the held-out rows. The weights of step {last_step} are the result instead"
@@ -58,7 +58,7 @@ def write_final(
     add_card: Callable[[Path], None],
     processes: Processes,
 ) -> dict[str, str]:
-    """Save the model, tokenizer and model card. Returns the files' hashes on rank 0. A collective."""
+    """Save the model, tokenizer and card, and return their hashes on rank 0. Call it on every rank."""
     has_added_tokens = bool(settings.added_tokens)
     gathered = _gather_weights(model, has_added_tokens, processes.is_main) if processes.is_sharded else None
     if not processes.is_main:

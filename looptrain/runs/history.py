@@ -40,7 +40,7 @@ def append_line(path: Path, line: Line) -> None:
 
 
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:
-    """The samples of `current`, each with step 0's `before`, `before_cut` and any `before_reward`."""
+    """The samples of `current`, each with step 0's answer in `before`, `before_cut` and `before_reward`."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
     before = {
         each["prompt"]: {f"before_{key}": each[key] for key in ("cut", "reward") if key in each}

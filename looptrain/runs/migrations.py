@@ -17,7 +17,7 @@ from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.errors import InputError
 from looptrain.storage.files import is_upload_marker
 
-FORMAT_VERSION = 2  # of the run folder and its checkpoints
+FORMAT_VERSION = 2  # the version of the run folder's and checkpoints' layout
 Stored = dict[str, Any]
 
 _FORMAT_NAMES = {
@@ -85,7 +85,7 @@ def preflight(stored: Stored) -> Stored:
 
 
 def signature(stored: Stored) -> Stored:
-    """Format 1 did not record its number. Any setting that came after a run has its default there."""
+    """Upgrade a signature. Format 1 stored no version, and settings added since get their defaults."""
     settings = stored.get("settings", {})
     # A full fine-tune has no [lora] table to fill. A supervised run of format 1 stored no [method].
     tables = {key.partition(".")[0] for key in settings} | {"method"}
@@ -111,7 +111,7 @@ def old_defaults(run_format: int, settings: Mapping[str, Any], config: Config) -
 
 
 def prompting(stored: Stored, config: Config, preflight: Stored) -> Stored:
-    """Format 1 did not store the prompt's form. It is recovered only from a plain `{column}` template."""
+    """Upgrade prompting.json. Format 1 lacks `form`, which is recovered from a plain `{column}` template."""
     if "form" in stored:
         return stored
     template, *others = {source.prompt for source in config.data.all_sources()}
@@ -134,7 +134,7 @@ def has_expert_adapters(weights: Iterable[str]) -> bool:
 
 
 def may_lack_weight(name: str) -> bool:
-    """The first release did not train an added token's row in Gemma 4's second embedding."""
+    """Whether an old adapter may lack this weight: added tokens' rows in Gemma 4's second embedding."""
     return "embed_tokens_per_layer.token_adapter" in name
 
 

@@ -1,4 +1,4 @@
-"""Protecting runs from a command's output file: who owns the output, and which files it may not replace."""
+"""Which run owns a command's output file, and which files that output must never replace."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from looptrain.storage.outputs import Protected
 
 
 def owner_of(command: str, runs: Sequence[RunFolder]) -> str:
-    """Who writes an output. A run is known by its id, since a new run may take an old one's folder."""
+    """The owner that is recorded for an output. It uses the run's id, since a folder may be reused."""
     summaries = {run.path.resolve(): run.summary_file.read() for run in runs}
     names = [str(each.run_id if each and each.run_id else path) for path, each in summaries.items()]
     return " ".join([command, *sorted(names)])

@@ -14,7 +14,7 @@ from torch import Tensor
 from looptrain.errors import InputError, LooptrainError
 from looptrain.storage.files import remedy_for, write_bytes
 
-_ANSWER_TOKENS = 16  # at the start of each reference answer
+_ANSWER_TOKENS = 16  # how much of each reference answer is used
 _STORED_TOKENS = 512  # at each position; eight times as many as an export is compared on
 
 

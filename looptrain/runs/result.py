@@ -24,7 +24,7 @@ from looptrain.runtime.device import FP32_AFTER_OVERFLOW, choose, detect
 from looptrain.runtime.processes import Processes
 from looptrain.storage.files import read_json
 
-_CHECKED_TOKENS = 512  # of a prompt, since the model's own attention may need much memory for a long one
+_CHECKED_TOKENS = 512  # only this much of a prompt is checked, since a long one may need much memory
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def load_result(
 
 
 def load_checked_result(run: StoredRun, processes: Processes, base_only: bool = False) -> Result:
-    """`load_result` for this job's device. Call it in `with_fp32_fallback`. A collective.
+    """`load_result` for this job's device. Call it in `with_fp32_fallback`. Call it on every rank.
 
     Raises NotFiniteError if the model overflows in fp16 on the run's own prompts.
     """

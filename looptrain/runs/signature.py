@@ -23,24 +23,24 @@ class StoredJson(BaseModel):
 
 
 class BaseIdentity(StoredJson):
-    """What tells a base model from any other."""
+    """The config, hashes and commit that identify a base model."""
 
     config: str  # config.json as text, since it may hold Infinity, which the run's JSON files may not
     files: dict[str, str]  # each weight file's SHA-256; empty if they are not downloaded
-    commit: str | None = None  # of a model on the Hub
+    commit: str | None = None  # the commit of a model on the Hub
 
 
 class ContentHashes(StoredJson):
-    weights: str | None = Field(default=None, alias="the base model's weights")  # from samples of the files
+    weights: str | None = Field(default=None, alias="the base model's weights")  # a hash of file samples
     tokens: str | None = Field(default=None, alias="the data's tokens")
 
 
 class Signature(StoredJson):
-    format: int  # the one that the run began in
+    format: int  # the format version that the run began in
     settings: dict[str, Any]  # by dotted key
     content: ContentHashes = ContentHashes()
     base: BaseIdentity | None = None  # the first release stored none
-    data_commits: dict[str, str] = {}  # of data sets on the Hub
+    data_commits: dict[str, str] = {}  # the commits of data sets on the Hub
     data_reader: str | None = None  # a hash of the code that made the tokens
     start: str | None = None  # a hash of the adapter or checkpoint that is the method's reference
     teacher: str | None = None  # a hash of its weights
@@ -71,7 +71,7 @@ class Signature(StoredJson):
 
 
 def rule_for(key: str, method: str) -> OnResume:
-    """Whether a setting may change in a run of this method. Unless its type is marked, it may not."""
+    """Whether a setting may change on a resume of this method. By default it may not."""
     table, _, name = key.partition(".")
     schema = method_config_class(method) if table == "method" else sections().get(table)
     field = schema.model_fields.get(name) if schema else None

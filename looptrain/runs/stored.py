@@ -27,7 +27,7 @@ class StoredRun(RunFolder):
 
     @staticmethod
     def at(path: Path) -> "StoredRun | None":
-        """The run whose folder this is, if it is one."""
+        """The run in this folder, or None if the folder holds no run."""
         run = StoredRun(path)
         return run if run._summary else None
 
@@ -47,7 +47,7 @@ class StoredRun(RunFolder):
 
     @property
     def suffix(self) -> str:
-        """What the names of its exports end in. A checkpoint's have one, so as not to replace the run's."""
+        """The suffix of its exports' names. Only a checkpoint has one, so as not to replace the run's."""
         return ""
 
     @cached_property
@@ -62,7 +62,7 @@ class StoredRun(RunFolder):
 
     @property
     def signature(self) -> Signature:
-        """An empty one, for a run that stopped before it was set up."""
+        """The run's signature. It is empty if the run stopped before it was set up."""
         return self.summary.signature or Signature(format=migrations.FORMAT_VERSION, settings={})
 
     @cached_property
@@ -172,7 +172,7 @@ def _run_of_checkpoint(path: Path) -> StoredRun:
 
 
 def _seen_from_here(origin: Path, pointer: Pointer) -> str:
-    """A path that starts from `origin`, if anything is there. Otherwise it may be a Hub id or a library."""
+    """Resolve a path against `origin`, if it exists there. Otherwise it may be a Hub id or a library."""
     name = pointer.value
     if pointer.target is Target.CODE:
         module = name.rpartition(":")[0]

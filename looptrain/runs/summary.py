@@ -24,7 +24,7 @@ class Progress(TypedDict):
 
 
 class Summary(StoredJson):
-    """A field that has not been set yet is absent from the file."""
+    """The contents of summary.json. A field that has not been set yet is absent from the file."""
 
     looptrain_format: int
     status: Status = "running"
@@ -47,9 +47,9 @@ class Summary(StoredJson):
 
     # Known once final/ is written.
     verdict: str | None = None
-    comparison: dict[str, Any] | None = None  # with step 0, in the form that `eval --json` prints
-    warnings: list[str] = []  # that the run got worse, overfitted or skipped most steps
-    got_worse: bool = False  # by the verdict, or without eval rows by the training loss
+    comparison: dict[str, Any] | None = None  # the result against step 0, as `eval --json` prints it
+    warnings: list[str] = []  # if the run got worse, overfitted or skipped most steps
+    got_worse: bool = False  # judged by the verdict, or without eval rows by the training loss
     final_step: int | None = None
     final_files: dict[str, str] | None = None  # each file's SHA-256
 
@@ -65,7 +65,7 @@ class SummaryFile:
     path: Path
 
     def read(self) -> Summary | None:
-        """None where the file is absent, damaged or another program's."""
+        """Read the summary. Returns None if the file is missing, damaged or another program's."""
         try:
             stored = read_json(self.path)
         except (OSError, ValueError):

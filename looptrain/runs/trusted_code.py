@@ -1,4 +1,4 @@
-"""The gate for code that a run folder names. It runs only if this user has trained with it, or trusts it.
+"""Code that a run folder names runs only if this user has trained with it, or has trusted it.
 
 The record is a set of hashes in the user's cache, so that no folder can vouch for itself. Nothing here
 imports or runs the code that it hashes.
@@ -41,7 +41,7 @@ def trust(run: StoredRun) -> None:
 
 
 def require_trusted(run: StoredRun, *settings: str) -> None:
-    """Call this before loading what these settings name, such as `data.transform` or all of `method`."""
+    """Refuse untrusted code under these settings, such as `data.transform`. Call it before loading any."""
     if not all(code.is_trusted for code in _code_of(run, settings)):
         unknown = [code for code in _code_of(run) if not code.is_trusted]  # --trust-code would allow them all
         listed = "".join(dict.fromkeys(f"\n  {code.description}" for code in unknown))
@@ -69,7 +69,7 @@ def _code_of(run: StoredRun, settings: tuple[str, ...] = ("",)) -> Iterator[_Cod
 
 
 def _function_records(name: str) -> list[Path]:
-    """Where `file.py:function` or `module:function` is recorded. Nowhere if its file is gone."""
+    """The paths that record trust in `file.py:function` or `module:function`. Empty if its file is gone."""
     origin, _, function = name.rpartition(":")
     folders, files = source_files(name)
     if not files and origin.endswith(".py"):

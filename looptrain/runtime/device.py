@@ -35,7 +35,7 @@ FP32_AFTER_OVERFLOW = Choice("fp32", "fp16 overflowed")
 
 @dataclass(frozen=True)
 class Hardware:
-    cuda_capability: tuple[int, int] | None = None  # of the oldest GPU
+    cuda_capability: tuple[int, int] | None = None  # the lowest among the GPUs
     mps: bool = False
     cpu_bf16: bool = False
     flash_attention: bool = False  # the flash-attn package is installed, and loads

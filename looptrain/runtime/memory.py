@@ -40,7 +40,7 @@ def _ranks_on_this_machine() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error means a lack of memory. Only CUDA has a type for it; others have only a message."""
+    """Whether this is an out-of-memory error. Only CUDA has a type for it; others have only a message."""
     words = (
         "out of memory",
         "can't allocate memory",

@@ -29,7 +29,7 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, devi
 def staying_gathered(
     layers: Sequence[nn.Module], model_bytes: int, device: torch.device, any_rank: Callable[[bool], bool]
 ) -> Iterator[bool]:
-    """Keep the layers unsharded, if the model fits on every rank. Every rank must call it.
+    """Keep the layers unsharded, if the model fits on every rank. Call it on every rank.
 
     Yields whether a rank may now run the layers without the others.
     """

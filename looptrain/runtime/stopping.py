@@ -108,11 +108,11 @@ class StopRequests:
             self._may_raise = False
 
     def record_step_time(self, duration: float) -> None:
-        """Every rank must pass the same duration, so that all of them decide alike."""
+        """Record a step's duration. Every rank must pass the same value, so that all decide alike."""
         self._longest_step = max(self._longest_step or 0, duration)
 
     def raise_if_requested(self, save_seconds: float = 0) -> None:
-        """Raise `Stopped` on every rank if any rank has a reason to stop. Every rank must call it."""
+        """Raise `Stopped` on every rank if any rank has a reason to stop. Call it on every rank."""
         # Each start takes one step at least, or a short limit would never let the run finish.
         self.raise_before(None if self._longest_step is None else self._longest_step + 2 * save_seconds)
 

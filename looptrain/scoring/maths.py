@@ -26,7 +26,7 @@ from looptrain.errors import LooptrainError
 _LONGEST_VALUE, _LONGEST_SEARCH = 500, 4000  # characters
 
 # For math-verify's process.
-_SECONDS = 2  # of CPU time, so that a busy machine changes no reward
+_SECONDS = 2  # CPU time, so that a busy machine changes no reward
 _TOLERANCE = 1e-5
 _START = f"import json, sys; sys.path[:] = json.loads(input()); import {__name__} as m; m.serve()"
 _lock = Lock()
@@ -124,7 +124,7 @@ def final_value(text: str) -> Value | None:
         goes_on = re.search(r"\d", text[marker.end("rest") :])
         if goes_on and marker["label"] and "=" in said:
             continue  # the working begins here
-        if formula := _formula(said.rstrip("! ")):  # which is no factorial here
+        if formula := _formula(said.rstrip("! ")):  # a final ! is not a factorial here
             return _value(formula)
         is_final = marker["says"] or (marker["label"] and not goes_on)
         opening = _IN_PROSE.match(said.removeprefix("$")) if is_final and "=" not in said else None
@@ -141,10 +141,10 @@ def is_judgeable(reference: Value) -> bool:
 
 
 def is_same(answer: Value, reference: Value) -> bool:
-    """Units count only where both have one. 50% is both 0.5 and 50, since a question may ask for either."""
+    """Compare two values. Units count only if both have one, and 50% equals both 0.5 and 50."""
     if answer.unit and reference.unit and answer.unit != reference.unit:
         return False
-    if _CLOCK.fullmatch(reference.text):  # which the library would take for a ratio
+    if _CLOCK.fullmatch(reference.text):  # math-verify would read a time as a ratio
         return answer.text.lstrip("0") == reference.text.lstrip("0")
     if in_base := _IN_BASE.fullmatch(reference.text):  # the library would drop the base
         return re.sub("[{}]", "", answer.text) in (in_base[1], f"{in_base[1]}_{in_base[2]}")
@@ -171,7 +171,7 @@ def _as_latex(text: str) -> str:
 
 
 def _respelt(text: str) -> str:
-    """With one spelling for each sign, and without currencies, degrees and emphasis."""
+    """The text with one spelling for each sign, and without currencies, degrees and emphasis."""
     text = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda raised: f"^{raised[0]}", text)
     text = unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", text))
     for pattern, replacement in _SPELLINGS:
@@ -230,7 +230,7 @@ def _formula(text: str) -> Value | None:
 
 
 def _value(formula: Value) -> Value | None:
-    """Arithmetic that is left undone has no value, or repeating the question would earn a reward."""
+    """Parse a value. Unevaluated arithmetic is refused, or repeating the question would earn a reward."""
     if (division := re.fullmatch(r"(\d+) / ([1-9]\d*)", formula.text)) and not int(division[1]) % int(
         division[2]
     ):
@@ -245,7 +245,7 @@ def _value(formula: Value) -> Value | None:
 
 @lru_cache(maxsize=2**16)
 def are_equal(answer: str, reference: str) -> bool:
-    """Ask math-verify. False too where either cannot be read, or the time runs out."""
+    """Compare with math-verify. The result is False if either cannot be parsed, or the time runs out."""
     with _lock:
         if _process().poll() is not None:
             _end()
@@ -285,7 +285,7 @@ def _process() -> subprocess.Popen[str]:
 @atexit.register
 def _end() -> None:
     if _process.cache_info().currsize:
-        with suppress(OSError), _process() as process:  # which closes its pipes, and waits for it
+        with suppress(OSError), _process() as process:  # leaving the block closes its pipes, and waits for it
             process.kill()
         _process.cache_clear()
 

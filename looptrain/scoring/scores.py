@@ -49,7 +49,7 @@ def _f1(common: int, answer: list[str], reference: list[str]) -> float:
 
 
 def _token_f1(answer: Answer) -> float:
-    """As SQuAD defines it: the words in common, without punctuation and English articles."""
+    """SQuAD's F1: the words in common, without punctuation and English articles."""
     text, reference = (
         [word for word in _words(each, "") if word not in ("a", "an", "the")]
         for each in (answer.text, answer.reference)
@@ -100,7 +100,7 @@ def wants_a_call(reference: str) -> bool:
 
 
 def _of_calls(judge: Callable[[list[Call], list[Call]], bool]) -> Callable[[Answer], bool | None]:
-    """A score that compares the wanted calls with those that were made, on a turn that wants any."""
+    """A score that compares the expected tool calls with those made. It skips turns that expect none."""
 
     def score(answer: Answer) -> bool | None:
         turn = answer.at_call or answer
@@ -127,7 +127,7 @@ def _tool_invented(answer: Answer) -> bool | None:
 
 
 def _tool_call(answer: Answer) -> bool | None:
-    """A row that wants no call counts only if one is invented, so that never calling earns nothing."""
+    """Score the calls. A row that expects none counts only if one is made, so silence earns nothing."""
     return False if _tool_invented(answer) else _of_calls(_are_the_same)(answer)
 
 

@@ -83,7 +83,7 @@ class SharedScratch:
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Other processes wait meanwhile, so that only one fills the folder."""
+        """Make other processes wait inside the block, so that only one fills the folder."""
         with file_lock(self.path.parent / "all.lock"):
             yield
 

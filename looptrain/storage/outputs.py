@@ -133,7 +133,7 @@ def is_recorded(name: str) -> bool:
 
 
 def why_not_own(name: str, owner: str, digest: str) -> str | None:
-    """None if `owner` wrote the output of this name, and it still has the digest that it had then."""
+    """Why this output is not `owner`'s own unedited one, or None if it is."""
     with suppress(OSError, ValueError):
         recorded_owner, recorded_digest = read_json(_record_of(name))
         if recorded_owner == owner:

@@ -40,7 +40,7 @@ _LEAST_LOSS = 0.5  # a lower best counts as this, since a loss near zero doubles
 
 
 def final_step(run: Run, folder: RunFolder) -> int:
-    """The step that should be the result: the best with `patience` or where the run overfitted."""
+    """The step to save as the result: the best with `patience` or after overfitting, and else the last."""
     state = run.state
     if not (state.best_eval and state.last_eval) or state.best_step == state.step:
         return state.step
@@ -49,7 +49,7 @@ def final_step(run: Run, folder: RunFolder) -> int:
 
 
 def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
-    """Compare the weights of `step`, which the model has now, with those of step 0. A collective."""
+    """Compare the loaded weights, which are from `step`, with step 0. Call it on every rank."""
     forgetting = _forgetting(run, folder) if run.config.eval.forgetting and len(run.data.eval) else None
     if not run.processes.is_main:
         return
@@ -74,12 +74,12 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
 
 
 def say_conclusion(config: Config, run: StoredRun) -> None:
-    """The closing lines. A warning comes last, and takes the place of the advice to go on."""
+    """Print the closing lines. A warning comes last, and replaces the advice on what to run next."""
     summary = run.summary
     skipped = f", of which {summary.skipped_steps} were skipped" if summary.skipped_steps else ""
     ended = "Ended" if summary.warnings else "Finished"
     say(f"{ended} after {counted(summary.step, 'step')}{skipped}. The result is in {run.final}.")
-    if summary.comparison:  # its warnings follow, among the run's
+    if summary.comparison:  # the verdict's warnings are printed below, with the run's
         say(f"\n{comparison_text(cast(Comparison, summary.comparison), with_warnings=False)}\n")
     elif summary.last_eval:
         say(f"To learn whether the model got better: looptrain eval {quoted(run.path)}")
@@ -97,7 +97,7 @@ def say_how_to_train_on(config: Config, run: StoredRun) -> None:
     if summary.final_step != summary.step:  # more training made it worse
         return
     if command := _command_for_more(config, run, config.train.max_steps or config.train.epochs):
-        say(f"To train it for as long again, in a new run: {command}")
+        say(f"To train the result further, in a new run: {command}")
 
 
 def _command_for_more(config: Config, run: StoredRun, length: float) -> str | None:
@@ -136,7 +136,7 @@ def refuse_to_lengthen(config: Config, run: StoredRun) -> None:
 
 
 def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comparison | None:
-    """None where either step's rows are not stored."""
+    """Compare two evaluations. Returns None if either step's rows are not stored."""
     before, after = (Measurement.read(folder.measurement(step)) for step in (first, second))
     if not (before and after):
         return None
@@ -144,7 +144,7 @@ def _compare_steps(run: Run, folder: RunFolder, first: int, second: int) -> Comp
     overlapping = {key[:2] for key in compress(run.data.eval.row_keys(), is_trained)}
     try:
         return compare(before, after, run.method, run.evaluator.scorer, overlapping)
-    except Exception as error:  # a user's score must neither cost the result nor hide a worse one
+    except Exception as error:  # a failing score must not lose the result, or hide that it is worse
         warn(f"step {second} is compared with step {first} without eval.scores: {cause_of(error)}")
         against_guessing = ["accuracy"] if run.evaluator.scorer.classes else []
         return compare(before, after, run.method, Scorer(against_guessing, run.data), overlapping)
@@ -231,7 +231,7 @@ def _worsening(run: Run, folder: RunFolder, final: Line | None, comparison: Comp
 
 
 def _rise_in_training_loss(folder: RunFolder) -> str | None:
-    """From the first tenth of the steps to the last, if the loss diverged."""
+    """Describe the rise from the first tenth of the steps to the last, if the loss diverged."""
     losses = [line["train/loss"] for line in read_lines(folder.metrics) if line.get("train/loss") is not None]
     if len(losses) < 2:
         return None

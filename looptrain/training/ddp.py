@@ -15,7 +15,7 @@ _SHORTEST_EXAMPLE = Example(np.zeros(2, np.int32), np.array([False, True]))
 
 
 def wrap_in_ddp(policy: Policy, processes: Processes, has_unused_weights: bool) -> None:
-    """Make the policy use DDP, where there are several ranks and no FSDP. A collective."""
+    """Make the policy use DDP, if there are several ranks and no FSDP. Call it on every rank."""
     if processes.world_size == 1 or processes.is_sharded:
         return
     processes.ddp_options.find_unused_parameters = has_unused_weights

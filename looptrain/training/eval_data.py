@@ -74,7 +74,7 @@ def _prepare(config: Config, signature: Signature, eval_only: bool = False) -> P
 
 
 def _signature_for_files(run: StoredRun) -> Signature:
-    """A file is read by today's rules, unless those would take other columns than the run was trained on."""
+    """The signature to read a new file with: today's rules, unless those would pick other columns."""
     signature = run.signature
     if signature.format != FORMAT_VERSION:
         with suppress(InputError):
@@ -100,7 +100,7 @@ def _held_out_data(run: StoredRun) -> PreparedData:
 
 
 def _trained_rows(run: StoredRun) -> Digests | None:
-    """As the run stored them. Format 1 did not, so there they come from its data, if that can be read."""
+    """The training rows' stored hashes. Format 1 has none, so they come from its data, if that is there."""
     if stored := _stored_rows(run):
         return stored
     with suppress(InputError):

@@ -1,4 +1,4 @@
-"""A run's hold on its folder: claiming it, saving after a stop or a failure, and writing the result."""
+"""A run's life cycle: locking its folder, saving after a stop or a failure, and writing the result."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,7 +33,7 @@ from looptrain.training.run import Run
 def claimed(
     folder: RunFolder, settings: CheckpointConfig, processes: Processes
 ) -> Iterator[Checkpoint | None]:
-    """Keep other runs out of the run's folders, and yield the checkpoint to continue from. A collective."""
+    """Lock the run's folders, and yield the checkpoint to continue from. Call it on every rank."""
     checkpoints = folder.checkpoints(settings)
     with ExitStack() as locks:
 
@@ -104,7 +104,7 @@ def recording_status(
             outcome = record("finished")
         except Stopped as stop:
             outcome, all_ranks_stopped = record("stopped"), stop.on_every_rank
-            folder.stop_file.unlink(missing_ok=True)  # by every rank, since each machine may have its own
+            folder.stop_file.unlink(missing_ok=True)  # on all ranks, since each machine may have one
             say(
                 f"Stopped by {stop} at step {state.step} of {total_steps}, and saved in "
                 f"{checkpoint_path(checkpoints, state.step)}. Run the same command again to continue."
@@ -140,7 +140,7 @@ def saving_on_interruption(run: Run, folder: RunFolder) -> Iterator[None]:
 
 
 def save_result(run: Run, folder: RunFolder, base: Base) -> None:
-    """Write final/ from the last step's weights or the best step's, and give the verdict. A collective."""
+    """Write final/ from the last or the best step, and record the verdict. Call it on every rank."""
     config, state, model, processes = run.config, run.state, run.policy.model, run.processes
     processes.barrier()  # rank 0 may still be flushing the last checkpoint
     wanted = processes.on_main(lambda: final_step(run, folder))
@@ -168,7 +168,7 @@ def try_to_write_report(folder: RunFolder) -> None:
 
 
 def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
-    """A full fine-tune's final/ takes its layout, and any towers, from the base's files."""
+    """Refuse a base that changed in training: a full fine-tune's final/ copies from the base's files."""
     try:
         changes = changes_since(StoredRun(folder.path).signature, base)
     except (OSError, ValueError):
@@ -181,7 +181,7 @@ def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
 
 
 def _record_predictions(run: Run, folder: RunFolder) -> None:
-    """Store what the weights that become final/ predict, for checking exports. A collective."""
+    """Store what the weights that become final/ predict, for checking exports. Call it on every rank."""
     processes = run.processes
     rows = processes.on_main(lambda: read_json(folder.prompts))
     if not processes.is_main and not processes.is_sharded:

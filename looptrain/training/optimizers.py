@@ -1,4 +1,4 @@
-"""Building the optimizer. Muon comes as two: it leaves the weights that are no hidden matrices to AdamW.
+"""Building the optimizers. Muon takes only the hidden matrices, so it comes with AdamW for the rest.
 
 The learning-rate schedule is `schedule` in loop.py.
 """

@@ -72,7 +72,7 @@ class Resolved:
 def resolve(
     config: Config, on_main: Callable[[Callable[[], EarlierStart]], EarlierStart] = lambda read: read()
 ) -> Resolved:
-    """In a job of several machines, `on_main` gives them all rank 0's view of the run's folder."""
+    """Resolve the config. On several machines, `on_main` gives each rank 0's view of the run folder."""
     earlier_start = on_main(lambda: _earlier_start(config))
     asked_revision, has_auto_rate = config.model.revision, config.learning_rate == "auto"
     config = with_settings(config, _earlier_stage(config))
@@ -168,7 +168,7 @@ def _earlier_stage(config: Config) -> dict[str, Any]:
 
 
 def _base_commit(config: Config, asked_revision: str | None, own: Signature | None) -> str | None:
-    """For a base on the Hub: the commit that this run began on, or else that of its starting weights."""
+    """A Hub base's commit: the one that this run began on, or else that of its starting weights."""
     model = config.model
     if own:
         return own.base_commit(model.name, asked_revision)
@@ -190,7 +190,7 @@ def _kept_defaults(config: Config, earlier_start: EarlierStart) -> dict[str, Any
 
 
 def _auto_rate(config: Config, base: Base, earlier_start: EarlierStart) -> float:
-    """The rule's rate. A run that has begun keeps its own, which an earlier release may have chosen."""
+    """The rate for "auto". A run that has begun keeps its own, which an earlier release may have chosen."""
     rate = rule_of_thumb(config, base.config.get_text_config().hidden_size)
     if not (earlier_start.signature and earlier_start.signature.has_auto_rate and earlier_start.has_weights):
         return rate

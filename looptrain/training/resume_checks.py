@@ -82,12 +82,12 @@ def refuse_other_teacher(saved: Signature, config: Config) -> None:
 
 
 def other_reader(saved: Signature) -> str:
-    """A sentence for a run whose data no longer gives its tokens, if the cause may be an upgrade."""
+    """A sentence saying that an upgrade may be why the data now gives other tokens, or ""."""
     if saved.data_reader == code_digest():
         return ""
     return (
-        " The run began with other versions of looptrain or its libraries. If the files are as they were, "
-        "the way they are read has been corrected since."
+        " The run began with other versions of looptrain or its libraries. If your files are unchanged, "
+        "the newer versions read them differently."
     )
 
 
@@ -100,7 +100,7 @@ def how_to_go_on(checkpoint: Path, has_checkpoint_dir: bool) -> str:
 
 
 def refuse_disagreement(signature: Signature, processes: Processes) -> None:
-    """Refuse a job whose machines have different settings, data or models. A collective."""
+    """Refuse a job whose machines have different settings, data or models. Call it on every rank."""
     first, *others = processes.all_gather(signature)
     for rank, other in enumerate(others, 1):
         if found := _differences(first, other, "is {} on rank 0 and {} there", "differ"):
@@ -177,7 +177,7 @@ def _differences(first: Signature, second: Signature, for_values: str, for_conte
 
 
 def _start_digest(config: Config) -> str | None:
-    """None for a supervised run, which needs its starting weights only once, and where they are not local."""
+    """A hash of the starting weights. None if they are not local, or the run is supervised."""
     if config.method.is_supervised or not config.starting_point:
         return None
     files = (

@@ -11,7 +11,7 @@ from looptrain.runtime.memory import is_out_of_memory
 from looptrain.training.step_metrics import StepMetrics
 from looptrain.training.tuning.memory_budget import MemoryBudget
 
-ComputeGradient = Callable[[list[Batch], float], StepMetrics]  # from micro-batches and a loss scale
+ComputeGradient = Callable[[list[Batch], float], StepMetrics]  # takes micro-batches and a loss scale
 
 
 def with_retries(
@@ -41,7 +41,7 @@ def with_retries(
 
 
 def _unless_out_of_memory(compute: ComputeGradient, batches: list[Batch], scale: float) -> StepMetrics | None:
-    """None where memory ran out. Returning drops the exception, whose traceback holds the activations."""
+    """Compute the gradient, or return None if memory runs out. Returning frees the activations."""
     try:
         return compute(batches, scale)
     except (RuntimeError, MemoryError) as error:

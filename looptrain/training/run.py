@@ -36,7 +36,7 @@ class Callbacks:
         processes.on_main(lambda: self._functions.extend(loaded))
 
     def call(self, line: Line) -> str | None:
-        """Give each a line of metrics.jsonl. Returns the name of one that ends the run. A collective."""
+        """Pass a line of metrics.jsonl to each, and name any that ends the run. Call it on every rank."""
         return self._processes.on_main(lambda: self._call(line)) if self._names else None
 
     def _call(self, line: Line) -> str | None:
@@ -67,7 +67,7 @@ class Run:
     policy: Policy
     weights: list[Parameter]  # the trained ones, listed once since a walk over the model is slow
     optimizers: list[Optimizer]
-    learning_rate: float  # the peak
+    learning_rate: float  # the peak rate
     evaluator: Evaluator
     memory: MemoryBudget
     checkpoints: CheckpointWriter
@@ -84,5 +84,5 @@ class Run:
             self.checkpoints.wait_until_durable()
 
     def raise_if_stop_requested(self) -> None:
-        """Raise `Stopped` on every rank if any has a reason to stop. A collective."""
+        """Raise `Stopped` on every rank if any has a reason to stop. Call it on every rank."""
         self.stop.raise_if_requested(self.checkpoints.save_seconds)

@@ -71,11 +71,11 @@ def start_run(
     processes: Processes,
     stop: StopRequests,
 ) -> Run:
-    """Build a new run, or one that continues from `checkpoint`. A collective."""
+    """Build a new run, or one that continues from `checkpoint`. Call it on every rank."""
     config, method, base = resolved.config, resolved.method, resolved.base
     settings, saved_in = config.train, folder.checkpoints(config.checkpoint)
 
-    # All that can be refused without the model's weights.
+    # First, the checks that need no model weights.
     if not checkpoint:
         _refuse_unfit_data(data, settings.global_batch_size)
     plan = Plan(data, settings)
@@ -97,7 +97,7 @@ def start_run(
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
 
-    # The model, and the check that this is the same run on every rank and as in the checkpoint.
+    # Load the model, and check that this is the same run on every rank and in the checkpoint.
     if processes.device.type == "cpu":
         tune_cpu(returns_memory=processes.is_sharded)
     layout = processes.on_main(lambda: _checkpoint_layout(folder, checkpoint, config))
@@ -117,7 +117,7 @@ def start_run(
     if processes.is_main:
         folder.summary_file.mark_as_ours()
 
-    # The fast paths and the micro-batch size for this machine.
+    # Choose the fast paths and the micro-batch size for this machine.
     resumed_at = checkpoint.state.step if checkpoint else None
     setup, sampler = fit_to_machine(
         policy, method, config, data, plan, resumed_at, processes, folder.memory_record
@@ -145,7 +145,7 @@ def start_run(
         state = TrainingState(run_id=sweep_trial() or processes.on_main(lambda: uuid.uuid4().hex[:12]))
     wrap_in_ddp(policy, processes, setup.has_unused_weights)
 
-    # The run folder and the trackers.
+    # Write the run folder, and start the trackers.
     if processes.is_main:
         origin = _working_directory_from(folder.path)
         folder.summary_file.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
@@ -193,7 +193,7 @@ def fit_to_machine(
     processes: Processes,
     memory_record: Path,
 ) -> tuple[Setup, Sampler]:
-    """Probe and tune the policy with the method's own loss, and attach the method to it. A collective."""
+    """Probe and tune the policy with the method's loss, and attach the method. Call it on every rank."""
     method.load_models(processes)
     setup = set_up_policy(
         policy,
@@ -248,7 +248,7 @@ def _checkpoint_layout(
 def _with_sampler(
     policy: Policy, setup: Setup, config: Config, data: PreparedData, processes: Processes
 ) -> tuple[Sampler, Setup]:
-    """The sampler, and the setup with its outcome added. A run that generates nothing skips its probe."""
+    """Build the sampler, and record its choices in the setup. It is probed only if the run generates."""
     stop_ids, settings = data.prompting.stop_token_ids, config.eval
     shows_answers = len(data.eval) and (settings.samples or settings.scores or settings.forgetting is True)
     budget = setup.memory.cache_budget()
@@ -288,11 +288,11 @@ def _announce_choices(
 def _forget_outdated_evaluations(
     saved: Signature, now: Signature, state: TrainingState, folder: RunFolder
 ) -> None:
-    """Evaluations under other rewards or another loss must neither pick the best step nor give a verdict."""
+    """Drop evaluations made with other rewards or another loss, so they pick no best step or verdict."""
     before, after = saved.rewards, now.rewards
     if changed := [name for name in before | after if before.get(name) != after.get(name)]:
         warn(
-            f"these rewards or losses have changed: {', '.join(changed)}. The best checkpoint is chosen anew "
+            f"these rewards or losses have changed: {', '.join(changed)}. The best step is chosen again "
             "from here, and the verdict is left to `looptrain eval`."
         )
         state.best_eval, state.evals_since_best = None, 0

@@ -18,14 +18,14 @@ from looptrain.runtime.processes import Processes
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """All but `started` is the same on every rank, so that the ranks skip or repeat a step together."""
+    """A step's totals. All but `started` are equal on all ranks, so they skip or repeat a step together."""
 
     step: Step
     groups: list[GroupMetrics]
     grad_norm: float
     computed_tokens: int
-    micro_batches: int  # on each rank
-    seconds: float  # the slowest rank's, until it had the gradient
+    micro_batches: int  # how many each rank ran
+    seconds: float  # how long the slowest rank took to compute the gradient
     started: float
 
     @property
@@ -68,7 +68,7 @@ def gather_step_metrics(
     started: float,
     processes: Processes,
 ) -> StepMetrics:
-    """Combine every rank's results. A collective."""
+    """Combine every rank's results. Call it on every rank."""
     own = [group for each in map(metrics_by_group, batches, losses) for group in each]
     computed = sum(batch.size for batch in batches if not batch.is_filler)
     gathered = processes.all_gather((own, computed, time.perf_counter() - started))

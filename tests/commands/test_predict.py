@@ -285,7 +285,7 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     monkeypatch.setattr(sampler.Sampler, "prompts_at_once", 2)
     monkeypatch.setattr(Predictor, "predict", dying)
     assert main([*command, "--seed", "1"]) == main(command) == 130
-    assert "is begun anew" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
+    assert "so it starts over" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
     with (tmp_path / ".again.jsonl.journal").open("a") as journal:
         journal.write('[["half a li')
     ended = forks.run([*launcher(2), "-m", "looptrain", *command])

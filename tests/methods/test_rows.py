@@ -218,7 +218,7 @@ def test_inspect_shows_both_sides_and_its_dump_trains_alike(tiny_run, prepared, 
     assert main(["inspect", "--config", file, "--dump", str(dump)]) == 0
     shown = " ".join(capsys.readouterr().out.split())
     assert all(
-        part in shown for part in ("row 1, chosen", "row 1, rejected", "the longer in 100% of the pairs")
+        part in shown for part in ("row 1, chosen", "row 1, rejected", "is longer in 100% of the pairs")
     )
     lines = list(map(json.loads, dump.read_text().splitlines()))
     assert [line["side"] for line in lines] == ["chosen", "rejected"] * 12

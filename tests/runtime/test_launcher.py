@@ -56,7 +56,7 @@ def test_a_signal_to_the_launcher_ends_in_a_checkpoint(tiny_run, tmp_path, proce
     assert state["status"] == "stopped" and (tmp_path / f"run/checkpoints/step-{state['step']}").is_dir()
     if reason:  # a killed launcher takes its child's stderr along
         assert log.read_text().count(f"Stopped by {reason} at step {state['step']}") == 1
-        assert log.read_text().count("exit code 75 only means this stop") == 1
+        assert log.read_text().count("exit code 75 as a failure") == 1
 
 
 def test_sigusr1_gives_exit_code_75(tiny_run, tmp_path):

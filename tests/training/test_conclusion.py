@@ -49,7 +49,7 @@ def test_a_classifier_that_names_one_class_is_not_called_better(tiny_run, tmp_pa
     assert comparison["tuned"]["classes"]["confusion"] == [[14, 0, 0], [2, 0, 0]]
     assert comparison["verdict"] == "mixed"
     output = capsys.readouterr().err
-    assert output.count("warning: The model names the same class for every row: 87.5%") == 1
+    assert output.count("warning: The model predicts the same class for every row: 87.5%") == 1
     assert "Next:" not in output and result.summary["warnings"] == comparison["warnings"]
 
 
@@ -73,7 +73,7 @@ def test_the_result_of_an_overfitted_run_is_its_best_step_also_after_a_stop(over
     assert stored["comparison"]["tuned"]["loss"] == pytest.approx(best["eval/loss"])
     assert stored["verdict"] == "better" and not stored["warnings"]
     assert f"of step {best['step']} of 48" in (result.final / "README.md").read_text()
-    assert "as long again" not in capsys.readouterr().err
+    assert "train the result further" not in capsys.readouterr().err
     model = looptrain.load(result.output_dir)
     found = model.evaluate(scores=[], forgetting=False)
     assert found["tuned"]["loss"] == pytest.approx(best["eval/loss"], rel=1e-5)

@@ -1,4 +1,4 @@
-"""Formats with a prompt and an answer: lists of messages, pairs, preference rows and SQuAD's questions.
+"""Formats with a prompt and an answer: chats, prompt-completion rows, preference rows and SQuAD.
 
 The answer is optional: without a `completion` field, `pair` gives a record that is only a prompt.
 """
@@ -174,12 +174,12 @@ def by_winner(fields: Fields, columns: dict[str, str]) -> Fields | None:
             return fields | {"chosen": fields[won[0]], "rejected": fields[lost]}
     first, second = (excerpt(columns[side]) for side in names)
     raise RowError(
-        f'its winner is {excerpt(fields["winner"])}. Write {first}, {second} or "tie", by data.transform'
+        f'its winner is {excerpt(fields["winner"])}. Write {first}, {second} or "tie" in that column'
     )
 
 
 def _last_key(text: str) -> str | None:
-    """The letter or digit that a text is or ends in, as in `model_a` and `response1`."""
+    """The final letter or digit of a name such as `model_a` or `response1`."""
     found = re.search(r"(?:^|[\s_.])([ab])$|(?:^|[a-z\s_.])(\d)$", text)
     return found and (found[1] or found[2])
 
@@ -187,7 +187,7 @@ def _last_key(text: str) -> str | None:
 def _prompt_text(prompt: Any) -> str:
     if isinstance(prompt, dict | list):
         raise RowError(
-            f"the prompt is {excerpt(prompt)}. Name its text by a dotted path in data.columns or data.prompt"
+            f"the prompt is {excerpt(prompt)}. Use a dotted path to its text in data.columns or data.prompt"
         )
     return "" if is_blank(prompt) else as_text(prompt)
 
@@ -199,7 +199,7 @@ def _context_text(context: Any, changes: set[str]) -> str:
         changes.add(OBJECT_AS_JSON)
     # A list of texts holds choices. A list of numbers stays JSON, since the task may be to sort it.
     elif isinstance(context, list) and all(isinstance(item, str) for item in context):
-        changes.add("a context that is a list was written one item a line")
+        changes.add("a context that is a list was written with one item per line")
         return "\n".join(context)
     return as_text(context)
 

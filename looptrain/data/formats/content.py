@@ -30,7 +30,7 @@ class Content:
     texts: list[str] = field(default_factory=list)
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[Message] = field(default_factory=list)  # each as a message of the role `tool`
+    results: list[Message] = field(default_factory=list)  # tool results, as `tool` messages
 
 
 def media_error(kind: str, remedy: str = "Remove the row") -> RowError:

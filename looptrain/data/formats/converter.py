@@ -63,7 +63,7 @@ class RowConverter:
         self.mapping, self.kind, self._settings = mapping, kind, settings
         self._columns = mapping.columns | dict.fromkeys(mapping.off, "")
         self._reads_label = "label" in settings.columns or kind == "labelled"
-        # `label` marks no bad answers if `label_text` names its classes, or if the method samples answers.
+        # Ignore `label` if `label_text` shows that it holds classes, or if the method samples answers.
         has_class_names = any(normalized(name) in ("label_text", "label_name") for name in sample.values[0])
         if not self._reads_label and (has_class_names or kind == "prompts"):
             self._columns["label"] = ""
@@ -128,7 +128,7 @@ class RowConverter:
                 raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
         for field in MEDIA:
             if field in fields and not is_blank(fields[field]):
-                raise media_error(field, f'To train without, add {field} = "" to data.columns')
+                raise media_error(field, f'To train on the text alone, add {field} = "" to data.columns')
         if (first := mapping.first_number) is not None:
             fields["completion"] = letter_of(fields["completion"], fields.get("options"), first)
         return fields
@@ -213,7 +213,7 @@ def unconverted(number: int, row: Row) -> Record:
     known: dict[str, Any] = {"number": number, "place": row.place, "changes": row.changes}
     if isinstance(row.value, Passage):
         return PassageRecord(row.value, **known)
-    if isinstance(row.value, DroppedRecord):  # by the transform
+    if isinstance(row.value, DroppedRecord):  # the transform dropped it
         return replace(row.value, **known)
     return ErrorRecord(str(row.value), row.value.notice, **known)
 
@@ -226,8 +226,8 @@ def unless_rendered(record: Record, pairs_are_chats: bool) -> Record:
     if not (found := _RENDERED.match(chat.messages[0]["content"] if chat.messages else "")):
         return record
     problem = (
-        f"its prompt is in a chat template already ({excerpt(found[1])}), and would get one twice. Give the "
-        'plain text, by data.transform. Or train it as it is, with model.chat_template = "none" and '
+        f"its prompt already has a chat template ({excerpt(found[1])}), and would get a second. Remove it "
+        'with data.transform. Or train it as it is, with model.chat_template = "none" and '
         'data.separator = ""'
     )
     if not isinstance(chat, PairRecord):

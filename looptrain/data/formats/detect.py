@@ -55,10 +55,10 @@ _SHAPES = {
 }
 _TEMPLATE = r"{CONTEXT}\n{INPUT}\n{OPTIONS:A}"
 _CLOSING = """\
-Put your columns in place of the capitals. A path such as answers.0 or reply.text names a part of one.
-:A labels a list's items A, B, C; write :0 or :1 for numbers. Other keys of columns are messages (a chat),
+Replace the capitals with your columns. A path such as answers.0 or reply.text names a part of a column.
+:A labels a list's items A, B, C, and :0 or :1 numbers them. columns also takes the keys messages (a chat),
 text (plain text), and answer_a, answer_b and winner (two answers, and which is better).
-For anything else, data.transform names a function of yours."""
+For anything else, set data.transform to a function of your own."""
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
 
@@ -131,7 +131,7 @@ def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: 
     if kind == "prompts" and mapping.format.name == "text":
         mapping = prompts_alone() or mapping
     if not _suits(kind, mapping):
-        raise NoMapping(f"these rows read as {mapping.format.name}, and the method needs {NEEDS[kind]}")
+        raise NoMapping(f"the rows' format is {mapping.format.name}, but the method needs {NEEDS[kind]}")
     return mapping
 
 

@@ -18,13 +18,13 @@ class Format:
     """A set of columns, and how a row that has them becomes a record."""
 
     name: str
-    priority: int  # the lowest that fits is chosen; if two fit equally, the user is asked
+    priority: int  # the lowest that fits is chosen; a tie stops the run
     to_record: Callable[[Fields], Record]  # raises RowError for a broken row
     required: ColumnNames
     optional: ColumnNames = field(default_factory=dict)
     # Checks a row's values, if the column names are too common to identify the format.
     fits: Callable[[Fields, dict[str, str]], bool] | None = None
-    combine_rows: Callable[[Iterator[Record]], Iterator[Record]] = iter  # if an example spans several rows
+    combine_rows: Callable[[Iterator[Record]], Iterator[Record]] = iter  # merges rows that form one example
 
     @property
     def fields(self) -> ColumnNames:
@@ -67,7 +67,7 @@ _PAIR = _CHAT | {
     "history": ("history",),
     "context": ("input", "context", "passage", "article", "choices"),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
-    "options": (),  # found by their values: see options.py
+    "options": (),  # detected by their values: see options.py
 }
 _PREFERENCE = _PAIR | {"prompt": (*_ANY_PROMPT, "conversations")}
 _RESPONSES = {"system": (*_CHAT["system"], "instructions")}  # as OpenAI's Responses API has it

@@ -27,7 +27,7 @@ _INPUTS |= {"context", "ctx", "passage", "article", "paragraph", "story", "docum
 _INPUTS |= {"background", "evidence", "table", "schema", "definition", "dialogue", "transcript", "option"}
 _INPUTS -= {"user", "human"}  # beside another prompt, these hold people's names
 _ANSWERS = {*ANSWERS, "label", "summary", "translation", "sentiment", "class"}
-_COPIES = {"original", "orig", "raw", "num", "n"}  # a first word, as in `original_question` or `num_words`
+_COPIES = {"original", "orig", "raw", "num", "n"}  # prefixes, as in `original_question` or `num_words`
 _DECORATIONS = {"avatar", "thumbnail", "icon", "logo"}
 _MEDIA_NAMES = {"image", "img", "photo", "picture", "screenshot", "audio", "video"}
 _IDS = {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split", "unnamed", "column"}
@@ -40,7 +40,7 @@ _MEDIA_PATH = re.compile(
 _NOT_PROSE = re.compile(r"true|false|\S*\d\S*|\S+[./]\w+|\d{4}-\d\d-\d\d .*", re.IGNORECASE | re.ASCII)
 # In scripts without spaces, such as Chinese and Thai, two characters count as a word.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u9fff]+")
-_SENTENCE, _PARAGRAPH = 5, 20  # in words
+_SENTENCE, _PARAGRAPH = 5, 20  # the fewest words that count as a sentence
 _INPUT_FIELDS = {"prompt", "context", "messages", "text"}
 _ANSWER_FIELDS = {"completion", "chosen", "answers", "tool_calls", "winner"}
 
@@ -53,7 +53,7 @@ def why_not_left_out(
     settings: SourceSettings,
     kind: RowKind,
 ) -> str | None:
-    """The problem, if a column in `names` but not in `used` may be needed. None if none is."""
+    """Why a column in `names` but not in `used` may be needed, or None if all can be ignored."""
     form, named = mapping.format, settings.columns.keys()
     if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
         return None
@@ -87,7 +87,7 @@ def why_not_left_out(
 
 
 def media_among(names: Collection[str], sample: Sample) -> str | None:
-    """The problem, if one of these columns holds images, audio or video, or their paths."""
+    """A message if one of these columns holds images, audio or video, or their paths. Otherwise None."""
     for name in names:
         words = set(_words(name))
         is_named = bool(words & _MEDIA_NAMES) and words <= _MEDIA_NAMES | _LINKS | {"source", "input"}

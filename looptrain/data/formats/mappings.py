@@ -25,7 +25,7 @@ from looptrain.data.read.known_columns import (
 from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 
-_MAX_MAPPINGS = 6  # for one format; two already show that the columns are ambiguous
+_MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
 
 
 class NoMapping(Exception):
@@ -68,7 +68,7 @@ class Sample:
 
 
 def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
-    """Every way to read the sample, among the formats of the first priority that fits at all."""
+    """Every way to read the sample. Formats are tried by priority, and the first level that fits wins."""
     texts = {"prompt": settings.prompt, "completion": settings.completion}
     templates = {field: ColumnTemplate(text, field, sample.values) for field, text in texts.items() if text}
     allowed = _allowed_formats(settings, list(templates))

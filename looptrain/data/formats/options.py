@@ -28,7 +28,7 @@ class OptionColumns:
 
     @property
     def list_column(self) -> str:
-        """The column that lists them, or "" if each has its own."""
+        """The column that lists the options, or "" if each option has its own column."""
         return self.columns[0] if len(self.columns) == 1 else ""
 
     def texts(self, row: dict[str, Any]) -> list[str]:
@@ -37,7 +37,7 @@ class OptionColumns:
         return [as_text(item).strip() for item in items if item is not ABSENT and not is_blank(item)]
 
     def names_one(self, answer: Any, row: dict[str, Any]) -> bool:
-        """Whether an answer is an option's letter, number or text, or says `The answer is B.` or the like."""
+        """Whether an answer picks an option: by letter, number or text, or as in `The answer is B.`"""
         text = as_text(answer).strip()
         is_key = _KEY.fullmatch(text) or _NAMED_KEY.search(text if len(text) < 60 else text[-20:])
         return bool(is_key) or text in self.texts(row)

@@ -40,7 +40,7 @@ class ChatRecord(Record):
     system: str | None = None  # goes before the messages
     documents: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
-    other_side_reasons: bool = False  # the other answer of its pair has reasoning, so both prompts ask for it
+    other_side_reasons: bool = False  # its pair's other answer has reasoning, so both enable thinking
     prefill: str = ""  # with `is_prompt`: the start of the answer, which the model continues
 
 

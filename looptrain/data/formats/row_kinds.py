@@ -47,13 +47,13 @@ def as_pair(chosen: Record, rejected: Record) -> Record:
             replace(_after_prompt(own, length), other_side_reasons=_has_reasoning(other))
             for own, other in ((chosen, rejected), (rejected, chosen))
         )
-        if type(chosen) is not type(rejected):  # one side needs the chat template, so both take it
+        if type(chosen) is not type(rejected):  # if one answer needs the chat template, both use it
             chosen, rejected = (ChatRecord(**vars(side)) for side in (chosen, rejected))
     return PreferenceRecord(replace(chosen, side="chosen"), replace(rejected, side="rejected"))
 
 
 def as_labelled(record: Record, label: Any) -> Record:
-    """The last answer as a chosen or a rejected one, as its label says."""
+    """Mark the last answer as chosen or rejected, according to its label."""
     if (is_good := as_bool(label)) is None:
         raise RowError(f"its label is {excerpt(label)}, and the method needs true or false. Correct it")
     if isinstance(record, ChatRecord):
@@ -62,7 +62,7 @@ def as_labelled(record: Record, label: Any) -> Record:
 
 
 def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
-    """Fill in `data.columns` for a method with rewards: the reference answer, and a chat as the prompt."""
+    """Fill in `data.columns` for GRPO: the reference answer's column, and any chat as the prompt."""
     columns = dict(settings.columns)
     is_prompt_named = bool(settings.prompt) or "prompt" in columns
     is_other_format = settings.format != "auto" or "input_ids" in sample.names

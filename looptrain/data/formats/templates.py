@@ -99,7 +99,7 @@ class ColumnTemplate:
         return "".join(texts)
 
     def _value(self, row: Columns, placeholder: Placeholder, changes: set[str]) -> str:
-        """A value as text. A list is one item a line."""
+        """A value as text. A list has one item per line."""
         path, first_label = placeholder
         if (value := lookup(row, path)) is ABSENT:
             raise RowError(f"data.{self.field} names the column {excerpt(path)}, which the row lacks. Add it")

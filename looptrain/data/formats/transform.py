@@ -30,7 +30,7 @@ _SCALARS = (str, int, float, bytes, datetime.date, datetime.time, Decimal, type(
 
 
 def transformed(row: Row, function: UserFunction) -> list[Row]:
-    """Apply the transform to a row. If it drops the row or fails, the result is a Row that says so."""
+    """Apply the transform to a row. If it drops the row or fails, the resulting Row records that."""
     if not isinstance(row.value, dict):
         return [row]
     try:

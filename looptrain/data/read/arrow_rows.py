@@ -28,7 +28,7 @@ from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, write_text
 from looptrain.storage.hub import fetch_ahead, with_hub_retries
 
-# Few, since a small Parquet file can hold huge rows, and its metadata does not show their size.
+# Read few rows at once: a small Parquet file can hold huge rows, and its metadata hides their size.
 _ROWS_AT_ONCE = 8
 
 

@@ -14,7 +14,7 @@ from looptrain.data.read.row import MAX_NESTING, TOO_DEEP, RowError
 
 MAX_WEIGHT = 1e12  # a larger one could overflow the gradient in 32 bits
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-PYTHON_OPENINGS = ("['", "{'", "[{'")  # of a list or an object as Python prints it
+PYTHON_OPENINGS = ("['", "{'", "[{'")  # how a printed Python list or dict starts
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
 # The error values of spreadsheets: the English ones, and then their translations.
 SPREADSHEET_ERROR = re.compile(

@@ -1,4 +1,4 @@
-"""Rows from JSON: one a line, in an array, or in an array inside an object, whatever the suffix says.
+"""Rows from JSON: one per line, in an array, or in an array inside an object, whatever the suffix says.
 
 The standard library parses each value. Arrow would invent keys and could not name a broken line. A streaming
 parser such as ijson gives no line numbers, rewrites numbers such as 1e3, and refuses the NaN of pandas.

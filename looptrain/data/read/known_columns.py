@@ -41,7 +41,7 @@ ABSENT: Any = object()  # the value of a missing column, since a column may hold
 _BRACKETS = re.compile(r"\[(-?\d+)\]")  # answers[0] is another way to write answers.0
 _INDEX = re.compile(r"-?\d{1,9}")
 BRACED = re.compile(r"\{\{\{([^{}]+)\}\}\}|\{\{([^{}]+)\}\}|\{([^{}]+)\}")  # {{{name}}}, {{name}} or {name}
-_LONGEST_NAME = 200  # a longer cell is data, and is kept out of the cache of `normalized`
+_LONGEST_NAME = 200  # a longer cell is data, and not a column name worth caching
 
 
 @dataclass(frozen=True)

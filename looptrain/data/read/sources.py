@@ -42,10 +42,10 @@ class Source:
 
     config: SourceConfig
     inherited: Set[str] = frozenset()  # keys that are shared with other sources, and may not fit this one
-    commit: str | None = None  # of a Hub data set, if the run has already used one
+    commit: str | None = None  # the Hub data set's commit, if the run has already used one
     sampled: bool = False  # only a few million characters are read
     kind: RowKind = "answers"
-    stored_format: int | None = None  # of an existing run, which must get the same tokens again
+    stored_format: int | None = None  # an existing run's format version, to get the same tokens again
     is_eval: bool = False  # it is `data.eval_path`
     has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
 

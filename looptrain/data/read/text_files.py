@@ -73,7 +73,7 @@ class TextFile:
             yield text
 
     def share_read(self, _rows: int) -> float | None:
-        """The share of the bytes that were read. None at the end, since buffers run ahead of the rows."""
+        """The share of the bytes that were read, or None at the end, since buffers run ahead of the rows."""
         size = self.path.stat().st_size
         position = self._saved.tell() if self._saved and not self._saved.closed else size
         return position / size if position < size else None

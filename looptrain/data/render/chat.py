@@ -18,7 +18,7 @@ from looptrain.data.render.tokenizer import ENDS_OF_TEXT, ENDS_OF_TURN, RenderSe
 # A special token inside a message, such as <|im_end|>, must not end the turn. While the template runs, its
 # first character is swapped for a placeholder from this Unicode block (cuneiform numbers), unused in chats.
 _FIRST_PLACEHOLDER = 0x12400
-_LONG_CHAT = 40  # messages. Rendering the whole chat again for each answer takes quadratic time.
+_LONG_CHAT = 40  # In messages. Rendering the whole chat again for each answer takes quadratic time.
 
 
 class ChatRenderer:
@@ -28,7 +28,7 @@ class ChatRenderer:
         tokenizer, template, added_tokens = settings.tokenizer, settings.template, settings.added_tokens
         self._template, self._train_on, self._max_length = template, train_on, settings.max_length
         self._count_tokens = settings.span_tokenizer.count
-        self._checks_system = settings.stored_format != 1  # such a run resumes on the tokens that it had
+        self._checks_system = settings.stored_format != 1  # format 1 must keep its tokens
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         turn_markers = (template.turn_markers | ends) - {"<think>", "</think>"}
@@ -184,7 +184,7 @@ class _Turn(NamedTuple):
     """What an answer adds to a sequence."""
 
     answer: str
-    prompt: str  # all of it if the turn opens a sequence, and else what came since the answer before
+    prompt: str  # the whole prompt in a sequence's first turn; later, the text since the last answer
     opens_sequence: bool
 
 
@@ -250,7 +250,7 @@ class _Sequences:
             text, checked = prompt + answer, index + 1
 
     def _from_windows(self, indices: list[int]) -> list[_Turn] | None:
-        """The same turns in linear time: each is rendered after only the chat's opening and the turn before.
+        """Render the turns in linear time, each after only the chat's opening and the turn before it.
 
         Each sequence is then compared with its last turn as rendered from the start. None if one differs.
         """

@@ -28,7 +28,7 @@ from looptrain.data.render.spans import MarkedText, Span, Tokens
 from looptrain.data.render.tokenizer import ENDS_OF_TEXT, RenderSettings, added_bos, without_end_tokens
 from looptrain.errors import InputError
 
-_MOST_PROMPT_TOKENS_TRAINED = 8  # of a pair; more might reach back into what the user wrote
+_MOST_PROMPT_TOKENS_TRAINED = 8  # in a preference pair; more might reach into the user's text
 
 
 class PassageTokens(NamedTuple):
@@ -111,7 +111,7 @@ class Renderer:
             left = left[end:]
 
     def _empty_row(self, record: Record) -> RenderedRow:
-        """What is known of a row before it is rendered."""
+        """A RenderedRow with only the fields that are known before rendering."""
         style: Style
         match record:
             case PreferenceRecord():
@@ -281,7 +281,7 @@ def _example(ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: S
 
 
 def _without_answer(row: RenderedRow) -> RenderedRow:
-    """The row with only its prompt. Its digests stay, since stored runs hold them in their fingerprints."""
+    """The row with only its prompt. Its hashes stay the same, since stored runs' fingerprints use them."""
     prompts = []
     for each in row.examples:
         ids, weights = each.input_ids[: each.first_target], None if each.weights is None else each.weights[:1]

@@ -12,7 +12,7 @@ from looptrain.data.formats.tools import document_text
 from looptrain.data.read.row import Notice
 
 _SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002\uff01\uff1f]")
-_MOST_CHARACTERS = 200_000  # of a text that is compared by its sentences
+_MOST_CHARACTERS = 200_000  # a longer text is not compared sentence by sentence
 
 Style = Literal["chat", "completion", "text", "tokenized"]
 
@@ -49,7 +49,7 @@ class Change(StrEnum):
     UNTRAINABLE_ANSWER = "an answer that is empty, or that nothing precedes, is not trained"
     UNANSWERED_PROMPT = "a last prompt that has no answer was left out"
     PROMPT_END_TRAINED = (
-        "the template prompts the two answers differently, so both are trained from where they part"
+        "the template prompts the two answers differently, so both are trained from their first difference"
     )
 
 
@@ -70,10 +70,10 @@ class Dropped(StrEnum):
 class RowDigests(NamedTuple):
     """Hashes that find duplicates, decide the split, and find eval rows that also appear in training."""
 
-    row: int = 0  # of its examples' content
+    row: int = 0  # a hash of its examples' content
     group: int = 0  # rows of one group are all trained on, or all held out
-    prompt: int = 0  # of all that comes before its first answer
-    last_prompt: int = 0  # of all that comes before its last answer
+    prompt: int = 0  # a hash of everything before its first answer
+    last_prompt: int = 0  # a hash of everything before its last answer
     parts: Sequence[int] = ()  # one for each exchange of a chat, or sentence of a text
 
 
@@ -97,7 +97,7 @@ class RenderedRow(NamedTuple):
 
 
 def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> RowDigests:
-    """With `by_prompt`, the group is that of the user's first message. Letter case is ignored."""
+    """A row's hashes, ignoring case. With `by_prompt`, rows are grouped by their first user message."""
     row = group = content_hash(examples)
     if isinstance(record, ChatRecord):
         prompt, last_prompt, parts = _chat_digests(record)
@@ -113,7 +113,7 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]
     if not by_prompt and record.split_group is not None:
         group = short_hash(record.split_group.encode(errors="replace"))
-    if record.row_json or examples[0].side == "rejected":  # with another label or reference, no duplicate
+    if record.row_json or examples[0].side == "rejected":  # rows with different labels are not duplicates
         row = short_hash(f"{row} {examples[0].side} {record.row_json}".encode(errors="replace"))
     return RowDigests(row, group, prompt, last_prompt, parts)
 

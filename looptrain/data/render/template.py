@@ -89,7 +89,7 @@ class Template:
             ) from None
 
     def variables_with(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Its own variables, overridden by those of these that it reads."""
+        """The template's variables, overridden by those of the given ones that it reads."""
         return self.variables | {name: value for name, value in variables.items() if name in self.words}
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
@@ -126,7 +126,7 @@ class Template:
         self.variables = {name: value for name, value in variables.items() if name in self.words}
         self._given = self._defaults | self.variables
         self._variants: dict[str, Template] = {}
-        self._reasoning_delimiters: list[str] = []  # around reasoning, if the template leaves it out
+        self._reasoning_delimiters: list[str] = []  # the tags to add if the template drops reasoning
         self.needs_content_parts = self.needs_arguments_as_json = False
         self.needs_content_parts = not self._prints("Zq1", lambda: self.render([_QUESTION, _ANSWER]))
         self._probe_turns()

@@ -51,8 +51,8 @@ class RenderSettings:
     max_length: int
     too_long: Literal["truncate", "drop", "error"] = "truncate"
     pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
-    block_length: int | None = None  # of plain text; set only where `max_length` is the model's own limit
-    stored_format: int | None = None  # of a resumed run, which needs the tokens that it began with
+    block_length: int | None = None  # the block size for plain text, if `max_length` is "auto"
+    stored_format: int | None = None  # a resumed run's format version, to get the same tokens again
 
     @cached_property
     def span_tokenizer(self) -> SpanTokenizer:

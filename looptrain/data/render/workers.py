@@ -57,7 +57,7 @@ def render_all(
 
 
 def _batches(records: Iterable[Record]) -> Iterator[_Batch]:
-    """Even one process is faster in batches. If reading fails, the records before that are yielded first."""
+    """Group records into batches. If reading fails, the records before the failure are yielded first."""
     batch: _Batch = []
     size = 0
     try:
@@ -74,7 +74,7 @@ def _batches(records: Iterable[Record]) -> Iterator[_Batch]:
 
 
 def _in_pool(pool: ProcessPoolExecutor, batches: Iterator[_Batch], most_bytes: int) -> Iterator[Rendered]:
-    """Keep at most this much data in the workers, so that a very long row is rendered alone."""
+    """Render batches in the workers, with a cap on the data in flight, so a huge row is rendered alone."""
     pending: deque[tuple[Future[list[Rendered]], int]] = deque()
     read_error = None
     while True:
@@ -101,7 +101,7 @@ def _start(renderer: Renderer, parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """loky's workers would wait forever for a main process that was killed."""
+    """End this worker when the main process dies, or it would wait forever."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)

@@ -57,10 +57,10 @@ _ARRAYS: dict[str, Any] = {
     "examples": _EXAMPLE,
     "parts": "<u8",
     "rows": _ROW,
-    "uncut_lengths": "<i4",  # of all rows before truncation, those that were dropped included
+    "uncut_lengths": "<i4",  # every row's length before truncation, including dropped rows
     "json": "u1",
 }
-_SMALLEST_MAPPED = 4 << 20  # bytes. A mapping keeps its file open, and a process may have only so many.
+_SMALLEST_MAPPED = 4 << 20  # in bytes; smaller files are copied, since each mapping keeps a file open
 
 
 class Store:
@@ -204,7 +204,7 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
 
 
 def _trains_stop(example: Example, stop_ids: set[int]) -> bool:
-    """A prompt counts, since a sampled answer ends in a stop token."""
+    """Whether a row trains a stop token. A prompt does, since its sampled answer will end in one."""
     targets = example.input_ids[example.is_target]
     # The stop token is nearly always the last target, which saves building the list.
     return not len(targets) or int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())

@@ -24,15 +24,15 @@ class Tally(TypedDict):
 class RowCounts:
     """Totals over the rows of one source. `write_rows` adds them up and returns them."""
 
-    rows: int = 0  # including those that were dropped
+    rows: int = 0  # all rows, including those that were dropped
     max_token_id: int = 0
     styles: list[str] = field(default_factory=list)  # the distinct values of RenderedRow.style
-    systems: list[str | None] = field(default_factory=list)  # at most two, which shows that they differ
+    systems: list[str | None] = field(default_factory=list)  # two are enough to show a difference
     tools: list[str] = field(default_factory=list)  # as JSON: the first distinct ones, up to TOOLS_KEPT
     dropped: dict[str, Tally] = field(default_factory=dict)  # by reason
     changed: dict[str, Tally] = field(default_factory=dict)
     variables: dict[str, Any] | None = None  # the template variables that are the same in every chat
-    notices: NoticeCounts = field(default_factory=dict)  # about single rows that were skipped
+    notices: NoticeCounts = field(default_factory=dict)  # warnings about skipped rows
     first_error: str | None = None  # why the first skipped row was skipped; it may quote the data
 
     def add(self, row: RenderedRow) -> None:
@@ -69,10 +69,10 @@ class SourceSummary:
     unused_columns: list[str]
     notices: list[str]
     counts: RowCounts
-    prompt_form: list[str] = field(default_factory=list)  # as `Prompting.form`
+    prompt_form: list[str] = field(default_factory=list)  # see `Prompting.form`
     has_class_labels: bool = False  # its `label` column was found to hold classes, so it dropped no row
-    commit: str | None = None  # of a Hub data set
-    share_read: float | None = 1.0  # less for a sample, and None if the size of the whole is not known
+    commit: str | None = None  # the commit of a Hub data set
+    share_read: float | None = 1.0  # below 1 for a sample; None if the total size is unknown
 
 
 def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:

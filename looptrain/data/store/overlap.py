@@ -42,7 +42,7 @@ def overlap_kinds(trained: Digests, held_out: Split) -> NDArray[np.str_]:
 
 
 def with_greetings_skipped(stores: Sequence[Store]) -> list[Store]:
-    """Where many chats open alike, as with "Hello", take all before the last answer as each one's prompt."""
+    """If many chats start alike, as with "Hello", use everything before the last answer as the prompt."""
     greetings = []
     for store in stores:
         _, chats = np.unique(store.rows["last_prompt"], return_index=True)

@@ -67,7 +67,7 @@ class Split:
         return keys
 
     def by_side(self, name: str) -> NDArray[np.int64]:
-        """For each row, the sums of an example's field over its chosen and over its rejected side."""
+        """For each row, a field such as `length` summed over its chosen and over its rejected examples."""
         rows = np.repeat(np.arange(len(self)), self.row_field("examples"))
         sums = np.zeros((len(self), len(SIDES)), np.int64)
         np.add.at(sums, (rows, self.example_field("side")), self.example_field(name))
@@ -157,7 +157,7 @@ def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[S
 
 
 def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """For each item, the least value of all items with its key."""
+    """For each item, the smallest value among all items with the same key."""
     distinct, places = np.unique(keys, return_inverse=True)
     least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(least, places, values)

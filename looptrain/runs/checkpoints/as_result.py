@@ -36,7 +36,7 @@ from looptrain.terminal import say
 
 @dataclass(frozen=True)
 class CheckpointRun(StoredRun):
-    """A run whose result is one of its checkpoints. The temporary folder goes when this object does."""
+    """A run whose result is one of its checkpoints. Its temporary folder is deleted with this object."""
 
     step: int
     scratch: SharedScratch
@@ -55,7 +55,7 @@ class CheckpointRun(StoredRun):
 
     @property
     def predictions(self) -> Path:  # type: ignore[override]
-        return self.scratch.path / super().predictions.name  # the run's are of another step
+        return self.scratch.path / super().predictions.name  # the run's predictions are from another step
 
     def changed_in_final(self) -> list[str]:
         return []
@@ -114,7 +114,7 @@ def _write(folder: CheckpointRun, run: StoredRun, checkpoint: Checkpoint) -> Non
 def _trained_format(
     run: StoredRun, config: Config, base: Base, checkpoint: Checkpoint
 ) -> tuple[Any, Prompting]:
-    """The tokenizer and the prompting, which only final/ stores. Before that, they follow from the data."""
+    """The tokenizer and prompt format: from final/, or from the data if the run has not finished."""
     if run.final.is_dir():
         trained = read_format(run)
         return trained.tokenizer, trained.prompting
@@ -131,7 +131,7 @@ def _trained_format(
 def _adapter(
     checkpoint: Checkpoint, settings: ModelConfig, lora: LoraConfig, base: Base, tokenizer: Any
 ) -> Any:
-    """The adapter on a base that stays mapped in its files. Its weights do not depend on the quantization."""
+    """Load the adapter on a memory-mapped base. Only the adapter is saved, so nothing is quantized."""
     settings = settings.model_copy(update={"quantization": "none"})
     model = load_model(base, settings, "eager", None, torch.device("cpu"))
     if settings.added_tokens:

@@ -58,7 +58,7 @@ def shard_name(rank: int) -> str:
 
 
 def has_expert_adapters(path: Path) -> bool:
-    """Whether the checkpoint at this path has them. If it cannot be read, opening it will say why."""
+    """Whether this checkpoint has LoRA on experts. If it cannot be read, opening it will say why."""
     try:
         return migrations.has_expert_adapters(stored_names(path / shard_name(0)))
     except (OSError, SafetensorError):
@@ -97,7 +97,7 @@ def require_checkpoint(path: Path, remedy: str) -> Checkpoint:
 
 
 def newest_intact(folder: Path, processes: Processes) -> Checkpoint | None:
-    """The newest undamaged checkpoint. Newer, damaged ones are reported and set aside. A collective."""
+    """The newest undamaged checkpoint. Newer, damaged ones are renamed. Call it on every rank."""
 
     def list_steps() -> list[int]:
         _refuse_foreign(folder)
@@ -113,7 +113,7 @@ def newest_intact(folder: Path, processes: Processes) -> Checkpoint | None:
 
 
 def open_or_set_aside(path: Path, consequence: str, processes: Processes) -> Checkpoint | None:
-    """Open a checkpoint. If it is damaged, rename it and warn, ending with `consequence`. A collective."""
+    """Open a checkpoint, or rename a damaged one and warn, with `consequence`. Call it on every rank."""
     # Only under FSDP are all ranks sure to see the same files, so only then do they share the hashing.
     known = _hash_on_all_ranks(path, processes) if processes.is_sharded else set()
     return processes.on_main(lambda: _open_on_main_rank(path, consequence, known))

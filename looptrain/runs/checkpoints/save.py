@@ -40,13 +40,13 @@ class CheckpointWriter:
         self._saved_state = replace(resumed_from.state) if resumed_from else None
         self._flusher = ThreadPoolExecutor(1, "looptrain-checkpoint")
         self._flushing: Future[None] | None = None
-        self.save_seconds = 0.0  # the last save's, until it was on disk; known on rank 0 only
+        self.save_seconds = 0.0  # how long the last save took; known on rank 0 only
 
     def path(self, step: int) -> Path:
         return checkpoint_path(self.folder, step)
 
     def due(self, step: int, ends_epoch: bool) -> bool:
-        """Whether `checkpoint.every` asks for a save now. A collective."""
+        """Whether `checkpoint.every` asks for a save now. Call it on every rank."""
         if self._flushing and self._flushing.done():
             self.wait_until_durable()  # raises now if the last flush failed, and not only at the next save
         every = self._settings.every
@@ -57,7 +57,7 @@ class CheckpointWriter:
         return self._processes.any_rank(self._clock() - self._saved_at >= seconds(every))
 
     def begin(self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Write the tensors, and leave the flush and the rest to a thread. A collective under FSDP."""
+        """Write the tensors, and leave the flush to a thread. Under FSDP, call it on every rank."""
         if state == self._saved_state:
             return
         self.wait_until_durable()

@@ -19,7 +19,7 @@ class TrainingState:
     best_eval: Metrics | None = None
     last_eval: Metrics | None = None
     evals_since_best: int = 0
-    idle: str | None = None  # while no step has taught anything: why the last one did not
+    idle: str | None = None  # why the last step had no gradient, until some step has one
     ended_by: str | None = None  # the callback that has asked to end the run
 
     @property

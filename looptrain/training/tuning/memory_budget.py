@@ -36,14 +36,14 @@ from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
 from looptrain.training.tuning.memory_remedies import does_not_fit, remedies_for_weights
 
 RECORDED = "as recorded for this hardware"
-_USABLE_SHARE = 0.8  # of free memory; the rest is for the loss, temporaries and fragmentation
+_USABLE_SHARE = 0.8  # the share of free memory for activations; the rest is headroom
 _DENSE_MASK_TOKENS = 2048  # the limit for flat packing, whose mask grows with the square of the length
 # The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
 TrialLoss = Callable[[Policy, Batch], Tensor]
 
 
 class Budget(NamedTuple):
-    tokens: int  # in one micro-batch
+    tokens: int  # the most tokens in one micro-batch
     checkpointed_layers: int
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ class MemoryBudget:
     settings: TrainConfig
     processes: Processes
     longest: Example
-    min_tokens: int  # in the largest example or pair, which cannot be split over micro-batches
+    min_tokens: int  # the size of the largest example or pair, which cannot be split
     max_step_tokens: int
     record_path: Path
 
@@ -83,7 +83,7 @@ class MemoryBudget:
         self.policy.layers.checkpointed = budget.checkpointed_layers
 
     def choose(self, first_step: Step, resuming: bool) -> dict[str, Choice[Any]]:
-        """Find a budget with which the largest micro-batch fits on every rank. Every rank must call it."""
+        """Find a budget with which the largest micro-batch fits on every rank. Call it on every rank."""
         if self.settings.gradient_checkpointing is True and not self.policy.layers:
             raise InputError('train.gradient_checkpointing: this model cannot use it. Set it to "auto".')
         recorded, fastest = self._adopt_records(resuming), self._fastest(first_step)
@@ -124,11 +124,11 @@ class MemoryBudget:
         return cache
 
     def allow_growth(self, factor: float) -> None:
-        """Lower the budget until activations `factor` times as large would fit. Every rank must call it."""
+        """Lower the budget until activations `factor` times as large would fit. Call it on every rank."""
         self._agree_on(self._estimated_to_fit(self.budget, factor))
 
     def fits(self, tokens: int) -> bool:
-        """Whether larger micro-batches fit too, without more checkpointing. Every rank must call it."""
+        """Whether larger micro-batches fit too, without more checkpointing. Call it on every rank."""
         before, larger = self.budget, self.budget._replace(tokens=tokens)
         # Under FSDP, a rank that ran out of memory in a trial would leave the others waiting.
         if self.processes.is_sharded or self.processes.any_rank(self._estimated_to_fit(larger) != larger):
@@ -198,7 +198,7 @@ class MemoryBudget:
     def _adopt_records(self, resuming: bool) -> Budget | None:
         """Take over what an earlier start found. Returns its budget, if there was one."""
         own = self._read_record(resuming)
-        # Machines without a shared folder have a record each, and only one may know that memory ran out.
+        # Without a shared folder each machine has its own record, and maybe just one ran out of memory.
         records = [record for record in self.processes.all_gather(own) if record]
         self.is_recorded, self.is_timed = bool(records), any(record.get("measured") for record in records)
         self.compile = next((record["compile"] for record in records if record["compile"] is not None), None)

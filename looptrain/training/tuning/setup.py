@@ -47,7 +47,7 @@ def set_up_policy(
     sampled_tokens: int = 0,
     answers_per_row: int = 1,
 ) -> Setup:
-    """Leave the policy ready to train, with its weights unchanged. Every rank must call it.
+    """Leave the policy ready to train, with its weights unchanged. Call it on every rank.
 
     `resumed_at` is the checkpoint's step, if there is one. `record` is the path of memory.json.
     The other four come from the method: the loss that the memory and timing trials run, whether dropout
@@ -102,7 +102,7 @@ def set_up_policy(
 
 
 def _module_name(weight_name: str) -> str:
-    """`dt_proj` for `model.layers.0.mixer.dt_proj.lora_A.default.weight`."""
+    """A weight's module: `dt_proj` for `model.layers.0.mixer.dt_proj.lora_A.default.weight`."""
     return re.sub(r"\.(lora_.*|weight|bias)$", "", weight_name).rpartition(".")[2]
 
 

@@ -36,7 +36,7 @@ def test_a_prompt_about_a_chat_stays_one_prompt(prepare, prompt):
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_a_rendered_prompt_stops_the_run_and_can_be_trained_as_it_is(prepare, as_format_1, is_chat):
     rows = [{"prompt": [say("user", RENDERED)] if is_chat else RENDERED, "completion": "Bowline."}]
-    with pytest.raises(InputError, match='line 1: its prompt is in a chat template already.*= "none"'):
+    with pytest.raises(InputError, match='line 1: its prompt already has a chat template.*= "none"'):
         prepare(rows)
     columns = {"prompt": "prompt.0.content"} if is_chat else {}
     data = prepare(rows, model={"chat_template": "none"}, separator="", columns=columns)
