@@ -81,6 +81,8 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
         remedy = f"Raise data.max_length from {max_length:,}: the shortest row has {shortest:,} tokens."
     elif BAD_ANSWER in counts.dropped:
         remedy = 'If the label is a class, add label = "" to data.columns.'
+    elif Dropped.NO_WEIGHT in counts.dropped:
+        remedy = "Give some rows a weight above 0."
     elif counts.dropped.keys() == {DROPPED_BY_TRANSFORM}:
         remedy = "Check that the function returns its row."
     return f"{path}: nothing is left to train on, of {counted(counts.rows)}: {reasons}. {remedy}"

@@ -50,7 +50,7 @@ def test_a_corrected_reading_says_so_and_how_to_go_on_from_the_weights(tiny_run,
     stop_after_a_step(config)
     write_jsonl(data, now)  # which, with the next line, stands for another release's reading
     monkeypatch.setattr(resume_checks, "code_digest", lambda: "another release")
-    with pytest.raises(looptrain.InputError, match="the way they are read has been corrected") as raised:
+    with pytest.raises(looptrain.InputError, match="the newer versions read them differently") as raised:
         looptrain.train(config)
     flag = shlex.split(re.search("--train.init_from .*", str(raised.value))[0])
     write_jsonl(data, sums(23, seed=1))

@@ -60,7 +60,7 @@ def test_rows_keep_their_order_and_columns_and_agree_with_chat(run, tmp_path, ca
     written = predicted(run, write_jsonl(tmp_path / "rows.jsonl", rows))
     assert [{key: row[key] for key in rows[0]} for row in written] == rows
     assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out.jsonl"}
-    assert "cut at the token limit of 6: 7" in capsys.readouterr().err
+    assert "truncated at the token limit of 6: 7" in capsys.readouterr().err
     for row in written[:2]:
         assert main(["chat", run, "--prompt", row["Frage"], "--max-new-tokens", "6"]) == 0
         assert capsys.readouterr().out == looptrain.terminal.printable(row["prediction"]) + "\n"

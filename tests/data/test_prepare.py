@@ -211,6 +211,11 @@ def test_weights_reach_the_examples_and_the_fingerprint_but_not_the_split(prepar
     assert twice.report.weighted_rows == weights.count(2) > 0
 
 
+def test_rows_that_all_have_weight_0_name_the_weights_as_the_cause(prepare):
+    with pytest.raises(InputError, match="its weight is 0.*Give some rows a weight above 0"):
+        prepare([row | {"w": 0} for row in sums(2)], columns={"weight": "w"})
+
+
 @pytest.mark.parametrize("method", [{"name": "sft"}, {"name": "grpo", "rewards": ["stops"]}])
 def test_a_dump_gives_back_its_tokens_and_weights(prepare, tmp_path, method):
     def prepared(**data):

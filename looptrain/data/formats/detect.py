@@ -56,9 +56,9 @@ _SHAPES = {
 _TEMPLATE = r"{CONTEXT}\n{INPUT}\n{OPTIONS:A}"
 _CLOSING = """\
 Replace the capitals with your columns. A path such as answers.0 or reply.text names a part of a column.
-:A labels a list's items A, B, C, and :0 or :1 numbers them. columns also takes the keys messages (a chat),
-text (plain text), and answer_a, answer_b and winner (two answers, and which is better).
-For anything else, set data.transform to a function of your own."""
+:A labels a list's items A, B, C, and :0 or :1 numbers them. columns also takes the keys context (added to
+the prompt), messages (a chat), text (plain text), and answer_a, answer_b and winner (which one is better).
+Once you name the prompt, unknown columns are ignored. For anything else, write a data.transform function."""
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
 

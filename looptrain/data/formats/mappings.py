@@ -244,7 +244,10 @@ def _first_number(
         return None
     fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
     if len(fitting) != 1 or settings.completion:
-        raise NoMapping(f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1")
+        raise NoMapping(
+            f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1. Number the "
+            f"options the same way in the prompt's template, with {{{column}:0}} or {{{column}:1}}"
+        )
     return fitting[0]
 
 

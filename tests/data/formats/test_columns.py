@@ -208,7 +208,7 @@ def test_numbers_become_letters_where_the_rows_show_what_they_count_from(prepare
 def test_numbers_that_could_count_from_0_or_1_stop_the_run(prepare):
     rows = [{"question": ASKED, "choices": KNOTS, "answer": n} for n in (1, 2)]
     message = message_for(prepare, rows)
-    assert "may count from 0 or from 1" in message
+    assert "may count from 0 or from 1" in message and "{choices:0} or {choices:1}" in message
     settings = {"prompt": "{question}\n{choices:0}"}
     assert exchanges(prepare(rows, **settings))[0] == (f"{ASKED}\n0. hitch\n1. bowline\n2. bend", "1")
     late = [rows[0] | {"answer": 0}] * 100 + [rows[0] | {"answer": 3}]
