@@ -27,7 +27,7 @@ from looptrain.storage.files import sha256
 from looptrain.terminal import with_progress
 
 _UNUSED_COLUMNS_LISTED = 30
-_MOST_BYTES_HASHED = 64 << 20  # of a source of which only the start is wanted
+_MOST_BYTES_HASHED = 64 << 20  # with `limit`, a larger file is identified by its size and times
 
 
 def load_source(source: Source, settings: RenderSettings) -> Store:
@@ -63,7 +63,7 @@ def _build(folder: Path, source: Source, records: SourceRecords, settings: Rende
 def _within_limit(
     rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None
 ) -> Iterator[RenderedRow]:
-    """A nested tree is read as one row and gives many, so there `limit` also counts those."""
+    """Apply `limit` again, since one nested OpenAssistant tree can give many rows."""
     for count, row in enumerate(rows, 1):
         yield row
         if count == limit and "oasst_trees" in records.formats:
@@ -81,6 +81,8 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
         remedy = f"Raise data.max_length from {max_length:,}: the shortest row has {shortest:,} tokens."
     elif BAD_ANSWER in counts.dropped:
         remedy = 'If the label is a class, add label = "" to data.columns.'
+    elif Dropped.NO_WEIGHT in counts.dropped:
+        remedy = "Give some rows a weight above 0."
     elif counts.dropped.keys() == {DROPPED_BY_TRANSFORM}:
         remedy = "Check that the function returns its row."
     return f"{path}: nothing is left to train on, of {counted(counts.rows)}: {reasons}. {remedy}"

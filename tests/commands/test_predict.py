@@ -60,7 +60,7 @@ def test_rows_keep_their_order_and_columns_and_agree_with_chat(run, tmp_path, ca
     written = predicted(run, write_jsonl(tmp_path / "rows.jsonl", rows))
     assert [{key: row[key] for key in rows[0]} for row in written] == rows
     assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out.jsonl"}
-    assert "cut at the token limit of 6: 7" in capsys.readouterr().err
+    assert "truncated at the token limit of 6: 7" in capsys.readouterr().err
     for row in written[:2]:
         assert main(["chat", run, "--prompt", row["Frage"], "--max-new-tokens", "6"]) == 0
         assert capsys.readouterr().out == looptrain.terminal.printable(row["prediction"]) + "\n"
@@ -285,7 +285,7 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     monkeypatch.setattr(sampler.Sampler, "prompts_at_once", 2)
     monkeypatch.setattr(Predictor, "predict", dying)
     assert main([*command, "--seed", "1"]) == main(command) == 130
-    assert "is begun anew" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
+    assert "so it starts over" in capsys.readouterr().err and not (tmp_path / "again.jsonl").exists()
     with (tmp_path / ".again.jsonl.journal").open("a") as journal:
         journal.write('[["half a li')
     ended = forks.run([*launcher(2), "-m", "looptrain", *command])

@@ -25,7 +25,7 @@ from looptrain.data.read.known_columns import (
 from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 
-_MAX_MAPPINGS = 6  # for one format; two already show that the columns are ambiguous
+_MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
 
 
 class NoMapping(Exception):
@@ -68,7 +68,7 @@ class Sample:
 
 
 def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
-    """Every way to read the sample, among the formats of the first priority that fits at all."""
+    """Every way to read the sample. Formats are tried by priority, and the first level that fits wins."""
     texts = {"prompt": settings.prompt, "completion": settings.completion}
     templates = {field: ColumnTemplate(text, field, sample.values) for field, text in texts.items() if text}
     allowed = _allowed_formats(settings, list(templates))
@@ -244,7 +244,10 @@ def _first_number(
         return None
     fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
     if len(fitting) != 1 or settings.completion:
-        raise NoMapping(f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1")
+        raise NoMapping(
+            f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1. Number the "
+            f"options the same way in the prompt's template, with {{{column}:0}} or {{{column}:1}}"
+        )
     return fitting[0]
 
 
