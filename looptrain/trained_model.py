@@ -62,8 +62,13 @@ class TrainedModel:
     """A run's result. Its weights are loaded by the first `predict`, and then stay."""
 
     def __init__(self, run: StoredRun, trust_code: bool = False) -> None:
-        self._run, self._trust_code = run, trust_code
+        self._opened, self._trust_code = run, trust_code
         self._predictor: Predictor | None = None
+
+    @property
+    def _run(self) -> StoredRun:
+        """Read again for each use, since a notebook may train in its folder again. A checkpoint is a copy."""
+        return self._opened if self._opened.suffix else StoredRun(self._opened.path)
 
     def __repr__(self) -> str:
         return f"TrainedModel({self._run.name!r})"

@@ -77,9 +77,13 @@ def name_for(function: Callable[..., Any]) -> str:
     Each call gives a new name. What a callable depends on is unknown, so rows that it made are never reused.
     """
     own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    source = ""
+    source, defined = "", function
+    if not isinstance(function, type) and (hasattr(function, "loss") or hasattr(function, "forward")):
+        # A method or a torch.nn.Module: its loss depends on its class, and on what it was built with.
+        plain = [item for item in vars(function).items() if isinstance(item[1], int | float | str)]
+        source, defined = repr(plain), type(function)
     with suppress(OSError, TypeError):
-        source = inspect.getsource(function)
+        source += inspect.getsource(defined)
     digest = hashlib.sha256(source.encode()).hexdigest()[:8]
     name = f"{_IN_PYTHON} {secrets.token_hex(6)} {digest}>:{own if own.isidentifier() else 'custom'}"
     _callables[name] = function

@@ -167,7 +167,7 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
     if report.eval_rows:
         lines += ["\n[eval]", _line("every", max(math.ceil(steps / 4), 10), "steps")]
         lines.append(_line("forgetting", True, "also measure the change on general text"))
-        if data.prompting.style != "text" and config.method.is_supervised:
+        if data.prompting.style != "text" and config.method.learns_answers:
             scores = suggested_scores(data)
             if scores == CLASS_SCORES:  # these scores are cheap, since the answers are short
                 lines.append(_line("scores", scores, "the answers are classes"))

@@ -342,8 +342,8 @@ class MethodConfig(Section):
     name: MayBeCode[NameOrCallable] = DEFAULT_METHOD
     """The training method: a built-in one, or your own as `file.py:name`."""
 
-    # A supervised run is compared with the base model, gets scores by default, and may use dropout.
-    # Any other run is compared with the weights that it started from.
+    # A supervised run is compared with the base model, and may use dropout. Any other run is compared with
+    # the weights that it started from.
     is_supervised: ClassVar[bool] = True
     learning_rate_share: ClassVar[float] = 1.0  # its usual rate, as a share of supervised tuning's
     cost_per_token: ClassVar[float] = 1.0  # its arithmetic, as a multiple of supervised tuning's
@@ -360,6 +360,11 @@ class MethodConfig(Section):
     @property
     def answers_per_row(self) -> int:
         return 1
+
+    @property
+    def learns_answers(self) -> bool:
+        """Whether it teaches the rows' own answers. Generated answers are then scored against those."""
+        return self.row_kind == "answers" and not self.sampled_tokens
 
     def check(self, config: "Config") -> None:
         """Raise ValueError if another table has a setting that this method cannot honour."""

@@ -132,7 +132,7 @@ def compare_models(
         overlapping = {key[:2] for key in compress(after.data.eval.row_keys(), is_trained)}
         comparison = compare(first, second, method, scorer, overlapping)
         tried = [1 if options.data else _steps_tried(each) for each in (before, after)]
-        add_verdict(comparison, scorer, config.method.is_supervised, drop, tried, notes)
+        add_verdict(comparison, scorer, config.method.learns_answers, drop, tried, notes)
         comparison["warnings"] += dict.fromkeys([*before.warnings, *after.warnings])
         rows = _row_results(first, second, method, scorer, after.data)
         comparison["worst"] = _worst_answers(rows, method)
@@ -154,7 +154,7 @@ def _on_the_same_rows(
             return before, after, []
         note = f"This run started from {start}. To compare with that, give it to `eval` first."
         return before, after, [note if config.method.is_supervised else STARTED_FROM.format(start)]
-    if not (config.method.is_supervised and before.run.config.method.is_supervised):
+    if not (config.method.is_supervised and before.run.config.method.learns_answers):
         if before.data.tokenizer.get_vocab() != after.data.tokenizer.get_vocab():
             raise InputError("These runs have different tokenizers. Evaluate each by itself.")
         note = f"Both use the method of {after.run.name}. The first may have trained on these rows."
@@ -213,7 +213,7 @@ def _default_scores(config: Config, method: Method, data: PreparedData) -> list[
         warn(f"{', '.join(absent)} was given as a Python function. To use it, add --scores FILE.py:NAME.")
     unsuited = ["token_f1", "rouge_l"] if holds_classes(data) else ["accuracy", "macro_f1"]
     unsuited += ["f1", *(metric.name for metric in compared_metrics(method))]
-    suited = [name for name in SCORES if name not in unsuited and config.method.is_supervised]
+    suited = [name for name in SCORES if name not in unsuited and config.method.learns_answers]
     return list(filter(is_loadable, own)) or suited
 
 

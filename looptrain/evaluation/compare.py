@@ -126,15 +126,18 @@ def _loss_change(old: _Totals, new: _Totals, saturates: bool, is_weighted: bool)
 
 def _metric_change(old: _Totals, new: _Totals, metric: Metric) -> MetricChange:
     changes = [after - before for before, after in zip(old.sums, new.sums, strict=True)]
-    if set(old.weights) != {1}:
-        estimate = intervals.ratio(changes, old.weights)
-    elif set(old.sums) == {metric.chance} and set(new.sums) <= {0, 1}:
-        # The start is exactly chance, so use the accuracy's own interval, which is valid near 100% too.
-        ends = intervals.mean(new.sums).interval
-        estimate = Estimate(fmean(changes), len(changes), ends and [end - old.sums[0] for end in ends])
-    else:
+    olds, news = (np.divide(*each).round(9).tolist() for each in (old, new))
+    is_unweighted = set(old.weights) == {1}
+    # Weights do not move the mean of equal values.
+    if set(olds) == {metric.chance} and set(news) <= {0, 1} and (is_unweighted or len(set(news)) == 1):
+        # From chance, so the change has the interval of the share itself, which holds near 100% too.
+        ends = intervals.mean(news).interval
+        estimate = Estimate(fmean(news) - olds[0], len(news), ends and [end - olds[0] for end in ends])
+    elif is_unweighted:
         estimate = intervals.paired_change(old.sums, new.sums)
-    scale = 1 if metric.is_share else _scale([*np.divide(*old), *np.divide(*new)])
+    else:
+        estimate = intervals.ratio(changes, old.weights)
+    scale = 1 if metric.is_share else _scale([*olds, *news])
     return _change(estimate, _gains(changes, metric), intervals.sign_flip_p(changes), scale)
 
 

@@ -40,7 +40,7 @@ _FEWEST_ENDLESS = 3  # any model rambles on now and then
 def add_verdict(
     comparison: Comparison,
     scorer: Scorer,
-    is_supervised: bool,
+    learns_answers: bool,
     chosen_drop: float | None,
     steps_tried: Sequence[int],
     notes: Sequence[str] = (),
@@ -48,7 +48,7 @@ def add_verdict(
     """Fill in `verdict`, `headline`, `warnings` and `notes`. `steps_tried` is as in `directions`."""
     if chosen_drop is not None:
         comparison["chosen_drop"] = chosen_drop
-    found, warnings = directions(comparison, steps_tried), list(_faults(comparison, is_supervised))
+    found, warnings = directions(comparison, steps_tried), list(_faults(comparison, learns_answers))
     verdict, changes = _decide(comparison, found, bool(warnings)), comparison["difference"]
     metrics = {name: find_metric(name, comparison["metrics"]) for name in found}
     own = [metrics[name] for name in reversed([*comparison["metrics"]]) if name in found]
@@ -63,7 +63,7 @@ def add_verdict(
             "Every row also appears in training, so these results cannot tell whether the model got better. "
             "Measure rows with other prompts: looptrain eval RUN --data FILE"
         ]
-    elif verdict == BETTER and is_supervised and scorer.is_empty and scorer.classes:
+    elif verdict == BETTER and learns_answers and scorer.is_empty and scorer.classes:
         verdict = TOO_FEW
         reasons.append("The answers are classes and none was scored, so the model may be guessing.")
     elif verdict == TOO_FEW and found.get("loss", 0) > 0:
@@ -115,10 +115,12 @@ def _decide(comparison: Comparison, found: dict[str, int], has_faults: bool) -> 
     own = {name: before_and_after(comparison, name) for name in comparison["metrics"] if name in found}
     if any(before is not None and after is None for before, after in own.values()):  # no longer finite
         return WORSE
-    before, after = own.get("loss", (None, None))
-    has_grown = has_diverged(before, after)
-    if has_grown and (found["loss"] < 0 or (after or 0) > (before or 0) + _SURELY_DIVERGED):
-        return WORSE
+    losses = [name for name in own if is_loss(find_metric(name, comparison["metrics"]))]
+    grown = [name for name in losses if has_diverged(*own[name])]
+    for name in grown:
+        before, after = own[name]
+        if found[name] < 0 or (after or 0) > (before or 0) + _SURELY_DIVERGED:
+            return WORSE
     if comparison.get("chosen_drop", 0) > _COLLAPSED:
         return WORSE
     changes = _measured(comparison)
@@ -132,7 +134,7 @@ def _decide(comparison: Comparison, found: dict[str, int], has_faults: bool) -> 
             not is_loss(each) or changes[each.name]["improved"] >= changes[each.name]["regressed"]
             for each in gains
         )
-        return BETTER if is_solid and not has_faults and not has_grown else MIXED
+        return BETTER if is_solid and not has_faults and not grown else MIXED
     return SAME if changes and all(map(_is_small, changes.values())) else TOO_FEW
 
 
@@ -185,7 +187,7 @@ def _sentence(comparison: Comparison, metric: Metric) -> str:
     return f"The {label_of(metric)} went from {before} to {after}{spread}, and {rows}."
 
 
-def _faults(comparison: Comparison, is_supervised: bool) -> Iterator[str]:
+def _faults(comparison: Comparison, learns_answers: bool) -> Iterator[str]:
     """Warnings if the model collapsed, does not stop or guesses. Such a model is never `better`."""
     if (drop := comparison.get("chosen_drop", 0)) > _DRIFTED:
         fault = "collapsed" if drop > _COLLAPSED else "may have collapsed"
@@ -201,7 +203,7 @@ def _faults(comparison: Comparison, is_supervised: bool) -> Iterator[str]:
             f"{before:,} did before. Try a lower train.learning_rate. If they are only long, run "
             "`looptrain eval` with a higher --max-new-tokens."
         )
-    elif after == count >= _FEWEST_ENDLESS and is_supervised:  # no other method teaches where to stop
+    elif after == count >= _FEWEST_ENDLESS and learns_answers:  # no other method teaches where to stop
         yield f"None of the model's {count:,} answers stops before the token limit. Train it for longer."
     if (classes := comparison["tuned"].get("classes")) and _is_guessing(classes):
         names_one = classes["distinct_answers"] == 1

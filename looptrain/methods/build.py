@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import pkgutil
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -13,20 +14,21 @@ from pydantic import create_model
 from torch import Tensor
 
 from looptrain.batching.collators import Batch
+from looptrain.batching.plan import Step
 from looptrain.config.fields import short_name
 from looptrain.config.load import with_method_settings
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, MethodConfig
 from looptrain.errors import InputError, LooptrainError
 from looptrain.methods import METHODS
 from looptrain.methods.context import Rows
-from looptrain.methods.loss import Loss
+from looptrain.methods.loss import Loss, refuse_mixing
 from looptrain.methods.method import Method
 from looptrain.methods.metric import Metric
 from looptrain.methods.reference import Reference, ReferenceFile
 from looptrain.methods.sft import perplexity
 from looptrain.model.policy import Policy
 from looptrain.runtime.memory import is_out_of_memory
-from looptrain.user_code import UserFunction, load_function, shown_name
+from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
 CROSS_ENTROPY = Metric("cross_entropy", "cross-entropy", higher_is_better=False, is_cross_entropy=True)
 _HOOKS = ("setup", "load_models", "trial_loss", "begin", "prepare", "loss", "evaluate")
@@ -39,11 +41,14 @@ def load_method(config: Config) -> tuple[Config, Method]:
         method: Method = pkgutil.resolve_name(METHODS[name])()
     else:
         code = load_function(name, "method.name", also=Method)
+        if not is_loadable(name):
+            code()  # raises the error that says how to name it
         method, digests = _explaining_errors(_users_method, code)(code), {short_name(name): code.digest}
-        config = with_method_settings(config, method.Settings)
+        config = with_method_settings(config, _checked_settings(method))
         for hook in _HOOKS:
-            setattr(method, hook, _explaining_errors(getattr(method, hook), code))
-    method.settings, method.reference, method.code_digests = config.method, Reference(), digests
+            setattr(method, hook, _explaining_errors(_checking_result(method, hook), code))
+    method.settings, method.code_digests = config.method, digests
+    method.reference = Reference(method.uses_reference)
     return config, method
 
 
@@ -70,28 +75,20 @@ class TokenLoss(Method):
         _, *others = inspect.signature(function).parameters.values()
         self._keys: dict[str, Any] = {
             each.name: (Any, ... if each.default is each.empty else each.default)
-            for each in others
-            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            for each in filter(_can_be_a_key, others)
         }
+        for key in self._keys:
+            if key == "name" or hasattr(TokenLoss.Settings, key):
+                raise InputError(f"method.name: looptrain uses the name {key} itself. Rename that parameter.")
+            if key in ("labels", "targets", "rejected") and self._keys[key][1] is ...:
+                raise InputError(
+                    f"method.name: a function gets no {key}, only its targets' log-probabilities. For pairs, "
+                    "subclass looptrain.PairMethod, and for anything else looptrain.Method."
+                )
         vars(self)["Settings"] = create_model("Settings", __base__=TokenLoss.Settings, **self._keys)
 
-    def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
-        total = self.loss(policy, batch).total
-        if not total.requires_grad:
-            raise InputError("method.name: its loss has no gradient. Compute it from log_probs, with torch.")
-        return total
-
     def begin(self, policy: Policy) -> None:
-        """Refuse a function that mixes tokens, since its update would depend on the micro-batches."""
-        log_probs = -torch.linspace(0.1, 4, 8, device=policy.device)
-        with torch.no_grad():
-            whole = self._losses(log_probs)
-            in_parts = torch.cat([self._losses(part) for part in log_probs.split([3, 5])])
-        if not torch.allclose(whole, in_parts, rtol=1e-4, atol=1e-6, equal_nan=True):
-            raise InputError(
-                "method.name: a token's loss depends on the other tokens in its micro-batch, so the update "
-                "would depend on the hardware. Use each log-probability alone, or subclass looptrain.Method."
-            )
+        refuse_mixing(self._losses, "token", policy.device)
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
         log_probs = policy.log_probs(batch)
@@ -105,6 +102,15 @@ class TokenLoss(Method):
         return self._function(log_probs.clone(), **{key: getattr(self.settings, key) for key in self._keys})
 
 
+def _can_be_a_key(parameter: inspect.Parameter) -> bool:
+    """A parameter whose default TOML cannot hold, such as a function or infinity, just keeps that default."""
+    try:
+        json.dumps(None if parameter.default is parameter.empty else parameter.default, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+
+
 def _users_method(code: UserFunction) -> Method:
     given: Any = code.function
     if isinstance(given, Method):
@@ -116,13 +122,45 @@ def _users_method(code: UserFunction) -> Method:
     return TokenLoss(given.forward if isinstance(given, torch.nn.Module) else given)
 
 
+def _checked_settings(method: Method) -> type[MethodConfig]:
+    """Its `Settings`, which must have the keys that its parent class needs."""
+    parent = next(each for each in type(method).__mro__ if each.__module__.startswith("looptrain."))
+    if not issubclass(method.Settings, vars(parent).get("Settings", Method.Settings)):
+        raise InputError(f"method.name: its Settings must subclass looptrain.{parent.__name__}.Settings.")
+    return method.Settings
+
+
+def _checking_result(method: Method, name: str) -> Callable[..., Any]:
+    """The hook of a user's method, refusing a result that training could not use."""
+    hook = getattr(method, name)
+    # A method that evaluates by itself returns its metric there.
+    metric = method.metric if type(method).evaluate is Method.evaluate else None
+
+    @wraps(hook)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        result = hook(*arguments, **keywords)
+        if name == "prepare" and not isinstance(result, Step):
+            problem = "prepare must return the step, as in dataclasses.replace(step, denominator=...)"
+        elif name == "loss" and not isinstance(result, Loss):
+            problem = "loss must return looptrain.Loss.per_token(...) or looptrain.Loss.per_group(...)"
+        elif name == "loss" and metric and metric.name not in result.metrics:
+            problem = f"loss returns no {metric.name}, which is its metric. Add it to the Loss's metrics"
+        elif name == "trial_loss" and not getattr(result, "requires_grad", False):
+            problem = "loss has no gradient. Compute it from the log-probabilities, with torch"
+        else:
+            return result
+        raise InputError(f"method.name: its {problem}.")
+
+    return checked
+
+
 def _explaining_errors(hook: Callable[..., Any], code: UserFunction) -> Callable[..., Any]:
     """Turn an exception in a user's method into a message with the line of their file."""
 
     @wraps(hook)
-    def explained(*arguments: Any) -> Any:
+    def explained(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return hook(*arguments)
+            return hook(*arguments, **keywords)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             is_the_models = any(frame.filename == inspect.getfile(Policy) for frame in frames)

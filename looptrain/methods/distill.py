@@ -58,6 +58,10 @@ class Distillation(SamplingMethod):
         def sampled_tokens(self) -> int:
             return self.max_new_tokens if self.on_policy else 0
 
+        @property
+        def learns_answers(self) -> bool:
+            return False
+
         @model_validator(mode="after")
         def _has_a_teacher(self) -> Self:
             if not self.teacher:

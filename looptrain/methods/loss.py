@@ -1,7 +1,7 @@
 """What a method returns for a micro-batch, and how its metrics are averaged over any layout."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class Loss:
     @classmethod
     def per_group(cls, batch: Batch, losses: Tensor, metrics: Mapping[str, Tensor] = {}) -> "Loss":
         """Build it from a loss and metrics for each group, such as a pair."""
-        values = _checked({"loss": losses, **metrics}, len(batch.groups), "group")
+        values = _checked({"loss": losses, **metrics}, len(batch.groups), "pair or group")
         counts = [weight_of(group) for group in batch.groups]
         if set(counts) != {1}:
             weights = like(losses, counts)
@@ -109,6 +109,20 @@ def mean(groups: Sequence[GroupMetrics], name: str) -> float | None:
     sums = [group.sums[name] for group in groups if name in group.sums]
     count = sum(group.count for group in groups if name in group.sums)
     return math.fsum(sums) / (count or 1) if all(map(math.isfinite, sums)) else None
+
+
+@torch.no_grad()
+def refuse_mixing(losses_of: Callable[[Tensor], Tensor], unit: str, device: torch.device) -> None:
+    """Refuse a function from log-probabilities to losses in which one token or pair affects another."""
+    log_probs = -torch.linspace(0.1, 4, 8, device=device)
+    whole = _checked({"loss": losses_of(log_probs)}, len(log_probs), unit)["loss"]
+    in_parts = torch.cat([losses_of(part) for part in log_probs.split([3, 5])])
+    if not torch.allclose(whole, in_parts, rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise InputError(
+            f"method.name: a {unit}'s loss depends on the other {unit}s in its micro-batch, so the update "
+            f"would depend on the hardware. Use each {unit} alone. What needs the whole step belongs in the "
+            "`prepare` of a looptrain.Method."
+        )
 
 
 def _checked(values: dict[str, Any], count: int, unit: str) -> dict[str, Tensor]:

@@ -12,9 +12,11 @@ from looptrain.batching.collators import Batch, to_device
 from looptrain.batching.plan import Step, by_rows
 from looptrain.config.schema import RowKind
 from looptrain.data.store.split import Split
-from looptrain.methods.loss import Loss, like, weight_of
+from looptrain.errors import InputError
+from looptrain.methods.loss import Loss, like, refuse_mixing, weight_of
 from looptrain.methods.method import Method
 from looptrain.methods.metric import Metric
+from looptrain.methods.reference import NO_REFERENCE
 from looptrain.model.policy import Policy
 
 # Its name is the one that metrics.jsonl has always stored.
@@ -29,10 +31,12 @@ class Answers(NamedTuple):
 
     log_prob: Tensor  # summed over the answer
     tokens: Tensor
-    reference: Tensor  # the reference model's `log_prob`
+    reference: Tensor | None  # the reference model's `log_prob`, with `uses_reference`
 
     @property
     def log_ratio(self) -> Tensor:
+        if self.reference is None:
+            raise InputError(NO_REFERENCE)
         return self.log_prob - self.reference
 
     @property
@@ -65,10 +69,16 @@ class PairMethod(Method):
 
     def trial_loss(self, policy: Policy, batch: Batch) -> Tensor:
         log_probs = batch.sum_by_example(policy.log_probs(batch))
-        answers = Answers(
-            log_probs, like(log_probs, [each.targets for each in batch.examples]), log_probs.detach()
-        )
+        tokens = like(log_probs, [each.targets for each in batch.examples])
+        answers = self._answers(log_probs, tokens, log_probs.detach())
         return self.pair_loss(answers, answers).sum()
+
+    def begin(self, policy: Policy) -> None:
+        def of_made_up_pairs(log_probs: Tensor) -> Tensor:
+            chosen = self._answers(log_probs, 1 - log_probs.floor(), log_probs / 2)
+            return self.pair_loss(chosen, self._answers(3 * log_probs, chosen.tokens + 1, 4 * log_probs))
+
+        refuse_mixing(of_made_up_pairs, "pair", policy.device)
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         pairs = by_rows(step.examples)
@@ -101,7 +111,10 @@ class PairMethod(Method):
         values = torch.cat([log_probs[:, None], like(log_probs, known)], 1)
         sums = values.new_zeros(2 * len(batch.groups), 3)
         sums = sums.index_add(0, to_device(torch.tensor(places), values.device), values)
-        return Answers(*sums[0::2].T), Answers(*sums[1::2].T)
+        return self._answers(*sums[0::2].T), self._answers(*sums[1::2].T)
+
+    def _answers(self, log_prob: Tensor, tokens: Tensor, reference: Tensor) -> Answers:
+        return Answers(log_prob, tokens, reference if self.uses_reference else None)
 
 
 def is_ahead(margins: Tensor, band: float) -> Tensor:

@@ -15,12 +15,14 @@ from safetensors.numpy import load, save
 
 from looptrain.batching.plan import Group, examples_of
 from looptrain.data.example import Example
+from looptrain.errors import InputError
 from looptrain.methods.context import Context, Rows
 from looptrain.model.policy import Policy
 from looptrain.runtime.stopping import Stopped
 from looptrain.storage.files import write_bytes
 from looptrain.terminal import progress
 
+NO_REFERENCE = "method.name: it reads the reference model. Set uses_reference = True in its class."
 _SECONDS_BETWEEN_SAVES = 60
 _ROUNDING = 1e-3
 Sums = dict[int, float]  # by each example's content key
@@ -37,10 +39,13 @@ class ReferenceFile(NamedTuple):
 class Reference:
     """Gives the summed log-probability of an example's targets under the model as the run began."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_used: bool = True) -> None:
+        self._is_used = is_used
         self._sums: Sums | None = None
 
     def __getitem__(self, example: Example) -> float:
+        if not self._is_used:
+            raise InputError(NO_REFERENCE)
         # The memory trials come before `fill`, and use made-up examples.
         return 0.0 if self._sums is None else self._sums[example.key]
 

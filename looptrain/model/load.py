@@ -60,7 +60,7 @@ def load_model(
                 dtype=dtype or "auto",
                 attn_implementation=_decoder_attention(attention, base.config),
                 use_kernels=False,  # or Transformers may download and run kernels from the Hub
-                ignore_mismatched_sizes=True,  # so that they are in the report, and named below
+                ignore_mismatched_sizes=True,  # list them without raising; the error below names them
                 output_loading_info=True,
                 **options,
             )

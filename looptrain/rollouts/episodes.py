@@ -28,7 +28,7 @@ class TokenSampler(Protocol):
         *,
         remedy: str,
     ) -> Sequence[tuple[list[int], list[float]]]:
-        """Each prompt's answer and its tokens' log-probabilities, the same on every rank. A collective.
+        """Each prompt's answer and its tokens' log-probabilities. Call it on every rank; all get the same.
 
         `remedy` is the advice to give if memory runs out.
         """
@@ -41,7 +41,7 @@ def with_sampled_answers(
     temperature: float,
     seeds: Sequence[Seed] | None,
 ) -> list[Example]:
-    """Each example's prompt with a sampled answer, or without `seeds` a greedy one. A collective.
+    """Each example's prompt with a sampled answer, or without `seeds` a greedy one. Call it on every rank.
 
     The sampled ids become the targets, since their text might tokenize differently. `extras` gets the
     sampler's log-probability of each, and whether the answer stopped.

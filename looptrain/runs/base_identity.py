@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import re
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +14,8 @@ from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.stored.files import local_folder, weight_paths
 from looptrain.runs.signature import BaseIdentity, Signature
 from looptrain.runs.stored import StoredRun
-from looptrain.storage.files import cache_folder, read_json, sha256, write_text
-from looptrain.storage.locks import file_lock
+from looptrain.storage.files import read_json, sha256
+from looptrain.storage.hashes import cached_sha256, known_sha256
 from looptrain.terminal import progress
 
 UNIDENTIFIED = (
@@ -26,7 +24,6 @@ UNIDENTIFIED = (
 )
 _SAMPLED_BYTES = 2**16
 _CACHED_FROM_BYTES = 2**26
-_SETTLED_SECONDS = 2  # some file systems cannot tell two writes within that time apart
 _NOT_OF_THE_MODEL = ("transformers_version", "use_cache")  # keys of config.json
 _NAMED_CHANGES = 4
 
@@ -128,46 +125,12 @@ def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _hashes(files: list[Path]) -> dict[str, str]:
-    hashes = {file: _known_hash(file) for file in files}
+    hashes = {file: known_sha256(file) for file in files}
     unknown = [file for file in files if not hashes[file] and file.stat().st_size >= _CACHED_FROM_BYTES]
     if unknown:
         total = sum(file.stat().st_size for file in unknown)
         with progress("Hashing the base's weights", total, "B") as advance, ThreadPoolExecutor(8) as pool:
-            for file, digest in zip(unknown, pool.map(_hash_and_cache, unknown), strict=True):
+            for file, digest in zip(unknown, pool.map(cached_sha256, unknown), strict=True):
                 hashes[file] = digest
                 advance(file.stat().st_size)
     return {file.name: digest or sha256(file) for file, digest in hashes.items()}
-
-
-def _known_hash(file: Path) -> str | None:
-    """A file's hash, if it is known without reading the file. The Hub's cache names a file by its hash."""
-    target = file.resolve()
-    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-        return target.name
-    with suppress(OSError, ValueError):
-        return _cache_entry(file).read_text(encoding="ascii")
-    return None
-
-
-def _hash_and_cache(file: Path) -> str:
-    """Hash a file and cache the result. Ranks take turns, so only the first one reads the file."""
-    entry = _cache_entry(file)
-    with ExitStack() as stack:
-        with suppress(OSError):  # the cache may be read-only
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(file_lock(entry.with_suffix(".lock")))
-        if known := _known_hash(file):
-            return known
-        is_settled = time.time() - file.stat().st_ctime > _SETTLED_SECONDS
-        digest = sha256(file)
-        if is_settled:
-            with suppress(OSError):
-                write_text(entry, digest)
-        return digest
-
-
-def _cache_entry(file: Path) -> Path:
-    """Where a file's hash is cached. Any write changes this path, even one that restores the mtime."""
-    stat = file.stat()
-    state = repr((str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return cache_folder() / "hashes" / f"{hashlib.sha256(state.encode()).hexdigest()[:32]}.txt"

@@ -59,7 +59,7 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
         drop = run.method.chosen_drop(state.first_eval or {}, final or {})
         tried = count_steps_tried(folder, step, state.step, config.eval.patience)
         notes = _notes(run, folder, step)
-        add_verdict(comparison, scorer, config.method.is_supervised, drop, (1, tried), notes)
+        add_verdict(comparison, scorer, config.method.learns_answers, drop, (1, tried), notes)
         if forgetting:
             comparison["forgetting"] = forgetting
     worsening = _worsening(run, folder, final, comparison)
@@ -177,7 +177,7 @@ def _notes(run: Run, folder: RunFolder, step: int) -> list[str]:
         )
     if config.starting_point:
         notes.append(STARTED_FROM.format(config.starting_point))
-    if run.evaluator.scorer.is_empty and config.method.is_supervised and run.data.prompting.style != "text":
+    if run.evaluator.scorer.is_empty and config.method.learns_answers and run.data.prompting.style != "text":
         notes.append(f"No answers were scored. For that, run: looptrain eval {quoted(folder.path)}")
     return notes
 
@@ -210,8 +210,10 @@ def _skipping(run: Run) -> str | None:
 def _worsening(run: Run, folder: RunFolder, final: Line | None, comparison: Comparison | None) -> str | None:
     """A warning if the result, whose evaluation is `final`, is worse than the start."""
     metric, remedy = run.method.best_metric, f"Try train.learning_rate = {run.learning_rate / 10:.0e}"
-    if metric.replaces_loss and not comparison:  # the loss says nothing, and the metric cannot be compared
+    if run.state.loss_changed or (metric.replaces_loss and not comparison):  # nothing can be compared
         return None
+    if not run.state.step:  # only a callback ends a run this early
+        return "No step was taken, so the result is the starting model. Check train.callbacks."
     if not (run.state.first_eval and final):
         rise = _rise_in_training_loss(folder)
         return rise and f"The model got worse: the training loss rose {rise}. {remedy}."
@@ -227,7 +229,9 @@ def _worsening(run: Run, folder: RunFolder, final: Line | None, comparison: Comp
         return None
     moved = "fell" if metric.higher_is_better else "rose"
     change = f"from {format_metric(metric, start)} to {format_metric(metric, end)}"
-    return f"The model got worse: the held-out {label} {moved} {change}. {remedy}, or fewer epochs."
+    is_worse = comparison is None or comparison["verdict"] == WORSE
+    opening = "The model got worse: the" if is_worse else "The"
+    return f"{opening} held-out {label} {moved} {change}. {remedy}, or fewer epochs."
 
 
 def _rise_in_training_loss(folder: RunFolder) -> str | None:

@@ -92,7 +92,7 @@ def start_run(
         processes.on_main(method.refuse_unusable_rows)
     callbacks = Callbacks(settings.callbacks, processes)
     # A classifier's loss falls even if it names one class for every row, so its answers are always scored.
-    is_classifier = config.method.is_supervised and config.eval.samples and holds_classes(data)
+    is_classifier = config.method.learns_answers and config.eval.samples and holds_classes(data)
     scorer, general_texts = Scorer(config.eval.scores or (["accuracy"] if is_classifier else []), data), None
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
@@ -295,7 +295,7 @@ def _forget_outdated_evaluations(
             f"these rewards or losses have changed: {', '.join(changed)}. The best step is chosen again "
             "from here, and the verdict is left to `looptrain eval`."
         )
-        state.best_eval, state.evals_since_best = None, 0
+        state.best_eval, state.evals_since_best, state.loss_changed = None, 0, True
         folder.measurement(0).unlink(missing_ok=True)
 
 

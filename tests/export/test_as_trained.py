@@ -24,6 +24,7 @@ from looptrain.runs import base_identity as identity
 from looptrain.runs.predictions import CheckCase, read_predictions, write_predictions
 from looptrain.runs.result import load_result
 from looptrain.runs.stored import StoredRun
+from looptrain.storage import hashes
 from tests.export.runs import checks_of, logits
 from tests.runs import LORA, ROOT, settings, summary
 from tests.tiny import save_model
@@ -212,10 +213,11 @@ def test_a_run_of_the_first_release_resumes_and_exports_and_says_what_is_not_che
 
 
 def test_a_large_file_is_hashed_once_until_it_is_written_to(tmp_path, monkeypatch):
-    hashed, sha256 = [], identity.sha256
-    monkeypatch.setattr(identity, "sha256", lambda file: hashed.append(file) or sha256(file))
+    hashed, sha256 = [], hashes.sha256
+    for module in identity, hashes:
+        monkeypatch.setattr(module, "sha256", lambda file: hashed.append(file) or sha256(file))
     monkeypatch.setattr(identity, "_CACHED_FROM_BYTES", 0)
-    monkeypatch.setattr(identity, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(hashes, "_SETTLED_SECONDS", -1)
     file = save_model(tmp_path) / "model.safetensors"
     first = identified(tmp_path)
     assert first.files == {file.name: hashlib.sha256(file.read_bytes()).hexdigest()}

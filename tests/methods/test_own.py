@@ -23,6 +23,8 @@ from tests.tiny import sums, write_jsonl
 FOCAL = {"method.name": f"{ROOT}/examples/focal_loss.py:focal", "method.gamma": 1.5}
 HINGE = {"method.name": f"{ROOT}/examples/hinge_preference.py:Hinge", "method.margin": 0.02}
 THREE = {"train.gradient_accumulation_steps": 3}
+METHOD, PAIRS = (f"import looptrain\nclass mine(looptrain.{each}):\n" for each in ("Method", "PairMethod"))
+LOSS, PAIR_LOSS = "  def loss(self, policy, batch): return", "  def pair_loss(self, a, b): return"
 WEIGHTS = [0.25, 1, 3]
 
 
@@ -186,13 +188,88 @@ def test_only_eval_needs_the_methods_file_and_trust(tiny_run, tmp_path, monkeypa
         ("class mine: pass", {}, "subclass of looptrain.Method"),
         ("import looptrain\nclass mine(looptrain.Method): pass", {}, "must define loss"),
         ("import looptrain\nclass mine(looptrain.PairMethod): pass", {"method.beta": -1}, "method.beta = -1"),
+        ("def mine(p, check=True): return -p", {}, "uses the name check"),
+        ("def mine(logits, labels): return -logits", {}, "gets no labels"),
+        (f"{METHOD}  class Settings: pass", {}, "must subclass looptrain.Method.Settings"),
+        (f"{PAIRS}  Settings = looptrain.Method.Settings", {}, "must subclass looptrain.PairMethod.Settings"),
+        (f"{METHOD}  def prepare(self, step, policy): pass", {}, "must return the step"),
+        (f"{METHOD}{LOSS} policy.log_probs(batch).sum()", {}, "must return looptrain.Loss"),
+        (f"{METHOD}{LOSS} self.reference[batch.examples[0]]", {}, "uses_reference = True"),
+        (
+            f"{METHOD}  metric = looptrain.Metric('mine')\n"
+            f"{LOSS} looptrain.Loss.per_token(batch, -policy.log_probs(batch))",
+            {},
+            "returns no mine",
+        ),
+        (f"{PAIRS}{PAIR_LOSS} b.log_ratio - a.log_ratio", {}, "uses_reference = True"),
+        (f"{PAIRS}{PAIR_LOSS} b.tokens.detach()", {}, "has no gradient"),
+        (f"{PAIRS}{PAIR_LOSS} b.log_prob - a.log_prob.mean()", {}, "depends on the other pairs"),
     ],
 )
 def test_a_faulty_method_is_refused_before_step_1(tiny_run, tmp_path, code, keys, message):
     (tmp_path / "mine.py").write_text(code)
+    if PAIR_LOSS in code:
+        keys = {"data.path": str(write_jsonl(tmp_path / "pairs.jsonl", rows_for("dpo", None)))}
     with pytest.raises(looptrain.InputError, match=message):
         looptrain.train(tiny_run({"method.name": f"{tmp_path}/mine.py:mine"}, keys))
     assert not curve(tmp_path / "run")
+
+
+def test_a_default_that_toml_cannot_hold_is_kept(tiny_run):
+    def capped(log_probs, cap=float("inf"), sign=torch.neg):
+        return sign(log_probs).clamp(max=cap)
+
+    own, plain = (
+        looptrain.train(tiny_run({"method.name": each}, name=str(at)))
+        for at, each in enumerate([capped, "sft"])
+    )
+    assert curve(own.output_dir) == pytest.approx(curve(plain.output_dir), rel=1e-4)
+
+
+class Scaled(looptrain.Method):
+    def __init__(self, scale):
+        self.scale = scale
+
+    def loss(self, policy, batch):
+        return looptrain.Loss.per_token(batch, -self.scale * policy.log_probs(batch))
+
+
+@pytest.mark.parametrize("eval_size", [0, 5])
+def test_a_loss_that_changed_on_a_resume_is_not_compared_with_its_past(tiny_run, capsys, eval_size):
+    first = {"method.name": Scaled(1), "train.time_limit": "0s"}
+    assert looptrain.train(tiny_run({"data.eval_size": eval_size}, first)).status == "stopped"
+    result = looptrain.train(tiny_run({"data.eval_size": eval_size, "method.name": Scaled(5)}))
+    assert "losses have changed: Scaled" in capsys.readouterr().err
+    assert [result.summary[key] for key in ("verdict", "warnings", "got_worse")] == [None, [], False]
+
+
+def test_a_method_that_another_process_had_says_how_to_name_it(tiny_run, monkeypatch):
+    run = looptrain.train(tiny_run({"method.name": Scaled(1), "train.max_steps": 1})).output_dir
+    monkeypatch.setattr("looptrain.user_code._callables", {})
+    with pytest.raises(looptrain.InputError, match="given as a Python function"):
+        looptrain.load(run).evaluate()
+
+
+def test_a_loss_with_the_wrong_sign_is_worse(tiny_run):
+    result = looptrain.train(tiny_run({"method.name": lambda p: p, "train.learning_rate": 0.03}))
+    assert result.summary["verdict"] == "worse" and result.summary["got_worse"]
+
+
+def test_a_subclass_that_guesses_classes_is_not_better(tiny_run, tmp_path):
+    rows = [{"prompt": f"Is {at} lucky?", "completion": "no" if at % 4 == 0 else "yes"} for at in range(60)]
+    data = {"data.path": str(write_jsonl(tmp_path / "rows.jsonl", rows)), "data.eval_size": 20}
+    changes = {"method.name": Scaled(1), "eval.samples": 3, "eval.max_new_tokens": 6}
+    summary = looptrain.train(tiny_run(data, changes)).summary
+    assert summary["last_eval"]["eval/loss"] < summary["first_eval"]["eval/loss"] - 1
+    assert summary["verdict"] != "better" and "majority class" in summary["warnings"][-1]
+
+
+def test_a_loaded_model_follows_a_new_run_in_its_folder(tiny_run):
+    loaded = looptrain.load(run := looptrain.train(tiny_run(LORA, {"train.max_steps": 1})).output_dir)
+    loaded.export()
+    shutil.rmtree(run)
+    looptrain.train(tiny_run(LORA, {"train.max_steps": 2}))
+    assert (loaded.export() / "model.safetensors").exists()
 
 
 def test_a_callback_sees_every_line_and_only_true_ends_the_run(tiny_run):

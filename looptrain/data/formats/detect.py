@@ -78,7 +78,7 @@ class UnclearColumns(InputError):
         if re.search(r"(?i)\.(csv|tsv|xls.)\b", sample.usual.place) and settings.header == "auto":
             lines.append('If those names are data or a title, set data.header to "none" or to its line.')
         names = set(map(normalized, sample.names))
-        if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint(ANSWERS):
+        if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint((*ANSWERS, "winner")):
             lines.append("Rows without answers suit grpo, or distill with --method.on_policy 1.")
         self.columns, self._kind = "\n".join(lines), kind
         super().__init__(

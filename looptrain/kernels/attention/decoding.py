@@ -29,7 +29,7 @@ class Lengths:
         return torch.zeros_like(is_unused, dtype=torch.float32).masked_fill_(is_unused, -torch.inf)
 
     def sequences(self, heads: int, queries: int, columns: int) -> Sequences:
-        """A sequence for each row and key head, whose queries are the heads that share that key head."""
+        """One attention sequence for each row and key head, with that head's query heads as queries."""
         if (shape := (heads, queries, columns)) not in self._sequences:
             counts = self.counts.int().repeat_interleave(heads)
             numbers = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)

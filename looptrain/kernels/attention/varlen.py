@@ -25,7 +25,7 @@ Chain = tuple[slice, Indices]  # the nodes of its queries, and the nodes of its 
 
 @dataclass(frozen=True)
 class _KernelCall:
-    """Neighbouring chains that go to the kernel together."""
+    """Neighbouring chains, the unbranched runs of tokens in the tree, that go to the kernel together."""
 
     queries: slice
     keys: Tensor | None  # None if no chain has ancestors, so that the keys are the queries' own nodes

@@ -1,6 +1,5 @@
 """Turn a .gguf file or an Ollama model into an ordinary model folder, once, for the rest to load."""
 
-import hashlib
 import os
 import struct
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 from looptrain.compat import TRANSFORMERS_FOR_GGUF, require
 from looptrain.errors import InputError
 from looptrain.model.gguf.read import read_model, read_tokenizer
-from looptrain.storage.files import atomic_folder, cache_folder, read_json, sha256, write_text
+from looptrain.storage.files import atomic_folder, cache_folder, read_json
+from looptrain.storage.hashes import cached_sha256
 from looptrain.storage.locks import file_lock
 from looptrain.terminal import say, warn
 
@@ -42,7 +42,7 @@ def converted_folder(name: str) -> Path:
     cache = cache_folder().resolve() / "models"
     cache.mkdir(parents=True, exist_ok=True)
     with file_lock(cache / ".lock"):
-        folder = cache / f"{_content_hash(file, cache)}-{_CONVERSION_VERSION}"
+        folder = cache / f"{cached_sha256(file)[:24]}-{_CONVERSION_VERSION}"
         if not folder.exists():
             require_gguf_libraries("model.name")
             say(f"Converting {name} to safetensors, once.")
@@ -59,16 +59,6 @@ def converted_folder(name: str) -> Path:
                 model.save_pretrained(draft)
                 tokenizer.save_pretrained(draft)
     return folder
-
-
-def _content_hash(file: Path, cache: Path) -> str:
-    """Hash the file. That is slow for gigabytes, so the hash is cached until the file changes."""
-    stat = file.stat()
-    identity = repr((str(file.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    saved_hash = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.txt"
-    if not saved_hash.exists():
-        write_text(saved_hash, sha256(file)[:24])
-    return saved_hash.read_text(encoding="utf-8")
 
 
 def full_ollama_name(name: str) -> str:

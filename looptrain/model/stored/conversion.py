@@ -38,7 +38,7 @@ class Conversion:
     """Stored tensors that together give one or more weights."""
 
     model: PreTrainedModel
-    name: str  # of the first weight
+    name: str  # the first weight's name
     converter: Any  # None where one tensor is only renamed
     patterns: dict[str, str] = field(default_factory=dict)  # for each stored key, the pattern that matched it
     keys: dict[str, str] = field(default_factory=dict)  # the stored keys, by their names after renaming

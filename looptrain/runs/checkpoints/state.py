@@ -21,6 +21,7 @@ class TrainingState:
     evals_since_best: int = 0
     idle: str | None = None  # why the last step had no gradient, until some step has one
     ended_by: str | None = None  # the callback that has asked to end the run
+    loss_changed: bool = False  # a loss or reward was edited, so earlier values cannot be compared
 
     @property
     def evaluated_step(self) -> int:
@@ -37,7 +38,7 @@ class TrainingState:
             run_id=self.run_id,
             step=self.step,
             skipped_steps=self.skipped_steps,
-            first_eval=self.first_eval,
+            first_eval=None if self.loss_changed else self.first_eval,
             best_eval=self.best_eval,
             last_eval=self.last_eval,
         )
