@@ -55,7 +55,7 @@ def _write_config(args: Namespace, output: Output) -> int:
         "lora": {},
         "data": {"path": args.data},
         "method": _method_table(args, model),
-        "train": {"output_dir": _unused_folder(out.stem)},
+        "train": {"output_dir": _unused_folder(out.stem), "learning_rate": "auto"},
     }
     resolved = resolve(build_config(tables, args.settings))
     config, base = resolved.config, resolved.base
@@ -160,9 +160,7 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
             f"{about}{steps:,} steps in all; one epoch has {about}{in_all(report.tokens, data):,} tokens",
         ),
         _line("global_batch_size", train.global_batch_size, "rows in a step, on any hardware"),
-        _line(
-            "learning_rate", "auto", f"from the model's width; or a number, such as {config.learning_rate:g}"
-        ),
+        _line("learning_rate", "auto", f"{config.learning_rate:g} for this model; or write a number"),
     ]
     if report.eval_rows:
         lines += ["\n[eval]", _line("every", max(math.ceil(steps / 4), 10), "steps")]
