@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -9,6 +10,16 @@ import pytest
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+if sys.platform == "linux" and shutil.which("g++"):
+    os.environ.setdefault("CXX", str(Path(__file__).parent / "fixtures/unoptimized-g++"))
+    # Or each process that compiles would start another interpreter, to try the CPU's vector instructions.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# No test cuts the power, and waiting for the disk is a tenth of a tiny run. A bad descriptor still raises.
+os.fsync = os.fstat
+
+# In these folders and files, a run of a plain Llama skips the probes unless its test is marked `probed`.
+_UNPROBED = {"checkpoint", "commands", "export", "methods", "reporting"}
+_UNPROBED |= {"test_true_verdicts.py", "test_conclusion.py", "test_python.py"}
 
 
 def pytest_addoption(parser):
@@ -20,6 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "probed: runs the probes, though the tests around it skip them")
     if name := config.getoption("simulate"):
         from tests.simulated_gpu import install
 
@@ -96,6 +108,15 @@ def _quick_garbage_collection():
     """Each run collects garbage a few times, and would go through every imported library's objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _probes_where_they_matter(request, monkeypatch):
+    is_probed = request.node.get_closest_marker("probed")
+    if _UNPROBED & {request.path.parent.name, request.path.name} and not is_probed:
+        from tests.unprobed import skip_probes
+
+        skip_probes(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -173,6 +174,9 @@ def _reset(env):
     multiprocessing.set_start_method(None, force=True)
     gc.freeze()
     gc.enable()
+    for finalizer in list(weakref.finalize._registry):  # the server's, which take a while in PyTorch
+        finalizer.atexit = False
+    os.fsync = os.fstat  # as in conftest.py
     # Ranks that inherited one random state would agree even if looptrain forgot to seed them.
     torch.default_generator.seed()
     numpy.random.seed()

@@ -18,6 +18,13 @@ COMMIT = "c" * 40
 TOKEN = "hf_synthetic"  # the one that may write
 _REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/(\w+)/?(.*))?")
 _QUICK_PAUSES = "import time; pause = time.sleep; time.sleep = lambda seconds: pause(seconds / 500)\n"
+# As in conftest.py: no waiting for the disk, and little looking for garbage among the libraries' objects.
+_QUICK_WORK = """
+import atexit, gc, os
+os.fsync = os.fstat
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+"""
 
 
 def _oid(content):
@@ -127,7 +134,7 @@ def serving(repositories, folder, script, *arguments):
     """
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
     with Hub(repositories) as hub, (folder / "stderr").open("w") as stderr:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
         environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(folder),
@@ -137,7 +144,7 @@ def serving(repositories, folder, script, *arguments):
             "TQDM_POSITION": "-1",  # the client then draws its bars as it would on a terminal
         }
         with subprocess.Popen(
-            [sys.executable, "-c", _QUICK_PAUSES + script, *map(str, arguments)],
+            [sys.executable, "-c", _QUICK_PAUSES + _QUICK_WORK + script, *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,

@@ -15,7 +15,6 @@ import looptrain
 from looptrain import user_code
 from looptrain.cli import main
 from tests import faults
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, QUIET, ROOT, curve, history
 from tests.tiny import sums
 
@@ -144,7 +143,11 @@ def test_the_colab_notebook_ends_in_one_block_to_send(tiny_model, tmp_path):
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     first.source += f"\nSOURCE, MODEL, SMALL = {archive!r}, {str(tiny_model())!r}, True"
     first.source += "\nPIP_OPTIONS = ['--dry-run']"  # the environment that runs this test stays as it is
-    with patch.dict(os.environ, IPYTHONDIR=str(tmp_path), JUPYTER_RUNTIME_DIR=str(tmp_path)):
+    # Two slow parts have tests of their own: the benchmark's sampler, and doctor's check of the compiler.
+    [benchmark] = [cell for cell in notebook.cells if '["--small", ' in cell.source]
+    benchmark.source = benchmark.source.replace('["--small", ', '["--small", "--no-sampler", ')
+    folders = {"IPYTHONDIR": str(tmp_path), "JUPYTER_RUNTIME_DIR": str(tmp_path)}
+    with patch.dict(os.environ, folders, CXX="no-such-compiler"):
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     block = "".join(output["text"] for output in notebook.cells[-1]["outputs"])
     titles = ["Install", "Doctor", "Training", "Fallbacks", "Answer", "Benchmark"]

@@ -110,12 +110,11 @@ def answers_in(name):
     return {row["completion"] for row in sums(360)} | {"No idea."}
 
 
-def recipe(name, tmp_path, changes):
+def recipe(name, tmp_path, changes, layers=2):
     architecture, template, rows, shorter = RECIPES[name]
     tied = architecture in ("gpt2", "falcon") or name.startswith("llama3")
-    model = save_model(
-        tmp_path / "base", architecture, template, max_position_embeddings=2048, tie_word_embeddings=tied
-    )
+    shape = {"num_hidden_layers": layers, "max_position_embeddings": 2048, "tie_word_embeddings": tied}
+    model = save_model(tmp_path / "base", architecture, template, **shape)
     overrides = {
         "model.name": str(model),
         "data.path": str(rows(tmp_path)),
@@ -199,7 +198,7 @@ def test_lora_on_the_head_with_the_products_of_an_amd_cpu_without_avx512(tmp_pat
     ],
 )
 def test_recipe_on_a_card(card, name, tmp_path):
-    config = recipe(name, tmp_path, ON_THE_CARD)
+    config = recipe(name, tmp_path, ON_THE_CARD, layers=1 if card.simulated else 2)
     result = looptrain.train(config)
     assert_took_two_steps(result, "cuda", card.precision)
     expected = mean_loss(stock_base(config, card.dtype), planned(config)[0][0])
@@ -214,5 +213,6 @@ def test_method_recipe(method, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("method", ["ipo", "simpo"])  # tests/gpu/test_methods.py has the others
 def test_method_recipe_on_a_card(card, method, tiny_model, tmp_path):
-    result = looptrain.train(method_recipe(method, tiny_model, tmp_path, ON_THE_CARD))
+    shallow = {"model.name": str(tiny_model(num_hidden_layers=1))} if card.simulated else {}
+    result = looptrain.train(method_recipe(method, tiny_model, tmp_path, ON_THE_CARD | shallow))
     assert_took_two_steps(result, "cuda", card.precision)

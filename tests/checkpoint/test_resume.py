@@ -80,6 +80,7 @@ def steps_kept(folder):
     [1, pytest.param(4, marks=pytest.mark.oldest), 6],
     ids=["before step 1", "in an epoch", "at an epoch's end"],
 )
+@pytest.mark.probed
 def test_a_resume_is_bit_identical(tiny_run, made, step, capsys):
     with faults.signalled(step):
         result = looptrain.train(tiny_run(DROPOUT))

@@ -14,7 +14,6 @@ from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.result import read_format
 from looptrain.runs.stored import StoredRun
 from looptrain.storage.files import read_json
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.data.bench import chat as chat_row
 from tests.export.runs import finished_run
 from tests.tiny import TEMPLATE, make_tokenizer, write_jsonl

@@ -13,7 +13,6 @@ from looptrain.cli import main
 from looptrain.inference import predictor
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.stored import StoredRun
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.reference import summed_loss
 from tests.runs import LORA, curve, planned, settings, summary
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl

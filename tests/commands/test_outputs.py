@@ -12,7 +12,6 @@ from looptrain.cli import main
 from looptrain.errors import InputError
 from looptrain.inference.predictor import Predictor
 from looptrain.storage.outputs import Output, Protected
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, settings, write_config
 from tests.tiny import sums, write_jsonl
 

@@ -12,7 +12,6 @@ from looptrain.inference.predictor import Prediction, Predictor
 from looptrain.rollouts import sampler
 from looptrain.storage.tables import table_writer
 from tests import forks
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, launcher, settings
 from tests.tiny import make_tokenizer, write_jsonl
 

@@ -2,7 +2,6 @@
 
 from looptrain.cli import main
 from tests.commands.test_predict import arguments, prompts_for, trained
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.tiny import write_jsonl
 
 

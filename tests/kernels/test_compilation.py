@@ -47,7 +47,8 @@ def assert_compiles_in_one_process(tiny_run, tmp_path, changes):
 
 @pytest.mark.slow
 def test_one_process_and_its_adapter_in_stock_peft(tiny_run, tmp_path):
-    config = assert_compiles_in_one_process(tiny_run, tmp_path, LORA)
+    """The settings are those of the DDP run below, which then finds its kernels in the compiler's cache."""
+    config = assert_compiles_in_one_process(tiny_run, tmp_path, LORA | CHECKPOINTED)
     base = AutoModelForCausalLM.from_pretrained(config.model.name)
     loss = mean_loss(PeftModel.from_pretrained(base, tmp_path / "run/final"), planned(config)[1])
     assert loss == pytest.approx(curve(tmp_path / "run", "eval/loss")[-1], rel=1e-5)

@@ -75,6 +75,7 @@ def assert_follows_the_naive_loop(config):
         for at, case in enumerate(WITH_A_NAIVE_LOOP)
     ],
 )
+@pytest.mark.probed
 def test_one_rank(method_run, tmp_path, case, adapter):
     config = method_run(case, tmp_path / "run", THREE if adapter else {}, adapter=adapter)
     looptrain.train(config)

@@ -87,8 +87,8 @@ def test_an_adapter_that_changed_its_base(tiny_run, tmp_path, start):
     )
 
 
-@pytest.mark.parametrize("architecture", ["falcon_h1", "nemotron_h"])
-@pytest.mark.oldest
+# The oldest PEFT does not refuse Nemotron-H's.
+@pytest.mark.parametrize("architecture", [pytest.param("falcon_h1", marks=pytest.mark.oldest), "nemotron_h"])
 def test_a_layer_that_peft_refuses_is_left_out_or_named(tiny_run, tiny_model, architecture):
     base = LORA | {"model.name": str(tiny_model(architecture)), "train.max_steps": 1}
     assert_refused(tiny_run(base, {"lora.targets": ["out_proj"]}), "PEFT does not adapt out_proj")

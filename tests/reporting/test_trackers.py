@@ -17,7 +17,6 @@ from accelerate.tracking import WandBTracker
 
 import looptrain
 from looptrain.runs.history import read_lines
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.reporting.runs import crash_and_resume, evaluate, open_reporter, step_line
 from tests.runs import LORA
 from tests.tiny import write_jsonl

@@ -29,7 +29,10 @@ if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUD
 
 def python_body(operator):
     """The function behind a `torch.library.custom_op`, which is simulated like any other code."""
-    return getattr(_CUSTOM_OPERATORS.get(getattr(operator, "_name", None)), "_init_fn", None)
+    name = getattr(operator, "_name", None)
+    if name is None or name.startswith("aten::"):  # nearly every call, and the look-up is slow
+        return None
+    return getattr(_CUSTOM_OPERATORS.get(name), "_init_fn", None)
 
 
 def simulated(function):
@@ -65,7 +68,7 @@ class Calls(TorchFunctionMode):
 
 
 def _call(function, name, args, kwargs):
-    given = tensors((args, kwargs))
+    given = tensors(*args, *kwargs.values())
     there = any(map(on_device, given))
     kwargs.pop("pin_memory", None)
     target = None if kwargs.get("device") is None else is_cuda(kwargs["device"])

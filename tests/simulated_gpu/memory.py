@@ -19,10 +19,10 @@ _blocks = {}  # by the storage's address
 _PLAIN = {type(None), int, float, bool, str, slice, torch.dtype}
 
 
-def tensors(value):
-    """Every tensor in nested lists, tuples and dicts."""
+def tensors(*values):
+    """Every tensor among these, and in their nested lists, tuples and dicts."""
     found = []
-    _collect([value], found)
+    _collect(values, found)
     return found
 
 

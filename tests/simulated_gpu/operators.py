@@ -53,7 +53,7 @@ class Operators(TorchDispatchMode):
 
 
 def _run(operator, args, kwargs):
-    given = tensors((args, kwargs))
+    given = tensors(*args, *kwargs.values())
     reads_device = any(map(on_device, given))
     if not reads_device and operator in _ONLY_ON_CUDA:
         raise NotImplementedError(f"Could not run '{operator}' with arguments from the 'CPU' backend")

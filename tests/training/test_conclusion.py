@@ -9,7 +9,6 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from tests import faults
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import LORA, curve, summary, write_config
 from tests.tiny import sums, write_jsonl
 

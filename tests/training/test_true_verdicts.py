@@ -8,7 +8,6 @@ import pytest
 import looptrain
 from looptrain.cli import main
 from tests import faults
-from tests.commands.unprobed import unprobed  # noqa: F401
 from tests.runs import launch_jobs, settings, summary
 from tests.tiny import sums, write_jsonl
 
