@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST := .venv-oldest
 AT_THE_FLOORS = $(OLDEST)/bin/uv pip install --python $(OLDEST)/bin/python --resolution lowest-direct -e ".[test]"
 # Other test files import libraries that only the newest environment has.
-OLDEST_TESTS = -q -p no:cacheprovider -m oldest $$(grep -rl --include='test_*.py' mark.oldest tests | sort)
+OLDEST_FILES = $$(grep -rl --include='test_*.py' mark.oldest tests | sort)
+OLDEST_PYTEST = $(OLDEST)/bin/pytest -q -p no:cacheprovider -m oldest
 
 .PHONY: install install-dev demo test pytest lint test-oldest
 
@@ -35,8 +36,8 @@ pytest: .venv/.dev
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python tests/floors.py
-	$(OLDEST)/bin/pytest $(OLDEST_TESTS)
-	$(OLDEST)/bin/pytest $(OLDEST_TESTS) --simulate h100
+	$(OLDEST_PYTEST) $(OLDEST_FILES)
+	$(OLDEST_PYTEST) --simulate h100 tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,12 +18,11 @@ COMMIT = "c" * 40
 TOKEN = "hf_synthetic"  # the one that may write
 _REQUEST = re.compile(r"(?:/api)?(?:/models|/datasets)?/(team/[\w-]+)(?:/([\w-]+)/(\w+)/?(.*))?")
 _QUICK_PAUSES = "import time; pause = time.sleep; time.sleep = lambda seconds: pause(seconds / 500)\n"
-# As in conftest.py: no waiting for the disk, and little looking for garbage among the libraries' objects.
+# As in conftest.py: no waiting for the disk, and the garbage collector looks at each object only once.
 _QUICK_WORK = """
-import atexit, gc, os
+import gc, os
 os.fsync = os.fstat
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+gc.callbacks.append(lambda phase, _: phase == "stop" and gc.freeze())
 """
 
 

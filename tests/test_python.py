@@ -120,6 +120,7 @@ def test_the_example_notebook_goes_from_a_frame_to_a_verdict(tiny_model, tmp_pat
     notebook = nbformat.read(ROOT / "examples/dataframe.ipynb", 4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     first.source += f"\nMODEL = {str(tiny_model())!r}"
+    first.source += "\nimport gc, looptrain.api; gc.freeze()"  # as in conftest.py
     with patch.dict(os.environ, IPYTHONDIR=str(tmp_path), JUPYTER_RUNTIME_DIR=str(tmp_path)):
         nbclient.execute(notebook, cwd=str(tmp_path), timeout=200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
