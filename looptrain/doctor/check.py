@@ -1,4 +1,4 @@
-"""A check's outcome, and how a function becomes one."""
+"""A check's result, and running a function as a check."""
 
 import io
 import logging

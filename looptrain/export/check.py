@@ -89,7 +89,7 @@ class Checks:
         self.compare(program, stored_as, tops)
 
     def compare_tokenization(self, claim: str, matches: list[bool]) -> None:
-        """Record for how many texts a server's tokens are right, or raise LooptrainError."""
+        """Record how many texts a server tokenizes as training did. Raises if half or more differ."""
         outcome = f"{claim} for {sum(matches)} of {len(matches)} texts"
         # A few mismatches pass, since llama.cpp splits rare characters differently. A wrong file fails most.
         if sum(matches) <= len(matches) / 2:

@@ -75,7 +75,7 @@ class GgufExport:
             if reason := why_unsupported(self.base.config, self.tokenizer):
                 problem += f" looptrain does not write it, because {reason}."
             if trial:
-                failures.append(f"To train all the same, take {self.format} out of {key}.")
+                failures.append(f"To train anyway, remove {self.format} from {key}.")
             raise InputError("\n".join([f"{problem} {_REMEDY}", *failures]))
 
     def write(self, merged: Path, prompting: Prompting, file: Path, checks: Checks) -> Path:

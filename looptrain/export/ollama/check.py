@@ -32,7 +32,7 @@ class OllamaModel:
 
     url: str
     name: str
-    think: bool | None = None  # sent with each chat
+    think: bool | None = None  # Ollama's `think` option, sent with each chat
 
     def post(self, endpoint: str, **body: Any) -> Any:
         return request(f"{self.url}/api/{endpoint}", {"model": self.name, "stream": False} | body)

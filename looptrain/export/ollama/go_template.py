@@ -86,7 +86,7 @@ def chat_template(gaps: Gaps, question: str, think_tags: tuple[str, str] | None)
 
 
 def _parser_hints(call_tag: str | None, think_tags: tuple[str, str] | None) -> str:
-    """Branches that never run. Ollama reads from them the tags by which it finds calls and reasoning."""
+    """Template branches that never run, from which Ollama learns the tags of calls and reasoning."""
     hints = []
     if call_tag is not None:
         # Ollama reads only bare text here. Without a tag, it looks for a JSON object.

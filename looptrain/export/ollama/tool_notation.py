@@ -93,7 +93,7 @@ class TaggedCall:
     """A call whose arguments are written one at a time, as in XML or in Python."""
 
     after_name: str
-    string: str  # an argument, with KEY and VALUE in it
+    string: str  # how a string argument is written, with KEY and VALUE as placeholders
     other: str  # the same for a value that is no string, and is written as JSON
     style: JsonStyle
     separator: str
