@@ -24,9 +24,8 @@ from benchmarks.settings import Setting
 
 try:
     from looptrain.runtime.memory import is_out_of_memory, memory_in_use
-    from looptrain.runtime.torch_settings import tune_cpu
 except ImportError:  # --commit names one that has them in their earlier place
-    from looptrain.model.device import is_out_of_memory, memory_in_use, tune_cpu
+    from looptrain.model.device import is_out_of_memory, memory_in_use
 
 PROFILE_ROWS = 15
 
@@ -166,6 +165,8 @@ def serve(library, device):
     tell = partial(say, os.fdopen(os.dup(1), "w", encoding="utf-8"))
     os.dup2(2, 1)
     if library != "looptrain" and device == "cpu":
+        from looptrain.runtime.torch_settings import tune_cpu  # the commit of --commit may not have it here
+
         tune_cpu()
     # Imported now, while the other processes import too. Unsloth insists on coming before Transformers.
     own = {"trl": ["trl.trainer.sft_trainer"], "unsloth": ["unsloth"]}.get(library, [])

@@ -29,8 +29,6 @@ from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, HELD_OUT = 16, 8
-FLOOR = 1.1  # times the earlier commit, on a CPU
-HYBRID_FLOORS = {"hybrid-alpaca": "1.4× both", "hybrid-tools": "3× both"}
 # A CPU's products are at full speed by this many tokens a micro-batch, and longer trials would take minutes.
 TRIAL_TOKENS = {"cpu": 1024, "mps": 4096, "cuda": 16384}
 PRODUCTS = [(1024,) * 3, (2048,) * 3, (1024, 576, 1536), (1024, 1536, 576), (256, 576, 1536)]
@@ -154,8 +152,6 @@ def leads(name, results, options, placement):
         found["Against the fastest peer"] = lead(ours, best) + (f", {best.name}" if best else "")
     if options.commit:
         found[f"Against {options.commit}"] = lead(ours, results[1])
-        if placement.device.value == "cpu":
-            found["Floor"] = HYBRID_FLOORS.get(name, f"{FLOOR}× {options.commit}")
     return found
 
 

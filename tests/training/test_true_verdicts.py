@@ -119,7 +119,7 @@ class Misses(looptrain.Method):
 
     def loss(self, policy, batch):
         log_probs = policy.log_probs(batch)
-        return looptrain.Loss.per_token(batch, -log_probs, {"misses": (log_probs < -4).float()})
+        return looptrain.Loss.per_token(batch, -log_probs, {self.metric.name: (log_probs < -4).float()})
 
 class Clash(Misses):
     metric = looptrain.Metric("exact_match")
