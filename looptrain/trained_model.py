@@ -88,15 +88,16 @@ class TrainedModel:
         A prompt is a text, a list of messages, or a row with the run's columns. A DataFrame or a `Dataset`
         serves as rows. A prompt that cannot be answered gets None, with a warning.
         """
-        decoding = Decoding(token_limit(self._run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
+        run = self._run
+        decoding = Decoding(token_limit(run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
         is_one = isinstance(prompts, str) or _is_a_chat(prompts)
         values = list(plain_rows([prompts] if is_one else prompts))
         if not values:
             return []
-        records = self._records(values)
+        records = self._records(run, values)
         predictions: list[Prediction] = []
         with inference_job() as processes:
-            predictor = self._predictor = self._predictor or Predictor.load(self._run, processes)
+            predictor = self._predictor = self._predictor or Predictor.load(run, processes)
             predictor.join(processes)
             with progress("Predicting", len(values), " rows") as advance:
                 while chunk := list(islice(records, predictor.rows_at_once)):
@@ -107,15 +108,15 @@ class TrainedModel:
             warn(warning)
         return predictions[0].text if is_one else [each.text for each in predictions]
 
-    def _records(self, values: list[Any]) -> Iterator[Record]:
+    def _records(self, run: StoredRun, values: list[Any]) -> Iterator[Record]:
         """The records for these prompts. Texts and chats are read as by `chat`, and rows as in training."""
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
-        trained = trained_sources(self._run)
+        trained = trained_sources(run)
         if all(isinstance(value, dict) for value in values):
-            require_trusted(self._run, "data.transform")
+            require_trusted(run, "data.transform")
             return (record for _, record in PromptReader(lambda: iter(rows), trained, SourceSettings()))
-        prompting = self._run.prompting
-        refuse_unfillable_form(self._run.config.data, prompting, "Give rows with those columns.")
+        prompting = run.prompting
+        refuse_unfillable_form(run.config.data, prompting, "Give rows with those columns.")
         if all(source.settings.transform for source in trained):
             warn("the run's transform does not see a text. For that, give rows.")
         return (record_in_form(whole_prompt(row), prompting) for row in rows)

@@ -124,8 +124,8 @@ def _users_method(code: UserFunction) -> Method:
 
 def _checked_settings(method: Method) -> type[MethodConfig]:
     """Its `Settings`, which must have the keys that its parent class needs."""
-    parent = next(each for each in type(method).__mro__ if each.__module__.startswith("looptrain."))
-    if not issubclass(method.Settings, vars(parent).get("Settings", Method.Settings)):
+    parent: Any = next(each for each in type(method).__mro__ if each.__module__.startswith("looptrain."))
+    if not issubclass(method.Settings, parent.Settings):
         raise InputError(f"method.name: its Settings must subclass looptrain.{parent.__name__}.Settings.")
     return method.Settings
 

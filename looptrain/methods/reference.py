@@ -39,7 +39,7 @@ class ReferenceFile(NamedTuple):
 class Reference:
     """Gives the summed log-probability of an example's targets under the model as the run began."""
 
-    def __init__(self, is_used: bool = True) -> None:
+    def __init__(self, is_used: bool) -> None:
         self._is_used = is_used
         self._sums: Sums | None = None
 
