@@ -54,7 +54,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.looptrain: .venv/.torch pyproject.toml
-	$(BIN)/pip install -e ".[gguf]"
+	$(BIN)/pip install -e ".[gguf,images]"
 	touch $@
 
 # pip would compile every installed file to bytecode, and the tests import few of them.

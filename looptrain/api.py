@@ -105,6 +105,8 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
         if config.lora is None or config.export.formats:
             fetch_processor(base)  # download it now, since the network may be gone when training ends
         data = resolved.read_data()
+        if data.processor:
+            fetch_processor(base)
         trained = processes.on_main(lambda: StoredRun.at(folder.path) if folder.final.exists() else None)
         if trained and trained.summary.final_files:
             processes.on_main(lambda: refuse_to_lengthen(config, trained))

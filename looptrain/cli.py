@@ -98,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     chat = command("chat", "talk to a run's result", takes="run")
     chat.add_argument("--prompt", metavar="TEXT", help="print one reply and nothing else")
+    chat.add_argument("--image", action="append", metavar="FILE", help="an image for the first message")
     chat.add_argument("--system", metavar="TEXT", help="default: the system prompt that was trained")
     chat.add_argument("--tools", metavar="FILE", help="a JSON file of tool schemas to send with each message")
     chat.add_argument(

@@ -34,6 +34,7 @@ from looptrain.runs.checkpoints.as_result import open_result
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import inference_job
+from looptrain.storage.images import is_image_data
 from looptrain.storage.locks import locked_folder
 from looptrain.storage.tables import plain_rows, save_rows
 from looptrain.terminal import printable, progress, warn
@@ -85,13 +86,16 @@ class TrainedModel:
     ) -> Any:
         """A list with each prompt's answer, or one answer for one text or one list of messages.
 
-        A prompt is a text, a list of messages, or a row with the run's columns. A DataFrame or a `Dataset`
-        serves as rows. A prompt that cannot be answered gets None, with a warning.
+        A prompt is a text, a list of messages, a PIL image, or a row with the run's columns. A DataFrame or a
+        `Dataset` serves as rows. A prompt that cannot be answered gets None, with a warning.
         """
         run = self._run
         decoding = Decoding(token_limit(run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
-        is_one = isinstance(prompts, str) or _is_a_chat(prompts)
-        values = list(plain_rows([prompts] if is_one else prompts))
+        is_one = isinstance(prompts, str) or _is_a_chat(prompts) or is_image_data(prompts)
+        prompts = [prompts] if is_one else prompts
+        if isinstance(prompts, list):
+            prompts = [{"image": each} if is_image_data(each) else each for each in prompts]
+        values = list(plain_rows(prompts))
         if not values:
             return []
         records = self._records(run, values)

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -142,6 +143,30 @@ def tiny_model(tmp_path_factory):
         return made[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """`seeing_model("gemma3")` is the folder of a random model of that family, with its processor."""
+    from tests.images.families import save_family
+
+    return cache(lambda family="idefics3": save_family(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def image_run(seeing_model, tmp_path):
+    """`image_run(family, changes)` is the config of a run on `rows`, which lie beside three pictures."""
+    from tests.images.families import CHATS, save_pictures
+    from tests.runs import settings
+    from tests.tiny import write_jsonl
+
+    save_pictures(tmp_path)
+
+    def config(family="idefics3", *changes, rows=None, name="run"):
+        file = write_jsonl(tmp_path / f"{name}.jsonl", rows or [{"messages": each} for each in CHATS])
+        return settings(seeing_model(family), file, tmp_path / name, {"data.eval_size": 0}, *changes)
+
+    return config
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,10 @@
 """From a micro-batch's examples to tensors. The shift from inputs to targets happens here, and only here."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from looptrain.batching.layout import Layout, Packing
@@ -27,6 +24,7 @@ class Batch:
     groups: Sequence[Group]
     inputs: dict[str, Tensor]  # the model's keyword arguments
     tree: Tree | None  # set where attention has to follow a prefix tree
+    paths: list[Indices]  # for each example, the positions of its tokens in the flattened inputs
     predictors: Tensor  # each prediction's position in the flattened inputs
     target_ids: Tensor  # each prediction's token
     repeats: Tensor  # for each prediction, the summed weight of the targets that it stands for
@@ -88,7 +86,6 @@ def collate_groups(groups: Sequence[Group], packing: Packing) -> Batch:
         inputs, paths = _pad(examples)
     else:
         inputs, paths = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}, tree.paths
-    inputs |= _further_inputs(examples, paths, inputs["input_ids"].shape)
     targets = [np.flatnonzero(example.is_target) for example in examples]
     predictors = np.concatenate([path[at - 1] for path, at in zip(paths, targets, strict=True)])
     target_ids = np.concatenate([example.input_ids[example.is_target] for example in examples])
@@ -99,6 +96,7 @@ def collate_groups(groups: Sequence[Group], packing: Packing) -> Batch:
         groups=groups,
         inputs={name: torch.from_numpy(array) for name, array in inputs.items()},
         tree=tree if packing == "tree" else None,
+        paths=paths,
         predictors=torch.from_numpy(pairs >> 32),
         target_ids=torch.from_numpy(pairs & 0xFFFFFFFF),
         repeats=torch.from_numpy(np.bincount(pair_of_target, weights)).float(),
@@ -117,16 +115,3 @@ def _pad(examples: list[Example]) -> tuple[dict[str, Indices], list[Indices]]:
         input_ids[row, : len(ids)], attention_mask[row, : len(ids)] = ids, 1
     paths = [row * width + np.arange(len(ids)) for row, ids in enumerate(rows)]
     return {"input_ids": input_ids, "attention_mask": attention_mask}, paths
-
-
-def _further_inputs(
-    examples: list[Example], paths: list[Indices], shape: tuple[int, ...]
-) -> dict[str, NDArray[Any]]:
-    """Lay out `Example.inputs` as the tokens are laid out. Padding, and an example without one, get zeros."""
-    flat: dict[str, NDArray[Any]] = {}
-    for example, path in zip(examples, paths, strict=True):
-        for name, values in example.inputs.items():
-            if name not in flat:
-                flat[name] = np.zeros((math.prod(shape), *values.shape[1:]), values.dtype)
-            flat[name][path] = values[: len(path)]
-    return {name: values.reshape(*shape, *values.shape[1:]) for name, values in flat.items()}

@@ -82,6 +82,7 @@ class Plan:
             sources = zip(data.source_weights, self._source_sizes, strict=True)
             weights = [(weight or 1) if size else 0 for weight, size in sources]  # dedupe can empty a source
             self.rows_per_epoch = apportion(len(data.train), weights)
+        self._rows_together = data.rows_together
         self._order = lru_cache(maxsize=2)(self._epoch_order)
 
     def step(self, number: int) -> Step:
@@ -111,7 +112,17 @@ class Plan:
             stream = np.concatenate([shuffled(np.arange(size), self._seed, source, lap) for lap in laps])
             drawn.append(self._split.starts[source] + stream[offset : offset + count])
         rows = np.concatenate(drawn)
-        return rows[shuffled(np.arange(len(rows)), self._seed, epoch)]
+        rows = rows[shuffled(np.arange(len(rows)), self._seed, epoch)]
+        images = self._split.row_field("image_set")[rows]
+        return rows[self._in_bundles(images, epoch)] if images.any() and self._rows_together > 1 else rows
+
+    def _in_bundles(self, images: NDArray[np.uint64], epoch: int) -> NDArray[np.int64]:
+        """An order that keeps a few rows of the same images side by side, and shuffles those bundles."""
+        by_image = np.argsort(images, kind="stable")
+        ordered = images[by_image]
+        place = np.arange(len(ordered)) - ordered.searchsorted(ordered)  # among the rows of its images
+        bundles = np.cumsum((place % self._rows_together == 0) | (ordered == 0))
+        return by_image[shuffled(bundles, self._seed, epoch, 0)]
 
 
 def _share_of(count: int, share: float) -> int:

@@ -18,6 +18,8 @@ class TreeShape:
 
     positions: Indices
     subtree_ends: Indices  # node i attends to node j where j <= i < subtree_ends[j]
+    # How many of the next nodes each node sees too. In some models, an image's tokens all see each other.
+    ahead: Indices
 
     def chains(self) -> list[slice]:
         """The stretches of nodes in which each is a child of the one before it."""
@@ -34,11 +36,13 @@ class TreeShape:
         return parents
 
     def keys(self, queries: slice, window: int) -> Indices:
-        """The nodes that these queries may attend to: the first one's ancestors, then themselves."""
+        """The nodes that these queries may attend to: the first one's ancestors, themselves, any ahead."""
         ancestors = np.flatnonzero(self.subtree_ends[: queries.start] > queries.start)
         if window:
             ancestors = ancestors[self.positions[ancestors] > self.positions[queries].min() - window]
-        return np.concatenate([ancestors, np.arange(queries.start, queries.stop)])
+        return np.concatenate(
+            [ancestors, np.arange(queries.start, queries.stop + self.ahead[queries.stop - 1])]
+        )
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,7 @@ def _input_content(example: Example) -> NDArray[np.integer]:
 
 def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[int], list[int]]:
     """The examples' order by their content, and how many tokens each shares with the one before it."""
-    return _sorted([_input_content(example) for example in examples])
-
-
-def _sorted(sequences: Sequence[NDArray[np.integer]]) -> tuple[list[int], list[int]]:
+    sequences = [_input_content(example) for example in examples]
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
     shared = [common_length(sequences[a], sequences[b]) for a, b in pairwise(order)]
     return order, [0, *shared][: len(order)]
@@ -75,14 +76,7 @@ def count_nodes(examples: Sequence[Example]) -> int:
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     """Merge the examples' common prefixes. Without `share` nothing is merged, which is ordinary packing."""
     order, shared = sort_by_prefix(examples)
-    return _merged(
-        [input_tokens(example) for example in examples], order, shared if share else [0] * len(order)
-    )
-
-
-def tree_of_sequences(sequences: Sequence[NDArray[np.int32]]) -> Tree:
-    """The tree of bare token ids."""
-    return _merged(sequences, *_sorted(sequences))
+    return _merged([input_tokens(each) for each in examples], order, shared if share else [0] * len(order))
 
 
 def _merged(sequences: Sequence[NDArray[np.int32]], order: list[int], shared: list[int]) -> Tree:
@@ -97,4 +91,4 @@ def _merged(sequences: Sequence[NDArray[np.int32]], order: list[int], shared: li
         count += len(own)
         paths[index] = path = np.concatenate([path[:common], own])
         ends[path] = count
-    return Tree(positions, ends, tokens, paths)
+    return Tree(positions, ends, np.zeros(size, np.int64), tokens, paths)

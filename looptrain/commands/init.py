@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from looptrain.config.load import as_tables, build_config, toml_value, with_sett
 from looptrain.config.schema import Config, MethodConfig, SourceSettings, method_config_class
 from looptrain.data.formats.detect import UnclearColumns
 from looptrain.data.prepare import PreparedData, prepare_data
+from looptrain.data.render.images import names_images
 from looptrain.data.report import counted
+from looptrain.data.source_records import records_of, run_sources
 from looptrain.errors import InputError
 from looptrain.methods.build import load_method
 from looptrain.reporting.preflight import gigabytes, lopsided
@@ -49,7 +52,7 @@ def run(args: Namespace) -> int:
 def _write_config(args: Namespace, output: Output) -> int:
     out = output.path
     device = choose(detect()).device.value
-    model = args.model or default_model(device, free_bytes(torch.device(device)))
+    model = args.model or default_model(device, free_bytes(torch.device(device)), _has_images(args))
     tables = {
         "model": {"name": model},
         "lora": {},
@@ -75,7 +78,7 @@ def _write_config(args: Namespace, output: Output) -> int:
     config, method = load_method(config)
     method.setup(config, data)
     method.refuse_unusable_rows()
-    config, memory = fit_memory(config, base, len(data.train.longest()))
+    config, memory = fit_memory(config, base, data)
     config, data = with_grouped_split(config, sample)
     text = as_commented_toml(config, model, data, memory)
     with output.writing() as draft:
@@ -86,15 +89,32 @@ def _write_config(args: Namespace, output: Output) -> int:
         warn(warning)
     tokens = in_all(data.report.tokens, data) * config.train.epochs
     tokens *= config.method.cost_per_token * config.method.answers_per_row
-    duration = in_words(estimate_seconds(config, base, tokens))
+    duration = in_words(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
     say(f"Training should take roughly {duration} on this {device.upper()}, plus its evaluations.")
     say(f"Wrote {out}. To see what it trains on: looptrain inspect --config {quoted(out)}")
     print(printable(f"accelerate launch -m looptrain --config {quoted(out)}"))
     return 0
 
 
-def default_model(device: str, free: int) -> str:
-    """The SmolLM2 that suits this device's free bytes. A CPU gets the smallest, since it is slow."""
+def _has_images(args: Namespace) -> bool:
+    """Whether the first rows have images. Any fault in them is reported later, when they are prepared."""
+    with suppress(InputError):
+        data = build_config({"model": {"name": "any"}, "data": {"path": args.data}}, _data_keys(args)).data
+        kind = method_config_class(args.method).model_construct().row_kind
+        [source], _ = run_sources(data, kind, {}, sampled=True, stored_format=None)
+        return any(map(names_images, records_of(source)))
+    return False
+
+
+def _data_keys(args: Namespace) -> dict[str, Any]:
+    return {key: value for key, value in args.settings.items() if key.startswith("data.")}
+
+
+def default_model(device: str, free: int, has_images: bool = False) -> str:
+    """The SmolLM2 or SmolVLM that suits this device's free bytes. A CPU is slow, and gets the smallest."""
+    if has_images:
+        size = "256M" if device == "cpu" else "500M"
+        return f"HuggingFaceTB/SmolVLM-{size}-Instruct"
     size = "135M" if device == "cpu" else "1.7B" if free >= 10 * 2**30 else "360M"
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
@@ -143,6 +163,7 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
         "\n[lora]  # remove this table for a full fine-tune",
         _line("rank", 16, "higher learns more, and makes a larger adapter"),
         *_method_lines(config),
+        *_image_lines(config, data),
         "\n[data]",
         _line(
             "path",
@@ -175,6 +196,19 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
                 )
     lines += ["\n[log]", 'trackers = ["wandb"]  # offline until you log in; [] for none']
     return "\n".join(lines) + "\n"
+
+
+def _image_lines(config: Config, data: PreparedData) -> list[str]:
+    if not data.report.images:
+        return []
+    mean = round(data.report.image_tokens / data.report.images)
+    return [
+        "\n[images]",
+        _line(
+            "max_tokens", config.images.max_tokens, f"{mean:,} for an image; a number may allow more detail"
+        ),
+        _line("train_tower", config.images.train_tower, "true trains the image encoder too, far more slowly"),
+    ]
 
 
 def _method_lines(config: Config) -> list[str]:

@@ -53,19 +53,20 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
     return {"method.rewards": rewards, "method.max_new_tokens": limit, "train.epochs": 1}
 
 
-def fit_memory(config: Config, base: Base, longest: int) -> tuple[Config, dict[str, Any]]:
+def fit_memory(config: Config, base: Base, data: PreparedData) -> tuple[Config, dict[str, Any]]:
     """The config and its memory estimate. The model is quantized if it would not fit otherwise."""
 
     def fits(memory: dict[str, Any]) -> bool:
         return bool(memory["needed_bytes"] <= memory["available_bytes"])
 
+    longest = len(data.train.longest())
     is_given = "quantization" in config.model.model_fields_set
     quantized = config if is_given else with_settings(config, {"model.quantization": "nf4"})
     for tried in config, quantized:
-        if fits(memory := estimate_memory(tried, base, longest)):
+        if fits(memory := estimate_memory(tried, base, longest, data)):
             return tried, memory
     length = longest // 2
-    while length >= _SHORTEST_ADVISED and not fits(estimate_memory(quantized, base, length)):
+    while length >= _SHORTEST_ADVISED and not fits(estimate_memory(quantized, base, length, data)):
         length //= 2
     remedy = f", or leave the long rows out with --data.max_length {length} --data.too_long drop"
     raise InputError(

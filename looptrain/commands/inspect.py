@@ -38,7 +38,7 @@ def _inspect(args: Namespace, dump: Output | None) -> int:
     data.refuse_ids_beyond(_vocabulary_size(config.model, base, data), config.model.name)
     method.setup(config, data)
     method.refuse_unusable_rows()
-    memory = estimate_memory(config, base, len(data.train.longest()))
+    memory = estimate_memory(config, base, len(data.train.longest()), data)
     report, references = preflight(config, method, data, Plan(data, config.train), memory), []
     if dump:
         with dump.writing() as draft:
@@ -73,6 +73,8 @@ def _write_dump(data: PreparedData, method: Method, path: Path) -> None:
                         "input_ids": example.input_ids.tolist(),
                         "labels": example.labels.tolist(),
                     }
+                    if example.images:
+                        line["images"] = [each.image.path for each in example.images]
                     if example.side:
                         line["side"] = example.side
                     if example.weights is not None and example.targets:

@@ -14,8 +14,10 @@ from typing import IO, Any
 
 from looptrain.config.load import build_config
 from looptrain.config.schema import SourceSettings
+from looptrain.data.formats.images import references_of
 from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import PromptReader, find_prompt_files, names_its_prompt, rows_in
+from looptrain.data.render.images import chats_of
 from looptrain.data.report import counted
 from looptrain.errors import InputError
 from looptrain.inference.predictor import (
@@ -32,7 +34,7 @@ from looptrain.runs.outputs import owner_of, protected_files
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import destroy_process_group, inference_job
-from looptrain.storage.files import entries_of, flush, sha256, write_text
+from looptrain.storage.files import entries_of, file_state, flush, sha256, write_text
 from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer
 from looptrain.terminal import printable, progress, say, show, warn
@@ -53,7 +55,10 @@ class _RowCopy:
         self._file, digest = TemporaryFile(dir=self._folder), hashlib.sha256()  # noqa: SIM115 - see `close`
         for columns, record in rows:
             pickle.dump((columns, record), self._file)
-            digest.update(ascii(columns).encode())
+            images = [
+                file_state(Path(each)) for chat in chats_of(record) for each in references_of(chat.messages)
+            ]
+            digest.update(ascii([columns, images]).encode())
             self.count += 1
         self.digest = digest.hexdigest()
 
@@ -143,7 +148,7 @@ def run(args: Namespace) -> int:
         predictor, unanswered = Predictor.load(stored, processes, args.base), islice(rows, done, None)
         with progress("Predicting", total, " rows", done) as advance:
             while chunk := processes.on_main(next_records):
-                predictions = predictor.predict(chunk, done, decoding)
+                predictions = predictor.predict(chunk, done, decoding, given.fetch_urls)
                 if processes.is_main:
                     journal.append(predictions)
                 done += len(chunk)

@@ -174,6 +174,8 @@ class SourceSettings(Section):
     """Stop at a row that cannot be read or rendered, or skip it and count it."""
     split_by: SameTokens[Name | None] = None
     """Keeps related rows in one split: a column, or `prompt` for the first question. Unset: the prompt."""
+    fetch_urls: SameTokens[bool] = False
+    """Download the images that rows name by an http or https address."""
     workers: Free[Count | Auto] = "auto"
     """The processes that tokenize. `auto` is one per core, up to eight. Never changes the tokens."""
 
@@ -214,6 +216,17 @@ class DataConfig(SourceSettings):
         shared = self.model_dump(include=set(SourceSettings.model_fields))
         own = [source.model_dump(exclude_unset=True) for source in self.sources] or [{"path": self.path}]
         return [SourceConfig.model_validate(shared | keys) for keys in own]
+
+
+class ImagesConfig(Section):
+    max_tokens: Count | Auto = "auto"
+    """The most tokens for one image. `auto` follows the images' sizes, and enlarges none into more tiles."""
+    train_tower: bool = False
+    """Train the image encoder and its projector too. Each image is then encoded again in every step."""
+    rows_together: Count | Auto = "auto"
+    """Rows of one image that stay together, to share its tokens. `auto` is a quarter of a step: 2 to 8."""
+    cache_gb: Free[Annotated[float, Field(ge=0, le=1e9)]] = 20
+    """The most disk space for encoded images, over all runs. At most half of the free space is taken."""
 
 
 class TrainConfig(Section):
@@ -401,6 +414,7 @@ class Config(Section):
     model: ModelConfig
     lora: LoraConfig | None = None
     data: DataConfig
+    images: ImagesConfig = ImagesConfig()
     method: SerializeAsAny[MethodConfig] = MethodConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

@@ -10,6 +10,42 @@ from numpy.typing import NDArray
 
 IGNORED = -100  # the label of a token that is not a target, as in Transformers
 Side = Literal["chosen", "rejected"]  # which answer of a pair; a KTO answer labelled good is chosen
+Tokens = Sequence[int] | NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image file that has been read and checked."""
+
+    digest: str  # a hash of the file's content
+    path: str
+    width: int
+    height: int
+    tokens: int  # its placeholders: the tokens whose embeddings its features replace
+
+    @property
+    def key(self) -> int:
+        """Its hash as a negative number, which no token id equals."""
+        return -1 - int(self.digest[:15], 16)
+
+    @property
+    def longer_side(self) -> int:
+        return max(self.width, self.height)
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    """An image in a sequence. Other tokens may lie between its placeholders, such as the names of tiles."""
+
+    image: Image
+    start: int  # its first placeholder
+    end: int  # one past its last
+
+    def placeholders(self, input_ids: Tokens) -> NDArray[np.int64]:
+        return self.start + np.flatnonzero(np.equal(input_ids[self.start : self.end], input_ids[self.start]))
+
+
+Images = tuple[PlacedImage, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +65,7 @@ class Example:
     # Each target's weight in the loss, above 0, or None if all are 1. A prompt has one, for its whole answer.
     weights: NDArray[np.float32] | None = None
     row_json: str = ""  # the row's columns, prompt and reference answer, for reward functions
-    # Further keyword arguments of the model, such as `token_type_ids`, with one entry for each token.
-    inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    images: Images = ()  # in the order of their places; no token of an image is a target
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -88,29 +123,44 @@ class Example:
             input_ids=np.concatenate([prompt, np.array(answer, np.int32)]),
             is_target=np.arange(len(prompt) + len(answer)) >= len(prompt),
             weights=None if self.weights is None else np.full(len(answer), self.weights[-1]),
-            inputs={
-                name: np.concatenate([own[: len(prompt)], np.zeros((len(answer), *own.shape[1:]), own.dtype)])
-                for name, own in self.inputs.items()
-            },
+            images=images_within(self.images, len(prompt)),
         )
 
     @property
     def content_ids(self) -> NDArray[np.integer]:
-        """One number per token that identifies all of the model's inputs there. For text, the token's id.
-
-        Whatever compares examples compares these, so that equal tokens with other inputs stay apart.
-        """
-        if not self.inputs:
-            return self.input_ids.astype("<i4", copy=False)
-        names = sorted(self.inputs)
-        columns = [self.input_ids.astype("<i4"), *(self.inputs[name] for name in names)]
-        tokens = (b"".join(part.tobytes() for part in token) for token in zip(*columns, strict=True))
-        return np.array([short_hash(repr(names).encode() + token) for token in tokens], "<u8")
+        return content_ids(self.input_ids, self.images)
 
     @property
     def key(self) -> int:
         """`content_hash` of this example, as the signed number that reference.safetensors stores."""
         return int(np.uint64(content_hash([self])).astype(np.int64))
+
+
+def content_ids(input_ids: Tokens, images: Images) -> NDArray[np.integer]:
+    """One number per token that identifies the model's input there: the token's id, or its image's key.
+
+    Whatever compares sequences compares these. Two sequences then share all of an image, or none of it.
+    """
+    ids = np.array(input_ids, "<i8") if images else np.asarray(input_ids, "<i4")
+    for each in images:
+        ids[each.start : each.end] = each.image.key
+    return ids
+
+
+def images_within(images: Images, length: int) -> Images:
+    return tuple(each for each in images if each.end <= length)
+
+
+def images_from_json(stored: Iterable[Mapping[str, Any]]) -> Images:
+    return tuple(PlacedImage(Image(**each["image"]), each["start"], each["end"]) for each in stored)
+
+
+def abridged(input_ids: Tokens, images: Images) -> list[int]:
+    """The tokens with only one placeholder for each image, for showing them as text."""
+    ids = np.asarray(input_ids).tolist()
+    for each in reversed(images):
+        del ids[each.start + 1 : each.end]
+    return list(ids)
 
 
 def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
@@ -121,7 +171,7 @@ def common_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> in
 
 
 def content_hash(examples: Iterable[Example]) -> int:
-    """A hash of the examples' tokens, inputs and targets. It ignores their weights."""
+    """A hash of the examples' tokens, images and targets. It ignores their weights."""
     return short_hash(b"".join(each.content_ids.tobytes() + each.is_target.tobytes() for each in examples))
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
@@ -13,16 +13,19 @@ from looptrain.config.load import toml_value
 from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prompting import Prompting
 from looptrain.data.read.sources import Source
+from looptrain.data.render.images import HasImages
 from looptrain.data.render.preamble import saved_template
+from looptrain.data.render.processor import ImageProcessor, load_processor
 from looptrain.data.render.sandbox import FIXED_DATE
 from looptrain.data.render.template import Template
 from looptrain.data.render.tokenizer import RenderSettings, load_tokenizer, plain_template
 from looptrain.data.report import DataReport, LoadedSource, describe
 from looptrain.data.source import load_source
 from looptrain.data.source_records import Commits, commit_key, run_sources, source_names
+from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
 from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
-from looptrain.data.store.split import SourceRows, Split, grouped_by_prompt, hold_out
+from looptrain.data.store.split import SourceRows, Split, grouped_by_image, grouped_by_prompt, hold_out
 from looptrain.errors import InputError
 
 _BLOCK_LENGTH = 2048  # tokens in each block that plain text is split into
@@ -45,6 +48,8 @@ class PreparedData:
     loaded: list[LoadedSource]  # every source; `eval_path` comes last
     stored_format: int | None = None  # the format version of an existing run, whose rules were used
     fault: str | None = None  # why training on these rows is refused; `inspect` still shows them
+    processor: ImageProcessor | None = None  # only where a row has an image
+    rows_together: int = 1  # `images.rows_together`, as a number
 
     @property
     def is_weighted(self) -> bool:
@@ -75,13 +80,14 @@ def prepare_data(
     *,
     commits: Commits | None = None,
     stored_format: int | None = None,
+    image_settings: dict[str, Any] | None = None,
     sampled: bool = False,
     eval_only: bool = False,
 ) -> PreparedData:
     """Tokenize every source, hold some rows out, and report on the result.
 
     `location` holds the model's tokenizer. Every rank calls this: one fills the cache and the rest wait.
-    `commits` and `stored_format` are those of a run that has begun, and needs the same tokens again.
+    `commits`, `stored_format` and `image_settings` are those of a run that needs the same tokens again.
     With `sampled`, only the start of each source is read. With `eval_only`, the rows of `eval_path` stand in
     for the training rows too.
     """
@@ -91,10 +97,9 @@ def prepare_data(
     tokenizer = load_tokenizer(config.model, location)
     own_template = tokenizer.chat_template or None
     tokenizer.chat_template = own_template or plain_template(tokenizer)
-    template = Template(tokenizer, config.model.template_kwargs)
     settings = RenderSettings(
         tokenizer,
-        template,
+        Template(tokenizer, config.model.template_kwargs),
         config.model.added_tokens,
         max_length,
         too_long,
@@ -104,7 +109,15 @@ def prepare_data(
     )
     sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
     sources = [] if eval_only else sources
-    loaded = _load(settings, sources, eval_source)
+    try:
+        if image_settings is not None:
+            raise HasImages
+        loaded = _load(settings, sources, eval_source)
+    except HasImages:  # only now is the processor loaded, so that a text run never needs it
+        settings = _for_images(settings, config, location, sources, image_settings)
+        own_template = tokenizer.chat_template if settings.processor else own_template
+        loaded = _load(settings, sources, eval_source)
+    template, processor = settings.template, settings.processor
     if not own_template and {"chat", "completion"} <= _styles(loaded):
         # A model has one prompt style, so prompt-completion rows that are mixed with chats become chats.
         loaded = _load(replace(settings, pairs_are_chats=True), sources, eval_source)
@@ -113,6 +126,8 @@ def prepare_data(
     # Format 1 split by the row, unless `split_by` was set.
     by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
     stores = grouped_by_prompt(with_greetings_skipped([each.store for each in loaded]), by_prompt)
+    if processor and eval_size:
+        stores = grouped_by_image(stores)
     loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
     trained = loaded[: len(sources) or 1]
     keeps_groups = [stored_format != 1 or bool(each.config.split_by) for each in trained]
@@ -125,6 +140,8 @@ def prepare_data(
     if block_length:
         max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
     report = describe(loaded, train, held_out, max_length, max_positions, data)
+    if processor and (sides := _image_sides(each.store for each in trained)):
+        report.warnings.extend(processor.size_warnings(*sides))
     if prompting.style == "chat":
         report.warnings.extend(_template_warnings(tokenizer, template, bool(own_template), config.model))
         rows = len(train) + len(held_out)
@@ -133,6 +150,7 @@ def prepare_data(
         )
     else:
         tokenizer.chat_template = own_template
+    together = config.images.rows_together
     return PreparedData(
         tokenizer=tokenizer,
         train=train,
@@ -146,7 +164,45 @@ def prepare_data(
         loaded=loaded,
         stored_format=stored_format,
         fault=_why_answers_never_end(tokenizer, template) if prompting.style == "chat" else None,
+        processor=processor,
+        rows_together=min(max(config.train.global_batch_size // 4, 2), 8) if together == "auto" else together,
     )
+
+
+def _for_images(
+    settings: RenderSettings,
+    config: Config,
+    location: str,
+    sources: list[Source],
+    image_settings: dict[str, Any] | None,
+) -> RenderSettings:
+    """The settings with the model's processor, fitted to the sizes of the training images."""
+    if not (processor := load_processor(location, config.model.revision, config.images.max_tokens)):
+        return replace(settings, is_blind=True)
+    tokenizer = settings.tokenizer
+    if config.model.chat_template == "auto":  # the tokenizer's own may be for text alone
+        tokenizers_own = tokenizer.chat_template if settings.pairs_are_chats else None
+        tokenizer.chat_template = processor.own.chat_template or tokenizers_own
+    if not tokenizer.chat_template or config.model.chat_template == "none":
+        raise InputError(
+            "The rows have images, which only a chat template can place. Choose the model's instruct "
+            "version, or name a .jinja file as model.chat_template."
+        )
+    template = Template(tokenizer, config.model.template_kwargs)
+    settings = replace(settings, template=template, pairs_are_chats=True)
+    if image_settings is None:
+        # The sizes are known only once the rows are read. Where this guess is right, they are read once.
+        image_settings = processor.fitted_settings()
+        guessed = replace(settings, processor=processor.with_settings(image_settings))
+        sides = _image_sides(load_source(source, guessed) for source in sources)
+        image_settings = processor.fitted_settings(*sides) if sides else {}
+    return replace(settings, processor=processor.with_settings(image_settings))
+
+
+def _image_sides(stores: Iterable[Store]) -> tuple[int, int] | None:
+    """The least and the most of the images' longer sides."""
+    sides = [side for store in stores for side in store.summary.counts.image_sides]
+    return (min(sides), max(sides)) if sides else None
 
 
 def _load(settings: RenderSettings, sources: list[Source], eval_source: Source | None) -> list[LoadedSource]:
@@ -209,6 +265,8 @@ def _prompting(sources: Sequence[LoadedSource], settings: RenderSettings, has_te
         tools=[json.loads(tool) for tool in tools[:TOOLS_KEPT]],
         template_kwargs=settings.template.variables | (variables or {}),
         form=form,
+        image_settings=settings.processor.settings if settings.processor else None,
+        needs_images=all(each.store.rows["images"].all() for each in sources),
     )
 
 

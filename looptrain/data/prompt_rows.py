@@ -6,15 +6,25 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from looptrain.config.schema import SourceConfig, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import chat, pair
 from looptrain.data.formats.converter import RowConverter, unconverted
 from looptrain.data.formats.detect import UnclearColumns, why_not_one
+from looptrain.data.formats.images import has_images, with_images_placed
 from looptrain.data.formats.known_formats import FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
-from looptrain.data.formats.mappings import ColumnMapping, Sample, fitting_mappings, with_column_names
+from looptrain.data.formats.mappings import (
+    ColumnMapping,
+    NoMapping,
+    Sample,
+    fitting_mappings,
+    image_columns,
+    with_column_names,
+    with_images_named,
+)
 from looptrain.data.formats.records import ChatRecord, ErrorRecord, Record
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.texts import text
@@ -88,6 +98,8 @@ def whole_prompt(row: Row) -> Record:
         if not isinstance(row.value, str | list):
             raise RowError("it is neither a text nor a list of messages. Do not mix those with rows")
         record = chat({"messages": row.value}) if isinstance(row.value, list) else text({"text": row.value})
+        if isinstance(record, ChatRecord) and has_images(record.messages):
+            record = replace(record, messages=with_images_placed(record.messages, [], Path()))
     except RowError as error:
         return unconverted(0, row._replace(value=error))
     if isinstance(record, ChatRecord) and record.messages and record.messages[0]["role"] == "system":
@@ -163,6 +175,9 @@ def _choose_mapping(
         except RowError as error:
             why_not = why_not or f"the run's transform fails on these rows ({error})"
             continue
+        images = source.columns.get("images")
+        if images and not is_in(images, sample.values) and len(found := image_columns(sample)) == 1:
+            source = source._replace(columns=source.columns | {"images": found[0]})
         mapping = _trained_mapping(source, sample)
         if lacking := _lacking_column(source, sample, given, is_read_alike=bool(mapping)):
             why_not = why_not or f"the rows have no {excerpt(lacking)}, which every trained prompt had"
@@ -209,6 +224,10 @@ def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | N
 
 def _known_mapping(sample: Sample, given: SourceSettings, why_not: str, has_title: bool) -> ColumnMapping:
     """A format that the rows fit, with or without an answer. Or else their only column."""
+    try:
+        given = with_images_named(given, sample)
+    except NoMapping as error:
+        raise UnclearColumns(str(error), sample, given, "prompts").with_flags() from None
     found = fitting_mappings(sample, given)
     if not found or found[0].format.name == "text":
         unanswered = with_column_names(given, given.columns | {"completion": ""})

@@ -18,6 +18,9 @@ class Prompting:
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # from the config, or all chats
     # The text of `data.prompt` around each use of its one column. Empty unless all sources share it.
     form: list[str] = field(default_factory=list)
+    # How the image processor differs from the base's. None if no row had an image.
+    image_settings: dict[str, Any] | None = None
+    needs_images: bool = False  # every trained prompt had one
 
     def in_form(self, message: str) -> str:
         """`data.prompt`, filled in with a user's message."""

@@ -45,6 +45,8 @@ class DataReport:
     eval_overlap: int  # held-out rows that equal a training row, lie inside one or have its prompt
     eval_overlap_by_kind: dict[str, int]
     stop_trained: float  # the share of rows that train a stop token
+    images: int  # distinct ones, in all rows
+    image_tokens: int  # of those, each counted once
     lengths: dict[str, int]  # min, median, p99 and max, in tokens before truncation
     histogram: list[dict[str, int]]
     sources: list[dict[str, Any]]
@@ -73,6 +75,7 @@ def describe(
     kept = len(train) + len(held_out)
     kinds = overlap_kinds(trained_digests(train), held_out).tolist() if len(held_out) else []
     overlaps = {kind: kinds.count(kind) for kind in OVERLAPS}
+    images = np.union1d(train.images(), held_out.images())
     report = DataReport(
         rows=sum(store.summary.counts.rows for store in stores),
         train_rows=len(train),
@@ -92,6 +95,8 @@ def describe(
         eval_overlap=sum(overlaps.values()),
         eval_overlap_by_kind=overlaps,
         stop_trained=sum(int(split.row_field("trains_stop").sum()) for split in (train, held_out)) / kept,
+        images=len(images),
+        image_tokens=int(images["tokens"].sum()),
         lengths=dict(zip(("min", "median", "p99", "max"), map(int, percentiles), strict=True)),
         histogram=_histogram(lengths, int(percentiles[2])),
         sources=[_source_report(source, train, held_out) for source in loaded],
@@ -108,6 +113,11 @@ def describe(
         for change, tally in source["changed"].items():
             lines = report.notes if change in set(Adaptation) else report.warnings
             lines.append(f"{name}: {counted(tally['count'])}: {change} ({row_numbers(tally)}).")
+    if shared := len(np.intersect1d(train.images(), held_out.images())):
+        report.warnings.append(
+            f"The eval rows share {counted(shared, 'image')} with training, so they may not show how the "
+            "model does on new images."
+        )
     report.warnings.extend(_remedies(report, max_length, max_positions, settings))
     return report
 

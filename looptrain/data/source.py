@@ -13,7 +13,8 @@ import transformers
 
 from looptrain.data.formats.converter import BAD_ANSWER
 from looptrain.data.formats.transform import DROPPED_BY_TRANSFORM
-from looptrain.data.read.sources import Source, SourceFiles
+from looptrain.data.read.sources import Source, SourceFiles, folder_of
+from looptrain.data.render.images import ImageOpener, without_images
 from looptrain.data.render.renderer import Renderer
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.render.tokenizer import RenderSettings
@@ -24,6 +25,7 @@ from looptrain.data.store.cache import Store, open_store, write_rows
 from looptrain.data.store.counts import SourceSummary, notice_texts
 from looptrain.errors import InputError
 from looptrain.storage.files import sha256
+from looptrain.storage.images import SUFFIXES
 from looptrain.terminal import with_progress
 
 _UNUSED_COLUMNS_LISTED = 30
@@ -43,7 +45,9 @@ def load_source(source: Source, settings: RenderSettings) -> Store:
 def _build(folder: Path, source: Source, records: SourceRecords, settings: RenderSettings) -> SourceSummary:
     """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
     config, renderer = source.config, Renderer(settings, source.config)
-    shown = with_progress(records, "Tokenizing", records.share_read)
+    opener = ImageOpener(settings.processor, config.fetch_urls) if settings.processor else None
+    checked = opener.opened(records) if opener else without_images(records, settings.is_blind)
+    shown = with_progress(checked, "Tokenizing", records.share_read)
     with closing(render_all(renderer, shown, config.workers)) as rendered:
         rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
         counts = write_rows(folder, rows, settings.chat_stop_ids, config.dedupe)
@@ -57,6 +61,7 @@ def _build(folder: Path, source: Source, records: SourceRecords, settings: Rende
         has_class_labels=records.has_class_labels,
         commit=records.files.commit,
         share_read=records.share_read() if source.sampled else 1.0,
+        image_files=opener.files if opener else {},
     )
 
 
@@ -106,6 +111,9 @@ def _cache_key(source: Source, records: SourceRecords, settings: RenderSettings)
         [settings.max_length, settings.block_length, settings.too_long, settings.pairs_are_chats],
         [settings.tokenizer_digest, settings.added_tokens, tokenizer.special_tokens_map],
         [tokenizer.chat_template, settings.template.variables, code_digest()],
+        [settings.is_blind, settings.processor and settings.processor.key],
+        # Two copies of a data file may have different images beside them.
+        settings.processor and sorted({str(folder_of(path).absolute()) for path in files.paths}),
     ]
     return _digest(parts)[:32]
 
@@ -114,10 +122,11 @@ def _file_digests(source: Source, files: SourceFiles) -> list[Any]:
     """Each file's hash, or its size and times where hashing would take longer than reading the rows."""
     try:
         stats = [path.stat() for path in files.paths]
-        if source.is_read_in_part and sum(stat.st_size for stat in stats) > _MOST_BYTES_HASHED:
+        is_large = source.is_read_in_part and sum(stat.st_size for stat in stats) > _MOST_BYTES_HASHED
+        if is_large or files.paths[0].suffix.lower() in SUFFIXES:  # a picture's folder is its label
             pairs = zip(files.paths, stats, strict=True)
             return [
-                (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                (str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
                 for path, stat in pairs
             ]
         return [(path.name, sha256(path)) for path in files.paths]

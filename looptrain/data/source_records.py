@@ -14,6 +14,7 @@ from looptrain.config.schema import DataConfig, RowKind, SourceConfig, SourceSet
 from looptrain.data.formats.chats import Fields
 from looptrain.data.formats.converter import BAD_ANSWER, RowConverter, unconverted, unless_rendered
 from looptrain.data.formats.detect import NEEDS, UnclearColumns, choose_mapping, only_mapping
+from looptrain.data.formats.images import TAG
 from looptrain.data.formats.known_formats import PREFERENCE_FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
 from looptrain.data.formats.mappings import NoMapping, Sample, fitting_mappings, with_column_names
@@ -25,6 +26,7 @@ from looptrain.data.read.cells import as_bool, excerpt, is_blank
 from looptrain.data.read.files import file_type, uncompressed_name
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, FileRows, Notice, Passage, Row, RowError, size_of
 from looptrain.data.read.sources import Source, find_source
+from looptrain.data.render.images import names_images
 from looptrain.data.store.counts import NoticeCounts, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import load_function
@@ -298,6 +300,9 @@ class SourceRecords:
         if converter.kind != "prompts":  # reward functions get every column, so none is unused
             self.unused_columns = [name for name in names if name.strip() and name not in used]
         self.prompt_form = prompt.around_its_column() if (prompt := mapping.templates.get("prompt")) else []
+        if "images" in mapping.columns and self.prompt_form:  # a request's images come before its text
+            form = [re.sub(f"^({TAG}\n?)+", "", self.prompt_form[0]), *self.prompt_form[1:]]
+            self.prompt_form = [] if TAG in "".join(form) else form
         if converter.kind == "answers" and mapping.format.name in PREFERENCE_FORMATS:
             self._note(Notice("format", _PREFERENCE_NOTICE))
         elif mapping.format.name in TREE_FORMATS:
@@ -313,10 +318,16 @@ class SourceRecords:
 
 
 class Format1Converter(RowConverter):
-    """Takes transcripts, tagged tool results and JSON templates as they are, and reads no weights."""
+    """Takes transcripts, tagged tool results and JSON templates as they are. Reads no weights or images."""
 
     _escapes_json = False
     _bad_answer_columns = ()
+
+    def _record_with_images(self, fields: Fields, folder: Path) -> Record:
+        record = self._format_record(fields)
+        if not is_blank(fields.get("images")) or names_images(record):
+            raise RowError("it has an image, and this run began with a release that trained only text")
+        return record
 
     def _format_record(self, fields: Fields) -> Record:
         return self.mapping.format.to_record(fields | {"weights": None, "row_weight": 1})

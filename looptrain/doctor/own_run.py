@@ -9,6 +9,7 @@ from looptrain.batching.collators import batches_for_rank
 from looptrain.batching.plan import Plan
 from looptrain.config.schema import Config
 from looptrain.doctor.check import Failed, Skipped
+from looptrain.evaluation.images import set_up_images
 from looptrain.export.formats import refuse_unexportable
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.methods.build import begin_method
@@ -73,8 +74,12 @@ class OwnRun:
         data = resolved.read_data()
         method.setup(config, data)
         method.refuse_unusable_rows()
-        policy, _ = assemble(config.model, config.lora, train.seed, base, data, processes)
+        policy, _ = assemble(
+            config.model, config.lora, train.seed, base, data, processes, None, config.images.train_tower
+        )
         plan, record = Plan(data, train), self.folder / "memory.json"
+        rows = [Rows(data.train, [data.train.longest_row(), *plan.rows(1)])]
+        set_up_images(policy, base, data, rows, config.images, processes)
         # As for a run with no step left, so that no time goes into timing trials.
         setup, _ = fit_to_machine(policy, method, config, data, plan, plan.total_steps, processes, record)
         layout = setup.memory.layout

@@ -25,6 +25,7 @@ from looptrain.evaluation.forgetting import (
     predict_as_base,
     texts_of_file,
 )
+from looptrain.evaluation.images import set_up_images
 from looptrain.evaluation.measurement import Measurement, in_chunks, measure_loss
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.evaluation.verdict import STARTED_FROM, add_verdict, count_steps_tried
@@ -35,7 +36,7 @@ from looptrain.methods.rewards import row_of
 from looptrain.model.base import find_base
 from looptrain.model.lora import load_adapter
 from looptrain.reporting.comparison import Comparison, RowResult
-from looptrain.rollouts.probe import inference_sampler
+from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.result import load_checked_result, read_format, trained_prompts
 from looptrain.runs.stored import StoredRun
@@ -231,9 +232,11 @@ def _load(compared: ComparedModel, config: Config, processes: Processes) -> Samp
     model, stop_ids = result.model, result.prompting.stop_token_ids
     if base_only and not config.method.is_supervised and config.lora and config.lora.adapter:
         model = load_adapter(model, os.path.expanduser(config.lora.adapter))  # the run's reference had it
-    return inference_sampler(
+    sampler = inference_sampler(
         model, processes, stop_ids, eval_example=data.eval.longest(), max_length=data.max_length
     )
+    set_up_images(sampler.policy, result.base, data, in_chunks(data.eval), config.images, processes)
+    return sampler_that_sees(sampler) if sampler.policy.vision else sampler
 
 
 def _layout(sampler: Sampler) -> Layout:
@@ -256,9 +259,11 @@ def _row_results(
         row: RowResult = {
             "source": data.sources[key[0]],
             "row": key[1],
-            "prompt": decode(question.prompt),
+            "prompt": question.text(data.tokenizer),
             "reference": decode(without_stop(question.reference, data.prompting.stop_token_ids)),
         }
+        if question.images:
+            row["images"] = [each.image.path for each in question.images]
         if known := row_of(data.eval.examples(index)[-1]):
             row["reference"] = known.get("answer") or ""
         for prefix, measured in models.items():

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from looptrain.data.example import Example
+from looptrain.data.example import Example, Images, abridged, images_within
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey, Split
 from looptrain.rollouts.sampler import Sampler
@@ -16,6 +17,11 @@ _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run t
 class Question:
     prompt: list[int]
     reference: list[int]  # empty for a row that is only a prompt
+    images: Images = ()  # those in the prompt
+
+    def text(self, tokenizer: Any) -> str:
+        """The prompt, to show to a reader."""
+        return str(tokenizer.decode(abridged(self.prompt, self.images)))
 
 
 def questions(split: Split, count: int) -> list[Question]:
@@ -50,7 +56,8 @@ def _preferred(examples: list[Example]) -> list[Example]:
 def _turns(example: Example) -> list[Question]:
     tokens = example.input_ids
     return [
-        Question(tokens[:start].tolist(), tokens[start:end].tolist()) for start, end in example.answer_spans
+        Question(tokens[:start].tolist(), tokens[start:end].tolist(), images_within(example.images, start))
+        for start, end in example.answer_spans
     ]
 
 
@@ -82,8 +89,8 @@ def answer_rows(
             calling[index] = last_call
     asked += calling.values()
     limit = max_new_tokens if isinstance(max_new_tokens, int) else _auto_limit(asked, lets_finish)
-    prompts = [question.prompt for question in asked]
-    generated = sampler.answer(prompts, limit, remedy=_REMEDY, before_batch=check_for_stop)
+    prompts, images = [each.prompt for each in asked], [each.images for each in asked]
+    generated = sampler.answer(prompts, limit, images=images, remedy=_REMEDY, before_batch=check_for_stop)
     answers = [
         Answer(text(tokens), text(question.reference), stopped=tokens[-1] in sampler.stop_ids)
         for question, tokens in zip(asked, generated, strict=True)

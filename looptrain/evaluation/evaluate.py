@@ -14,11 +14,13 @@ from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_
 from looptrain.evaluation.measurement import Measurement, measure_loss
 from looptrain.evaluation.scorer import Scorer
 from looptrain.methods.method import Method, logged_means
+from looptrain.model.vision.tower import picture_of
 from looptrain.reporting.text import MAJORITY_SHARE
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import TrainedFormat
 from looptrain.scoring.scores import Answer
+from looptrain.storage.images import thumbnail
 
 _WORST_ROWS = 5
 
@@ -69,14 +71,15 @@ class Evaluator:
         shown = zip(rows_to_answer(data, count)[: settings.samples], answers.values(), strict=False)
         samples = own_samples or [
             {
-                "prompt": data.tokenizer.decode(last_turn(data.eval, row).prompt),
+                "prompt": (question := last_turn(data.eval, row)).text(data.tokenizer),
+                "images": question.images,
                 "reference": answer.reference,
                 "answer": answer.text,
                 "cut": not answer.stopped,
             }
             for row, answer in shown
         ]
-        return StepEvaluation(metrics, samples, self._worst_rows(measured))
+        return StepEvaluation(metrics, list(map(_with_thumbnails, samples)), self._worst_rows(measured))
 
     def keep_only(self, *steps: int | None) -> None:
         """Delete the stored rows of all other evaluations."""
@@ -114,3 +117,10 @@ class Evaluator:
         if self.sampler.processes.is_main:
             self.folder.general_text.parent.mkdir(exist_ok=True)
             write_base_predictions(self.folder.general_text, of_base)
+
+
+def _with_thumbnails(sample: dict[str, Any]) -> dict[str, Any]:
+    """The sample as samples.jsonl has it, with a small JPEG in Base64 for each image."""
+    shown = {key: value for key, value in sample.items() if key != "images"}
+    thumbnails = [thumbnail(picture_of(each.image)) for each in sample.get("images", ())]
+    return shown | {"images": thumbnails} if thumbnails else shown

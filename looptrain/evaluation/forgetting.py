@@ -53,6 +53,8 @@ def texts_of_file(path: str, config: Config, base: Base) -> list[Question]:
         raise InputError(
             f"The general text, which is read without the run's [data] settings: {error}"
         ) from None
+    if prepared.report.images:
+        raise InputError(f"The general text {path} has images. Name a file that has only text.")
     return questions(prepared.train, _FILE_ROWS)
 
 

@@ -33,9 +33,9 @@ _FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read to find the
 
 @dataclass(frozen=True)
 class EvalRows:
-    """Which eval rows share a prompt. Those are not independent, so a verdict counts them as one."""
+    """Which eval rows share a prompt or their images. A verdict counts those as one."""
 
-    prompts: dict[RowId, int]  # the hash of each row's prompt
+    prompts: dict[RowId, int]  # the hash of each row's prompt, or of its images
     labels: dict[RowId, bool] = field(default_factory=dict)  # for a row with one labelled answer: is it good?
     are_plain_text: bool = False
     are_weighted: bool = False
@@ -44,8 +44,11 @@ class EvalRows:
     def of(cls, data: PreparedData) -> "EvalRows":
         ids = [key[:2] for key in data.eval.row_keys()]
         sides = zip(ids, (data.eval.by_side("targets") > 0).tolist(), strict=True)
+        images, prompts = data.eval.row_field("image_set"), data.eval.row_field("prompt")
+        if len(np.unique(images[images > 0])) > 1:
+            prompts = np.where(images > 0, images, prompts)
         return cls(
-            dict(zip(ids, data.eval.row_field("prompt").tolist(), strict=True)),
+            dict(zip(ids, prompts.tolist(), strict=True)),
             {row: has_chosen for row, (has_chosen, has_rejected) in sides if has_chosen != has_rejected},
             data.prompting.style == "text",
             bool(data.eval.row_field("is_weighted").any()),

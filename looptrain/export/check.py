@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
+from looptrain.data.render.processor import ImageProcessor
 from looptrain.errors import LooptrainError
 from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
-from looptrain.runs.predictions import CheckCase, log_probs_of
+from looptrain.model.vision.tower import pixel_inputs
+from looptrain.runs.predictions import CheckCase, Show, log_probs_of, no_images
 from looptrain.terminal import progress, say, warn
 
 TOP_TOKENS = 64  # compared at each position, since servers report only the likeliest tokens
@@ -57,6 +60,7 @@ class Checks:
     has_experts: bool = False
     # The cases recomputed in float32. That is slow, so it is called only when a comparison fails.
     unrounded: Callable[[], list[CheckCase] | None] = lambda: None
+    processor: ImageProcessor | None = None  # the export's own, if the run had images
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -75,7 +79,7 @@ class Checks:
         tops = []
         with progress("Checking the export", len(self.cases), "prompt") as advance:
             for case in self.cases:
-                tops += likeliest(predict_case(model, case))
+                tops += likeliest(predict_case(model, case, self.processor))
                 advance(1)
         return tops
 
@@ -121,6 +125,8 @@ class Checks:
             f"(limit {limit:.2g}), with the same likeliest token at {found.same} of "
             f"{found.positions} positions"
         )
+        if with_images := sum(bool(case.images) for case in self.cases):
+            outcome += f"; {with_images} of the {len(self.cases)} prompts have images"
         if found.left_out:
             outcome += f"; the {found.left_out} that differ most are left out, as rounding reroutes experts"
         if not found.difference <= limit:  # a NaN fails too
@@ -150,9 +156,18 @@ class _Float32Products(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def predict_case(model: PreTrainedModel, case: CheckCase) -> torch.Tensor:
+def with_pixels(model: PreTrainedModel, processor: ImageProcessor | None) -> Show:
+    """Show images as any user of the model does: through its processor and its own forward pass."""
+    if not processor:
+        return no_images
+    return lambda input_ids, images: nullcontext(pixel_inputs(model, processor, input_ids, images))
+
+
+def predict_case(
+    model: PreTrainedModel, case: CheckCase, processor: ImageProcessor | None = None
+) -> torch.Tensor:
     with _Float32Products(), without_gpu_kernels(model):
-        return log_probs_of(model, case.prompt, case.answer)
+        return log_probs_of(model, case.prompt, case.answer, case.images, with_pixels(model, processor))
 
 
 def divergence(trained: torch.Tensor, exported: dict[int, float]) -> float:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from looptrain.data.prompting import PROMPTING_FILE
-from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, predict_case
+from looptrain.data.render.processor import load_processor
+from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, predict_case, with_pixels
 from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
 from looptrain.model.architecture import fused_experts
 from looptrain.model.base import Base
@@ -20,13 +21,12 @@ from looptrain.model.stored.adapter import adapt, grow_streamed
 from looptrain.model.stored.conversion import empty_model
 from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
 from looptrain.model.stored.model import StoredModel, loaded_types, streamed_model
-from looptrain.model.stored.write import save_tokenizer, write_model
+from looptrain.model.stored.write import save_processor, save_tokenizer, write_model
 from looptrain.runs.base_identity import UNIDENTIFIED
-from looptrain.runs.predictions import CheckCase, predict_cases, read_predictions
+from looptrain.runs.predictions import CheckCase, predict_cases, read_predictions, read_prompts
 from looptrain.runs.result import final_as_model
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.device import DTYPES
-from looptrain.storage.files import read_json
 from looptrain.terminal import progress, say
 
 _ROUNDING_MARGIN = 3  # other kernels round about as much, but not at the same positions
@@ -42,9 +42,12 @@ def write_merged(run: StoredRun, base: Base, tokenizer: Any, out: Path) -> Check
     trained_in = DTYPES[run.summary.choices.get("precision", {}).get("value", "fp32")]
     stored = StoredModel(base, settings, trained_in, run.summary.packs_experts)
 
+    image_settings = run.prompting.image_settings
+    with_towers = image_settings is not None or config.images.train_tower
+
     def trained_model(dtype: torch.dtype) -> tuple[Any, Mapping[str, Tensor]]:
         """The model with its adapter unmerged, and its weights, which are merged as they are read."""
-        model = stored.streamed(dtype)
+        model = stored.streamed(dtype, with_towers)
         if config.lora is None:
             return model, model.state_dict(keep_vars=True)
         if settings.added_tokens:
@@ -56,18 +59,25 @@ def write_merged(run: StoredRun, base: Base, tokenizer: Any, out: Path) -> Check
     if run.predictions.exists() and trained_in != torch.float32:
         checks.unrounded = cache(lambda: _unrounded(checks, model, trained_model(trained_in)[0]))
 
+    def write_and_predict(
+        stored_as: torch.dtype, run_in: torch.dtype | None = None
+    ) -> list[dict[int, float]]:
+        _write_weights(stored, model, weights, stored_as, out)
+        save_tokenizer(tokenizer, out)
+        save_processor(base, image_settings, out)
+        if checks.processor:  # from now on the saved one, so that it is checked too
+            checks.processor = load_processor(str(out), None, "auto")
+        return checks.predictions_of(streamed_model(out, settings.trust_remote_code, run_in, with_towers))
+
     out.mkdir(exist_ok=True)
     stored_as = torch.float16  # bfloat16 has three bits fewer, and would round much of a small update away
-    _write_weights(stored, model, weights, stored_as, out)
-    tops = checks.predictions_of(streamed_model(out, settings.trust_remote_code))
+    tops = write_and_predict(stored_as)
     if any(math.isnan(value) for top in tops for value in top.values()):
         say("This model overflows in float16, so it is written in bfloat16.")
         stored_as = torch.bfloat16
-        _write_weights(stored, model, weights, stored_as, out)
         # Run in float32, or the rounding of its activations would hide a fault in its weights.
-        tops = checks.predictions_of(streamed_model(out, settings.trust_remote_code, torch.float32))
+        tops = write_and_predict(stored_as, torch.float32)
     checks.compare("Transformers", dtype_name(stored_as), tops)
-    save_tokenizer(tokenizer, out)
     for name in ("generation_config.json", PROMPTING_FILE):
         shutil.copyfile(run.final / name, out / name)
     return checks
@@ -89,11 +99,16 @@ def _checks_for(run: StoredRun, base: Base, model: Any, trained_in: torch.dtype)
     is_int8 = run.config.model.quantization == "int8" or quantized.get("load_in_8bit")
     rounding = KL_LIMITS["int8" if is_int8 else dtype_name(trained_in)]
     checks = Checks([], rounding, has_experts=bool(fused_experts(model)))
+    rows, image_settings = read_prompts(run), run.prompting.image_settings
+    if image_settings is not None and (
+        own := load_processor(base.location, base.options["revision"], "auto")
+    ):
+        checks.processor = own.with_settings(image_settings)
     if run.predictions.exists():
-        checks.cases = read_predictions(run.predictions)
+        checks.cases = read_predictions(run.predictions, rows)
     else:
         with without_gpu_kernels(model):
-            checks.cases = predict_cases(model, read_json(run.prompts))
+            checks.cases = predict_cases(model, rows, with_pixels(model, checks.processor))
         checks.skipped(
             f"what the model predicted in training, since {run.name} has no {run.predictions.name}. The "
             "export is compared with the weights as they load now"
@@ -111,8 +126,8 @@ def _unrounded(checks: Checks, in_float32: Any, in_16_bits: Any) -> list[CheckCa
     exact, rounded = [], []
     with progress("Measuring the rounding of 16 bits", len(checks.cases), "prompt") as advance:
         for case in checks.cases:
-            exact.append(replace(case, log_probs=predict_case(in_float32, case)))
-            rounded.append(replace(case, log_probs=predict_case(in_16_bits, case)))
+            exact.append(replace(case, log_probs=predict_case(in_float32, case, checks.processor)))
+            rounded.append(replace(case, log_probs=predict_case(in_16_bits, case, checks.processor)))
             advance(1)
     tops = [top for case in exact for top in likeliest(case.log_probs)]
     allowed = _ROUNDING_MARGIN * checks.measure(rounded, tops).difference + checks.trained_rounding

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from looptrain.data.formats.records import Record
+from looptrain.data.formats.records import ErrorRecord, Record
 from looptrain.data.prompt_rows import TrainedSource
+from looptrain.data.render.images import ImageOpener, names_images
+from looptrain.data.render.processor import ImageProcessor, load_processor
 from looptrain.errors import InputError, NotFiniteError
-from looptrain.inference.prompter import Prompter
-from looptrain.rollouts.probe import inference_sampler
+from looptrain.inference.prompter import Prompt, Prompter
+from looptrain.model.base import Base
+from looptrain.model.image_probes import add_vision, features_for
+from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
-from looptrain.rollouts.sampling import GREEDY, Sampling
+from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
 from looptrain.runs.result import load_checked_result, trained_prompts
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.device import AUTOMATIC_FP16
@@ -36,6 +40,13 @@ class Prediction(NamedTuple):
 
 
 @dataclass
+class _Loaded:
+    sampler: Sampler
+    prompter: Prompter
+    base: Base
+
+
+@dataclass
 class Predictor:
     run: StoredRun
     processes: Processes
@@ -48,32 +59,66 @@ class Predictor:
         return predictor
 
     @cached_property
-    def _loaded(self) -> tuple[Sampler, Prompter]:
+    def _loaded(self) -> _Loaded:
         result = load_checked_result(self.run, self.processes, self.base_only)
         takes_tree = "tree packing" not in self.run.summary.fallbacks
         sampler = inference_sampler(result.model, self.processes, result.prompting.stop_token_ids, takes_tree)
-        return sampler, Prompter(result, trained_prompts(self.run))
+        return _Loaded(sampler, Prompter(result, trained_prompts(self.run)), result.base)
+
+    @cached_property
+    def _processor(self) -> ImageProcessor | None:
+        """The processor as training had it. It is loaded for the first image."""
+        base, prompting = self._loaded.base, self.prompter.prompting
+        own = (
+            load_processor(base.location, base.options["revision"], "auto") if self.prompter.is_chat else None
+        )
+        return own and own.with_settings(prompting.image_settings or {})
 
     @property
     def sampler(self) -> Sampler:
         """The sampler. Do not keep a reference to it, or its model stays in memory after it is replaced."""
-        return self._loaded[0]
+        return self._loaded.sampler
 
     @property
     def prompter(self) -> Prompter:
-        return self._loaded[1]
+        return self._loaded.prompter
 
     def join(self, processes: Processes) -> None:
         """Use the loaded model, and its precision, in a later `inference_job`."""
         processes.placement, self.processes = self.processes.placement, processes
-        self._loaded = replace(self.sampler, processes=processes), self.prompter
+        self._loaded.sampler = replace(self.sampler, processes=processes)
 
-    def with_sampler(self, work: Callable[[Sampler], Value]) -> Value:
+    def opened(self, records: Sequence[Record], fetches_urls: bool = False) -> Sequence[Record]:
+        """The records with their images opened, so that the prompter can take them."""
+        if not any(map(names_images, records)):
+            return records
+        if not self._processor:
+            problem = f"it has an image, and {self.run.name} takes only text"
+            return [
+                ErrorRecord(problem, place=each.place) if names_images(each) else each for each in records
+            ]
+        self.prompter.take_images(self._processor)
+        return list(ImageOpener(self._processor, fetches_urls).opened(records))
+
+    def answer(
+        self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[Seed], **options: Any
+    ) -> list[list[int]]:
+        """Each prompt's answer. Call it inside `with_fp32_fallback`, on every rank."""
+        policy, images = self.sampler.policy, [each.images for each in prompts]
+        if any(images) and self._processor and not policy.vision:
+            smallest = min((each.image for own in images for each in own), key=lambda image: image.tokens)
+            features = features_for(policy, self._loaded.base, self._processor)
+            add_vision(policy, features, smallest, self.processes.any_rank)
+            self._loaded.sampler = sampler_that_sees(self.sampler)
+        tokens, limit = [each.tokens for each in prompts], decoding.max_new_tokens
+        return self.sampler.answer(tokens, limit, decoding.sampling, seeds, images=images, **options)
+
+    def with_fp32_fallback(self, work: Callable[[], Value]) -> Value:
         """Call `work`, and again in fp32 if the model overflows in fp16. Call it on every rank."""
 
         def attempt() -> Value:
             try:
-                return work(self.sampler)
+                return work()
             except NotFiniteError:
                 if self.processes.placement.precision == AUTOMATIC_FP16:
                     vars(self).pop("_loaded", None)
@@ -85,22 +130,23 @@ class Predictor:
     def rows_at_once(self) -> int:
         return self.sampler.prompts_at_once
 
-    def predict(self, records: Sequence[Record], first_row: int, decoding: Decoding) -> list[Prediction]:
+    def predict(
+        self, records: Sequence[Record], first_row: int, decoding: Decoding, fetches_urls: bool = False
+    ) -> list[Prediction]:
         """Make a prediction for each record. Call it on every rank."""
         prompts, problems = {}, {}
-        for row, record in enumerate(records, first_row):
+        fetches_urls |= any(source.fetch_urls for source in self.run.config.data.all_sources())
+        for row, record in enumerate(self.opened(records, fetches_urls), first_row):
             try:
-                prompt = self.prompter.record_tokens(record)
-                self.sampler.token_budget(prompt, decoding.max_new_tokens)
+                prompt = self.prompter.prompt(record)
+                if self.prompter.prompting.needs_images and not prompt.images:
+                    raise InputError("it has no image, and every trained prompt had one.")
+                self.sampler.token_budget(prompt.tokens, decoding.max_new_tokens)
                 prompts[row] = prompt
             except InputError as error:
                 problems[row] = f"{record.place}: {error}"
         seeds = [(decoding.seed, row) for row in prompts]
-        answers = self.with_sampler(
-            lambda sampler: sampler.answer(
-                [*prompts.values()], decoding.max_new_tokens, decoding.sampling, seeds
-            )
-        )
+        answers = self.with_fp32_fallback(lambda: self.answer([*prompts.values()], decoding, seeds))
         predictions = {row: self.as_prediction(tokens) for row, tokens in zip(prompts, answers, strict=True)}
         predictions |= {row: Prediction(None, problem=problem) for row, problem in problems.items()}
         return [predictions[row] for row in sorted(predictions)]

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
+from looptrain.data.example import Images
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -17,8 +18,10 @@ from looptrain.data.formats.records import (
 )
 from looptrain.data.formats.tools import with_call_ids
 from looptrain.data.prompting import Prompting
+from looptrain.data.read.known_columns import named_paths
 from looptrain.data.read.row import RowError
 from looptrain.data.render.preamble import preamble_steps
+from looptrain.data.render.processor import ImageProcessor
 from looptrain.data.render.renderer import Renderer
 from looptrain.data.render.template import Template, Tools
 from looptrain.data.render.tokenizer import RenderSettings, added_bos, plain_template
@@ -26,6 +29,11 @@ from looptrain.errors import InputError
 from looptrain.runs.result import TrainedFormat
 
 _MAX_TOKENS = 2**20  # high enough that no prompt is cut
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    images: Images = ()
 
 
 class Prompter:
@@ -43,14 +51,22 @@ class Prompter:
         self.template = Template(tokenizer, self.prompting.template_kwargs)
         self._thinks = "thinking_on" in preamble_steps(tokenizer.get_chat_template())
         added_tokens = result.config.model.added_tokens
-        settings = RenderSettings(tokenizer, self.template, added_tokens, _MAX_TOKENS, "drop", self.is_chat)
-        source = SourceSettings(separator=self.prompting.separator)
-        self._renderer = Renderer(settings, source, answer_start="a")
+        self._settings = RenderSettings(
+            tokenizer, self.template, added_tokens, _MAX_TOKENS, "drop", self.is_chat
+        )
+        self._source = SourceSettings(separator=self.prompting.separator)
+        self._renderer = Renderer(self._settings, self._source, answer_start="a")
         if self.prompting.style == "completion":
             # Completions that start with a space got no newline before them. The trained prompts show which.
             own, *endings = (tokenizer.decode(ids)[-1:] for ids in (self.tokens(["Z"]), *trained))
             if endings.count(own) <= len(endings) / 2:
-                self._renderer = Renderer(settings, source, answer_start=" a")
+                self._renderer = Renderer(self._settings, self._source, answer_start=" a")
+
+    def take_images(self, processor: ImageProcessor) -> None:
+        """From now on, also build the prompts of records whose images have been opened."""
+        self._renderer = Renderer(
+            replace(self._settings, processor=processor), self._source, answer_start="a"
+        )
 
     def tokens(self, turns: list[str], system: str | None = None) -> list[int]:
         """Build the prompt for `turns`, which alternate between the user and the assistant.
@@ -66,24 +82,29 @@ class Prompter:
         return self.record_tokens(ChatRecord(messages, tools or [], system, is_prompt=True))
 
     def record_tokens(self, record: Record) -> list[int]:
+        return self.prompt(record).tokens
+
+    def prompt(self, record: Record) -> Prompt:
         """Build the prompt for a row's last answer. If it has that answer already, it is left out."""
         match record:
             case ChatRecord(messages=[*asked, {"role": "assistant"}], is_prompt=False):
-                return self.record_tokens(replace(record, messages=asked, is_prompt=True))
+                return self.prompt(replace(record, messages=asked, is_prompt=True))
             case ChatRecord(messages=[*_, last]) if self.prompting.style == "text":
                 text = added_bos(self.tokenizer) + last["content"]
-                return list(self.tokenizer.encode(text, add_special_tokens=False))
+                return Prompt(list(self.tokenizer.encode(text, add_special_tokens=False)))
             case ChatRecord(messages=[_, *_]):
                 return self._rendered(record)
             case TextRecord(segments=segments):
-                return self.tokens(["".join(text for text, _ in _before_last_answer(segments))])
+                return Prompt(self.tokens(["".join(text for text, _ in _before_last_answer(segments))]))
             case TokensRecord(sequences=[*_, (ids, weights)]) if ids:
-                return [token for token, _ in _before_last_answer(list(zip(ids, weights, strict=True)))]
+                return Prompt(
+                    [token for token, _ in _before_last_answer(list(zip(ids, weights, strict=True)))]
+                )
             case DroppedRecord(reason=problem) | ErrorRecord(problem=problem):
                 raise InputError(f"{problem}.")
         raise InputError("it has no prompt.")
 
-    def _rendered(self, chat: ChatRecord) -> list[int]:
+    def _rendered(self, chat: ChatRecord) -> Prompt:
         prompt = PairRecord(
             with_call_ids(chat.messages if self.is_chat else chat.messages[-1:]),
             chat.tools,
@@ -92,6 +113,7 @@ class Prompter:
             chat.template_kwargs,
             other_side_reasons=self._thinks,
             is_prompt=True,
+            images=chat.images,
         )
         try:
             row = self._renderer.row(prompt)
@@ -99,17 +121,23 @@ class Prompter:
             raise InputError(f"The message: {error}.") from None
         if not row.examples:
             raise InputError("The message is too long. Shorten it.")
-        return list(row.examples[-1].prompt.tolist())
+        return Prompt(row.examples[-1].prompt.tolist(), row.examples[-1].images)
 
 
 def refuse_unfillable_form(data: DataConfig, prompting: Prompting, remedy: str) -> None:
     """Refuse a plain message if the run's `data.prompt` needs more than one value."""
     forms = [source.prompt for source in data.all_sources()]
-    if all(forms) and not prompting.form:
+    if all(forms) and not prompting.form and not fixed_question(data):
         raise InputError(
             f"This model learnt prompts of the form {' or '.join(map(repr, dict.fromkeys(forms)))}, which "
             f"looptrain cannot fill in from one message. {remedy}"
         )
+
+
+def fixed_question(data: DataConfig) -> str:
+    """The run's `data.prompt` if it is the same text for every row, as it may be beside an image. Or ""."""
+    first, *others = {source.prompt or "" for source in data.all_sources()}
+    return "" if others or named_paths(first) else first
 
 
 def record_in_form(record: Record, prompting: Prompting) -> Record:

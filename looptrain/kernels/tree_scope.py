@@ -33,9 +33,13 @@ class TreeScope:
             yield
 
 
-def as_tensor(tree: Tree) -> Tensor:
-    """The tree's shape as [1, tokens, 2]. It stays on the host, where the kernels' work is planned."""
-    return torch.from_numpy(np.stack([tree.positions, tree.subtree_ends], -1)[None].astype(np.int32))
+def as_tensor(tree: Tree, ahead_in_full_layers: bool = True) -> Tensor:
+    """The tree's shape as [1, tokens, 4]. It stays on the host, where the kernels' work is planned.
+
+    It has `ahead` twice: for layers of full attention, and for those with a sliding window.
+    """
+    columns = [tree.positions, tree.subtree_ends, tree.ahead * ahead_in_full_layers, tree.ahead]
+    return torch.from_numpy(np.stack(columns, -1)[None].astype(np.int32))
 
 
 def as_key(tree: Tensor) -> bytes:
@@ -43,8 +47,9 @@ def as_key(tree: Tensor) -> bytes:
     return tree.numpy().tobytes()
 
 
-def shape_of(key: bytes) -> TreeShape:
-    return TreeShape(*np.frombuffer(key, np.int32).reshape(-1, 2).T.astype(np.int64))
+def shape_of(key: bytes, has_window: bool = False) -> TreeShape:
+    positions, subtree_ends, *ahead = np.frombuffer(key, np.int32).reshape(-1, 4).T.astype(np.int64)
+    return TreeShape(positions, subtree_ends, ahead[has_window])
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

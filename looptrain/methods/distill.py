@@ -74,6 +74,11 @@ class Distillation(SamplingMethod):
     def setup(self, config: Config, data: PreparedData) -> None:
         if config.eval.scores and data.train.examples(0)[-1].row_json:
             raise InputError("eval.scores compares answers, and the rows have no answers. Remove it.")
+        if data.report.images:
+            raise InputError(
+                "distill cannot show images to a teacher. Write the teacher's answers with `looptrain "
+                "predict`, and train on those."
+            )
         self._config, self._data = config, data
         self._base = find_teacher(config)
         _refuse_other_tokenizer(self._base, data.tokenizer, config)

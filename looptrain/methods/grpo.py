@@ -19,7 +19,7 @@ from looptrain.batching.collators import Batch, to_device
 from looptrain.batching.plan import Step, by_rows, ungrouped
 from looptrain.config.fields import Free, MayBeCode
 from looptrain.config.schema import Config, RowKind
-from looptrain.data.example import Example
+from looptrain.data.example import Example, abridged
 from looptrain.data.prepare import PreparedData
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
@@ -179,12 +179,12 @@ class Grpo(SamplingMethod):
             }
             prompt, answer = np.split(sample.input_ids, [sample.first_target])
             shown = {
-                "prompt": decode(prompt.tolist()),
+                "prompt": decode(abridged(prompt, sample.images)),
                 "reference": rewarded.references[at] or "",
                 "answer": decode(answer[: len(answer) - sample.extras["stopped"]].tolist()),
                 "cut": not sample.extras["stopped"],
                 REWARD.name: total,
-            }
+            } | ({"images": sample.images} if sample.images else {})
             weighted = {name: sample.weight * value for name, value in sums.items()}
             measured.append(GroupMetrics(sample.source, sample.row, sample.weight, weighted, shown))
         return measured

@@ -18,7 +18,7 @@ from torch import Tensor
 from looptrain.batching.collators import Batch
 from looptrain.batching.plan import Group, Step, by_rows, ungrouped
 from looptrain.config.schema import Config, RowKind
-from looptrain.data.example import Example
+from looptrain.data.example import Example, images_within
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.methods.context import Rows
@@ -111,7 +111,8 @@ class Kto(Method):
             np.r_[getattr(own, name)[: own.first_target], getattr(other, name)[other.first_target :]]
             for name in ("input_ids", "is_target")
         )
-        return Example(ids[: self.context.data.max_length], is_target[: self.context.data.max_length])
+        length = self.context.data.max_length
+        return Example(ids[:length], is_target[:length], images=images_within(own.images, own.first_target))
 
 
 def _answers(row: Group) -> list[Group]:

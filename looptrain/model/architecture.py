@@ -1,11 +1,11 @@
 """Which class a checkpoint is loaded as, and where its decoder, embeddings and experts are.
 
 A multimodal checkpoint keeps its own class: the text-only class renames the weights, so an adapter trained on
-that would not apply to the checkpoint. Its towers (the image and audio encoders) are left out.
+that would not apply to the checkpoint. Its towers (the image and audio encoders) are left out unless trained.
 """
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import transformers
@@ -59,7 +59,7 @@ def _has_remote_code(config: PreTrainedConfig) -> bool:
     return not type(config).__module__.startswith("transformers.")
 
 
-def skeleton(base: "Base") -> PreTrainedModel:
+def skeleton(base: "Base", with_towers: bool = False) -> PreTrainedModel:
     """The model that training loads, on the meta device: every module and shape, and no values."""
     config, trusts_code = copy.deepcopy(base.config), base.options["trust_remote_code"]
     try:
@@ -68,7 +68,7 @@ def skeleton(base: "Base") -> PreTrainedModel:
     except ImportError as error:  # for example, Gemma 3n's tower needs timm, though it is removed at once
         why = " ".join(str(error).split())
         raise InputError(f"model.name: {config.model_type} needs another library. {why}") from None
-    remove_towers(model)
+    remove_towers(model, keep_images=with_towers)
     return model
 
 
@@ -86,27 +86,52 @@ def without_towers(own: Any) -> Any:
     return type(own.__name__, (own,), {"__init__": __init__, "__module__": own.__module__})
 
 
-def remove_towers(model: PreTrainedModel) -> list[str]:
-    """Remove the modules outside the decoder that text never passes through. Returns their paths."""
+def towers_of(model: Any) -> dict[str, nn.Module]:
+    """The modules outside the decoder that text never passes through, by their paths."""
     if not is_multimodal(model.config):
-        return []
+        return {}
     decoder, head = decoder_of(model), model.get_output_embeddings()
-    removed = []
+    towers = {}
 
-    def prune(parent: nn.Module, prefix: str) -> None:
-        for name, child in list(parent.named_children()):
+    def search(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
             inside = list(child.modules())
             if child is decoder or child is head:
                 continue
             if decoder in inside or head in inside:
-                prune(child, f"{prefix}{name}.")
+                search(child, f"{prefix}{name}.")
             elif any(True for _ in child.parameters()) and not _is_token_embedding(inside):
-                setattr(parent, name, None)
-                removed.append(prefix + name)
+                towers[prefix + name] = child
 
     if decoder is not model and head is not None:
-        prune(model, "")
+        search(model, "")
+    return towers
+
+
+def place_of(model: Any, path: str) -> tuple[nn.Module, str]:
+    """A module's parent, and its name there."""
+    parent, _, name = path.rpartition(".")
+    return model.get_submodule(parent), name
+
+
+def remove_towers(model: PreTrainedModel, keep_images: bool = False) -> list[str]:
+    """Remove the towers, or with `keep_images` only those for sound. Returns their paths."""
+    removed = [path for path in towers_of(model) if "audio" in path or not keep_images]
+    for path in removed:
+        setattr(*place_of(model, path), None)
     return removed
+
+
+def both_ways_layers(config: PreTrainedConfig) -> Literal["all", "sliding"] | None:
+    """The layers in which an image's tokens see each other both ways, as in Gemma 3 and in Gemma 4."""
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        return "sliding"
+    return "all" if config.model_type == "gemma3" else None
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside PEFT's wrapper, if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _is_token_embedding(modules: list[nn.Module]) -> bool:
@@ -126,9 +151,10 @@ def decoder_of(model: Any) -> nn.Module:
     return holders[-1]
 
 
-def text_modules(model: Any) -> dict[str, nn.Module]:
-    """The modules of the decoder and the head, by their paths in the model."""
-    inside = {*decoder_of(model).modules(), model.get_output_embeddings()}
+def trainable_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules of the decoder, the head and any towers that are loaded, by their paths."""
+    parts = [decoder_of(model), *towers_of(model).values()]
+    inside = {model.get_output_embeddings(), *(module for part in parts for module in part.modules())}
     return {path: module for path, module in model.named_modules() if path and module in inside}
 
 

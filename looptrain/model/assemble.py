@@ -9,7 +9,7 @@ import torch
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.architecture import decoder_of, fused_experts, is_multimodal
+from looptrain.model.architecture import decoder_of, fused_experts, is_multimodal, towers_of
 from looptrain.model.base import Base
 from looptrain.model.load import (
     grow_vocabulary,
@@ -18,7 +18,7 @@ from looptrain.model.load import (
     set_stop_tokens,
     usable_attention,
 )
-from looptrain.model.lora import add_adapter
+from looptrain.model.lora import add_adapter, refuse_other_towers
 from looptrain.model.lora_targets import (
     as_in_checkpoint,
     can_learn_to_predict,
@@ -54,12 +54,13 @@ def assemble(
     data: PreparedData,
     processes: Processes,
     start: CheckpointLayout | None = None,
+    train_tower: bool = False,
 ) -> tuple[Policy, dict[str, Choice[str]]]:
     """The policy on this rank's device, and the choices that were made in loading its model."""
     placement, device, sharded = processes.placement, processes.device, processes.is_sharded
     if not lora:
         refuse_full_tuning(base.config, settings.name)
-    if is_multimodal(base.config) and settings.chat_template != "auto":
+    if is_multimodal(base.config) and settings.chat_template != "auto" and not data.processor:
         warn("model.chat_template replaces the base's in the result, which may then take no images.")
     attention = usable_attention(base, settings, placement)
     # Under FSDP, weights stay memory-mapped in their file's dtype until they are sharded. DoRA rules that
@@ -68,7 +69,9 @@ def assemble(
     dtype = None if stays_mapped else placement.dtype if lora else torch.float32
     loaded_on = torch.device("cpu") if sharded else device
     pack_experts = start is None or start.packs_experts
-    model = load_model(base, settings, attention.value, dtype, loaded_on, pack_experts=pack_experts)
+    model = load_model(
+        base, settings, attention.value, dtype, loaded_on, pack_experts=pack_experts, with_towers=train_tower
+    )
     refuse_untrainable(model, settings.name)
     if settings.added_tokens:
         grow_vocabulary(model, len(data.tokenizer))
@@ -80,11 +83,13 @@ def assemble(
             choices["layers_without_adapter"] = Choice(skipped, "PEFT cannot adapt them in this model")
         torch.manual_seed(seed)
         model = _with_adapter(model, settings, lora, data, start)
+        if lora.adapter and (data.processor or train_tower):
+            refuse_other_towers(model, lora.adapter, train_tower)
         if rows := data.tokenizer.convert_ids_to_tokens(trained_rows(model)):
             choices["trained_tokens"] = Choice(" ".join(rows), "the base model was not trained on them")
         _warn_of_experts(model, settings)
     else:
-        _freeze_all_but_text(model)
+        _freeze_the_rest(model)
     inner = model.get_base_model() if lora else model
     set_stop_tokens(inner, data.prompting.stop_token_ids, data.tokenizer.pad_token_id)
 
@@ -135,10 +140,10 @@ def _with_adapter(
     return adapted
 
 
-def _freeze_all_but_text(model: Any) -> None:
-    """Freeze what remains of a multimodal model beside its decoder and its head."""
-    text = {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
-    for weight in set(model.parameters()) - text:
+def _freeze_the_rest(model: Any) -> None:
+    """Freeze what remains of a multimodal model beside its decoder, its head and any loaded towers."""
+    parts = [decoder_of(model), model.get_output_embeddings(), *towers_of(model).values()]
+    for weight in set(model.parameters()) - {weight for part in parts for weight in part.parameters()}:
         weight.requires_grad_(False)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import Packing
 from looptrain.batching.tree import build_tree
-from looptrain.data.example import Example
+from looptrain.data.example import Example, abridged
 from looptrain.errors import Fp16OverflowError, InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
 from looptrain.model.policy import COMPILED, Policy
@@ -222,7 +222,7 @@ def ignored_attention_limit(policy: Policy, packing: Packing, longest: float = m
 
 def _branching_examples(sample: Example, max_tokens: int) -> list[Example]:
     """Four examples from the sample's tokens. Three share prefixes of two lengths, and one shares none."""
-    text = np.resize(sample.input_ids, _LONG_EXAMPLE)
+    text = np.resize(abridged(sample.input_ids, sample.images), _LONG_EXAMPLE)
     other = text[39::-1]
     long_row = np.r_[text[:4], other[:3], text[7 : max(16, max_tokens)][::-1]]
     rows = [text[:16], np.r_[text[:4], other[:12]], long_row, other[14:30]]

@@ -13,6 +13,7 @@ from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH
 from looptrain.model.architecture import (
+    both_ways_layers,
     fused_experts,
     is_multimodal,
     model_class,
@@ -28,6 +29,7 @@ from looptrain.model.quantization import (
     loading_options,
     packing_experts,
 )
+from looptrain.model.vision.tower import attach_towers
 from looptrain.runtime.device import Choice, Placement
 from looptrain.runtime.memory import is_out_of_memory
 
@@ -40,8 +42,9 @@ def load_model(
     device: torch.device,
     *,
     pack_experts: bool = True,
+    with_towers: bool = False,
 ) -> PreTrainedModel:
-    """Load the base model onto `device`, without any towers, and quantized if the settings say so.
+    """Load the base model onto `device`, quantized if the settings say so.
 
     Without a `dtype`, weights on the CPU stay memory-mapped, and take no memory until they are used.
     Without `pack_experts`, fused experts stay unquantized.
@@ -76,6 +79,8 @@ def load_model(
         raise InputError(f"model.name: {settings.name} has no head that predicts text. Choose another model.")
     if own:
         model.__class__ = own
+    if with_towers:
+        attach_towers(model, base, dtype or torch.float32, device)
     keep_trainable_layout(model)
     return model
 
@@ -127,6 +132,7 @@ def _supports_flash_attn(architecture: Any, config: PreTrainedConfig) -> bool:
     widths = map(int, re.findall(r'head_dim": (\d+)', text.to_json_string(use_diff=False)))  # of any layer
     kernels = getattr(architecture, "_compatible_flash_implementations", None) or ["flash_attention_2"]
     needs_a_mask = getattr(config, "alibi", False) or getattr(text, "use_bidirectional_attention", False)
+    needs_a_mask = needs_a_mask or both_ways_layers(config)
     return (
         "flash_attention_2" in kernels and max(widths, default=0) <= MAX_FLASH_HEAD_WIDTH and not needs_a_mask
     )

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, require
 from looptrain.config.schema import LoraConfig
 from looptrain.errors import InputError, cause_of
-from looptrain.model.architecture import causal_names, token_embeddings
+from looptrain.model.architecture import causal_names, token_embeddings, towers_of
 from looptrain.model.lora_targets import Targets, choose_targets, module_names, target_parameters
 from looptrain.storage.hub import fetch_ahead
 from looptrain.terminal import warn
@@ -101,21 +101,36 @@ def load_adapter(model: PreTrainedModel, location: str, trainable: bool = False)
                 "Name a complete adapter that was trained on this model."
             ) from None
     if renaming:
-        _warn_of_towers(adapted, location, renaming)
+        _warn_of_towers(adapted, location)
     if target_modules:  # undo PEFT's shortening, as for a new adapter
         config.target_modules = target_modules
     return adapted
 
 
-def _warn_of_towers(adapted: peft.PeftModel, location: str, renaming: dict[str, str]) -> None:
-    """Warn if the adapter also changes the image or audio towers, which are not loaded."""
-    loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    stored = peft.load_peft_weights(location, "cpu", key_mapping=renaming)
-    lost = [name for name in stored if name not in loaded and "lora_B" in name and stored[name].any()]
-    if lost:
+def _warn_of_towers(adapted: peft.PeftModel, location: str) -> None:
+    if lost := _lost_tower_layers(adapted, location):
         warn(
             f"{location} adapts {len(lost)} layers outside the decoder, such as {lost[0]}. They are dropped."
         )
+
+
+def refuse_other_towers(adapted: peft.PeftModel, location: str, train_tower: bool) -> None:
+    """Refuse to show images to an adapter without its layers in the tower, or to train a tower it lacks."""
+    towers = towers_of(adapted).values()
+    if not train_tower and _lost_tower_layers(adapted, os.path.expanduser(location)):
+        raise InputError(f"lora.adapter: {location} changes the tower too. Set images.train_tower = true.")
+    if train_tower and not any(weight.requires_grad for tower in towers for weight in tower.parameters()):
+        raise InputError(
+            f"images.train_tower: the adapter {location} has no layers in the tower. Export it as merged, "
+            "and name that as model.name."
+        )
+
+
+def _lost_tower_layers(adapted: peft.PeftModel, location: str) -> list[str]:
+    """The layers that the saved adapter changes in towers that are not loaded."""
+    loaded = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    stored = peft.load_peft_weights(location, "cpu", key_mapping=causal_names(adapted.get_base_model()))
+    return [name for name in stored if name not in loaded and "lora_B" in name and stored[name].any()]
 
 
 def _renamed(config: Any, renaming: dict[str, str]) -> Any:

@@ -15,7 +15,7 @@ from looptrain.compat import PEFT_FOR_EXPERTS, import_bitsandbytes, missing_libr
 from looptrain.config.schema import LoraConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.errors import InputError
-from looptrain.model.architecture import fused_experts, is_multimodal, text_modules
+from looptrain.model.architecture import fused_experts, is_multimodal, trainable_modules
 
 AUTO, ALL_LINEAR, EXPERTS = "auto", "all-linear", "experts"
 # Tokens that never occurred in pretraining got the same gradient, so their head rows are almost equal.
@@ -59,7 +59,7 @@ def as_in_checkpoint(settings: LoraConfig, adapts_experts: bool) -> tuple[LoraCo
 
 def choose_targets(model: Any, settings: LoraConfig) -> Targets:
     """Match the settings' names against the decoder and the head. Every name must match something."""
-    modules = text_modules(model)
+    modules = trainable_modules(model)
     fully_trained = _find(modules, settings.train_modules, "lora.train_modules", (nn.Module,))
     names = target_names(model, settings)
     named = [name for name in names if name not in (ALL_LINEAR, EXPERTS)]
@@ -102,7 +102,7 @@ def _refuse_unadaptable_experts(settings: LoraConfig) -> None:
 
 def module_names(model: Any, chosen: Modules, may_reach_experts: bool = False) -> list[str]:
     """Names for the adapter's config: a short one such as `q_proj`, unless it matches anything else too."""
-    if is_multimodal(model.config):  # the towers are absent here, and have layers of the same names
+    if is_multimodal(model.config):  # the towers may be absent here, and have layers of the same names
         return sorted(chosen)
     taken = {short_name(path) for path, _ in model.named_modules() if path not in chosen}
     experts = set() if may_reach_experts else set(map(short_name, fused_experts(model)))
@@ -133,8 +133,8 @@ def _find(modules: Modules, names: list[str], key: str, kinds: tuple[type, ...])
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """The linear layers of the decoder, which leaves out the head."""
-    head, modules = model.get_output_embeddings(), text_modules(model).items()
+    """The linear layers of the decoder and of any loaded towers. The head is left out."""
+    head, modules = model.get_output_embeddings(), trainable_modules(model).items()
     return {path: each for path, each in modules if isinstance(each, nn.Linear | Conv1D) and each is not head}
 
 

@@ -1,7 +1,7 @@
 """The policy: the model that is trained, with its fast paths. Methods get log-probabilities from it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,7 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from looptrain.batching.collators import Batch, collate_groups
 from looptrain.batching.layout import Packing
+from looptrain.batching.tree import Indices, Tree
 from looptrain.compat import reset_fsdp
+from looptrain.data.example import Example
 from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.attention.tree_attention import TreeAttention
 from looptrain.kernels.attention.varlen_kernels import has_efficient_kernel, has_flash_kernel
@@ -36,7 +38,8 @@ from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
 from looptrain.kernels.tree_scope import TreeScope, as_tensor, swapped
-from looptrain.model.architecture import max_positions
+from looptrain.model.architecture import max_positions, place_of, towers_of
+from looptrain.model.vision.inputs import Shown, Vision
 from looptrain.runtime.memory import is_out_of_memory
 
 # A fast path is an optimization that can be turned off. These names are stored in summary.json.
@@ -60,17 +63,25 @@ class Policy(nn.Module):
     """
 
     ddp: nn.Module | None = None
+    vision: Vision | None = None  # set by image_probes.py, where there are images
     has_dropout = True  # if False, the model stays in evaluation mode while it trains
     temperature = 1.0  # divides the logits in every loss; generation has a temperature of its own
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.model, self.dtype, self.device = model, dtype, device
-        self.tree_attention, self.tree_recurrence = TreeAttention(model.config), TreeRecurrence(model, device)
-        self._rotary, self._adapter_copies = FusedRotary(model), AdapterCopies()
-        self._packed = PackedWeights(model, dtype, device)
-        self._scope = TreeScope(self.tree_attention, self.tree_recurrence, self._rotary, self._adapter_copies)
-        self.layers = DecoderLayers(model, self._scope, device)
+        self._tower_places = [place_of(model, path) for path in towers_of(model)]
+        with self._towers_hidden():
+            self.tree_attention, self.tree_recurrence = (
+                TreeAttention(model.config),
+                TreeRecurrence(model, device),
+            )
+            self._rotary, self._adapter_copies = FusedRotary(model), AdapterCopies()
+            self._packed = PackedWeights(model, dtype, device)
+            self._scope = TreeScope(
+                self.tree_attention, self.tree_recurrence, self._rotary, self._adapter_copies
+            )
+            self.layers = DecoderLayers(model, self._scope, device)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
         self.paths_version = 0  # counts the calls of `use_paths`, since each makes the CUDA graphs stale
@@ -121,13 +132,26 @@ class Policy(nn.Module):
             return self._run(partial(function, self.model))
 
     def next_logits(
-        self, tokens: Tensor, positions: Tensor, wanted: Tensor, tree: Tensor, cache: DecodeCache
+        self, inputs: dict[str, Tensor], wanted: Tensor, tree: Tensor, cache: DecodeCache
     ) -> Tensor:
         """One forward pass of generation: the fp32 logits at the `wanted` inputs. Call it in `call_model`."""
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         with swapped({(self.tree_attention, "cache"): cache, (self.tree_recurrence, "cache"): cache}):
             states, _ = self._states(inputs, tree, wanted)
         return self._logits(states)
+
+    def showing(
+        self,
+        examples: Sequence[Example],
+        paths: Sequence[Indices],
+        shape: Sequence[int],
+        tree: Tree | None = None,
+        skipped: int = 0,
+    ) -> AbstractContextManager[Shown]:
+        """Show any images of the examples to the forward pass inside the block: see `Vision.showing`."""
+        if not any(example.images for example in examples):
+            return nullcontext(Shown({}, as_tensor(tree) if tree else None, [0] * len(examples)))
+        assert self.vision, "add_vision must be called first"
+        return self.vision.showing(examples, paths, shape, tree, skipped)
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """All work on the model goes through here, since this is where DDP and FSDP put their hooks."""
@@ -160,7 +184,8 @@ class Policy(nn.Module):
 
     def possible_paths(self) -> list[str]:
         """The fast paths to probe. Compilation is left out, since it is chosen by timing."""
-        paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
+        with self._towers_hidden():
+            paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
         if self._rotary.functions:
             paths.append(ROTARY)
         if self._packed.copies and not isinstance(self, FSDPModule):
@@ -180,7 +205,8 @@ class Policy(nn.Module):
     def use_paths(self, paths: Sequence[str]) -> None:
         """Turn these fast paths on, and all the others off."""
         self.paths, self.paths_version = list(paths), self.paths_version + 1
-        use_fusions(self.model, paths)
+        with self._towers_hidden():
+            use_fusions(self.model, paths)
         # FSDP casts each layer's weights by itself, as it gathers them.
         copied = [] if isinstance(self, FSDPModule) else joined_layers(self.model)
         self._adapter_copies.keep(copied, self.dtype)
@@ -197,6 +223,10 @@ class Policy(nn.Module):
             return isinstance(getattr(output, "aux_loss", None), Tensor)
 
         return hasattr(self.model.config.get_text_config(), "output_router_logits") and self.call_model(ask)
+
+    def _towers_hidden(self) -> AbstractContextManager[None]:
+        """Keep the fast paths out of a tower that is trained, since their probes cover only the decoder."""
+        return swapped(dict.fromkeys(self._tower_places))
 
     def _measure_transform(self) -> LogitTransform:
         """Find the scale and soft cap that the model applies after its head, by feeding in known logits."""
@@ -274,7 +304,14 @@ class Policy(nn.Module):
         inputs: dict[str, Any] = dict(batch.inputs)
         if self.balancing_weight and self.training:
             inputs["output_router_logits"] = True
-        states, output = self._states(inputs, as_tensor(batch.tree) if batch.tree else None, batch.predictors)
+        with self.showing(batch.examples, batch.paths, inputs["input_ids"].shape, batch.tree) as shown:
+            states, output = self._states(inputs | shown.inputs, shown.tree, batch.predictors)
+        if self._tower_places and torch.is_grad_enabled():
+            # DDP and FSDP wait for a gradient of every trained weight, even from a rank that has no image.
+            trained = (
+                w for place in self._tower_places for w in getattr(*place).parameters() if w.requires_grad
+            )
+            states = states + 0 * sum(weight.flatten()[0].to(states.dtype) for weight in trained)
         return states if self.transform or self.temperature == 1 else states / self.temperature, output
 
     def _states(self, inputs: dict[str, Any], tree: Tensor | None, wanted: Tensor) -> tuple[Tensor, Any]:

@@ -10,6 +10,7 @@ from looptrain.data.example import Example
 from looptrain.errors import InputError
 from looptrain.model.architecture import decoder_of
 from looptrain.model.comparison import AnyRank, Probe, trial_weights
+from looptrain.model.image_probes import fall_back_for_images
 from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
 
@@ -70,6 +71,10 @@ def choose_paths(
     chosen = Choice(policy.packing, reasons or MATCHES) if wanted == "auto" else configured(policy.packing)
     fallbacks = {f"{packing} packing": fault for packing, fault in refused.items()}
     fallbacks |= {path: fault for path, fault in faults.items() if fault}
+    if fault := fall_back_for_images(policy, any_rank):
+        if wanted not in ("auto", "padded"):
+            raise InputError(f'train.packing: {wanted} does not match the model: {fault}. Set it to "auto".')
+        fallbacks[f"{chosen.value} packing"], chosen = fault, Choice(policy.packing, fault)
     return ProbeResult(chosen, fallbacks, probe.has_unused_weights or bool(untrained), untrained)
 
 

@@ -170,14 +170,17 @@ def _sample_examples(data: PreparedData) -> list[Example]:
 def _as_marked_text(example: Example, data: PreparedData) -> dict[str, Any]:
     """The example as pieces of text, each marked as a target or not."""
 
+    is_shown = np.ones(len(example), bool)
+    for each in example.images:  # one placeholder stands for all of an image's tokens
+        is_shown[each.start + 1 : each.end] = False
+    ids = example.input_ids[is_shown]
+
     def decoded(first: int, last: int) -> str:
-        text: str = data.tokenizer.decode(
-            example.input_ids[first:last].tolist(), clean_up_tokenization_spaces=False
-        )
-        return text.rstrip("\ufffd") if last < len(example) else text
+        text: str = data.tokenizer.decode(ids[first:last].tolist(), clean_up_tokenization_spaces=False)
+        return text.rstrip("\ufffd") if last < len(ids) else text
 
     pieces, before, start = [], 0, 0
-    for is_target, run in groupby(example.is_target.tolist()):
+    for is_target, run in groupby(example.is_target[is_shown].tolist()):
         end = start + len(list(run))
         # Decode it after the piece before, since a piece alone can lose its leading space.
         pieces.append({"text": decoded(before, end)[len(decoded(before, start)) :], "target": is_target})

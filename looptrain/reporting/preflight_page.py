@@ -11,6 +11,7 @@ from rich.text import Text
 
 from looptrain.data.report import counted
 from looptrain.reporting.preflight import Preflight, describe_source, gigabytes
+from looptrain.reporting.text import megabytes
 from looptrain.terminal import printable
 
 OPEN, CLOSE = "⟦", "⟧"  # around the trained tokens, so that they show without colour
@@ -61,6 +62,11 @@ def _data_lines(report: Preflight) -> Iterator[tuple[str, str]]:
             yield "", f"columns not used: {', '.join(source['unused_columns'])}"
     yield "Training", _size(report.train_rows, report.train_examples, report.tokens, report.targets)
     yield "Evaluation", _size(report.eval_rows, report.eval_examples, report.eval_tokens, report.eval_targets)
+    if report.images:
+        each = round(report.image_tokens / report.images)
+        cached = (report.memory or {}).get("feature_bytes")
+        on_disk = f"; encoded once, they take {megabytes(cached)} on the disk" if cached else ""
+        yield "Images", f"{report.images:,} different ones, of {each:,} tokens on average{on_disk}"
     for note in report.notes:
         yield "Template", note
     if report.weighted_rows:

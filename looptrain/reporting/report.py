@@ -25,7 +25,7 @@ from looptrain.reporting.text import (
     format_metric,
     format_value,
 )
-from looptrain.runs.history import Line, is_evaluation, read_lines, with_initial_answers
+from looptrain.runs.history import Line, is_evaluation, prompt_key, read_lines, with_initial_answers
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import write_text
@@ -230,11 +230,11 @@ def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
 
 def _samples(runs: list[ReportedRun]) -> list[dict[str, Any]]:
     """One entry for each held-out prompt, with the answer of each run that has it."""
-    entries: dict[str, dict[str, Any]] = {}
+    entries: dict[tuple[str, ...], dict[str, Any]] = {}
     for index, run in enumerate(runs):
         shown = run.final_samples
         for sample in with_initial_answers(run.generations, shown) if shown else []:
-            entry = entries.setdefault(sample["prompt"], sample | {"answers": {}})
+            entry = entries.setdefault(prompt_key(sample), sample | {"answers": {}})
             entry["answers"][index] = sample | {"step": shown["step"], "name": run.name}
     return list(entries.values())
 

@@ -68,3 +68,7 @@ def excerpt(text: str) -> str:
 def prompt_excerpt(prompt: str) -> str:
     """The end of a prompt, where its question is, on one short line and without the template's markers."""
     return excerpt(CHAT_MARKER.sub(" ", prompt)[::-1])[::-1]
+
+
+def megabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

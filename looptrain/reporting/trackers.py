@@ -3,6 +3,7 @@
 Each runs on a thread of its own, so that a slow or failing one cannot hold up training.
 """
 
+import base64
 import os
 import re
 import textwrap
@@ -23,6 +24,7 @@ from looptrain.runs.history import Line, read_lines, with_initial_answers
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import entries_of
+from looptrain.storage.images import decode
 from looptrain.terminal import printable, quoted, say, warn
 
 FINISH_SECONDS = 120  # how long the end of a run waits for a tracker
@@ -172,7 +174,7 @@ class Wandb:
 
         latest = history[-1]
         # W&B stores a copy of each table, so only this evaluation's rows are sent. `finish` sends them all.
-        tables = {"eval/generations": wandb.Table(**_sample_table(history, [latest]))}
+        tables = {"eval/generations": wandb.Table(**_sample_table(history, [latest], _wandb_image))}
         if worst := latest["worst"]:
             data = [list(row.values()) for row in worst]
             tables["eval/worst_rows"] = wandb.Table(columns=list(worst[0]), data=data)
@@ -202,7 +204,7 @@ class Wandb:
         import wandb
 
         history = read_lines(self._run.folder.samples)
-        if (cells := _sample_table(history, history))["data"]:
+        if (cells := _sample_table(history, history, _wandb_image))["data"]:
             table = wandb.Table(**cells)
             self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
 
@@ -221,6 +223,12 @@ class Wandb:
             else:
                 artifact.add_file(str(path))
         self._tracker.tracker.log_artifact(artifact)
+
+
+def _wandb_image(thumbnail: str) -> Any:
+    import wandb
+
+    return wandb.Image(decode(base64.b64decode(thumbnail)))
 
 
 def _verdict(summary: Summary) -> dict[str, Any]:
@@ -319,12 +327,17 @@ def _mlflow_names(values: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(paths, values.values(), strict=True))
 
 
-def _sample_table(history: list[Line], shown: list[Line]) -> dict[str, Any]:
+def _sample_table(
+    history: list[Line], shown: list[Line], as_image: Callable[[str], Any] = str
+) -> dict[str, Any]:
     """The `columns` and `data` of a table for the `shown` lines. `history` supplies the answers at step 0."""
     samples = [
         {"step": line["step"]} | each for line in shown for each in with_initial_answers(history, line)
     ]
     columns = [*_SAMPLE_COLUMNS, "reward"] if any("reward" in each for each in samples) else _SAMPLE_COLUMNS
+    if any("images" in each for each in samples):
+        columns = [*columns, "images"]
+        samples = [each | {"images": list(map(as_image, each.get("images", ())))} for each in samples]
     return {"columns": columns, "data": [[sample[key] for key in columns] for sample in samples]}
 
 

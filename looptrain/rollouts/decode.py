@@ -17,12 +17,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from looptrain.batching.tree import tree_of_sequences
+from looptrain.batching.tree import build_tree
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
-from looptrain.kernels.tree_scope import as_tensor, on_device, swapped
+from looptrain.kernels.tree_scope import on_device, swapped
+from looptrain.model.architecture import unwrapped
 from looptrain.model.policy import Policy
+from looptrain.model.vision.tower import Tower, pixel_inputs
 from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.torch_settings import without_cudnn_attention
@@ -43,8 +45,10 @@ class Decoder:
         self.cache = DecodeCache(shape, device)
         self.graphs = Graphs(device) if use_graphs else None
         self.max_steps = _STEPS_BETWEEN_SYNCS.get(device.type, 1)
-        # For each row: its last token, that token's position, the limit on that position, and its noise key.
-        self._rows = torch.zeros(4, shape.rows, dtype=torch.long, device=device)
+        # For each row: its last token, that token's position, the limit on that position, its noise key, and
+        # the offset that its images give to the positions in the rotary embedding.
+        self._rows = torch.zeros(5, shape.rows, dtype=torch.long, device=device)
+        self._offsets: dict[int, int] = {}  # by each request's identity
         self._step_number = torch.zeros(1, dtype=torch.long, device=device)
         # Tokens are floats here, so that one copy fetches them and their log-probabilities.
         self._drawn = torch.zeros(shape.rows, max(self.max_steps, 2), 2, device=device)
@@ -66,6 +70,7 @@ class Decoder:
             tokens, log_probs = answer
             return len(tokens) == request.max_tokens or tokens[-1] in stops or math.isnan(log_probs[-1])
 
+        self._offsets.clear()
         self.cache.begin_prompts(shared_length(requests))
         while waiting or active:
             free = rows - len(active)
@@ -90,13 +95,18 @@ class Decoder:
 
     def _prefill(self, requests: list[Request], first_row: int, choose: Choose) -> Drawn:
         """Put the prompts into the cache, and choose the first token of each answer."""
-        tree = tree_of_sequences([np.array(each.prompt, np.int32) for each in requests])
+        prompts = [each.as_example() for each in requests]
+        tree = build_tree(prompts)
         self.cache.begin_prefill(tree.paths, first_row)
-        self._tree, skipped, ends = as_tensor(tree), self.cache.skipped, self.cache.prompt_ends
+        skipped, ends = self.cache.skipped, self.cache.prompt_ends
         tokens, positions = self._on_device([tree.tokens[skipped:], tree.positions[skipped:]])
         by_row = [ends - skipped, [each.key for each in requests], tree.positions[ends]]
         wanted, keys, last_positions = self._on_device(by_row)
-        logits = self._policy.next_logits(tokens, positions, wanted, self._tree, self.cache)
+        with self._policy.showing(prompts, tree.paths, (1, len(tree.tokens)), tree, skipped) as shown:
+            assert shown.tree is not None
+            self._tree, inputs = shown.tree, {"input_ids": tokens[None], "position_ids": positions[None]}
+            logits = self._policy.next_logits(inputs | shown.inputs, wanted, self._tree, self.cache)
+        self._offsets |= zip(map(id, requests), shown.offsets, strict=True)
         return torch.stack(choose(logits, keys, last_positions), 1)[:, None].tolist()
 
     def _steps(self, active: list[tuple[Request, Rollout]], choose: Choose) -> Drawn:
@@ -105,13 +115,14 @@ class Decoder:
         if self.graphs:
             rows = min(size for size in (*_GRAPH_ROWS, self.cache.shape.rows) if size >= rows)
         # A row that only pads a graph keeps these values.
-        table = np.tile([0, shared, shared, 0], (self.cache.shape.rows, 1))
-        for row, ((prompt, budget, key), answer) in enumerate(active):
+        table = np.tile([0, shared, shared, 0, 0], (self.cache.shape.rows, 1))
+        for row, (request, answer) in enumerate(active):
+            prompt, budget, key, _ = request
             position, limit = len(prompt) + len(answer.tokens) - 1, len(prompt) + budget - 2
-            table[row] = answer.tokens[-1], position, limit, key
+            table[row] = answer.tokens[-1], position, limit, key, self._offsets[id(request)]
         self._rows.copy_(self._on_device(table.T))
         self._step_number.zero_()
-        _, positions, limits, _ = table.T
+        _, positions, limits, *_ = table.T
         steps = min(self.max_steps, int((limits - positions).max()) + 1)
         for number in range(steps):
             if self.graphs:
@@ -122,10 +133,12 @@ class Decoder:
 
     def _step(self, rows: int, choose: Choose, highest: int | None) -> None:
         """One token for each of the first rows. It reads and writes only tensors that stay in place."""
-        tokens, positions, limits, keys = self._rows[:, :rows]
+        tokens, positions, limits, keys, offsets = self._rows[:, :rows]
         self.cache.begin_step(positions, highest)
         wanted = torch.arange(rows, device=tokens.device)
-        logits = self._policy.next_logits(tokens, positions, wanted, self._tree, self.cache)
+        rotated_by = positions + offsets if self._policy.vision else positions
+        inputs = {"input_ids": tokens[None], "position_ids": rotated_by[None]}
+        logits = self._policy.next_logits(inputs, wanted, self._tree, self.cache)
         chosen, log_probs = choose(logits, keys, positions)
         self._drawn[:rows].index_copy_(1, self._step_number, torch.stack([chosen, log_probs], 1)[:, None])
         self._step_number += 1
@@ -138,15 +151,15 @@ class Decoder:
 
 def shared_length(requests: Sequence[Request]) -> int:
     """How many first tokens the prompts share. Each keeps its last one, whose logits begin its answer."""
-    return len(commonprefix([each.prompt[:-1] for each in requests])) if len(requests) > 1 else 0
+    return len(commonprefix([each.content[:-1] for each in requests])) if len(requests) > 1 else 0
 
 
 def _next_to_prefill(waiting: deque[tuple[Request, Rollout]], max_rows: int) -> list[tuple[Request, Rollout]]:
     """Take as many requests from the queue as fit into one prefill."""
     taken, tokens = [waiting.popleft()], 0
     while waiting and len(taken) < max_rows:
-        prompt = waiting[0][0].prompt
-        tokens += len(prompt) - len(commonprefix([prompt, taken[-1][0].prompt]))
+        prompt = waiting[0][0].content
+        tokens += len(prompt) - len(commonprefix([prompt, taken[-1][0].content]))
         if len(taken[0][0].prompt) + tokens > MAX_PREFILL_TOKENS and tokens:
             break
         taken.append(waiting.popleft())
@@ -173,10 +186,20 @@ def generate(
     return [answers[row] for row in range(len(requests))]
 
 
+@torch.no_grad()
+def generate_with_pixels(
+    model: Any, tower: Tower, request: Request, stop_ids: list[int], choose: Choose, on_token: OnToken = None
+) -> Rollout:
+    """Answer one prompt that has images with the model's own `generate`."""
+    pixels = pixel_inputs(model, tower.processor, request.prompt, request.images)
+    with tower.lent_to(model):
+        return _generate(model, [request], stop_ids, choose, on_token, **pixels)[0]
+
+
 def _generate(
-    model: Any, requests: list[Request], stop_ids: list[int], choose: Choose, on_token: OnToken
+    model: Any, requests: list[Request], stop_ids: list[int], choose: Choose, on_token: OnToken, **inputs: Any
 ) -> list[Rollout]:
-    prompts, budgets, keys = zip(*requests, strict=True)
+    prompts, budgets, keys, _ = zip(*requests, strict=True)
     width = max(map(len, prompts))
     padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
     attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -191,7 +214,7 @@ def _generate(
             on_token(int(chosen[0]))
         return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
 
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = unwrapped(model)
     # The model's generation config is set aside, since its penalties or beams would change the answers.
     plain_config = swapped({(inner, "generation_config"): GenerationConfig()})
     with without_cudnn_attention(), plain_config, _explaining_failure(inner):
@@ -206,6 +229,7 @@ def _generate(
             pad_token_id=stop_ids[0] if stop_ids else 0,
             use_cache=True,
             synced_gpus=False,  # ranks make different numbers of calls, and the sampler keeps them in step
+            **inputs,
         )
     rows = zip(output[:, width:].tolist(), torch.stack(log_probs, 1).tolist(), strict=True)
     return [_until_stop(*row, stop_ids) for row in rows]

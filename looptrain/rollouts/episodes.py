@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from looptrain.data.example import Example
+from looptrain.data.example import Example, Images, images_within
 from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
 
 _REMEDY = "Start a new run with a lower method.max_new_tokens."
@@ -26,11 +26,12 @@ class TokenSampler(Protocol):
         sampling: Sampling,
         seeds: Sequence[Seed],
         *,
+        images: Sequence[Images],
         remedy: str,
     ) -> Sequence[tuple[list[int], list[float]]]:
         """Each prompt's answer and its tokens' log-probabilities. Call it on every rank; all get the same.
 
-        `remedy` is the advice to give if memory runs out.
+        `images` has those of each prompt. `remedy` is the advice to give if memory runs out.
         """
 
 
@@ -48,7 +49,8 @@ def with_sampled_answers(
     """
     prompts = [example.prompt.tolist() for example in examples]
     sampling = GREEDY if seeds is None else Sampling(temperature)
-    answers = sampler.sample(prompts, max_new_tokens, sampling, seeds or (), remedy=_REMEDY)
+    images = [images_within(example.images, len(example.prompt)) for example in examples]
+    answers = sampler.sample(prompts, max_new_tokens, sampling, seeds or (), images=images, remedy=_REMEDY)
     return [
         replace(
             example.with_answer(tokens),

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from looptrain.batching.collators import to_device
 from looptrain.data.example import Example
 from looptrain.errors import InputError
 from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.comparison import AnyRank, ignored_attention_limit, relative_error
+from looptrain.model.image_probes import differs_from_plain, fall_back_for_images
 from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
 from looptrain.model.probes import frozen_policy
 from looptrain.rollouts.decode import Decoder, generate, shared_length
@@ -93,6 +95,8 @@ def probe_sampler(
         trial.eager = trial.decoded(use_graphs=False)
         if limit := ignored_attention_limit(policy, "tree"):
             return limit
+        if policy.vision and (fault := _fault_with_an_image(policy, policy.vision.sample)):
+            return fault
         policy.use_paths([])
         try:
             return _difference(trial.eager, trial.generated(), policy, "`generate`")
@@ -113,6 +117,33 @@ def probe_sampler(
         found = SamplerProbe(None, trial.row_size, graph_fault)
     policy.train(was_training)
     return found
+
+
+def _fault_with_an_image(policy: Policy, sample: Example) -> str | None:
+    """Decode along the sample's own answer, and compare its log-probabilities with training's."""
+    tokens = to_device(torch.from_numpy(sample.input_ids).long(), policy.device)
+
+    def its_own(logits: Tensor, _: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = tokens[positions + 1]
+        return chosen, logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+
+    # With one row for two requests, the second finds the image in the cache.
+    requests = [Request(sample.prompt.tolist(), length, 0, sample.images) for length in (1, sample.targets)]
+    shared = shared_length(requests)
+    decoder = Decoder(policy, CacheShape(1, len(sample) - shared, shared), use_graphs=False)
+    _, answer = policy.call_model(lambda _: decoder.run(requests, 1, [], its_own))
+    return differs_from_plain(policy, torch.tensor(answer.log_probs))
+
+
+def sampler_that_sees(sampler: Sampler) -> Sampler:
+    """The sampler of a policy that has just been given vision, probed again. Call it on every rank."""
+    policy, processes = sampler.policy, sampler.processes
+    fault = fall_back_for_images(policy, processes.any_rank)
+    sampler.budget.release()
+    seeing = probed_sampler(policy, processes, sampler.stop_ids, sampler.budget)
+    if seeing.fault and not sampler.fault:
+        warn(f"{SAMPLER} is off, so answers may be slower: {fault or seeing.fault}.")
+    return seeing
 
 
 class _Trial:
@@ -149,7 +180,7 @@ class _Trial:
         # A row that has ended may run on at its last position, so that one is left out.
         places = [
             (key, (len(prompt) - 1 + step) % max(_ANSWER_LENGTHS))
-            for prompt, length, key in self._requests
+            for prompt, length, key, _ in self._requests
             for step in range(length - 1)
         ]
         return torch.stack([self._table[place] for place in places])

@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
+from looptrain.data.example import Images
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
-from looptrain.rollouts.decode import MAX_PREFILL_TOKENS, Decoder, generate, shared_length
+from looptrain.rollouts.decode import (
+    MAX_PREFILL_TOKENS,
+    Decoder,
+    generate,
+    generate_with_pixels,
+    shared_length,
+)
 from looptrain.rollouts.sampling import GREEDY, OnToken, Request, Rollout, Sampling, Seed, noise_key
 from looptrain.runtime.memory import free_bytes, is_out_of_memory
 from looptrain.runtime.processes import Processes, retry_smaller
@@ -130,12 +137,14 @@ class Sampler:
         sampling: Sampling = GREEDY,
         seeds: Sequence[Seed] = (),
         *,
+        images: Sequence[Images] = (),
         remedy: str = "Lower --max-new-tokens.",
         on_token: OnToken = None,
         before_batch: Callable[[], None] = lambda: None,
     ) -> list[Rollout]:
         """Every prompt's answer. Every rank must call it, and all get all answers.
 
+        `images` has those of each prompt, if any has some.
         `remedy` is the advice if memory runs out. `on_token` streams the answer, if there is a single prompt.
         """
         if not prompts:
@@ -143,7 +152,9 @@ class Sampler:
         policy, processes = self.policy, self.processes
         keys = map(noise_key, seeds) if sampling.temperature else [0] * len(prompts)
         budgets = [self.token_budget(prompt, max_new_tokens) for prompt in prompts]
-        requests = [Request(*each) for each in zip(prompts, budgets, keys, strict=True)]
+        requests = [
+            Request(*each) for each in zip(prompts, budgets, keys, images or [()] * len(prompts), strict=True)
+        ]
         answers: dict[int, Rollout] = {}
 
         def answer_queue(indices: Sequence[int], is_gathered: bool, model: Any) -> None:
@@ -172,7 +183,7 @@ class Sampler:
     def _own_queues(self, requests: list[Request]) -> list[list[int]]:
         """This rank's share of the requests. They are sorted by prefix, or for `generate` by length."""
         ranks, total = self.processes.world_size, len(requests)
-        prompts = [each.prompt for each in requests]
+        prompts = [each.content for each in requests]
         order = sorted(range(total), key=lambda at: (len(prompts[at]) if self.fault else 0, prompts[at]))
         count = math.ceil(total / self.prompts_at_once) * ranks
         starts = [math.ceil(total * number / count) for number in range(count + 1)]
@@ -215,7 +226,7 @@ class Sampler:
         shape = self._shape(requests)
         try:
             if self.fault or self._rope_range(requests[0]) == _CROSSING:
-                return generate(model, requests, self.stop_ids, sampling, on_token)
+                return self._generate(model, requests, sampling, on_token)
             decoder = self.budget.decoder(self.policy, shape, self._row_size, self.use_graphs)
             answers = decoder.run(requests, shape.rows, self.stop_ids, sampling, on_token)
         except BaseException as error:
@@ -230,6 +241,18 @@ class Sampler:
         elif any(math.isnan(each.log_probs[-1]) for each in answers):
             self.budget.release()  # or the NaN in its cache would reach later answers
         return answers
+
+    def _generate(
+        self, model: Any, requests: Sequence[Request], sampling: Sampling, on_token: OnToken
+    ) -> list[Rollout]:
+        vision, options = self.policy.vision, (self.stop_ids, sampling, on_token)
+        of_texts = iter(generate(model, [each for each in requests if not each.images], *options))
+        return [
+            generate_with_pixels(model, vision.features.tower, each, *options)
+            if vision and each.images
+            else next(of_texts)
+            for each in requests
+        ]
 
     def _rope_range(self, request: Request) -> int:
         """Which side of `longrope`'s switch a request is on. The two sides must not share a batch.

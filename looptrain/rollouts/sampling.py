@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from looptrain.data.example import Example, Images, content_ids
 from looptrain.errors import InputError
 
 Seed = Sequence[int]
@@ -28,6 +29,15 @@ class Request(NamedTuple):
     prompt: list[int]
     max_tokens: int  # in the answer
     key: int = 0  # seeds the sampling noise
+    images: Images = ()
+
+    @property
+    def content(self) -> list[int]:
+        """The prompt as `content_ids` gives it, for finding what prompts share."""
+        return content_ids(self.prompt, self.images).tolist() if self.images else self.prompt
+
+    def as_example(self) -> Example:
+        return Example(np.array(self.prompt, np.int32), np.zeros(len(self.prompt), bool), images=self.images)
 
 
 class Rollout(NamedTuple):

@@ -168,6 +168,8 @@ def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
     is_chat = prompting.get("style", "chat") == "chat"
     if is_chat:
         yield "The tokenizer in this folder has the template that was trained."
+    if prompting.get("image_settings") is not None:
+        yield "Load `AutoProcessor` from this folder, since it sizes images as training did."
     if prompting.get("system"):
         yield "Training had a system prompt, which the template does not add. Send it with each request."
     if forms := prompt_forms(config):

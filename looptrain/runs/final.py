@@ -16,7 +16,7 @@ from looptrain.data.prompting import PROMPTING_FILE, Prompting
 from looptrain.errors import InputError, LooptrainError
 from looptrain.model.base import Base
 from looptrain.model.stored.model import StoredModel
-from looptrain.model.stored.write import save_tokenizer, write_model
+from looptrain.model.stored.write import save_processor, save_tokenizer, write_model
 from looptrain.runs.checkpoints.load import checkpoint_path, open_or_set_aside
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.stored import StoredRun
@@ -100,6 +100,7 @@ def write_result(
         write_model(StoredModel(base, settings), weights, model.config, torch.float32, out)
     model.generation_config.save_pretrained(out)
     save_tokenizer(tokenizer, out)
+    save_processor(base, prompting.image_settings, out)
     write_json(out / PROMPTING_FILE, asdict(prompting))
 
 

@@ -39,12 +39,17 @@ def append_line(path: Path, line: Line) -> None:
         file.write(json.dumps(line, allow_nan=False) + "\n")
 
 
+def prompt_key(sample: dict[str, Any]) -> tuple[str, ...]:
+    """What tells two samples' prompts apart: the text, and the thumbnails of any images."""
+    return sample["prompt"], *sample.get("images", ())
+
+
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:
     """The samples of `current`, each with step 0's answer in `before`, `before_cut` and `before_reward`."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
     before = {
-        each["prompt"]: {f"before_{key}": each[key] for key in ("cut", "reward") if key in each}
+        prompt_key(each): {f"before_{key}": each[key] for key in ("cut", "reward") if key in each}
         | {"before": each["answer"]}
         for each in first
     }
-    return [sample | before.get(sample["prompt"], {"before": ""}) for sample in current["samples"]]
+    return [sample | before.get(prompt_key(sample), {"before": ""}) for sample in current["samples"]]

@@ -87,8 +87,9 @@ def preflight(stored: Stored) -> Stored:
 def signature(stored: Stored) -> Stored:
     """Upgrade a signature. Format 1 stored no version, and settings added since get their defaults."""
     settings = stored.get("settings", {})
-    # A full fine-tune has no [lora] table to fill. A supervised run of format 1 stored no [method].
-    tables = {key.partition(".")[0] for key in settings} | {"method"}
+    # A full fine-tune has no [lora] table to fill. A supervised run of format 1 stored no [method],
+    # and no run of that format stored [images].
+    tables = {key.partition(".")[0] for key in settings} | {"method", "images"}
     defaults = {
         f"{table}.{name}": to_jsonable_python(field.default)
         for table, schema in sections().items()

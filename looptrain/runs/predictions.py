@@ -1,7 +1,8 @@
 """What the trained model predicts on a few fixed examples. Every export is compared with that."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,23 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from looptrain.data.example import Images, images_from_json
 from looptrain.errors import InputError, LooptrainError
-from looptrain.storage.files import remedy_for, write_bytes
+from looptrain.model.architecture import unwrapped
+from looptrain.runs.folder import RunFolder
+from looptrain.storage.files import read_json, remedy_for, write_bytes, write_json
+from looptrain.storage.images import read_content
 
 _ANSWER_TOKENS = 16  # how much of each reference answer is used
 _STORED_TOKENS = 512  # at each position; eight times as many as an export is compared on
+
+# Shows a row's images to the forward pass inside its block, and gives that pass's further inputs.
+Show = Callable[[list[int], Images], AbstractContextManager[dict[str, Any]]]
+
+
+def no_images(input_ids: list[int], images: Images) -> AbstractContextManager[dict[str, Any]]:
+    assert not images
+    return nullcontext({})
 
 
 @dataclass(frozen=True)
@@ -25,25 +38,54 @@ class CheckCase:
     prompt: list[int]
     answer: list[int]
     log_probs: Tensor  # one row for each token of the answer
+    images: Images = ()  # those in the prompt
 
 
-def predict_cases(model: Any, rows: Sequence[dict[str, list[int]]]) -> list[CheckCase]:
+def write_prompts(folder: RunFolder, rows: list[dict[str, Any]]) -> None:
+    """Write prompts.json, and copy its images, so that an export needs nothing but the run's folder."""
+    for image in (each["image"] for row in rows for each in row["images"]):
+        folder.images.mkdir(exist_ok=True)
+        write_bytes(folder.images / image["digest"], read_content(Path(image["path"])))
+        image["path"] = image["digest"]
+    write_json(folder.prompts, rows)
+
+
+def read_prompts(folder: RunFolder) -> list[dict[str, Any]]:
+    """The rows of prompts.json, each with its `images` as those of an Example."""
+    rows: list[dict[str, Any]] = read_json(folder.prompts)
+    for row in rows:
+        for each in row.setdefault("images", []):
+            each["image"]["path"] = str(folder.images / Path(each["image"]["path"]).name)
+        row["images"] = images_from_json(row["images"])
+    return rows
+
+
+def predict_cases(model: Any, rows: Sequence[dict[str, Any]], show: Show = no_images) -> list[CheckCase]:
     """The model's predictions on the rows of prompts.json."""
-    pairs = [(row["prompt"], row["reference"][:_ANSWER_TOKENS]) for row in rows if row["reference"]]
-    cases = [CheckCase(prompt, answer, log_probs_of(model, prompt, answer)) for prompt, answer in pairs]
+    cases = []
+    for row in rows:
+        # A row without an answer is checked at one position, after its prompt.
+        prompt, answer, images = (
+            row["prompt"],
+            row["reference"][:_ANSWER_TOKENS] or [0],
+            row.get("images", ()),
+        )
+        cases.append(CheckCase(prompt, answer, log_probs_of(model, prompt, answer, images, show), images))
     if any(case.log_probs.isnan().any() for case in cases):
         raise LooptrainError("The model's logits are not finite on the run's own prompts")
     return cases
 
 
 @torch.no_grad()
-def log_probs_of(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+def log_probs_of(
+    model: Any, prompt: list[int], answer: list[int], images: Images = (), show: Show = no_images
+) -> Tensor:
     """The log-probabilities of the whole vocabulary at each token of the answer."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    can_skip = "logits_to_keep" in inspect.signature(inner.forward).parameters
+    can_skip = "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters
     options = {"logits_to_keep": len(answer)} if can_skip else {}
     ids = torch.tensor([prompt + answer[:-1]], device=model.device)
-    logits: Tensor = model(input_ids=ids, use_cache=False, **options).logits
+    with show(prompt + answer[:-1], images) as inputs:
+        logits: Tensor = model(input_ids=ids, use_cache=False, **options, **inputs).logits
     return logits[0, -len(answer) :].float().log_softmax(-1).cpu()
 
 
@@ -68,8 +110,8 @@ def write_predictions(file: Path, cases: Sequence[CheckCase]) -> None:
         ) from None
 
 
-def read_predictions(file: Path) -> list[CheckCase]:
-    """The stored cases. The tokens that were not stored share the remaining probability equally."""
+def read_predictions(file: Path, rows: Sequence[dict[str, Any]] = ()) -> list[CheckCase]:
+    """The stored cases, with the images of `rows`. Tokens that were not stored share the rest equally."""
 
     def case(number: int) -> CheckCase:
         ids, top = tensors[f"{number}.ids"], tensors[f"{number}.log_probs"]
@@ -77,9 +119,8 @@ def read_predictions(file: Path) -> list[CheckCase]:
         rest = (1 - top.double().exp().sum(-1, keepdim=True)).clamp(min=0)
         each = rest / max(1, vocabulary - top.shape[-1])
         log_probs = each.log().float().repeat(1, vocabulary).scatter(1, ids.long(), top)
-        return CheckCase(
-            tensors[f"{number}.prompt"].tolist(), tensors[f"{number}.answer"].tolist(), log_probs
-        )
+        prompt, answer = (tensors[f"{number}.{name}"].tolist() for name in ("prompt", "answer"))
+        return CheckCase(prompt, answer, log_probs, rows[number]["images"] if number < len(rows) else ())
 
     try:
         tensors = load(file.read_bytes())

@@ -69,6 +69,7 @@ def prepare_as_begun(
         base.max_positions,
         commits=signature.data_commits if signature else None,
         stored_format=signature.format if signature else None,
+        image_settings=signature.image_settings if signature else None,
         eval_only=eval_only,
     )
 
@@ -98,12 +99,21 @@ def load_result(
     placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
     loaded_on, pack_experts = torch.device(placement.device.value), run.summary.packs_experts
-    model = load_model(base, settings, attention, placement.dtype, loaded_on, pack_experts=pack_experts)
+    model = load_model(
+        base,
+        settings,
+        attention,
+        placement.dtype,
+        loaded_on,
+        pack_experts=pack_experts,
+        with_towers=config.images.train_tower,
+    )
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     model.generation_config = GenerationConfig.from_pretrained(run.final)
     if config.lora and not base_only:
         model = load_adapter(model, str(run.final))
+    model.requires_grad_(False)
     return Result(tokenizer, trained.prompting, config, model.eval(), base)
 
 

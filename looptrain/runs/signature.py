@@ -48,6 +48,7 @@ class Signature(StoredJson):
     rewards: dict[str, str] = {}  # the same for the code in the loss: rewards, or a user's method
     has_auto_rate: bool = False  # `train.learning_rate` was "auto", and `settings` has what that became
     row_kind: RowKind = "answers"  # read only for a user's method, whose code may be gone
+    image_settings: dict[str, Any] | None = None  # see `Prompting.image_settings`
     token_rows: list[int] = []  # the tokens whose embedding rows an adapter trains in full
 
     @model_validator(mode="before")

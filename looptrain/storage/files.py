@@ -40,6 +40,15 @@ def sha256(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def file_state(file: Path) -> list[int]:
+    """Numbers that every write changes, even if it restores the date. A missing file has none."""
+    try:
+        stat = file.stat()
+    except (OSError, ValueError):
+        return []
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
 def replace_non_finite(value: Any) -> Any:
     """Replace NaN and infinity, which JSON lacks, with None at any depth."""
     if isinstance(value, dict):

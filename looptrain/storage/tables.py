@@ -16,6 +16,7 @@ from looptrain.config import load
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, move, replace_non_finite
+from looptrain.storage.images import cached_copy, is_image_data
 from looptrain.terminal import warn
 
 Rows = Callable[[], Iterable[dict[str, Any]]]  # called twice: for the columns, and then for the values
@@ -168,11 +169,15 @@ def plain_rows(data: Any) -> Iterator[Any]:
         try:
             plain = json.loads(json.dumps(row, default=_plain))
         except (TypeError, ValueError) as error:
-            raise InputError(f"Row {number}: {error}. Give only text, numbers, lists and dicts.") from None
+            raise InputError(
+                f"Row {number}: {error}. Give only text, numbers, images, lists and dicts."
+            ) from None
         yield {name: _without_nulls(cell) for name, cell in plain.items()} if pads_objects else plain
 
 
 def _plain(value: Any) -> Any:
+    if is_image_data(value):  # it is stored as a file, and named by its path
+        return str(cached_copy(value))
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
         return value.tolist()
     if hasattr(value, "isoformat") or isinstance(value, Decimal):

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from looptrain.config.schema import CheckpointConfig
+from looptrain.data.example import Example, Images
 from looptrain.errors import InputError, LooptrainError, cause_of
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
+from looptrain.model.policy import Policy
 from looptrain.reporting.report import write_report
 from looptrain.reporting.reporter import Reporter
 from looptrain.runs.base_identity import changes_since
@@ -16,13 +22,13 @@ from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.predictions import predict_cases, write_predictions
+from looptrain.runs.predictions import predict_cases, read_prompts, write_predictions
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Status
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.stopping import Stopped
-from looptrain.storage.files import clean_up_after_kill, entries_of, read_json
+from looptrain.storage.files import clean_up_after_kill, entries_of
 from looptrain.storage.locks import locked_folder
 from looptrain.terminal import say, warn
 from looptrain.training.conclusion import final_step, record_verdict
@@ -183,11 +189,13 @@ def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
 def _record_predictions(run: Run, folder: RunFolder) -> None:
     """Store what the weights that become final/ predict, for checking exports. Call it on every rank."""
     processes = run.processes
-    rows = processes.on_main(lambda: read_json(folder.prompts))
+    rows = processes.on_main(lambda: read_prompts(folder))
     if not processes.is_main and not processes.is_sharded:
         return
     try:
-        cases = run.policy.eval().call_model(lambda model: predict_cases(model, rows))
+        cases = run.policy.eval().call_model(
+            lambda model: predict_cases(model, rows, partial(_showing, run.policy))
+        )
     except Exception as error:
         # The model's own attention can need more memory than the tree's. No fault here may cost the result.
         run.policy.recover_from_exception()
@@ -197,6 +205,14 @@ def _record_predictions(run: Run, folder: RunFolder) -> None:
         return
     if processes.is_main:
         write_predictions(folder.predictions, cases)
+
+
+@contextmanager
+def _showing(policy: Policy, input_ids: list[int], images: Images) -> Iterator[dict[str, Any]]:
+    """Show a row's images as training did."""
+    row = Example(np.array(input_ids, np.int32), np.zeros(len(input_ids), bool), images=images)
+    with policy.showing([row], [np.arange(len(row))], (1, len(row))) as shown:
+        yield shown.inputs
 
 
 def _save_after_failure(run: Run, error: Exception) -> None:

@@ -105,6 +105,11 @@ def refuse_unfit_start(config: Config, base: Base) -> None:
                 "result as model.name."
             )
     if config.starting_point and (signature := signature_of_start(config)):
+        if config.train.init_from and signature.settings["images.train_tower"] != config.images.train_tower:
+            raise InputError(
+                f"train.init_from: {config.starting_point} needs images.train_tower = "
+                f"{toml_value(not config.images.train_tower)}, as its own run had."
+            )
         where = "this run's config, or in that of the run which its model.name names"
         refuse_changed_base(signature, base, Path(config.starting_point), where)
 
@@ -130,7 +135,8 @@ def _earlier_start(config: Config) -> EarlierStart:
     if run.final.exists():
         return EarlierStart(run.signature, has_weights=True)
     # With no weights to keep, the run starts over in today's format.
-    return EarlierStart(run.signature.model_copy(update={"format": migrations.FORMAT_VERSION}))
+    anew = {"format": migrations.FORMAT_VERSION, "image_settings": None}
+    return EarlierStart(run.signature.model_copy(update=anew))
 
 
 def _earlier_stage(config: Config) -> dict[str, Any]:
@@ -151,6 +157,10 @@ def _earlier_stage(config: Config) -> dict[str, Any]:
         for key in (_INHERITED if run.config.lora else ("template_kwargs",))
         if key not in config.model.model_fields_set
     }
+    # The model goes on seeing images as it learnt to. Only an adapter needs its tower loaded for that.
+    for key in ("max_tokens", "train_tower") if run.config.lora else ("max_tokens",):
+        if key not in config.images.model_fields_set:
+            inherited[f"images.{key}"] = getattr(run.config.images, key)
     if not run.config.lora:
         return inherited | {"model.name": str(run.final), "model.revision": None}
     if not config.lora or config.lora.adapter:

@@ -37,6 +37,7 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
         base=identify(base),
         row_kind=config.method.row_kind,
         data_commits=data.commits,
+        image_settings=data.prompting.image_settings,
         data_reader=code_digest(),
         start=_start_digest(config),
         teacher=_teacher_digest(config),
@@ -172,7 +173,8 @@ def _differences(first: Signature, second: Signature, for_values: str, for_conte
             f"the base model's weights under model.name {for_content}"
         ]
     if differ(first.content.tokens, second.content.tokens):
-        phrases += changed(OnResume.SAME_TOKENS) or [f"{_TOKENS} under data.path {for_content}"]
+        images = "" if first.image_settings is None else " or images"
+        phrases += changed(OnResume.SAME_TOKENS) or [f"{_TOKENS}{images} under data.path {for_content}"]
     return phrases
 
 

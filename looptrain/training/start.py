@@ -16,10 +16,12 @@ from looptrain.batching.plan import Plan
 from looptrain.config.load import as_toml, with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.data.store.split import Split
 from looptrain.errors import InputError
-from looptrain.evaluation.answers import questions
+from looptrain.evaluation.answers import last_turn
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
+from looptrain.evaluation.images import set_up_images
 from looptrain.evaluation.measurement import in_chunks
 from looptrain.evaluation.scorer import Scorer, holds_classes
 from looptrain.methods.build import begin_method
@@ -37,6 +39,7 @@ from looptrain.runs.checkpoints.load import Checkpoint, has_expert_adapters, req
 from looptrain.runs.checkpoints.save import CheckpointWriter
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.folder import RunFolder
+from looptrain.runs.predictions import write_prompts
 from looptrain.runs.signature import Signature
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.device import Choice
@@ -79,7 +82,7 @@ def start_run(
     if not checkpoint:
         _refuse_unfit_data(data, settings.global_batch_size)
     plan = Plan(data, settings)
-    memory = None if processes.is_sharded else estimate_memory(config, base, len(data.train.longest()))
+    memory = None if processes.is_sharded else estimate_memory(config, base, len(data.train.longest()), data)
     report = preflight(config, method, data, plan, memory)
     print_short(report)
     if processes.is_sharded:  # every rank writes into this folder; under DDP, each machine may have a copy
@@ -102,7 +105,7 @@ def start_run(
         tune_cpu(returns_memory=processes.is_sharded)
     layout = processes.on_main(lambda: _checkpoint_layout(folder, checkpoint, config))
     policy, loading_choices = assemble(
-        config.model, config.lora, settings.seed, base, data, processes, layout
+        config.model, config.lora, settings.seed, base, data, processes, layout, config.images.train_tower
     )
     further = {
         "has_auto_rate": checkpoint.signature.has_auto_rate if checkpoint else resolved.has_auto_rate,
@@ -116,6 +119,10 @@ def start_run(
         refuse_changes(checkpoint.signature, signature, checkpoint.path)
     if processes.is_main:
         folder.summary_file.mark_as_ours()
+
+    loading_choices |= set_up_images(
+        policy, base, data, _rows_to_show(plan, data), config.images, processes, stop.raise_before
+    )
 
     # Choose the fast paths and the micro-batch size for this machine.
     resumed_at = checkpoint.state.step if checkpoint else None
@@ -309,6 +316,23 @@ def _all_rows(plan: Plan, data: PreparedData) -> Iterator[Rows]:
     yield from in_chunks(data.eval)
 
 
+def _rows_to_show(plan: Plan, data: PreparedData) -> Iterator[Rows]:
+    """The rows whose images the run needs: those of its steps and evaluations, and those of its trials."""
+    yield from _all_rows(plan, data)
+    yield Rows(data.train, [data.train.longest_row()])
+    if not len(data.eval):
+        yield Rows(data.train, _rows_for_export_checks(data.train))
+
+
+def _rows_for_export_checks(split: Split) -> list[int]:
+    """A few rows. At least one has an image, if any row has."""
+    rows, with_images = (
+        split.spread(_PROMPTS_FOR_EXPORT_CHECKS).tolist(),
+        np.flatnonzero(split.row_field("images")),
+    )
+    return rows if np.isin(rows, with_images).any() else [*rows, *with_images[:1].tolist()]
+
+
 def _working_directory_from(run_folder: Path) -> str | None:
     with suppress(ValueError):  # Windows has no relative path to another drive
         return os.path.relpath(Path.cwd(), run_folder.resolve())
@@ -324,5 +348,5 @@ def _write_inputs(folder: RunFolder, config: Config, data: PreparedData, report:
         config = with_settings(config, {"data.path": str(kept)})
     write_text(folder.config_file, as_toml(config))
     write_json(folder.preflight_file, report)
-    prompts = questions(data.eval if len(data.eval) else data.train, _PROMPTS_FOR_EXPORT_CHECKS)
-    write_json(folder.prompts, [asdict(question) for question in prompts])
+    split = data.eval if len(data.eval) else data.train
+    write_prompts(folder, [asdict(last_turn(split, row)) for row in _rows_for_export_checks(split)])

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from looptrain.data.formats.images import MARK, mark_of_part
 from looptrain.data.formats.records import Message
 from looptrain.data.formats.tools import read_calls
 from looptrain.data.read.cells import as_text, excerpt, first_present
@@ -34,7 +35,7 @@ class Content:
 
 
 def media_error(kind: str, remedy: str = "Remove the row") -> RowError:
-    return RowError(f"it holds media ({excerpt(kind)}), and only text can be trained. {remedy}")
+    return RowError(f"it holds media ({excerpt(kind)}), and only text and images can be trained. {remedy}")
 
 
 def read_content(value: Any, role: str, changes: set[str]) -> Content:
@@ -53,7 +54,7 @@ def read_content(value: Any, role: str, changes: set[str]) -> Content:
     content = Content()
     for part in parts:
         _add_part(content, part if isinstance(part, dict) else {"text": part}, changes)
-    if len(content.texts) > 1:
+    if sum(not MARK.fullmatch(text) for text in content.texts) > 1:
         changes.add("text parts were joined")
     return content
 
@@ -63,7 +64,10 @@ def read_system(value: Any, changes: set[str]) -> str:
     if isinstance(value, dict):
         value = next((value[key] for key in ("parts", "content") if value.get(key) is not None), value)
     # Each part is a paragraph here: providers use one for the instructions and another for a document.
-    return "\n\n".join(read_content(value, "system", changes).texts)
+    text = "\n\n".join(read_content(value, "system", changes).texts)
+    if MARK.search(text):
+        raise RowError("its system prompt has an image. Move that to the user's message")
+    return text
 
 
 def reasoning_text(value: Any) -> str:
@@ -91,10 +95,16 @@ def _add_part(content: Content, part: dict[str, Any], changes: set[str]) -> None
         content.calls += read_calls(part.get(name) or body or part)
     elif kind in _RESULTS:
         content.results.append(tool_result(part[name] if isinstance(part.get(name), dict) else part))
+    elif "image" in kind or _mime_type(body).startswith("image/"):
+        content.texts.append(mark_of_part(part))
     elif _MEDIA.search(kind):
         raise media_error(name)
     elif kind not in _WITHOUT_TEXT:
         raise RowError(f"it has a part of type {excerpt(name)}. Write it as text, reasoning or tool_call")
+
+
+def _mime_type(body: Any) -> str:
+    return as_text(first_present(body, ("mime_type", "mimeType"))) if isinstance(body, dict) else ""
 
 
 def tool_result(block: dict[str, Any]) -> Message:
@@ -120,7 +130,7 @@ def _is_result_block(part: Any) -> bool:
 def _result_block_text(block: dict[str, Any]) -> str:
     name = _name_of_kind(block)
     if _MEDIA.search(name):
-        raise media_error(name)
+        raise RowError(f"a tool's result holds media ({excerpt(name)}), and must be text. Remove the row")
     return as_text(block["json"] if name == "json" else block.get("text"))
 
 

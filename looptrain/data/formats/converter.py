@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import Fields, by_winner, with_transcripts_as_turns
 from looptrain.data.formats.content import media_error, read_system
+from looptrain.data.formats.images import has_images, mark, references_in, refuse_tags, with_images_placed
 from looptrain.data.formats.known_formats import MEDIA, PREFERENCE_FORMATS
 from looptrain.data.formats.mappings import ColumnMapping, Sample
 from looptrain.data.formats.openassistant import TreeRecord
@@ -25,6 +27,7 @@ from looptrain.data.formats.records import (
 from looptrain.data.formats.row_kinds import as_labelled, as_pair, as_prompt
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.tools import with_call_ids, without_result_tags
+from looptrain.data.formats.turns import holds_messages
 from looptrain.data.read.cells import (
     MAX_WEIGHT,
     SPREADSHEET_ERROR,
@@ -80,7 +83,7 @@ class RowConverter:
         changes, split_by = set(row.changes), self._settings.split_by
         try:
             fields = self._fields(row.value, changes)
-            record = self._convert(fields, row.value, changes)
+            record = self._convert(fields, row, changes)
             weight = 1.0 if isinstance(record, DroppedRecord) else record.weight * self._weight(fields)
             # A row with an empty value in the `split_by` column is a group of its own.
             group = _named_value(row.value, split_by, "split_by") if split_by and split_by != "prompt" else ""
@@ -127,7 +130,7 @@ class RowConverter:
                 column, name = excerpt(self._columns[field]), mapping.format.name
                 raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
         for field in MEDIA:
-            if field in fields and not is_blank(fields[field]):
+            if field in fields and not is_blank(fields[field]) and field != "images":
                 raise media_error(field, f'To train on the text alone, add {field} = "" to data.columns')
         if (first := mapping.first_number) is not None:
             fields["completion"] = letter_of(fields["completion"], fields.get("options"), first)
@@ -141,8 +144,8 @@ class RowConverter:
             raise RowError(f"its weight in {excerpt(column)} is {found}. {_WRITE_A_WEIGHT}")
         return weight
 
-    def _convert(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
-        for cell in *fields.values(), *(lookup(row, path) for path in self._template_paths):
+    def _convert(self, fields: Fields, row: Row, changes: set[str]) -> Record:
+        for cell in *fields.values(), *(lookup(row.value, path) for path in self._template_paths):
             if isinstance(cell, BrokenCell):
                 return DroppedRecord(_why_broken(cell))
             if isinstance(cell, str) and cell[:1] == "#" and SPREADSHEET_ERROR.fullmatch(cell):
@@ -159,23 +162,23 @@ class RowConverter:
         if self.kind in ("pairs", "labelled") and name in PREFERENCE_FORMATS:
             swapped = fields | {"chosen": fields["rejected"], "rejected": fields["chosen"]}
             return as_pair(record, self._with_system(swapped, row, changes))
-        return self._as_prompt(record, row) if self.kind == "prompts" else record
+        return self._as_prompt(record, row.value) if self.kind == "prompts" else record
 
-    def _with_system(self, fields: Fields, row: dict[str, Any], changes: set[str]) -> Record:
+    def _with_system(self, fields: Fields, row: Row, changes: set[str]) -> Record:
         """The format's record, with the system prompt moved from `messages` to `system`."""
-        record = self._format_record(fields)
+        record = self._record_with_images(fields, row.folder)
         if isinstance(record, ChatRecord):
             messages, own_system = with_call_ids(self._trained_turns(record.messages)), fields.get("system")
             if messages and messages[0]["role"] == "system":
                 messages, own_system = messages[1:], messages[0]["content"]
             if not messages:
                 return DroppedRecord("no answer to train")
-            system = self._system_prompt(row, own_system, changes)
+            system = self._system_prompt(row.value, own_system, changes)
             if system is None and messages == record.messages:
                 return record  # the usual case, and copying a record is slow
             return replace(record, messages=messages, system=system)
         if isinstance(record, TreeRecord):
-            return replace(record, system=self._system_prompt(row, None, changes))
+            return replace(record, system=self._system_prompt(row.value, None, changes))
         return record
 
     def _system_prompt(self, row: dict[str, Any], own: Any, changes: set[str]) -> str | None:
@@ -191,7 +194,23 @@ class RowConverter:
                 changes.add("data.system has no prompt for the row's value")
         return self._system_template(setting).fill(row, changes) if isinstance(setting, str) else None
 
-    # Format1Converter, in source_records.py, overrides these three methods.
+    # Format1Converter, in source_records.py, overrides these four methods.
+
+    def _record_with_images(self, fields: Fields, folder: Path) -> Record:
+        column = references_in(fields["images"]) if "images" in fields else []
+        if column or self.mapping.format.name == "captions":
+            has_text = not (is_blank(fields.get("prompt")) and is_blank(fields.get("context")))
+            if not (has_text or holds_messages(fields.get("chosen"))):  # the images are the whole question
+                fields = fields | {"prompt": mark("") * len(column)}
+        record = self._format_record(fields)
+        if not isinstance(record, ChatRecord):
+            if column and not isinstance(record, DroppedRecord):
+                raise RowError("it has an image beside plain text. Name its prompt and its answer")
+        elif column or has_images(record.messages):
+            return replace(record, messages=with_images_placed(record.messages, column, folder))
+        elif "images" not in self.mapping.off:
+            refuse_tags(record.messages)
+        return record
 
     def _format_record(self, fields: Fields) -> Record:
         return self.mapping.format.to_record(with_transcripts_as_turns(fields))

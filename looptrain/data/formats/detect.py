@@ -13,10 +13,12 @@ from looptrain.data.formats.mappings import (
     ColumnMapping,
     NoMapping,
     Sample,
+    image_columns,
     leaves_options_out,
     likeliest_mappings,
     mostly,
     with_column_names,
+    with_images_named,
 )
 from looptrain.data.formats.row_kinds import with_reference_named
 from looptrain.data.formats.templates import ColumnTemplate
@@ -57,7 +59,7 @@ _TEMPLATE = r"{CONTEXT}\n{INPUT}\n{OPTIONS:A}"
 _CLOSING = """\
 Replace the capitals with your columns. A path such as answers.0 or reply.text names a part of a column.
 :A labels a list's items A, B, C, and :0 or :1 numbers them. columns also takes the keys context (added to
-the prompt), messages (a chat), text (plain text), and answer_a, answer_b and winner (which one is better).
+the prompt), images, messages (a chat), text (plain text), and answer_a, answer_b and winner (the better).
 Once you name the prompt, unknown columns are ignored. For anything else, write a data.transform function."""
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
@@ -80,6 +82,8 @@ class UnclearColumns(InputError):
         names = set(map(normalized, sample.names))
         if kind == "answers" and names & {*PROMPTS, "instruction"} and names.isdisjoint((*ANSWERS, "winner")):
             lines.append("Rows without answers suit grpo, or distill with --method.on_policy 1.")
+        if image_columns(sample) and names.isdisjoint((*PROMPTS, "instruction")):
+            lines.append("Beside an image, the prompt may be left out, or be one text for all rows.")
         self.columns, self._kind = "\n".join(lines), kind
         super().__init__(
             f"{self.columns}\nName the columns under [data], or in the source's [[data.sources]]:\n"
@@ -98,6 +102,7 @@ class UnclearColumns(InputError):
 
 def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> tuple[ColumnMapping, RowKind]:
     """The only mapping that fits these rows, and their kind: "answers_or_prompts" becomes one of the two."""
+    settings = with_images_named(settings, sample)
     if kind == "prompts":
         settings = with_reference_named(settings, sample)
     mapping = only_mapping(sample, settings, kind, likeliest_mappings)
@@ -115,7 +120,7 @@ def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: 
     def prompts_alone() -> ColumnMapping | None:
         """The mapping that reads no answer, for a method that samples its own."""
         # A question must not be read without its options, unless the settings say so.
-        is_clear = not sample.options or settings.prompt or settings.columns.keys() - {"weight"}
+        is_clear = not sample.options or settings.prompt or settings.columns.keys() - {"weight", "images"}
         if kind in ("prompts", "answers_or_prompts") and is_clear:
             with suppress(NoMapping):
                 unanswered = with_column_names(settings, {"completion": ""} | settings.columns)
@@ -163,14 +168,16 @@ def why_not_one(mappings: list[ColumnMapping], sample: Sample, settings: SourceS
     """Say why several mappings fit, or none."""
     if mappings:
         return "the columns could be read in more than one way"
-    if problem := media_among(sample.names, sample):
+    if problem := media_among(
+        [name for name in sample.names if name != settings.columns.get("images")], sample
+    ):
         return problem
     for path in filter(None, settings.columns.values()):
         if lookup(sample.usual.value, path) is ABSENT:
             return f"there is no column {excerpt(path)}"
     if settings.format != "auto":
         return f"the rows are not {settings.format}"
-    if settings.prompt and not settings.completion:
+    if (settings.prompt or settings.columns.keys() == {"images"}) and not settings.completion:
         return "no column is known to be the answer"
     keys = f" that has these keys of data.columns: {', '.join(settings.columns)}" if settings.columns else ""
     return f"the columns fit no known format{keys}"

@@ -7,7 +7,8 @@ from looptrain.data.formats.chats import Fields, calls, chat, holds_a_chat, is_s
 from looptrain.data.formats.openassistant import flat_message, nested_tree, trees_to_chats
 from looptrain.data.formats.records import Record
 from looptrain.data.formats.texts import TOKEN_LISTS, join_continued_rows, segments, text, tokenized
-from looptrain.data.read.known_columns import ANSWERS, PROMPTS, TEXTS
+from looptrain.data.read.cells import is_blank
+from looptrain.data.read.known_columns import ABSENT, ANSWERS, CAPTIONS, PROMPTS, TEXTS
 
 # For each field, such as `prompt`, the column names that are accepted, in lower case with underscores.
 ColumnNames = dict[str, tuple[str, ...]]
@@ -43,13 +44,17 @@ def _answer_names(*words: str) -> tuple[str, ...]:
     return tuple(name for w in words for n in nouns for name in (f"{w}_{n}", f"{n}_{w}", f"{n}{w}"))
 
 
+def _has_images(fields: Fields, _columns: dict[str, str]) -> bool:
+    return fields.get("images", ABSENT) is not ABSENT and not is_blank(fields["images"])
+
+
 LAST_RESORT = 7  # the priority of formats that are tried only if no other fits
 # These are not always the answer, so they count only if `data.prompt` is set or the rows list options.
 LIKELY_ANSWERS: tuple[str, ...] = ("correct", "correct_answer", "correct_option", "answer_key", "answerkey")
 LIKELY_ANSWERS += ("label", "gold", "cop", "answer_idx", "answer_index", "right_answer")
 _ANY_PROMPT = ("instruction", *PROMPTS)
 
-# Optional fields. Media columns are listed so that a row with media is refused, and not trained without it.
+# Optional fields. Sound and video are listed so that such a row is refused, and not trained without it.
 MEDIA: ColumnNames = {
     "images": ("images", "image"),
     "audio": ("audios", "audio"),
@@ -70,9 +75,10 @@ _PAIR = _CHAT | {
     "options": (),  # detected by their values: see options.py
 }
 _PREFERENCE = _PAIR | {"prompt": (*_ANY_PROMPT, "conversations")}
+_CAPTIONS = _PAIR | {"prompt": _ANY_PROMPT}
 _RESPONSES = {"system": (*_CHAT["system"], "instructions")}  # as OpenAI's Responses API has it
 _SQUAD = _CHAT | {"context": ("context", "passage", "paragraph")}
-_TOKENS = _own_names(*TOKEN_LISTS[1:], "weights", "row_weight", "split", "continues", "side")
+_TOKENS = _own_names(*TOKEN_LISTS[1:], "weights", "row_weight", "split", "continues", "side", "images")
 _OASST = _own_names("parent_id", "deleted", "review_result")
 
 _SIDES: ColumnNames = {
@@ -103,7 +109,14 @@ FORMATS = (
     Format("prompt_completion", 2, pair, {"prompt": PROMPTS, "completion": ANSWERS}, _PAIR),
     Format("input_output", 3, pair, _INPUT_OUTPUT, _PAIR | _RESPONSES),
     Format("source_target", 4, pair, {"prompt": ("source", "src"), "completion": ("target", "tgt")}, _CHAT),
-    Format("summary", 4, pair, {"prompt": ("article", "document", "dialogue"), "completion": ("summary",)}),
+    Format(
+        "summary",
+        4,
+        pair,
+        {"prompt": ("article", "document", "dialogue"), "completion": ("summary",)},
+        {"images": ()},
+    ),
+    Format("captions", 4, pair, {"completion": (*ANSWERS, *CAPTIONS)}, _CAPTIONS, _has_images),
     Format("segments", 4, segments, _own_names("segments")),
     Format("text", 5, text, {"text": TEXTS}, MEDIA),
     Format("tool_calls", 6, calls, {"prompt": _ANY_PROMPT, "tool_calls": ("tool_calls",)}, _PAIR),

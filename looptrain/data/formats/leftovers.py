@@ -9,7 +9,7 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.known_formats import MEDIA
-from looptrain.data.formats.mappings import ColumnMapping, Sample, mostly
+from looptrain.data.formats.mappings import DECORATION, ColumnMapping, Sample, mostly
 from looptrain.data.read.cells import as_text, excerpt, is_blank, listed
 from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS, normalized
 
@@ -28,7 +28,6 @@ _INPUTS |= {"background", "evidence", "table", "schema", "definition", "dialogue
 _INPUTS -= {"user", "human"}  # beside another prompt, these hold people's names
 _ANSWERS = {*ANSWERS, "label", "summary", "translation", "sentiment", "class"}
 _COPIES = {"original", "orig", "raw", "num", "n"}  # prefixes, as in `original_question` or `num_words`
-_DECORATIONS = {"avatar", "thumbnail", "icon", "logo"}
 _MEDIA_NAMES = {"image", "img", "photo", "picture", "screenshot", "audio", "video"}
 _IDS = {"id", "uid", "uuid", "guid", "idx", "index", "hash", "sha", "split", "unnamed", "column"}
 _IDS |= {"timestamp", "at", "created", "updated"}  # these differ in every row, whatever it asks
@@ -91,9 +90,12 @@ def media_among(names: Collection[str], sample: Sample) -> str | None:
     for name in names:
         words = set(_words(name))
         is_named = bool(words & _MEDIA_NAMES) and words <= _MEDIA_NAMES | _LINKS | {"source", "input"}
-        cells = [] if words & _DECORATIONS or ("source" in words and not is_named) else sample.at(name)
+        cells = [] if DECORATION.search(name.lower()) and not is_named else sample.at(name)
         if mostly(_is_media(cell) or (is_named and "/" in as_text(cell)) for cell in cells):
-            return f"{excerpt(name)} holds images or other media, and only text can be trained"
+            return (
+                f"{excerpt(name)} holds media or their paths. If those are images, name it as `images` in "
+                "data.columns. Sound and video cannot be trained"
+            )
     return None
 
 
@@ -121,7 +123,7 @@ def _may_be_input_or_answer(name: str, mapping: ColumnMapping, sample: Sample, i
     words, cells = _words(name), sample.at(name)
     if sample.options and name in sample.options.columns:
         return True
-    asking = [mapping.columns[field] for field in ("prompt", "context") if field in mapping.columns]
+    asking = [mapping.columns[field] for field in ("prompt", "context", "images") if field in mapping.columns]
     prompts = [[row.get(column) for column in asking] for row in sample.values]
     length, distinct = _mean_words(cells), len(set(map(as_text, cells)))
     if asking and words[-1] not in _IDS and _distinguishes_rows(cells, len(set(map(as_text, prompts)))):

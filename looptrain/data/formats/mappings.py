@@ -1,5 +1,6 @@
 """The ways in which a file's columns fit the known formats: by their names, and then by their values."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
@@ -9,15 +10,19 @@ from typing import Any
 
 from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.chats import is_chat
+from looptrain.data.formats.images import TAG, is_image
 from looptrain.data.formats.known_formats import FORMATS, LIKELY_ANSWERS, Format
 from looptrain.data.formats.options import find_options, labelled_options, option_number
 from looptrain.data.formats.templates import ColumnTemplate
-from looptrain.data.read.cells import as_text, excerpt, is_blank, parsed_if_json
+from looptrain.data.read.cells import as_text, excerpt, is_blank, listed, parsed_if_json
 from looptrain.data.read.known_columns import (
     ANSWERS,
+    CAPTIONS,
+    PROMPTS,
     is_in,
     lookup,
     matching_columns,
+    named_paths,
     normalized,
     root_of,
     values_at,
@@ -26,6 +31,8 @@ from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 
 _MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
+# A column of this name has pictures about its row, and is not an input.
+DECORATION = re.compile("(?<![a-z])(avatar|thumbnail|icon|logo)s?(?![a-z])|^(?!.*(image|img|photo)).*source")
 
 
 class NoMapping(Exception):
@@ -89,6 +96,35 @@ def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMap
 def with_column_names(settings: SourceSettings, columns: dict[str, str]) -> SourceSettings:
     """The settings with these in place of `data.columns`."""
     return settings.model_copy(update={"columns": columns})
+
+
+def with_images_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """The settings with the column that holds images, whatever it is called. Raises NoMapping if unclear."""
+    columns = image_columns(sample, [column for key, column in settings.columns.items() if key != "images"])
+    if not columns or settings.columns.get("images") == "" or "input_ids" in sample.names:
+        return settings
+    for path in named_paths(settings.prompt):
+        if path in columns:
+            raise NoMapping(
+                f"data.prompt names {{{path}}}, which holds images. Leave it out, or write {TAG} in their "
+                'place. To train the paths as text, add images = "" to data.columns'
+            )
+    if "images" in settings.columns:
+        return settings
+    if len(columns) > 1:
+        raise NoMapping(
+            f"{listed(columns)} all hold images. Name one as `images` in data.columns, or join them into one "
+            "list with data.transform"
+        )
+    return with_column_names(settings, settings.columns | {"images": columns[0]})
+
+
+def image_columns(sample: Sample, taken: Iterable[str] = ()) -> list[str]:
+    """The columns that mostly hold images, apart from those that are known to mean something else."""
+    others = {*PROMPTS, *ANSWERS, *CAPTIONS, *map(normalized, taken)}
+    names = dict.fromkeys(name for row in sample.values for name in row)
+    likely = [n for n in names if normalized(n) not in others and not DECORATION.search(n.lower())]
+    return [name for name in likely if mostly(map(is_image, sample.at(name)))]
 
 
 def _allowed_formats(settings: SourceSettings, templated: list[str]) -> list[Format]:

@@ -1,10 +1,10 @@
 """The kinds of record that a row becomes. Later stages see only these, and never the file's format."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from looptrain.data.example import Side
+from looptrain.data.example import Image, Side
 from looptrain.data.read.row import Notice, Passage
 
 # Every message has `role` and `content`. A tool's may add `name` and `tool_call_id`. An assistant's may add
@@ -42,6 +42,8 @@ class ChatRecord(Record):
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's own `chat_template_kwargs`
     other_side_reasons: bool = False  # its pair's other answer has reasoning, so both enable thinking
     prefill: str = ""  # with `is_prompt`: the start of the answer, which the model continues
+    # Once they are opened: each image by its hash, with the text that stands for it.
+    images: Mapping[str, tuple[Image, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

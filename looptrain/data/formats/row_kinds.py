@@ -8,6 +8,7 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.chats import untrained
+from looptrain.data.formats.images import TAG, has_images, with_marks_replaced, without_image_data
 from looptrain.data.formats.mappings import Sample, with_column_names
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -131,10 +132,14 @@ def with_row_json(prompt: Record, reference: str, row: dict[str, Any]) -> Record
     """Attach the row's columns, its prompt and its reference. A run's fingerprint includes this JSON."""
     known: dict[str, Any] = {"columns": row}
     if isinstance(prompt, ChatRecord):
+        messages = prompt.messages
+        if has_images(messages):  # a full path would tie the run to this machine
+            messages = with_marks_replaced(messages, lambda _: TAG)
+            known["columns"] = {name: without_image_data(cell) for name, cell in row.items()}
         system = [{"role": "system", "content": prompt.system}] if prompt.system else []
         begun = [{"role": "assistant", "content": prompt.prefill}] if prompt.prefill else []
         is_text = isinstance(prompt, PairRecord)
-        known["prompt"] = prompt.messages[0]["content"] if is_text else system + prompt.messages + begun
+        known["prompt"] = messages[0]["content"] if is_text else system + messages + begun
         known |= {"answer": reference or None} | ({"prefill": prompt.prefill} if begun else {})
     elif reference:
         known["answer"] = reference

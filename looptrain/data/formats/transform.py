@@ -21,6 +21,7 @@ from looptrain.data.read.row import (
     size_of,
 )
 from looptrain.errors import InputError
+from looptrain.storage.images import cached_copy, is_image_data
 from looptrain.user_code import UserFunction, shown_name
 
 DROPPED_BY_TRANSFORM = "data.transform returned no row"
@@ -37,8 +38,9 @@ def transformed(row: Row, function: UserFunction) -> list[Row]:
         values = _results(row.value, row.place, function)
     except RowError as error:
         return [Row(row.place, RowError(f"data.transform {shown_name(function.name)} {error}"))]
-    added = (Row(row.place, value, {ADDED_BY_TRANSFORM}) for value in values[1:])
-    return [Row(row.place, values[0] if values else DroppedRecord(DROPPED_BY_TRANSFORM)), *added]
+    added = (Row(row.place, value, {ADDED_BY_TRANSFORM}, folder=row.folder) for value in values[1:])
+    first = values[0] if values else DroppedRecord(DROPPED_BY_TRANSFORM)
+    return [Row(row.place, first, folder=row.folder), *added]
 
 
 def as_one_row(passages: Iterator[Row]) -> Iterator[Row]:
@@ -97,11 +99,13 @@ def _plain(value: Any, depth: int) -> Any:
         return "".join(value) if type(value) is not str else value  # workers cannot unpickle a subclass
     if isinstance(value, _SCALARS):
         return value
+    if is_image_data(value):
+        return str(cached_copy(value))
     if isinstance(value, Mapping):
         return {str(key): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
-    raise RowError(f"it holds a {type(value).__name__}. Return only text, numbers, lists and dicts")
+    raise RowError(f"it holds a {type(value).__name__}. Return only text, numbers, images, lists and dicts")
 
 
 def with_columns(row: Row) -> Row:
@@ -109,7 +113,9 @@ def with_columns(row: Row) -> Row:
     if isinstance(row.value, dict | Passage | RowError):
         return row
     if isinstance(row.value, list | str):
-        return Row(row.place, {"messages" if isinstance(row.value, list) else "text": row.value})
+        return Row(
+            row.place, {"messages" if isinstance(row.value, list) else "text": row.value}, folder=row.folder
+        )
     problem = f"{excerpt(json.dumps(row.value))} is not a row. Write an object, or remove it"
     return Row(row.place, RowError(problem))
 
@@ -121,7 +127,7 @@ def one_for_each_question(row: Row) -> Iterator[Row]:
         yield row
         return
     for number, question in enumerate(_questions(value), 1):
-        yield Row(f"{row.place}, question {number}", question, row.changes)
+        yield Row(f"{row.place}, question {number}", question, row.changes, folder=row.folder)
 
 
 def _has_questions(value: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from looptrain.data.formats.content import (
     reasoning_text,
     tool_result,
 )
+from looptrain.data.formats.images import mark, references_in
 from looptrain.data.formats.records import Message, weight_of
 from looptrain.data.formats.tools import read_calls
 from looptrain.data.read.cells import (
@@ -51,7 +52,8 @@ _ROLE_OF = {role_name: role for role, role_names in _ROLES.items() for role_name
 _ROLE_KEYS = (*ROLE_KEYS, "author")  # `author` is too common a column to identify a message by
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _LOSS_KEYS = ("weight", "loss", "loss_weight", "train", "training")
-_MEDIA_KEYS = frozenset(("image", "images", "image_url", "audio", "audios", "video", "videos"))
+_IMAGE_KEYS = ("image", "images", "image_url")
+_MEDIA_KEYS = frozenset(("audio", "audios", "video", "videos"))
 _RESPONSES_ITEMS = ("function_call", "function_call_output", "reasoning")  # OpenAI's items that have no role
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 # A list of messages written into a cell. Python's single quotes match too, as pandas writes them.
@@ -179,7 +181,7 @@ def _messages(item: dict[str, Any], changes: set[str]) -> list[Message]:
     content = read_content(written, role or "", changes)
     if content.results and not (any(content.texts) or content.calls or content.reasoning):
         return content.results
-    message: Message = {"role": role, "content": "".join(content.texts)}
+    message: Message = {"role": role, "content": _leading_images(item) + "".join(content.texts)}
     message.update((key, as_text(item[key])) for key in ("name", "tool_call_id") if item.get(key))
     reasoning, calls = content.reasoning, content.calls
     if role == "assistant":
@@ -194,6 +196,11 @@ def _messages(item: dict[str, Any], changes: set[str]) -> list[Message]:
     if written is None and not (calls or reasoning):
         raise RowError('it has no text. Give it a "content"')
     return [*content.results, message]
+
+
+def _leading_images(item: dict[str, Any]) -> str:
+    """The marks of the images that a message has beside its text, as Ollama writes them."""
+    return "".join(mark(each) for key in _IMAGE_KEYS if key in item for each in references_in(item[key]))
 
 
 def _responses_item(item: dict[str, Any], changes: set[str]) -> tuple[list[Message], int]:
@@ -224,6 +231,9 @@ def _exchange(item: dict[str, Any], changes: set[str]) -> list[Message]:
     if asking and context:
         texts = [messages.pop()["content"] for _ in (*asking, *context)]
         messages.append({"role": "user", "content": "\n\n".join(reversed(texts))})
+    if images := _leading_images(item):
+        question = messages.pop()["content"] if asking or context else ""
+        messages.append({"role": "user", "content": images + question})
     extras = {key: item[key] for key in (*_REASONING_KEYS, *_LOSS_KEYS, *_MEDIA_KEYS) if key in item}
     for key in answering:
         messages += _messages(extras | {"role": "assistant", "content": item[key]}, changes)

@@ -90,7 +90,7 @@ def saved_dataset_rows(folder: Path) -> FileRows:
     """Read a folder that `Dataset.save_to_disk` wrote."""
     from datasets import load_from_disk
 
-    table = load_from_disk(str(folder)).with_format(None)
+    table = _with_undecoded_images(load_from_disk(str(folder)).with_format(None))
     return FileRows(arrow_rows(folder, table), share_read=lambda rows: rows / max(len(table), 1))
 
 
@@ -104,7 +104,20 @@ def hub_rows(source: SourceConfig, commit: str, streaming: bool) -> FileRows:
     table = with_hub_retries(source.path, partial(load_dataset, source.path, source.subset, **options))
     stated = dict(table.info.splits or {}).get(source.split)
     total = (stated and stated.num_examples) if streaming else len(table)
-    return FileRows(arrow_rows(source.path, table), share_read=lambda rows: rows / total if total else None)
+    rows = arrow_rows(source.path, _with_undecoded_images(table))
+    return FileRows(rows, share_read=lambda done: done / total if total else None)
+
+
+def _with_undecoded_images(table: Any) -> Any:
+    """The data set with its columns of images as the files' own bytes, and not as pictures."""
+    from datasets import Image, List
+
+    for name, feature in (table.features or {}).items():
+        if isinstance(feature, Image):
+            table = table.cast_column(name, Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), Image):
+            table = table.cast_column(name, List(Image(decode=False)))
+    return table
 
 
 def hub_commit(name: str, revision: str | None) -> str:

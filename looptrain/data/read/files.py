@@ -6,6 +6,7 @@ from pathlib import Path
 
 from looptrain.data.read.row import Notice
 from looptrain.errors import InputError
+from looptrain.storage.images import SUFFIXES
 
 _FILE_TYPES = {
     "json": (".json", ".jsonl", ".ndjson"),
@@ -21,7 +22,7 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _NOT_DATA = ("readme", "license", "licence")
 _TRANSLATED_README = re.compile(r"(?i)readme[._-][\w-]+\.md")
 _INDEXES = ("dataset_info.json", "dataset_infos.json")  # as LLaMA-Factory and `datasets` write them
-_SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
+SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 _LONG_SPLIT_NAMES = {"training": "train", "testing": "test", "evaluation": "eval"}
 
 
@@ -34,6 +35,10 @@ def file_type(path: Path) -> str | None:
     """The key of _FILE_TYPES that the suffix belongs to, if any."""
     suffix = uncompressed_name(path).suffix.lower()
     return next((name for name, suffixes in _FILE_TYPES.items() if suffix in suffixes), None)
+
+
+def is_documentation(path: Path) -> bool:
+    return path.stem.lower() in _NOT_DATA
 
 
 def _named_files(pattern: str) -> list[Path]:
@@ -63,12 +68,13 @@ def find_files(
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
     chosen = [name for name in names if file_type(name) and (path / name).is_file()]
     chosen = [name for name in chosen if path / name not in indexes]
-    chosen = [name for name in chosen if name.stem.lower() not in _NOT_DATA] or chosen
+    chosen = [name for name in chosen if not is_documentation(name)] or chosen
     chosen = [name for name in chosen if subset in name.parts[:-1]] or chosen
     if names and not chosen:
         raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
     chosen = _of_split_in_format_1(chosen, split) if is_format_1 else _of_split(path, chosen, split)
-    return [path / name for name in chosen], _not_read([name.as_posix() for name in {*names} - {*chosen}])
+    unread = [name.as_posix() for name in {*names} - {*chosen} if name.suffix.lower() not in SUFFIXES]
+    return [path / name for name in chosen], _not_read(unread)
 
 
 def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
@@ -76,7 +82,7 @@ def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
     names = [name for name in names if not _TRANSLATED_README.fullmatch(name.name)] or names
     spelt = {name: _respelt(name) for name in names}
     words = {name: _words_in(spelt[name]) for name in names}
-    others = _SPLITS - {split.lower()}
+    others = SPLITS - {split.lower()}
     own = [name for name in names if is_named_for(name, split) or is_named_for(spelt[name], split)]
     if own and split != "train":
         return own
@@ -99,7 +105,7 @@ def _of_split_in_format_1(names: list[Path], split: str) -> list[Path]:
     """Format 1 left other splits out only if some file was named for this split or for training."""
     if not any(is_named_for(name, split) or is_named_for(name, "train") for name in names):
         return names
-    others = _SPLITS - {split.lower()}
+    others = SPLITS - {split.lower()}
     return [name for name in names if is_named_for(name, split) or not _words_in(name) & others]
 
 
@@ -107,7 +113,7 @@ def _respelt(name: Path) -> Path:
     """The path with spellings such as `testData`, `devset` and `holdout` replaced by `test` or `dev`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.as_posix())
     text = re.sub(r"(?i)h[oe]ld[_-]?out", "test", text)
-    return Path(re.sub(rf"(?i)({'|'.join(_SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
+    return Path(re.sub(rf"(?i)({'|'.join(SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
 
 
 def _not_read(names: list[str]) -> list[Notice]:

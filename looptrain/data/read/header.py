@@ -146,7 +146,7 @@ def _as_dicts(
     names = _distinct(header)
     named = [index for index, name in enumerate(header) if name.strip()]
     unnamed = [index for index, name in enumerate(header) if not name.strip()]
-    for place, cells, _, blanks in rows:
+    for place, cells, _, blanks, _ in rows:
         if isinstance(cells, RowError):
             yield Row(place, cells, blank_rows_before=blanks)
         elif any(map(str.strip, cells[len(names) :])):

@@ -18,6 +18,7 @@ ANSWERS: tuple[str, ...] = ("completion", "response", "output", "answer", "a", "
 ANSWERS += ("solution", "target", "outputs", "targets", "bot", "gpt", "output_text", "target_text")
 CHATS = ("messages", "conversation", "conversations", "chat", "dialog")
 TEXTS = ("text", "content")  # the column of plain text; these words are also common in cells and metadata
+CAPTIONS = ("caption", "text", "label", "class")  # beside an image, these are the answer
 SQUAD_LISTS = ("paragraphs", "qas")  # an article has paragraphs, and a paragraph has questions
 # A line is a usual header if, for one of these entries, it has one of the names for each field.
 _USUAL_HEADERS: tuple[dict[str, tuple[str, ...]], ...] = (
@@ -25,6 +26,7 @@ _USUAL_HEADERS: tuple[dict[str, tuple[str, ...]], ...] = (
     {"prompt": (*PROMPTS, "instruction"), "completion": ("answers", "tool_calls", "winner")},
     {"prompt": ("source", "src"), "completion": ("target", "tgt")},
     {"prompt": ("article", "document", "dialogue"), "completion": ("summary",)},
+    {"images": ("image", "images", "file_name"), "completion": (*ANSWERS, *CAPTIONS)},
     {"chosen": ("chosen", "preferred_output"), "rejected": ("rejected", "non_preferred_output")},
     {"messages": (*CHATS, *TEXTS, "input_ids", "segments", "message_tree_id")},
 )

@@ -1,11 +1,13 @@
 """What every reader returns, and the limits on one row."""
 
 from collections.abc import Callable, Iterator, Sequence, Set
+from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 100
 MAX_MESSAGES = 2_000
+_IMAGE_CHARACTERS = 2_000  # what an image inside a row counts as
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it"
 
@@ -32,6 +34,7 @@ class Row(NamedTuple):
     value: Any  # usually a dict of columns; else any JSON value, a Passage, or the RowError from reading it
     changes: Set[str] = frozenset()  # how it differs from what was saved, in phrases that the report counts
     blank_rows_before: int = 0  # training skips blank rows, and `predict` copies them to its output
+    folder: Path = Path()  # where the paths of its images start from
 
 
 class Passage(NamedTuple):
@@ -56,6 +59,8 @@ def size_of(value: Any) -> int:
     """About how many characters a value has."""
     if isinstance(value, str | bytes):
         return len(value)
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # as `datasets` saves an image
+        return _IMAGE_CHARACTERS
     if isinstance(value, dict):
         return sum(map(size_of, value.values())) + 8 * len(value)
     return sum(map(size_of, value)) if isinstance(value, list | tuple) else 4

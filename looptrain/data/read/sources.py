@@ -25,6 +25,7 @@ from looptrain.data.read.files import (
     why_unreadable,
 )
 from looptrain.data.read.header import TableSettings
+from looptrain.data.read.image_folders import picture_rows, pictures_in
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns, expected_columns
 from looptrain.data.read.row import FileRows, Notice, Row
@@ -32,6 +33,7 @@ from looptrain.data.read.spreadsheets import csv_rows, excel_rows
 from looptrain.data.read.text_files import TextFile, text_file, text_rows
 from looptrain.errors import InputError
 from looptrain.storage.hub import busy_answer, still_busy
+from looptrain.storage.tables import PYTHON_ROWS
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
 
@@ -92,7 +94,11 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
             raise no_such_split(folder, config.split, splits)
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
-        return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder))], paths)
+        return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder), folder)], paths)
+    if folder.is_dir() and not source.is_format_1:
+        root, paths = pictures_in(folder, config.split)
+        if paths:
+            return SourceFiles([partial(_opened, root, partial(picture_rows, root, paths), root)], paths)
     paths, notices = find_files(config.path, config.split, config.subset, source.is_format_1)
     if not paths:
         raise InputError(
@@ -102,8 +108,15 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
     notices += _check_subset(source, folder, paths)
     if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
         source = replace(source, inherited={*source.inherited, "split"})  # the files need no split inside
-    readers = [partial(_opened, path, partial(_read_by_type, path, source, known)) for path in paths]
+    readers = [
+        partial(_opened, path, partial(_read_by_type, path, source, known), folder_of(path)) for path in paths
+    ]
     return SourceFiles(readers, paths, notices=notices)
+
+
+def folder_of(file: Path) -> Path:
+    """Where the paths in a data file start from. For rows from Python, that is the working directory."""
+    return Path() if file.name == PYTHON_ROWS else file.parent
 
 
 def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notice]:
@@ -119,12 +132,12 @@ def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notic
     return [notice] if subsets or is_own else []
 
 
-def _opened(name: object, read: Callable[[], FileRows]) -> FileRows:
+def _opened(name: object, read: Callable[[], FileRows], folder: Path = Path()) -> FileRows:
     """Open a file, and turn any error in opening it or in reading its rows into an InputError."""
 
     def rows() -> Iterator[Row]:
         with _errors_explained(name):
-            yield from file.rows
+            yield from (row._replace(folder=folder) for row in file.rows)
 
     with _errors_explained(name):
         file = read()

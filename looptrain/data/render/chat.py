@@ -32,6 +32,10 @@ class ChatRenderer:
         ends = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         turn_markers = (template.turn_markers | ends) - {"<think>", "</think>"}
+        self._image_token = ""
+        if processor := settings.processor:  # in a text, these would pass for an image
+            self._image_token = processor.token
+            turn_markers |= {processor.token, tokenizer.convert_ids_to_tokens(processor.placeholder_id)}
         any_markers = turn_markers | (special - {"<think>", "</think>", *added_tokens})
         # In user and tool messages every special token is escaped. System prompts and answers may use
         # special tokens on purpose, so there only those that start or end a turn are escaped.
@@ -74,6 +78,9 @@ class ChatRenderer:
             template = template.with_variables(self._escape(variables, self._turn_markers, hidden))
             if not variables.keys() <= template.words:
                 changes.add(Change.UNREAD_VARIABLE)
+        if record.images:
+            texts_by_hash = {digest: text for digest, (_, text) in record.images.items()}
+            template = template.with_images(self._image_token, texts_by_hash)
         tools = record.tools and self._escape(record.tools, self._turn_markers, hidden)
         chat = AdaptedChat(messages, weights, tools, template, changes)
         chat.adapt_reasoning()

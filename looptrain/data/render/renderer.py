@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.example import Example, Side, common_length
+from looptrain.data.example import Example, Images, PlacedImage, Side, common_length, images_within
+from looptrain.data.formats.images import references_of
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -55,6 +56,7 @@ class Renderer:
         self._tokenizer, self._template = settings.span_tokenizer, settings.template
         self._chats, self._answer_start = ChatRenderer(settings, source.train_on), answer_start
         self._bos, self._eos, self._eos_id = added_bos(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
+        self._placeholder_id = settings.processor.placeholder_id if settings.processor else None
         self._bos_ids = [tokenizer.bos_token_id] if self._bos else []
         self._foreign_endings = tuple(end for end in ENDS_OF_TEXT if end not in settings.added_tokens)
 
@@ -174,16 +176,34 @@ class Renderer:
             row = row._replace(changes=row.changes | {Change.TRUNCATED})
         examples = []
         for ids, weights in sequences:
-            weights = weights[: self._max_length]
+            placed = self._placed_images(record, ids)
+            # A row is never cut inside an image, but before it.
+            end = min([self._max_length, *(each.start for each in placed if each.end > self._max_length)])
+            weights = weights[:end]
+            for each in placed:  # the token after an image closes it, and is the processor's too
+                weights[each.start : each.end + 1] = 0
             if record.weight != 1:
                 weights *= record.weight
             weights[:1] = 0  # no token comes before the first, so nothing predicts it
             if np.count_nonzero(weights):
-                examples.append(_example(ids[: self._max_length], weights, record.side))
+                examples.append(_example(ids[:end], weights, record.side, images_within(placed, end)))
         if not examples:
             return row._replace(dropped=Dropped.ANSWER_CUT_OFF if is_too_long else Dropped.NO_ANSWER)
         digests = digests_of(record, examples, self._by_prompt)
         return row._replace(examples=examples, digests=digests, row_json=record.row_json)
+
+    def _placed_images(self, record: Record, ids: NDArray[np.int32]) -> Images:
+        """Where the record's images are in one of its sequences, which may have only the first ones."""
+        if not isinstance(record, ChatRecord) or not record.images:
+            return ()
+        placed, left = [], np.flatnonzero(ids == self._placeholder_id).tolist()
+        for image, _ in map(record.images.__getitem__, references_of(record.messages)):
+            own, left = left[: image.tokens], left[image.tokens :]
+            if len(own) == image.tokens:
+                placed.append(PlacedImage(image, own[0], own[-1] + 1))
+            elif own and len(ids) <= self._max_length:  # a longer text was cut before it was tokenized
+                raise RowError("the tokenizer and the processor disagree on its image. Fetch the model again")
+        return tuple(placed)
 
     def _pair(self, record: PreferenceRecord) -> RenderedRow:
         """Render both sides, and make sure that they differ in their answers and in nothing else."""
@@ -209,7 +229,9 @@ class Renderer:
             for at in firsts:
                 weights, start = examples[at].token_weights, examples[at].first_target
                 weights[shared:start] = weights[start]
-                examples[at] = _example(examples[at].input_ids, weights, examples[at].side)
+                examples[at] = _example(
+                    examples[at].input_ids, weights, examples[at].side, examples[at].images
+                )
         digests = digests_of(
             replace(record.chosen, split_group=record.split_group), examples, self._by_prompt
         )
@@ -274,10 +296,13 @@ class Renderer:
         return blocks
 
 
-def _example(ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None) -> Example:
+def _example(
+    ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None, images: Images
+) -> Example:
     is_target = token_weights > 0
     weights = token_weights[is_target]
-    return Example(ids, is_target, side=side, weights=weights if np.count_nonzero(weights != 1) else None)
+    own_weights = weights if np.count_nonzero(weights != 1) else None
+    return Example(ids, is_target, side=side, weights=own_weights, images=images)
 
 
 def _without_answer(row: RenderedRow) -> RenderedRow:

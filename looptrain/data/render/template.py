@@ -12,6 +12,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from looptrain.data.formats.images import MARK, has_images, mark, references_of
 from looptrain.data.formats.records import Message
 from looptrain.data.formats.turns import split_thinking
 from looptrain.data.read.row import RowError
@@ -34,6 +35,7 @@ _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _REPLY = {"role": "tool", "content": "Zt1", "name": "zf1", "tool_call_id": "call00001"}
 _SCHEMA = {"type": "object", "properties": {"zk1": {"type": "string", "description": "Zp1"}}, "required": []}
 PROBE_TOOLS = [{"type": "function", "function": {"name": "zf1", "description": "Zd1", "parameters": _SCHEMA}}]
+_REWRITTEN = re.compile(f"</?think>|{mark('[0-9a-f]+')}")  # what a template need not print as it is given
 _VARIANTS_KEPT = 64
 
 Tools = list[dict[str, Any]] | None
@@ -66,6 +68,8 @@ class Template:
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
         self._eos: str = tokenizer.eos_token
+        self._image_token = ""
+        self._image_texts: Mapping[str, str] = {}
         self._defaults = tokenizer.special_tokens_map | {"documents": None}
         self._tokens = {token for token in tokenizer.get_added_vocab() if token.strip()}
         patterns = map(re.escape, sorted(self._tokens, key=len, reverse=True))
@@ -122,6 +126,12 @@ class Template:
             return variant if all(contains_text(prompt, text) for text in texts) else None
         return None
 
+    def with_images(self, token: str, texts: Mapping[str, str]) -> "Template":
+        """The template for a chat with images. It writes `token` for each, which becomes the image's text."""
+        variant = copy(self)
+        variant._image_token, variant._image_texts = token, texts
+        return variant
+
     def _probe(self, variables: Mapping[str, Any]) -> None:
         self.variables = {name: value for name, value in variables.items() if name in self.words}
         self._given = self._defaults | self.variables
@@ -142,9 +152,18 @@ class Template:
         try:
             messages = list(map(self._in_template_form, chat))
             request = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
-            return compile_template(self._sources[bool(tools)])(given | request)
+            text: str = compile_template(self._sources[bool(tools)])(given | request)
         except Exception as error:  # a template is a program, and can raise anything
             raise UnsupportedChat(f"the chat template rejects it ({str(error)[:200]})") from None
+        if not self._image_texts:
+            return text
+        pieces, images = (
+            text.split(self._image_token),
+            [self._image_texts[each] for each in references_of(chat)],
+        )
+        if len(pieces) != len(images) + 1:
+            raise UnsupportedChat(f"the chat template does not write {self._image_token} once for each image")
+        return "".join(piece + image for piece, image in zip(pieces, [*images, ""], strict=True))
 
     def last_turn(self, chat: list[Message], tools: Tools = None, *, think: bool = False) -> tuple[str, str]:
         """Return the prompt for the last message as at inference, and that message up to its stop token."""
@@ -201,7 +220,11 @@ class Template:
             for call in calls:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
             message = message | {"tool_calls": calls}
-        if self.needs_content_parts:
+        if self._image_texts and has_images([message]):
+            pieces = enumerate(MARK.split(message["content"]))  # every second one is an image's hash
+            parts = [{"type": "image"} if at % 2 else {"type": "text", "text": p} for at, p in pieces if p]
+            message = message | {"content": parts}
+        elif self.needs_content_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
 
@@ -292,7 +315,7 @@ def contains_text(rendered: str, text: str) -> bool:
             "".join(form.split()) in without_spaces
             for form in (piece, json.dumps(piece, ensure_ascii=False)[1:-1])
         )
-        for piece in map(str.strip, re.split("</?think>", text))
+        for piece in map(str.strip, _REWRITTEN.split(text))
     )
 
 

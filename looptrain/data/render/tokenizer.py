@@ -9,6 +9,7 @@ from typing import Any, Literal
 from huggingface_hub import try_to_load_from_cache
 
 from looptrain.config.schema import ModelConfig
+from looptrain.data.render.processor import ImageProcessor
 from looptrain.data.render.spans import SpanTokenizer
 from looptrain.data.render.template import Template
 from looptrain.errors import InputError
@@ -53,6 +54,8 @@ class RenderSettings:
     pairs_are_chats: bool = True  # False joins a prompt and its completion as plain text
     block_length: int | None = None  # the block size for plain text, if `max_length` is "auto"
     stored_format: int | None = None  # a resumed run's format version, to get the same tokens again
+    processor: ImageProcessor | None = None  # loaded once a row is found to have an image
+    is_blind: bool = False  # the model is known to take no images
 
     @cached_property
     def span_tokenizer(self) -> SpanTokenizer:

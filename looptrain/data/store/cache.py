@@ -1,6 +1,7 @@
 """The cache of one source's tokenized rows: flat arrays that are written once, then memory-mapped."""
 
 import errno
+import json
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -12,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from looptrain.data.example import Example, Side
+from looptrain.data.example import Example, Side, images_from_json, short_hash
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.store.counts import RowCounts, SourceSummary
 from looptrain.errors import InputError
-from looptrain.storage.files import atomic_folder, cache_folder, read_json, write_json
+from looptrain.storage.files import atomic_folder, cache_folder, file_state, read_json, write_json
 from looptrain.storage.locks import file_lock
 
 # A field named `first_...` is where the row's or the example's items start in another array.
@@ -29,6 +30,9 @@ _ROW = np.dtype(
         ("json_bytes", "<i4"),
         ("first_part", "<i8"),
         ("parts", "<i4"),
+        ("first_image", "<i8"),
+        ("images", "<i4"),
+        ("image_set", "<u8"),  # a hash of all of its images, or 0 for a row of text
         ("digest", "<u8"),  # the parts and these four are explained in RowDigests
         ("group", "<u8"),
         ("prompt", "<u8"),
@@ -46,6 +50,8 @@ _EXAMPLE = np.dtype(
         ("weights", "<i4"),  # 0 where all of them are 1
         ("targets", "<i4"),
         ("side", "i1"),
+        ("first_image_byte", "<i8"),  # its images and their places, as JSON
+        ("image_bytes", "<i4"),
     ]
 )
 SIDES: tuple[Side | None, ...] = None, "chosen", "rejected"  # as they are numbered in the store
@@ -56,6 +62,7 @@ _ARRAYS: dict[str, Any] = {
     "weights": "<f4",
     "examples": _EXAMPLE,
     "parts": "<u8",
+    "images": np.dtype([("key", "<i8"), ("tokens", "<i4")]),
     "rows": _ROW,
     "uncut_lengths": "<i4",  # every row's length before truncation, including dropped rows
     "json": "u1",
@@ -63,18 +70,24 @@ _ARRAYS: dict[str, Any] = {
 _SMALLEST_MAPPED = 4 << 20  # in bytes; smaller files are copied, since each mapping keeps a file open
 
 
+class ImageChanged(ValueError):
+    """An image file is not as it was when its store was written."""
+
+
 class Store:
-    """One source's rows, read from its cache folder. Raises an error if the folder is damaged."""
+    """One source's rows, read from its cache folder. Raises an error if the folder is damaged or outdated."""
 
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / "index.json")
         if index["checksums"] != _checksums(folder):
             raise ValueError(f"{folder} was altered or cut short")
         summary = index["summary"]
+        if any(file_state(Path(path)) != state for path, state in summary.pop("image_files").items()):
+            raise ImageChanged
         self.summary = SourceSummary(**summary | {"counts": RowCounts(**summary["counts"])})
         self._arrays = arrays = {name: _loaded(folder / name, dtype) for name, dtype in _ARRAYS.items()}
         self.rows, self.examples, self.parts = arrays["rows"], arrays["examples"], arrays["parts"]
-        self.uncut_lengths = arrays["uncut_lengths"]
+        self.uncut_lengths, self.images = arrays["uncut_lengths"], arrays["images"]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -88,7 +101,8 @@ class Store:
         number, first, count, first_byte, json_bytes, *_ = self.rows[position].item()
         row_json = copied("json", first_byte, json_bytes).tobytes().decode()
         examples: list[Example] = []
-        for start, length, first_weight, weights, _, side in self.examples[first : first + count].tolist():
+        for fields in self.examples[first : first + count].tolist():
+            start, length, first_weight, weights, _, side, *images = fields
             example = Example(
                 copied("tokens", start, length),
                 copied("targets", start, length),
@@ -98,6 +112,7 @@ class Store:
                 continues=bool(examples),
                 weights=copied("weights", first_weight, weights) if weights else None,
                 row_json=row_json,
+                images=images_from_json(json.loads(copied("json", *images).tobytes())) if images[1] else (),
             )
             examples.append(example)
         return examples
@@ -143,6 +158,8 @@ def open_store(key: str, build: Callable[[Path], SourceSummary]) -> Store:
                 summary = build(draft)
                 write_json(draft / "index.json", {"summary": asdict(summary), "checksums": _checksums(draft)})
             return Store(folder)
+    except ImageChanged:
+        raise InputError("An image changed while the data was being read. Run the command again.") from None
     except OSError as error:
         if error.errno == errno.EMFILE:
             raise InputError("The data needs more open files than are allowed. Raise `ulimit -n`.") from None
@@ -175,7 +192,9 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
     def write_example(example: Example) -> tuple[int, ...]:
         append("targets", example.is_target)
         weights = (0, 0) if example.weights is None else append("weights", example.weights)
-        return *append("tokens", example.input_ids), *weights, example.targets, SIDES.index(example.side)
+        images = json.dumps(list(map(asdict, example.images))).encode() if example.images else b""
+        tokens, side = append("tokens", example.input_ids), SIDES.index(example.side)
+        return *tokens, *weights, example.targets, side, *append("json", bytearray(images))
 
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
@@ -189,11 +208,14 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
             if row.dropped:
                 continue
             *digests, parts = row.digests
+            images = {each.image.key: each.image.tokens for one in row.examples for each in one.images}
             fields = (
                 row.number,
                 *append("examples", list(map(write_example, row.examples))),
                 *append("json", bytearray(row.row_json.encode(errors="backslashreplace"))),
                 *append("parts", parts),
+                *append("images", list(images.items())),
+                short_hash(repr(list(images)).encode()) if images else 0,
                 *digests,
                 row.held_out,
                 _trains_stop(row.examples[-1], stops),

@@ -34,6 +34,7 @@ class RowCounts:
     variables: dict[str, Any] | None = None  # the template variables that are the same in every chat
     notices: NoticeCounts = field(default_factory=dict)  # warnings about skipped rows
     first_error: str | None = None  # why the first skipped row was skipped; it may quote the data
+    image_sides: list[int] = field(default_factory=list)  # the least and the most of the images' longer sides
 
     def add(self, row: RenderedRow) -> None:
         self.rows += 1
@@ -54,6 +55,8 @@ class RowCounts:
                 self.tools.append(text)
         for change in sorted(row.changes):
             _count(self.changed, change, row.number)
+        if sides := [each.image.longer_side for example in row.examples for each in example.images]:
+            self.image_sides = [min(sides + self.image_sides), max(sides + self.image_sides)]
         self.max_token_id = max(self.max_token_id, *(int(e.input_ids.max()) for e in row.examples))
 
     def drop(self, number: int, reason: str) -> None:
@@ -73,6 +76,8 @@ class SourceSummary:
     has_class_labels: bool = False  # its `label` column was found to hold classes, so it dropped no row
     commit: str | None = None  # the commit of a Hub data set
     share_read: float | None = 1.0  # below 1 for a sample; None if the total size is unknown
+    # The state of each image file that was read. A store checks these as it opens, and does not keep them.
+    image_files: dict[str, list[int]] = field(default_factory=dict)
 
 
 def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -73,10 +73,12 @@ class Split:
         np.add.at(sums, (rows, self.example_field("side")), self.example_field(name))
         return sums[:, 1:]
 
+    def longest_row(self) -> int:
+        return int(self.row_field("examples").cumsum().searchsorted(self.example_lengths.argmax(), "right"))
+
     def longest(self) -> Example:
         """The longest example, to try a model on. A prompt gets a one-token answer, so that it has a loss."""
-        ends = self.row_field("examples").cumsum()
-        example = max(self.examples(int(ends.searchsorted(self.example_lengths.argmax(), "right"))), key=len)
+        example = max(self.examples(self.longest_row()), key=len)
         return example if example.targets else example.with_answer(example.input_ids[-1:])
 
     @cached_property
@@ -100,9 +102,16 @@ class Split:
             [store.parts[_items(store, positions, "part")] for _, store, positions in self.parts]
         )
 
+    def images(self) -> NDArray[Any]:
+        """The `key` and the `tokens` of each distinct image."""
+        found = [store.images[_items(store, positions, "image")] for _, store, positions in self.parts]
+        return np.unique(np.concatenate(found))
 
-def _items(store: Store, positions: NDArray[np.int64], kind: Literal["example", "part"]) -> NDArray[np.int64]:
-    """The indices of these rows' examples, or of their parts."""
+
+def _items(
+    store: Store, positions: NDArray[np.int64], kind: Literal["example", "part", "image"]
+) -> NDArray[np.int64]:
+    """The indices of these rows' examples, parts or images."""
     firsts, counts = store.rows[f"first_{kind}"][positions], store.rows[f"{kind}s"][positions]
     return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
 
@@ -145,15 +154,33 @@ def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[S
     result = list(stores)
     if not joined:
         return result
-    own, prompts = (np.concatenate([stores[at].rows[name] for at in joined]) for name in ("group", "prompt"))
-    groups = own
-    while not np.array_equal(groups, wider := _least_among(_least_among(groups, prompts), own)):
-        groups = wider
-    for at, values in zip(
-        joined, np.split(groups, np.cumsum([len(stores[at]) for at in joined])), strict=False
-    ):
-        result[at] = stores[at].with_field("group", values)
+    prompts = np.concatenate([stores[at].rows["prompt"] for at in joined])
+    linked = _with_groups_joined([stores[at] for at in joined], np.arange(len(prompts)), prompts)
+    for at, store in zip(joined, linked, strict=True):
+        result[at] = store
     return result
+
+
+def grouped_by_image(stores: Sequence[Store]) -> list[Store]:
+    """Join the groups that share an image, unless over half of all rows have it, as they may have a logo."""
+    counts = np.concatenate([store.rows["images"] for store in stores])
+    keys = np.concatenate([s.images["key"][_items(s, np.arange(len(s)), "image")] for s in stores])
+    _, places, uses = np.unique(keys, return_inverse=True, return_counts=True)
+    is_link = 2 * uses[places] <= len(counts)
+    return _with_groups_joined(stores, np.repeat(np.arange(len(counts)), counts)[is_link], keys[is_link])
+
+
+def _with_groups_joined(stores: Sequence[Store], rows: NDArray[np.int64], keys: NDArray[Any]) -> list[Store]:
+    """Join the groups of rows that have the same key. `rows` counts through all stores, and may repeat."""
+    groups = own = np.concatenate([store.rows["group"] for store in stores])
+    while True:
+        wider = groups.copy()
+        np.minimum.at(wider, rows, _least_among(groups[rows], keys))
+        if np.array_equal(groups, wider := _least_among(wider, own)):
+            break
+        groups = wider
+    of_stores = np.split(groups, np.cumsum([len(store) for store in stores])[:-1])
+    return [store.with_field("group", values) for store, values in zip(stores, of_stores, strict=True)]
 
 
 def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -32,7 +32,7 @@ def new_statistics(kernel: str, query: Tensor, softcap: float, has_sinks: bool) 
 @dataclass
 class Block:
     queries: slice
-    keys: Tensor  # the first query's ancestors, then the block itself, then any padding
+    keys: Tensor  # the first query's ancestors, the block itself, any nodes ahead, and any padding
     padding: int  # this many keys at the end only round the count up, and are masked
     unmasked: int  # every query sees this many keys at the start, so the mask omits them
     mask: Tensor | None = None
@@ -50,7 +50,7 @@ class BlockPlan:
     ) -> None:
         self.kernel, self._name, self._window = KERNELS[kernel], kernel, window
         self._dtype = self.kernel.dtype(dtype, device)
-        nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends])
+        nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends, shape.ahead])
         self._nodes = on_device(nodes, device)
         self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
         self._cached_mask_bytes = 0
@@ -119,9 +119,9 @@ class BlockPlan:
         """The block's additive mask, as [queries, keys after the unmasked ones]."""
         if block.mask is not None:
             return block.mask
-        query, query_position, _ = self._nodes[:, block.queries, None]
-        key, key_position, subtree_end = block.gather(self._nodes)[:, block.unmasked :]
-        hidden = (key > query) | (query >= subtree_end)
+        query, query_position, _, ahead = self._nodes[:, block.queries, None]
+        key, key_position, subtree_end, _ = block.gather(self._nodes)[:, block.unmasked :]
+        hidden = (key > query + ahead) | (query >= subtree_end)
         if self._window:
             hidden |= key_position <= query_position - self._window
         hidden[:, hidden.shape[1] - block.padding :] = True

@@ -139,10 +139,12 @@ def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> VarlenPlan | B
 def _cached_plan(
     tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
 ) -> VarlenPlan | BlockPlan:
-    shape = shape_of(tree)
+    shape = shape_of(tree, bool(window))
     window = window if window <= shape.positions.max() else 0  # no row reaches it
     # The efficient kernel's backward pass misplaces a window where a chain has more keys than queries.
     if kernel == "efficient" and window and any(shape.positions[each.start] for each in shape.chains()):
+        kernel = "matmul"
+    if kernel in VARLEN_KERNELS and shape.ahead.any():  # their sequences are causal throughout
         kernel = "matmul"
     if kernel in VARLEN_KERNELS:
         return VarlenPlan(shape, window, device, kernel)

@@ -12,7 +12,7 @@ from transformers.core_model_loading import build_glob_alternation
 from looptrain.config.schema import ModelConfig
 from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.errors import InputError
-from looptrain.model.architecture import fused_experts, remove_towers
+from looptrain.model.architecture import fused_experts, remove_towers, towers_of
 from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.gguf.base import is_gguf
 from looptrain.model.quantization import FOUR_BIT, as_trained
@@ -27,12 +27,12 @@ from looptrain.model.stored.lazy import LazyTensor, placeholder
 
 
 def streamed_model(
-    folder: Path, trust_remote_code: bool = False, dtype: torch.dtype | None = None
+    folder: Path, trust_remote_code: bool = False, dtype: torch.dtype | None = None, with_towers: bool = False
 ) -> PreTrainedModel:
     """Any Transformers folder as a model for forward passes on the CPU, by default in its config's type."""
     settings = ModelConfig(name=str(folder), trust_remote_code=trust_remote_code)
     base = find_base(settings)
-    return StoredModel(base, settings).streamed(dtype or base.config.dtype or torch.float32)
+    return StoredModel(base, settings).streamed(dtype or base.config.dtype or torch.float32, with_towers)
 
 
 class StoredModel:
@@ -52,6 +52,7 @@ class StoredModel:
         self.files = WeightFiles(self.folder)
         model = empty_model(base, torch.float32)
         self.class_name = type(model).__name__
+        self._towers = tuple(f"{path}." for path in towers_of(model))
         self.shapes: Mapping[str, Tensor] = model.state_dict()
         self.conversions: dict[str, Conversion] = {}  # by weight; they read and write unquantized tensors
         self.packed: dict[str, Conversion] = {}  # by weight, for those that are stored quantized
@@ -87,13 +88,15 @@ class StoredModel:
             )
         if name in self._rounded_experts:
             return as_trained(weight.to(self._trained_in), self._settings)
-        return self._dequantizer.round(name, weight) if self._dequantizer else weight
+        if self._dequantizer and not name.startswith(self._towers):  # training never quantizes a tower
+            return self._dequantizer.round(name, weight)
+        return weight
 
-    def streamed(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The model without its towers, and with a lazy tensor for each matrix. The rest is read at once."""
+    def streamed(self, dtype: torch.dtype, with_towers: bool = False) -> PreTrainedModel:
+        """The model with a lazy tensor for each matrix. The rest is read at once."""
         model = empty_model(self.base, dtype)
         types, ties = loaded_types(model, dtype), model.get_expanded_tied_weights_keys(all_submodels=True)
-        remove_towers(model)
+        remove_towers(model, keep_images=with_towers)
         # A layer indexes its fused experts once for each expert, so the last two that were read are cached.
         read_experts = lru_cache(2)(lambda name: self.read(name).to(types[name]).contiguous())
         weights: dict[str, Tensor] = {}

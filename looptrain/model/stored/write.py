@@ -17,7 +17,7 @@ from looptrain.data.render.preamble import preamble_steps, with_preamble_of
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.model.stored.conversion import Conversion
-from looptrain.model.stored.files import lay_out
+from looptrain.model.stored.files import lay_out, local_folder
 from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
 from looptrain.model.stored.model import StoredModel
 from looptrain.storage.files import read_json, write_json
@@ -171,7 +171,7 @@ def add_flat_rope(table: dict[str, Any]) -> None:
 
 
 def fetch_processor(base: Base) -> None:
-    """Download the processor files of a multimodal model, which training does not need."""
+    """Download the processor files of a multimodal model, which training on text does not need."""
     if is_multimodal(base.config):
         fetch_ahead(base.location, base.options.get("revision"), lambda get: list(map(get, _PROCESSOR_FILES)))
 
@@ -182,6 +182,20 @@ def copy_processor_and_code(source: Path, out: Path) -> None:
     code = {file for each in (source / "config.json", *settings) for file in _code_named_in(each)}
     for file in *settings, *code:
         shutil.copyfile(file, out / file.name)
+
+
+def save_processor(base: Base, settings: dict[str, Any] | None, out: Path) -> None:
+    """For a run on images, write the base's processor, with these settings and the tokenizer's template."""
+    if settings is None:
+        return
+    fetch_processor(base)
+    copy_processor_and_code(local_folder(base), out)
+    (out / "chat_template.json").unlink(missing_ok=True)
+    if (file := out / "preprocessor_config.json").exists():
+        write_json(file, read_json(file) | settings)
+    if (file := out / "processor_config.json").exists():
+        own = {key: value for key, value in read_json(file).items() if key != "chat_template"}
+        write_json(file, own | {key: own[key] | settings for key in own.keys() & {"image_processor"}})
 
 
 def save_tokenizer(tokenizer: Any, out: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from looptrain.config.schema import Config, LoraConfig, ModelConfig
+from looptrain.config.schema import Config, LoraConfig
 from looptrain.data.prompting import Prompting
 from looptrain.errors import InputError
 from looptrain.model.architecture import is_multimodal
@@ -97,7 +97,7 @@ def _write(folder: CheckpointRun, run: StoredRun, checkpoint: Checkpoint) -> Non
         # The adapter that was continued gives only the shapes, which final/ has too, and it may be gone.
         own = {"adapter": str(run.final)} if config.lora.adapter and run.final.is_dir() else {}
         model, weights = (
-            _adapter(checkpoint, config.model, config.lora.model_copy(update=own), base, tokenizer),
+            _adapter(checkpoint, config, config.lora.model_copy(update=own), base, tokenizer),
             None,
         )
     else:
@@ -128,12 +128,12 @@ def _trained_format(
     return data.tokenizer, data.prompting
 
 
-def _adapter(
-    checkpoint: Checkpoint, settings: ModelConfig, lora: LoraConfig, base: Base, tokenizer: Any
-) -> Any:
+def _adapter(checkpoint: Checkpoint, config: Config, lora: LoraConfig, base: Base, tokenizer: Any) -> Any:
     """Load the adapter on a memory-mapped base. Only the adapter is saved, so nothing is quantized."""
-    settings = settings.model_copy(update={"quantization": "none"})
-    model = load_model(base, settings, "eager", None, torch.device("cpu"))
+    settings = config.model.model_copy(update={"quantization": "none"})
+    model = load_model(
+        base, settings, "eager", None, torch.device("cpu"), with_towers=config.images.train_tower
+    )
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     lora, as_first_release = as_in_checkpoint(lora, has_expert_adapters(checkpoint.path))
@@ -149,7 +149,7 @@ def _whole_model(
 ) -> tuple[Any, dict[str, Any]]:
     """A model that is never in memory at once: each weight is joined from the shards as it is written."""
     stored = StoredModel(base, config.model)
-    model = stored.streamed(torch.float32)
+    model = stored.streamed(torch.float32, config.images.train_tower)
     if config.model.added_tokens:
         grow_streamed(model, len(tokenizer))
     if (stored.folder / "generation_config.json").exists():

@@ -8,13 +8,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS
 from looptrain.config.schema import Config, LoraConfig
+from looptrain.data.prepare import PreparedData
 from looptrain.kernels.attention.blocks import KEPT_PROBABILITIES
 from looptrain.kernels.linear import MIN_PACKED_VALUES, copies_that_fit
 from looptrain.methods.distill import find_teacher, has_teacher
-from looptrain.model.architecture import fused_experts, skeleton
+from looptrain.model.architecture import decoder_of, fused_experts, skeleton, towers_of
 from looptrain.model.base import Base
 from looptrain.model.lora_targets import linear_layers, target_names
 from looptrain.model.quantization import FOUR_BIT, stored_format
+from looptrain.model.vision.features import bytes_per_token, frozen_dtype
 from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.memory import free_bytes
 
@@ -33,13 +35,18 @@ def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
     return _OPTIMIZER_BYTES_PER_WEIGHT[optimizer.removeprefix("paged_")]
 
 
-def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str, Any]:
+def estimate_memory(
+    config: Config, base: Base, longest_tokens: int, data: PreparedData | None = None
+) -> dict[str, Any]:
     """The bytes needed and available for one unsharded process, at the fastest settings that fit."""
     placement = choose(detect(), config.train.device, config.train.precision)
     device, width = placement.device.value, placement.dtype.itemsize
-    model = skeleton(base)
+    model = skeleton(base, with_towers=config.images.train_tower)
     head, hidden = model.get_output_embeddings(), model.get_input_embeddings().weight.shape[1]
-    linear = {name: layer.weight.shape for name, layer in linear_layers(model).items()}
+    adaptable = {name: layer.weight.shape for name, layer in linear_layers(model).items()}
+    linear = {
+        name: shape for name, shape in adaptable.items() if not name.startswith(tuple(towers_of(model)))
+    }
     experts = [weight.shape for weight in fused_experts(model).values()]
     weights = sum(parameter.numel() for parameter in model.parameters())
     # A trained weight and its gradient are both in fp32.
@@ -52,7 +59,7 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
         quantized += experts if quantization in FOUR_BIT else []
         saved_per_weight = width - _BYTES_PER_QUANTIZED_WEIGHT.get(quantization, width)
         fixed = weights * width - saved_per_weight * sum(shape.numel() for shape in quantized)
-        fixed += per_trained_weight * _adapter_weights(config.lora, model, linear, experts)
+        fixed += per_trained_weight * _adapter_weights(config.lora, model, adaptable, experts)
         unquantized = [head.weight.shape, *(linear.values() if quantization == "none" else ())]
         copy_bytes = width * sum(shape.numel() for shape in unquantized if shape.numel() >= MIN_PACKED_VALUES)
         fixed += copy_bytes * copies_that_fit(copy_bytes, placement.dtype, torch.device(device))
@@ -61,13 +68,24 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     fixed += _LIBRARY_BYTES[device] + _LOSS_BYTES
     if has_teacher(config):
         fixed += _LOSS_BYTES + _teacher_bytes(config, width)
+    of_images = {}
+    if data and data.processor:
+        weight_count, outputs, patches = _tower_size(base, data)
+        if config.images.train_tower:  # backward holds the activations of one image
+            fixed += width * patches * outputs
+        else:  # it is held beside the decoder until the images are encoded
+            fixed += frozen_dtype(placement.dtype).itemsize * weight_count
+            of_images["feature_bytes"] = data.report.image_tokens * bytes_per_token(
+                base.config, placement.dtype
+            )
+
     longest_tokens *= 2 if config.method.row_kind == "pairs" else 1
     longest_tokens += config.method.sampled_tokens
     # Backward needs about one saved value for each input and each output of a linear layer.
     text = base.config.get_text_config()
     in_experts = _experts_per_token(base) * sum(sum(shape[1:]) for shape in experts)
     per_token = width * (sum(sum(shape) for shape in linear.values()) + in_experts)
-    layers = sum(isinstance(each, GradientCheckpointingLayer) for each in model.modules()) or 1
+    layers = sum(isinstance(each, GradientCheckpointingLayer) for each in decoder_of(model).modules()) or 1
     if device == "cpu" and placement.dtype == torch.bfloat16:
         per_token += width * KEPT_PROBABILITIES * layers * (getattr(text, "num_attention_heads", None) or 0)
     # With checkpointing, backward needs that for one layer, and every layer's input.
@@ -82,7 +100,20 @@ def estimate_memory(config: Config, base: Base, longest_tokens: int) -> dict[str
     if needed > available:
         tokens = longest_tokens if budget == "auto" else tokens
         needed = fixed + tokens * (per_token if checkpointing is False else per_checkpointed_token)
-    return {"needed_bytes": int(needed), "available_bytes": available, "device": device}
+    return {"needed_bytes": int(needed), "available_bytes": available, "device": device} | of_images
+
+
+def _tower_size(base: Base, data: PreparedData) -> tuple[int, int, float]:
+    """The towers' weights, the values that backward needs for a patch, and the largest image's patches."""
+    assert data.processor
+    model = skeleton(base, with_towers=True)
+    weights = [weight for tower in towers_of(model).values() for weight in tower.parameters()]
+    patch = min(
+        (weight[0].numel() for weight in weights if weight.ndim > 3), default=768
+    )  # its pixels' values
+    side = max(side for each in data.loaded for side in [1, *each.store.summary.counts.image_sides])
+    patches = data.processor.pixel_values_for((side, side)) / patch
+    return sum(each.numel() for each in weights), sum(sum(w.shape) for w in weights if w.ndim == 2), patches
 
 
 def _experts_per_token(base: Base) -> int:
@@ -111,14 +142,21 @@ def _adapter_weights(lora: LoraConfig, model: nn.Module, linear: dict[str, Size]
     return lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)
 
 
-def estimate_seconds(config: Config, base: Base, tokens: float) -> float:
-    """The time to train this many tokens in one process, without the evaluations."""
+def estimate_seconds(
+    config: Config, base: Base, tokens: float, data: PreparedData, share_read: float = 1
+) -> float:
+    """The time to train this many tokens in one process, with the images but without the evaluations."""
     model, used = skeleton(base), _experts_per_token(base)
     experts = list(fused_experts(model).values())
     idle = sum(weight.numel() * (1 - used / len(weight)) for weight in experts)
     weights = sum(weight.numel() for weight in model.parameters()) - idle
     # FLOPs for each weight: 2 in forward, 2 for the input's gradient, and 2 for its own if it is trained.
     operations = (4 if config.lora else 6) * weights * tokens
+    if data.processor:
+        weight_count, _, patches = _tower_size(base, data)
+        # A trained tower runs forward twice and backward once, in every epoch.
+        passes = 4 * config.train.epochs if config.images.train_tower else 1
+        operations += 2 * weight_count * patches * passes * data.report.images / share_read
     return operations / (_SHARE_OF_PEAK * _measured_flops(config))
 
 

@@ -20,7 +20,7 @@ from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.batching.plan import Step
 from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Example
+from looptrain.data.example import Example, Images, images_within
 from looptrain.errors import InputError, LooptrainError
 from looptrain.kernels.attention.varlen import KEYS_PER_NODE
 from looptrain.kernels.four_bit import FourBitTensor
@@ -306,7 +306,9 @@ class MemoryBudget:
             # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
             branches = range(1, KEYS_PER_NODE * sum(lengths) // length + 2)
             rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
-        return collate([trial_example(row) for row in rows], layout.packing)
+        # The variants that still begin as the longest example does have its images too.
+        images = [self.longest.images if np.array_equal(row[:-2], rows[0][:-2]) else () for row in rows]
+        return collate(list(map(trial_example, rows, images)), layout.packing)
 
     def _time_trial(self, batch: Batch) -> float:
         """The seconds for forward and backward, while gradients and the optimizer's memory are held too."""
@@ -325,9 +327,9 @@ def _smallest(budgets: list[Budget]) -> Budget:
     return Budget(min(each.tokens for each in budgets), max(each.checkpointed_layers for each in budgets))
 
 
-def trial_example(input_ids: np.ndarray) -> Example:
+def trial_example(input_ids: np.ndarray, images: Images = ()) -> Example:
     """An example in which every token but the first is a target, as that takes the most memory."""
-    return Example(input_ids, np.arange(len(input_ids)) > 0)
+    return Example(input_ids, np.arange(len(input_ids)) > 0, images=images_within(images, len(input_ids) - 2))
 
 
 def activation_bytes_per_token(policy: Policy, loss: TrialLoss, sample: Example) -> float:

@@ -77,7 +77,7 @@ def set_up_policy(
     max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
     if sampled_tokens:
         length = min(len(longest) + sampled_tokens, policy.max_positions)
-        longest = trial_example(np.resize(longest.input_ids, length))
+        longest = trial_example(np.resize(longest.input_ids, length), longest.images)
         max_step_tokens = len(longest) * settings.global_batch_size * answers_per_row
     pair_tokens = int(data.train.by_side("length").sum(1).max())  # 0 unless the rows are pairs
     min_tokens = max(len(input_tokens(longest)), pair_tokens)

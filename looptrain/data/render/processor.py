@@ -1,0 +1,170 @@
+"""The model's own processor for images, set to the number of tokens that `images.max_tokens` allows."""
+
+import copy
+import importlib.util
+import inspect
+import json
+import math
+import sys
+from functools import lru_cache
+from typing import Any, Literal
+
+from looptrain.errors import InputError, cause_of
+from looptrain.storage.hub import with_hub_retries
+from looptrain.storage.images import ImageError, Picture, require_pillow
+
+_AUTO_TOKENS = 1280  # for processors that follow a picture's size; Qwen's own limit is 16,384
+_GEMMA_BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that Gemma 4's processor takes
+# A blank picture needs no careful resizing to tell how many tokens its size takes.
+_CHEAPEST: dict[str, Any] = {"resample": 0, "do_rescale": False, "do_normalize": False}
+
+Settings = dict[str, Any]  # keys of preprocessor_config.json
+MaxTokens = int | Literal["auto"]
+
+
+class ImageProcessor:
+    """Gives the text that stands for an image in a prompt, and the pixels that the tower takes.
+
+    Attributes:
+        token: what a chat template writes for an image. The processor replaces it by the image's text.
+        placeholder_id: the token in that text whose embeddings the image's features replace.
+        settings: how it differs from the base's processor.
+    """
+
+    def __init__(self, own: Any, placeholder_id: int, settings: Settings, max_tokens: MaxTokens) -> None:
+        self._base, self.own = own, copy.copy(own)
+        self.own.image_processor = own.image_processor.from_dict(own.image_processor.to_dict() | settings)
+        self.token: str = own.image_token
+        self.placeholder_id, self.settings, self._max_tokens = placeholder_id, settings, max_tokens
+        self.text_for = lru_cache(4096)(self._text_for)
+
+    @property
+    def key(self) -> str:
+        """All that decides an image's text and pixels. Pillow and torchvision resize a little differently."""
+        pixels, own = self.own.image_processor, vars(self.own)
+        plain = {name: value for name, value in own.items() if isinstance(value, int | str)}
+        parts = [type(pixels).__name__, pixels.to_json_string(), plain, self.placeholder_id, self._max_tokens]
+        return json.dumps(parts, sort_keys=True)
+
+    def with_settings(self, settings: Settings) -> "ImageProcessor":
+        return ImageProcessor(self._base, self.placeholder_id, settings, self._max_tokens)
+
+    def inputs(self, pictures: list[Picture], text: str = "", **options: Any) -> dict[str, Any]:
+        """The model's inputs for one row, as tensors. By default its text has only the images."""
+        options = {"add_special_tokens": False, "padding": False, "return_tensors": "pt"} | options
+        return dict(self.own(text=[text or self.token * len(pictures)], images=[pictures], **options))
+
+    def pixel_values_for(self, size: tuple[int, int]) -> int:
+        """How many numbers the tower takes for an image of this width and height."""
+        from PIL.Image import new
+
+        return int(self.inputs([new("RGB", size)], **_CHEAPEST)["pixel_values"].numel())
+
+    def _text_for(self, size: tuple[int, int]) -> tuple[str, int]:
+        """The text that stands for an image of this width and height, and its number of placeholders."""
+        from PIL.Image import new
+
+        try:
+            found = self.inputs([new("RGB", size)], return_text_replacement_offsets=True, **_CHEAPEST)
+        except (ValueError, ZeroDivisionError) as error:
+            raise ImageError(f"is refused by the model's processor ({cause_of(error)}). Resize it") from None
+        tokens = int((found["input_ids"] == self.placeholder_id).sum())
+        if not tokens:
+            raise InputError("model.name: its processor gives an image no tokens. Choose another model.")
+        if self._max_tokens != "auto" and tokens > self._max_tokens:
+            raise ImageError(f"takes {tokens:,} tokens at least in this model. Raise images.max_tokens")
+        return found["text_replacement_offsets"][0][0]["replacement"], tokens
+
+    def fitted_settings(self, short: int = 1, long: int = 1) -> Settings:
+        """The settings that keep to `max_tokens`, for images whose longer sides go from `short` to `long`.
+
+        Only what a saved processor can repeat is chosen, so that a server sees images as training did.
+        """
+        own, pixels = self._base, self._base.image_processor
+        limit = None if self._max_tokens == "auto" else self._max_tokens
+        if getattr(pixels, "do_image_splitting", False) and getattr(pixels, "max_image_size", None):
+            # SmolVLM and Idefics3 scale every picture to one size, even upwards, and cut that into tiles.
+            tile, edge = pixels.max_image_size["longest_edge"], pixels.size["longest_edge"]
+            fewest, most = (max(1, min(round(side / tile), edge // tile)) for side in (short, long))
+            if limit:  # one more tile shows the whole picture
+                fewest = max(1, min(math.isqrt(max(limit // own.image_seq_len - 1, 0)), edge // tile))
+            elif fewest < most and long <= edge:
+                return {"do_resize": False}  # each picture gets the tiles that its own pixels fill
+            return {"do_resize": True, "size": {"longest_edge": fewest * tile}}
+        if hasattr(pixels, "max_soft_tokens"):  # Gemma 4 scales every picture to fill its budget
+            filled = (long / (pixels.patch_size * pixels.pooling_kernel_size)) ** 2
+            allowed = [each for each in _GEMMA_BUDGETS if each <= min(limit or 2**31, pixels.max_soft_tokens)]
+            enough = [each for each in allowed if each >= filled and not limit]
+            return {"max_soft_tokens": min(enough, default=max(allowed, default=_GEMMA_BUDGETS[0]))}
+        limit = limit or _AUTO_TOKENS
+        if hasattr(pixels, "merge_size"):  # Qwen's two "edges" are numbers of pixels
+            most = min(limit * (pixels.patch_size * pixels.merge_size) ** 2, pixels.size["longest_edge"])
+            fewest = min(pixels.size["shortest_edge"], most // 4)
+            size = {"shortest_edge": fewest, "longest_edge": most}
+            return {"size": size, "min_pixels": fewest, "max_pixels": most}
+        if hasattr(own, "image_break_token"):  # Mistral
+            edge = math.isqrt(limit) * own.patch_size * own.spatial_merge_size
+            return {"size": {"longest_edge": min(edge, pixels.size["longest_edge"])}}
+        return {}  # LLaVA and Gemma 3 give every picture the same number of tokens
+
+    def size_warnings(self, short: int, long: int) -> list[str]:
+        """A warning if "auto" shrank the large images, so as not to enlarge the small ones."""
+        if not self.settings.get("do_resize") or self.fitted_settings(short, long) == self.fitted_settings(
+            long, long
+        ):
+            return []
+        return [
+            f"The images range from {short:,} to {long:,} pixels, and this model scales them all to one "
+            f"size, here {self.settings['size']['longest_edge']:,}. For more detail, set images.max_tokens "
+            "to 1100 or more, or shrink the largest images."
+        ]
+
+
+def load_processor(location: str, revision: str | None, max_tokens: MaxTokens) -> ImageProcessor | None:
+    """The processor as the model comes with it, or None for a model that takes no images."""
+    from transformers import AutoConfig, AutoTokenizer
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    def load() -> ImageProcessor | None:
+        config = AutoConfig.from_pretrained(location, **options)
+        if getattr(config, "image_token_id", None) is None or config.get_text_config() is config:
+            return None
+        require_pillow()
+        kind, arguments = _processor_class(config, location, options)
+        arguments["image_processor"] = AutoImageProcessor.from_pretrained(location, **options)
+        arguments["tokenizer"] = tokenizer = AutoTokenizer.from_pretrained(location, **options)
+        tokenizer("a")  # its first call may change its state, which must not happen in several threads
+        return ImageProcessor(kind(**arguments), config.image_token_id, {}, max_tokens)
+
+    options = {"revision": revision, "trust_remote_code": False}
+    try:
+        return with_hub_retries(location, load)
+    except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError) as error:
+        raise InputError(
+            f"model.name: the image processor of {location} does not load ({cause_of(error)}). If its files "
+            'are there, run `pip install --upgrade transformers "looptrain[images]"`, or install torchvision.'
+        ) from None
+
+
+def _processor_class(config: Any, location: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's processor class, made to work on images alone, and its saved arguments.
+
+    `AutoProcessor` would also load the parts for video and sound, and for those it requires torchvision.
+    """
+    from transformers import ProcessorMixin
+    from transformers.models.auto import processing_auto
+
+    saved, _ = ProcessorMixin.get_processor_dict(location, **options)
+    name = saved.get("processor_class") or processing_auto.PROCESSOR_MAPPING_NAMES[config.model_type]
+    if name == "PixtralProcessor" and importlib.util.find_spec("torchvision") is None:
+        # It imports one function from its torchvision module, and the Pillow module has that function too.
+        package = "transformers.models.pixtral"
+        with_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", with_pillow)
+        own = importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+    else:
+        own = processing_auto.processor_class_from_name(name)
+    kind = type(name, (own,), {"check_argument_for_proper_class": lambda *_: None})
+    accepted = inspect.signature(own).parameters
+    arguments = {key: value for key, value in saved.items() if key in accepted}
+    return kind, arguments | dict.fromkeys(own.get_attributes())
