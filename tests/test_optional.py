@@ -10,7 +10,17 @@ import looptrain
 from looptrain import InputError
 from tests.runs import LORA, ROOT, summary, write_config
 
-OPTIONAL = ["datasets", "wandb", "bitsandbytes", "pyarrow", "openpyxl", "gguf", "rapidfuzz"]
+OPTIONAL = [
+    "datasets",
+    "wandb",
+    "bitsandbytes",
+    "pyarrow",
+    "openpyxl",
+    "gguf",
+    "rapidfuzz",
+    "PIL",
+    "num2words",
+]
 # Python takes a module that is None in sys.modules for one that is not installed.
 WITHOUT_THEM = f"""
 import importlib, pkgutil, sys

@@ -9,7 +9,7 @@ from looptrain.batching.collators import collate
 from looptrain.batching.layout import Layout
 from looptrain.batching.plan import examples_of, ungrouped
 from looptrain.batching.tree import count_nodes, input_tokens
-from looptrain.data.example import Example
+from looptrain.data.example import Example, Image, PlacedImage
 from looptrain.data.formats.records import Record
 from looptrain.data.render.rows import digests_of
 from tests.kernels.test_attention import (
@@ -77,24 +77,22 @@ def test_tokens_after_the_last_target_are_not_computed():
     assert input_tokens(row).tolist() == [3, 4]
 
 
-def with_types(*types):
-    return Example(np.arange(4, dtype=np.int32), np.arange(4) > 1, inputs={"token_type_ids": np.array(types)})
+def with_image(letter):
+    image = PlacedImage(Image(32 * letter, "a.png", 8, 8, tokens=2), 1, 3)
+    return Example(np.array([0, 9, 9, 2, 3], np.int32), np.arange(5) > 3, images=(image,))
 
 
-@pytest.mark.parametrize(("packing", "size"), [("tree", 5), ("flat", 9), ("padded", 9)])
-def test_equal_tokens_with_other_inputs_are_not_merged(packing, size):
-    examples = [with_types(0, 1, 1, 0), with_types(0, 2, 2, 0), with_types(0, 1, 1, 0)]
-    batch = collate(examples, packing)
-    types = batch.inputs["token_type_ids"]
-    assert batch.size == size and types.shape == batch.inputs["input_ids"].shape
-    assert types.flatten()[batch.predictors[batch.prediction_of_target]].tolist() == [1, 1, 2, 2, 1, 1]
+@pytest.mark.parametrize(("packing", "size"), [("tree", 7), ("flat", 12), ("padded", 12)])
+def test_equal_tokens_with_other_images_are_not_merged(packing, size):
+    assert collate([with_image("a"), with_image("b"), with_image("a")], packing).size == size
 
 
-def test_keys_and_digests_tell_other_inputs_apart():
-    first, other = with_types(0, 1, 1, 0), with_types(0, 2, 2, 0)
-    text = Example(first.input_ids, first.is_target)
-    assert len({first.key, other.key, text.key, with_types(0, 1, 1, 0).key}) == 3
-    assert len({digests_of(Record(), [each], False).row for each in (first, other, text)}) == 3
+def test_keys_and_digests_tell_other_images_apart():
+    first, other = with_image("a"), with_image("b")
+    blind = Example(first.input_ids, first.is_target)
+    assert len({first.key, other.key, blind.key, with_image("a").key}) == 3
+    assert len({digests_of(Record(), [each], False).row for each in (first, other, blind)}) == 3
+    text = Example(np.arange(4, dtype=np.int32), np.arange(4) > 1)
     assert text.key == -425405611175890374  # as reference.safetensors stores it
 
 

@@ -27,12 +27,13 @@ FIXED = """
     train.router_loss_weight method.name method.beta method.gamma method.desirable_weight
     method.undesirable_weight method.teacher_quantization method.divergence method.on_policy method.group_size
     method.weighting method.temperature method.max_new_tokens
+    images.max_tokens images.train_tower images.rows_together
 """
 FREE = """
     model.attention model.trust_remote_code train.output_dir train.gradient_accumulation_steps
     train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
     train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
-    export. data.workers method.reward train.callbacks
+    export. data.workers method.reward train.callbacks images.cache_gb
 """
 WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
 DECIDES = {

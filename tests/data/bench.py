@@ -108,4 +108,4 @@ class Bench:
             data["path"] = str(self.file("rows.jsonl", rows) if isinstance(rows, list) else rows)
         model = {"name": str(location)} | (model or {})
         self.config = build_config({"model": model, "data": {"eval_size": 0} | data, "train": train or {}})
-        return prepare_data(self.config, str(location), None)
+        return prepare_data(self.config, model["name"], None)

@@ -83,7 +83,7 @@ def test_the_answers_are_trained_and_the_rest_is_not(prepare, shared_data, name)
 
 
 def test_rows_with_media_are_refused_by_name(prepare, shared_data):
-    with pytest.raises(InputError, match=r'line 13: message 2: it holds media \("image"\)'):
+    with pytest.raises(InputError, match="line 13: it has an image, and this model takes only text"):
         prepare(shared_data / "reasoning_content.jsonl", template=trl_template("qwen3"))
 
 

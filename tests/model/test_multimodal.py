@@ -95,17 +95,3 @@ def test_an_added_token_has_the_same_per_layer_embedding_at_every_load(
     ]
     after = curve(result.output_dir, "eval/loss")[-1]
     assert [mean_loss(each, held_out) for each in loaded] == pytest.approx([after] * 3, rel=1e-3)
-
-
-def test_a_row_with_an_image_is_refused_by_name(tiny_run, tiny_model, tmp_path):
-    question = {
-        "role": "user",
-        "content": [{"type": "image", "url": "a.png"}, {"type": "text", "text": "What?"}],
-    }
-    rows = [{"messages": [question, {"role": "assistant", "content": "A pier."}]}] * 9
-    changes = {
-        "model.name": str(tiny_model("gemma3")),
-        "data.path": str(write_jsonl(tmp_path / "a.jsonl", rows)),
-    }
-    with pytest.raises(looptrain.InputError, match=r"a\.jsonl.*image"):
-        looptrain.train(tiny_run(changes))

@@ -9,7 +9,7 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.known_formats import MEDIA
-from looptrain.data.formats.mappings import DECORATION, ColumnMapping, Sample, mostly
+from looptrain.data.formats.mappings import DECORATION, ColumnMapping, Sample, image_columns, mostly
 from looptrain.data.read.cells import as_text, excerpt, is_blank, listed
 from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS, normalized
 
@@ -54,6 +54,10 @@ def why_not_left_out(
 ) -> str | None:
     """Why a column in `names` but not in `used` may be needed, or None if all can be ignored."""
     form, named = mapping.format, settings.columns.keys()
+    if "images" not in named and form.priority:  # a column of images that begins late
+        unused = [name for name in names if name not in used]
+        if unused and (pictures := set(unused).intersection(image_columns(sample))):
+            return media_among(pictures, sample)
     if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
         return None
     if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are unambiguous

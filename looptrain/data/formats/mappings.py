@@ -32,7 +32,7 @@ from looptrain.errors import InputError
 
 _MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
 # A column of this name has pictures about its row, and is not an input.
-DECORATION = re.compile("(?<![a-z])(avatar|thumbnail|icon|logo)s?(?![a-z])|^(?!.*(image|img|photo)).*source")
+DECORATION = re.compile("(?<![a-z])(avatar|thumbnail|icon|logo)|^(?!.*(image|img|photo)).*source")
 
 
 class NoMapping(Exception):
@@ -158,6 +158,8 @@ def _mappings(
 ) -> list[ColumnMapping]:
     """Give each field a column out of `names`: the one in `columns`, or else each that has a known name."""
     given = {field: _found(path, names, sample) for field, path in columns.items() if field not in templates}
+    if columns.get("images") and is_in(columns["images"], sample.values):  # most rows may have only text
+        given["images"] = given["images"] or [columns["images"]]
     off = {field for field in given if not columns[field]}
     in_columns = {root[0] for found in given.values() for path in found if (root := root_of(path, names))}
     in_templates = {root[0] for each in templates.values() for p in each.paths if (root := root_of(p, names))}

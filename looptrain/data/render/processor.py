@@ -126,7 +126,10 @@ def load_processor(location: str, revision: str | None, max_tokens: MaxTokens) -
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     def load() -> ImageProcessor | None:
-        config = AutoConfig.from_pretrained(location, **options)
+        try:
+            config = AutoConfig.from_pretrained(location, **options)
+        except ValueError:  # an architecture that only its own code knows
+            return None
         if getattr(config, "image_token_id", None) is None or config.get_text_config() is config:
             return None
         require_pillow()

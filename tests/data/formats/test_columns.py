@@ -85,7 +85,7 @@ def test_several_answers_to_a_prompt_may_have_tags_and_codes(prepare):
     ],
 )
 def test_pictures_are_known_by_their_columns_name_too(prepare, picture):
-    assert "holds images" in message_for(prepare, [picture | PAIR])
+    assert re.search("it has an image|holds media", message_for(prepare, [picture | PAIR]))
 
 
 def test_each_way_in_the_message_reads_the_file(prepare):
@@ -152,13 +152,13 @@ def test_a_corpus_needs_no_setting(prepare, others):
     "cell",
     ["photos/knot 1.JPG", ["a.png"], {"bytes": "AAAA", "path": None}, "https://example.com/a.webp?w=9"],
 )
-def test_pictures_stop_the_run_whatever_their_column_is_called(prepare, cell):
-    for row in {"shot": cell, **PAIR}, {"shot": cell, "knot": "bowline"}:
-        assert '"shot" holds images' in message_for(prepare, [row])
+def test_pictures_stop_a_text_model_whatever_their_column_is_called(prepare, cell):
+    assert re.search('it has an image|"shot" holds media', message_for(prepare, [{"shot": cell, **PAIR}]))
+    assert '"shot": ' in message_for(prepare, [{"shot": cell, "knot": "bowline"}])
 
 
 def test_a_path_is_no_prompt_and_pictures_can_be_left_out_by_name(prepare):
-    assert '"input" holds images' in message_for(prepare, [{"input": "1.png", "output": "bowline"}])
+    assert "it has an image" in message_for(prepare, [{"input": "1.png", "output": "bowline"}])
     assert 'add images = ""' in message_for(prepare, [{"image": "1.png", **PAIR}])
     assert exchanges(prepare([{"image": "1.png", **PAIR}], columns={"images": ""})) == [(ASKED, TOLD)]
 
@@ -173,6 +173,8 @@ def test_a_column_that_begins_late_is_judged_too(prepare, position, late, was_bl
     rows.append({"question": ASKED, "answer": "B"} | late)
     if "choices" in late and was_blank and position == 3:
         assert exchanges(prepare(rows))[-1] == (LETTERED, "B")
+    elif "shot" in late and position == 3:
+        assert "line 4: it has an image" in message_for(prepare, rows)
     else:
         message = message_for(prepare, rows, bad_rows="skip")
         assert f'\n  "{next(iter(late))}": ' in message

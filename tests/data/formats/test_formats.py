@@ -16,6 +16,7 @@ from looptrain.data.formats.known_formats import FORMATS, LAST_RESORT
 from looptrain.data.read.known_columns import expected_columns
 from looptrain.errors import InputError
 from tests.data.bench import END, chat, examples, say, targets, texts, trl_template
+from tests.images.families import picture
 
 ASK, ANSWER = say("user", "Hi?"), say("assistant", "Yes.")
 SAME = [
@@ -195,9 +196,9 @@ def test_reasoning_as_a_field_a_part_or_inline(prepare, answer, template):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        (chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b"), 'media ."image_url"'),
+        (chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "b"), "this model takes only text"),
         (chat([{"type": "input_audio"}], "b"), 'media ."input_audio"'),
-        (chat("<image>a", "b", images=["a.png"]), 'media ."images"'),
+        (chat("<image>a", "b", images=["a.png"]), "this model takes only text"),
         ({"prompt": "Hi?", "completion": f"[{ANSWER} {ASK}]"}, "list of messages is not valid JSON"),
         ({"messages": [say("narrator", "a")]}, 'message 1: its role is "narrator"'),
         (openai_row(arguments="{oops"), "message 2: a call's arguments is not valid JSON"),
@@ -285,12 +286,14 @@ def test_no_tree_is_on_both_sides(prepare):
     assert (len(data.eval), len(held), train & held) == (9, 3, set())
 
 
-def test_the_docs_show_every_format_with_an_example_that_is_read_as_it(prepare):
+def test_the_docs_show_every_format_with_an_example_that_is_read_as_it(prepare, seeing_model):
+    picture(0).save(prepare.folder / "pier.jpg")
     page = (Path(__file__).parents[3] / "docs/formats.md").read_text(encoding="utf-8")
     shown = dict(re.findall(r"### `(\w+)`\n.*?```json\n(.*?)```", page, re.DOTALL))
     assert set(shown) == {form.name for form in FORMATS}
     for name, lines in shown.items():
-        assert prepare(prepare.file("shown.jsonl", lines)).report.sources[0]["format"] == name
+        model = {"name": str(seeing_model())} if name == "captions" else None
+        assert prepare(prepare.file("shown.jsonl", lines), model=model).report.sources[0]["format"] == name
 
 
 ODD = [
