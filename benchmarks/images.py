@@ -211,7 +211,7 @@ def memory_of_a_tenth(job, root):
     [found] = in_turns(
         [job | {"name": "looptrain", "rows": [r for r in job["rows"] if r["image"] in few]}], root
     )
-    return f"- With {len(few)} of vqa_rad's {len(images)} images, looptrain takes {found['peak_bytes'] / 1e9:.2f} GB."
+    return f"- On {len(few)} of vqa_rad's images, looptrain takes {found['peak_bytes'] / 1e9:.2f} GB."
 
 
 def main():

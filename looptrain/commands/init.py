@@ -27,7 +27,7 @@ from looptrain.data.formats.detect import UnclearColumns
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.render.images import names_images
 from looptrain.data.report import counted
-from looptrain.data.source_records import records_of, run_sources
+from looptrain.data.source_records import DETECTION_ROWS, records_of, run_sources
 from looptrain.errors import InputError
 from looptrain.methods.build import load_method
 from looptrain.reporting.preflight import gigabytes, lopsided
@@ -102,7 +102,7 @@ def _has_images(args: Namespace) -> bool:
         data = build_config({"model": {"name": "any"}, "data": {"path": args.data}}, _data_keys(args)).data
         kind = method_config_class(args.method).model_construct().row_kind
         [source], _ = run_sources(data, kind, {}, sampled=True, stored_format=None)
-        return any(map(names_images, records_of(source)))
+        return any(map(names_images, itertools.islice(records_of(source), DETECTION_ROWS)))
     return False
 
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from looptrain.data.example import Example, Images, abridged, images_within
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey, Split
 from looptrain.rollouts.sampler import Sampler
 from looptrain.scoring.scores import Answer, wants_a_call
 
+_PROMPTS_FOR_EXPORT_CHECKS = 8
 _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run the command again."
 
 
@@ -27,6 +30,19 @@ class Question:
 def questions(split: Split, count: int) -> list[Question]:
     """The last turn of up to `count` rows."""
     return [last_turn(split, row) for row in split.spread(count).tolist()]
+
+
+def rows_for_export_checks(data: PreparedData) -> tuple[Split, list[int]]:
+    """A few rows, held out if any are. At least one has an image, if any row of their split has."""
+    split = data.eval if len(data.eval) else data.train
+    rows = split.spread(_PROMPTS_FOR_EXPORT_CHECKS).tolist()
+    with_images = np.flatnonzero(split.row_field("images"))
+    return split, rows if np.isin(rows, with_images).any() else [*rows, *with_images[:1].tolist()]
+
+
+def questions_for_export_checks(data: PreparedData) -> list[Question]:
+    split, rows = rows_for_export_checks(data)
+    return [last_turn(split, row) for row in rows]
 
 
 def last_turn(split: Split, row: int) -> Question:

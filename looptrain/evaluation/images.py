@@ -46,7 +46,8 @@ def set_up_images(
             f"The cache has space for {len(cached):,} of {counted(len(images), 'image')}. The others are "
             "encoded whenever they are needed. To be faster, raise images.cache_gb or free some disk space."
         )
-    missing = processes.on_main(lambda: [image for image in cached if not features.has(image)])
+    lacking = processes.on_main(lambda: {image.digest for image in cached if not features.has(image)})
+    missing = [image for image in images if image.digest in lacking]  # with this machine's own paths
     if missing:
         say(f"Encoding {counted(len(missing), 'image')} once. The features take {size} in {features.folder}.")
     add_vision(policy, features, smallest, processes.any_rank)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
 from looptrain.data.example import Images
+from looptrain.data.formats.images import mark, references_of, with_marks_replaced
 from looptrain.data.formats.records import (
     ChatRecord,
     DroppedRecord,
@@ -143,8 +144,13 @@ def fixed_question(data: DataConfig) -> str:
 def record_in_form(record: Record, prompting: Prompting) -> Record:
     """A text or chat, with the run's `data.prompt` template applied to each user message."""
     match record:
-        case ChatRecord(messages=messages):
-            return replace(record, messages=prompting.messages_in_form(messages))
+        case ChatRecord(messages=messages) if prompting.form:
+            texts = prompting.messages_in_form(with_marks_replaced(messages, lambda _: ""))
+            images = ("".join(map(mark, references_of([each]))) for each in messages)  # before the form
+            pairs = zip(texts, images, strict=True)
+            return replace(
+                record, messages=[each | {"content": marks + each["content"]} for each, marks in pairs]
+            )
         case TextRecord(segments=[(text, is_target)]):
             return replace(record, segments=[(prompting.in_form(text), is_target)])
     return record

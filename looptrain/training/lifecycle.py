@@ -11,6 +11,7 @@ import numpy as np
 from looptrain.config.schema import CheckpointConfig
 from looptrain.data.example import Example, Images
 from looptrain.errors import InputError, LooptrainError, cause_of
+from looptrain.evaluation.answers import questions_for_export_checks
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.model.policy import Policy
@@ -22,7 +23,7 @@ from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.predictions import predict_cases, read_prompts, write_predictions
+from looptrain.runs.predictions import predict_cases, write_predictions
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.summary import Status
 from looptrain.runtime.memory import is_out_of_memory
@@ -189,7 +190,7 @@ def _refuse_changed_base(folder: RunFolder, base: Base, name: str) -> None:
 def _record_predictions(run: Run, folder: RunFolder) -> None:
     """Store what the weights that become final/ predict, for checking exports. Call it on every rank."""
     processes = run.processes
-    rows = processes.on_main(lambda: read_prompts(folder))
+    rows = list(map(vars, questions_for_export_checks(run.data)))
     if not processes.is_main and not processes.is_sharded:
         return
     try:

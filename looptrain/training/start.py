@@ -16,9 +16,8 @@ from looptrain.batching.plan import Plan
 from looptrain.config.load import as_toml, with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
-from looptrain.data.store.split import Split
 from looptrain.errors import InputError
-from looptrain.evaluation.answers import last_turn
+from looptrain.evaluation.answers import questions_for_export_checks, rows_for_export_checks
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
 from looptrain.evaluation.images import set_up_images
@@ -62,8 +61,6 @@ from looptrain.training.resume_checks import (
 from looptrain.training.run import Callbacks, Run
 from looptrain.training.tuning.estimates import estimate_memory
 from looptrain.training.tuning.setup import Setup, set_up_policy
-
-_PROMPTS_FOR_EXPORT_CHECKS = 8
 
 
 def start_run(
@@ -320,17 +317,7 @@ def _rows_to_show(plan: Plan, data: PreparedData) -> Iterator[Rows]:
     """The rows whose images the run needs: those of its steps and evaluations, and those of its trials."""
     yield from _all_rows(plan, data)
     yield Rows(data.train, [data.train.longest_row()])
-    if not len(data.eval):
-        yield Rows(data.train, _rows_for_export_checks(data.train))
-
-
-def _rows_for_export_checks(split: Split) -> list[int]:
-    """A few rows. At least one has an image, if any row has."""
-    rows, with_images = (
-        split.spread(_PROMPTS_FOR_EXPORT_CHECKS).tolist(),
-        np.flatnonzero(split.row_field("images")),
-    )
-    return rows if np.isin(rows, with_images).any() else [*rows, *with_images[:1].tolist()]
+    yield Rows(*rows_for_export_checks(data))
 
 
 def _working_directory_from(run_folder: Path) -> str | None:
@@ -348,5 +335,4 @@ def _write_inputs(folder: RunFolder, config: Config, data: PreparedData, report:
         config = with_settings(config, {"data.path": str(kept)})
     write_text(folder.config_file, as_toml(config))
     write_json(folder.preflight_file, report)
-    split = data.eval if len(data.eval) else data.train
-    write_prompts(folder, [asdict(last_turn(split, row)) for row in _rows_for_export_checks(split)])
+    write_prompts(folder, list(map(asdict, questions_for_export_checks(data))))

@@ -1,4 +1,4 @@
-"""Images as people have them: every shape of row gives the same tokens, and a bad image stops with its row."""
+"""Images as people have them: each shape of row gives the same tokens, and a bad image stops with its row."""
 
 import base64
 import csv

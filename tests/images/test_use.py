@@ -98,7 +98,7 @@ def test_a_stopped_run_resumes_bit_for_bit_unless_an_image_has_changed(image_run
 def test_answers_equal_those_of_plain_transformers(image_run, tmp_path, capsys, family, changes):
     held_out = write_jsonl(tmp_path / "held.jsonl", [{"messages": each} for each in CHATS])
     shown = {"data.eval_path": str(held_out), "eval.samples": 6, "eval.max_new_tokens": 6}
-    config = image_run(family, FAST, changes, shown, {"export.formats": ["merged"], "train.epochs": 1})
+    config = image_run(family, LORA, changes, shown, {"export.formats": ["merged"]})
     result = looptrain.train(config)
     assert not result.summary["fallbacks"] and "prompts have images" in capsys.readouterr().err
     model, processor = stock(config, result.final), saved_processor(result.final, config.model.name)
@@ -126,8 +126,10 @@ def test_answers_equal_those_of_plain_transformers(image_run, tmp_path, capsys, 
         parts = [{"type": "image", "image": picture(1, (40, 24))}, {"type": "text", "text": "What is it?"}]
         assert looptrain.load(run).predict([{"role": "user", "content": parts}], 6) == expected[1]
     if family == "qwen3_vl":
-        found = looptrain.load(run).evaluate(str(held_out), scores=[], forgetting=False)
-        assert [row["answer"] for row in found.row_results if "answer" in row][0].startswith(expected[0][:2])
+        found = looptrain.load(run).evaluate(
+            str(held_out), scores=["stops"], max_new_tokens=6, forgetting=False
+        )
+        assert [row["answer"] for row in found.row_results] == expected
         assert found.row_results[0]["images"] == [str(tmp_path / "a.png")]
 
 
@@ -246,4 +248,4 @@ def test_images_reach_wandb_only_as_the_datas_text(image_run, tmp_path, data_tex
         image_run("llava", changes, {"eval.samples": 1, "eval.max_new_tokens": 1, "train.max_steps": 1})
     )
     tables = [file.read_text() for file in tmp_path.glob("run/wandb/**/*.table.json")]
-    assert any("image-file" in table for table in tables) == data_text
+    assert any("images" in json.loads(table)["columns"] for table in tables) == data_text

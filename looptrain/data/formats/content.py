@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from looptrain.data.formats.images import MARK, mark_of_part
@@ -54,7 +55,7 @@ def read_content(value: Any, role: str, changes: set[str]) -> Content:
     content = Content()
     for part in parts:
         _add_part(content, part if isinstance(part, dict) else {"text": part}, changes)
-    if sum(not MARK.fullmatch(text) for text in content.texts) > 1:
+    if any(not any(map(MARK.fullmatch, neighbours)) for neighbours in pairwise(content.texts)):
         changes.add("text parts were joined")
     return content
 

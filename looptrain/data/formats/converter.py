@@ -205,7 +205,7 @@ class RowConverter:
         record = self._format_record(fields)
         if not isinstance(record, ChatRecord):
             if column and not isinstance(record, DroppedRecord):
-                raise RowError("it has an image beside plain text. Name its prompt and its answer")
+                raise RowError("it has an image beside plain text or tokens. Give it a prompt and an answer")
         elif column or has_images(record.messages):
             return replace(record, messages=with_images_placed(record.messages, column, folder))
         elif "images" not in self.mapping.off:
