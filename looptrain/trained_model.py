@@ -93,7 +93,7 @@ class TrainedModel:
         decoding = Decoding(token_limit(run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
         is_one = isinstance(prompts, str) or _is_a_chat(prompts) or is_image_data(prompts)
         prompts = [prompts] if is_one else prompts
-        if isinstance(prompts, list):
+        if isinstance(prompts, list | tuple | Iterator):
             prompts = [{"image": each} if is_image_data(each) else each for each in prompts]
         values = list(plain_rows(prompts))
         if not values:

@@ -63,6 +63,8 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
         raise InputError(f"{stored.path} was not trained on chats, so leave --tools out.")
     if tools:
         _refuse_unusable_tools(prompter, tools, args.tools)
+    if prompter.prompting.needs_images and not files:
+        warn("every trained prompt had an image. Show one with --image FILE.")
     if args.prompt is not None:
         question = in_form(args.prompt) if args.prompt else fixed_question(stored.config.data)
         _reply(predictor, [_user_message(question, files)], tools, decoding, next(seeds), args)
@@ -114,7 +116,7 @@ def _image_file(name: str) -> str:
     try:
         decode(read_content(path))
     except ImageError as error:
-        raise InputError(f"{name} {str(error).partition('. A path')[0]}.") from None
+        raise InputError(f"{name} {error}.") from None
     return str(path)
 
 

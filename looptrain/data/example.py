@@ -45,7 +45,7 @@ class PlacedImage:
         return self.start + np.flatnonzero(np.equal(input_ids[self.start : self.end], input_ids[self.start]))
 
 
-Images = tuple[PlacedImage, ...]
+PlacedImages = tuple[PlacedImage, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Example:
     # Each target's weight in the loss, above 0, or None if all are 1. A prompt has one, for its whole answer.
     weights: NDArray[np.float32] | None = None
     row_json: str = ""  # the row's columns, prompt and reference answer, for reward functions
-    images: Images = ()  # in the order of their places; no token of an image is a target
+    images: PlacedImages = ()  # in the order of their places; no token of an image is a target
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -136,7 +136,7 @@ class Example:
         return int(np.uint64(content_hash([self])).astype(np.int64))
 
 
-def content_ids(input_ids: Tokens, images: Images) -> NDArray[np.integer]:
+def content_ids(input_ids: Tokens, images: PlacedImages) -> NDArray[np.integer]:
     """One number per token that identifies the model's input there: the token's id, or its image's key.
 
     Whatever compares sequences compares these. Two sequences then share all of an image, or none of it.
@@ -147,15 +147,15 @@ def content_ids(input_ids: Tokens, images: Images) -> NDArray[np.integer]:
     return ids
 
 
-def images_within(images: Images, length: int) -> Images:
+def images_within(images: PlacedImages, length: int) -> PlacedImages:
     return tuple(each for each in images if each.end <= length)
 
 
-def images_from_json(stored: Iterable[Mapping[str, Any]]) -> Images:
+def images_from_json(stored: Iterable[Mapping[str, Any]]) -> PlacedImages:
     return tuple(PlacedImage(Image(**each["image"]), each["start"], each["end"]) for each in stored)
 
 
-def abridged(input_ids: Tokens, images: Images) -> list[int]:
+def abridged(input_ids: Tokens, images: PlacedImages) -> list[int]:
     """The tokens with only one placeholder for each image, for showing them as text."""
     ids = np.asarray(input_ids).tolist()
     for each in reversed(images):

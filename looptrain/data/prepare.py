@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal
@@ -109,11 +110,11 @@ def prepare_data(
     )
     sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
     sources = [] if eval_only else sources
-    try:
-        if image_settings is not None:
-            raise HasImages
-        loaded = _load(settings, sources, eval_source)
-    except HasImages:  # only now is the processor loaded, so that a text run never needs it
+    loaded = []
+    if image_settings is None:
+        with suppress(HasImages):
+            loaded = _load(settings, sources, eval_source)
+    if not loaded:  # only now is the processor loaded, so that a text run never needs it
         settings = _for_images(settings, config, location, sources, image_settings)
         own_template = tokenizer.chat_template if settings.processor else own_template
         loaded = _load(settings, sources, eval_source)

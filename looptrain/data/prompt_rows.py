@@ -35,7 +35,7 @@ from looptrain.data.read.row import Passage, Row, RowError
 from looptrain.data.read.sources import Source, SourceFiles, find_source
 from looptrain.data.source_records import DETECTION_ROWS, SAMPLE_ROWS, Format1Converter
 from looptrain.errors import InputError
-from looptrain.terminal import quoted, say
+from looptrain.terminal import quoted, say, warn
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
 _PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
@@ -60,6 +60,7 @@ class TrainedSource(NamedTuple):
     format: str
     columns: dict[str, str]
     stored_format: int | None = None
+    takes_images: bool = False  # its model does, even if it was tuned on text
 
 
 def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
@@ -175,13 +176,17 @@ def _choose_mapping(
         except RowError as error:
             why_not = why_not or f"the run's transform fails on these rows ({error})"
             continue
-        images = source.columns.get("images")
-        if images and not is_in(images, sample.values) and len(found := image_columns(sample)) == 1:
-            source = source._replace(columns=source.columns | {"images": found[0]})
+        if source.takes_images and source.settings.columns.get("images") != "":
+            found = image_columns(
+                sample, [column for key, column in source.columns.items() if key != "images"]
+            )
+            if len(found) == 1 and not is_in(source.columns.get("images", ""), sample.values):
+                source = source._replace(columns=source.columns | {"images": found[0]})
         mapping = _trained_mapping(source, sample)
         if lacking := _lacking_column(source, sample, given, is_read_alike=bool(mapping)):
             why_not = why_not or f"the rows have no {excerpt(lacking)}, which every trained prompt had"
         elif mapping:
+            _warn_of_unused_questions(mapping, sample)
             return mapping, sample, function, source
         elif source.settings.prompt or function:
             why_not = why_not or "these rows lack the columns that the run made its prompts from"
@@ -206,6 +211,19 @@ def _choose_mapping(
     if has_letters and sample.options and mapping.columns.get("context") == sample.options.list_column:
         mapping.columns["options"] = mapping.columns.pop("context")
     return mapping, sample, function, None
+
+
+def _warn_of_unused_questions(mapping: ColumnMapping, sample: Sample) -> None:
+    template = mapping.templates.get("prompt")
+    asks_the_rows = (
+        "prompt" in mapping.columns or "messages" in mapping.columns or (template and template.paths)
+    )
+    questions = [name for name in sample.filled if normalized(name) in PROMPTS]
+    if questions and "images" in mapping.columns and not asks_the_rows:
+        warn(
+            f"each image gets the trained prompt, and not the row's {excerpt(questions[0])}. To ask that, "
+            f"add --columns {quoted(f'prompt={questions[0]}')} (in Python, give messages in place of rows)."
+        )
 
 
 def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.data.example import Example, Images, abridged, images_within
+from looptrain.data.example import Example, PlacedImages, abridged, images_within
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey, Split
 from looptrain.rollouts.sampler import Sampler
@@ -20,7 +20,7 @@ _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run t
 class Question:
     prompt: list[int]
     reference: list[int]  # empty for a row that is only a prompt
-    images: Images = ()  # those in the prompt
+    images: PlacedImages = ()  # those in the prompt
 
     def text(self, tokenizer: Any) -> str:
         """The prompt, to show to a reader."""

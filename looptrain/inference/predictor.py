@@ -1,5 +1,6 @@
 """Answering rows with a run's result, a few batches at a time."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -172,9 +173,10 @@ def token_limit(run: StoredRun, given: int | None) -> int:
 def trained_sources(run: StoredRun) -> list[TrainedSource]:
     settings = run.config.data.all_sources()
     reports = run.preflight["sources"]  # `eval_path` comes last
-    stored_format = run.signature.format
+    stored_format, base = run.signature.format, run.signature.base
+    takes_images = bool(base and "vision_config" in json.loads(base.config))
     return [
-        TrainedSource(own.path, own, each["format"], each["columns"], stored_format)
+        TrainedSource(own.path, own, each["format"], each["columns"], stored_format, takes_images)
         for own, each in zip(settings, reports, strict=False)
     ]
 

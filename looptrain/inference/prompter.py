@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
-from looptrain.data.example import Images
+from looptrain.data.example import PlacedImages
 from looptrain.data.formats.images import mark, references_of, with_marks_replaced
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -34,7 +34,7 @@ _MAX_TOKENS = 2**20  # high enough that no prompt is cut
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    images: Images = ()
+    images: PlacedImages = ()
 
 
 class Prompter:

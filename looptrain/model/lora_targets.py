@@ -58,7 +58,7 @@ def as_in_checkpoint(settings: LoraConfig, adapts_experts: bool) -> tuple[LoraCo
 
 
 def choose_targets(model: Any, settings: LoraConfig) -> Targets:
-    """Match the settings' names against the decoder and the head. Every name must match something."""
+    """Match the settings' names against the model's modules. Every name must match something."""
     modules = trainable_modules(model)
     fully_trained = _find(modules, settings.train_modules, "lora.train_modules", (nn.Module,))
     names = target_names(model, settings)

@@ -38,7 +38,7 @@ from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
 from looptrain.kernels.tree_scope import TreeScope, as_tensor, swapped
-from looptrain.model.architecture import max_positions, place_of, towers_of
+from looptrain.model.architecture import decoder_of, max_positions, place_of, towers_of
 from looptrain.model.vision.inputs import Shown, Vision
 from looptrain.runtime.memory import is_out_of_memory
 
@@ -82,6 +82,8 @@ class Policy(nn.Module):
                 self.tree_attention, self.tree_recurrence, self._rotary, self._adapter_copies
             )
             self.layers = DecoderLayers(model, self._scope, device)
+        if self._tower_places:
+            decoder_of(model).register_forward_pre_hook(self._with_towers_in_graph, with_kwargs=True)
         self.packing: Packing = "padded"  # the fastest that has passed the probes
         self.paths: list[str] = []  # the fast paths that are on
         self.paths_version = 0  # counts the calls of `use_paths`, since each makes the CUDA graphs stale
@@ -228,6 +230,18 @@ class Policy(nn.Module):
         """Keep the fast paths out of a tower that is trained, since their probes cover only the decoder."""
         return swapped(dict.fromkeys(self._tower_places))
 
+    def _with_towers_in_graph(self, _: Any, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Add a zero to the decoder's input that depends on every trained weight of the towers.
+
+        DDP and FSDP need the same gradients in the same order on all ranks, even on one that has no image.
+        """
+        if not torch.is_grad_enabled():
+            return args, options
+        embeddings, towers = options["inputs_embeds"], (getattr(*place) for place in self._tower_places)
+        firsts = [each.flatten()[0] for tower in towers for each in tower.parameters() if each.requires_grad]
+        zero = 0 * torch.stack(firsts).sum().to(embeddings.dtype) if firsts else 0
+        return args, options | {"inputs_embeds": embeddings + zero}
+
     def _measure_transform(self) -> LogitTransform:
         """Find the scale and soft cap that the model applies after its head, by feeding in known logits."""
         small, huge = 2.0**-12, 2.0**24
@@ -306,12 +320,6 @@ class Policy(nn.Module):
             inputs["output_router_logits"] = True
         with self.showing(batch.examples, batch.paths, inputs["input_ids"].shape, batch.tree) as shown:
             states, output = self._states(inputs | shown.inputs, shown.tree, batch.predictors)
-        if self._tower_places and torch.is_grad_enabled():
-            # DDP and FSDP wait for a gradient of every trained weight, even from a rank that has no image.
-            trained = (
-                w for place in self._tower_places for w in getattr(*place).parameters() if w.requires_grad
-            )
-            states = states + 0 * sum(weight.flatten()[0].to(states.dtype) for weight in trained)
         return states if self.transform or self.temperature == 1 else states / self.temperature, output
 
     def _states(self, inputs: dict[str, Any], tree: Tensor | None, wanted: Tensor) -> tuple[Tensor, Any]:

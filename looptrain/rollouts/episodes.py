@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from looptrain.data.example import Example, Images, images_within
+from looptrain.data.example import Example, PlacedImages, images_within
 from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
 
 _REMEDY = "Start a new run with a lower method.max_new_tokens."
@@ -26,7 +26,7 @@ class TokenSampler(Protocol):
         sampling: Sampling,
         seeds: Sequence[Seed],
         *,
-        images: Sequence[Images],
+        images: Sequence[PlacedImages],
         remedy: str,
     ) -> Sequence[tuple[list[int], list[float]]]:
         """Each prompt's answer and its tokens' log-probabilities. Call it on every rank; all get the same.

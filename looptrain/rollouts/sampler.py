@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from looptrain.data.example import Images
+from looptrain.data.example import PlacedImages
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.load import known_stop_ids
@@ -137,7 +137,7 @@ class Sampler:
         sampling: Sampling = GREEDY,
         seeds: Sequence[Seed] = (),
         *,
-        images: Sequence[Images] = (),
+        images: Sequence[PlacedImages] = (),
         remedy: str = "Lower --max-new-tokens.",
         on_token: OnToken = None,
         before_batch: Callable[[], None] = lambda: None,

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looptrain.data.example import Example, Images, content_ids
+from looptrain.data.example import Example, PlacedImages, content_ids
 from looptrain.errors import InputError
 
 Seed = Sequence[int]
@@ -29,7 +29,7 @@ class Request(NamedTuple):
     prompt: list[int]
     max_tokens: int  # in the answer
     key: int = 0  # seeds the sampling noise
-    images: Images = ()
+    images: PlacedImages = ()
 
     @property
     def content(self) -> list[int]:

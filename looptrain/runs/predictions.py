@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from looptrain.data.example import Images, images_from_json
+from looptrain.data.example import PlacedImages, images_from_json
 from looptrain.errors import InputError, LooptrainError
 from looptrain.model.architecture import unwrapped
 from looptrain.runs.folder import RunFolder
@@ -23,10 +23,10 @@ _ANSWER_TOKENS = 16  # how much of each reference answer is used
 _STORED_TOKENS = 512  # at each position; eight times as many as an export is compared on
 
 # Shows a row's images to the forward pass inside its block, and gives that pass's further inputs.
-Show = Callable[[list[int], Images], AbstractContextManager[dict[str, Any]]]
+Show = Callable[[list[int], PlacedImages], AbstractContextManager[dict[str, Any]]]
 
 
-def no_images(input_ids: list[int], images: Images) -> AbstractContextManager[dict[str, Any]]:
+def no_images(input_ids: list[int], images: PlacedImages) -> AbstractContextManager[dict[str, Any]]:
     assert not images
     return nullcontext({})
 
@@ -38,7 +38,7 @@ class CheckCase:
     prompt: list[int]
     answer: list[int]
     log_probs: Tensor  # one row for each token of the answer
-    images: Images = ()  # those in the prompt
+    images: PlacedImages = ()  # those in the prompt
 
 
 def write_prompts(folder: RunFolder, rows: list[dict[str, Any]]) -> None:
@@ -78,7 +78,7 @@ def predict_cases(model: Any, rows: Sequence[dict[str, Any]], show: Show = no_im
 
 @torch.no_grad()
 def log_probs_of(
-    model: Any, prompt: list[int], answer: list[int], images: Images = (), show: Show = no_images
+    model: Any, prompt: list[int], answer: list[int], images: PlacedImages = (), show: Show = no_images
 ) -> Tensor:
     """The log-probabilities of the whole vocabulary at each token of the answer."""
     can_skip = "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters

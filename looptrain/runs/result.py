@@ -60,7 +60,11 @@ def read_format(run: StoredRun) -> TrainedFormat:
 
 
 def prepare_as_begun(
-    config: Config, base: Base, signature: Signature | None, eval_only: bool = False
+    config: Config,
+    base: Base,
+    signature: Signature | None,
+    eval_only: bool = False,
+    image_settings: dict[str, Any] | None = None,
 ) -> PreparedData:
     """The data as the run with this signature read it: at its Hub commits, and by its format's rules."""
     return prepare_data(
@@ -69,7 +73,9 @@ def prepare_as_begun(
         base.max_positions,
         commits=signature.data_commits if signature else None,
         stored_format=signature.format if signature else None,
-        image_settings=signature.image_settings if signature else None,
+        image_settings=signature.image_settings
+        if signature and signature.image_settings is not None
+        else image_settings,
         eval_only=eval_only,
     )
 

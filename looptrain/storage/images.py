@@ -11,10 +11,25 @@ from typing import Any
 from looptrain.errors import InputError, cause_of
 from looptrain.storage.files import cache_folder, write_bytes
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic")
+_COPY_SUFFIX = ".image"  # of a copy in the cache, whatever its format
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".gif",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".heic",
+    _COPY_SUFFIX,
+)
 MAX_PIXELS, MAX_BYTES = 80_000_000, 200_000_000
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")  # for some others, Pillow starts a program
 _FILE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}", re.DOTALL)
+_LARGEST_IN_A_ROW = 2_000_000  # bytes
 _THUMBNAIL_SIDE = 160
 
 Picture = Any  # Pillow's image. Pillow is imported only where a run has images.
@@ -36,7 +51,7 @@ def digest_of(content: bytes) -> str:
 def read_content(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise ImageError("is not there. A path starts from the folder of the data file")
+            raise ImageError("is not there. Check its path")
         refuse_oversized(path.stat().st_size)
         return path.read_bytes()
     except OSError as error:
@@ -79,9 +94,10 @@ def _as_viewed(picture: Picture) -> Picture:
     from PIL import Image, ImageCms, ImageOps
 
     picture = ImageOps.exif_transpose(picture)
-    if picture.mode[0] in "IF":  # Pillow would clip these deeper greys at 255, which makes them white
-        white = 1 if picture.mode == "F" else 2**16 - 1
-        picture = Image.fromarray((np.asarray(picture).clip(0, white) / white * 255).round().astype(np.uint8))
+    if picture.mode in ("I", "F"):
+        raise ImageError("has values of 32 bits, which viewers show in different ways. Save it with 8 or 16")
+    if picture.mode.startswith("I;16"):  # Pillow would clip these greys at 255, which makes them white
+        picture = Image.fromarray((np.asarray(picture) / 257).round().astype(np.uint8))
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
         picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
@@ -95,10 +111,25 @@ def is_image_data(value: Any) -> bool:
     return hasattr(value, "getpixel") or (isinstance(value, bytes) and bool(_FILE_START.match(value)))
 
 
+def as_reference(image: bytes | Picture) -> str:
+    """An image as text for a row: a data URL, or if that would be long, the path of a copy in the cache."""
+    content = _content_of(image)
+    if len(content) > _LARGEST_IN_A_ROW:
+        return str(cached_copy(content))
+    return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+
+
+def _content_of(image: bytes | Picture) -> bytes:
+    try:
+        return image if isinstance(image, bytes) else _encoded(_as_viewed(image), "PNG", compress_level=1)
+    except (OSError, ValueError) as error:  # Pillow reads a file only when its pixels are needed
+        raise ImageError(f"cannot be read ({cause_of(error)}). Replace it") from None
+
+
 def cached_copy(image: bytes | Picture) -> Path:
     """A file in the cache with this content, or with this picture as a PNG."""
-    content = image if isinstance(image, bytes) else _encoded(_as_viewed(image), "PNG", compress_level=1)
-    path = cache_folder() / "images" / digest_of(content)
+    content = _content_of(image)
+    path = cache_folder() / "images" / (digest_of(content) + _COPY_SUFFIX)
     try:
         if not (path.is_file() and path.read_bytes() == content):
             path.parent.mkdir(parents=True, exist_ok=True)

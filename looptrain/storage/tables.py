@@ -1,8 +1,10 @@
 """Writing rows to a file: a command's output, or training rows that were given in Python."""
 
+import base64
 import csv
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +18,7 @@ from looptrain.config import load
 from looptrain.config.schema import Config
 from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, move, replace_non_finite
-from looptrain.storage.images import cached_copy, is_image_data
+from looptrain.storage.images import ImageError, as_reference, is_image_data
 from looptrain.terminal import warn
 
 Rows = Callable[[], Iterable[dict[str, Any]]]  # called twice: for the columns, and then for the values
@@ -33,8 +35,16 @@ def table_writer(path: Path) -> Callable[[Path, Rows], None]:
 
 
 def as_json(value: Any) -> str:
-    """JSON has no NaN, which becomes null, and no dates, which become text."""
-    return json.dumps(replace_non_finite(value), ensure_ascii=False, default=str)
+    """JSON has no NaN, which becomes null, and no dates, which become text. Bytes become Base64."""
+
+    def as_text(other: Any) -> str:
+        return (
+            base64.b64encode(other).decode()
+            if isinstance(other, bytes) and is_image_data(other)
+            else str(other)
+        )
+
+    return json.dumps(replace_non_finite(value), ensure_ascii=False, default=as_text)
 
 
 def _as_text(value: Any) -> str | None:
@@ -161,6 +171,7 @@ def plain_rows(data: Any) -> Iterator[Any]:
         )
     if pads_objects:
         data = data.with_format(None)
+        data = with_class_names(data, data.features and data.features.to_dict())
     elif hasattr(data, "to_dicts"):  # Polars
         data = data.to_dicts()
     elif hasattr(data, "columns") and hasattr(data, "to_dict"):
@@ -168,6 +179,8 @@ def plain_rows(data: Any) -> Iterator[Any]:
     for number, row in enumerate(data, 1):
         try:
             plain = json.loads(json.dumps(row, default=_plain))
+        except ImageError as error:
+            raise InputError(f"Row {number}: its image {error}.") from None
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"Row {number}: {error}. Give only text, numbers, images, lists and dicts."
@@ -175,9 +188,26 @@ def plain_rows(data: Any) -> Iterator[Any]:
         yield {name: _without_nulls(cell) for name, cell in plain.items()} if pads_objects else plain
 
 
+def with_class_names(
+    rows: Iterable[dict[str, Any]], features: dict[str, Any] | None
+) -> Iterable[dict[str, Any]]:
+    """In a data set of images, replace each class's number by its name, as `features` gives it."""
+    kinds = {column: each for column, each in (features or {}).items() if isinstance(each, dict)}
+    if not any(each.get("_type") == "Image" for each in kinds.values()):
+        return rows
+    classes = {
+        column: dict(enumerate(each["names"]))
+        for column, each in kinds.items()
+        if each.get("_type") == "ClassLabel"
+    }
+    return (row | {column: names.get(row[column]) for column, names in classes.items()} for row in rows)
+
+
 def _plain(value: Any) -> Any:
-    if is_image_data(value):  # it is stored as a file, and named by its path
-        return str(cached_copy(value))
+    if is_image_data(value):
+        return as_reference(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
         return value.tolist()
     if hasattr(value, "isoformat") or isinstance(value, Decimal):

@@ -59,7 +59,9 @@ class Resolved:
         """The data, read as when the run began."""
         signature, checkpoint = self.earlier_start.signature, self.earlier_start.checkpoint
         try:
-            return prepare_as_begun(self.config, self.base, signature)
+            return prepare_as_begun(
+                self.config, self.base, signature, image_settings=_learnt_image_settings(self.config)
+            )
         except InputError as error:
             if not (signature and checkpoint and (cause := other_reader(signature))):
                 raise
@@ -121,6 +123,16 @@ def signature_of_start(config: Config) -> Signature | None:
     start = Path(config.starting_point).expanduser().resolve()
     run = StoredRun.at(start.parent) if start.name == "final" else None
     return run.summary.signature if run else checkpoint_signature(start)
+
+
+def _learnt_image_settings(config: Config) -> dict[str, Any] | None:
+    """How the starting weights learnt to see images, unless `images.max_tokens` asks for another way."""
+    start = signature_of_start(config)
+    return (
+        start.image_settings
+        if start and start.settings["images.max_tokens"] == config.images.max_tokens
+        else None
+    )
 
 
 def _earlier_start(config: Config) -> EarlierStart:

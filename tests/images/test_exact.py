@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 import looptrain
 from tests.images.families import CHATS, FAMILIES, naive_loss, saved_processor
 from tests.reference import relative_error
-from tests.runs import curve, launch_jobs, summary
+from tests.runs import LORA, curve, final_weights, launch_jobs, summary
 
 # With so large an epsilon, AdamW's one step subtracts the gradient itself from the weights.
 ONE_STEP = {"train.learning_rate": 1e8, "train.eps": 1e8, "train.max_grad_norm": 0, "train.warmup": 0}
@@ -67,8 +67,15 @@ def test_two_ranks_equal_it_too(image_run, tmp_path):
     cases = [(family, fsdp if at % 2 else {}) for at, family in enumerate(FAMILIES)]
     cases += [("llava", TOWER | apart), ("idefics3", TOWER | apart | fsdp), ("qwen3_vl", apart | fsdp)]
     configs = [image_run(family, ONE_STEP, own, name=f"run{at}") for at, (family, own) in enumerate(cases)]
-    done = launch_jobs(2, configs, tmp_path)
+    adapter = ONE_STEP, TOWER, apart, LORA
+    sharded, alone = (
+        image_run("llava", *adapter, fsdp, name="sharded"),
+        image_run("llava", *adapter, name="alone"),
+    )
+    done = launch_jobs(2, [*configs, sharded], tmp_path)
     assert done.returncode == 0, done.stderr
+    expected = final_weights(looptrain.train(alone).output_dir)
+    torch.testing.assert_close(final_weights(sharded.train.output_dir), expected, rtol=1e-3, atol=1e-5)
     for config in configs:
         assert summary(config.train.output_dir)["choices"]["processes"]["value"] == 2
         assert_as_naive(config)

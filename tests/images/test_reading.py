@@ -21,7 +21,8 @@ from looptrain.config.load import with_settings
 from looptrain.data.prepare import prepare_data
 from looptrain.data.render.processor import load_processor
 from looptrain.storage import images
-from tests.data.bench import examples
+from looptrain.storage.tables import save_rows
+from tests.data.bench import examples, targets
 from tests.images.families import FAMILIES, chat, picture
 
 ASKED, TOLD = "What is it?", "A pier."
@@ -58,13 +59,16 @@ def shapes(encoded):
         {"conversations": turns, "image": "a.png"},
         {"instruction": f"<image>{ASKED}", "output": TOLD, "images": ["a.png"]},
         {"prompt": plain[:1], "completion": plain[1:], "image": "a.png"},
-        PAIR | {"photo": "./a.png"},
+        PAIR | {"photo": ".\\a.png"},
+        PAIR | {"file_name": "Screenshot at 10 in the morning.png"},
+        PAIR | {"logo": "a.png"},
     ]
 
 
 def test_every_shape_of_row_gives_the_same_example(image_run, tmp_path):
     expected = contents(prepared(image_run(rows=[{"messages": chat(["a.png", ASKED], TOLD)}])))
     content = (tmp_path / "a.png").read_bytes()
+    (tmp_path / "Screenshot at 10 in the morning.png").write_bytes(content)
     for row in shapes(base64.b64encode(content).decode()):
         assert contents(prepared(image_run(rows=[row]))) == expected, row
 
@@ -81,7 +85,7 @@ def test_every_shape_of_row_gives_the_same_example(image_run, tmp_path):
 
 
 def test_a_folder_for_each_class_and_captions_beside_pictures(image_run, tmp_path):
-    for seed, name in enumerate(["train/cat/1", "train/dog/1", "test/cat/1"]):
+    for seed, name in enumerate(["Training/cat/1", "Training/dog/1", "test/cat/1"]):
         (file := tmp_path / "pets" / f"{name}.png").parent.mkdir(parents=True)
         picture(seed).save(file)
 
@@ -97,10 +101,21 @@ def test_a_folder_for_each_class_and_captions_beside_pictures(image_run, tmp_pat
     )
     assert answers(pets) == [reply("cat"), reply("dog")]
     assert answers(pets | {"data.prompt": "Who?", "data.split": "test"}) == ["Who?" + reply("cat")]
-    (tmp_path / "pets/train/dog").rename(tmp_path / "pets/train/fox")
+    (tmp_path / "pets/Training/dog").rename(tmp_path / "pets/Training/fox")
     assert answers(pets)[1] == reply("fox")
     (tmp_path / "pets/test/cat/1.txt").write_text("A cat.\n")
     assert answers({"data.path": str(tmp_path / "pets/test/cat")}) == [reply("A cat.")]
+
+
+def test_classes_get_their_names_and_a_question_is_never_left_out(image_run, tmp_path):
+    table = datasets.Dataset.from_list([{"img": picture(0), "label": 1}])
+    table = table.cast_column("label", datasets.ClassLabel(names=["cat", "dog"]))
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    for path in tmp_path / "rows.parquet", tmp_path / "saved", save_rows(table):
+        assert targets(prepared(image_run(), {"data.path": str(path)})) == ["dog<|im_end|>"]
+    with pytest.raises(InputError, match='would lose "frage"'):
+        prepared(image_run(rows=[{"image": "a.png", "frage": "Farbe?", "answer": "Rot"}]))
 
 
 def test_rows_of_text_may_outnumber_those_with_images_and_may_mention_the_token(image_run):
@@ -112,7 +127,7 @@ def test_rows_of_text_may_outnumber_those_with_images_and_may_mention_the_token(
 
 def test_pictures_from_python(image_run, tmp_path):
     tables = {"model": {"name": image_run().model.name}, "data": {"eval_size": 0}}
-    rows = [PAIR | {"image": picture(seed)} for seed in (0, 1, 0)]
+    rows = [PAIR | {"scan": picture(seed)} for seed in (0, 1, 0)]
     for given in rows, datasets.Dataset.from_list(rows):
         found = [
             each.images[0].image
@@ -164,9 +179,16 @@ def test_an_image_comes_out_as_a_viewer_shows_it():
             PAIR | {"image": "https://me:word@example.invalid/a.png?key=1"},
             " example.invalid/a.png is on the web",
         ),
-        (PAIR | {"prompt": "<image>\nWhat?", "image": None}, "number 1, and its column of images has 0"),
-        (PAIR | {"prompt": "<image><image>", "image": "a.png"}, "number 2, and its column of images has 1"),
-        (PAIR | {"completion": "<image>", "image": "a.png"}, "not the user's has an image"),
+        (
+            PAIR | {"prompt": "<image>\nWhat?", "image": None},
+            r"images \(0\) is not that of its <image> .*\(1\)",
+        ),
+        (
+            PAIR | {"prompt": "<image><image>", "image": "a.png"},
+            r"images \(1\) is not that of its <image> .*\(2\)",
+        ),
+        (PAIR | {"prompt": "What is in <image> ?", "image": []}, r"images \(0\) is not"),
+        (PAIR | {"completion": chat("?", ["a.png"])[1:]}, "not the user's has an image"),
     ],
 )
 def test_a_bad_image_stops_with_its_row(image_run, tmp_path, row, message):

@@ -25,7 +25,7 @@ from tests.images.families import (
     saved_processor,
 )
 from tests.runs import LORA, curve, final_weights, history, same_weights
-from tests.tiny import write_jsonl
+from tests.tiny import sums, write_jsonl
 
 FAST = LORA | {"train.learning_rate": 3e-2, "train.epochs": 2}
 
@@ -249,3 +249,12 @@ def test_images_reach_wandb_only_as_the_datas_text(image_run, tmp_path, data_tex
     )
     tables = [file.read_text() for file in tmp_path.glob("run/wandb/**/*.table.json")]
     assert any("images" in json.loads(table)["columns"] for table in tables) == data_text
+
+
+def test_a_later_stage_on_text_still_sees_images_as_it_learnt_to(image_run):
+    first = looptrain.train(image_run("idefics3", LORA, {"images.max_tokens": 4}))
+    later = looptrain.train(
+        image_run("idefics3", LORA, {"model.name": str(first.output_dir)}, rows=sums(4), name="text")
+    )
+    saved = json.loads((later.final / "preprocessor_config.json").read_text())
+    assert saved["size"] == {"longest_edge": 32}

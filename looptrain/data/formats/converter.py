@@ -10,7 +10,7 @@ from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import Fields, by_winner, with_transcripts_as_turns
 from looptrain.data.formats.content import media_error, read_system
 from looptrain.data.formats.images import has_images, mark, references_in, refuse_tags, with_images_placed
-from looptrain.data.formats.known_formats import MEDIA, PREFERENCE_FORMATS
+from looptrain.data.formats.known_formats import PREFERENCE_FORMATS
 from looptrain.data.formats.mappings import ColumnMapping, Sample
 from looptrain.data.formats.openassistant import TreeRecord
 from looptrain.data.formats.options import letter_of
@@ -129,8 +129,8 @@ class RowConverter:
             if is_missing(fields.get(field)) and field not in mapping.off:
                 column, name = excerpt(self._columns[field]), mapping.format.name
                 raise RowError(f"it has no {column}, which the file's format ({name}) needs. Add it")
-        for field in MEDIA:
-            if field in fields and not is_blank(fields[field]) and field != "images":
+        for field in "audio", "video":
+            if field in fields and not is_blank(fields[field]):
                 raise media_error(field, f'To train on the text alone, add {field} = "" to data.columns')
         if (first := mapping.first_number) is not None:
             fields["completion"] = letter_of(fields["completion"], fields.get("options"), first)
@@ -209,7 +209,10 @@ class RowConverter:
         elif column or has_images(record.messages):
             return replace(record, messages=with_images_placed(record.messages, column, folder))
         elif "images" not in self.mapping.off:
-            refuse_tags(record.messages)
+            refuse_tags(record.messages, "images" in fields)
+            template = self.mapping.templates.get("prompt")
+            if template and not template.paths and "images" in self.mapping.columns:
+                raise RowError("it has no image, and its prompt is the same as every row's. Give it one")
         return record
 
     def _format_record(self, fields: Fields) -> Record:

@@ -60,7 +60,7 @@ _CLOSING = """\
 Replace the capitals with your columns. A path such as answers.0 or reply.text names a part of a column.
 :A labels a list's items A, B, C, and :0 or :1 numbers them. columns also takes the keys context (added to
 the prompt), images, messages (a chat), text (plain text), and answer_a, answer_b and winner (the better).
-Once you name the prompt, unknown columns are ignored. For anything else, write a data.transform function."""
+Once you name the prompt, other columns of text are ignored. For anything else, write a data.transform."""
 
 _Candidates = Callable[[Sample, SourceSettings], list[ColumnMapping]]
 

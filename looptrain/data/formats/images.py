@@ -15,7 +15,7 @@ from typing import Any
 from looptrain.data.formats.records import Message
 from looptrain.data.read.cells import excerpt, is_blank, parsed_if_json
 from looptrain.data.read.row import RowError
-from looptrain.storage.images import SUFFIXES, cached_copy, is_image_data
+from looptrain.storage.images import SUFFIXES, ImageError, cached_copy, is_image_data
 
 TAG = "<image>"  # how LLaVA, LLaMA-Factory and ms-swift mark an image's place
 MAX_IMAGES = 200  # in one row
@@ -25,11 +25,12 @@ MARK = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
 _FROM_THE_COLUMN = re.compile(rf"{_OPEN}(?:#(\d+))?{_CLOSE}")  # its next image, or the one with this index
 _TAG_IN_TEXT = re.compile(rf"\n{TAG}\Z|{TAG}\n?")  # the chat template adds any newline that the model needs
 _URL = re.compile("https?://", re.IGNORECASE)
-_BASE64 = re.compile(r"data:image/[^,]*;base64,|(?=/9j/|iVBORw0K)")  # bare, a JPEG and a PNG start like that
+_BASE64 = re.compile(r"data:image/[^,]*;base64,|(?=/9j/|iVBORw0K|UklGR\S{40})")  # or a bare JPEG, PNG or WebP
 # The keys under which a cell or a provider's part has its image, at any depth.
 _BASE64_KEYS = ("bytes", "data", "base64")
-_OTHER_KEYS = ("image", "image_url", "url", "source", "inline_data", "inlineData", "path")
-_PATH = re.compile(rf"(.{{0,300}}[/\\])?(\S*( \S+)?)({'|'.join(map(re.escape, SUFFIXES))})(\?\S*)?", re.I)
+_OTHER_KEYS: tuple[str, ...] = ("image", "image_url", "url", "source", "path")
+_OTHER_KEYS += ("inline_data", "inlineData", "file_data", "fileData", "file_uri", "fileUri")
+_PATH = re.compile(rf".{{1,500}}({'|'.join(map(re.escape, SUFFIXES))})(\?\S*)?", re.IGNORECASE)
 
 
 def mark(reference: str) -> str:
@@ -40,16 +41,22 @@ def is_url(reference: str) -> bool:
     return bool(_URL.match(reference))
 
 
-def is_image(cell: Any) -> bool:
-    """Whether a cell holds an image, its path or its URL, or a list of those."""
+def is_image(cell: Any, folder: Path, must_exist: bool = False) -> bool:
+    """Whether a cell holds an image, its path or its URL, or a list of those. Paths start from `folder`."""
     cell = parsed_if_json(cell)
-    if isinstance(cell, list):
-        return bool(cell) and is_image(cell[0])
-    if isinstance(cell, dict):
-        return is_image(cell.get("bytes")) or is_image(cell.get("path"))
-    if isinstance(cell, str):  # a sentence may end in a file's name too, but it has more spaces
-        return bool(_BASE64.match(cell) or (len(cell) < 2000 and _PATH.fullmatch(cell.strip())))
-    return is_image_data(cell)
+    if isinstance(cell, list | dict):
+        parts = cell[:1] if isinstance(cell, list) else [cell.get("bytes"), cell.get("path")]
+        return any(is_image(part, folder, must_exist) for part in parts)
+    if not isinstance(cell, str) or not _PATH.fullmatch(cell.strip()):
+        return is_image_data(cell) or (isinstance(cell, str) and bool(_BASE64.match(cell)))
+    # A sentence may end in a file's name too.
+    is_a_name = re.split(r"[/\\]", cell.strip())[-1].count(" ") < 2
+    return (is_a_name and not must_exist) or os.path.isfile(_full_path(cell.strip(), folder))
+
+
+def _full_path(path: str, folder: Path) -> str:
+    path = os.path.expanduser(path.removeprefix("file://").replace("\\", "/"))  # Windows writes backslashes
+    return os.path.abspath(folder / path)
 
 
 def mark_of_part(part: dict[str, Any]) -> str:
@@ -81,7 +88,10 @@ def _reference(value: Any, is_base64: bool = False) -> str:
             value = base64.b64decode(value[prefix.end() if prefix else 0 :])
         except (binascii.Error, ValueError):
             raise RowError("an image in it is not valid Base64. Encode it again") from None
-    return str(cached_copy(value)) if isinstance(value, bytes) or is_image_data(value) else ""
+    try:
+        return str(cached_copy(value)) if isinstance(value, bytes) or is_image_data(value) else ""
+    except ImageError as error:
+        raise RowError(f"an image inside it {error}") from None
 
 
 def without_image_data(cell: Any) -> Any:
@@ -94,7 +104,7 @@ def without_image_data(cell: Any) -> Any:
 
 
 def has_images(messages: list[Message]) -> bool:
-    return any(_OPEN in message["content"] for message in messages)
+    return any(_OPEN in message["content"] and MARK.search(message["content"]) for message in messages)
 
 
 def references_of(messages: list[Message]) -> list[str]:
@@ -115,11 +125,13 @@ def with_images_placed(messages: list[Message], column: list[str], folder: Path)
     if column == references_of(messages):  # both name the same images
         column = []
     if column and not has_images(messages):
-        messages = [m | {"content": _TAG_IN_TEXT.sub(mark(""), m["content"])} for m in messages]
-        first = next((message for message in messages if message["role"] == "user"), None)
-        if first and not has_images(messages):
-            first["content"] = mark("") * len(column) + first["content"]
-    if any(_OPEN in message["content"] for message in messages if message["role"] != "user"):
+        messages = list(map(dict, messages))
+        questions = [message for message in messages if message["role"] == "user"]
+        for question in questions:
+            question["content"] = _TAG_IN_TEXT.sub(mark(""), question["content"])
+        if questions and not has_images(questions):
+            questions[0]["content"] = mark("") * len(column) + questions[0]["content"]
+    if has_images([message for message in messages if message["role"] != "user"]):
         raise RowError("a message that is not the user's has an image. Move it to one that is")
     given = [index for message in messages for index in _FROM_THE_COLUMN.findall(message["content"])]
     indices = [int(index or at) for at, index in enumerate(given)]
@@ -131,23 +143,20 @@ def with_images_placed(messages: list[Message], column: list[str], folder: Path)
 
     def whole(reference: str) -> str:
         reference = next(from_column) if _FROM_THE_COLUMN.fullmatch(mark(reference)) else reference
-        if is_url(reference):
-            return mark(reference)
-        return mark(os.path.abspath(folder / os.path.expanduser(reference.removeprefix("file://"))))
+        return mark(reference if is_url(reference) else _full_path(reference, folder))
 
     return with_marks_replaced(messages, whole)
 
 
-def refuse_tags(messages: list[Message]) -> None:
-    """Refuse a row without images whose question starts or ends with a tag, as its answer needs the image."""
-    for message in messages:
-        text = message["content"]
-        if message["role"] == "user" and (text.startswith(TAG) or text.endswith(f"\n{TAG}")):
+def refuse_tags(messages: list[Message], has_column: bool) -> None:
+    """Refuse a row that has a tag and no image. Without a column for images, a tag in mid-text is a word."""
+    for text in (message["content"] for message in messages if message["role"] == "user"):
+        if text.startswith(TAG) or text.endswith(TAG) or (has_column and TAG in text):
             raise _count_error(text.count(TAG), 0)
 
 
 def _count_error(places: int, images: int) -> RowError:
     return RowError(
-        f"its places for images ({TAG}, or parts without a path) number {places}, and its column of images "
-        f'has {images}. Make them equal, or name that column as in data.columns = {{ images = "photo" }}'
+        f"the number of its images ({images}) is not that of its {TAG} tags or empty image parts ({places}). "
+        'Correct the row, or name the column of images, as in data.columns = { images = "photo" }'
     )

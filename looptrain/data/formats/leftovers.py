@@ -57,7 +57,7 @@ def why_not_left_out(
     if "images" not in named and form.priority:  # a column of images that begins late
         unused = [name for name in names if name not in used]
         if unused and (pictures := set(unused).intersection(image_columns(sample))):
-            return media_among(pictures, sample)
+            return f"{listed(sorted(pictures))} holds images. Name it as `images` in data.columns"
     if settings.format != "auto" or settings.prompt or named & _INPUT_FIELDS:
         return None
     if form.priority == 0:  # token ids and OpenAssistant's rows, whose columns are unambiguous
@@ -132,6 +132,13 @@ def _may_be_input_or_answer(name: str, mapping: ColumnMapping, sample: Sample, i
     length, distinct = _mean_words(cells), len(set(map(as_text, cells)))
     if asking and words[-1] not in _IDS and _distinguishes_rows(cells, len(set(map(as_text, prompts)))):
         return True
+    if asking == [mapping.columns.get("images")] and words[-1] not in _IDS:  # this may be the question
+        is_asking = mostly(as_text(cell).rstrip().endswith(("?", "\uff1f")) for cell in cells)
+        with_images = {
+            as_text([prompt, row.get(name)]) for prompt, row in zip(prompts, sample.values, strict=True)
+        }
+        if is_asking or (not inputs_only and len(with_images) > len(set(map(as_text, prompts)))):
+            return True
     is_tag = words[-1] in _TAGS or words[-1] == "title"
     if _is_metadata(name, sample) and not is_tag:
         return False

@@ -31,7 +31,7 @@ from looptrain.data.read.row import Row, RowError
 from looptrain.errors import InputError
 
 _MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
-# A column of this name has pictures about its row, and is not an input.
+# A column of this name has pictures about its row. It is an input only if the pictures are at hand.
 DECORATION = re.compile("(?<![a-z])(avatar|thumbnail|icon|logo)|^(?!.*(image|img|photo)).*source")
 
 
@@ -113,8 +113,8 @@ def with_images_named(settings: SourceSettings, sample: Sample) -> SourceSetting
         return settings
     if len(columns) > 1:
         raise NoMapping(
-            f"{listed(columns)} all hold images. Name one as `images` in data.columns, or join them into one "
-            "list with data.transform"
+            f"{listed(columns)} all hold images. Join them into one list with data.transform, or name the "
+            "only one to train on as `images` in data.columns"
         )
     return with_column_names(settings, settings.columns | {"images": columns[0]})
 
@@ -123,8 +123,13 @@ def image_columns(sample: Sample, taken: Iterable[str] = ()) -> list[str]:
     """The columns that mostly hold images, apart from those that are known to mean something else."""
     others = {*PROMPTS, *ANSWERS, *CAPTIONS, *map(normalized, taken)}
     names = dict.fromkeys(name for row in sample.values for name in row)
-    likely = [n for n in names if normalized(n) not in others and not DECORATION.search(n.lower())]
-    return [name for name in likely if mostly(map(is_image, sample.at(name)))]
+    folder = sample.usual.folder
+    return [
+        name
+        for name in names
+        if normalized(name) not in others
+        and mostly(is_image(cell, folder, bool(DECORATION.search(name.lower()))) for cell in sample.at(name))
+    ]
 
 
 def _allowed_formats(settings: SourceSettings, templated: list[str]) -> list[Format]:

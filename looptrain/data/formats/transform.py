@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
@@ -99,8 +100,8 @@ def _plain(value: Any, depth: int) -> Any:
         return "".join(value) if type(value) is not str else value  # workers cannot unpickle a subclass
     if isinstance(value, _SCALARS):
         return value
-    if is_image_data(value):
-        return str(cached_copy(value))
+    if is_image_data(value) or isinstance(value, os.PathLike):
+        return os.fspath(cached_copy(value) if is_image_data(value) else value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """Rows from Arrow tables: Parquet and Arrow files, folders that `datasets` saved, and Hub data sets."""
 
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -27,13 +28,14 @@ from looptrain.data.read.text_files import CHUNK, open_bytes
 from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, write_text
 from looptrain.storage.hub import fetch_ahead, with_hub_retries
+from looptrain.storage.tables import with_class_names
 
 # Read few rows at once: a small Parquet file can hold huge rows, and its metadata hides their size.
 _ROWS_AT_ONCE = 8
 
 
-def arrow_file_rows(path: Path, is_parquet: bool) -> FileRows:
-    """Read a Parquet or an Arrow file."""
+def arrow_file_rows(path: Path, is_parquet: bool, names_classes: bool) -> FileRows:
+    """Read a Parquet or an Arrow file. For `names_classes`, see `with_class_names`."""
     from pyarrow import ipc, parquet
 
     total = 0
@@ -55,7 +57,15 @@ def arrow_file_rows(path: Path, is_parquet: bool) -> FileRows:
             else:
                 yield from ipc.open_stream(file)
 
-    values = (row for batch in batches() for row in _values_in(batch))
+    def values_in(batch: Any) -> Iterable[dict[str, Any]]:
+        notes = json.loads(
+            (batch.schema.metadata or {}).get(b"huggingface", "{}")
+        )  # as `datasets` saves them
+        return with_class_names(
+            _values_in(batch), notes.get("info", {}).get("features") if names_classes else None
+        )
+
+    values = (row for batch in batches() for row in values_in(batch))
     return FileRows(arrow_rows(path, values), share_read=lambda rows: rows / total if total else None)
 
 
@@ -86,15 +96,16 @@ def _without_nulls(value: Any, depth: int) -> Any:
     return value
 
 
-def saved_dataset_rows(folder: Path) -> FileRows:
+def saved_dataset_rows(folder: Path, names_classes: bool) -> FileRows:
     """Read a folder that `Dataset.save_to_disk` wrote."""
     from datasets import load_from_disk
 
-    table = _with_undecoded_images(load_from_disk(str(folder)).with_format(None))
-    return FileRows(arrow_rows(folder, table), share_read=lambda rows: rows / max(len(table), 1))
+    table = load_from_disk(str(folder)).with_format(None)
+    rows = arrow_rows(folder, _values_of(table, names_classes))
+    return FileRows(rows, share_read=lambda done: done / max(len(table), 1))
 
 
-def hub_rows(source: SourceConfig, commit: str, streaming: bool) -> FileRows:
+def hub_rows(source: SourceConfig, commit: str, streaming: bool, names_classes: bool) -> FileRows:
     """Read the data set at this commit. `streaming` downloads only the rows that are asked for."""
     from datasets import load_dataset
 
@@ -104,12 +115,12 @@ def hub_rows(source: SourceConfig, commit: str, streaming: bool) -> FileRows:
     table = with_hub_retries(source.path, partial(load_dataset, source.path, source.subset, **options))
     stated = dict(table.info.splits or {}).get(source.split)
     total = (stated and stated.num_examples) if streaming else len(table)
-    rows = arrow_rows(source.path, _with_undecoded_images(table))
+    rows = arrow_rows(source.path, _values_of(table, names_classes))
     return FileRows(rows, share_read=lambda done: done / total if total else None)
 
 
-def _with_undecoded_images(table: Any) -> Any:
-    """The data set with its columns of images as the files' own bytes, and not as pictures."""
+def _values_of(table: Any, names_classes: bool) -> Iterable[dict[str, Any]]:
+    """A data set's rows, with each image as its file's own bytes, and not as a picture."""
     from datasets import Image, List
 
     for name, feature in (table.features or {}).items():
@@ -117,7 +128,7 @@ def _with_undecoded_images(table: Any) -> Any:
             table = table.cast_column(name, Image(decode=False))
         elif isinstance(getattr(feature, "feature", None), Image):
             table = table.cast_column(name, List(Image(decode=False)))
-    return table
+    return with_class_names(table, table.features.to_dict() if table.features and names_classes else None)
 
 
 def hub_commit(name: str, revision: str | None) -> str:

@@ -22,7 +22,7 @@ _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _NOT_DATA = ("readme", "license", "licence")
 _TRANSLATED_README = re.compile(r"(?i)readme[._-][\w-]+\.md")
 _INDEXES = ("dataset_info.json", "dataset_infos.json")  # as LLaMA-Factory and `datasets` write them
-SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
+_SPLITS = frozenset(("train", "test", "val", "valid", "validation", "dev", "eval"))
 _LONG_SPLIT_NAMES = {"training": "train", "testing": "test", "evaluation": "eval"}
 
 
@@ -62,7 +62,7 @@ def find_files(
     if indexes and indexes == files:
         raise InputError(f"{indexes[0]} describes data sets, and holds no rows. Name a data file instead.")
     if not path.is_dir():
-        return [file for file in files if file not in indexes], _not_read([file.name for file in indexes])
+        return [file for file in files if file not in indexes], not_read([file.name for file in indexes])
     linked = [entry for entry in path.rglob("*") if entry.is_symlink() and entry.is_dir()]
     names = [entry.relative_to(path) for entry in [*files, *linked]]
     names = [name for name in names if not any(part.startswith((".", "~$")) for part in name.parts)]
@@ -73,8 +73,13 @@ def find_files(
     if names and not chosen:
         raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
     chosen = _of_split_in_format_1(chosen, split) if is_format_1 else _of_split(path, chosen, split)
-    unread = [name.as_posix() for name in {*names} - {*chosen} if name.suffix.lower() not in SUFFIXES]
-    return [path / name for name in chosen], _not_read(unread)
+    may_name_pictures = any(file_type(name) != "text" for name in chosen)
+    unread = [
+        name.as_posix()
+        for name in {*names} - {*chosen}
+        if not (may_name_pictures and name.suffix.lower() in SUFFIXES)
+    ]
+    return [path / name for name in chosen], not_read(unread)
 
 
 def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
@@ -82,7 +87,7 @@ def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
     names = [name for name in names if not _TRANSLATED_README.fullmatch(name.name)] or names
     spelt = {name: _respelt(name) for name in names}
     words = {name: _words_in(spelt[name]) for name in names}
-    others = SPLITS - {split.lower()}
+    others = _SPLITS - {split.lower()}
     own = [name for name in names if is_named_for(name, split) or is_named_for(spelt[name], split)]
     if own and split != "train":
         return own
@@ -105,18 +110,23 @@ def _of_split_in_format_1(names: list[Path], split: str) -> list[Path]:
     """Format 1 left other splits out only if some file was named for this split or for training."""
     if not any(is_named_for(name, split) or is_named_for(name, "train") for name in names):
         return names
-    others = SPLITS - {split.lower()}
+    others = _SPLITS - {split.lower()}
     return [name for name in names if is_named_for(name, split) or not _words_in(name) & others]
+
+
+def splits_named_by(name: str) -> set[str]:
+    """The usual splits that a folder's name has, as `seg_train` and `Training` have `train`."""
+    return _words_in(_respelt(Path(name))) & _SPLITS
 
 
 def _respelt(name: Path) -> Path:
     """The path with spellings such as `testData`, `devset` and `holdout` replaced by `test` or `dev`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.as_posix())
     text = re.sub(r"(?i)h[oe]ld[_-]?out", "test", text)
-    return Path(re.sub(rf"(?i)({'|'.join(SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
+    return Path(re.sub(rf"(?i)({'|'.join(_SPLITS)})(?:ing)?[_-]?(?:set|data(?:set)?)(?![a-z])", r"\1", text))
 
 
-def _not_read(names: list[str]) -> list[Notice]:
+def not_read(names: list[str]) -> list[Notice]:
     listing = ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
     return [Notice("files", f"not read: {listing}. A glob can name any that hold rows.")] if names else []
 

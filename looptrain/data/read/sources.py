@@ -25,7 +25,7 @@ from looptrain.data.read.files import (
     why_unreadable,
 )
 from looptrain.data.read.header import TableSettings
-from looptrain.data.read.image_folders import picture_rows, pictures_in
+from looptrain.data.read.image_folders import find_pictures, picture_rows
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns, expected_columns
 from looptrain.data.read.row import FileRows, Notice, Row
@@ -83,7 +83,7 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
     config, known = source.config, known or expected_columns(source.config)
     if is_hub_name(config.path):
         commit = source.commit or hub_commit(config.path, config.revision)
-        read = partial(hub_rows, config, commit, streaming=source.is_read_in_part)
+        read = partial(hub_rows, config, commit, source.is_read_in_part, not source.is_format_1)
         return SourceFiles([partial(_opened, config.path, read)], commit=commit)
     if config.revision and "revision" not in source.inherited:
         raise InputError(f"data.revision pins a data set on the Hub, which {config.path} is not. Remove it.")
@@ -94,11 +94,16 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
             raise no_such_split(folder, config.split, splits)
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
-        return SourceFiles([partial(_opened, folder, partial(saved_dataset_rows, folder), folder)], paths)
-    if folder.is_dir() and not source.is_format_1:
-        root, paths = pictures_in(folder, config.split)
+        return SourceFiles(
+            [partial(_opened, folder, partial(saved_dataset_rows, folder, not source.is_format_1), folder)],
+            paths,
+        )
+    if not source.is_format_1 and config.columns.get("images") != "":
+        paths, notices = find_pictures(config.path, config.split)
         if paths:
-            return SourceFiles([partial(_opened, root, partial(picture_rows, root, paths), root)], paths)
+            start = folder if folder.is_dir() else Path()
+            read = partial(picture_rows, paths, start, config.encoding)
+            return SourceFiles([partial(_opened, folder, read, start)], paths, notices=notices)
     paths, notices = find_files(config.path, config.split, config.subset, source.is_format_1)
     if not paths:
         raise InputError(
@@ -161,7 +166,7 @@ def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     if kind == "excel":
         return excel_rows(path, config.subset, config.split, table)
     if kind in ("parquet", "arrow"):
-        return arrow_file_rows(path, is_parquet=kind == "parquet")
+        return arrow_file_rows(path, kind == "parquet", not source.is_format_1)
     file = file or text_file(path, config.encoding, source.is_format_1)
     if kind == "csv":
         return csv_rows(file, table, start_only=source.is_read_in_part)

@@ -14,6 +14,7 @@ from looptrain.storage.hub import with_hub_retries
 from looptrain.storage.images import ImageError, Picture, require_pillow
 
 _AUTO_TOKENS = 1280  # for processors that follow a picture's size; Qwen's own limit is 16,384
+_USUAL_TILES = 4  # along one side; a processor that an earlier run has saved may have fewer
 _GEMMA_BUDGETS = (70, 140, 280, 560, 1120)  # the only ones that Gemma 4's processor takes
 # A blank picture needs no careful resizing to tell how many tokens its size takes.
 _CHEAPEST: dict[str, Any] = {"resample": 0, "do_rescale": False, "do_normalize": False}
@@ -41,9 +42,15 @@ class ImageProcessor:
     @property
     def key(self) -> str:
         """All that decides an image's text and pixels. Pillow and torchvision resize a little differently."""
-        pixels, own = self.own.image_processor, vars(self.own)
+        resizer, own = self.own.image_processor, vars(self.own)
         plain = {name: value for name, value in own.items() if isinstance(value, int | str)}
-        parts = [type(pixels).__name__, pixels.to_json_string(), plain, self.placeholder_id, self._max_tokens]
+        parts = [
+            type(resizer).__name__,
+            resizer.to_json_string(),
+            plain,
+            self.placeholder_id,
+            self._max_tokens,
+        ]
         return json.dumps(parts, sort_keys=True)
 
     def with_settings(self, settings: Settings) -> "ImageProcessor":
@@ -64,6 +71,9 @@ class ImageProcessor:
         """The text that stands for an image of this width and height, and its number of placeholders."""
         from PIL.Image import new
 
+        resizer = self.own.image_processor
+        if self.settings.get("do_resize") is False and max(size) > (edge := resizer.size["longest_edge"]):
+            raise ImageError(f"has over {edge:,} pixels a side, and this run scales no picture. Shrink it")
         try:
             found = self.inputs([new("RGB", size)], return_text_replacement_offsets=True, **_CHEAPEST)
         except (ValueError, ZeroDivisionError) as error:
@@ -75,48 +85,48 @@ class ImageProcessor:
             raise ImageError(f"takes {tokens:,} tokens at least in this model. Raise images.max_tokens")
         return found["text_replacement_offsets"][0][0]["replacement"], tokens
 
-    def fitted_settings(self, short: int = 1, long: int = 1) -> Settings:
-        """The settings that keep to `max_tokens`, for images whose longer sides go from `short` to `long`.
+    def fitted_settings(self, smallest: int = 1, largest: int = 1) -> Settings:
+        """The settings that keep to `max_tokens`, given the longer side of the smallest and largest image.
 
         Only what a saved processor can repeat is chosen, so that a server sees images as training did.
         """
-        own, pixels = self._base, self._base.image_processor
+        own, resizer = self._base, self._base.image_processor
         limit = None if self._max_tokens == "auto" else self._max_tokens
-        if getattr(pixels, "do_image_splitting", False) and getattr(pixels, "max_image_size", None):
+        if getattr(resizer, "do_image_splitting", False) and getattr(resizer, "max_image_size", None):
             # SmolVLM and Idefics3 scale every picture to one size, even upwards, and cut that into tiles.
-            tile, edge = pixels.max_image_size["longest_edge"], pixels.size["longest_edge"]
-            fewest, most = (max(1, min(round(side / tile), edge // tile)) for side in (short, long))
+            tile, edge = resizer.max_image_size["longest_edge"], resizer.size["longest_edge"]
+            tiles, of_largest = (min(round(side / tile), edge // tile) for side in (smallest, largest))
             if limit:  # one more tile shows the whole picture
-                fewest = max(1, min(math.isqrt(max(limit // own.image_seq_len - 1, 0)), edge // tile))
-            elif fewest < most and long <= edge:
-                return {"do_resize": False}  # each picture gets the tiles that its own pixels fill
-            return {"do_resize": True, "size": {"longest_edge": fewest * tile}}
-        if hasattr(pixels, "max_soft_tokens"):  # Gemma 4 scales every picture to fill its budget
-            filled = (long / (pixels.patch_size * pixels.pooling_kernel_size)) ** 2
-            allowed = [each for each in _GEMMA_BUDGETS if each <= min(limit or 2**31, pixels.max_soft_tokens)]
+                tiles = min(
+                    math.isqrt(max(limit // own.image_seq_len - 1, 0)), max(edge // tile, _USUAL_TILES)
+                )
+            elif max(tiles, 1) < of_largest and largest <= edge:
+                return {"do_resize": False}  # each picture gets the tiles that its own pixels cover
+            return {"do_resize": True, "size": {"longest_edge": max(tiles, 1) * tile}}
+        if hasattr(resizer, "max_soft_tokens"):  # Gemma 4 scales every picture to fill its budget
+            filled = (largest / (resizer.patch_size * resizer.pooling_kernel_size)) ** 2
+            allowed = [each for each in _GEMMA_BUDGETS if each <= (limit or resizer.max_soft_tokens)]
             enough = [each for each in allowed if each >= filled and not limit]
             return {"max_soft_tokens": min(enough, default=max(allowed, default=_GEMMA_BUDGETS[0]))}
-        limit = limit or _AUTO_TOKENS
-        if hasattr(pixels, "merge_size"):  # Qwen's two "edges" are numbers of pixels
-            most = min(limit * (pixels.patch_size * pixels.merge_size) ** 2, pixels.size["longest_edge"])
-            fewest = min(pixels.size["shortest_edge"], most // 4)
+        if hasattr(resizer, "merge_size"):  # Qwen's two "edges" are numbers of pixels
+            per_token = (resizer.patch_size * resizer.merge_size) ** 2
+            most = limit * per_token if limit else min(_AUTO_TOKENS * per_token, resizer.size["longest_edge"])
+            fewest = min(resizer.size["shortest_edge"], most // 4)
             size = {"shortest_edge": fewest, "longest_edge": most}
             return {"size": size, "min_pixels": fewest, "max_pixels": most}
-        if hasattr(own, "image_break_token"):  # Mistral
-            edge = math.isqrt(limit) * own.patch_size * own.spatial_merge_size
-            return {"size": {"longest_edge": min(edge, pixels.size["longest_edge"])}}
+        if hasattr(own, "image_break_token"):  # Mistral's tower has positions only up to its own size
+            edge = math.isqrt(limit or _AUTO_TOKENS) * own.patch_size * own.spatial_merge_size
+            return {"size": {"longest_edge": min(edge, resizer.size["longest_edge"])}}
         return {}  # LLaVA and Gemma 3 give every picture the same number of tokens
 
-    def size_warnings(self, short: int, long: int) -> list[str]:
-        """A warning if "auto" shrank the large images, so as not to enlarge the small ones."""
-        if not self.settings.get("do_resize") or self.fitted_settings(short, long) == self.fitted_settings(
-            long, long
-        ):
+    def size_warnings(self, smallest: int, largest: int) -> list[str]:
+        """A warning if the large images are shrunk, for the sake of small ones or of an earlier stage."""
+        edge = self.settings["size"]["longest_edge"] if self.settings.get("do_resize") else None
+        if not edge or edge >= self.fitted_settings(largest, largest)["size"]["longest_edge"]:
             return []
         return [
-            f"The images range from {short:,} to {long:,} pixels, and this model scales them all to one "
-            f"size, here {self.settings['size']['longest_edge']:,}. For more detail, set images.max_tokens "
-            "to 1100 or more, or shrink the largest images."
+            f"The images range from {smallest:,} to {largest:,} pixels, and this model scales them all to "
+            f"one size, here {edge:,}. For more detail, set images.max_tokens, as in 1100."
         ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.config.schema import SourceSettings
-from looptrain.data.example import Example, Images, PlacedImage, Side, common_length, images_within
+from looptrain.data.example import Example, PlacedImage, PlacedImages, Side, common_length, images_within
 from looptrain.data.formats.images import references_of
 from looptrain.data.formats.records import (
     ChatRecord,
@@ -192,7 +192,7 @@ class Renderer:
         digests = digests_of(record, examples, self._by_prompt)
         return row._replace(examples=examples, digests=digests, row_json=record.row_json)
 
-    def _placed_images(self, record: Record, ids: NDArray[np.int32]) -> Images:
+    def _placed_images(self, record: Record, ids: NDArray[np.int32]) -> PlacedImages:
         """Where the record's images are in one of its sequences, which may have only the first ones."""
         if not isinstance(record, ChatRecord) or not record.images:
             return ()
@@ -297,7 +297,7 @@ class Renderer:
 
 
 def _example(
-    ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None, images: Images
+    ids: NDArray[np.int32], token_weights: NDArray[np.float32], side: Side | None, images: PlacedImages
 ) -> Example:
     is_target = token_weights > 0
     weights = token_weights[is_target]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from looptrain.config.schema import ModelConfig
-from looptrain.data.example import Image, Images, Tokens
+from looptrain.data.example import Image, PlacedImages, Tokens
 from looptrain.data.render.processor import ImageProcessor
 from looptrain.errors import InputError
 from looptrain.kernels.tree_scope import swapped
@@ -62,7 +62,9 @@ def picture_of(image: Image) -> Picture:
         raise InputError(f"The image {image.path} {error}.") from None
 
 
-def pixel_inputs(model: Any, processor: ImageProcessor, input_ids: Tokens, images: Images) -> dict[str, Any]:
+def pixel_inputs(
+    model: Any, processor: ImageProcessor, input_ids: Tokens, images: PlacedImages
+) -> dict[str, Any]:
     """All but the tokens that the model's own forward pass takes for one row, as its processor gives it."""
     if not images:
         return {}
@@ -83,7 +85,7 @@ def for_function(function: Any, inputs: dict[str, Any], device: torch.device) ->
 
 @dataclass(frozen=True)
 class Tower:
-    """Encodes one image at a time, so that its features never depend on the other images of a batch."""
+    """A model's towers with their processor. Each image goes through alone, so no batch changes it."""
 
     model: Any  # the multimodal model, with its towers
     processor: ImageProcessor

@@ -20,7 +20,7 @@ from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.batching.plan import Step
 from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Example, Images, images_within
+from looptrain.data.example import Example, PlacedImages, images_within
 from looptrain.errors import InputError, LooptrainError
 from looptrain.kernels.attention.varlen import KEYS_PER_NODE
 from looptrain.kernels.four_bit import FourBitTensor
@@ -327,7 +327,7 @@ def _smallest(budgets: list[Budget]) -> Budget:
     return Budget(min(each.tokens for each in budgets), max(each.checkpointed_layers for each in budgets))
 
 
-def trial_example(input_ids: np.ndarray, images: Images = ()) -> Example:
+def trial_example(input_ids: np.ndarray, images: PlacedImages = ()) -> Example:
     """An example in which every token but the first is a target, as that takes the most memory."""
     return Example(input_ids, np.arange(len(input_ids)) > 0, images=images_within(images, len(input_ids) - 2))
 
