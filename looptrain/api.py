@@ -101,10 +101,10 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
         processes.on_main(folder.refuse_foreign)
         resolved = resolve(config, processes.on_main)
         config, base = resolved.config, resolved.base
-        processes.on_main(lambda: refuse_unexportable(config, base))
         if config.lora is None or config.export.formats:
             fetch_processor(base)  # download it now, since the network may be gone when training ends
         data = resolved.read_data()
+        processes.on_main(lambda: refuse_unexportable(config, base, data.prompting.image_settings))
         if data.processor:
             fetch_processor(base)
         trained = processes.on_main(lambda: StoredRun.at(folder.path) if folder.final.exists() else None)

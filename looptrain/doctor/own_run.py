@@ -70,8 +70,8 @@ class OwnRun:
     def _start(self, processes: Processes) -> str:
         resolved = resolve(self.config, processes.on_main)
         config, method, base, train = resolved.config, resolved.method, resolved.base, resolved.config.train
-        refuse_unexportable(config, base)
         data = resolved.read_data()
+        refuse_unexportable(config, base, data.prompting.image_settings)
         method.setup(config, data)
         method.refuse_unusable_rows()
         policy, _ = assemble(

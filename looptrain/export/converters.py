@@ -11,9 +11,10 @@ import torch
 
 from looptrain.config.schema import ExportFormat, GgufType, ModelConfig
 from looptrain.data.prompting import Prompting
+from looptrain.data.render.processor import Settings
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.check import Checks
-from looptrain.export.gguf import llama_cpp
+from looptrain.export.gguf import llama_cpp, mmproj
 from looptrain.export.gguf.read_back import check_in_transformers
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.gguf.write import ARCHITECTURES, context_length, rewrite, why_unsupported, write_gguf
@@ -23,8 +24,6 @@ from looptrain.model.base import Base
 from looptrain.model.gguf.base import require_gguf_libraries
 from looptrain.runtime.memory import free_bytes
 from looptrain.terminal import say, warn
-
-_REMEDY = f"Export it as merged, or put a newer Ollama or llama.cpp's {llama_cpp.SCRIPT} on PATH."
 
 
 class Converter(NamedTuple):
@@ -48,10 +47,26 @@ class GgufExport:
     tokenizer: Any
     format: ExportFormat  # "gguf" is to run in llama.cpp, and "ollama" in Ollama
     gguf_type: GgufType
+    image_settings: Settings | None = None  # None unless the run has images
+
+    @property
+    def sees(self) -> bool:
+        return self.image_settings is not None
+
+    @property
+    def _remedy(self) -> str:
+        script = f"llama.cpp's {llama_cpp.SCRIPT}"
+        if self.sees:
+            return (
+                f"Export it as merged, or put a recent {script} on PATH: nothing else writes its mmproj file."
+            )
+        return f"Export it as merged, or put a newer Ollama or {script} on PATH."
 
     @property
     def converters(self) -> list[Converter]:
         """Those to try, in order. After looptrain's own comes that of the program that will run the file."""
+        if self.sees:
+            return [LLAMA_CPP]
         built_in = [] if why_unsupported(self.base.config, self.tokenizer) else [BUILT_IN]
         if self.base.config.model_type in ARCHITECTURES:  # Ollama ignores unsupported rope settings
             return built_in or [LLAMA_CPP]
@@ -61,6 +76,8 @@ class GgufExport:
         self, key: str, trial: Callable[["GgufExport", Converter], None] | None = None
     ) -> None:
         """Raise InputError unless some converter is installed, knows the model and passes the trial."""
+        if self.image_settings is not None:
+            mmproj.refuse_blind(key, self.format, self.image_settings)
         require_gguf_libraries(key)
         text = self.base.config.get_text_config()
         if BUILT_IN in self.converters and context_length(text) < text.max_position_embeddings:
@@ -72,11 +89,11 @@ class GgufExport:
 
         if failures := self._try_each(attempt):
             problem = f"{key}: this model cannot be exported as {self.format} here."
-            if reason := why_unsupported(self.base.config, self.tokenizer):
+            if not self.sees and (reason := why_unsupported(self.base.config, self.tokenizer)):
                 problem += f" looptrain does not write it, because {reason}."
             if trial:
                 failures.append(f"To train anyway, remove {self.format} from {key}.")
-            raise InputError("\n".join([f"{problem} {_REMEDY}", *failures]))
+            raise InputError("\n".join([f"{problem} {self._remedy}", *failures]))
 
     def write(self, merged: Path, prompting: Prompting, file: Path, checks: Checks) -> Path:
         """Write and check the file with the first converter that succeeds."""
@@ -87,9 +104,9 @@ class GgufExport:
             checks.record += own_checks.record
 
         if failures := self._try_each(attempt):
-            problem = f"No {self.format} export was written, and the run is as it was. {_REMEDY}"
+            problem = f"No {self.format} export was written, and the run is as it was. {self._remedy}"
             raise LooptrainError("\n".join([problem, *failures]))
-        if self.base.config.get_text_config() is not self.base.config:
+        if self.base.config.get_text_config() is not self.base.config and not self.sees:
             say("The GGUF file holds the text decoder alone, and reads no images or sound.")
         return file
 
@@ -121,7 +138,10 @@ class GgufExport:
                 run_program(["llama-quantize", written, file, self.gguf_type])
 
         tokenizer = LlamaCppTokenizer.of_file(file, self.tokenizer)
-        if is_for_ollama and shutil.which("ollama"):
+        if checks.processor:  # a miniature has none, so a trial covers only the decoder
+            mmproj.write(merged, self.base, checks.processor, file.with_name(mmproj.FILE))
+            mmproj.check(file, tokenizer, self.gguf_type, checks)
+        elif is_for_ollama and shutil.which("ollama"):
             importer.check_in_ollama(file, tokenizer, self.gguf_type, checks)
         elif reason := _why_not_in_llama_cpp(converter, file):
             checks.skipped(f"the file and its tokenization in llama.cpp, because {reason}")
@@ -145,7 +165,7 @@ class GgufExport:
 
     def _refuse_unusable(self, converter: Converter) -> None:
         if converter is LLAMA_CPP:
-            llama_cpp.refuse_unknown(self.base.config)
+            llama_cpp.refuse_unknown(self.base.config, self.sees)
         elif converter is OLLAMA:
             importer.refuse_unknown(self.base.config)
             if self.format == "gguf" and not shutil.which("llama-server"):

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from looptrain.config.load import with_settings
 from looptrain.config.schema import Config, ExportFormat, GgufType
+from looptrain.data.render.processor import Settings
 from looptrain.data.render.tokenizer import load_tokenizer
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.converters import GgufExport
 from looptrain.export.destination import ExportFolder
+from looptrain.export.gguf import mmproj
 from looptrain.export.merge import write_merged
 from looptrain.export.ollama.install import install, model_name, refuse_taken_name
 from looptrain.export.ollama.modelfile import write_modelfile
@@ -44,7 +46,8 @@ def export_run(
         edited = _edited_files(run)
         trained = read_format(run)
         base = trained_base(run) if config.lora else find_base(final_as_model(config.model, run.final))
-        gguf = GgufExport(base, config.model, trained.tokenizer, format, gguf_type or config.export.gguf_type)
+        gguf_type, image_settings = gguf_type or config.export.gguf_type, trained.prompting.image_settings
+        gguf = GgufExport(base, config.model, trained.tokenizer, format, gguf_type, image_settings)
         if format != "merged":
             gguf.refuse_impossible(f"--format {format}")
         if format == "ollama":
@@ -74,6 +77,9 @@ def export_run(
     if format == "ollama":
         create = "" if installed else f"ollama create {name} --file {quoted(out / 'Modelfile')} && "
         say(f"Next: {create}ollama run {name}")
+    elif format == "gguf" and gguf.sees:
+        options = map(quoted, mmproj.server_options(out / file.name, checks.processor))
+        say(f"Next: llama-server --model {quoted(out / file.name)} {' '.join(options)}")
     return out
 
 
@@ -84,7 +90,7 @@ def formats_to_make(config: Config, folder: RunFolder) -> Sequence[ExportFormat]
     return [each for each in config.export.formats if not (is_finished and (folder.path / each).exists())]
 
 
-def refuse_unexportable(config: Config, base: Base) -> None:
+def refuse_unexportable(config: Config, base: Base, image_settings: Settings | None = None) -> None:
     """Refuse, before training, an entry of `export.formats` that could not be written after it."""
     folder = RunFolder(Path(config.train.output_dir).expanduser())
     for format in formats_to_make(config, folder):
@@ -97,7 +103,7 @@ def refuse_unexportable(config: Config, base: Base) -> None:
             # With the template that will be trained, but no added tokens: the miniature has no rows for them.
             settings = with_settings(config, {"model.added_tokens": []}).model
             tokenizer = load_tokenizer(settings, base.location)
-            gguf = GgufExport(base, settings, tokenizer, format, config.export.gguf_type)
+            gguf = GgufExport(base, settings, tokenizer, format, config.export.gguf_type, image_settings)
             gguf.refuse_impossible("export.formats", try_converter)
         if format == "ollama":
             name = model_name(config.export.ollama_name, folder.path.resolve().name, config.model.name)
