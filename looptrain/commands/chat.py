@@ -194,6 +194,7 @@ def _reply(
         turns = turns[questions[1] :]
         prompt = prompt_for(turns)
     streamer = _AnswerStreamer(prompter.tokenizer, clean_up_tokenization_spaces=False)
+    streamer.lead = prompter.answer_lead
 
     def stream() -> list[list[int]]:
         def show(token: int) -> None:
@@ -217,5 +218,9 @@ def _reply(
 
 
 class _AnswerStreamer(TextStreamer):
+    lead = ""  # what is left out at the start
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if text:
+            text, self.lead = text.removeprefix(self.lead), ""
         super().on_finalized_text(printable(text), stream_end)

@@ -158,7 +158,7 @@ class Predictor:
         text = self.prompter.tokenizer.decode(
             tokens if is_cut else tokens[:-1], clean_up_tokenization_spaces=False
         )
-        return Prediction(text, is_cut)
+        return Prediction(text.removeprefix(self.prompter.answer_lead), is_cut)
 
 
 def token_limit(run: StoredRun, given: int | None) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from looptrain.config.schema import DataConfig, SourceSettings, SystemByColumn
@@ -62,6 +63,15 @@ class Prompter:
             own, *endings = (tokenizer.decode(ids)[-1:] for ids in (self.tokens(["Z"]), *trained))
             if endings.count(own) <= len(endings) / 2:
                 self._renderer = Renderer(self._settings, self._source, answer_start=" a")
+
+    @cached_property
+    def answer_lead(self) -> str:
+        """The white space that the chat template puts before every answer, as in `Assistant: Yes`."""
+        if not self.is_chat:
+            return ""
+        example = self._renderer.row(ChatRecord(conversation(["Q", "Z"], None))).examples[-1]
+        lead: str = self.tokenizer.decode(example.input_ids[example.is_target].tolist()).partition("Z")[0]
+        return lead if lead.isspace() else ""
 
     def take_images(self, processor: ImageProcessor) -> None:
         """From now on, also build the prompts of records whose images have been opened."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import looptrain
 from looptrain.cli import main
 from looptrain.commands import chat
 from looptrain.inference.prompter import Prompter
@@ -204,3 +205,21 @@ def test_a_result_follows_a_call_where_the_template_needs_it_parsed(trained, tem
     turns = chat._ready_for(result, turns, prompter, [TOOL])
     prompt = make_tokenizer().decode(prompter.chat_tokens([*turns, result], None, [TOOL]))
     assert "true" in prompt.partition("42")[0].partition("Colour?")[2] and "42" in prompt
+
+
+def test_the_space_that_a_template_puts_before_an_answer_is_left_out(tmp_path, tiny_model, capsys):
+    template = TEMPLATE.replace("{{ m.role }}\n", "{{ m.role }}: ").replace("assistant\n", "assistant:")
+    (tmp_path / "x.jinja").write_text(template)
+    rows = write_jsonl(tmp_path / "row.jsonl", [{"prompt": "Colour?", "completion": " Blue"}])
+    settings = {"model.name": str(tiny_model()), "model.chat_template": str(tmp_path / "x.jinja")}
+    settings |= {"data.path": str(rows), "data.eval_size": 0, "log.trackers": []}
+    settings |= {
+        "train.max_steps": 40,
+        "train.learning_rate": 5e-3,
+        "train.output_dir": str(tmp_path / "run"),
+    }
+    run = looptrain.train(looptrain.build_config({}, settings)).output_dir
+    capsys.readouterr()
+    assert main(["chat", str(run), "--prompt=Colour?"]) == 0
+    assert capsys.readouterr().out == " Blue\n"  # the answer's own space stays
+    assert looptrain.load(run).predict("Colour?") == " Blue"
