@@ -32,7 +32,7 @@ from looptrain.runtime.torch_settings import tune_cpu
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BATCH, RANK, ALPHA, RATE = 16, 16, 32, 2e-4
 EPOCHS = {"vqa_rad": 1, "grocery": 3}
-TRIAL_ROWS = (2, 8)  # the sizes of micro-batch that TRL tries
+TRIAL_ROWS = (2, 4, 8)  # the sizes of micro-batch that TRL tries
 TURN_SECONDS = 5
 
 
@@ -181,13 +181,12 @@ def seconds_per_step(figures):
 def best_micro_batch(job, root):
     trial = job | {"name": "trl", "batch": max(TRIAL_ROWS), "steps": 2}
     found = in_turns([trial | {"micro_batch": rows} for rows in TRIAL_ROWS], root)
-    seconds = {
-        rows: seconds_per_step(each) / trial["batch"] for rows, each in zip(TRIAL_ROWS, found, strict=True)
-    }
-    show(
-        "- TRL's seconds for a row: "
-        + ", ".join(f"{s:.2f} in micro-batches of {n}" for n, s in seconds.items())
-    )
+    seconds = {}
+    for rows, each in zip(TRIAL_ROWS, found, strict=True):
+        seconds[rows] = seconds_per_step(each) / trial["batch"]
+        show(
+            f"- TRL in micro-batches of {rows}: {seconds[rows]:.2f} s a row, {each['peak_bytes'] / 1e9:.2f} GB"
+        )
     return min(seconds, key=seconds.get)
 
 
