@@ -184,9 +184,8 @@ def best_micro_batch(job, root):
     seconds = {}
     for rows, each in zip(TRIAL_ROWS, found, strict=True):
         seconds[rows] = seconds_per_step(each) / trial["batch"]
-        show(
-            f"- TRL in micro-batches of {rows}: {seconds[rows]:.2f} s a row, {each['peak_bytes'] / 1e9:.2f} GB"
-        )
+        peak = each["peak_bytes"] / 1e9
+        show(f"- TRL in micro-batches of {rows}: {seconds[rows]:.2f} s a row, {peak:.2f} GB")
     return min(seconds, key=seconds.get)
 
 

@@ -25,7 +25,7 @@ def stop_after_a_step(config):
 def test_a_run_resumes_and_evaluates_on_the_commit_that_it_began_with(tiny_run, monkeypatch, tmp_path):
     read = []
 
-    def hub_rows(source, commit, streaming):
+    def hub_rows(source, commit, *_):
         read.append(commit)
         return FileRows(arrow_rows(source.path, sums(23, seed=len(commit))))
 

@@ -48,7 +48,9 @@ def predicted(run, file, *more):
 def prompts_for(run, file, *more):
     prompts, answer = [], sampler.Sampler.answer
     with patch.object(
-        sampler.Sampler, "answer", lambda self, own, *rest: prompts.extend(own) or answer(self, own, *rest)
+        sampler.Sampler,
+        "answer",
+        lambda self, own, *rest, **more: prompts.extend(own) or answer(self, own, *rest, **more),
     ):
         predicted(run, file, *more)
     return list(map(make_tokenizer().decode, prompts))
@@ -193,7 +195,7 @@ def test_parquet_keeps_long_ids_beside_a_later_fraction(tmp_path):
 def echo(monkeypatch, meanwhile=lambda: None):
     """Make each prediction the prompt that it answers."""
 
-    def predict(self, records, first_row, decoding):
+    def predict(self, records, *_):
         meanwhile()
         return [Prediction(record.messages[0]["content"]) for record in records]
 
@@ -276,10 +278,10 @@ def test_it_continues_after_a_kill_and_on_two_processes(run, tmp_path, monkeypat
     whole = predicted(run, file, *flags)
     command, predict = arguments(run, file, tmp_path / "again.jsonl", *flags), Predictor.predict
 
-    def dying(self, records, first_row, decoding):
+    def dying(self, records, first_row, *rest):
         if first_row == 4:
             raise KeyboardInterrupt
-        return predict(self, records, first_row, decoding)
+        return predict(self, records, first_row, *rest)
 
     monkeypatch.setattr(sampler.Sampler, "prompts_at_once", 2)
     monkeypatch.setattr(Predictor, "predict", dying)
