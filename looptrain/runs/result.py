@@ -67,15 +67,15 @@ def prepare_as_begun(
     image_settings: dict[str, Any] | None = None,
 ) -> PreparedData:
     """The data as the run with this signature read it: at its Hub commits, and by its format's rules."""
+    if signature and signature.image_settings is not None:
+        image_settings = signature.image_settings
     return prepare_data(
         config,
         base.location,
         base.max_positions,
         commits=signature.data_commits if signature else None,
         stored_format=signature.format if signature else None,
-        image_settings=signature.image_settings
-        if signature and signature.image_settings is not None
-        else image_settings,
+        image_settings=image_settings,
         eval_only=eval_only,
     )
 

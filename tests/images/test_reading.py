@@ -88,6 +88,7 @@ def test_a_folder_for_each_class_and_captions_beside_pictures(image_run, tmp_pat
     for seed, name in enumerate(["Training/cat/1", "Training/dog/1", "test/cat/1"]):
         (file := tmp_path / "pets" / f"{name}.png").parent.mkdir(parents=True)
         picture(seed).save(file)
+    (tmp_path / "pets/Training/dog/up").symlink_to("..")
 
     def answers(changes):
         data = prepared(image_run(), changes)

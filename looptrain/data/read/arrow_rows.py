@@ -58,12 +58,9 @@ def arrow_file_rows(path: Path, is_parquet: bool, names_classes: bool) -> FileRo
                 yield from ipc.open_stream(file)
 
     def values_in(batch: Any) -> Iterable[dict[str, Any]]:
-        notes = json.loads(
-            (batch.schema.metadata or {}).get(b"huggingface", "{}")
-        )  # as `datasets` saves them
-        return with_class_names(
-            _values_in(batch), notes.get("info", {}).get("features") if names_classes else None
-        )
+        notes = (batch.schema.metadata or {}).get(b"huggingface")  # as `datasets` saves them
+        features = json.loads(notes).get("info", {}).get("features") if notes and names_classes else None
+        return with_class_names(_values_in(batch), features)
 
     values = (row for batch in batches() for row in values_in(batch))
     return FileRows(arrow_rows(path, values), share_read=lambda rows: rows / total if total else None)

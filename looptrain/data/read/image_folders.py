@@ -41,7 +41,9 @@ def _files_in(folder: Path) -> list[Path]:
     """Every file that is not hidden, also in linked folders."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        here = Path(parent).resolve()
+        below = (name for name in folders if not here.is_relative_to((here / name).resolve()))  # or it loops
+        folders[:] = [name for name in below if not name.startswith((".", "__MACOSX"))]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(found, key=Path.as_posix)
 
