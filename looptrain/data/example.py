@@ -155,6 +155,11 @@ def images_from_json(stored: Iterable[Mapping[str, Any]]) -> PlacedImages:
     return tuple(PlacedImage(Image(**each["image"]), each["start"], each["end"]) for each in stored)
 
 
+def without_targets(input_ids: Tokens, images: PlacedImages) -> Example:
+    """An example that is only read, as a prompt is."""
+    return Example(np.array(input_ids, np.int32), np.zeros(len(input_ids), bool), images=images)
+
+
 def abridged(input_ids: Tokens, images: PlacedImages) -> list[int]:
     """The tokens with only one placeholder for each image, for showing them as text."""
     ids = np.asarray(input_ids).tolist()

@@ -90,10 +90,7 @@ class Prompter:
         self, messages: list[Message], system: str | None = None, tools: Tools = None
     ) -> list[int]:
         """Build the prompt for messages that may hold reasoning, tool calls and their results."""
-        return self.record_tokens(ChatRecord(messages, tools or [], system, is_prompt=True))
-
-    def record_tokens(self, record: Record) -> list[int]:
-        return self.prompt(record).tokens
+        return self.prompt(ChatRecord(messages, tools or [], system, is_prompt=True)).tokens
 
     def prompt(self, record: Record) -> Prompt:
         """Build the prompt for a row's last answer. If it has that answer already, it is left out."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from looptrain.batching.tree import build_tree
+from looptrain.data.example import without_targets
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
@@ -95,7 +96,7 @@ class Decoder:
 
     def _prefill(self, requests: list[Request], first_row: int, choose: Choose) -> Drawn:
         """Put the prompts into the cache, and choose the first token of each answer."""
-        prompts = [each.as_example() for each in requests]
+        prompts = [without_targets(each.prompt, each.images) for each in requests]
         tree = build_tree(prompts)
         self.cache.begin_prefill(tree.paths, first_row)
         skipped, ends = self.cache.skipped, self.cache.prompt_ends

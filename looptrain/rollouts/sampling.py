@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from looptrain.data.example import Example, PlacedImages, content_ids
+from looptrain.data.example import PlacedImages, content_ids
 from looptrain.errors import InputError
 
 Seed = Sequence[int]
@@ -35,9 +35,6 @@ class Request(NamedTuple):
     def content(self) -> list[int]:
         """The prompt as `content_ids` gives it, for finding what prompts share."""
         return content_ids(self.prompt, self.images).tolist() if self.images else self.prompt
-
-    def as_example(self) -> Example:
-        return Example(np.array(self.prompt, np.int32), np.zeros(len(self.prompt), bool), images=self.images)
 
 
 class Rollout(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from looptrain.config.schema import CheckpointConfig
-from looptrain.data.example import Example, PlacedImages
+from looptrain.data.example import PlacedImages, without_targets
 from looptrain.errors import InputError, LooptrainError, cause_of
 from looptrain.evaluation.answers import questions_for_export_checks
 from looptrain.model.architecture import is_multimodal
@@ -211,7 +211,7 @@ def _record_predictions(run: Run, folder: RunFolder) -> None:
 @contextmanager
 def _showing(policy: Policy, input_ids: list[int], images: PlacedImages) -> Iterator[dict[str, Any]]:
     """Show a row's images as training did."""
-    row = Example(np.array(input_ids, np.int32), np.zeros(len(input_ids), bool), images=images)
+    row = without_targets(input_ids, images)
     with policy.showing([row], [np.arange(len(row))], (1, len(row))) as shown:
         yield shown.inputs
 
