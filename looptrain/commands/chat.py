@@ -64,7 +64,9 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
     if tools:
         _refuse_unusable_tools(prompter, tools, args.tools)
     if prompter.prompting.needs_images and not files:
-        warn("every trained prompt had an image. Show one with --image FILE.")
+        if args.prompt is not None:
+            raise InputError("Every trained prompt had an image. Show one with --image FILE.")
+        warn("every trained prompt had an image. Show one with /image FILE.")
     if args.prompt is not None:
         question = in_form(args.prompt) if args.prompt else fixed_question(stored.config.data)
         _reply(predictor, [_user_message(question, files)], tools, decoding, next(seeds), args)

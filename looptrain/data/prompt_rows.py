@@ -35,7 +35,7 @@ from looptrain.data.read.row import Passage, Row, RowError
 from looptrain.data.read.sources import Source, SourceFiles, find_source
 from looptrain.data.source_records import DETECTION_ROWS, SAMPLE_ROWS, Format1Converter
 from looptrain.errors import InputError
-from looptrain.terminal import quoted, say, warn
+from looptrain.terminal import quoted, say
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
 _PROMPT_FIELDS = ("prompt", "messages", "text", "segments", "input_ids")
@@ -186,7 +186,7 @@ def _choose_mapping(
         if lacking := _lacking_column(source, sample, given, is_read_alike=bool(mapping)):
             why_not = why_not or f"the rows have no {excerpt(lacking)}, which every trained prompt had"
         elif mapping:
-            _warn_of_unused_questions(mapping, sample)
+            _refuse_unasked_questions(mapping, sample, rows[0].place)
             return mapping, sample, function, source
         elif source.settings.prompt or function:
             why_not = why_not or "these rows lack the columns that the run made its prompts from"
@@ -213,16 +213,18 @@ def _choose_mapping(
     return mapping, sample, function, None
 
 
-def _warn_of_unused_questions(mapping: ColumnMapping, sample: Sample) -> None:
+def _refuse_unasked_questions(mapping: ColumnMapping, sample: Sample, place: str) -> None:
+    """Refuse rows whose question would stand beside the answer to another one."""
     template = mapping.templates.get("prompt")
     asks_the_rows = (
         "prompt" in mapping.columns or "messages" in mapping.columns or (template and template.paths)
     )
     questions = [name for name in sample.filled if normalized(name) in PROMPTS]
     if questions and "images" in mapping.columns and not asks_the_rows:
-        warn(
-            f"each image gets the trained prompt, and not the row's {excerpt(questions[0])}. To ask that, "
-            f"add --columns {quoted(f'prompt={questions[0]}')} (in Python, give messages in place of rows)."
+        raise InputError(
+            f"{place}: the run asked the same of every image, and these rows have {excerpt(questions[0])}. "
+            f"To ask that, add --columns {quoted(f'prompt={questions[0]}')} (in Python, give messages in "
+            "place of rows). Otherwise remove the column, or give the question as --prompt TEXT."
         )
 
 

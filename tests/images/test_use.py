@@ -232,6 +232,16 @@ def test_from_a_folder_of_pictures_to_predictions(seeing_model, tmp_path, monkey
     assert [row["image"] for row in rows if row["prediction"] is None] == ["broken.png"] and len(rows) == 7
     write_jsonl(Path("blind.jsonl"), [{"prompt": "Who?"}])
     assert cli.main(["predict", "runs/pets", "--data", "blind.jsonl", "--out", "b.jsonl"]) == 2
+    assert cli.main(["chat", "runs/pets", "--prompt", "Who?"]) == 2
+    assert "Show one with --image" in capsys.readouterr().err
+
+    write_jsonl(Path("asked.jsonl"), [{"image": "new/0.png", "question": "Where?"}])
+    asking = ["predict", "runs/pets", "--data", "asked.jsonl", "--max-new-tokens", "2"]
+    assert cli.main([*asking, "--out", "c.jsonl"]) == 2
+    assert "add --columns prompt=question" in capsys.readouterr().err
+    assert cli.main([*asking, "--out", "c.jsonl", "--columns", "prompt=question"]) == 0
+    assert cli.main([*asking, "--out", "d.jsonl", "--prompt", "Who?"]) == 0
+    assert json.loads(Path("d.jsonl").read_text())["prediction"] == rows[0]["prediction"]
     assert (
         cli.main(["export", "runs/pets", "--format", "merged"]) == 0
     )  # though some of its images have moved
