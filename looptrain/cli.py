@@ -100,7 +100,11 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--prompt", metavar="TEXT", help="print one reply and nothing else")
     chat.add_argument("--image", action="append", metavar="FILE", help="an image for the first message")
     chat.add_argument("--system", metavar="TEXT", help="default: the system prompt that was trained")
-    chat.add_argument("--tools", metavar="FILE", help="a JSON file of tool schemas to send with each message")
+    chat.add_argument(
+        "--tools",
+        metavar="FILE",
+        help="a JSON file of tool schemas, whose calls you answer; default: the run's own tools",
+    )
     chat.add_argument(
         "--whole-prompt", action="store_true", help="send messages as typed, without data.prompt"
     )

@@ -22,6 +22,7 @@ from looptrain.inference.predictor import (
     Predictor,
     prediction_warnings,
     token_limit,
+    toolbox_of,
     trained_sources,
 )
 from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
@@ -101,7 +102,9 @@ class TrainedModel:
         records = self._records(run, values)
         predictions: list[Prediction] = []
         with inference_job() as processes:
-            predictor = self._predictor = self._predictor or Predictor.load(run, processes)
+            predictor = self._predictor = self._predictor or Predictor.load(
+                run, processes, toolbox=toolbox_of(run)
+            )
             predictor.join(processes)
             with progress("Predicting", len(values), " rows") as advance:
                 while chunk := list(islice(records, predictor.rows_at_once)):

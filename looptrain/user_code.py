@@ -10,7 +10,7 @@ import secrets
 import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -41,8 +41,7 @@ class UserFunction:
         if self.module:  # its file may have been loaded again since, and pickle looks functions up by name
             sys.modules[self.module.__name__] = self.module
         with redirect_stdout(sys.stderr):  # stdout is for the command's result, which may be JSON
-            result = self.function(*args, **kwargs)
-            return _awaited(result) if inspect.isawaitable(result) else result
+            return awaited(self.function(*args, **kwargs))
 
     def explain(self, error: BaseException) -> str:
         """What the function raised, and the line of the user's file where it did."""
@@ -57,7 +56,11 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _awaited(result: Awaitable[Any]) -> Any:
+def awaited(result: Any, timeout: float | None = None) -> Any:
+    """What a function returned, or if it is `async`, what that comes to."""
+    if not inspect.isawaitable(result):
+        return result
+
     async def wait() -> Any:
         try:
             return await result
@@ -66,9 +69,16 @@ def _awaited(result: Awaitable[Any]) -> Any:
 
     future = asyncio.run_coroutine_threadsafe(wait(), _event_loop())
     try:
-        return future.result()
+        return future.result(timeout)
     finally:
         future.cancel()  # if the run was stopped meanwhile
+
+
+def accepted(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that the function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
 
 
 def name_for(function: Callable[..., Any]) -> str:

@@ -2,8 +2,9 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 
@@ -11,11 +12,11 @@ import torch
 from transformers import TextStreamer
 
 from looptrain.data.formats.images import TAG, mark, with_images_placed
-from looptrain.data.formats.records import ChatRecord, Message
+from looptrain.data.formats.records import ChatRecord, Message, Record
 from looptrain.data.formats.tools import read_tool_file
 from looptrain.data.render.template import REMEDY, Tools
-from looptrain.errors import InputError, NotFiniteError
-from looptrain.inference.predictor import Decoding, Predictor, token_limit
+from looptrain.errors import InputError
+from looptrain.inference.predictor import Decoding, Predictor, token_limit, toolbox_of
 from looptrain.inference.prompter import (
     Prompt,
     Prompter,
@@ -23,7 +24,11 @@ from looptrain.inference.prompter import (
     fixed_question,
     refuse_unfillable_form,
 )
+from looptrain.rollouts.agent import new_task
+from looptrain.rollouts.episodes import Episode, as_lines, with_task
 from looptrain.rollouts.sampling import Sampling, Seed
+from looptrain.rollouts.tools import Environment
+from looptrain.rollouts.turns import calling, with_reasoning_field
 from looptrain.runs.checkpoints.as_result import open_result
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.memory import reclaim_memory
@@ -44,7 +49,7 @@ def run(args: Namespace) -> int:
     stored.require_final()
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
     decoding = Decoding(token_limit(stored, args.max_new_tokens), sampling, args.seed)
-    if args.prompt == "" and not args.image:
+    if args.prompt == "" and not (args.image or stored.config.method.has_environment):
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
     with inference_job() as processes:
         return _chat(stored, processes, decoding, args)
@@ -55,7 +60,9 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
     on_base, seeds = args.base, ((decoding.seed, number) for number in count())
     in_form = _message_form(stored, args.whole_prompt)
     files = [_image_file(name) for name in args.image or ()]  # for the next message
-    predictor = Predictor.load(stored, processes, on_base)
+    toolbox = None if tools else toolbox_of(stored)  # with --tools, the user answers the calls
+    environment = toolbox.take_environment() if toolbox else None
+    predictor = Predictor.load(stored, processes, on_base, toolbox)
     prompter = predictor.prompter
     if args.system is not None and prompter.prompting.style == "text":
         raise InputError(f"{stored.path} was trained on plain text, so leave --system out.")
@@ -69,7 +76,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
         warn("every trained prompt had an image. Show one with /image FILE.")
     if args.prompt is not None:
         question = in_form(args.prompt) if args.prompt else fixed_question(stored.config.data)
-        _reply(predictor, [_user_message(question, files)], tools, decoding, next(seeds), args)
+        _reply(predictor, [_user_message(question, files)], tools, environment, decoding, next(seeds), args)
         return 0
 
     help_text = _HELP + _TOOLS_HELP if tools else _HELP
@@ -88,7 +95,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
                 on_base = not on_base
                 del predictor  # free it first, since both models may not fit in memory
                 reclaim_memory(processes.device)
-                predictor = Predictor.load(stored, processes, on_base)
+                predictor = Predictor.load(stored, processes, on_base, toolbox)
         elif word.startswith("/image "):
             try:
                 files.append(_image_file(word.removeprefix("/image ").strip(" '\"")))
@@ -96,7 +103,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
                 warn(str(error))
         elif word[:1] == "/" and word[1:].isalpha():
             say(help_text)
-        elif word or files:
+        elif word or files or (environment and not turns):
             text = in_form(text) if word else fixed_question(stored.config.data)
             if tools and word.startswith("/result "):
                 message = {"role": "tool", "content": word.removeprefix("/result ")}
@@ -104,7 +111,7 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
             else:
                 message, files = _user_message(text, files), []
             try:
-                turns = _reply(predictor, [*turns, message], tools, decoding, next(seeds), args)
+                turns = _reply(predictor, [*turns, message], tools, environment, decoding, next(seeds), args)
             except InputError as error:
                 warn(str(error))
             except KeyboardInterrupt:
@@ -145,10 +152,7 @@ def _ready_for(result: Message, turns: list[Message], prompter: Prompter, tools:
         prompter.chat_tokens([*turns, result], None, tools)
     except InputError:
         if calls := calls_as_written(turns[-1]["content"]) if turns else []:
-            functions = [
-                {"type": "function", "function": {"name": name, "arguments": given}} for name, given in calls
-            ]
-            return [*turns[:-1], {"role": "assistant", "content": "", "tool_calls": functions}]
+            return [*turns[:-1], calling(calls)]
     return turns
 
 
@@ -178,13 +182,30 @@ def _read_message(label: str) -> str | None:
 
 
 def _reply(
-    predictor: Predictor, turns: list[Message], tools: Tools, decoding: Decoding, seed: Seed, args: Namespace
+    predictor: Predictor,
+    turns: list[Message],
+    tools: Tools,
+    environment: Environment | None,
+    decoding: Decoding,
+    seed: Seed,
+    args: Namespace,
 ) -> list[Message]:
     """Print the answer while it is generated, and return the conversation with it added."""
     prompter, limit = predictor.prompter, predictor.sampler.positions
 
+    if environment and len(turns) == 1:  # it sets the task once, and keeps its state through the chat
+        with redirect_stdout(sys.stderr):
+            task = new_task(environment, {"prompt": deepcopy(turns)}, seed)
+        turns = with_task(turns, task)
+        if task:
+            say(task)
+    tools = predictor.toolbox.schemas if predictor.toolbox else tools
+
+    def record_of(turns: list[Message]) -> Record:
+        return predictor.opened([ChatRecord(turns, tools or [], args.system, is_prompt=True)])[0]
+
     def prompt_for(turns: list[Message]) -> Prompt:
-        [record] = predictor.opened([ChatRecord(turns, tools or [], args.system, is_prompt=True)])
+        record = record_of(turns)
         return predictor.prompter.prompt(record)
 
     prompt = prompt_for(turns)
@@ -195,22 +216,35 @@ def _reply(
         say("(the oldest question and its answer are dropped, to fit the model's context)")
         turns = turns[questions[1] :]
         prompt = prompt_for(turns)
-    streamer = _AnswerStreamer(prompter.tokenizer, clean_up_tokenization_spaces=False)
-    streamer.lead = prompter.answer_lead
+    streamer = _AnswerStreamer(prompter, predictor.sampler.stop_ids)
+    if toolbox := predictor.toolbox:
+        chat = prompter.as_chat(record_of(turns))
+
+        def play() -> Episode:
+            episode = Episode(toolbox, predictor.turns, chat, environment, "")
+            episode.takes_replies = False  # here the user answers
+            episode.on_result = lambda result: say(as_lines([result]))
+            predictor.prepare_to_see([prompt])
+            episode.begin(predictor.sampler, decoding.max_new_tokens, seed)
+            with streamer.streaming(), redirect_stdout(sys.stderr):
+                remedy = "Lower --max-new-tokens."
+                predictor.sampler.converse(
+                    [episode], decoding.sampling, remedy=remedy, on_token=streamer.show
+                )
+            return episode
+
+        episode = predictor.with_fp32_fallback(play)
+        if episode.error:
+            raise episode.error
+        if episode.is_cut:
+            say("(ended at the limit on tokens or turns)")
+        return [*turns, *with_reasoning_field(episode.messages)]
 
     def stream() -> list[list[int]]:
-        def show(token: int) -> None:
-            if token not in predictor.sampler.stop_ids:
-                streamer.put(torch.tensor([token]))
-
-        try:
-            return predictor.answer([prompt], decoding, [seed], on_token=show)
-        except NotFiniteError:
-            streamer.end()  # the answer may begin again, on a new line
-            raise
+        with streamer.streaming():
+            return predictor.answer([prompt], decoding, [seed], on_token=streamer.show)
 
     [tokens] = predictor.with_fp32_fallback(stream)
-    streamer.end()
     answer = predictor.as_prediction(tokens)
     if answer.is_cut and args.prompt is None:
         say("(cut at the token limit)")
@@ -220,9 +254,29 @@ def _reply(
 
 
 class _AnswerStreamer(TextStreamer):
-    lead = ""  # what is left out at the start
+    """Prints each answer on a line of its own, to the stdout that it was made with."""
+
+    def __init__(self, prompter: Prompter, stop_ids: list[int]) -> None:
+        super().__init__(prompter.tokenizer, clean_up_tokenization_spaces=False)
+        self._prompter, self._stop_ids, self._out = prompter, stop_ids, sys.stdout
+        self._lead, self._is_open = prompter.answer_lead, False  # the lead is left out at an answer's start
+
+    def show(self, token: int) -> None:
+        self._is_open = token not in self._stop_ids
+        self.put(torch.tensor([token])) if self._is_open else self.end()
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """End the line of an answer that was cut, or that failed and may begin again."""
+        try:
+            yield
+        finally:
+            if self._is_open:
+                self.show(self._stop_ids[0])
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if text:
-            text, self.lead = text.removeprefix(self.lead), ""
-        super().on_finalized_text(printable(text), stream_end)
+            text, self._lead = text.removeprefix(self._lead), ""
+        print(printable(text), end="\n" if stream_end else "", file=self._out, flush=True)
+        if stream_end:
+            self._lead = self._prompter.answer_lead

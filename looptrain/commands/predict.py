@@ -26,6 +26,7 @@ from looptrain.inference.predictor import (
     Predictor,
     prediction_warnings,
     token_limit,
+    toolbox_of,
     trained_sources,
 )
 from looptrain.rollouts.sampling import Sampling
@@ -123,6 +124,7 @@ def run(args: Namespace) -> int:
     require_trusted(stored, "model")
     if not names_its_prompt(given):
         require_trusted(stored, "data.transform")
+    toolbox = toolbox_of(stored)
     script = (given.transform or "").rpartition(":")[0]
     protected = protected_files(out, {stored: stored.config}, args.data, script)
     output = Output(out, owner_of("predict", [stored]), protected, args.overwrite)
@@ -133,7 +135,9 @@ def run(args: Namespace) -> int:
         stack.enter_context(output.claimed())
         stack.callback(rows.close)
         reading = _copy_rows(args.data, given, stored, rows)
-        done = journal.resume(_key(stored, reading, rows.digest, args.base, decoding))
+        done = journal.resume(
+            _key(stored, reading, rows.digest, args.base, decoding, toolbox and toolbox.digests)
+        )
         if done is None:
             say(f"The unfinished {out} had another model, other rows or other settings, so it starts over.")
         elif done:
@@ -145,7 +149,10 @@ def run(args: Namespace) -> int:
 
     with inference_job() as processes, ExitStack() as stack:
         done, total = processes.on_main(begin)
-        predictor, unanswered = Predictor.load(stored, processes, args.base), islice(rows, done, None)
+        predictor, unanswered = (
+            Predictor.load(stored, processes, args.base, toolbox),
+            islice(rows, done, None),
+        )
         with progress("Predicting", total, " rows", done) as advance:
             while chunk := processes.on_main(next_records):
                 predictions = predictor.predict(chunk, done, decoding, given.fetch_urls)
@@ -199,17 +206,20 @@ def _refuse_if_none_answered(journal: _Journal) -> None:
 
 
 def _write(output: Output, rows: _RowCopy, journal: _Journal) -> None:
-    renamed: dict[str, None] = {}
+    renamed: dict[str, str] = {}  # by the new name
+    has_episodes = any(prediction.episode for prediction in journal)
 
     def answered() -> Iterator[dict[str, Any]]:
         for (columns, _), prediction in zip(rows, journal, strict=True):
-            if _COLUMN in columns:
-                free = next(name for n in count(1) if (name := f"{_COLUMN}_{n}") not in columns)
-                columns = {free if name == _COLUMN else name: value for name, value in columns.items()}
-                renamed[free] = None
-            yield columns | {_COLUMN: prediction.text}
+            added = {_COLUMN: prediction.text} | ({"episode": prediction.episode} if has_episodes else {})
+            for taken in added.keys() & columns.keys():
+                free = next(name for n in count(1) if (name := f"{taken}_{n}") not in columns)
+                columns = {free if name == taken else name: value for name, value in columns.items()}
+                renamed[free] = taken
+            yield columns | added
 
     with output.writing() as draft:
         table_writer(output.path)(draft, answered)
-    if renamed:
-        say(f"The rows had a column {_COLUMN} already. It is now {', '.join(renamed)}.")
+    for taken in sorted(set(renamed.values())):
+        names = ", ".join(name for name in renamed if renamed[name] == taken)
+        say(f"The rows had a column {taken} already. It is now {names}.")

@@ -205,16 +205,11 @@ class DataConfig(SourceSettings):
     too_long: SameTokens[Literal["auto", "truncate", "drop", "error"]] = "auto"
     """What happens to a longer row. `auto` cuts it at a `max_length` that you set, and else stops the run."""
 
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if (self.path is None) == (not self.sources):
-            raise ValueError('set data.path (as in path = "train.jsonl") or [[data.sources]], and not both')
-        return self
-
     def all_sources(self) -> list[SourceConfig]:
         """The sources, with the keys that they leave at their defaults taken from `[data]`."""
         shared = self.model_dump(include=set(SourceSettings.model_fields))
-        own = [source.model_dump(exclude_unset=True) for source in self.sources] or [{"path": self.path}]
+        own = [source.model_dump(exclude_unset=True) for source in self.sources]
+        own = [{"path": self.path}] if self.path else own
         return [SourceConfig.model_validate(shared | keys) for keys in own]
 
 
@@ -375,6 +370,16 @@ class MethodConfig(Section):
         return 1
 
     @property
+    def is_agent(self) -> bool:
+        """Whether an answer is an episode, with tools or an environment."""
+        return False
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether a user's object adds a task to each prompt. The run then needs no rows."""
+        return False
+
+    @property
     def learns_answers(self) -> bool:
         """Whether it teaches the rows' own answers. Generated answers are then scored against those."""
         return self.row_kind == "answers" and not self.sampled_tokens
@@ -449,6 +454,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _workable(self) -> Self:
+        origins = bool(self.data.path) + bool(self.data.sources)
+        if origins > 1 or not (origins or self.method.has_environment):
+            raise ValueError('set data.path (as in path = "train.jsonl") or [[data.sources]], and not both')
         quantized = self.model.quantization != "none"
         if quantized and self.lora is None:
             raise ValueError(

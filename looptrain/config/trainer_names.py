@@ -67,6 +67,9 @@ TRAINER_NAMES = {
     "reward_funcs": "method.rewards",
     "num_generations": "method.group_size",
     "max_completion_length": "method.max_new_tokens",
+    "environment_factory": "method.environment",
+    "max_tool_calling_iterations": "method.max_turns, which is one more",
+    "mask_truncated_completions": "method.mask_truncated",
     "use_vllm": "nothing: the sampler needs no server",
 }
 

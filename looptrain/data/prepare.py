@@ -25,7 +25,7 @@ from looptrain.data.source import load_source
 from looptrain.data.source_records import Commits, commit_key, run_sources, source_names
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
-from looptrain.data.store.overlap import with_greetings_skipped, without_repeats
+from looptrain.data.store.overlap import with_greetings_skipped, with_tasks_apart, without_repeats
 from looptrain.data.store.split import SourceRows, Split, grouped_by_image, grouped_by_prompt, hold_out
 from looptrain.errors import InputError
 
@@ -51,6 +51,7 @@ class PreparedData:
     fault: str | None = None  # why training on these rows is refused; `inspect` still shows them
     processor: ImageProcessor | None = None  # only where a row has an image
     rows_together: int = 1  # `images.rows_together`, as a number
+    tools: list[dict[str, Any]] | None = None  # an agent's, which every prompt lists
 
     @property
     def is_weighted(self) -> bool:
@@ -82,6 +83,7 @@ def prepare_data(
     commits: Commits | None = None,
     stored_format: int | None = None,
     image_settings: dict[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
     sampled: bool = False,
     eval_only: bool = False,
 ) -> PreparedData:
@@ -89,8 +91,8 @@ def prepare_data(
 
     `location` holds the model's tokenizer. Every rank calls this: one fills the cache and the rest wait.
     `commits`, `stored_format` and `image_settings` are those of a run that needs the same tokens again.
-    With `sampled`, only the start of each source is read. With `eval_only`, the rows of `eval_path` stand in
-    for the training rows too.
+    `tools` has the schemas of an agent's tools. With `sampled`, only the start of each source is read. With
+    `eval_only`, the rows of `eval_path` stand in for the training rows too.
     """
     data = config.data
     max_positions = max_positions or _MOST_POSITIONS
@@ -104,9 +106,10 @@ def prepare_data(
         config.model.added_tokens,
         max_length,
         too_long,
-        bool(own_template),
+        bool(own_template) or tools is not None,
         block_length,
         stored_format,
+        tools=tools,
     )
     sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
     sources = [] if eval_only else sources
@@ -126,7 +129,10 @@ def prepare_data(
     eval_size = 0 if data.eval_path else data.eval_size
     # Format 1 split by the row, unless `split_by` was set.
     by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
-    stores = grouped_by_prompt(with_greetings_skipped([each.store for each in loaded]), by_prompt)
+    stores = [each.store for each in loaded]
+    if config.method.has_environment:
+        stores = [with_tasks_apart(store, at) for at, store in enumerate(stores)]
+    stores = grouped_by_prompt(with_greetings_skipped(stores), by_prompt)
     if processor and eval_size:
         stores = grouped_by_image(stores)
     loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
@@ -138,6 +144,8 @@ def prepare_data(
         held_out = Split([SourceRows(len(named) - 1, stores[-1], np.arange(len(stores[-1])))])
 
     prompting = _prompting(trained, settings, bool(own_template))
+    if config.method.has_environment:  # what it writes is not put into the form, so a server must not do that
+        prompting = replace(prompting, form=[])
     if block_length:
         max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
     report = describe(loaded, train, held_out, max_length, max_positions, data)
@@ -147,7 +155,7 @@ def prepare_data(
         report.warnings.extend(_template_warnings(tokenizer, template, bool(own_template), config.model))
         rows = len(train) + len(held_out)
         tokenizer.chat_template = saved_template(
-            tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form
+            tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form, tools is not None
         )
     else:
         tokenizer.chat_template = own_template
@@ -166,6 +174,7 @@ def prepare_data(
         stored_format=stored_format,
         fault=_why_answers_never_end(tokenizer, template) if prompting.style == "chat" else None,
         processor=processor,
+        tools=tools,
         rows_together=min(max(config.train.global_batch_size // 4, 2), 8) if together == "auto" else together,
     )
 

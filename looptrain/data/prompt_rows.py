@@ -35,6 +35,7 @@ from looptrain.data.read.row import Passage, Row, RowError
 from looptrain.data.read.sources import Source, SourceFiles, find_source
 from looptrain.data.source_records import DETECTION_ROWS, SAMPLE_ROWS, Format1Converter
 from looptrain.errors import InputError
+from looptrain.storage.tables import as_json
 from looptrain.terminal import quoted, say
 from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
 
@@ -61,6 +62,7 @@ class TrainedSource(NamedTuple):
     columns: dict[str, str]
     stored_format: int | None = None
     takes_images: bool = False  # its model does, even if it was tuned on text
+    keeps_columns: bool = False  # its environment is given them
 
 
 def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
@@ -132,6 +134,7 @@ class PromptReader:
         converter = Format1Converter if trained[0].stored_format == 1 else RowConverter
         self._converter = converter(mapping, SourceSettings(system=system), sample, "answers")
         self._open_rows, self._transform, self._keeps_broken = open_rows, function, given.bad_rows == "skip"
+        self._keeps_columns = trained[0].keeps_columns
         self._context = source.columns.get("context", "") if source else ""
         self._is_needed = cache(partial(_every_prompt_had, source))
         # An interrupted `predict` continues only if this, and so the way of making prompts, is the same.
@@ -158,7 +161,10 @@ class PromptReader:
         if column and lacks_context and self._is_needed(column):
             problem = f"it has no {excerpt(column)}, which every trained prompt had"
             return ErrorRecord(problem, number=number, place=row.place)
-        return self._converter.record(number, row)
+        record = self._converter.record(number, row)
+        if self._keeps_columns and isinstance(row.value, dict):
+            return replace(record, row_json=as_json({"columns": row.value}))
+        return record
 
 
 def _choose_mapping(

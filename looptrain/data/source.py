@@ -111,7 +111,7 @@ def _cache_key(source: Source, records: SourceRecords, settings: RenderSettings)
         [settings.max_length, settings.block_length, settings.too_long, settings.pairs_are_chats],
         [settings.tokenizer_digest, settings.added_tokens, tokenizer.special_tokens_map],
         [tokenizer.chat_template, settings.template.variables, code_digest()],
-        [settings.is_blind, settings.processor and settings.processor.key],
+        [settings.is_blind, settings.processor and settings.processor.key, json.dumps(settings.tools)],
         # Two copies of a data file may have different images beside them.
         settings.processor and sorted({str(folder_of(path).absolute()) for path in files.paths}),
     ]

@@ -37,7 +37,7 @@ from looptrain.model.policy import (
     Policy,
 )
 from looptrain.model.probes import compilation_fault, path_fault
-from looptrain.rollouts.probe import SamplerProbe, probe_sampler
+from looptrain.rollouts.probe import SamplerProbe, probe_sampler, probe_turns
 from looptrain.runtime.device import DTYPES, Hardware, choose
 from looptrain.training.optimizers import build_optimizers
 
@@ -162,7 +162,9 @@ class FastPathChecks:
             policy.use_paths(policy.possible_paths())
             name = architecture if quantization == "none" else f"{architecture} in {quantization}"
             # With this prefix, the rows cross a window of 70.
-            probes[name] = probe_sampler(policy, self.device.type == "cuda", prefix_tokens=64)
+            probe = probe_sampler(policy, self.device.type == "cuda", prefix_tokens=64)
+            fault = probe.fault or probe_turns(policy, prefix_tokens=64)
+            probes[name] = probe._replace(fault=fault)
         return probes
 
     def checkpointing(self) -> str:

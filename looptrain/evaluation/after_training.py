@@ -271,6 +271,7 @@ def _row_results(
             row |= {prefix + each.name: sums and sums.mean(each) for each in compared_metrics(method)}
             if answer := measured.answers.get(key):
                 row |= {f"{prefix}answer": answer.text, f"{prefix}cut": not answer.stopped}
+                row |= {f"{prefix}episode": answer.episode} if answer.episode else {}
         rows.append(row | {name: values[key] for name, values in scores.items() if key in values})
     return rows
 

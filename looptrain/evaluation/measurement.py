@@ -69,7 +69,9 @@ class Measurement:
             for key, of_row in sorted(by_row.items())
         }
         generated = {
-            (group.source, group.row, 0): Answer(sample["answer"], sample["reference"], not sample["cut"])
+            (group.source, group.row, 0): Answer(
+                sample["answer"], sample["reference"], not sample["cut"], episode=sample.get("episode")
+            )
             for group in groups
             if (sample := group.sample)
         }
@@ -111,7 +113,7 @@ class Measurement:
 
 def _answer(fields: dict[str, Any]) -> Answer:
     at_call = fields["at_call"] and _answer(fields["at_call"])
-    return Answer(fields["text"], fields["reference"], fields["stopped"], at_call)
+    return Answer(fields["text"], fields["reference"], fields["stopped"], at_call, fields.get("episode"))
 
 
 def in_chunks(split: Split) -> list[Rows]:

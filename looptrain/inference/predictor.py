@@ -1,12 +1,15 @@
 """Answering rows with a run's result, a few batches at a time."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.records import ErrorRecord, Record
+from looptrain.data.formats.records import ChatRecord, ErrorRecord, Record
 from looptrain.data.prompt_rows import TrainedSource
 from looptrain.data.render.images import ImageOpener, names_images
 from looptrain.data.render.processor import ImageProcessor, load_processor
@@ -14,11 +17,16 @@ from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompt, Prompter
 from looptrain.model.base import Base
 from looptrain.model.image_probes import add_vision, features_for
+from looptrain.rollouts.agent import Agent, Start
+from looptrain.rollouts.episodes import Episode, as_lines
 from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
+from looptrain.rollouts.tools import AgentSettings, Toolbox
+from looptrain.rollouts.turns import Turns
 from looptrain.runs.result import load_checked_result, trained_prompts
 from looptrain.runs.stored import StoredRun
+from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.device import AUTOMATIC_FP16
 from looptrain.runtime.processes import Processes, Value
 
@@ -38,6 +46,7 @@ class Prediction(NamedTuple):
     text: str | None  # None for a row that could not be answered
     is_cut: bool = False  # the answer reached the token limit
     problem: str | None = None  # the row's place, and why it has no answer
+    episode: str | None = None  # an agent's turns and results
 
 
 @dataclass
@@ -52,10 +61,15 @@ class Predictor:
     run: StoredRun
     processes: Processes
     base_only: bool
+    toolbox: Toolbox | None = None
+    _turns: Turns | None = None
 
     @classmethod
-    def load(cls, run: StoredRun, processes: Processes, base_only: bool = False) -> "Predictor":
-        predictor = cls(run, processes, base_only)
+    def load(
+        cls, run: StoredRun, processes: Processes, base_only: bool = False, toolbox: Toolbox | None = None
+    ) -> "Predictor":
+        """With a toolbox from `toolbox_of`, each answer is an episode."""
+        predictor = cls(run, processes, base_only, toolbox)
         processes.with_fp32_fallback(lambda: predictor._loaded)
         return predictor
 
@@ -84,6 +98,17 @@ class Predictor:
     def prompter(self) -> Prompter:
         return self._loaded.prompter
 
+    @property
+    def turns(self) -> Turns:
+        if not self._turns:
+            prompter, processor = (
+                self.prompter,
+                vars(self).get("_processor"),
+            )  # only if an image has needed it
+            variables, added = prompter.prompting.template_kwargs, self.run.config.model.added_tokens
+            self._turns = Turns(prompter.tokenizer, variables, added, processor)
+        return self._turns
+
     def join(self, processes: Processes) -> None:
         """Use the loaded model, and its precision, in a later `inference_job`."""
         processes.placement, self.processes = self.processes.placement, processes
@@ -99,20 +124,25 @@ class Predictor:
                 ErrorRecord(problem, place=each.place) if names_images(each) else each for each in records
             ]
         self.prompter.take_images(self._processor)
+        self._turns = None
         return list(ImageOpener(self._processor, fetches_urls).opened(records))
 
     def answer(
         self, prompts: Sequence[Prompt], decoding: Decoding, seeds: Sequence[Seed], **options: Any
     ) -> list[list[int]]:
         """Each prompt's answer. Call it inside `with_fp32_fallback`, on every rank."""
-        policy, images = self.sampler.policy, [each.images for each in prompts]
-        if any(images) and self._processor and not policy.vision:
-            smallest = min((each.image for own in images for each in own), key=lambda image: image.tokens)
-            features = features_for(policy, self._loaded.base, self._processor)
-            add_vision(policy, features, smallest, self.processes.any_rank)
-            self._loaded.sampler = sampler_that_sees(self.sampler)
-        tokens, limit = [each.tokens for each in prompts], decoding.max_new_tokens
+        self.prepare_to_see(prompts)
+        tokens, images = [each.tokens for each in prompts], [each.images for each in prompts]
+        limit = decoding.max_new_tokens
         return self.sampler.answer(tokens, limit, decoding.sampling, seeds, images=images, **options)
+
+    def prepare_to_see(self, prompts: Sequence[Prompt]) -> None:
+        """Give the model vision, at the first prompt that has an image. Call it on every rank."""
+        policy, images = self.sampler.policy, [each.image for own in prompts for each in own.images]
+        if images and self._processor and not policy.vision:
+            features = features_for(policy, self._loaded.base, self._processor)
+            add_vision(policy, features, min(images, key=lambda image: image.tokens), self.processes.any_rank)
+            self._loaded.sampler = sampler_that_sees(self.sampler)
 
     def with_fp32_fallback(self, work: Callable[[], Value]) -> Value:
         """Call `work`, and again in fp32 if the model overflows in fp16. Call it on every rank."""
@@ -129,28 +159,57 @@ class Predictor:
 
     @property
     def rows_at_once(self) -> int:
+        config = self.run.config
+        if config.method.has_environment:  # no more of those at once than training had
+            return config.train.global_batch_size * config.method.answers_per_row
         return self.sampler.prompts_at_once
 
     def predict(
         self, records: Sequence[Record], first_row: int, decoding: Decoding, fetches_urls: bool = False
     ) -> list[Prediction]:
         """Make a prediction for each record. Call it on every rank."""
-        prompts, problems = {}, {}
+        prompts, chats, problems = {}, {}, {}
         fetches_urls |= any(source.fetch_urls for source in self.run.config.data.all_sources())
         for row, record in enumerate(self.opened(records, fetches_urls), first_row):
             try:
                 prompt = self.prompter.prompt(record)
+                if self.toolbox:
+                    chats[row] = replace(self.prompter.as_chat(record), tools=self.toolbox.schemas)
+                    prompt = self.prompter.prompt(chats[row])
                 if self.prompter.prompting.needs_images and not prompt.images:
                     raise InputError("it has no image, and every trained prompt had one.")
                 self.sampler.token_budget(prompt.tokens, decoding.max_new_tokens)
                 prompts[row] = prompt
             except InputError as error:
                 problems[row] = f"{record.place}: {error}"
-        seeds = [(decoding.seed, row) for row in prompts]
-        answers = self.with_fp32_fallback(lambda: self.answer([*prompts.values()], decoding, seeds))
-        predictions = {row: self.as_prediction(tokens) for row, tokens in zip(prompts, answers, strict=True)}
+
+        def answered() -> dict[int, Prediction]:
+            if self.toolbox:
+                self.prepare_to_see([*prompts.values()])
+                return self._played(
+                    Agent(self.toolbox, self.turns), {row: chats[row] for row in prompts}, decoding
+                )
+            answers = self.answer([*prompts.values()], decoding, [(decoding.seed, row) for row in prompts])
+            return dict(zip(prompts, map(self.as_prediction, answers), strict=True))
+
+        predictions = self.with_fp32_fallback(answered)
         predictions |= {row: Prediction(None, problem=problem) for row, problem in problems.items()}
         return [predictions[row] for row in sorted(predictions)]
+
+    def _played(
+        self, agent: Agent, chats: dict[int, ChatRecord], decoding: Decoding
+    ) -> dict[int, Prediction]:
+        def finish(episodes: dict[int, Episode]) -> list[Prediction]:
+            return [
+                Prediction(each.messages[-1]["content"], each.is_cut, episode=as_lines(each.messages))
+                for each in episodes.values()
+            ]
+
+        seeds = {row: (decoding.seed, row) for row in chats}
+        starts = [Start(chat, columns_of(chat), seeds[row], seeds[row]) for row, chat in chats.items()]
+        limit, remedy = decoding.max_new_tokens, "Lower --max-new-tokens."
+        of_ranks = agent.play(starts, self.sampler, decoding.sampling, limit, self.processes, finish, remedy)
+        return dict(zip(chats, (each for own in of_ranks for each in own), strict=True))
 
     def as_prediction(self, tokens: list[int]) -> Prediction:
         """The text without its stop token. Other special tokens stay, since they may mark a tool call."""
@@ -161,13 +220,31 @@ class Predictor:
         return Prediction(text.removeprefix(self.prompter.answer_lead), is_cut)
 
 
+def toolbox_of(run: StoredRun) -> Toolbox | None:
+    """The tools and the environment that the run was trained with, if it has any. This runs its code."""
+    settings = run.config.method
+    if not (isinstance(settings, AgentSettings) and settings.is_agent):
+        return None
+    require_trusted(run, "method.tools", "method.environment")
+    with redirect_stdout(sys.stderr):
+        return Toolbox(settings)
+
+
+def columns_of(chat: ChatRecord) -> dict[str, Any]:
+    """What an environment's `reset` is given: the row's columns, or without a row only the prompt."""
+    return (
+        dict(json.loads(chat.row_json)["columns"]) if chat.row_json else {"prompt": deepcopy(chat.messages)}
+    )
+
+
 def token_limit(run: StoredRun, given: int | None) -> int:
     """The longest answer to generate. Unless one is given, it is enough for any trained answer."""
     if given is not None:
         return given
     report = run.preflight
     longest = 0 if report.get("style") == "text" else report.get("longest_answer", 0)
-    return max(Decoding.max_new_tokens, int(longest * 1.25))
+    of_episodes = run.config.method.sampled_tokens if run.config.method.is_agent else 0
+    return max(Decoding.max_new_tokens, int(longest * 1.25), of_episodes)
 
 
 def trained_sources(run: StoredRun) -> list[TrainedSource]:
@@ -175,22 +252,28 @@ def trained_sources(run: StoredRun) -> list[TrainedSource]:
     reports = run.preflight["sources"]  # `eval_path` comes last
     stored_format, base = run.signature.format, run.signature.base
     takes_images = bool(base and "vision_config" in json.loads(base.config))
+    of_the_run = stored_format, takes_images, run.config.method.has_environment
     return [
-        TrainedSource(own.path, own, each["format"], each["columns"], stored_format, takes_images)
+        TrainedSource(own.path, own, each["format"], each["columns"], *of_the_run)
         for own, each in zip(settings, reports, strict=False)
     ]
 
 
 def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) -> list[str]:
     """Warnings that count the rows without an answer, and the answers that were cut."""
-    cut = failed = 0
+    cut = failed = episodes = 0
     first = None
     for prediction in predictions:
-        cut += prediction.is_cut
+        cut += prediction.is_cut and not prediction.episode
+        episodes += prediction.is_cut and bool(prediction.episode)
         failed += bool(prediction.problem)
         first = first or prediction.problem
     warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
     if cut:
         limit = f"the token limit of {max_new_tokens:,}"
         warnings.append(f"answers truncated at {limit}: {cut:,}. Raise --max-new-tokens.")
+    if episodes:
+        warnings.append(
+            f"episodes without a last answer, at --max-new-tokens or method.max_turns: {episodes:,}."
+        )
     return warnings

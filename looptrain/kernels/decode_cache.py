@@ -1,8 +1,9 @@
 """The key-value cache for generation. No tensor ever moves or grows, so CUDA graphs can use it.
 
-A prefill runs some prompts as one prefix tree. A decode step runs one token for each row. A layer finds its
-tensors by the order of the layers' calls. An attention layer has four: the shared prefix's keys and values,
-then the rows' own. A recurrent layer has the prefix of each of its inputs, then the rows' states.
+A prefill runs some prompts as one prefix tree. A decode step runs one token for each row, and a continuation
+several. A layer finds its tensors by the order of the layers' calls. An attention layer has four: the shared
+prefix's keys and values, then the rows' own. A recurrent layer has the prefix of each of its inputs, then
+the rows' states.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from looptrain.batching.tree import Indices
 from looptrain.kernels.attention.decoding import Cached, Lengths
+from looptrain.kernels.continuation import Continuation
 from looptrain.kernels.tree_scope import on_device
 
 
@@ -48,11 +50,13 @@ class DecodeCache:
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
         self.shape, self._device = shape, device
         self.is_prefill = True
+        self.continuation: Continuation | None = None  # set if the present pass is one
         self.shared = 0  # the length of the prefix that the present prompts share
         self.skipped = 0  # how many of a prefill's first nodes an earlier prefill has computed
         self._shared_on_device = torch.zeros(1, dtype=torch.long, device=device)
         self._tensors: list[Tensor] = []  # in the order of the layers' calls
         self._by_row: list[Tensor] = []
+        self._has_columns: list[bool] = []  # for each of those, whether it has a column for every token
         self._attention_sizes: list[tuple[int, int]] = []
         self._state_bytes = self._prefix_bytes = self._calls = 0
 
@@ -62,6 +66,11 @@ class DecodeCache:
         attention_bytes = sum(size for size, _ in self._attention_sizes)
         return RowSize(self._attention_sizes, self._state_bytes, self._prefix_bytes - attention_bytes)
 
+    @property
+    def can_rewind(self) -> bool:
+        """Whether a row's last tokens can be taken back. A ring buffer and a recurrent state cannot."""
+        return all(self._has_columns)
+
     def begin_prompts(self, shared: int) -> None:
         """Start on prompts that have `shared` first tokens in common, and at least one more token each."""
         self.shared, self._has_prefix = shared, False
@@ -69,25 +78,45 @@ class DecodeCache:
 
     def begin_prefill(self, paths: Sequence[Indices], first_row: int) -> None:
         """`paths` has each prompt's nodes in the tree. The prompts go to the rows from `first_row` on."""
-        self.is_prefill, self._calls = True, 0
+        self.is_prefill, self.continuation, self._calls = True, None, 0
         self.skipped, self._has_prefix = self.shared if self._has_prefix else 0, True
         self._paths, self._rows = paths, slice(first_row, first_row + len(paths))
         self._copies: dict[int, Tensor] = {}
 
     def begin_step(self, positions: Tensor, highest: int | None) -> None:
         """Start a decode step at these positions. `highest` is their maximum, or None in a CUDA graph."""
-        self.is_prefill, self._calls = False, 0
+        self.is_prefill, self.continuation, self._calls = False, None, 0
         self._positions, self._highest, self._rows = positions, highest, slice(len(positions))
         self._row_numbers = torch.arange(len(positions), device=self._device)
         self._columns: dict[int, tuple[Tensor, Lengths]] = {}
         self._prefix_lengths = Lengths(self._shared_on_device, self.shared if highest else self.shape.shared)
 
+    def begin_continuation(self, cached: Sequence[int], added: Sequence[int], first_row: int) -> Continuation:
+        """Start a pass that adds tokens to the rows from `first_row` on, which have `cached` tokens."""
+        self.is_prefill, self._calls, self._rows = False, 0, slice(first_row, first_row + len(added))
+        self.continuation = Continuation(cached, added, first_row, self.shared, self._device)
+        return self.continuation
+
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """For each (target, source) pair, copy the source row's cache to the target row."""
-        for dtype in {each.dtype for each in self._by_row} if moves else ():  # one kernel takes one dtype
-            tensors = [each for each in self._by_row if each.dtype == dtype]
-            targets, sources = ([each[pair[side]] for each in tensors for pair in moves] for side in (0, 1))
-            torch._foreach_copy_(targets, sources)
+        _copy([(each[target], each[source]) for each in self._by_row for target, source in moves])
+
+    def copy_of(self, row: int, length: int) -> list[Tensor]:
+        """What a row of `length` tokens holds, so that other prompts can use the row meanwhile."""
+        parts = self._parts(row, length)
+        copies = [part.new_empty(part.shape) for part in parts]
+        _copy(list(zip(copies, parts, strict=True)))
+        return copies
+
+    def restore(self, row: int, length: int, copies: Sequence[Tensor]) -> None:
+        """Put what `copy_of` gave into a row."""
+        _copy(list(zip(self._parts(row, length), copies, strict=True)))
+
+    def _parts(self, row: int, length: int) -> list[Tensor]:
+        return [
+            each[row, :, : length - self.shared] if has_columns else each[row]
+            for each, has_columns in zip(self._by_row, self._has_columns, strict=True)
+        ]
 
     @property
     def prompt_ends(self) -> Indices:
@@ -116,7 +145,7 @@ class DecodeCache:
         self._next_by_row(states, states.shape[1:])[self._rows] = states
 
     def states(self, prefixes: int) -> Tensor:
-        """In a decode step, a recurrent layer's states, to update in place. `prefixes` counts its inputs."""
+        """After the prefill, a recurrent layer's states, to update in place. It has `prefixes` inputs."""
         self._calls += prefixes + 1
         return self._tensors[self._calls - 1][self._rows]
 
@@ -129,9 +158,19 @@ class DecodeCache:
             self._copies[ring] = self._plan_copies(ring)
         rows, columns, nodes = self._copies[ring]
         for states in whole:
-            own = self._next_by_row(states, (states.shape[1], ring or self.shape.own, states.shape[2]))
-            own[rows, :, columns] = states[nodes]
+            size = states.shape[1], ring or self.shape.own, states.shape[2]
+            self._next_by_row(states, size, has_columns=not ring)[rows, :, columns] = states[nodes]
         return whole
+
+    def add_keys_and_values(self, key: Tensor, value: Tensor, window: int) -> list[Tensor]:
+        """In a continuation, cache keys and values. Returns them with each row's earlier ones."""
+        assert self.continuation
+        shared_keys, shared_values, keys, values = self._tensors[self._calls : self._calls + 4]
+        self._calls += 4
+        return [
+            self.continuation.with_cached(*each, window, self.shape.ring(window))
+            for each in ((shared_keys, keys, key), (shared_values, values, value))
+        ]
 
     def add_key_and_value(self, key: Tensor, value: Tensor, window: int) -> tuple[Cached, Cached | None]:
         """In a decode step, cache [rows, heads, width]. Returns the rows' own cache, and the shared one."""
@@ -170,9 +209,17 @@ class DecodeCache:
         self._calls += 1
         return self._tensors[self._calls - 1]
 
-    def _next_by_row(self, like: Tensor, size: Sequence[int]) -> Tensor:
+    def _next_by_row(self, like: Tensor, size: Sequence[int], has_columns: bool = False) -> Tensor:
         def make() -> Tensor:  # zeros, since NaN in a masked column would still reach the output
             self._by_row.append(like.new_zeros(self.shape.rows, *size))
+            self._has_columns.append(has_columns)
             return self._by_row[-1]
 
         return self._next(make)
+
+
+def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copy each (target, source) pair."""
+    for dtype in {target.dtype for target, _ in pairs}:  # one kernel takes one dtype
+        targets, sources = zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True)
+        torch._foreach_copy_(targets, sources)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.collators import to_device
-from looptrain.batching.tree import Tree, TreeShape
+from looptrain.batching.tree import TreeShape
 
 Attributes = Mapping[tuple[Any, str], Any]  # values, by their owner and their name
 
@@ -33,7 +33,7 @@ class TreeScope:
             yield
 
 
-def as_tensor(tree: Tree, ahead_in_full_layers: bool = True) -> Tensor:
+def as_tensor(tree: TreeShape, ahead_in_full_layers: bool = True) -> Tensor:
     """The tree's shape as [1, tokens, 4]. It stays on the host, where the kernels' work is planned.
 
     It has `ahead` twice: for layers of full attention, and for those with a sliding window.

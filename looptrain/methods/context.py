@@ -16,7 +16,7 @@ from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.model.policy import Policy
-from looptrain.rollouts.episodes import TokenSampler
+from looptrain.rollouts.sampled import TokenSampler
 from looptrain.runtime.processes import Processes, retry_smaller
 
 _REMEDY = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."

@@ -7,8 +7,8 @@ its clipping does nothing. What remains is a cross-entropy in which each answer 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import compress
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,11 +21,17 @@ from looptrain.config.fields import Free, MayBeCode
 from looptrain.config.schema import Config, RowKind
 from looptrain.data.example import Example, abridged
 from looptrain.data.prepare import PreparedData
+from looptrain.methods.agents import Draw, episode_metrics, play
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import Metric
 from looptrain.methods.rewards import Rewarded, RewardNames, Rewards, reference_of
 from looptrain.model.policy import Policy
+from looptrain.rollouts.agent import Agent
+from looptrain.rollouts.episodes import as_lines
+from looptrain.rollouts.sampling import GREEDY, Sampling, noise_key
+from looptrain.rollouts.tools import AgentSettings, Toolbox
+from looptrain.rollouts.turns import Turns
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.sharding import local_shard
 
@@ -34,9 +40,9 @@ _SHARE_FOR_START = 1 / 8  # the most of the free device memory that a copy of th
 
 
 class Grpo(SamplingMethod):
-    class Settings(SamplingMethod.Settings):
+    class Settings(AgentSettings, SamplingMethod.Settings):
         rewards: Free[MayBeCode[RewardNames]] = []
-        """Built-in rewards, or yours as `file.py:function`. Required."""
+        """Built-in rewards, or yours as `file.py:function`. Required, unless the environment has its own."""
         reward_weights: Free[list[float] | None] = None
         """A weight for each reward. Unset: all 1."""
         group_size: Annotated[int, Field(ge=2, le=1024)] = 8
@@ -45,6 +51,10 @@ class Grpo(SamplingMethod):
         """The weight of a KL term, which keeps the model near its start."""
         weighting: Literal["advantage", "rejection"] = "advantage"
         """`rejection` trains only each group's best answers."""
+        redraws: Annotated[int, Field(ge=0, le=100)] = 0
+        """How often in a step the groups with equal rewards are replaced, by groups of other rows."""
+        mask_truncated: bool = False
+        """Leave answers that reached a limit out of the loss. Their rewards still count in their group."""
 
         learning_rate_share: ClassVar[float] = 0.1
         cost_per_token: ClassVar[float] = 2.0
@@ -59,7 +69,7 @@ class Grpo(SamplingMethod):
 
         @model_validator(mode="after")
         def _has_rewards(self) -> Self:
-            if not self.rewards:
+            if not (self.rewards or self.environment):
                 raise ValueError('grpo needs method.rewards, as in ["final_number"] or ["mine.py:reward"]')
             if self.reward_weights and len(self.reward_weights) != len(self.rewards):
                 raise ValueError("give method.reward_weights one number for each of method.rewards")
@@ -74,9 +84,24 @@ class Grpo(SamplingMethod):
 
     metric = REWARD
 
+    @cached_property
+    def _toolbox(self) -> Toolbox | None:
+        return Toolbox(self.settings) if self.settings.is_agent else None
+
+    def tool_schemas(self) -> list[dict[str, Any]] | None:
+        return self._toolbox.schemas if self._toolbox else None
+
     def setup(self, config: Config, data: PreparedData) -> None:
-        self._rewards = Rewards(self.settings.rewards, self.settings.reward_weights, data)
+        self._rewards = Rewards(self.settings.rewards, self.settings.reward_weights, data, self._toolbox)
         self.code_digests |= self._rewards.digests
+        self._agent = None
+        if self._toolbox:
+            turns = Turns(
+                data.tokenizer, data.prompting.template_kwargs, config.model.added_tokens, data.processor
+            )
+            turns.refuse_unfit_template(config.model, data.prompting.stop_token_ids)
+            self._agent = Agent(self._toolbox, turns)
+            self.code_digests |= self._toolbox.digests
 
     def refuse_unusable_rows(self) -> None:
         self._rewards.refuse_unusable()
@@ -93,26 +118,72 @@ class Grpo(SamplingMethod):
             self._start = _copies(weights, device)
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        rows, seed = by_rows(step.examples), self.context.config.train.seed
-        size = self.settings.group_size
-        seeds = [(seed, step.number, row, copy) for row in range(len(rows)) for copy in range(size)]
-        samples = self.sample([rows[row][-1] for _, _, row, _ in seeds], seeds)
-        rewarded = self._reward(samples, step)
-        rewards = np.ma.masked_invalid(np.array(rewarded.totals, float).reshape(len(rows), size))
-        are_equal = np.ma.filled(rewards.max(1) == rewards.min(1), True)
+        rows = [row[-1] for row in by_rows(step.examples)]
+        samples, rewarded = self._sample_groups(rows, step)
+        groups, size = _in_groups(samples, rewarded, self.settings.group_size), self.settings.group_size
+        # These describe the first draw alone, since a redraw favours the rows of middling difficulty.
+        metrics = _described(samples, rewarded) | {
+            "equal_groups": float(np.mean([each.is_equal for each in groups]))
+        }
+        redrawn = 0
+        for attempt in range(1, self.settings.redraws + 1):
+            if equal := [at for at, group in enumerate(groups) if group.is_equal]:
+                others = [self._other_row(rows[at], (step.number, attempt, at)) for at in equal]
+                for at, group in zip(
+                    equal, _in_groups(*self._sample_groups(others, step, attempt), size), strict=True
+                ):
+                    groups[at], redrawn = group, redrawn + 1
+        metrics |= {"redrawn_groups": redrawn} if self.settings.redraws else {}
+
+        rewards = np.ma.masked_invalid(np.array([group.rewards for group in groups], float))
+        are_equal = np.array([group.is_equal for group in groups])
         advantages = (np.ma.filled(self._advantages(rewards), 0) * ~are_equal[:, None]).ravel().tolist()
-        # An answer with no advantage has no gradient, unless there is a KL term.
-        trained = [
-            replace(sample, extras={**sample.extras, "advantage": advantage})
-            for sample, advantage in zip(samples, advantages, strict=True)
-            if advantage or self.settings.beta
+        examples = [
+            replace(example, extras={**example.extras, "advantage": advantage})
+            for sample, advantage in zip(
+                (each for group in groups for each in group.samples), advantages, strict=True
+            )
+            if sample.extras["stopped"] or not self.settings.mask_truncated
+            for example in (sample.extras["played"].examples if self._agent else [sample])
         ]
-        metrics = _described(samples, rewarded) | {"equal_groups": float(are_equal.mean())}
-        counted = compress(samples, advantages) if self.settings.weighting == "rejection" else samples
+        # An answer with no advantage has no gradient, unless there is a KL term.
+        teaching = [each for each in examples if each.extras["advantage"]]
+        counted = teaching if self.settings.weighting == "rejection" else examples
         tokens = sum(each.total_weight for each in counted) or 1
-        trained = self._with_reference(trained, policy) if self.settings.beta else trained
-        idle = self._why_idle(samples, rewarded) if are_equal.all() else None
+        trained = self._with_reference(examples, policy) if self.settings.beta else teaching
+        idle = None if teaching else self._why_idle(samples, rewarded, bool(are_equal.all()))
         return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics, idle=idle)
+
+    def _sample_groups(
+        self, rows: list[Example], step: Step, attempt: int = 0
+    ) -> tuple[list[Example], Rewarded]:
+        """`group_size` samples for each row, with their rewards."""
+        seed, again = (self.context.config.train.seed, step.number), (attempt,) if attempt else ()
+        draws = [
+            Draw(row, (*seed, at, attempt), (*seed, at, copy, *again))
+            for at, row in enumerate(rows)
+            for copy in range(self.settings.group_size)
+        ]
+        return self._sample(draws, step, is_greedy=False)
+
+    def _sample(self, draws: list[Draw], step: Step, is_greedy: bool) -> tuple[list[Example], Rewarded]:
+        """Call it on every rank."""
+        if self._agent:
+            sampling = GREEDY if is_greedy else Sampling(self.temperature)
+            return play(self._agent, self._rewards, draws, sampling, step, self.context)
+        samples = self.sample(
+            [each.row for each in draws], None if is_greedy else [each.seed for each in draws]
+        )
+        # Only rank 0 calls the rewards, since they may be costly or random.
+        return samples, self.context.processes.on_main(
+            lambda: self._rewards(samples, step, self.context.total_steps)
+        )
+
+    def _other_row(self, row: Example, salts: tuple[int, ...]) -> Example:
+        """A random training row of the same source."""
+        split, key = self.context.data.train, noise_key((self.context.config.train.seed, *salts))
+        first, end = split.starts[row.source : row.source + 2].tolist()
+        return split.examples(first + key % (end - first))[-1]
 
     def _advantages(self, rewards: np.ma.MaskedArray) -> Any:
         """Advantages from rewards of shape [prompts, answers], masked where None: minus the group's mean."""
@@ -121,12 +192,21 @@ class Grpo(SamplingMethod):
         deviation = rewards.std(1, ddof=1, keepdims=True)
         return (rewards - rewards.mean(1, keepdims=True)) / (deviation + 1e-4)
 
-    def _why_idle(self, samples: list[Example], rewarded: Rewarded) -> str:
-        """The likeliest cause of a step in which no group's rewards differ, and its remedy."""
+    def _why_idle(self, samples: list[Example], rewarded: Rewarded, are_equal: bool) -> str:
+        """The likeliest cause of a step that has no answer to learn from, and its remedy."""
         cut, limit = np.mean([not each.extras["stopped"] for each in samples]), self.settings.max_new_tokens
         judged = [total for total in rewarded.totals if total is not None]
+        if not are_equal:
+            return "method.mask_truncated left every answer out. Raise the limit that they reached."
         if len(judged) <= len(samples) / 2:
             cause = "the rewards were None for at least half of the answers. Return a number for a wrong one"
+        elif self._agent and self._agent.toolbox.schemas and not _any_call_worked(samples):
+            cause = (
+                "no tool call worked. Check the tools. If the model does not know how to call them, start "
+                "from a supervised run on a few chats that do"
+            )
+        elif self._agent and cut >= 0.5:
+            cause = f"{cut:.0%} of the episodes were cut. Raise method.max_new_tokens or method.max_turns"
         elif cut >= 0.5:
             cause = (
                 f"{cut:.0%} of the answers were cut at {limit:,} tokens. Raise method.max_new_tokens, or if "
@@ -166,8 +246,22 @@ class Grpo(SamplingMethod):
 
     def evaluate(self, step: Step, policy: Policy) -> list[GroupMetrics]:
         """The reward of each row's greedy answer."""
-        samples = self.sample([row[-1] for row in by_rows(step.examples)], None)
-        rewarded, decode = self._reward(samples, step), self.context.data.tokenizer.decode
+        config, decode = self.context.config, self.context.data.tokenizer.decode
+        rows = [row[-1] for row in by_rows(step.examples)]
+        draws = [Draw(row, (config.train.seed, 0, row.source, row.row), ()) for row in rows]
+        # Evaluating must not need more environments at once than a step does.
+        size = (
+            config.train.global_batch_size * self.settings.group_size
+            if self.settings.environment
+            else len(draws)
+        )
+        parts = [
+            self._sample(draws[at : at + size], step, is_greedy=True) for at in range(0, len(draws), size)
+        ]
+        samples, rewarded = (
+            [each for own, _ in parts for each in own],
+            Rewarded.joined([own for _, own in parts]),
+        )
         # An answer that no reward judges must not look better than one that was judged.
         measured, lowest = [], min([0.0, *filter(None, rewarded.totals)])
         for at, (sample, judged) in enumerate(zip(samples, rewarded.totals, strict=True)):
@@ -185,6 +279,9 @@ class Grpo(SamplingMethod):
                 "cut": not sample.extras["stopped"],
                 REWARD.name: total,
             } | ({"images": sample.images} if sample.images else {})
+            if played := sample.extras.get("played"):
+                shown |= {"answer": played.messages[-1]["content"], "episode": as_lines(played.messages)}
+                sums |= episode_metrics([played], with_time=False)
             weighted = {name: sample.weight * value for name, value in sums.items()}
             measured.append(GroupMetrics(sample.source, sample.row, sample.weight, weighted, shown))
         return measured
@@ -192,16 +289,34 @@ class Grpo(SamplingMethod):
     def describe_row(self, example: Example) -> dict[str, Any]:
         return reference_of(example, self.settings.rewards)
 
-    def _reward(self, samples: list[Example], step: Step) -> Rewarded:
-        """Call the rewards on rank 0 only, since they may be costly or random. Call it on every rank."""
-        return self.context.processes.on_main(lambda: self._rewards(samples, step, self.context.total_steps))
-
     def _with_reference(self, samples: list[Example], policy: Policy) -> list[Example]:
         """Add the starting weights' log-probabilities, by swapping those weights in for one forward pass."""
         with _swapped_in(_trained(policy), self._start):
             references = self.context.log_probs(policy, ungrouped(samples))
         pairs = zip(samples, references, strict=True)
         return [replace(each, extras={**each.extras, "reference": own}) for each, own in pairs]
+
+
+class _Group(NamedTuple):
+    """The samples of one prompt."""
+
+    samples: list[Example]
+    rewards: list[float | None]
+
+    @property
+    def is_equal(self) -> bool:
+        return len(set(self.rewards) - {None}) < 2
+
+
+def _in_groups(samples: list[Example], rewarded: Rewarded, size: int) -> list[_Group]:
+    return [
+        _Group(samples[at : at + size], rewarded.totals[at : at + size])
+        for at in range(0, len(samples), size)
+    ]
+
+
+def _any_call_worked(samples: list[Example]) -> bool:
+    return any(each.extras["played"].calls > each.extras["played"].failures for each in samples)
 
 
 def _trained(policy: Policy) -> list[Tensor]:
@@ -243,4 +358,9 @@ def _described(samples: list[Example], rewarded: Rewarded) -> dict[str, float | 
         "answer_tokens": float(np.mean([each.targets for each in samples])),
         "answers_cut": float(np.mean([not each.extras["stopped"] for each in samples])),
         **{f"rewards/{name}": value for name, value in rewarded.metrics.items() if name not in parts},
+        **(
+            episode_metrics([each.extras["played"] for each in samples])
+            if "played" in samples[0].extras
+            else {}
+        ),
     }

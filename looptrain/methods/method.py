@@ -18,7 +18,7 @@ from looptrain.methods.loss import GroupMetrics, Loss, mean
 from looptrain.methods.metric import LOSS, Metric
 from looptrain.methods.reference import Reference
 from looptrain.model.policy import Policy
-from looptrain.rollouts.episodes import with_sampled_answers
+from looptrain.rollouts.sampled import with_sampled_answers
 from looptrain.rollouts.sampling import Seed
 from looptrain.runtime.processes import Processes
 
@@ -66,6 +66,10 @@ class Method:
     def best_metric(self) -> Metric:
         """The metric that picks the best checkpoint."""
         return self.metric if self.metric and self.metric.replaces_loss else self.loss_metric
+
+    def tool_schemas(self) -> list[dict[str, Any]] | None:
+        """The tools that every prompt is to list, if the method plays episodes. It runs before `setup`."""
+        return None
 
     def setup(self, config: Config, data: PreparedData) -> None:
         """Runs once the data is read, and before any weights are loaded. `inspect` runs it too."""

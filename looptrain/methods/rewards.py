@@ -1,28 +1,31 @@
 """Rewards for sampled answers: the built-in scores, and the user's functions with TRL's signature."""
 
-import inspect
 import json
 import math
-import random
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from statistics import fmean
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple
 
-import numpy as np
-import torch
 from pydantic import AfterValidator
 
 from looptrain.batching.plan import Step
 from looptrain.config.fields import NameOrCallable, check_function_name, short_name
 from looptrain.data.example import Example
+from looptrain.data.formats.records import Message
+from looptrain.data.formats.row_kinds import as_answer_text
 from looptrain.data.prepare import PreparedData
 from looptrain.data.read.cells import excerpt
 from looptrain.errors import InputError
+from looptrain.rollouts.agent import seeded
+from looptrain.rollouts.episodes import with_task
+from looptrain.rollouts.tools import Environment, Toolbox
 from looptrain.scoring.scores import JUDGES, Answer, value_in
 from looptrain.terminal import with_progress
-from looptrain.user_code import UserFunction, load_function, shown_name
+from looptrain.user_code import UserFunction, accepted, load_function, shown_name
 
 REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
 _WITHOUT_REFERENCE = ("stops", "valid_json")
@@ -48,19 +51,58 @@ class Rewarded(NamedTuple):
     references: list[str | None]
     metrics: dict[str, float]  # what the functions asked to have logged
 
+    @classmethod
+    def joined(cls, parts: Sequence["Rewarded"]) -> "Rewarded":
+        """Those of several lists of answers, as one."""
+        logged = dict.fromkeys(name for each in parts for name in each.metrics)
+        return cls(
+            [total for each in parts for total in each.totals],
+            {name: [value for each in parts for value in each.parts[name]] for name in parts[0].parts},
+            [reference for each in parts for reference in each.references],
+            {name: fmean(each.metrics[name] for each in parts if name in each.metrics) for name in logged},
+        )
+
+
+class Played(NamedTuple):
+    """What a sample that is an episode has in its extras, as `played`."""
+
+    task: str  # what the environment added to the prompt
+    messages: list[Message]  # those after the prompt
+    examples: list[Example]  # to train on
+    calls: int
+    failures: int
+    tool_seconds: float
+
 
 class Rewards:
     """A run's rewards, with their weights. Calling it judges a step's sampled answers."""
 
-    def __init__(self, names: list[str], weights: list[float] | None, data: PreparedData) -> None:
+    def __init__(
+        self,
+        names: list[str],
+        weights: list[float] | None,
+        data: PreparedData,
+        toolbox: Toolbox | None = None,
+    ) -> None:
         self._data = data
         self._weights = dict(zip(map(short_name, names), weights or [1.0] * len(names), strict=True))
         if not all(map(_is_in_range, self._weights.values())):
             raise InputError(f"method.reward_weights: write numbers from -{_LARGEST:g} to {_LARGEST:g}.")
-        modules: dict[str, ModuleType] = {}  # rewards from one file share its state, such as a loaded judge
+        # Rewards and tools from one file share its state, such as a loaded judge.
+        modules: dict[str, ModuleType] = toolbox.modules if toolbox else {}
         self._functions = {
             short_name(each): load_function(each, "method.rewards", modules) for each in names if ":" in each
         }
+        self._environments: dict[int, Environment] = {}  # of the samples that are being judged, by their ids
+        if toolbox and toolbox.factory and hasattr(toolbox.environment_class, "get_reward"):
+            if (name := toolbox.environment_class.__name__) in self._weights:
+                raise InputError(
+                    f"method.rewards: the environment's own reward is named {name}. Rename yours."
+                )
+            self._weights[name] = 1.0
+            self._functions[name] = replace(toolbox.factory, function=self._of_environments)
+        if not self._weights:
+            raise InputError("grpo needs method.rewards, or an environment that has get_reward(self).")
 
     @property
     def digests(self) -> dict[str, str]:
@@ -74,11 +116,12 @@ class Rewards:
             if weight and name not in (*self._functions, *_WITHOUT_REFERENCE):
                 self._refuse_unjudgeable(name)
         with_tools = [each.config.path for each in self._data.loaded if each.store.summary.counts.tools]
-        if with_tools and "tool_call" not in self._weights:
+        if with_tools and "tool_call" not in self._weights and self._data.tools is None:
             raise InputError(
-                f"{with_tools[0]}: its rows have tools, and grpo runs none, so an answer ends at its first "
-                'call. To reward the calls themselves, add "tool_call" to method.rewards, with a weight of 0 '
-                'if a function of yours judges them. To hide the tools, add tools = "" to data.columns.'
+                f"{with_tools[0]}: its rows have tools, and none would run, so an answer would end at its "
+                "first call. To run them, name your functions in method.tools. To reward the calls "
+                'themselves, add "tool_call" to method.rewards, with a weight of 0 if a function of yours '
+                'judges them. To hide the tools, add tools = "" to data.columns.'
             )
 
     def _refuse_unjudgeable(self, name: str) -> None:
@@ -109,14 +152,21 @@ class Rewards:
                 'data.bad_rows = "skip".'
             )
 
-    def __call__(self, samples: Sequence[Example], step: Step, total_steps: int = 0) -> Rewarded:
+    def __call__(
+        self,
+        samples: Sequence[Example],
+        step: Step,
+        total_steps: int = 0,
+        environments: Sequence[Environment] = (),
+    ) -> Rewarded:
         rows = list(map(row_of, samples))
+        self._environments = dict(zip(map(id, samples), environments, strict=False))
         metrics: dict[str, float] = {}
         parts: dict[str, list[float | None]] = {}
         for name in self._weights:
             if function := self._functions.get(name):
                 # Seeded from the step and its answers, so that a random reward is the same after a resume.
-                with _seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
+                with seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
                     extras = _trainer_arguments(step, total_steps, metrics)
                     parts[name] = self._call_users(function, samples, extras)
                 continue
@@ -139,8 +189,20 @@ class Rewards:
         answer = sample.input_ids[sample.first_target : len(sample) - sample.extras["stopped"]]
         return str(self._data.tokenizer.decode(answer.tolist()))
 
+    def _of_environments(self, environments: Sequence[Any]) -> list[Any]:
+        """Each one's `get_reward`. They run side by side, each in its own thread."""
+        workers = {id(each.object): each.worker for each in self._environments.values()}
+        return [
+            work.result() for work in [workers[id(each)].submit(each.get_reward) for each in environments]
+        ]
+
     def _whole_answer(self, name: str, sample: Example, row: dict[str, Any]) -> str:
         """The answer with any beginning that the prompt gave it, such as an open <think> or a brace."""
+        if played := sample.extras.get(
+            "played"
+        ):  # its last answer, or for `tool_call` the calls that it made
+            answers = [each for each in played.messages if each["role"] == "assistant"]
+            return "".join(map(as_answer_text, answers if name == "tool_call" else answers[-1:]))
         start, prefill, text = sample.first_target, row.get("prefill", ""), self._sampled_text(sample)
         prompt_end = self._data.tokenizer.decode(sample.input_ids[max(start - 10, 0) : start].tolist())
         if prompt_end.rstrip().endswith("<think>") or _is_thinking(prefill):
@@ -154,13 +216,22 @@ class Rewards:
             row.get("prompt") or self._data.tokenizer.decode(each.input_ids[: each.first_target].tolist())
             for row, each in zip(rows, samples, strict=True)
         ]
-        completions = [
+        completions: list[Any] = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, map(self._sampled_text, samples), strict=True)
         ]
-        ids = [each.input_ids[each.is_target].tolist() for each in samples]
+        for at, sample in enumerate(samples):
+            if (played := sample.extras.get("played")) and isinstance(prompts[at], str):
+                prompts[at] += played.task
+            elif played:
+                begun = prompts[at][-1:] if rows[at].get("prefill") else []
+                prompts[at] = with_task(prompts[at][: len(prompts[at]) - len(begun)], played.task) + begun
+                completions[at] = deepcopy(played.messages)
+        ids = [each.input_ids[each.first_target :].tolist() for each in samples]
         names = dict.fromkeys(name for row in rows for name in row.get("columns", ()))
         columns = {name: [row.get("columns", {}).get(name) for row in rows] for name in names}
+        if self._environments:
+            columns["environments"] = [self._environments[id(each)].object for each in samples]
         return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
 
     def _call_users(
@@ -199,7 +270,11 @@ class Rewards:
         return [None if value is None else float(value) for value in values]
 
     def _place(self, example: Example) -> str:
-        return f"{self._data.sources[example.source]}, row {example.row}"
+        return place_of(example, self._data)
+
+
+def place_of(example: Example, data: PreparedData) -> str:
+    return f"{data.sources[example.source]}, row {example.row}"
 
 
 def row_of(example: Example) -> dict[str, Any]:
@@ -252,25 +327,9 @@ def _trainer_arguments(step: Step, total_steps: int, metrics: dict[str, float]) 
 
 def _call(function: UserFunction, arguments: dict[str, Any]) -> Any:
     """Call a reward with only those keywords that it takes."""
-    parameters = inspect.signature(function.function).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    values = function(**{name: value for name, value in arguments.items() if takes_any or name in parameters})
+    values = function(**accepted(function.function, arguments))
     values = values.tolist() if hasattr(values, "tolist") else values
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str | Mapping) else values
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, and afterwards give Python's and NumPy's back as they were."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)  # the loop seeds this again before each use
-    try:
-        yield
-    finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
 
 
 def _is_in_range(value: Any) -> bool:

@@ -1,7 +1,9 @@
 """Builds samplers. The fast path must first match `generate`, and a CUDA graph must match the eager pass."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +17,10 @@ from looptrain.model.comparison import AnyRank, ignored_attention_limit, relativ
 from looptrain.model.image_probes import differs_from_plain, fall_back_for_images
 from looptrain.model.policy import CHUNKED_LOSS, FLA, Policy
 from looptrain.model.probes import frozen_policy
-from looptrain.rollouts.decode import Decoder, generate, shared_length
+from looptrain.rollouts.decode import Decoder, shared_length
+from looptrain.rollouts.generate import generate
 from looptrain.rollouts.sampler import GRAPHS, CacheBudget, Sampler
-from looptrain.rollouts.sampling import Request
+from looptrain.rollouts.sampling import Request, Rollout
 from looptrain.runtime.processes import Processes
 from looptrain.terminal import warn
 
@@ -80,7 +83,8 @@ def probed_sampler(
     fault, row_size, graph_fault = probe_sampler(policy, graphs, processes.any_rank)
     budget = budget or CacheBudget.for_device(policy.device, processes.is_sharded)
     use_graphs = graphs and not (fault or graph_fault)
-    return Sampler(policy, processes, stop_ids, budget, fault, row_size, use_graphs, graph_fault)
+    turns = partial(probe_turns, policy)
+    return Sampler(policy, processes, stop_ids, budget, fault, row_size, use_graphs, graph_fault, turns)
 
 
 def probe_sampler(
@@ -117,6 +121,18 @@ def probe_sampler(
         found = SamplerProbe(None, trial.row_size, graph_fault)
     policy.train(was_training)
     return found
+
+
+def probe_turns(policy: Policy, prefix_tokens: int = 20) -> str | None:
+    """Probe that a turn which brings its cache along has the logits of one that is prefilled whole."""
+    was_training, trial = policy.training, _Trial(policy.eval(), prefix_tokens)
+    fault = policy.fault_of(
+        lambda: _difference(
+            trial.continued(), trial.decoded(False), policy, "a whole prefill in a second turn"
+        )
+    )
+    policy.train(was_training)
+    return fault
 
 
 def _fault_with_an_image(policy: Policy, sample: Example) -> str | None:
@@ -170,6 +186,13 @@ class _Trial:
         self.capture_fault = decoder.graphs.fault if decoder.graphs else None
         return logits
 
+    def continued(self) -> Tensor:
+        """Each prompt comes in two turns: all but its last tokens, and then the whole."""
+        firsts = [_TwoTurns(each).first for each in self._requests]
+        shape = CacheShape(len(firsts), max(len(each.prompt) + each.max_tokens for each in firsts), 0)
+        decoder = Decoder(self._policy, shape._replace(shared=shared_length(firsts)), use_graphs=False)
+        return self._logits_of(lambda _: decoder.run(firsts, shape.rows, [0], self._record, None, 2**62))
+
     def generated(self) -> Tensor:
         return self._logits_of(lambda model: generate(model, self._requests, [], self._record))
 
@@ -180,7 +203,7 @@ class _Trial:
         # A row that has ended may run on at its last position, so that one is left out.
         places = [
             (key, (len(prompt) - 1 + step) % max(_ANSWER_LENGTHS))
-            for prompt, length, key, _ in self._requests
+            for prompt, length, key, *_ in self._requests
             for step in range(length - 1)
         ]
         return torch.stack([self._table[place] for place in places])
@@ -190,7 +213,25 @@ class _Trial:
         if self._table is None:
             self._table = logits.new_zeros(len(_ANSWER_LENGTHS) + 1, max(_ANSWER_LENGTHS), logits.shape[1])
         self._table[keys, positions % max(_ANSWER_LENGTHS)] = logits
-        return (101 * keys + 37 * positions) % self._tokens, logits.new_zeros(len(logits))
+        tokens = (101 * keys + 37 * positions) % (self._tokens - 1) + 1
+        return tokens * (keys > 0), logits.new_zeros(len(logits))
+
+
+class _TwoTurns:
+    """A dialogue that ends in the given request. Its first has the key 0, which gets a stop token at once."""
+
+    def __init__(self, second: Request) -> None:
+        self.answers: list[Rollout] = []
+        self.first = Request(second.prompt[:-3], second.max_tokens + 3, dialogue=self)
+        self._second = second
+
+    def next_request(self) -> Request:
+        return self._second
+
+    def add(self, answer: Rollout) -> Future[None]:
+        done = Future[None]()
+        done.set_result(None)
+        return done
 
 
 def _difference(found: Tensor, expected: Tensor, policy: Policy, reference: str) -> str | None:

@@ -1,10 +1,10 @@
 """The sampler: generates answers to any number of prompts, shared among the ranks, within a memory budget."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -15,20 +15,15 @@ from looptrain.errors import InputError, NotFiniteError
 from looptrain.kernels.decode_cache import CacheShape, RowSize
 from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
-from looptrain.rollouts.decode import (
-    MAX_PREFILL_TOKENS,
-    Decoder,
-    generate,
-    generate_with_pixels,
-    shared_length,
-)
-from looptrain.rollouts.sampling import GREEDY, OnToken, Request, Rollout, Sampling, Seed, noise_key
+from looptrain.rollouts.decode import MAX_PREFILL_TOKENS, Decoder, shared_length
+from looptrain.rollouts.generate import generate, generate_with_pixels
+from looptrain.rollouts.sampling import GREEDY, Dialogue, OnToken, Request, Rollout, Sampling, Seed, noise_key
 from looptrain.runtime.memory import free_bytes, is_out_of_memory
 from looptrain.runtime.processes import Processes, retry_smaller
 from looptrain.runtime.sharding import staying_gathered
 from looptrain.terminal import warn
 
-GRAPHS = "decoding by CUDA graphs"
+GRAPHS, KEPT_CACHE = "decoding by CUDA graphs", "keeping the cache between turns"
 _QUEUED_BATCHES = 4  # a rank takes this many batches at once; a request to stop is seen between queues
 _SHORT, _LONG, _CROSSING = range(3)  # whether a request is below, above or across `longrope`'s switch
 MAX_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
@@ -104,6 +99,7 @@ class Sampler:
     row_size: RowSize | None = None  # as the probe measured it
     use_graphs: bool = False
     graph_fault: str | None = None  # why graphs are off, where they were tried
+    probe_turns: Callable[[], str | None] = lambda: "it was not probed"  # runs before the first dialogue
 
     def __post_init__(self) -> None:
         if self.stop_ids:
@@ -157,24 +153,69 @@ class Sampler:
         ]
         answers: dict[int, Rollout] = {}
 
-        def answer_queue(indices: Sequence[int], is_gathered: bool, model: Any) -> None:
+        def answer_queue(indices: Sequence[int], model: Any) -> None:
             answer_batch = partial(self._answer, model, sampling, on_token)
+            for batch in self._batches({index: requests[index] for index in indices}):
+                found = retry_smaller(answer_batch, [requests[at] for at in batch], processes, remedy)
+                answers.update(zip(batch, found, strict=True))
+
+        with self._lending_the_model() as call_model:
+            for queue in self._own_queues(requests):
+                before_batch()
+                call_model(partial(answer_queue, queue))
+        for rank_answers in processes.all_gather(answers):
+            answers |= rank_answers
+        if _has_nan(answers.values()):
+            raise _not_finite(policy.dtype)
+        return [answers[index] for index in range(len(prompts))]
+
+    def converse(
+        self, dialogues: Sequence[Dialogue], sampling: Sampling, *, remedy: str, on_token: OnToken = None
+    ) -> None:
+        """Answer this rank's own dialogues until all have ended. Call it on every rank."""
+        paused_bytes = self.budget.limit // 2 if self._keeps_cache else 0
+
+        def take_turns(model: Any, batch: Sequence[Dialogue]) -> list[None]:
+            # If memory ran out, each goes on from the turn that it had reached.
+            if requests := [request for each in batch if (request := each.next_request())]:
+                self._answer(model, sampling, on_token, requests, paused_bytes)
+            return []
+
+        def take_all_turns(model: Any) -> None:
+            while requests := {
+                at: found for at, each in enumerate(dialogues) if (found := each.next_request())
+            }:
+                for batch in self._batches(requests):
+                    own = [dialogues[at] for at in batch]
+                    retry_smaller(partial(take_turns, model), own, self.processes, remedy)
+
+        with self._lending_the_model() as call_model:
+            call_model(take_all_turns)
+        if self.processes.any_rank(any(_has_nan(each.answers) for each in dialogues)):
+            raise _not_finite(self.policy.dtype)
+
+    @cached_property
+    def _keeps_cache(self) -> bool:
+        fault = (
+            None if self.fault else next(filter(None, self.processes.all_gather(self.probe_turns())), None)
+        )
+        if fault:
+            warn(f"{KEPT_CACHE} is off, so episodes may be slower: {fault}.")
+        return not fault
+
+    @contextmanager
+    def _lending_the_model(self) -> Iterator[Callable[[Callable[[Any], None]], None]]:
+        """Yields a `Policy.call_model` in which the ranks need not make equally many passes."""
+        policy = self.policy
+
+        def call(work: Callable[[Any], None], model: Any) -> None:
             with nullcontext() if is_gathered else self._in_step_with_other_ranks(model):
-                for batch in self._batches({index: requests[index] for index in indices}):
-                    found = retry_smaller(answer_batch, [requests[at] for at in batch], processes, remedy)
-                    answers.update(zip(batch, found, strict=True))
+                work(model)
 
         model_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
         layers = policy.layers.modules
-        with staying_gathered(layers, model_bytes, policy.device, processes.any_rank) as is_gathered:
-            for queue in self._own_queues(requests):
-                before_batch()
-                policy.call_model(partial(answer_queue, queue, is_gathered))
-        for rank_answers in processes.all_gather(answers):
-            answers |= rank_answers
-        if any(math.isnan(value) for each in answers.values() for value in each.log_probs):
-            raise _not_finite(policy.dtype)
-        return [answers[index] for index in range(len(prompts))]
+        with staying_gathered(layers, model_bytes, policy.device, self.processes.any_rank) as is_gathered:
+            yield lambda work: policy.call_model(partial(call, work))
 
     @property
     def positions(self) -> int:
@@ -221,14 +262,19 @@ class Sampler:
         return self.row_size or _estimated_row_size(self.policy)
 
     def _answer(
-        self, model: Any, sampling: Sampling, on_token: OnToken, requests: Sequence[Request]
+        self,
+        model: Any,
+        sampling: Sampling,
+        on_token: OnToken,
+        requests: Sequence[Request],
+        paused_bytes: int = 0,
     ) -> list[Rollout]:
         shape = self._shape(requests)
         try:
             if self.fault or self._rope_range(requests[0]) == _CROSSING:
                 return self._generate(model, requests, sampling, on_token)
             decoder = self.budget.decoder(self.policy, shape, self._row_size, self.use_graphs)
-            answers = decoder.run(requests, shape.rows, self.stop_ids, sampling, on_token)
+            answers = decoder.run(requests, shape.rows, self.stop_ids, sampling, on_token, paused_bytes)
         except BaseException as error:
             self.budget.release()
             if is_out_of_memory(error) and shape.rows > 1:
@@ -238,7 +284,7 @@ class Sampler:
             self.use_graphs, self.graph_fault = False, decoder.graphs.fault
             self.budget.release()
             warn(f"{GRAPHS} is off, so answers may be slower: {self.graph_fault}.")
-        elif any(math.isnan(each.log_probs[-1]) for each in answers):
+        elif _has_nan(answers) or any(each.dialogue and _has_nan(each.dialogue.answers) for each in requests):
             self.budget.release()  # or the NaN in its cache would reach later answers
         return answers
 
@@ -247,12 +293,16 @@ class Sampler:
     ) -> list[Rollout]:
         vision, options = self.policy.vision, (self.stop_ids, sampling, on_token)
         of_texts = iter(generate(model, [each for each in requests if not each.images], *options))
-        return [
+        answers = [
             generate_with_pixels(model, vision.features.tower, each, *options)
             if vision and each.images
             else next(of_texts)
             for each in requests
         ]
+        for request, answer in zip(requests, answers, strict=True):
+            if request.dialogue:
+                request.dialogue.add(answer)
+        return answers
 
     def _rope_range(self, request: Request) -> int:
         """Which side of `longrope`'s switch a request is on. The two sides must not share a batch.
@@ -277,6 +327,10 @@ class Sampler:
             yield
         while any_rank(False):
             model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.policy.device), use_cache=False)
+
+
+def _has_nan(answers: Iterable[Rollout]) -> bool:
+    return any(math.isnan(value) for each in answers for value in each.log_probs)
 
 
 def _not_finite(dtype: torch.dtype) -> NotFiniteError:

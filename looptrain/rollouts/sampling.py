@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     max_tokens: int  # in the answer
     key: int = 0  # seeds the sampling noise
     images: PlacedImages = ()
+    dialogue: "Dialogue | None" = None  # takes the answer, and may then ask for another
 
     @property
     def content(self) -> list[int]:
@@ -40,6 +42,20 @@ class Request(NamedTuple):
 class Rollout(NamedTuple):
     tokens: list[int]  # with the stop token, if it reached one
     log_probs: list[float]  # of each token under the sampling settings; NaN where the logits were not finite
+
+
+class Dialogue(Protocol):
+    """Requests that each follow from the answer before. The sampler keeps the cache from one to the next."""
+
+    @property
+    def answers(self) -> Sequence[Rollout]:
+        """Those that it has been given."""
+
+    def next_request(self) -> Request | None:
+        """The request that is not answered yet, or None at the end. It waits for what `add` has begun."""
+
+    def add(self, answer: Rollout) -> Future[Any] | None:
+        """Take the answer. Returns what the next request has to wait for, or None if there will be none."""
 
 
 def noise_key(seed: Seed) -> int:

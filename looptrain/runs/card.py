@@ -170,6 +170,8 @@ def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
         yield "The tokenizer in this folder has the template that was trained."
     if prompting.get("image_settings") is not None:
         yield "Load `AutoProcessor` from this folder, since it sizes images as training did."
+    if config.method.is_agent and prompting.get("tools"):
+        yield f"It was trained with the tools in {PROMPTING_FILE}. Send them with each request."
     if prompting.get("system"):
         yield "Training had a system prompt, which the template does not add. Send it with each request."
     if forms := prompt_forms(config):

@@ -45,10 +45,10 @@ def prompt_key(sample: dict[str, Any]) -> tuple[str, ...]:
 
 
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:
-    """The samples of `current`, each with step 0's answer in `before`, `before_cut` and `before_reward`."""
+    """The samples of `current`, each with step 0's answer in `before`, and its other keys as `before_KEY`."""
     first = generations[0]["samples"] if generations and generations[0]["step"] == 0 else []
     before = {
-        prompt_key(each): {f"before_{key}": each[key] for key in ("cut", "reward") if key in each}
+        prompt_key(each): {f"before_{key}": each[key] for key in ("cut", "reward", "episode") if key in each}
         | {"before": each["answer"]}
         for each in first
     }

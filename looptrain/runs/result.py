@@ -1,5 +1,6 @@
 """Load a finished run's model, with the tokenizer and the prompt format that it was trained with."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,11 @@ def prepare_as_begun(
     signature: Signature | None,
     eval_only: bool = False,
     image_settings: dict[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
 ) -> PreparedData:
     """The data as the run with this signature read it: at its Hub commits, and by its format's rules."""
+    if tools is None and signature and signature.tools and config.method.is_agent:
+        tools = json.loads(signature.tools)
     if signature and signature.image_settings is not None:
         image_settings = signature.image_settings
     return prepare_data(
@@ -76,6 +80,7 @@ def prepare_as_begun(
         commits=signature.data_commits if signature else None,
         stored_format=signature.format if signature else None,
         image_settings=image_settings,
+        tools=tools,
         eval_only=eval_only,
     )
 

@@ -49,6 +49,7 @@ class Signature(StoredJson):
     has_auto_rate: bool = False  # `train.learning_rate` was "auto", and `settings` has what that became
     row_kind: RowKind = "answers"  # read only for a user's method, whose code may be gone
     image_settings: dict[str, Any] | None = None  # see `Prompting.image_settings`
+    tools: str | None = None  # the schemas of an agent's tools, as JSON
     token_rows: list[int] = []  # the tokens whose embedding rows an adapter trains in full
 
     @model_validator(mode="before")
@@ -66,7 +67,10 @@ class Signature(StoredJson):
 
     def changed_settings(self, now: dict[str, Any], rule: OnResume) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting under this rule that differs in `now`."""
-        old, method = self.settings, self.settings["method.name"]
+        method = self.settings["method.name"]
+        fields = method_config_class(method).model_fields  # an earlier release may have had fewer
+        old = {f"method.{name}": each.default for name, each in fields.items() if each.default is not None}
+        old = {key: value for key, value in old.items() if key in now} | self.settings
         keys = [key for key in old | now if old.get(key) != now.get(key) and rule_for(key, method) is rule]
         return {key: (old.get(key, "unset"), now.get(key, "unset")) for key in keys}
 

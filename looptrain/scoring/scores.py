@@ -24,6 +24,7 @@ class Answer:
     stopped: bool  # ended with a stop token, and not at the token limit
     # A chat that uses tools mostly ends in prose. This is the answer at its last turn that calls one.
     at_call: "Answer | None" = None
+    episode: str | None = None  # an agent's turns and results, of which `text` is the last
 
 
 def _conclusion(text: str) -> str:

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -38,12 +38,16 @@ def attempts_a_call(text: str) -> bool:
     return bool(_OPENING.search(text) or calls_as_written(text))
 
 
-def calls_as_written(text: str) -> list[Call]:
+def calls_as_written(text: str, strings: Container[tuple[str, str]] = ()) -> list[Call]:
+    """`strings` has the tools' names with their string parameters. Some notations write no types."""
     calls: list[Call]
     if blocks := _PYTHON_CALLS.findall(text):
         calls = [call for block in blocks for call in _python_calls(block)]
     elif parts := _NAME.split(text)[1:]:
-        calls = [(name, _arguments(body)) for name, body in zip(parts[::2], parts[1::2], strict=True)]
+        calls = [
+            (name, _arguments(name, body, strings))
+            for name, body in zip(parts[::2], parts[1::2], strict=True)
+        ]
     else:
         calls = [call for value in _json_objects(text) if (call := _json_call(value))]
     return calls
@@ -70,9 +74,14 @@ def _json_call(value: dict[str, Any]) -> Call | None:
     return None
 
 
-def _arguments(body: str) -> Any:
+def _arguments(name: str, body: str, strings: Container[tuple[str, str]]) -> Any:
     if tagged := _TAGGED_ARGUMENT.findall(body):
-        return {key: _value(text.strip()) for key, text in tagged}
+        return {
+            key: text.removeprefix("\n").removesuffix("\n")
+            if (name, key) in strings
+            else _value(text.strip())
+            for key, text in tagged
+        }
     if "{" not in body:
         return {}
     body = _GEMMA_STRING.sub(lambda match: json.dumps(match[1]), body[body.index("{") :])
@@ -85,12 +94,18 @@ def _python_calls(block: str) -> list[Call]:
     try:
         nodes = ast.walk(ast.parse(block.strip()))
         return [
-            (ast.unparse(node.func), {keyword.arg: _literal(keyword.value) for keyword in node.keywords})
+            (ast.unparse(node.func), {key: _literal(value) for key, value in _named_arguments(node)})
             for node in nodes
             if isinstance(node, ast.Call)
         ]
     except _UNREADABLE:
         return []
+
+
+def _named_arguments(call: ast.Call) -> list[tuple[Any, ast.expr]]:
+    """An argument without a name gets its position as one, which no tool takes."""
+    unnamed = [(str(at), value) for at, value in enumerate(call.args)]
+    return [*unnamed, *((keyword.arg, keyword.value) for keyword in call.keywords)]
 
 
 def _value(text: str) -> Any:

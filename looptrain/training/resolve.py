@@ -29,12 +29,14 @@ from looptrain.runs.signature import Signature
 from looptrain.runs.stored import StoredRun, checkpoint_signature, is_checkpoint
 from looptrain.storage.files import read_json
 from looptrain.storage.hub import with_hub_retries
+from looptrain.storage.tables import save_rows
 from looptrain.terminal import quoted, say
 from looptrain.training.resume_checks import how_to_go_on, other_reader
 
 _INHERITED = ("quantization", "double_quant", "chat_template", "template_kwargs")  # from an earlier stage
 # PEFT's other ways to start an adapter, such as PiSSA and OLoRA, take it out of the base's weights.
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_TASKS_IN_AN_EPOCH = 1000
 _ROUND_RATES = 1, 1.5, 2, 3, 5, 7, 10
 
 
@@ -58,10 +60,10 @@ class Resolved:
     def read_data(self) -> PreparedData:
         """The data, read as when the run began."""
         signature, checkpoint = self.earlier_start.signature, self.earlier_start.checkpoint
+        tools = self.method.tool_schemas()
         try:
-            return prepare_as_begun(
-                self.config, self.base, signature, image_settings=_learnt_image_settings(self.config)
-            )
+            images = _learnt_image_settings(self.config)
+            return prepare_as_begun(self.config, self.base, signature, image_settings=images, tools=tools)
         except InputError as error:
             if not (signature and checkpoint and (cause := other_reader(signature))):
                 raise
@@ -78,6 +80,9 @@ def resolve(
     earlier_start = on_main(lambda: _earlier_start(config))
     asked_revision, has_auto_rate = config.model.revision, config.learning_rate == "auto"
     config = with_settings(config, _earlier_stage(config))
+    if not config.data.all_sources():  # the environment makes the tasks, and each empty row stands for one
+        rows = save_rows([{"prompt": [{"role": "user", "content": ""}]}] * _TASKS_IN_AN_EPOCH)
+        config = with_settings(config, {"data.path": str(rows)})
     if commit := _base_commit(config, asked_revision, earlier_start.signature):
         config = with_settings(config, {"model.revision": commit})
     config, method = load_method(with_settings(config, _kept_defaults(config, earlier_start)))

@@ -38,6 +38,7 @@ def run_signature(config: Config, base: Base, data: PreparedData) -> Signature:
         row_kind=config.method.row_kind,
         data_commits=data.commits,
         image_settings=data.prompting.image_settings,
+        tools=None if data.tools is None else json.dumps(data.tools),
         data_reader=code_digest(),
         start=_start_digest(config),
         teacher=_teacher_digest(config),
@@ -172,7 +173,9 @@ def _differences(first: Signature, second: Signature, for_values: str, for_conte
         phrases += changed(OnResume.SAME_WEIGHTS) or [
             f"the base model's weights under model.name {for_content}"
         ]
-    if differ(first.content.tokens, second.content.tokens):
+    if first.tools != second.tools:
+        phrases.append(f"the names, docstrings or parameters of the tools {for_content}")
+    elif differ(first.content.tokens, second.content.tokens):
         images = "" if first.image_settings is None else " or images"
         phrases += changed(OnResume.SAME_TOKENS) or [f"{_TOKENS}{images} under data.path {for_content}"]
     return phrases

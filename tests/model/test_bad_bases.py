@@ -14,7 +14,7 @@ from looptrain import cli
 from looptrain.config.schema import ModelConfig
 from looptrain.model.base import find_base
 from looptrain.model.load import usable_attention
-from looptrain.rollouts.decode import generate
+from looptrain.rollouts.generate import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runtime.device import Choice, choose, detect
 from tests.runs import LORA, curve

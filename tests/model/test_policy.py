@@ -5,7 +5,7 @@ import torch
 
 from looptrain.batching.collators import collate
 from looptrain.kernels import loss
-from looptrain.rollouts.decode import generate
+from looptrain.rollouts.generate import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from tests.model.test_fast_paths import build
 from tests.reference import branching_examples, example, log_probs, relative_error, summed_loss, take_gradient

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 import looptrain
 from looptrain.kernels.decoder_layers import DecoderLayers
 from looptrain.kernels.tree_scope import TreeScope
-from looptrain.rollouts.decode import generate
+from looptrain.rollouts.generate import generate
 from looptrain.rollouts.sampling import GREEDY, Request
 from looptrain.runs import result
 from looptrain.runs.stored import StoredRun

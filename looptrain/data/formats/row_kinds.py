@@ -103,7 +103,7 @@ def without_answer(record: Record) -> tuple[Record, str]:
         return replace(record, is_prompt=True), ""
     messages, answer = list(map(_without_loss_keys, record.messages)), ""
     if not record.is_prompt and messages[-1]["role"] == "assistant":
-        answer = _as_text(messages.pop())
+        answer = as_answer_text(messages.pop())
     return replace(record, messages=messages, is_prompt=True), answer
 
 
@@ -180,7 +180,7 @@ def _after_prompt(record: ChatRecord, length: int) -> ChatRecord:
     return replace(record, messages=[*untrained(record.messages[:length]), *record.messages[length:]])
 
 
-def _as_text(answer: Message) -> str:
+def as_answer_text(answer: Message) -> str:
     """An answer's text, with its tool calls in the form that the built-in rewards read."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.get("tool_calls", ())]
     return str(answer["content"].strip()) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)

@@ -40,7 +40,9 @@ class ChatRenderer:
         # In user and tool messages every special token is escaped. System prompts and answers may use
         # special tokens on purpose, so there only those that start or end a turn are escaped.
         self._turn_markers, self._all_markers = _any_of(turn_markers), _any_of(any_markers)
-        initials = sorted({marker[0] for marker in any_markers})
+        result_markers = any_markers | template.result_markers
+        self._markers_by_role = {"user": self._all_markers, "tool": _any_of(result_markers)}
+        initials = sorted({marker[0] for marker in result_markers})
         self._hide = {initial: chr(_FIRST_PLACEHOLDER + index) for index, initial in enumerate(initials)}
         self._bos, self._endings = tokenizer.bos_token or "", (*template.stops, tokenizer.eos_token)
         self._foreign_endings = tuple(end for end in ENDS_OF_TEXT + ENDS_OF_TURN if end not in added_tokens)
@@ -70,7 +72,7 @@ class ChatRenderer:
             return [], changes
         messages[0]["content"] = messages[0]["content"].removeprefix(self._bos)
         for index, message in enumerate(messages):
-            markers = self._all_markers if message["role"] in ("user", "tool") else self._turn_markers
+            markers = self._markers_by_role.get(message["role"], self._turn_markers)
             if len(message) > 2 or markers.search(message["content"]):  # most need no escaping, which is slow
                 messages[index] = self._escape(message, markers, hidden)
         template = self._template

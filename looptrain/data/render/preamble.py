@@ -112,6 +112,23 @@ class AdaptedChat:
         self.messages = _run((_STEP_OF[adaptation],), self.messages, **variables)
 
 
+class SavedTemplate(Template):
+    """A template as a server runs it, with its preamble. Only the prompt's form is left to the caller."""
+
+    def _source_to_use(self, source: str, variables: Mapping[str, Any]) -> str:
+        return without_form(source, variables)
+
+    def _probe_reasoning(self) -> None:
+        super()._probe_reasoning()
+        self.needs_thinking_flag = (
+            False  # a server keeps to the saved default, whatever the model has written
+        )
+
+    @property
+    def result_markers(self) -> set[str]:
+        return {token for token in self._tokens if any(token in source for source in self._sources)}
+
+
 def join_repeated_roles(messages: list[Message]) -> list[Message]:
     """Join consecutive messages of one role, unless they have different weights."""
     joined = []
@@ -139,18 +156,20 @@ def saved_template(
     rows: int,
     variables: Mapping[str, Any] | None = None,
     form: Sequence[str] = (),
+    is_agent: bool = False,
 ) -> str | dict[str, str] | None:
     """The tokenizer's template after the preamble that builds the prompts of a run of `rows` rows.
 
     `changed` counts the rows for each change, as the run's report does. `variables` become the template's
     defaults, and each user message is put into `form`. Adaptations from an earlier run's preamble stay,
     since the model was trained with those too. Its form does not, since this run's rows did not get it.
+    An agent's rows are only prompts, and it gets the steps for any calls that its episodes may make.
     """
     own: str | dict[str, str] | None = tokenizer.chat_template
     if not own:
         return own
     template = Template(tokenizer, variables)
-    steps = _steps_for(template, changed, rows)
+    steps = _steps_for(template, changed, rows, is_agent)
 
     def adapted(source: str) -> str:
         earlier = preamble_steps(source) - {"thinking_on", "thinking_off", "variables", "form"}
@@ -175,10 +194,12 @@ def preamble_steps(source: str) -> set[str]:
     return set(_STEP_NAME.findall(found[0])) if found else set()
 
 
-def _steps_for(template: Template, changed: Mapping[str, int], rows: int) -> set[str]:
+def _steps_for(template: Template, changed: Mapping[str, int], rows: int, is_agent: bool) -> set[str]:
     """The steps that the rows needed, and those that a request like them can need."""
     steps = {step for adaptation, step in _STEP_OF.items() if adaptation in changed}
-    if steps & {"tool_list", "tool_calls"}:
+    if is_agent and template.has_calls and not template.has_parallel_calls:
+        steps.add("single_calls")
+    if is_agent or steps & {"tool_list", "tool_calls"}:
         if not template.lists_tools:
             steps.add("tool_list")
         if not template.has_calls:
@@ -187,7 +208,7 @@ def _steps_for(template: Template, changed: Mapping[str, int], rows: int) -> set
         steps.add("content_parts")
     if steps and not template.has_system:
         steps |= {"first_system", "system"}
-    if steps and template.has_calls and template.needs_arguments_as_json:
+    if (steps or is_agent) and template.has_calls and template.needs_arguments_as_json:
         steps.add("json_arguments")
     # One default must serve all requests, so it is the one that most of the rows had.
     thinking_rows = changed.get(Adaptation.THINKING_FLAG, 0)

@@ -1,9 +1,10 @@
 """From records to examples: write each record as text, tokenize it, and fit it to `max_length`."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ from looptrain.data.render.rows import Change, Dropped, RenderedRow, Style, dige
 from looptrain.data.render.spans import MarkedText, Span, Tokens
 from looptrain.data.render.tokenizer import ENDS_OF_TEXT, RenderSettings, added_bos, without_end_tokens
 from looptrain.errors import InputError
+from looptrain.storage.tables import as_json
 
 _MOST_PROMPT_TOKENS_TRAINED = 8  # in a preference pair; more might reach into the user's text
 
@@ -57,6 +59,7 @@ class Renderer:
         self._chats, self._answer_start = ChatRenderer(settings, source.train_on), answer_start
         self._bos, self._eos, self._eos_id = added_bos(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id
         self._placeholder_id = settings.processor.placeholder_id if settings.processor else None
+        self._tools = settings.tools
         self._bos_ids = [tokenizer.bos_token_id] if self._bos else []
         self._foreign_endings = tuple(end for end in ENDS_OF_TEXT if end not in settings.added_tokens)
 
@@ -83,7 +86,10 @@ class Renderer:
                 return RenderedRow(record.number, dropped=Dropped.NO_WEIGHT)
             case PreferenceRecord():
                 return self._pair(record)
+            case TextRecord() | TokensRecord() if self._tools is not None:
+                raise RowError("an episode needs a prompt or messages, and not plain text or tokens")
             case ChatRecord(is_prompt=True):
+                record = record if self._tools is None else _for_episodes(record, self._tools)
                 asked = [message | {"train": False} for message in record.messages]
                 answer = {"role": "assistant", "content": self._answer_start}
                 return _without_answer(self._single(replace(record, messages=[*asked, answer])))
@@ -294,6 +300,26 @@ class Renderer:
             places = np.r_[:bos, start : min(start + self._block_length - bos, len(ids))]
             blocks.append((ids[places], weights[places]))
         return blocks
+
+
+def _for_episodes(chat: ChatRecord, tools: list[dict[str, Any]]) -> ChatRecord:
+    """The chat with the method's tools. Its row keeps all that is needed to render it again."""
+    kept = {
+        name: getattr(chat, name)
+        for name in ("messages", "system", "documents", "template_kwargs", "prefill")
+    }
+    kept["images"] = {digest: text for digest, (_, text) in chat.images.items()}
+    changes = {*chat.changes, Change.TOOLS_REPLACED} if chat.tools and chat.tools != tools else chat.changes
+    return replace(
+        chat, tools=tools, changes=changes, row_json=as_json(json.loads(chat.row_json) | {"chat": kept})
+    )
+
+
+def chat_of(row: Example) -> ChatRecord:
+    """The chat that an agent's row was rendered from, without its tools."""
+    kept = json.loads(row.row_json)["chat"]
+    images = {each.image.digest: (each.image, kept["images"][each.image.digest]) for each in row.images}
+    return ChatRecord(**kept | {"images": images})
 
 
 def _example(

@@ -48,6 +48,7 @@ class Change(StrEnum):
     UNREAD_VARIABLE = "chat_template_kwargs has a variable that the template does not read"
     UNTRAINABLE_ANSWER = "an answer that is empty, or that nothing precedes, is not trained"
     UNANSWERED_PROMPT = "a last prompt that has no answer was left out"
+    TOOLS_REPLACED = "its own tools are left out, since the prompt lists the method's"
     PROMPT_END_TRAINED = (
         "the template prompts the two answers differently, so both are trained from their first difference"
     )

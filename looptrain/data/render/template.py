@@ -77,7 +77,7 @@ class Template:
         self._marker = re.compile("|".join([*patterns, r"<[^<>\s]+>", r"\[/?[A-Z_]+\]"]))
         try:
             self._sources = [  # without tools, and with them
-                PREAMBLE.sub("", tokenizer.get_chat_template(tools=tools), count=1)
+                self._source_to_use(tokenizer.get_chat_template(tools=tools), variables or {})
                 for tools in (None, PROBE_TOOLS)
             ]
             for source in self._sources:
@@ -91,6 +91,14 @@ class Template:
                 f"The chat template cannot render a plain chat: {why}. "
                 f'{check} model.chat_template to another .jinja file, or to "none".'
             ) from None
+
+    def _source_to_use(self, source: str, variables: Mapping[str, Any]) -> str:
+        return PREAMBLE.sub("", source, count=1)
+
+    @property
+    def result_markers(self) -> set[str]:
+        """Tokens that are not special, and that a tool's result must still not be read as."""
+        return set()
 
     def variables_with(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """The template's variables, overridden by those of the given ones that it reads."""

@@ -56,6 +56,7 @@ class RenderSettings:
     stored_format: int | None = None  # a resumed run's format version, to get the same tokens again
     processor: ImageProcessor | None = None  # loaded once a row is found to have an image
     is_blind: bool = False  # the model is known to take no images
+    tools: list[dict[str, Any]] | None = None  # an agent's, which every prompt lists; it may have none
 
     @cached_property
     def span_tokenizer(self) -> SpanTokenizer:

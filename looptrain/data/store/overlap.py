@@ -46,9 +46,7 @@ def with_greetings_skipped(stores: Sequence[Store]) -> list[Store]:
     greetings = []
     for store in stores:
         _, chats = np.unique(store.rows["last_prompt"], return_index=True)
-        openings, counts = np.unique(store.rows["prompt"][chats], return_counts=True)
-        is_usual = counts > max(min(_MOST_CHATS_OF_A_PROMPT, len(chats) / 2), len(chats) / 20, 1)
-        greetings.append(openings[is_usual])
+        greetings.append(_usual(store.rows["prompt"][chats]))
     if not (known := np.concatenate(greetings)).size:
         return list(stores)
     return [
@@ -58,6 +56,29 @@ def with_greetings_skipped(stores: Sequence[Store]) -> list[Store]:
         )
         for store in stores
     ]
+
+
+def with_tasks_apart(store: Store, salt: int) -> Store:
+    """For a run with an environment. A prompt that many rows share is no task, since `reset` adds that.
+
+    Those rows are then told apart by their columns. If all of those are equal too, each row is a task.
+    """
+    rows = store.rows
+    has_no_task = np.isin(rows["prompt"], _usual(rows["prompt"]))
+    tasks, fields = rows["digest"], ["prompt", "last_prompt"]
+    if len(np.unique(tasks)) == 1:
+        tasks, fields = (
+            tasks + rows["number"].astype(np.uint64) + np.uint64(salt << 32),
+            [*fields, "digest", "group"],
+        )
+    for name in fields:
+        store = store.with_field(name, np.where(has_no_task, tasks, rows[name]))
+    return store.with_field("parts", np.where(has_no_task, 0, rows["parts"]))
+
+
+def _usual(prompts: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    distinct, counts = np.unique(prompts, return_counts=True)
+    return distinct[counts > max(min(_MOST_CHATS_OF_A_PROMPT, len(prompts) / 2), len(prompts) / 20, 1)]
 
 
 def without_repeats(stores: Sequence[Store], dedupes: Sequence[bool]) -> list[Store]:

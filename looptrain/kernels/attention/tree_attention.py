@@ -110,6 +110,12 @@ class TreeAttention:
             group, has_sinks = heads // key.shape[1], s_aux is not None
             self.kinds.add(AttentionKind(kernel, group, width, value_width, window, softcap, has_sinks))
         scale = width**-0.5 if scaling is None else scaling
+        if self.cache and (continuation := self.cache.continuation):
+            key, value = self.cache.add_keys_and_values(key, value, window)
+            options = KernelOptions(scale, 0, softcap, 0, s_aux is not None)
+            with torch.autocast(query.device.type, enabled=False):
+                output, log_sum_exp = continuation.attend(query, key, value, kernel, window, options)
+            return (output if s_aux is None else _with_sinks(output, log_sum_exp, s_aux)[0])[None], None
         if self.cache and not self.cache.is_prefill:
             cached = self.cache.add_key_and_value(key, value, window)
             return attend_to_cache(query, *cached, kernel, scale, softcap, s_aux)[None], None
@@ -170,8 +176,10 @@ def tree_attention(
     settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), sinks is not None)
     with torch.autocast(query.device.type, enabled=False):
         output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
-    if sinks is None:
-        return output, log_sum_exp
+    return (output, log_sum_exp) if sinks is None else _with_sinks(output, log_sum_exp, sinks)
+
+
+def _with_sinks(output: Tensor, log_sum_exp: Any, sinks: Tensor) -> tuple[Tensor, Tensor]:
     # An attention sink only enlarges the softmax's denominator. Backward rebuilds the probabilities from the
     # log-sum-exp, so with the enlarged one and the rescaled output, no kernel's backward pass has to change.
     with_sinks = torch.logaddexp(log_sum_exp, sinks.float()[:, None])

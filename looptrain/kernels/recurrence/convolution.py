@@ -41,6 +41,12 @@ def cached_convolution(
         cache.keep_states(states[nodes].masked_fill_(nodes[..., None] < 0, 0))
         return tree_convolution(states, weight, bias, dilation, tree)[cache.skipped :]
     earlier = cache.states(prefixes=1)
+    if cache.continuation:
+        reach = earlier.shape[1]
+        chains = cache.continuation.chains(reach)
+        states = chains.joined(earlier, states)
+        earlier.copy_(states[on_device(chains.ends[:, None] + np.arange(1 - reach, 1), states.device)])
+        return tree_convolution(states, weight, bias, dilation, chains.tree)[chains.new]
     inputs = torch.cat([earlier, states[:, None]], 1)
     earlier.copy_(inputs[:, 1:])
     output = (inputs[:, ::dilation].float() * weight.T).sum(1)

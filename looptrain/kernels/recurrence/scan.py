@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.tree import Indices
+from looptrain.kernels.continuation import Continuation
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.recurrence import chunks as chunking
 from looptrain.kernels.recurrence.chunks import Chunks, Level
@@ -67,6 +68,8 @@ def cached_scan(cache: DecodeCache, tree: Tensor, *inputs: Any) -> Tensor:
         cache.keep_states(states.float())
         return output[cache.skipped :]
     state = cache.states(prefixes=sum(each is not None for each in inputs))
+    if cache.continuation:
+        return _continued_scan(cache.continuation, state, *inputs)
     group = value.shape[1] // key.shape[1]
     query, key = (each.float().repeat_interleave(group, 1)[:, :, None] for each in (query, key))
     with torch.autocast(value.device.type, enabled=False):
@@ -75,6 +78,26 @@ def cached_scan(cache: DecodeCache, tree: Tensor, *inputs: Any) -> Tensor:
         if beta is not None:
             written = (written - key @ state) * beta[..., None, None]
         return (query @ state.addcmul_(key.mT, written))[:, :, 0].to(value.dtype)
+
+
+def _continued_scan(continuation: Continuation, state: Tensor, *inputs: Any) -> Tensor:
+    """Scan on from each row's state, and update it.
+
+    A scan starts from zero. So each row begins with made-up tokens that write its state, a line at a time:
+    their keys are the unit vectors, and nothing decays.
+    """
+    _, key, value, _, _ = inputs
+    rows, heads, width, _ = state.shape
+    units = torch.eye(width, device=state.device)[None, :, None].expand(rows, -1, key.shape[1], -1)
+    zeros, chains = state.new_zeros(rows, width, heads), continuation.chains(width)
+    leading = units, units, state.transpose(1, 2), zeros, zeros + 1
+    whole: Any = [
+        None if each is None else chains.joined(first, each.float())
+        for first, each in zip(leading, inputs, strict=True)
+    ]
+    output, states = tree_scan(*whole, chains.tree, chains.ends)  # type: ignore[call-arg]
+    state.copy_(states)
+    return output[chains.new].to(value.dtype)
 
 
 def _decays(log_decay: Tensor, chunks: Chunks) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,74 @@
+"""GRPO's samples for an agent: each rank plays its own episodes, and calls the rewards on them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from looptrain.batching.plan import Step
+from looptrain.data.example import Example
+from looptrain.data.render.renderer import chat_of
+from looptrain.methods.context import Context
+from looptrain.methods.rewards import Played, Rewarded, Rewards, place_of, row_of
+from looptrain.rollouts.agent import Agent, Start
+from looptrain.rollouts.episodes import Episode
+from looptrain.rollouts.sampled import REMEDY
+from looptrain.rollouts.sampling import Sampling, Seed
+
+
+class Draw(NamedTuple):
+    """One sample to make."""
+
+    row: Example
+    task_seed: Seed  # the same throughout a group
+    seed: Seed
+
+
+def play(
+    agent: Agent, rewards: Rewards, draws: Sequence[Draw], sampling: Sampling, step: Step, context: Context
+) -> tuple[list[Example], Rewarded]:
+    """Each draw's transcript, with `stopped` and `played` in its extras. Call it on every rank."""
+    rows, limit = [each.row for each in draws], context.config.method.sampled_tokens
+    starts = [
+        Start(
+            replace(chat_of(row), place=place_of(row, context.data)), row_of(row)["columns"], task_seed, seed
+        )
+        for row, task_seed, seed in draws
+    ]
+
+    def judge(episodes: dict[int, Episode]) -> tuple[list[Example], Rewarded] | None:
+        samples = [
+            replace(
+                each.transcript(rows[at]),
+                extras={"stopped": not each.is_cut, "played": _played(each, rows[at])},
+            )
+            for at, each in episodes.items()
+        ]
+        environments = [each.environment for each in episodes.values() if each.environment]
+        return (samples, rewards(samples, step, context.total_steps, environments)) if samples else None
+
+    played = agent.play(starts, context.sampler, sampling, limit, context.processes, judge, REMEDY)
+    of_ranks = list(filter(None, played))
+    return [each for own, _ in of_ranks for each in own], Rewarded.joined([own for _, own in of_ranks])
+
+
+def _played(episode: Episode, row: Example) -> Played:
+    return Played(
+        episode.task,
+        episode.messages,
+        episode.examples(row),
+        episode.calls,
+        episode.failures,
+        episode.tool_seconds,
+    )
+
+
+def episode_metrics(played: Sequence[Played], with_time: bool = True) -> dict[str, float]:
+    """Means over the episodes."""
+    columns: dict[str, list[float]] = {
+        "turns": [sum(message["role"] == "assistant" for message in each.messages) for each in played],
+        "tool_calls": [each.calls for each in played],
+        "tool_failures": [each.failures for each in played],
+    }
+    columns |= {"tool_seconds": [each.tool_seconds for each in played]} if with_time else {}
+    return {name: fmean(values) for name, values in columns.items()}
