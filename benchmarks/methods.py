@@ -111,6 +111,21 @@ class Turns:
         print(json.dumps([now(self.device) - started, peak / 1e9]), file=self.out)
 
 
+def in_turns(turns):
+    """A callback that makes a Trainer take each step in its turn."""
+    from transformers import TrainerCallback
+
+    class InTurns(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.turn = ExitStack()
+            self.turn.enter_context(turns.timed())
+
+        def on_step_end(self, *_, **__):
+            self.turn.close()
+
+    return InTurns()
+
+
 def run_ours(job, turns):
     import looptrain
     from looptrain import loop
@@ -136,16 +151,9 @@ def run_ours(job, turns):
         "log": {"trackers": []},
     }
 
-    def timed(function):
-        def call(*arguments):
-            with turns.timed():
-                return function(*arguments)
-
-        return call
-
     with (
-        patch.object(loop, "take_step", timed(loop.take_step)),
-        patch.object(start, "begin_method", timed(start.begin_method)),
+        patch.object(loop, "take_step", turns.timed()(loop.take_step)),
+        patch.object(start, "begin_method", turns.timed()(start.begin_method)),
     ):
         looptrain.train(looptrain.build_config(tables, data=job["rows"]))
 
@@ -153,20 +161,12 @@ def run_ours(job, turns):
 def run_trl(job, turns, placement):
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name, (module, prefix, settings) = job["method"], TRL[job["method"]]
     trainer, arguments = (
         getattr(importlib.import_module(module), prefix + part) for part in ("Trainer", "Config")
     )
-
-    class InTurns(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.turn = ExitStack()
-            self.turn.enter_context(turns.timed())
-
-        def on_step_end(self, *_, **__):
-            self.turn.close()
 
     def load(location):
         return AutoModelForCausalLM.from_pretrained(location, dtype=placement.dtype, device_map=turns.device)
@@ -194,7 +194,7 @@ def run_trl(job, turns, placement):
     }
     with turns.timed():  # this is where it computes the reference
         built = trainer(
-            model=model, args=arguments(job["out"], **settings), callbacks=[InTurns()], **given | own
+            model=model, args=arguments(job["out"], **settings), callbacks=[in_turns(turns)], **given | own
         )
     built.train()
 
@@ -208,12 +208,12 @@ def work(file):
 
 
 class Contender:
-    def __init__(self, job, folder, size=0):
+    def __init__(self, job, folder, size=0, module="benchmarks.methods"):
         self.name, self.seconds, self.peak = f"TRL, {size} at once" if size else "looptrain", [], 0
         file, self.log = (folder / f"{job['method']}-{size}.{suffix}" for suffix in ("json", "log"))
         file.write_text(json.dumps(job | {"size": size, "out": str(file.with_suffix(""))}), encoding="utf-8")
         with self.log.open("w", encoding="utf-8") as log:
-            command = [sys.executable, "-m", "benchmarks.methods", "--work", file]
+            command = [sys.executable, "-m", module, "--work", file]
             self.process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
             )

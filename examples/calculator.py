@@ -28,37 +28,33 @@ def calculate(a: float, operator: str, b: float) -> str:
         operator: One of + - * /
         b: The second number.
     """
+    if operator not in OPERATORS:
+        raise ValueError("The operator must be one of + - * /")
     return f"{OPERATORS[operator](float(a), float(b)):.12g}"
 
 
-def numbers(draw: random.Random) -> dict[str, int]:
-    return {"a": draw.randint(200, 999), "b": draw.randint(11, 99), "c": draw.randint(11, 99)}
-
-
-def chat(draw: random.Random) -> dict:
-    """A bare sum with the calls that solve it. It teaches the notation, and no story."""
-    from transformers.utils import get_json_schema
-
-    (a, b, c), (first, second) = numbers(draw).values(), draw.choices("+-*", k=2)
-    messages = [{"role": "user", "content": f"Take {a} {first} {b}, and then {second} {c}. What is it?"}]
+def problem(draw: random.Random) -> tuple[dict, list[dict]]:
+    """A row with a question and its answer, and the turns that get there."""
+    story, (first, second) = draw.choice([*STORIES.items()])
+    a, b, c = draw.randint(200, 999), draw.randint(11, 99), draw.randint(11, 99)
+    question, turns = {"role": "user", "content": story.format(a=a, b=b, c=c)}, []
     for operator, other in (first, b), (second, c):
         call = {"name": "calculate", "arguments": {"a": a, "operator": operator, "b": other}}
         a = int(calculate(a, operator, other))
-        messages.append({"role": "assistant", "tool_calls": [{"type": "function", "function": call}]})
-        messages.append({"role": "tool", "content": str(a)})
-    messages.append({"role": "assistant", "content": f"It is {a}."})
-    return {"messages": messages, "tools": [get_json_schema(calculate)]}
+        turns.append({"role": "assistant", "tool_calls": [{"type": "function", "function": call}]})
+        turns.append({"role": "tool", "content": str(a)})
+    return {"prompt": [question], "answer": str(a)}, [*turns, {"role": "assistant", "content": f"It is {a}."}]
 
 
-def problem(draw: random.Random) -> dict:
-    """A story and its answer, with no calls."""
-    (story, (first, second)), given = draw.choice([*STORIES.items()]), numbers(draw)
-    answer = OPERATORS[second](OPERATORS[first](given["a"], given["b"]), given["c"])
-    return {"prompt": [{"role": "user", "content": story.format(**given)}], "answer": str(answer)}
+def write(name: str, rows: list[dict]) -> None:
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    for name, make, count in ("chats", chat, 100), ("problems", problem, 400):
-        draw = random.Random(0)
-        lines = (json.dumps(make(draw)) + "\n" for _ in range(count))
-        Path(f"calculator-{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+    from transformers.utils import get_json_schema
+
+    draw, tools = random.Random(0), [get_json_schema(calculate)]
+    problems = [problem(draw) for _ in range(450)]
+    chats = [{"messages": row["prompt"] + turns, "tools": tools} for row, turns in problems[:50]]
+    write("calculator-chats.jsonl", chats)
+    write("calculator-problems.jsonl", [row for row, _ in problems[50:]])

@@ -111,7 +111,9 @@ def prepare_data(
         stored_format,
         tools=tools,
     )
-    sources, eval_source = run_sources(data, config.method.row_kind, commits or {}, sampled, stored_format)
+    sources, eval_source = run_sources(
+        data, config.method.row_kind, commits or {}, sampled, stored_format, config.method.has_environment
+    )
     sources = [] if eval_only else sources
     loaded = []
     if image_settings is None:

@@ -62,7 +62,7 @@ class TrainedSource(NamedTuple):
     columns: dict[str, str]
     stored_format: int | None = None
     takes_images: bool = False  # its model does, even if it was tuned on text
-    keeps_columns: bool = False  # its environment is given them
+    has_environment: bool = False
 
 
 def find_prompt_files(path: str, trained: Sequence[TrainedSource], given: SourceSettings) -> SourceFiles:
@@ -134,7 +134,7 @@ class PromptReader:
         converter = Format1Converter if trained[0].stored_format == 1 else RowConverter
         self._converter = converter(mapping, SourceSettings(system=system), sample, "answers")
         self._open_rows, self._transform, self._keeps_broken = open_rows, function, given.bad_rows == "skip"
-        self._keeps_columns = trained[0].keeps_columns
+        self._keeps_columns = trained[0].has_environment
         self._context = source.columns.get("context", "") if source else ""
         self._is_needed = cache(partial(_every_prompt_had, source))
         # An interrupted `predict` continues only if this, and so the way of making prompts, is the same.
@@ -242,6 +242,7 @@ def _trained_mapping(source: TrainedSource, sample: Sample) -> ColumnMapping | N
     templates = {"prompt": ColumnTemplate(template, "prompt", sample.values)} if template else {}
     columns = {field: column for field, column in source.columns.items() if field not in templates}
     off = {field for field, column in source.settings.columns.items() if not column}
+    off |= {"context"} - columns.keys() if source.has_environment else set()
     mapping = _without_answers(ColumnMapping(form, columns, templates, off))
     needed = [column for field, column in mapping.columns.items() if field in _PROMPT_FIELDS]
     needed += [path for each in templates.values() for path in each.paths]

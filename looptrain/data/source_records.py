@@ -55,13 +55,21 @@ def commit_key(source: SourceConfig) -> str:
 
 
 def run_sources(
-    data: DataConfig, kind: RowKind, commits: Commits, sampled: bool, stored_format: int | None
+    data: DataConfig,
+    kind: RowKind,
+    commits: Commits,
+    sampled: bool,
+    stored_format: int | None,
+    has_environment: bool = False,
 ) -> tuple[list[Source], Source | None]:
     """The training sources, and the source for `eval_path`."""
     configs = data.all_sources()
 
     def source(config: SourceConfig, inherited: set[str]) -> Source:
-        return Source(config, inherited, commits.get(commit_key(config)), sampled, kind, stored_format)
+        commit = commits.get(commit_key(config))
+        return Source(
+            config, inherited, commit, sampled, kind, stored_format, has_environment=has_environment
+        )
 
     def from_data(config: SourceConfig) -> set[str]:
         return {key for key in _PLACE_KEYS if len(configs) > 1 and getattr(config, key) == getattr(data, key)}
@@ -235,6 +243,9 @@ class SourceRecords:
         if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # weights are optional
             unweighted = {field: column for field, column in settings.columns.items() if field != "weight"}
             settings = with_column_names(settings, unweighted)
+        names_its_prompt = settings.prompt or settings.columns.keys() & {"prompt", "messages"}
+        if self._source.has_environment and "prompt" in sample.names and not names_its_prompt:
+            settings = with_column_names(settings, {"prompt": "prompt", "context": ""} | settings.columns)
         mapping, kind = choose_mapping(sample, settings, self._source.kind)
         return RowConverter(mapping, settings, sample, kind)
 
@@ -245,7 +256,7 @@ class SourceRecords:
             mapping, used = converter.mapping, converter.columns_read(sample.usual.value)
             if sample is not head and sample.options and "options" not in mapping.columns:
                 used -= set(sample.options.columns)  # options that first appear here would get no letters
-            if problem := why_not_left_out(names, used, mapping, sample, self._config, converter.kind):
+            if problem := why_not_left_out(names, used, mapping, sample, converter.settings, converter.kind):
                 is_uneven = any(row.keys() != sample.usual.value.keys() for row in head.values)
                 raise self._unclear(f"{problem}. {_UNEVEN_ROWS}" if is_uneven else problem, sample)
             checked.update(names)

@@ -2,13 +2,14 @@
 
 It prefills the prompts as a prefix tree, so it needs no padding and caches a shared prefix once. When an
 answer ends, a waiting prompt takes its row. A dialogue takes its cache along, and brings it back for its next
-turn.
+turn. Where each step ends in a sync anyway, as on a CPU, answers share a row for as long as they are equal.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import chain, filterfalse
 from os.path import commonprefix
 from typing import Any
 
@@ -32,7 +33,8 @@ _REWRITTEN_TOKENS = 16  # a template may write the end of a prompt differently o
 _STEPS_BETWEEN_SYNCS = {"cuda": 16}
 _GRAPH_ROWS = 1, 16, 64, 128  # a step is padded to the next of these, or else to all of the cache's rows
 _REFILL_SHARE = 0.25  # a prefill holds up every row, so it waits until this share of the rows is free
-Drawn = list[list[list[float]]]  # for each row and step: the token, and its log-probability
+Row = list[Turn]  # the turns that share a row of the cache, since their tokens are equal so far
+Drawn = list[list[list[float]]]  # for each turn and step: the token, and its log-probability
 
 
 class Decoder:
@@ -66,7 +68,7 @@ class Decoder:
         """
         waiting, stops = deque(map(Turn, requests)), set(stop_ids)
         answers = [turn.answer for turn in waiting]
-        active: list[Turn] = []  # in the order of the cache's rows
+        active: list[Row] = []  # in the order of the cache's rows
 
         def has_ended(turn: Turn) -> bool:
             tokens, log_probs = turn.answer
@@ -75,57 +77,73 @@ class Decoder:
         self.cache.begin_prompts(shared_length(requests))
         pauses = Pauses(self.cache, requests, paused_bytes)
         while waiting or active or pauses:
-            waiting.extendleft(reversed(pauses.resumed(len(active), len(waiting))))
-            free = rows - len(active)
-            if waiting and free >= min(len(waiting), rows * _REFILL_SHARE):
-                take, read = (
-                    (_next_to_continue, self._continue)
-                    if waiting[0].past
-                    else (_next_to_prefill, self._prefill)
+            decoding = sum(map(len, active))
+            waiting.extendleft(reversed(pauses.resumed(decoding, len(waiting))))
+            if waiting and rows - decoding >= min(len(waiting), rows * _REFILL_SHARE):
+                has_past = bool(waiting[0].past)
+                advanced = self._in_rows(
+                    (_next_to_continue if has_past else _next_to_prefill)(waiting, rows - decoding)
                 )
-                advanced = take(waiting, free)
-                drawn = read(advanced, len(active), choose)
+                logits = (self._continue if has_past else self._prefill)(advanced, len(active))
+                drawn = self._chosen(logits, advanced, choose)
                 active += advanced
             elif active:
                 advanced, drawn = active, self._steps(active, choose)
                 pauses.steps += len(drawn[0])
             else:
                 continue
-            for turn, row_tokens in zip(advanced, drawn, strict=True):
-                for token, log_prob in row_tokens:
+            for turn, own in zip(chain(*advanced), drawn, strict=True):
+                for token, log_prob in own:
                     turn.answer.tokens.append(int(token))
                     turn.answer.log_probs.append(log_prob)
                     if on_token and not math.isnan(log_prob):
                         on_token(int(token))
                     if has_ended(turn):
                         break
-            for row, turn in enumerate(active):
-                if has_ended(turn):
-                    pauses.end(turn, row)
-            order = _filling_gaps([not has_ended(turn) for turn in active])
-            self.cache.move([(place, row) for place, row in enumerate(order) if place != row])
-            active = [active[row] for row in order]
+            for place, row in enumerate(active):
+                pauses.end(list(filter(has_ended, row)), place)
+            active = self._rearranged([list(filterfalse(has_ended, row)) for row in active])
         return answers
 
-    def _prefill(self, turns: list[Turn], first_row: int, choose: Choose) -> Drawn:
-        """Put the prompts into the cache, and choose the first token of each answer."""
-        prompts = [without_targets(each.request.prompt, each.request.images) for each in turns]
+    @property
+    def _shares_rows(self) -> bool:
+        return self.max_steps == 1 and not self.graphs
+
+    def _in_rows(self, turns: list[Turn]) -> list[Row]:
+        return _grouped(turns, lambda turn: tuple(turn.request.content) if self._shares_rows else id(turn))
+
+    def _rearranged(self, rows: list[Row]) -> list[Row]:
+        """Copy a row whose turns have chosen different tokens. Fill each empty row with one of the last."""
+        parts = [_grouped(row, lambda turn: turn.answer.tokens[-1]) or [[]] for row in rows]
+        placed = [(place, own[0]) for place, own in enumerate(parts)]
+        placed += [(place, row) for place, own in enumerate(parts) for row in own[1:]]
+        placed = [placed[at] for at in _filling_gaps([bool(row) for _, row in placed])]
+        self.cache.move([(place, source) for place, (source, _) in enumerate(placed) if place != source])
+        return [row for _, row in placed]
+
+    def _prefill(self, rows: list[Row], first_row: int) -> Tensor:
+        """Put the prompts into the cache. Returns each row's logits for the first token of an answer."""
+        prompts = [without_targets(row[0].request.prompt, row[0].request.images) for row in rows]
         tree = build_tree(prompts)
         self.cache.begin_prefill(tree.paths, first_row)
         skipped, ends = self.cache.skipped, self.cache.prompt_ends
         tokens, positions = self._on_device([tree.tokens[skipped:], tree.positions[skipped:]])
         with self._policy.showing(prompts, tree.paths, (1, len(tree.tokens)), tree, skipped) as shown:
             assert shown.tree is not None
-            for turn, offset in zip(turns, shown.offsets, strict=True):
-                turn.offset = offset
+            for row, offset in zip(rows, shown.offsets, strict=True):
+                for turn in row:
+                    turn.offset = offset
             self._tree, inputs = shown.tree, {"input_ids": tokens[None], "position_ids": positions[None]}
-            return self._first_tokens(turns, inputs | shown.inputs, ends - skipped, choose)
+            wanted = self._on_device(ends - skipped)
+            return self._policy.next_logits(inputs | shown.inputs, wanted, self._tree, self.cache)
 
-    def _continue(self, turns: list[Turn], first_row: int, choose: Choose) -> Drawn:
+    def _continue(self, rows: list[Row], first_row: int) -> Tensor:
         """Like `_prefill`, for turns that bring their past. Only what follows it goes through the model."""
-        for row, turn in enumerate(turns, first_row):
+        turns = [row[0] for row in rows]
+        for place, turn in enumerate(turns, first_row):
             assert turn.past
-            self.cache.restore(row, len(turn.past.content), turn.past.tensors)
+            self.cache.restore(place, len(turn.past.content), turn.past.tensors)
+        for turn in chain(*rows):
             turn.past = None
         added = [turn.request.prompt[turn.cached :] for turn in turns]
         counts = list(map(len, added))
@@ -133,32 +151,33 @@ class Decoder:
         offsets = np.repeat([turn.offset for turn in turns], counts)
         tokens, positions = self._on_device([np.concatenate(added), continuation.positions + offsets])
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        return self._first_tokens(turns, inputs, np.cumsum(counts) - 1, choose)
+        return self._policy.next_logits(
+            inputs, self._on_device(np.cumsum(counts) - 1), self._tree, self.cache
+        )
 
-    def _first_tokens(self, turns: list[Turn], inputs: dict[str, Tensor], ends: Any, choose: Choose) -> Drawn:
-        by_row = [
-            ends,
-            [each.request.key for each in turns],
-            [len(each.request.prompt) - 1 for each in turns],
-        ]
-        wanted, keys, positions = self._on_device(by_row)
-        logits = self._policy.next_logits(inputs, wanted, self._tree, self.cache)
+    def _chosen(self, logits: Tensor, rows: list[Row], choose: Choose) -> Drawn:
+        """One token for each turn, from the logits of its row."""
+        by_turn = [(at, turn.request.key, turn.position) for at, row in enumerate(rows) for turn in row]
+        places, keys, positions = self._on_device(np.transpose(by_turn))
+        logits = logits if len(by_turn) == len(rows) else logits[places]
         return torch.stack(choose(logits, keys, positions), 1)[:, None].tolist()
 
-    def _steps(self, active: list[Turn], choose: Choose) -> Drawn:
+    def _steps(self, active: list[Row], choose: Choose) -> Drawn:
         """Take several steps without a sync. A row that ends meanwhile runs on, and is cut afterwards."""
         rows, shared = len(active), self.cache.shared
         if self.graphs:
             rows = min(size for size in (*_GRAPH_ROWS, self.cache.shape.rows) if size >= rows)
         # A row that only pads a graph keeps these values.
         table = np.tile([0, shared, shared, 0, 0], (self.cache.shape.rows, 1))
-        for row, turn in enumerate(active):
-            (prompt, budget, key, *_), tokens = turn.request, turn.answer.tokens
-            table[row] = tokens[-1], len(prompt) + len(tokens) - 1, len(prompt) + budget - 2, key, turn.offset
+        for place, (turn, *_) in enumerate(active):
+            prompt, budget, key, *_ = turn.request
+            table[place] = turn.answer.tokens[-1], turn.position, len(prompt) + budget - 2, key, turn.offset
         self._rows.copy_(self._on_device(table.T))
-        self._step_number.zero_()
         _, positions, limits, *_ = table.T
-        may_run_on = self.cache.can_rewind or not active[0].request.dialogue
+        if self._shares_rows:
+            return self._chosen(self._logits(rows, int(positions.max())), active, choose)
+        self._step_number.zero_()
+        may_run_on = self.cache.can_rewind or not active[0][0].request.dialogue
         steps = min(self.max_steps if may_run_on else 1, int((limits - positions).max()) + 1)
         for number in range(steps):
             if self.graphs:
@@ -169,17 +188,20 @@ class Decoder:
 
     def _step(self, rows: int, choose: Choose, highest: int | None) -> None:
         """One token for each of the first rows. It reads and writes only tensors that stay in place."""
-        tokens, positions, limits, keys, offsets = self._rows[:, :rows]
-        self.cache.begin_step(positions, highest)
-        wanted = torch.arange(rows, device=tokens.device)
-        rotated_by = positions + offsets if self._policy.vision else positions
-        inputs = {"input_ids": tokens[None], "position_ids": rotated_by[None]}
-        logits = self._policy.next_logits(inputs, wanted, self._tree, self.cache)
-        chosen, log_probs = choose(logits, keys, positions)
+        tokens, positions, limits, keys, _ = self._rows[:, :rows]
+        chosen, log_probs = choose(self._logits(rows, highest), keys, positions)
         self._drawn[:rows].index_copy_(1, self._step_number, torch.stack([chosen, log_probs], 1)[:, None])
         self._step_number += 1
         tokens.copy_(chosen)
         positions.copy_(torch.minimum(positions + 1, limits))
+
+    def _logits(self, rows: int, highest: int | None) -> Tensor:
+        tokens, positions, _, _, offsets = self._rows[:, :rows]
+        self.cache.begin_step(positions, highest)
+        wanted = torch.arange(rows, device=tokens.device)
+        rotated_by = positions + offsets if self._policy.vision else positions
+        inputs = {"input_ids": tokens[None], "position_ids": rotated_by[None]}
+        return self._policy.next_logits(inputs, wanted, self._tree, self.cache)
 
     def _on_device(self, table: Any) -> Tensor:
         return on_device(np.array(table, np.int64, order="C"), self._policy.device)
@@ -214,6 +236,13 @@ def _next_to_continue(waiting: deque[Turn], max_rows: int) -> list[Turn]:
             break
         taken.append(waiting.popleft())
     return taken
+
+
+def _grouped(turns: list[Turn], key: Callable[[Turn], Hashable]) -> list[Row]:
+    rows: dict[Hashable, Row] = {}
+    for turn in turns:
+        rows.setdefault(key(turn), []).append(turn)
+    return [*rows.values()]
 
 
 def _filling_gaps(is_active: list[bool]) -> list[int]:

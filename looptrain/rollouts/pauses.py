@@ -25,6 +25,7 @@ class Past(NamedTuple):
 
     content: list[int]  # its tokens, as `Request.content` has them
     tensors: list[Tensor]
+    bytes: int
 
 
 @dataclass
@@ -37,6 +38,11 @@ class Turn:
     offset: int = 0  # what its images add to the positions in the rotary embedding
     answer: Rollout = field(default_factory=lambda: Rollout([], []))
 
+    @property
+    def position(self) -> int:
+        """That of its last token."""
+        return len(self.request.prompt) + len(self.answer.tokens) - 1
+
 
 class _Pause(NamedTuple):
     dialogue: Dialogue
@@ -45,7 +51,6 @@ class _Pause(NamedTuple):
     is_slow_from: float
     past: Past | None
     offset: int
-    bytes: int
 
 
 class Pauses:
@@ -61,20 +66,24 @@ class Pauses:
     def __bool__(self) -> bool:
         return bool(self._pauses)
 
-    def end(self, turn: Turn, row: int) -> None:
-        """Give the turn's answer to its dialogue, if it has one. Its row in the cache is then free."""
-        request, tokens = turn.request, turn.answer.tokens
-        if not (request.dialogue and (work := request.dialogue.add(turn.answer))):
-            return
-        content, past = request.content + tokens[:-1], None
-        # A row that runs on at its limit overwrites its last token.
-        if sum(each.bytes for each in self._pauses) < self._max_bytes and len(tokens) < request.max_tokens:
-            past = Past(content, self._cache.copy_of(row, len(content)))
-        size, is_slow_from = (
-            sum(each.nbytes for each in past.tensors) if past else 0,
-            time.monotonic() + _SLOW_SECONDS,
-        )
-        self._pauses.append(_Pause(request.dialogue, work, self.steps, is_slow_from, past, turn.offset, size))
+    def end(self, turns: Sequence[Turn], row: int) -> None:
+        """Give the answers that have ended in this row of the cache to their dialogues, if they have any."""
+        past = None
+        for turn in turns:
+            request, tokens = turn.request, turn.answer.tokens
+            if not (request.dialogue and (work := request.dialogue.add(turn.answer))):
+                continue
+            is_sound = len(tokens) < request.max_tokens  # a row that runs on at its limit overwrites its end
+            if is_sound and not past and self._bytes < self._max_bytes:
+                content = request.content + tokens[:-1]
+                tensors = self._cache.copy_of(row, len(content))
+                past = Past(content, tensors, sum(each.nbytes for each in tensors))
+            is_slow_from = time.monotonic() + _SLOW_SECONDS
+            self._pauses.append(_Pause(request.dialogue, work, self.steps, is_slow_from, past, turn.offset))
+
+    @property
+    def _bytes(self) -> int:
+        return sum({id(each.past): each.past.bytes for each in self._pauses if each.past}.values())
 
     def resumed(self, active: int, waiting: int) -> list[Turn]:
         """The turns that go on now, beside `active` that are decoding and `waiting` that have no row yet."""

@@ -144,7 +144,11 @@ class Turns:
         # The template has rewritten a turn. What follows the answer is what another answer would not change.
         *earlier, answer = chat.messages[:-results]
         other = [(each["function"]["name"], {"z": "Za1"}) for each in answer.get("tool_calls", ())]
-        changed = [*earlier, calling(other) if other else _ANSWER, *chat.messages[-results:]]
+        changed = [
+            *earlier,
+            calling(other, answer["content"]) if other else _ANSWER,
+            *chat.messages[-results:],
+        ]
         others = self.prompt(replace(chat, messages=changed)).input_ids.tolist()
         ending = list(commonprefix([served[::-1], others[::-1]]))[::-1]
         return kept + added, context.images, ending[len(next(_pieces(ending, stop_ids), [])) :]

@@ -101,7 +101,19 @@ def test_a_prefix_is_prefilled_once_and_finished_rows_are_dropped(processes):
         lengths = list(map(len, sampler.answer(prompts(), 12)))
     assert len(set(lengths)) > 2
     assert sizes[0] == 70 + 1 + 9 + 2 + 70 + 5 + 13
+    del lengths[6]  # a repeated prompt, whose greedy answer shares a row throughout
     assert sizes[1:] == [sum(length > done for length in lengths) for done in range(1, max(lengths))]
+
+
+def test_sampled_answers_share_a_row_until_they_differ(processes):
+    sampler, sizes = inference_sampler(make_model().eval(), processes, STOPS), []
+    asked = [[5, 6, 7]] * 12, 8, Sampling(0.15), [(seed,) for seed in range(12)]
+    embedding = sampler.policy.model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
+        answers = sampler.answer(*asked)
+    assert answers == replace(sampler, fault="for the test").answer(*asked)
+    starts = [{tuple(each[:done]) for each in answers if len(each) > done} for done in range(1, len(sizes))]
+    assert sizes == [3, *map(len, starts)] and 1 < max(sizes) < 12
 
 
 @pytest.mark.parametrize("fault", [None, "for the test"])

@@ -50,6 +50,7 @@ class Source:
     stored_format: int | None = None  # an existing run's format version, to get the same tokens again
     is_eval: bool = False  # it is `data.eval_path`
     has_class_labels: bool = False  # the training rows have shown that the `label` column holds classes
+    has_environment: bool = False  # it is given every column, and decides which of them the model sees
 
     @property
     def is_read_in_part(self) -> bool:
