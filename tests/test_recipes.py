@@ -6,6 +6,7 @@ Each runs in fp32 on the CPU, and on a card in that card's own precision.
 import csv
 import json
 import math
+import runpy
 
 import datasets
 import pytest
@@ -180,6 +181,29 @@ def test_recipe(name, tmp_path):
     assert result.report.exists()
     if name == "falcon-qlora-merge":
         assert AutoModelForCausalLM.from_pretrained(result.output_dir / "merged").dtype.itemsize == 2
+
+
+def test_the_agents_recipes(tmp_path, monkeypatch):
+    """One after the other, as docs/agents.md has them."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    runpy.run_path("examples/calculator.py", run_name="__main__")
+    short = ON_THE_CPU | {"train.max_steps": 2, "log.trackers": [], "data.eval_size": 2, "eval.samples": 0}
+    # A random model is never right, and needs a reward that it can learn from.
+    rewards = ["final_number", lambda completion_ids: list(map(sum, completion_ids))]
+    stages = {
+        "calculator-sft": {"model.name": str(save_model(tmp_path / "base", max_position_embeddings=2048))},
+        "calculator": {"method.rewards": rewards, "method.max_new_tokens": 3},
+    }
+    assert {path.stem for path in (ROOT / "configs/agents").iterdir()} == stages.keys()
+    for name, changes in stages.items():
+        result = looptrain.train(looptrain.load_config(ROOT / f"configs/agents/{name}.toml", short | changes))
+        assert_took_two_steps(result, "cpu", "fp32")
+    # Both stages list the tool in the same words.
+    prompts = [
+        json.loads((tmp_path / f"runs/{name}/prompts.json").read_text())[0]["prompt"] for name in stages
+    ]
+    assert prompts[0][:380] == prompts[1][:380]
 
 
 def test_lora_on_the_head_with_the_products_of_an_amd_cpu_without_avx512(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import create_model
 
-from looptrain.config.fields import Free
+from looptrain.config.fields import Free, OnResume
 from looptrain.config.load import build_config, dotted, sections
 from looptrain.config.schema import TrainConfig, method_config_class
 from looptrain.errors import InputError
@@ -80,3 +80,9 @@ def test_a_new_setting_is_fixed_unless_it_says_otherwise_and_old_runs_have_its_d
 def test_a_full_fine_tune_cannot_become_a_default_lora_run():
     full = {key: value for key, value in SETTINGS.items() if not key.startswith("lora.")}
     assert "lora.rank was unset and is 16" in refusal({}, saved=full)
+
+
+def test_a_methods_key_that_an_earlier_release_lacked_counts_as_its_default():
+    stored = Signature(format=1, settings={"method.name": "grpo", "method.group_size": 4})
+    now = stored.settings | {"method.max_turns": 8, "method.redraws": 2}
+    assert stored.changed_settings(now, OnResume.FIXED) == {"method.redraws": (0, 2)}

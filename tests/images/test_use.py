@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -182,6 +183,34 @@ def test_grpo_trains_on_what_it_sampled(image_run, family):
         < 1e-4
         < curve(result.output_dir, "train/grad_norm")[0]
     )
+
+
+def test_an_episode_sees_its_image_in_every_turn(image_run):
+    class Asking:
+        def reset(self, image, **_):
+            return " Be brief."
+
+        def get_reply(self, answer):
+            self.last = answer
+            return "Sure?"
+
+        def get_reward(self):
+            return len(self.last) if hasattr(self, "last") else 0
+
+    method = {
+        "method.name": "grpo",
+        "method.environment": Asking,
+        "method.max_turns": 2,
+        "method.group_size": 4,
+    }
+    method |= {"method.max_new_tokens": 150, "train.epochs": 1}
+    rows = [{"prompt": "What is it?", "image": f"{name}.png"} for name in "abc"]
+    with patch("looptrain.rollouts.sampler.known_stop_ids", lambda _: range(0, 250, 8)):
+        result = looptrain.train(image_run("qwen3_5", FAST, method, rows=rows))
+        assert curve(result.output_dir, "train/turns")[0] > 1.5 and not result.summary["fallbacks"]
+        assert curve(result.output_dir, "train/sampler_gap")[0] < 1e-4
+        asked = [rows[0] | {"image": str(result.output_dir.parent / "a.png")}]
+        assert isinstance(looptrain.load(result.output_dir).predict(asked, 150)[0], str)
 
 
 def test_nf4_leaves_a_trained_tower_unquantized_and_merges(image_run, capsys):
