@@ -25,7 +25,7 @@ from looptrain.inference.predictor import (
     toolbox_of,
     trained_sources,
 )
-from looptrain.inference.prompter import record_in_form, refuse_unfillable_form
+from looptrain.inference.prompter import conversation, record_in_form, refuse_unfillable_form
 from looptrain.methods.build import load_method
 from looptrain.reporting.comparison import Comparison, RowResult, comparison_text
 from looptrain.reporting.report import comparison_html
@@ -117,6 +117,8 @@ class TrainedModel:
 
     def _records(self, run: StoredRun, values: list[Any]) -> Iterator[Record]:
         """The records for these prompts. Texts and chats are read as by `chat`, and rows as in training."""
+        if run.config.method.has_environment:  # a text may then be empty
+            values = [conversation([each], None) if isinstance(each, str) else each for each in values]
         rows = [Row(f"prompt {number}", value) for number, value in enumerate(values, 1)]
         trained = trained_sources(run)
         if all(isinstance(value, dict) for value in values):

@@ -26,6 +26,7 @@ from looptrain.inference.prompter import (
 )
 from looptrain.rollouts.agent import new_task
 from looptrain.rollouts.episodes import Episode, as_lines, with_task
+from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import Sampling, Seed
 from looptrain.rollouts.tools import Environment
 from looptrain.rollouts.turns import calling, with_reasoning_field
@@ -192,13 +193,8 @@ def _reply(
 ) -> list[Message]:
     """Print the answer while it is generated, and return the conversation with it added."""
     prompter, limit = predictor.prompter, predictor.sampler.positions
-
     if environment and len(turns) == 1:  # it sets the task once, and keeps its state through the chat
-        with redirect_stdout(sys.stderr):
-            task = new_task(environment, {"prompt": deepcopy(turns)}, seed)
-        turns = with_task(turns, task)
-        if task:
-            say(task)
+        turns = with_task(turns, _task_of(environment, turns, seed))
     tools = predictor.toolbox.schemas if predictor.toolbox else tools
 
     def record_of(turns: list[Message]) -> Record:
@@ -220,25 +216,12 @@ def _reply(
     if toolbox := predictor.toolbox:
         chat = prompter.as_chat(record_of(turns))
 
-        def play() -> Episode:
-            episode = Episode(toolbox, predictor.turns, chat, environment, "")
-            episode.takes_replies = False  # here the user answers
-            episode.on_result = lambda result: say(as_lines([result]))
+        def play() -> list[Message]:
             predictor.prepare_to_see([prompt])
-            episode.begin(predictor.sampler, decoding.max_new_tokens, seed)
-            with streamer.streaming(), redirect_stdout(sys.stderr):
-                remedy = "Lower --max-new-tokens."
-                predictor.sampler.converse(
-                    [episode], decoding.sampling, remedy=remedy, on_token=streamer.show
-                )
-            return episode
+            episode = Episode(toolbox, predictor.turns, chat, environment, "")
+            return _play(episode, predictor.sampler, streamer, decoding, seed)
 
-        episode = predictor.with_fp32_fallback(play)
-        if episode.error:
-            raise episode.error
-        if episode.is_cut:
-            say("(ended at the limit on tokens or turns)")
-        return [*turns, *with_reasoning_field(episode.messages)]
+        return [*turns, *predictor.with_fp32_fallback(play)]
 
     def stream() -> list[list[int]]:
         with streamer.streaming():
@@ -253,6 +236,38 @@ def _reply(
     return [*turns, {"role": "assistant", "content": answer.text}]
 
 
+def _task_of(environment: Environment, turns: list[Message], seed: Seed) -> str:
+    """Reset the environment, and show what it adds to the prompt."""
+    try:
+        with redirect_stdout(sys.stderr):
+            task = new_task(environment, {"prompt": deepcopy(turns)}, seed)
+    except InputError as error:
+        raise InputError(
+            f"{error} `chat` gives it only a prompt. If it needs a row's columns, use `predict`."
+        ) from None
+    if task:
+        say(task)
+    return task
+
+
+def _play(
+    episode: Episode, sampler: Sampler, streamer: "_AnswerStreamer", decoding: Decoding, seed: Seed
+) -> list[Message]:
+    """Print an agent's answers and its tools' results as they come, and return them."""
+    episode.takes_replies = False  # here the user answers
+    episode.on_result = lambda result: say(as_lines([result]))
+    episode.begin(sampler, decoding.max_new_tokens, seed)
+    with streamer.streaming(), redirect_stdout(sys.stderr):
+        sampler.converse(
+            [episode], decoding.sampling, remedy="Lower --max-new-tokens.", on_token=streamer.show
+        )
+    if episode.error:
+        raise episode.error
+    if episode.is_cut:
+        say("(cut at the limit on tokens or turns)")
+    return with_reasoning_field(episode.messages)
+
+
 class _AnswerStreamer(TextStreamer):
     """Prints each answer on a line of its own, to the stdout that it was made with."""
 
@@ -263,7 +278,10 @@ class _AnswerStreamer(TextStreamer):
 
     def show(self, token: int) -> None:
         self._is_open = token not in self._stop_ids
-        self.put(torch.tensor([token])) if self._is_open else self.end()
+        if self._is_open:
+            self.put(torch.tensor([token]))
+        else:
+            self.end()
 
     @contextmanager
     def streaming(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from looptrain.data.formats.mappings import (
     with_images_named,
 )
 from looptrain.data.formats.records import ChatRecord, ErrorRecord, Record
+from looptrain.data.formats.row_kinds import for_an_environment
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.texts import text
 from looptrain.data.formats.transform import one_for_each_question, transformed, with_columns
@@ -129,6 +130,9 @@ class PromptReader:
         head = list(islice(open_rows(), DETECTION_ROWS))
         if not (rows := [row for row in head if isinstance(row.value, dict)]):
             raise InputError(f"{head[0].place}: {head[0].value}." if head else "The data has no rows.")
+        self._of_the_run = trained[0] if trained[0].has_environment and not names_its_prompt(given) else None
+        if self._of_the_run and not self._of_the_run.settings.transform:
+            rows = [for_an_environment(row, self._of_the_run.settings) for row in rows]
         mapping, sample, function, source = _choose_mapping(rows, trained, given, has_title)
         system = _checked_system(given.system or (source or trained[0]).settings.system, sample)
         converter = Format1Converter if trained[0].stored_format == 1 else RowConverter
@@ -161,6 +165,7 @@ class PromptReader:
         if column and lacks_context and self._is_needed(column):
             problem = f"it has no {excerpt(column)}, which every trained prompt had"
             return ErrorRecord(problem, number=number, place=row.place)
+        row = for_an_environment(row, self._of_the_run.settings) if self._of_the_run else row
         record = self._converter.record(number, row)
         if self._keeps_columns and isinstance(row.value, dict):
             return replace(record, row_json=as_json({"columns": row.value}))

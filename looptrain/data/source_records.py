@@ -17,9 +17,21 @@ from looptrain.data.formats.detect import NEEDS, UnclearColumns, choose_mapping,
 from looptrain.data.formats.images import TAG
 from looptrain.data.formats.known_formats import PREFERENCE_FORMATS, TREE_FORMATS
 from looptrain.data.formats.leftovers import why_not_left_out
-from looptrain.data.formats.mappings import NoMapping, Sample, fitting_mappings, with_column_names
+from looptrain.data.formats.mappings import (
+    NoMapping,
+    Sample,
+    fitting_mappings,
+    image_columns,
+    with_column_names,
+)
 from looptrain.data.formats.records import DroppedRecord, ErrorRecord, Message, Record
-from looptrain.data.formats.row_kinds import checked_tokens, with_row_json, without_answer
+from looptrain.data.formats.row_kinds import (
+    checked_tokens,
+    for_an_environment,
+    with_only_a_prompt,
+    with_row_json,
+    without_answer,
+)
 from looptrain.data.formats.transform import as_one_row, one_for_each_question, transformed, with_columns
 from looptrain.data.read.arrow_rows import is_hub_name
 from looptrain.data.read.cells import as_bool, excerpt, is_blank
@@ -199,6 +211,7 @@ class SourceRecords:
             if self._source.sampled:
                 self._characters += size_of(row.value)
             for made in transformed(row, self.transform) if self.transform else [row]:
+                made = for_an_environment(made, self._config) if self._source.has_environment else made
                 yield from ((self._rows, question) for question in one_for_each_question(made))
             if self._has_enough():
                 return
@@ -243,9 +256,8 @@ class SourceRecords:
         if self._source.is_eval and not sample.at(settings.columns.get("weight", "")):  # weights are optional
             unweighted = {field: column for field, column in settings.columns.items() if field != "weight"}
             settings = with_column_names(settings, unweighted)
-        names_its_prompt = settings.prompt or settings.columns.keys() & {"prompt", "messages"}
-        if self._source.has_environment and "prompt" in sample.names and not names_its_prompt:
-            settings = with_column_names(settings, {"prompt": "prompt", "context": ""} | settings.columns)
+        if self._source.has_environment:
+            settings = with_only_a_prompt(settings, sample)
         mapping, kind = choose_mapping(sample, settings, self._source.kind)
         return RowConverter(mapping, settings, sample, kind)
 
@@ -254,9 +266,11 @@ class SourceRecords:
 
         def check(names: list[str], sample: Sample) -> None:
             mapping, used = converter.mapping, converter.columns_read(sample.usual.value)
+            if self._source.has_environment:  # which is given every column
+                used |= set(names) - set(image_columns(sample))
             if sample is not head and sample.options and "options" not in mapping.columns:
                 used -= set(sample.options.columns)  # options that first appear here would get no letters
-            if problem := why_not_left_out(names, used, mapping, sample, converter.settings, converter.kind):
+            if problem := why_not_left_out(names, used, mapping, sample, self._config, converter.kind):
                 is_uneven = any(row.keys() != sample.usual.value.keys() for row in head.values)
                 raise self._unclear(f"{problem}. {_UNEVEN_ROWS}" if is_uneven else problem, sample)
             checked.update(names)

@@ -101,10 +101,8 @@ class Predictor:
     @property
     def turns(self) -> Turns:
         if not self._turns:
-            prompter, processor = (
-                self.prompter,
-                vars(self).get("_processor"),
-            )  # only if an image has needed it
+            # The processor is loaded only once an image has needed it.
+            prompter, processor = self.prompter, vars(self).get("_processor")
             variables, added = prompter.prompting.template_kwargs, self.run.config.model.added_tokens
             self._turns = Turns(prompter.tokenizer, variables, added, processor)
         return self._turns
@@ -273,7 +271,5 @@ def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) 
         limit = f"the token limit of {max_new_tokens:,}"
         warnings.append(f"answers truncated at {limit}: {cut:,}. Raise --max-new-tokens.")
     if episodes:
-        warnings.append(
-            f"episodes without a last answer, at --max-new-tokens or method.max_turns: {episodes:,}."
-        )
+        warnings.append(f"episodes cut short by --max-new-tokens or method.max_turns: {episodes:,}.")
     return warnings

@@ -37,15 +37,13 @@ def play(
     ]
 
     def judge(episodes: dict[int, Episode]) -> tuple[list[Example], Rewarded] | None:
-        samples = [
-            replace(
-                each.transcript(rows[at]),
-                extras={"stopped": not each.is_cut, "played": _played(each, rows[at])},
-            )
-            for at, each in episodes.items()
-        ]
-        environments = [each.environment for each in episodes.values() if each.environment]
-        return (samples, rewards(samples, step, context.total_steps, environments)) if samples else None
+        samples, to_judge = [], []
+        for at, episode in episodes.items():
+            extras = {"stopped": not episode.is_cut, "played": _played(episode, rows[at])}
+            samples.append(replace(episode.transcript(rows[at]), extras=extras))
+            # An environment is not sent to the other ranks.
+            to_judge.append(replace(samples[-1], extras=extras | {"environment": episode.environment}))
+        return (samples, rewards(to_judge, step, context.total_steps)) if samples else None
 
     played = agent.play(starts, context.sampler, sampling, limit, context.processes, judge, REMEDY)
     of_ranks = list(filter(None, played))
@@ -61,6 +59,10 @@ def _played(episode: Episode, row: Example) -> Played:
         episode.failures,
         episode.tool_seconds,
     )
+
+
+def have_one_task(group: Sequence[Example]) -> bool:
+    return len({each.extras["played"].task for each in group}) == 1
 
 
 def episode_metrics(played: Sequence[Played], with_time: bool = True) -> dict[str, float]:

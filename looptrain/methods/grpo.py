@@ -21,7 +21,7 @@ from looptrain.config.fields import Free, MayBeCode
 from looptrain.config.schema import Config, RowKind
 from looptrain.data.example import Example, abridged
 from looptrain.data.prepare import PreparedData
-from looptrain.methods.agents import Draw, episode_metrics, play
+from looptrain.methods.agents import Draw, episode_metrics, have_one_task, play
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import Metric
@@ -34,6 +34,7 @@ from looptrain.rollouts.tools import AgentSettings, Toolbox
 from looptrain.rollouts.turns import Turns
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.sharding import local_shard
+from looptrain.terminal import warn
 
 REWARD = Metric("reward", replaces_loss=True)
 _SHARE_FOR_START = 1 / 8  # the most of the free device memory that a copy of the starting weights may use
@@ -125,6 +126,11 @@ class Grpo(SamplingMethod):
         metrics = _described(samples, rewarded) | {
             "equal_groups": float(np.mean([each.is_equal for each in groups]))
         }
+        if self._agent and step.number == 1 and not all(have_one_task(each.samples) for each in groups):
+            warn(
+                "the episodes of a group got different tasks, which makes learning and the verdict noisier. "
+                "In `reset`, take the task from the row, or draw it with the global `random`."
+            )
         redrawn = 0
         for attempt in range(1, self.settings.redraws + 1):
             if equal := [at for at, group in enumerate(groups) if group.is_equal]:

@@ -136,7 +136,7 @@ class SamplingMethod(Method):
         temperature: PositiveFloat = 1.0
         """Divides the logits, in sampling and in the loss."""
         max_new_tokens: Count = 512
-        """The longest sampled answer."""
+        """The longest sampled answer. For an agent: all answers and results of an episode."""
 
         @property
         def sampled_tokens(self) -> int:

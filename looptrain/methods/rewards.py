@@ -4,8 +4,8 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from copy import deepcopy
-from dataclasses import replace
 from statistics import fmean
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple
@@ -22,7 +22,7 @@ from looptrain.data.read.cells import excerpt
 from looptrain.errors import InputError
 from looptrain.rollouts.agent import seeded
 from looptrain.rollouts.episodes import with_task
-from looptrain.rollouts.tools import Environment, Toolbox
+from looptrain.rollouts.tools import Toolbox, Worker
 from looptrain.scoring.scores import JUDGES, Answer, value_in
 from looptrain.terminal import with_progress
 from looptrain.user_code import UserFunction, accepted, load_function, shown_name
@@ -30,6 +30,7 @@ from looptrain.user_code import UserFunction, accepted, load_function, shown_nam
 REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
 _WITHOUT_REFERENCE = ("stops", "valid_json")
 _LARGEST = 1e12  # the limit for a reward or its weight; far larger ones overflow the variance
+_WANTED = f"None or a number from -{_LARGEST:g} to {_LARGEST:g}"
 
 
 def _checked_names(rewards: list[str]) -> list[str]:
@@ -93,14 +94,14 @@ class Rewards:
         self._functions = {
             short_name(each): load_function(each, "method.rewards", modules) for each in names if ":" in each
         }
-        self._environments: dict[int, Environment] = {}  # of the samples that are being judged, by their ids
-        if toolbox and toolbox.factory and hasattr(toolbox.environment_class, "get_reward"):
-            if (name := toolbox.environment_class.__name__) in self._weights:
+        self._environments_own = None  # the name of the reward that `get_reward` gives
+        if toolbox and hasattr(toolbox.environment_class, "get_reward"):
+            self._environments_own = name = toolbox.environment_class.__name__
+            if name in self._weights:
                 raise InputError(
                     f"method.rewards: the environment's own reward is named {name}. Rename yours."
                 )
             self._weights[name] = 1.0
-            self._functions[name] = replace(toolbox.factory, function=self._of_environments)
         if not self._weights:
             raise InputError("grpo needs method.rewards, or an environment that has get_reward(self).")
 
@@ -113,7 +114,7 @@ class Rewards:
     def refuse_unusable(self) -> None:
         """Refuse a row whose reference a built-in reward cannot judge, and tools that no reward looks at."""
         for name, weight in self._weights.items():
-            if weight and name not in (*self._functions, *_WITHOUT_REFERENCE):
+            if weight and name not in (*self._functions, self._environments_own, *_WITHOUT_REFERENCE):
                 self._refuse_unjudgeable(name)
         with_tools = [each.config.path for each in self._data.loaded if each.store.summary.counts.tools]
         if with_tools and "tool_call" not in self._weights and self._data.tools is None:
@@ -152,18 +153,16 @@ class Rewards:
                 'data.bad_rows = "skip".'
             )
 
-    def __call__(
-        self,
-        samples: Sequence[Example],
-        step: Step,
-        total_steps: int = 0,
-        environments: Sequence[Environment] = (),
-    ) -> Rewarded:
+    def __call__(self, samples: Sequence[Example], step: Step, total_steps: int = 0) -> Rewarded:
+        """The extras of an agent's sample have `played`, and its `environment` or None."""
         rows = list(map(row_of, samples))
-        self._environments = dict(zip(map(id, samples), environments, strict=False))
         metrics: dict[str, float] = {}
         parts: dict[str, list[float | None]] = {}
         for name in self._weights:
+            if name == self._environments_own:  # they run side by side
+                started = [Worker().submit(each.extras["environment"].reward) for each in samples]
+                parts[name] = [self._of_environment(*each) for each in zip(samples, started, strict=True)]
+                continue
             if function := self._functions.get(name):
                 # Seeded from the step and its answers, so that a random reward is the same after a resume.
                 with seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
@@ -189,18 +188,16 @@ class Rewards:
         answer = sample.input_ids[sample.first_target : len(sample) - sample.extras["stopped"]]
         return str(self._data.tokenizer.decode(answer.tolist()))
 
-    def _of_environments(self, environments: Sequence[Any]) -> list[Any]:
-        """Each one's `get_reward`. They run side by side, each in its own thread."""
-        workers = {id(each.object): each.worker for each in self._environments.values()}
-        return [
-            work.result() for work in [workers[id(each)].submit(each.get_reward) for each in environments]
-        ]
+    def _of_environment(self, sample: Example, work: Future[Any]) -> float | None:
+        if (error := work.exception()) or not ((value := work.result()) is None or _is_in_range(value)):
+            problem = error or f"get_reward returned {value!r:.60}, and not {_WANTED}. Correct it."
+            raise InputError(f"{self._place(sample)}: {problem}")
+        return None if value is None else float(value)
 
     def _whole_answer(self, name: str, sample: Example, row: dict[str, Any]) -> str:
         """The answer with any beginning that the prompt gave it, such as an open <think> or a brace."""
-        if played := sample.extras.get(
-            "played"
-        ):  # its last answer, or for `tool_call` the calls that it made
+        # Of an episode, `tool_call` judges all calls, and the others the last answer.
+        if played := sample.extras.get("played"):
             answers = [each for each in played.messages if each["role"] == "assistant"]
             return "".join(map(as_answer_text, answers if name == "tool_call" else answers[-1:]))
         start, prefill, text = sample.first_target, row.get("prefill", ""), self._sampled_text(sample)
@@ -226,12 +223,13 @@ class Rewards:
             elif played:
                 begun = prompts[at][-1:] if rows[at].get("prefill") else []
                 prompts[at] = with_task(prompts[at][: len(prompts[at]) - len(begun)], played.task) + begun
-                completions[at] = deepcopy(played.messages)
+                first, *_ = completions[at] = deepcopy(played.messages)
+                first["content"] = first["content"].removeprefix(rows[at].get("prefill", ""))
         ids = [each.input_ids[each.first_target :].tolist() for each in samples]
         names = dict.fromkeys(name for row in rows for name in row.get("columns", ()))
         columns = {name: [row.get("columns", {}).get(name) for row in rows] for name in names}
-        if self._environments:
-            columns["environments"] = [self._environments[id(each)].object for each in samples]
+        if samples[0].extras.get("environment"):
+            columns["environments"] = [each.extras["environment"].object for each in samples]
         return columns | {"prompts": prompts, "completions": completions, "completion_ids": ids}
 
     def _call_users(
@@ -265,8 +263,7 @@ class Rewards:
             )
         for sample, value in zip(samples, values, strict=True):
             if value is not None and not _is_in_range(value):
-                wanted = f"None or a number from -{_LARGEST:g} to {_LARGEST:g}"
-                raise refusal(f"returned {value!r:.60}, and not {wanted}", [sample])
+                raise refusal(f"returned {value!r:.60}, and not {_WANTED}", [sample])
         return [None if value is None else float(value) for value in values]
 
     def _place(self, example: Example) -> str:

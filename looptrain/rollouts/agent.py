@@ -88,13 +88,14 @@ def new_task(environment: Environment | None, columns: Mapping[str, Any], seed: 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, and afterwards give Python's and NumPy's back as they were."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    """Seed the global generators, and afterwards give the host's back as they were."""
+    pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)  # the loop seeds this again before each use
+    torch.manual_seed(seed)
     try:
         yield
     finally:
         random.setstate(pythons)
         np.random.set_state(numpys)
+        torch.set_rng_state(torchs)

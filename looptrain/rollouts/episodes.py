@@ -14,6 +14,7 @@ from looptrain.data.example import Example, PlacedImages
 from looptrain.data.formats.images import with_marks_replaced
 from looptrain.data.formats.records import ChatRecord, Message
 from looptrain.data.read.row import RowError
+from looptrain.data.render.chat import IS_RESULT
 from looptrain.errors import InputError
 from looptrain.rollouts.sampled import TokenSampler
 from looptrain.rollouts.sampling import Request, Rollout, Seed, noise_key
@@ -118,7 +119,10 @@ class Episode:
         if self.environment and not (reading.calls or reading.has_broken_call):
             reply = self.environment.reply(reading.message["content"])
             return [] if reply is None else [{"role": "user", "content": reply}]
-        started, role = time.perf_counter(), "tool" if reading.calls else self._turns.role_of_complaints
+        started, role = (
+            time.perf_counter(),
+            "tool" if reading.calls else self._turns.role_for_unreadable_calls,
+        )
         results = self._toolbox.run(reading.calls, self.environment)
         results = results or [Result.failure("unknown", _BROKEN_CALL)]
         self.tool_seconds += time.perf_counter() - started
@@ -136,7 +140,10 @@ class Episode:
         results = [
             each | {"content": self._bounded(each["content"], left // 2 // len(results))} for each in results
         ]
-        chat = replace(self.chat, messages=[*self.chat.messages, *self.messages, *results], prefill="")
+        later = [
+            each | {IS_RESULT: True} if each["role"] == "user" else each for each in self.messages + results
+        ]
+        chat = replace(self.chat, messages=self.chat.messages + later, prefill="")
         sampled = self.requests[-1].prompt + self.answers[-1].tokens
         try:
             tokens, images, added = self._turns.after(chat, len(results), sampled, self._stop_ids)

@@ -73,8 +73,8 @@ class Pauses:
             request, tokens = turn.request, turn.answer.tokens
             if not (request.dialogue and (work := request.dialogue.add(turn.answer))):
                 continue
-            is_sound = len(tokens) < request.max_tokens  # a row that runs on at its limit overwrites its end
-            if is_sound and not past and self._bytes < self._max_bytes:
+            # A row that runs on at its limit overwrites its last token, so that one is not kept.
+            if len(tokens) < request.max_tokens and not past and self._bytes < self._max_bytes:
                 content = request.content + tokens[:-1]
                 tensors = self._cache.copy_of(row, len(content))
                 past = Past(content, tensors, sum(each.nbytes for each in tensors))

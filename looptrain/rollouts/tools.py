@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from pydantic import field_validator
 from transformers.utils import get_json_schema
 
 from looptrain.config.fields import Count, Duration, Free, FunctionName, MayBeCode, SameTokens, seconds
@@ -44,6 +45,13 @@ class AgentSettings(MethodConfig):
     """After this, a call counts as failed. An environment's own hooks may take ten times as long."""
     max_result_tokens: Count = 2048
     """A longer result is cut."""
+
+    @field_validator("environment", mode="before")
+    @classmethod
+    def _is_one(cls, environment: Any) -> Any:
+        if isinstance(environment, dict):
+            raise ValueError("method.environment takes one class. Let its `reset` choose a task by the row")
+        return environment
 
     @property
     def is_agent(self) -> bool:
@@ -95,7 +103,7 @@ class Environment:
 
     def __init__(self, factory: UserFunction, timeout: float) -> None:
         self._factory, self._timeout = factory, _TIMEOUTS_FOR_A_HOOK * timeout
-        self.worker, self.is_reusable = Worker(), True
+        self.worker, self.has_hung = Worker(), False
         self.object = self._finished("starting it", factory.function)
         methods = [name for name, _ in inspect.getmembers(type(self.object), inspect.isfunction)]
         self.hooks = {name: getattr(self.object, name) for name in methods if name in _HOOKS}
@@ -106,20 +114,30 @@ class Environment:
     def reset(self, columns: Mapping[str, Any]) -> str:
         """Begin an episode. Returns the text to add to the prompt."""
         reset = self.hooks["reset"]
-        return _as_text(self._finished("reset", partial(reset, **accepted(reset, columns))) or "", "reset")
+        return self._text_of("reset", partial(reset, **accepted(reset, columns))) or ""
 
     def reply(self, answer: str) -> str | None:
         """The user's next message after an answer without a call, or None to end the episode."""
-        reply = self._finished("get_reply", partial(self.hooks["get_reply"], answer))
-        return None if reply is None else _as_text(reply, "get_reply")
+        return self._text_of("get_reply", partial(self.hooks["get_reply"], answer))
+
+    def reward(self) -> Any:
+        return self._finished("get_reward", self.hooks["get_reward"])
+
+    def _text_of(self, what: str, function: Callable[[], Any]) -> str | None:
+        value = self._finished(what, function)
+        return None if value is None else _as_text(value, what)
 
     def _finished(self, what: str, function: Callable[[], Any]) -> Any:
+        """The function's result. Once a call has hung, a failure may be the model's doing, and gives None."""
         work = self.worker.submit(function)
-        if not wait([work], self._timeout).done:
+        is_done = bool(wait([work], self._timeout).done)
+        if is_done and not work.exception():
+            return work.result()
+        if self.has_hung:
+            return None
+        if not (error := is_done and work.exception()):
             raise self._refusal(f"{what} took over {self._timeout:g} s", "Raise method.tool_timeout")
-        if error := work.exception():
-            raise self._refusal(f"{what} raised {_without_secrets(self._factory.explain(error), True)}")
-        return work.result()
+        raise self._refusal(f"{what} raised {_without_secrets(self._factory.explain(error), True)}")
 
     def _refusal(self, problem: str, remedy: str = "Correct it") -> InputError:
         name = shown_name(self._factory.name)
@@ -158,7 +176,7 @@ class Toolbox:
         return Environment(self.factory, self._timeout) if self.factory else None
 
     def give_back(self, environment: Environment | None) -> None:
-        if environment and environment.is_reusable:
+        if environment and not environment.has_hung:
             self._idle.append(environment)
 
     def run(self, calls: Sequence[Call], environment: Environment | None) -> list[Result]:
@@ -185,11 +203,14 @@ class Toolbox:
         work = worker.submit(partial(function, **copied), self._timeout + 1)
         if not wait([work], self._timeout).done:
             if environment:  # its thread may never come back
-                environment.worker, environment.is_reusable = Worker(), False
+                environment.worker, environment.has_hung = Worker(), True
             self._report(name, "took longer than method.tool_timeout")
             return Result.failure(name, f"The call timed out after {self._timeout:g} seconds.")
         if (raised := work.exception()) is None:
-            return Result(name, _as_text(work.result(), name))
+            try:
+                return Result(name, _as_text(work.result(), name))
+            except ValueError as error:  # a number of thousands of digits, for one
+                raised = error
         code = self._functions.get(name) or self.factory
         self._report(name, f"raised {_without_secrets(code.explain(raised), True) if code else ''}")
         return Result.failure(name, _without_secrets(str(raised) or type(raised).__name__, True))
@@ -221,15 +242,15 @@ def _schema(function: Callable[..., Any], setting: str) -> dict[str, Any]:
 
 def _as_text(value: Any, origin: str) -> str:
     """A result as the model reads it. As in TRL, a list of content parts stands for their text."""
-    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
-    kinds = {str(part["type"]) for part in value} if is_parts else set()
+    is_list_of_objects = isinstance(value, list) and all(isinstance(part, dict) for part in value)
+    kinds = (
+        {str(part.get("type")) if str(part.get("type")) in part else "" for part in value}
+        if is_list_of_objects
+        else set()
+    )
     if kinds & {"image", "image_url"}:
         raise InputError(f"{origin} returned an image, and only a row's prompt may have one. Return text.")
-    try:
-        text = "".join(part["text"] for part in value) if kinds == {"text"} else str(value)
-    except Exception as error:
-        raise InputError(f"What {origin} returned is no text ({cause_of(error)}). Return text.") from None
-    return _without_secrets(text)
+    return _without_secrets("".join(str(part["text"]) for part in value) if kinds == {"text"} else str(value))
 
 
 def _without_secrets(text: str, is_error: bool = False) -> str:

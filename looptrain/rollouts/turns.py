@@ -179,7 +179,7 @@ class Turns:
         return None
 
     @cached_property
-    def role_of_complaints(self) -> str:
+    def role_for_unreadable_calls(self) -> str:
         """Who says that a call cannot be read. Some templates take a tool's message only after a call."""
         with suppress(RowError):
             result = {"role": "tool", "name": "zf1", "content": "Zt1"}

@@ -12,9 +12,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from looptrain.config.load import dotted, sections
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, method_config_class
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.errors import InputError
+from looptrain.methods import DEFAULT_METHOD
 from looptrain.storage.files import is_upload_marker
 
 FORMAT_VERSION = 2  # the version of the run folder's and checkpoints' layout
@@ -90,9 +91,10 @@ def signature(stored: Stored) -> Stored:
     # A full fine-tune has no [lora] table to fill. A supervised run of format 1 stored no [method],
     # and no run of that format stored [images].
     tables = {key.partition(".")[0] for key in settings} | {"method", "images"}
+    schemas = sections() | {"method": method_config_class(settings.get("method.name", DEFAULT_METHOD))}
     defaults = {
         f"{table}.{name}": to_jsonable_python(field.default)
-        for table, schema in sections().items()
+        for table, schema in schemas.items()
         for name, field in schema.model_fields.items()
         if table in tables and not field.is_required() and field.default is not None
     }

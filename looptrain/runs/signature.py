@@ -67,10 +67,7 @@ class Signature(StoredJson):
 
     def changed_settings(self, now: dict[str, Any], rule: OnResume) -> dict[str, tuple[Any, Any]]:
         """The old and the new value of each setting under this rule that differs in `now`."""
-        method = self.settings["method.name"]
-        fields = method_config_class(method).model_fields  # an earlier release may have had fewer
-        old = {f"method.{name}": each.default for name, each in fields.items() if each.default is not None}
-        old = {key: value for key, value in old.items() if key in now} | self.settings
+        old, method = self.settings, self.settings["method.name"]
         keys = [key for key in old | now if old.get(key) != now.get(key) and rule_for(key, method) is rule]
         return {key: (old.get(key, "unset"), now.get(key, "unset")) for key in keys}
 

@@ -88,7 +88,13 @@ def say_conclusion(config: Config, run: StoredRun) -> None:
     for warning in summary.warnings:
         warn(warning)
     if not summary.warnings:
-        say(f"Next: open {quoted(run.report)}, or run: looptrain chat {quoted(run.path)}")
+        own_tools = (
+            each.value for each in config.pointers() if each.key in ("method.tools", "method.environment")
+        )
+        chat = (
+            "" if any(map(is_given_in_python, own_tools)) else f", or run: looptrain chat {quoted(run.path)}"
+        )
+        say(f"Next: open {quoted(run.report)}{chat}")
         say_how_to_train_on(config, run)
 
 

@@ -37,6 +37,7 @@ def raising(error):
         (raising(ValueError("no such port")), call("tool"), "{'error': 'no such port'}"),
         (raising(KeyboardInterrupt()), call("tool"), "KeyboardInterrupt"),
         (returning(lambda: sys.exit(3)), call("tool"), "'3'"),
+        (returning(lambda: 9**9999), call("tool"), "Exceeds the limit"),
         (double, call("triple", n=1), "There is no tool triple. The tools are: double."),
         (double, call("double"), "missing a required argument: 'n'"),
         (double, call("double", n=1, m=2), "unexpected keyword argument 'm'"),
@@ -147,6 +148,33 @@ def test_an_environment_answers_a_turn_without_a_call():
         "assistant",
     ]
     assert episode.messages[1]["content"] == "Sure?" and not episode.is_cut and episode.next_request() is None
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ([{"type": "text", "text": "a"}] * 2, "aa"),
+        ([{"type": "text"}], "[{'type': 'text'}]"),
+        ([{"type": "image"}], "[{'type': 'image'}]"),
+        ([], "[]"),
+    ],
+)
+def test_only_content_parts_stand_for_their_text(value, text):
+    assert results(Scripted(tools=[returning(lambda: value)]).play(call("tool"))) == [text]
+
+
+def test_a_hook_that_hangs_stops_the_run_unless_a_call_hung_before():
+    class Hanging(Counter):
+        def hang(self) -> str:
+            """Hang."""
+            threading.Event().wait()
+
+        get_reward = hang
+
+    agent = Scripted(environment=Hanging, tool_timeout="0.05s")
+    assert agent.play(call("hang")).environment.reward() is None
+    with pytest.raises(InputError, match=r"get_reward took over 0.5 s. Raise method.tool_timeout"):
+        agent.begin().environment.reward()
 
 
 def test_an_image_as_a_result_stops_the_run():

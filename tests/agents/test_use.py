@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError
+from looptrain.rollouts.episodes import Episode
 from looptrain.runs.history import read_lines
 from tests.agents import kit
 from tests.agents.cases import KIT, agent_run, journal
@@ -135,6 +137,46 @@ def test_rows_that_share_a_prompt_are_told_apart_by_their_columns(caller, tmp_pa
     assert (
         result.summary["comparison"]["rows"] == 2 and len({rows[row - 1]["number"] for row in held_out}) == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"level": "easy"}, " Reach"),
+        ({"prompt": ""}, " Reach"),
+        ({"prompt": [{"role": "system", "content": "Be brief."}]}, " Reach"),
+        ({"question": "Go.", "answer": "4"}, "Go. Reach"),
+        ({"messages": [{"role": "user", "content": "Go."}]}, "Go. Reach"),
+    ],
+)
+def test_the_model_sees_only_a_rows_prompt_which_may_be_missing(caller, tmp_path, row, prompt):
+    rows = [row | {"number": at, "context": "SECRET"} for at in range(8)]
+    changes = {"data.path": str(write_jsonl(tmp_path / "own.jsonl", rows)), "train.max_steps": 1}
+    result = looptrain.train(agent_run(caller(), tmp_path / "run", ALONE, changes))
+    [sample] = read_lines(tmp_path / "run/samples.jsonl")[-1]["samples"]
+    assert f"user\n{prompt}" in sample["prompt"] and "SECRET" not in sample["prompt"]
+    own = rows[int(sample["prompt"].partition("Reach ")[2][0])]
+    asked, model = [], looptrain.load(result.output_dir)
+    with patch.object(
+        Episode,
+        "add",
+        autospec=True,
+        side_effect=lambda self, answer, add=Episode.add: asked.append(self) or add(self, answer),
+    ):
+        assert model.predict([own], 300) == [sample["answer"]] and model.predict("") is not None
+    assert AutoTokenizer.from_pretrained(caller()).decode(asked[0].requests[0].prompt) == sample["prompt"]
+
+
+def test_tasks_that_differ_within_a_group_are_pointed_out(caller, tmp_path, capsys):
+    class Own(kit.Counter):
+        def reset(self, **_):
+            return super().reset(id(self))
+
+    looptrain.train(
+        without_rows(caller(), tmp_path / "run", {"method.environment": Own, "data.eval_size": 0})
+    )
+    err = capsys.readouterr().err
+    assert err.count("got different tasks") == 1 and "looptrain chat" not in err
 
 
 def test_an_environment_that_cannot_start_stops_the_run_with_a_checkpoint(caller, tmp_path, monkeypatch):

@@ -26,19 +26,27 @@ FIXED = """
     train.optimizer train.betas train.eps train.weight_decay train.max_grad_norm train.seed train.init_from
     train.router_loss_weight method.name method.beta method.gamma method.desirable_weight
     method.undesirable_weight method.teacher_quantization method.divergence method.on_policy method.group_size
-    method.weighting method.temperature method.max_new_tokens
+    method.weighting method.temperature method.max_new_tokens method.max_turns
+    method.max_result_tokens method.redraws method.mask_truncated
     images.max_tokens images.train_tower images.rows_together
 """
 FREE = """
     model.attention model.trust_remote_code train.output_dir train.gradient_accumulation_steps
     train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
     train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
-    export. data.workers method.reward train.callbacks images.cache_gb
+    export. data.workers method.reward train.callbacks images.cache_gb method.tool_timeout
 """
 WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
 DECIDES = {
     WEIGHTS: ("model.name", "model.revision", "method.teacher"),
-    TOKENS: ("data.", "model.chat_template", "model.template_kwargs", "model.added_tokens"),
+    TOKENS: (
+        "data.",
+        "model.chat_template",
+        "model.template_kwargs",
+        "model.added_tokens",
+        "method.tools",
+        "method.environment",
+    ),
 }
 SETTINGS = dotted(build_config({"model": {"name": "m"}, "lora": {}, "data": {"path": "d"}}))
 
@@ -83,6 +91,6 @@ def test_a_full_fine_tune_cannot_become_a_default_lora_run():
 
 
 def test_a_methods_key_that_an_earlier_release_lacked_counts_as_its_default():
-    stored = Signature(format=1, settings={"method.name": "grpo", "method.group_size": 4})
+    stored = Signature(settings={"method.name": "grpo", "method.group_size": 4})
     now = stored.settings | {"method.max_turns": 8, "method.redraws": 2}
     assert stored.changed_settings(now, OnResume.FIXED) == {"method.redraws": (0, 2)}

@@ -63,7 +63,7 @@ class RowConverter:
     def __init__(
         self, mapping: ColumnMapping, settings: SourceSettings, sample: Sample, kind: RowKind
     ) -> None:
-        self.mapping, self.kind, self.settings = mapping, kind, settings
+        self.mapping, self.kind, self._settings = mapping, kind, settings
         self._columns = mapping.columns | dict.fromkeys(mapping.off, "")
         self._reads_label = "label" in settings.columns or kind == "labelled"
         # Ignore `label` if `label_text` shows that it holds classes, or if the method samples answers.
@@ -80,7 +80,7 @@ class RowConverter:
         """The row's record, which is an ErrorRecord if the row is broken."""
         if not isinstance(row.value, dict):
             return unconverted(number, row)
-        changes, split_by = set(row.changes), self.settings.split_by
+        changes, split_by = set(row.changes), self._settings.split_by
         try:
             fields = self._fields(row.value, changes)
             record = self._convert(fields, row, changes)
@@ -94,10 +94,10 @@ class RowConverter:
 
     def columns_read(self, row: dict[str, Any]) -> set[str]:
         """The row's columns that a field, a template or another setting reads."""
-        system = self.settings.system
+        system = self._settings.system
         paths = [system.column] if isinstance(system, SystemByColumn) else named_paths(system)
         paths += [*self._columns_for(tuple(row))[0].values(), *self._template_paths]
-        paths.append(self.settings.split_by or "")
+        paths.append(self._settings.split_by or "")
         return {root[0] for path in paths if (root := root_of(path, row))}
 
     def unread_label(self, row: dict[str, Any]) -> str | None:
@@ -183,7 +183,7 @@ class RowConverter:
 
     def _system_prompt(self, row: dict[str, Any], own: Any, changes: set[str]) -> str | None:
         """The row's own system prompt, or else `data.system` filled in."""
-        setting = self.settings.system
+        setting = self._settings.system
         if not is_blank(own):
             if setting is not None:
                 changes.add("the row's own system prompt was kept in place of data.system")

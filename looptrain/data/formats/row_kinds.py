@@ -1,6 +1,7 @@
 """Records for methods other than supervised tuning: preference pairs, labelled answers, and prompts."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 from statistics import fmean
@@ -21,9 +22,9 @@ from looptrain.data.formats.records import (
     TokensRecord,
 )
 from looptrain.data.formats.turns import holds_messages, split_thinking
-from looptrain.data.read.cells import as_bool, as_text, excerpt
-from looptrain.data.read.known_columns import CHATS, lookup, normalized
-from looptrain.data.read.row import RowError
+from looptrain.data.read.cells import as_bool, as_text, excerpt, is_blank
+from looptrain.data.read.known_columns import CHATS, PROMPTS, lookup, normalized
+from looptrain.data.read.row import Row, RowError
 from looptrain.storage.tables import as_json
 
 # Columns of a prompt's reference answer. The shortest is taken, since a longer one is a worked solution.
@@ -60,6 +61,35 @@ def as_labelled(record: Record, label: Any) -> Record:
     if isinstance(record, ChatRecord):
         record = _after_prompt(record, _prompt_length(record.messages))
     return replace(record, side="chosen" if is_good else "rejected")
+
+
+def for_an_environment(row: Row, settings: SourceSettings) -> Row:
+    """The row with an empty message of the user's if it has no prompt, since `reset` may give all of that."""
+    if not isinstance(row.value, dict) or _names_its_prompt(settings):
+        return row
+    column = _prompt_among(row.value)
+    prompt = row.value.get(column)
+    asked = prompt if isinstance(prompt, list) else [] if is_blank(prompt) else [prompt]
+    if not all(isinstance(message, dict) and message.get("role") == "system" for message in asked):
+        return row
+    return row._replace(value=row.value | {column: [*asked, {"role": "user", "content": ""}]})
+
+
+def with_only_a_prompt(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """For an environment, whose `reset` decides what the model sees of the other columns."""
+    if settings.format != "auto" or "messages" in settings.columns:
+        return settings
+    prompt = {} if _names_its_prompt(settings) else {"prompt": _prompt_among(sample.names)}
+    return with_column_names(settings, prompt | {"context": ""} | settings.columns)
+
+
+def _names_its_prompt(settings: SourceSettings) -> bool:
+    return bool(settings.prompt or settings.columns.keys() & {"prompt", "messages"})
+
+
+def _prompt_among(columns: Iterable[str]) -> str:
+    found = {normalized(name): name for name in columns}
+    return next((found[name] for name in (*CHATS, *PROMPTS, "instruction") if name in found), "prompt")
 
 
 def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:

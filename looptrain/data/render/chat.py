@@ -18,6 +18,7 @@ from looptrain.data.render.tokenizer import ENDS_OF_TEXT, ENDS_OF_TURN, RenderSe
 # A special token inside a message, such as <|im_end|>, must not end the turn. While the template runs, its
 # first character is swapped for a placeholder from this Unicode block (cuneiform numbers), unused in chats.
 _FIRST_PLACEHOLDER = 0x12400
+IS_RESULT = "is_result"  # marks a user's message that an environment wrote, to be escaped as a tool's is
 _LONG_CHAT = 40  # In messages. Rendering the whole chat again for each answer takes quadratic time.
 
 
@@ -72,7 +73,8 @@ class ChatRenderer:
             return [], changes
         messages[0]["content"] = messages[0]["content"].removeprefix(self._bos)
         for index, message in enumerate(messages):
-            markers = self._markers_by_role.get(message["role"], self._turn_markers)
+            role = "tool" if message.pop(IS_RESULT, False) else message["role"]
+            markers = self._markers_by_role.get(role, self._turn_markers)
             if len(message) > 2 or markers.search(message["content"]):  # most need no escaping, which is slow
                 messages[index] = self._escape(message, markers, hidden)
         template = self._template

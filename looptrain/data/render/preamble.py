@@ -120,9 +120,8 @@ class SavedTemplate(Template):
 
     def _probe_reasoning(self) -> None:
         super()._probe_reasoning()
-        self.needs_thinking_flag = (
-            False  # a server keeps to the saved default, whatever the model has written
-        )
+        # A server keeps to the saved default, whatever the model has written.
+        self.needs_thinking_flag = False
 
     @property
     def result_markers(self) -> set[str]:
