@@ -182,7 +182,7 @@ def test_tools_that_no_reward_looks_at_are_refused(grpo):
         ).refuse_unusable()
         return bool(data.prompting.tools)
 
-    with pytest.raises(looptrain.InputError, match="rows.jsonl: its rows have tools, and grpo runs none"):
+    with pytest.raises(looptrain.InputError, match="rows.jsonl: its rows have tools, and none would run"):
         check([varied])
     assert check(["tool_call"]) and check([varied, "tool_call"], {"method.reward_weights": [1, 0]})
     assert not check([varied], {"data.columns": {"tools": ""}})

@@ -89,7 +89,9 @@ def _names_its_prompt(settings: SourceSettings) -> bool:
 
 def _prompt_among(columns: Iterable[str]) -> str:
     found = {normalized(name): name for name in columns}
-    return next((found[name] for name in (*CHATS, *PROMPTS, "instruction") if name in found), "prompt")
+    return next(
+        (found[name] for name in ("prompt", *CHATS, *PROMPTS, "instruction") if name in found), "prompt"
+    )
 
 
 def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
