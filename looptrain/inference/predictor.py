@@ -23,7 +23,7 @@ from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
 from looptrain.rollouts.tools import AgentSettings, Toolbox
-from looptrain.rollouts.turns import Turns
+from looptrain.rollouts.turns import TurnFormat
 from looptrain.runs.result import load_checked_result, trained_prompts
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
@@ -62,7 +62,7 @@ class Predictor:
     processes: Processes
     base_only: bool
     toolbox: Toolbox | None = None
-    _turns: Turns | None = None
+    _turns: TurnFormat | None = None
 
     @classmethod
     def load(
@@ -99,12 +99,12 @@ class Predictor:
         return self._loaded.prompter
 
     @property
-    def turns(self) -> Turns:
+    def turns(self) -> TurnFormat:
         if not self._turns:
             # The processor is loaded only once an image has needed it.
             prompter, processor = self.prompter, vars(self).get("_processor")
             variables, added = prompter.prompting.template_kwargs, self.run.config.model.added_tokens
-            self._turns = Turns(prompter.tokenizer, variables, added, processor)
+            self._turns = TurnFormat(prompter.tokenizer, variables, added, processor)
         return self._turns
 
     def join(self, processes: Processes) -> None:

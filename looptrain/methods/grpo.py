@@ -31,7 +31,7 @@ from looptrain.rollouts.agent import Agent
 from looptrain.rollouts.episodes import as_lines
 from looptrain.rollouts.sampling import GREEDY, Sampling, noise_key
 from looptrain.rollouts.tools import AgentSettings, Toolbox
-from looptrain.rollouts.turns import Turns
+from looptrain.rollouts.turns import TurnFormat
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.sharding import local_shard
 from looptrain.terminal import warn
@@ -97,10 +97,11 @@ class Grpo(SamplingMethod):
         self.code_digests |= self._rewards.digests
         self._agent = None
         if self._toolbox:
-            turns = Turns(
+            turns = TurnFormat(
                 data.tokenizer, data.prompting.template_kwargs, config.model.added_tokens, data.processor
             )
-            turns.refuse_unfit_template(config.model, data.prompting.stop_token_ids)
+            if self._toolbox.schemas:
+                turns.refuse_unfit_template(config.model, data.prompting.stop_token_ids)
             self._agent = Agent(self._toolbox, turns)
             self.code_digests |= self._toolbox.digests
 

@@ -16,7 +16,7 @@ from looptrain.rollouts.episodes import Episode
 from looptrain.rollouts.sampled import TokenSampler
 from looptrain.rollouts.sampling import Sampling, Seed, noise_key
 from looptrain.rollouts.tools import Environment, Toolbox
-from looptrain.rollouts.turns import Turns
+from looptrain.rollouts.turns import TurnFormat
 from looptrain.runtime.processes import Processes, Value
 
 
@@ -32,7 +32,7 @@ class Start(NamedTuple):
 @dataclass(frozen=True)
 class Agent:
     toolbox: Toolbox
-    turns: Turns
+    turns: TurnFormat
 
     def play(
         self,

@@ -18,8 +18,8 @@ from looptrain.data.render.chat import IS_RESULT
 from looptrain.errors import InputError
 from looptrain.rollouts.sampled import TokenSampler
 from looptrain.rollouts.sampling import Request, Rollout, Seed, noise_key
-from looptrain.rollouts.tools import Environment, Result, Toolbox, Worker
-from looptrain.rollouts.turns import Reading, Turns
+from looptrain.rollouts.tools import Environment, Toolbox, ToolResult, Worker
+from looptrain.rollouts.turns import Reading, TurnFormat
 
 _SHORT_RESULT = 128  # in tokens; such a result is not cut to leave space for an answer
 _MAX_TOKEN_CHARACTERS = 16  # a text is cut to this many for each token before it is tokenized
@@ -37,7 +37,7 @@ class Episode:
     def __init__(
         self,
         toolbox: Toolbox,
-        turns: Turns,
+        turns: TurnFormat,
         chat: ChatRecord,
         environment: Environment | None,
         task: str,
@@ -124,7 +124,7 @@ class Episode:
             "tool" if reading.calls else self._turns.role_for_unreadable_calls,
         )
         results = self._toolbox.run(reading.calls, self.environment)
-        results = results or [Result.failure("unknown", _BROKEN_CALL)]
+        results = results or [ToolResult.failure("unknown", _BROKEN_CALL)]
         self.tool_seconds += time.perf_counter() - started
         self.calls += len(results)
         self.failures += sum(each.has_failed for each in results)

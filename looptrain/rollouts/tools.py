@@ -62,7 +62,7 @@ class AgentSettings(MethodConfig):
         return bool(self.environment)
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     """What the model is told of one call."""
 
     name: str
@@ -70,7 +70,7 @@ class Result(NamedTuple):
     has_failed: bool = False
 
     @classmethod
-    def failure(cls, name: str, problem: str) -> "Result":
+    def failure(cls, name: str, problem: str) -> "ToolResult":
         return cls(name, str({"error": problem}), True)  # as TRL words it, since rewards may look for that
 
 
@@ -179,7 +179,7 @@ class Toolbox:
         if environment and not environment.has_hung:
             self._idle.append(environment)
 
-    def run(self, calls: Sequence[Call], environment: Environment | None) -> list[Result]:
+    def run(self, calls: Sequence[Call], environment: Environment | None) -> list[ToolResult]:
         """Run one turn's calls. Functions run side by side. An environment's methods run in their order."""
         started = {
             at: Worker().submit(partial(self._result, call, None))
@@ -189,15 +189,17 @@ class Toolbox:
         own = {at: self._result(call, environment) for at, call in enumerate(calls) if at not in started}
         return [own[at] if at in own else started[at].result() for at in range(len(calls))]
 
-    def _result(self, call: Call, environment: Environment | None) -> Result:
+    def _result(self, call: Call, environment: Environment | None) -> ToolResult:
         name, arguments = call
         if name not in self._names:
-            return Result.failure(name, f"There is no tool {name}. The tools are: {', '.join(self._names)}.")
+            return ToolResult.failure(
+                name, f"There is no tool {name}. The tools are: {', '.join(self._names)}."
+            )
         function = environment.tools[name] if environment else self._functions[name].function
         try:
             inspect.signature(function).bind(**arguments)
         except TypeError as error:
-            return Result.failure(name, str(error))
+            return ToolResult.failure(name, str(error))
         copied = json.loads(json.dumps(arguments))  # the tool may edit them, and they are part of the chat
         worker = environment.worker if environment else Worker()
         work = worker.submit(partial(function, **copied), self._timeout + 1)
@@ -205,15 +207,17 @@ class Toolbox:
             if environment:  # its thread may never come back
                 environment.worker, environment.has_hung = Worker(), True
             self._report(name, "took longer than method.tool_timeout")
-            return Result.failure(name, f"The call timed out after {self._timeout:g} seconds.")
+            return ToolResult.failure(name, f"The call timed out after {self._timeout:g} seconds.")
         if (raised := work.exception()) is None:
             try:
-                return Result(name, _as_text(work.result(), name))
-            except ValueError as error:  # a number of thousands of digits, for one
+                return ToolResult(name, _as_text(work.result(), name))
+            except InputError:
+                raise
+            except Exception as error:  # a number of thousands of digits has no `str`, for one
                 raised = error
         code = self._functions.get(name) or self.factory
         self._report(name, f"raised {_without_secrets(code.explain(raised), True) if code else ''}")
-        return Result.failure(name, _without_secrets(str(raised) or type(raised).__name__, True))
+        return ToolResult.failure(name, _without_secrets(str(raised) or type(raised).__name__, True))
 
     def _report(self, name: str, problem: str) -> None:
         """Show each tool's first failure, since the fault may be in the tool and not in the call."""
@@ -242,15 +246,15 @@ def _schema(function: Callable[..., Any], setting: str) -> dict[str, Any]:
 
 def _as_text(value: Any, origin: str) -> str:
     """A result as the model reads it. As in TRL, a list of content parts stands for their text."""
-    is_list_of_objects = isinstance(value, list) and all(isinstance(part, dict) for part in value)
-    kinds = (
-        {str(part.get("type")) if str(part.get("type")) in part else "" for part in value}
-        if is_list_of_objects
-        else set()
-    )
+    parts = value if isinstance(value, list) else []
+    # A part has its content under the name of its type, as in {"type": "text", "text": ...}.
+    kinds = {
+        str(part["type"]) if isinstance(part, dict) and str(part.get("type")) in part else ""
+        for part in parts
+    }
     if kinds & {"image", "image_url"}:
         raise InputError(f"{origin} returned an image, and only a row's prompt may have one. Return text.")
-    return _without_secrets("".join(str(part["text"]) for part in value) if kinds == {"text"} else str(value))
+    return _without_secrets("".join(str(part["text"]) for part in parts) if kinds == {"text"} else str(value))
 
 
 def _without_secrets(text: str, is_error: bool = False) -> str:

@@ -29,6 +29,7 @@ _PROMPT_END = 8  # the tokens that are searched for an opened reasoning block
 # The test chat. Its texts are nonsense, so that they are easy to find in the template's output.
 _QUESTION, _ANSWER = {"role": "user", "content": "Zq1"}, {"role": "assistant", "content": "Za1"}
 _ARGUMENTS = {"zk1": "12", "zk2": 3}
+_CALL = "zf1", _ARGUMENTS
 _PARAMETERS = {
     key: {"type": kind, "description": "Zp1"}
     for key, kind in zip(_ARGUMENTS, ("string", "integer"), strict=True)
@@ -58,8 +59,8 @@ def with_reasoning_field(messages: list[Message]) -> list[Message]:
     ]
 
 
-class Turns:
-    """How one model's template writes reasoning, text and calls is found by rendering test answers."""
+class TurnFormat:
+    """How a template writes reasoning, text and calls. That is found by rendering test answers."""
 
     def __init__(
         self,
@@ -71,24 +72,33 @@ class Turns:
         self.tokenizer, self._template = tokenizer, SavedTemplate(tokenizer, variables)
         settings = RenderSettings(tokenizer, self._template, added_tokens, _MAX_TOKENS, processor=processor)
         self._renderer = Renderer(settings, SourceSettings())
+        self._find_reasoning()
+        self._find_text()
+        self._find_calls()
+
+    def _find_reasoning(self) -> None:
         self._think, self._end_think = "<think>", "</think>"
         if self._template.has_reasoning:
             before, _, after = self._written(_ANSWER | {"reasoning": "Zr1"}, think=True).partition("Zr1")
             if before.strip() and (tag := re.search(r"<[^<>]+>|\[/[A-Z_]+\]", after)):
                 self._think, self._end_think = before.strip(), tag[0]
+
+    def _find_text(self) -> None:
+        """Find what comes before an answer's text. That may open a block, as in gpt-oss's channels."""
         self._lead = self._after_reasoning(self._written(_ANSWER)).partition("Za1")[0]
-        # Some templates put an answer's text into a block of its own, and have more blocks for its calls.
-        call, openings = calling([("zf1", _ARGUMENTS)]), [self._lead]
-        beside_a_call = self._after_reasoning(self._written(call | {"content": "Za1"}))
+        beside_a_call, openings = self._after_reasoning(self._written(calling([_CALL], "Za1"))), [self._lead]
         openings += [beside_a_call.partition("Za1")[0]] if "Za1" in beside_a_call else []
         starts = "|".join(re.escape(each.strip()) for each in openings)
         self._text_block = (
             re.compile(rf"(?:{starts})(.*?)(?=<\|\w+\|>|\Z)", re.S) if self._lead.strip() else None
         )
-        written = self._after_reasoning(self._written(call)).strip()
+
+    def _find_calls(self) -> None:
+        """Find the tags that an answer's calls begin and end with, if there are any."""
+        written = self._after_reasoning(self._written(calling([_CALL]))).strip()
         self._call_start = "".join(re.findall(r'^<[^<>="]*>?|^\[[A-Z_]+\]', written))
         self._call_end = "".join(re.findall(r"<[^<>]+>$", written))
-        twice = self._written(calling([("zf1", _ARGUMENTS)] * 2))
+        twice = self._written(calling([_CALL] * 2))
         self._starts_each_call = bool(self._call_start) and twice.count(self._call_start) == 2
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -109,6 +119,8 @@ class Turns:
         rest = self._after_reasoning(text)
         thought = text[: len(text) - len(rest)]
         content, written = self._text_and_calls(rest) if has_ended else (rest, "")
+        if written and not tools:  # as a server, it looks for calls only where it has offered tools
+            content, written = rest, ""
         calls = _checked(calls_as_written(written, _text_parameters(tools)))
         is_broken = bool(written) and (
             not calls or (self._starts_each_call and written.count(self._call_start) > len(calls))
@@ -117,7 +129,7 @@ class Turns:
             content, calls = rest, []
         message = calling(calls, content.strip()) if calls else {"role": "assistant", "content": content}
         if not self._template.has_reasoning:
-            message["content"] = thought + message["content"] if thought else message["content"]
+            message["content"] = thought + message["content"]
         elif thought:
             message["content"] = message["content"].lstrip()
             reasoning = thought.strip().removeprefix(self._think).removesuffix(self._end_think).strip("\n")
@@ -163,11 +175,11 @@ class Turns:
 
     def fault(self, stop_ids: Collection[int]) -> str | None:
         """Why the template cannot hold an episode, if it cannot."""
-        call = calling([("zf1", _ARGUMENTS)])
+        call = calling([_CALL])
         results = [{"role": "tool", "name": "zf1", "content": text} for text in ("Zt1", "Zt2")]
         if not set(self.tokenizer.convert_tokens_to_ids(self._template.stops)) <= set(stop_ids):
             return "no stop token ends a call"
-        if self.read([], self._written(call), _TOOLS).calls != [("zf1", _ARGUMENTS)]:
+        if self.read([], self._written(call), _TOOLS).calls != [_CALL]:
             return "a call in its notation cannot be read back"
         try:
             chat = ChatRecord([_QUESTION, call, results[0], call, results[1]], _TOOLS)

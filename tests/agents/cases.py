@@ -14,7 +14,7 @@ from looptrain.data.render.template import Template
 from looptrain.rollouts.episodes import Episode
 from looptrain.rollouts.sampling import Rollout
 from looptrain.rollouts.tools import AgentSettings, Toolbox
-from looptrain.rollouts.turns import Turns
+from looptrain.rollouts.turns import TurnFormat
 from tests.methods.cases import EXACT
 from tests.runs import settings
 from tests.tiny import TEMPLATE, make_model, make_tokenizer, write_jsonl
@@ -93,7 +93,7 @@ class Scripted:
         self.template = Template(tokenizer)
         self.stop_ids = tokenizer.convert_tokens_to_ids(self.template.stops)
         tokenizer.chat_template = saved_template(tokenizer, {}, 1, is_agent=True)
-        self.toolbox, self.turns = Toolbox(AgentSettings(**keys)), Turns(tokenizer, {}, [])
+        self.toolbox, self.turns = Toolbox(AgentSettings(**keys)), TurnFormat(tokenizer, {}, [])
 
     def begin(self, max_tokens=5000):
         environment = self.toolbox.take_environment()

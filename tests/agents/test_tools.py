@@ -177,6 +177,12 @@ def test_a_hook_that_hangs_stops_the_run_unless_a_call_hung_before():
         agent.begin().environment.reward()
 
 
+def test_without_tools_nothing_counts_as_a_call():
+    game = type("Game", (), {"reset": lambda _: None, "get_reply": lambda _, answer: answer[:11]})
+    episode = Scripted(environment=game).play(call("add", n=1))
+    assert episode.messages[1] == {"role": "user", "content": "<tool_call>"} and not episode.calls
+
+
 def test_an_image_as_a_result_stops_the_run():
     episode = Scripted(tools=[returning(lambda: [{"type": "image", "image": object()}])]).play(call("tool"))
     assert "tool returned an image" in str(episode.error)
