@@ -157,7 +157,7 @@ def prepare_data(
         report.warnings.extend(_template_warnings(tokenizer, template, bool(own_template), config.model))
         rows = len(train) + len(held_out)
         tokenizer.chat_template = saved_template(
-            tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form, tools is not None
+            tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form, tools
         )
     else:
         tokenizer.chat_template = own_template

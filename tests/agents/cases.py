@@ -92,8 +92,9 @@ class Scripted:
         self.tokenizer = tokenizer = tokenizer or make_tokenizer()
         self.template = Template(tokenizer)
         self.stop_ids = tokenizer.convert_tokens_to_ids(self.template.stops)
-        tokenizer.chat_template = saved_template(tokenizer, {}, 1, is_agent=True)
-        self.toolbox, self.turns = Toolbox(AgentSettings(**keys)), TurnFormat(tokenizer, {}, [])
+        self.toolbox = Toolbox(AgentSettings(**keys))
+        tokenizer.chat_template = saved_template(tokenizer, {}, 1, tools=self.toolbox.schemas)
+        self.turns = TurnFormat(tokenizer, {}, [])
 
     def begin(self, max_tokens=5000):
         environment = self.toolbox.take_environment()

@@ -43,6 +43,13 @@ def scripted(name, **keys):
     return Scripted(tokenizer_for(trl_template(name)), **{"tools": [look_up]} | keys)
 
 
+def as_llama_cpp_has(tools):
+    """It drops what a tool returns."""
+    return [
+        tool | {"function": {k: v for k, v in tool["function"].items() if k != "return"}} for tool in tools
+    ]
+
+
 def served(agent, messages):
     """What a server builds of these messages."""
     messages = [
@@ -52,7 +59,9 @@ def served(agent, messages):
     messages = [each | {"reasoning": each["thinking"]} if "thinking" in each else each for each in messages]
     with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: FIXED_DATE)):
         options = {"tokenize": False, "add_generation_prompt": True}
-        return agent.tokenizer.apply_chat_template(with_call_ids(messages), agent.toolbox.schemas, **options)
+        return agent.tokenizer.apply_chat_template(
+            with_call_ids(messages), as_llama_cpp_has(agent.toolbox.schemas), **options
+        )
 
 
 def as_the_model_writes(agent, episode, message):

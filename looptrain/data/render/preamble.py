@@ -36,6 +36,7 @@ _STEP_OF = {
     Adaptation.DOCUMENTS_LISTED: "documents",
     Adaptation.REPEATS_JOINED: "same_role",
 }
+_WITH_VALUES = {"variables", "form", "returns"}  # the steps that hold something of one run's own
 # llama.cpp recognizes LFM2 and DeepSeek by these texts, and then parses only those models' own tool calls.
 _FAMILY_MARKS = re.compile(r"(?<=tool)(?=_list_|▁call|s: \[)")
 
@@ -155,24 +156,26 @@ def saved_template(
     rows: int,
     variables: Mapping[str, Any] | None = None,
     form: Sequence[str] = (),
-    is_agent: bool = False,
+    tools: Tools = None,
 ) -> str | dict[str, str] | None:
     """The tokenizer's template after the preamble that builds the prompts of a run of `rows` rows.
 
     `changed` counts the rows for each change, as the run's report does. `variables` become the template's
     defaults, and each user message is put into `form`. Adaptations from an earlier run's preamble stay,
     since the model was trained with those too. Its form does not, since this run's rows did not get it.
-    An agent's rows are only prompts, and it gets the steps for any calls that its episodes may make.
+    `tools` are an agent's. Its rows are only prompts, so it gets the steps for any calls that it may make.
     """
     own: str | dict[str, str] | None = tokenizer.chat_template
     if not own:
         return own
     template = Template(tokenizer, variables)
-    steps = _steps_for(template, changed, rows, is_agent)
+    steps = _steps_for(template, changed, rows, is_agent=bool(tools))
+    functions = (tool["function"] for tool in tools or ())
+    returns = {each["name"]: each["return"] for each in functions if "return" in each}
 
     def adapted(source: str) -> str:
-        earlier = preamble_steps(source) - {"thinking_on", "thinking_off", "variables", "form"}
-        return _after(_preamble(steps | earlier, template.variables, form), source)
+        earlier = preamble_steps(source) - {"thinking_on", "thinking_off", *_WITH_VALUES}
+        return _after(_preamble(steps | earlier, template.variables, form, returns), source)
 
     return adapted(own) if isinstance(own, str) else {name: adapted(source) for name, source in own.items()}
 
@@ -183,8 +186,8 @@ def with_preamble_of(source: str, adapted: str) -> str:
 
 
 def without_form(source: str, variables: Mapping[str, Any]) -> str:
-    """The template with a preamble that has no prompt form, and only these variables as defaults."""
-    return _after(_preamble(preamble_steps(source) - {"variables", "form"}, variables, ()), source)
+    """The template with a preamble that has no text of the prompts, but these variables as defaults."""
+    return _after(_preamble(preamble_steps(source) - _WITH_VALUES, variables, (), {}), source)
 
 
 def preamble_steps(source: str) -> set[str]:
@@ -218,7 +221,9 @@ def _steps_for(template: Template, changed: Mapping[str, int], rows: int, is_age
     return steps
 
 
-def _preamble(steps: Set[str], variables: Mapping[str, Any], form: Sequence[str]) -> str:
+def _preamble(
+    steps: Set[str], variables: Mapping[str, Any], form: Sequence[str], returns: dict[str, Any]
+) -> str:
     sections = {name: section for name, section in _STEPS.items() if name in steps}
     if variables:
         sections["variables"] = _STEPS["variables"] + "".join(
@@ -227,6 +232,8 @@ def _preamble(steps: Set[str], variables: Mapping[str, Any], form: Sequence[str]
         )
     if any(form):
         sections["form"] = _STEPS["form"].replace("FORM", " + text + ".join(map(_literal, form)))
+    if returns:
+        sections["returns"] = _STEPS["returns"].replace("RETURNS", _literal(returns))
     return _HEAD + "".join(sections.get(name, "") for name in _STEPS) + PREAMBLE_END if sections else ""
 
 
