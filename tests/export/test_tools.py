@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+import looptrain
 from looptrain.cli import main
 from looptrain.data.render.template import Template
 from looptrain.errors import LooptrainError
@@ -17,10 +18,12 @@ from looptrain.export.formats import export_run
 from looptrain.export.gguf.llama_cpp import serving
 from looptrain.export.ollama import modelfile
 from looptrain.export.programs import request
+from looptrain.runs.history import read_lines
 from looptrain.runs.stored import StoredRun
 from tests import tiny
 from tests.data.bench import say, trl_template
 from tests.export.runs import byte_level_tokenizer, checks_of, finished_run, needs, needs_gguf
+from tests.runs import LORA, settings
 from tests.tool_rows import PARALLEL, ROUND_TRIP, TIDES, call, prompts_of, tool
 
 pytestmark = needs_gguf
@@ -45,9 +48,9 @@ log = {{ trackers = [] }}
 """
 
 
-def train(folder, name, base, rows, settings="max_steps = 1, learning_rate = 1e-9, precision = 'fp32'"):
+def train(folder, name, base, rows, keys="max_steps = 1, learning_rate = 1e-9, precision = 'fp32'"):
     tiny.write_jsonl(folder / "rows.jsonl", rows)
-    text = CONFIG.format(base=base, folder=folder, name=name, train=settings)
+    text = CONFIG.format(base=base, folder=folder, name=name, train=keys)
     (folder / "x.toml").write_text(text, encoding="utf-8")
     assert main(["--config", str(folder / "x.toml")]) == 0
     return StoredRun(folder / name)
@@ -208,3 +211,45 @@ def test_a_real_model_learns_to_call_a_tool(tmp_path, ollama):
     assert ollama_calls(ollama, "tides", messages, [tides]) == expected
     with serving(out / "model.gguf", 512) as url:
         assert llama_server_calls(url, messages, [tides]) == expected
+
+
+@needs("llama-server")
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5"])
+def test_an_agents_export_gets_the_prompt_of_its_episodes_and_makes_their_call(tmp_path, ollama, name):
+    def tides(port: str, days: int = 1) -> str:
+        """Gives the tides.
+
+        Args:
+            port: Where.
+            days: How many.
+
+        Returns:
+            The times.
+        """
+        return "9:00"
+
+    method = {"name": "grpo", "tools": [tides], "group_size": 2, "max_turns": 2, "max_new_tokens": 200}
+    changes = {f"method.{key}": value for key, value in method.items()} | LORA
+    changes |= {
+        "method.rewards": [lambda prompts: [at % 2 for at in range(len(prompts))]],
+        "train.max_steps": 1,
+    }
+    changes |= {"data.eval_size": 1, "eval.samples": 1, "train.learning_rate": 1e-9}
+    rows = tiny.write_jsonl(tmp_path / "days.jsonl", [{"prompt": f"Day {n}?"} for n in range(5)])
+    base = calling_run(tmp_path, name).config.model.name
+    run = StoredRun(looptrain.train(settings(base, rows, tmp_path / f"{name}-agent", changes)).output_dir)
+    [sample] = read_lines(run.samples)[-1]["samples"]
+    assert '"return"' in sample["prompt"] and 'calls tides {"port": "Dover", "days": 2}' in sample["episode"]
+
+    out, tools = export_run(run, "ollama", gguf_type="F16"), run.prompting.tools
+    messages, expected = (
+        [say("user", re.search(r"Day \d\?", sample["prompt"])[0])],
+        [("tides", {"port": "Dover", "days": 2})],
+    )
+    assert ollama_prompt(ollama, run.path.name, messages, tools) == sample["prompt"]
+    with serving(out / "model.gguf", 4096) as url:
+        assert (
+            request(f"{url}/apply-template", {"messages": messages, "tools": tools})["prompt"]
+            == sample["prompt"]
+        )
+        assert llama_server_calls(url, messages, tools) == expected
