@@ -19,10 +19,8 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.methods import Contender, Turns, in_turns
+from benchmarks.methods import Contender, in_turns, work
 from examples import calculator
-from looptrain.runtime.device import choose, detect
-from looptrain.runtime.torch_settings import tune_cpu
 
 PROMPTS, GROUP, TURNS, NEW_TOKENS, RATE, SLEEP = 4, 8, 4, 150, 1e-6, 0.2
 
@@ -36,12 +34,12 @@ def tool_for(job):
     return calculate
 
 
-def reward_for(job):
+def reward_for(job, waits=()):
     def reward(completions, completion_ids, **_):
         """Every episode gets an advantage, so that no contender can skip one. It also counts the work."""
         turns = [sum(message["role"] == "assistant" for message in each) for each in completions]
         with Path(f"{job['out']}.work").open("a", encoding="utf-8") as file:
-            print(json.dumps([fmean(turns), fmean(map(len, completion_ids))]), file=file)
+            print(json.dumps([fmean(turns), fmean(map(len, completion_ids)), sum(waits)]), file=file)
         return [float(at % 2) for at in range(len(completions))]
 
     return reward
@@ -50,8 +48,22 @@ def reward_for(job):
 def run_ours(job, turns):
     import looptrain
     from looptrain import loop
+    from looptrain.rollouts import pauses
 
-    method = {"name": "grpo", "tools": [tool_for(job)], "rewards": [reward_for(job)], "group_size": GROUP}
+    waits, wait = [], pauses.wait
+
+    def timed_wait(*arguments, **keywords):
+        """A step's time drifts by more than a sleeping tool adds, so the sampler's waiting is timed too."""
+        started = time.perf_counter()
+        wait(*arguments, **keywords)
+        waits.append(time.perf_counter() - started)
+
+    method = {
+        "name": "grpo",
+        "tools": [tool_for(job)],
+        "rewards": [reward_for(job, waits)],
+        "group_size": GROUP,
+    }
     train = {"output_dir": job["out"], "global_batch_size": PROMPTS, "learning_rate": RATE, "compile": False}
     tables = {
         "model": {"name": job["start"]},
@@ -61,7 +73,10 @@ def run_ours(job, turns):
         "train": train,
         "log": {"trackers": []},
     }
-    with patch.object(loop, "take_step", turns.timed()(loop.take_step)):
+    with (
+        patch.object(loop, "take_step", turns.timed()(loop.take_step)),
+        patch.object(pauses, "wait", timed_wait),
+    ):
         looptrain.train(looptrain.build_config(tables, data=job["rows"]))
 
 
@@ -96,14 +111,6 @@ def run_trl(job, turns, placement):
     GRPOTrainer(model, reward_for(job), arguments, rows, processing_class=tokenizer, **options).train()
 
 
-def work(file):
-    job, placement = json.loads(Path(file).read_text(encoding="utf-8")), choose(detect())
-    turns = Turns(torch.device(placement.device.value))
-    if turns.device.type == "cpu":
-        tune_cpu()
-    run_trl(job, turns, placement) if job["size"] else run_ours(job, turns)
-
-
 def race(start, folder, sizes, steps):
     """Yield a table row for each contender."""
     draw = random.Random(1)
@@ -126,9 +133,11 @@ def race(start, folder, sizes, steps):
     ours = fmean(contenders[0].seconds)
     for each in contenders:
         lines = each.log.with_suffix(".work").read_text(encoding="utf-8").splitlines()
-        turns, tokens = map(fmean, zip(*map(json.loads, lines), strict=True))
+        turns, tokens, waited = zip(*map(json.loads, lines), strict=True)
+        waiting = f"{waited[-1] / steps:.2f} s" if waited[-1] else ""
         step = f"{fmean(each.seconds):.1f} s ({fmean(each.seconds) / ours:.2f}×)"
-        yield f"| {each.name} | {step} | {turns:.1f} | {tokens:.0f} | {each.peak:.2f} GB |"
+        episode = f"{fmean(turns):.1f} | {fmean(tokens):.0f}"
+        yield f"| {each.name} | {step} | {waiting} | {episode} | {each.peak:.2f} GB |"
 
 
 def main():
@@ -140,8 +149,8 @@ def main():
     parser.add_argument("--steps", type=int, default=4)
     args = parser.parse_args()
     if args.work:
-        return work(args.work)
-    print("| Contender | A step | Turns | Tokens of an episode | Peak memory |\n|" + " --- |" * 5)
+        return work(args.work, run_ours, run_trl)
+    print("| Contender | A step | Of that, waiting | Turns | Tokens | Peak memory |\n|" + " --- |" * 6)
     with tempfile.TemporaryDirectory() as folder:
         for line in race(args.start, Path(folder), args.sizes, args.steps):
             print(line, flush=True)

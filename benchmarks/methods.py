@@ -199,12 +199,12 @@ def run_trl(job, turns, placement):
     built.train()
 
 
-def work(file):
+def work(file, ours=run_ours, theirs=run_trl):
     job, placement = json.loads(Path(file).read_text(encoding="utf-8")), choose(detect())
     turns = Turns(torch.device(placement.device.value))
     if turns.device.type == "cpu":
         tune_cpu()
-    run_trl(job, turns, placement) if job["size"] else run_ours(job, turns)
+    theirs(job, turns, placement) if job["size"] else ours(job, turns)
 
 
 class Contender:
