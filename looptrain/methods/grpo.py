@@ -122,44 +122,51 @@ class Grpo(SamplingMethod):
     def prepare(self, step: Step, policy: Policy) -> Step:
         rows = [row[-1] for row in by_rows(step.examples)]
         samples, rewarded = self._sample_groups(rows, step)
-        groups, size = _in_groups(samples, rewarded, self.settings.group_size), self.settings.group_size
+        groups = _in_groups(samples, rewarded, self.settings.group_size)
         # These describe the first draw alone, since a redraw favours the rows of middling difficulty.
-        metrics = _described(samples, rewarded) | {
-            "equal_groups": float(np.mean([each.is_equal for each in groups]))
-        }
+        metrics = _described(samples, rewarded)
+        metrics["equal_groups"] = float(np.mean([each.is_equal for each in groups]))
         if self._agent and step.number == 1 and not all(have_one_task(each.samples) for each in groups):
             warn(
                 "the episodes of a group got different tasks, which makes learning and the verdict noisier. "
                 "In `reset`, take the task from the row, or draw it with the global `random`."
             )
-        redrawn = 0
-        for attempt in range(1, self.settings.redraws + 1):
-            if equal := [at for at, group in enumerate(groups) if group.is_equal]:
-                others = [self._other_row(rows[at], (step.number, attempt, at)) for at in equal]
-                for at, group in zip(
-                    equal, _in_groups(*self._sample_groups(others, step, attempt), size), strict=True
-                ):
-                    groups[at], redrawn = group, redrawn + 1
-        metrics |= {"redrawn_groups": redrawn} if self.settings.redraws else {}
-
-        rewards = np.ma.masked_invalid(np.array([group.rewards for group in groups], float))
-        are_equal = np.array([group.is_equal for group in groups])
-        advantages = (np.ma.filled(self._advantages(rewards), 0) * ~are_equal[:, None]).ravel().tolist()
-        examples = [
-            replace(example, extras={**example.extras, "advantage": advantage})
-            for sample, advantage in zip(
-                (each for group in groups for each in group.samples), advantages, strict=True
-            )
-            if sample.extras["stopped"] or not self.settings.mask_truncated
-            for example in (sample.extras["played"].examples if self._agent else [sample])
-        ]
+        if self.settings.redraws:
+            metrics["redrawn_groups"] = self._redraw(groups, rows, step)
+        examples = self._with_advantages(groups)
         # An answer with no advantage has no gradient, unless there is a KL term.
         teaching = [each for each in examples if each.extras["advantage"]]
         counted = teaching if self.settings.weighting == "rejection" else examples
         tokens = sum(each.total_weight for each in counted) or 1
         trained = self._with_reference(examples, policy) if self.settings.beta else teaching
-        idle = None if teaching else self._why_idle(samples, rewarded, bool(are_equal.all()))
+        idle = None if teaching else self._why_idle(samples, rewarded, all(each.is_equal for each in groups))
         return replace(step, groups=ungrouped(trained), denominator=tokens, metrics=metrics, idle=idle)
+
+    def _redraw(self, groups: list["_Group"], rows: list[Example], step: Step) -> int:
+        """Replace the groups with equal rewards in the list. Returns how many times that was done."""
+        count = 0
+        for attempt in range(1, self.settings.redraws + 1):
+            if not (equal := [at for at, group in enumerate(groups) if group.is_equal]):
+                break
+            others = [self._other_row(rows[at], (step.number, attempt, at)) for at in equal]
+            drawn = _in_groups(*self._sample_groups(others, step, attempt), self.settings.group_size)
+            for at, group in zip(equal, drawn, strict=True):
+                groups[at] = group
+            count += len(equal)
+        return count
+
+    def _with_advantages(self, groups: list["_Group"]) -> list[Example]:
+        """The sequences that the loss covers. An episode may have several."""
+        rewards = np.ma.masked_invalid(np.array([group.rewards for group in groups], float))
+        are_equal = np.array([group.is_equal for group in groups])
+        advantages = (np.ma.filled(self._advantages(rewards), 0) * ~are_equal[:, None]).ravel().tolist()
+        samples = [each for group in groups for each in group.samples]
+        return [
+            replace(example, extras={**example.extras, "advantage": advantage})
+            for sample, advantage in zip(samples, advantages, strict=True)
+            if sample.extras["stopped"] or not self.settings.mask_truncated
+            for example in (sample.extras["played"].examples if self._agent else [sample])
+        ]
 
     def _sample_groups(
         self, rows: list[Example], step: Step, attempt: int = 0

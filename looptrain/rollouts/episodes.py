@@ -119,18 +119,15 @@ class Episode:
         if self.environment and not (reading.calls or reading.has_broken_call):
             reply = self.environment.reply(reading.message["content"])
             return [] if reply is None else [{"role": "user", "content": reply}]
-        started, role = (
-            time.perf_counter(),
-            "tool" if reading.calls else self._turns.role_for_unreadable_calls,
-        )
+        started = time.perf_counter()
         results = self._toolbox.run(reading.calls, self.environment)
         results = results or [ToolResult.failure("unknown", _BROKEN_CALL)]
         self.tool_seconds += time.perf_counter() - started
         self.calls += len(results)
         self.failures += sum(each.has_failed for each in results)
-        if role == "user":
-            return [{"role": role, "content": results[0].text}]
-        return [{"role": role, "name": each.name, "content": each.text} for each in results]
+        if reading.has_broken_call and self._turns.role_for_unreadable_calls == "user":
+            return [{"role": "user", "content": results[0].text}]
+        return [{"role": "tool", "name": each.name, "content": each.text} for each in results]
 
     def _go_on(self, results: list[Message]) -> None:
         """Ask for the next answer, if there are results and the limits leave space for them."""
