@@ -25,7 +25,7 @@ from looptrain.methods.agents import Draw, episode_metrics, have_one_task, play
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import Metric
-from looptrain.methods.rewards import Rewarded, RewardNames, Rewards, reference_of
+from looptrain.methods.rewards import Rewarded, RewardNames, Rewards, place_of, reference_of
 from looptrain.model.policy import Policy
 from looptrain.rollouts.agent import Agent
 from looptrain.rollouts.episodes import as_lines
@@ -295,6 +295,7 @@ class Grpo(SamplingMethod):
             } | ({"images": sample.images} if sample.images else {})
             if played := sample.extras.get("played"):
                 shown |= {"answer": played.messages[-1]["content"], "episode": as_lines(played.messages)}
+                shown["row"] = place_of(sample, self.context.data)
                 sums |= episode_metrics([played], with_time=False)
             weighted = {name: sample.weight * value for name, value in sums.items()}
             measured.append(GroupMetrics(sample.source, sample.row, sample.weight, weighted, shown))

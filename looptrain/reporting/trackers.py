@@ -334,7 +334,10 @@ def _sample_table(
     samples = [
         {"step": line["step"]} | each for line in shown for each in with_initial_answers(history, line)
     ]
-    columns = [*_SAMPLE_COLUMNS, "reward"] if any("reward" in each for each in samples) else _SAMPLE_COLUMNS
+    columns = [
+        *_SAMPLE_COLUMNS,
+        *(key for key in ("reward", "episode") if any(key in each for each in samples)),
+    ]
     if any("images" in each for each in samples):
         columns = [*columns, "images"]
         samples = [each | {"images": list(map(as_image, each.get("images", ())))} for each in samples]

@@ -40,8 +40,11 @@ def append_line(path: Path, line: Line) -> None:
 
 
 def prompt_key(sample: dict[str, Any]) -> tuple[str, ...]:
-    """What tells two samples' prompts apart: the text, and the thumbnails of any images."""
-    return sample["prompt"], *sample.get("images", ())
+    """What tells two samples' prompts apart: the text, and the thumbnails of any images.
+
+    An episode also has its row, since an environment may hide different tasks behind one prompt.
+    """
+    return sample["prompt"], sample.get("row", ""), *sample.get("images", ())
 
 
 def with_initial_answers(generations: list[Line], current: Line) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ import looptrain
 from looptrain.cli import main
 from looptrain.errors import InputError
 from looptrain.rollouts.episodes import Episode
-from looptrain.runs.history import read_lines
+from looptrain.runs.history import read_lines, with_initial_answers
 from tests.agents import kit
 from tests.agents.cases import KIT, agent_run, journal
 from tests.runs import QUIET, ROOT, curve, summary
@@ -165,6 +165,23 @@ def test_the_model_sees_only_a_rows_prompt_which_may_be_missing(caller, tmp_path
     ):
         assert model.predict([own], 300) == [sample["answer"]] and model.predict("") is not None
     assert AutoTokenizer.from_pretrained(caller()).decode(asked[0].requests[0].prompt) == sample["prompt"]
+
+
+def test_episodes_with_one_prompt_each_keep_their_own_start_in_the_report(caller, tmp_path):
+    class Hiding(kit.Counter):
+        def reset(self, **_):
+            super().reset()
+
+        def get_reward(self):
+            return self.target + self.total / 1000
+
+    looptrain.train(
+        without_rows(caller(), tmp_path / "run", {"method.environment": Hiding, "eval.samples": 3})
+    )
+    first, last = lines = read_lines(tmp_path / "run/samples.jsonl")
+    rewards = [each["reward"] for each in first["samples"]]
+    assert [each["before_reward"] for each in with_initial_answers(lines, last)] == rewards
+    assert len(set(rewards)) == 3 == (tmp_path / "run/report.html").read_text().count("Before training")
 
 
 def test_tasks_that_differ_within_a_group_are_pointed_out(caller, tmp_path, capsys):
