@@ -174,6 +174,16 @@ def load_function(
     return UserFunction(name, function, file, hashlib.sha256(b"\0".join(sources)).hexdigest(), loaded[origin])
 
 
+def load_for_use(
+    name: str, setting: str, loaded: dict[str, ModuleType] | None = None, also: type = type
+) -> UserFunction:
+    """Like `load_function`, but a callable that only another process had is refused at once."""
+    code = load_function(name, setting, loaded, also)
+    if not is_loadable(name):
+        code()  # raises the error that says how to name it
+    return code
+
+
 def source_files(name: str) -> tuple[list[Path], list[Path]]:
     """The folders that loading this name puts on `sys.path`, and the user's files in them that it may run.
 

@@ -149,10 +149,8 @@ def run(args: Namespace) -> int:
 
     with inference_job() as processes, ExitStack() as stack:
         done, total = processes.on_main(begin)
-        predictor, unanswered = (
-            Predictor.load(stored, processes, args.base, toolbox),
-            islice(rows, done, None),
-        )
+        predictor = Predictor.load(stored, processes, args.base, toolbox)
+        unanswered = islice(rows, done, None)
         with progress("Predicting", total, " rows", done) as advance:
             while chunk := processes.on_main(next_records):
                 predictions = predictor.predict(chunk, done, decoding, given.fetch_urls)

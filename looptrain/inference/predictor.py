@@ -166,14 +166,14 @@ class Predictor:
         self, records: Sequence[Record], first_row: int, decoding: Decoding, fetches_urls: bool = False
     ) -> list[Prediction]:
         """Make a prediction for each record. Call it on every rank."""
-        prompts, chats, problems = {}, {}, {}
+        prompts, problems = {}, {}
+        chats: dict[int, ChatRecord] = {}
         fetches_urls |= any(source.fetch_urls for source in self.run.config.data.all_sources())
         for row, record in enumerate(self.opened(records, fetches_urls), first_row):
             try:
-                prompt = self.prompter.prompt(record)
                 if self.toolbox:
                     chats[row] = replace(self.prompter.as_chat(record), tools=self.toolbox.schemas)
-                    prompt = self.prompter.prompt(chats[row])
+                prompt = self.prompter.prompt(chats.get(row, record))
                 if self.prompter.prompting.needs_images and not prompt.images:
                     raise InputError("it has no image, and every trained prompt had one.")
                 self.sampler.token_budget(prompt.tokens, decoding.max_new_tokens)

@@ -113,14 +113,15 @@ class Prompter:
         raise InputError("it has no prompt.")
 
     def as_chat(self, record: Record) -> ChatRecord:
-        """What `prompt` renders of a record that it takes, as the chat that an episode begins with."""
-        if isinstance(record, ChatRecord):
+        """What `prompt` renders of a record, as the chat that an episode begins with."""
+        if isinstance(record, ChatRecord) and record.messages:
             has_answer = record.messages[-1]["role"] == "assistant" and not record.is_prompt
             chat = replace(record, messages=record.messages[:-1]) if has_answer else record
         elif isinstance(record, TextRecord):
             asked = "".join(text for text, _ in _before_last_answer(record.segments))
             chat = ChatRecord(conversation([asked], None), place=record.place, row_json=record.row_json)
         else:
+            self.prompt(record)  # raises if the record has no prompt of any kind
             raise InputError("it has tokens, and an episode needs a prompt or messages.")
         return replace(chat, system=self.system if chat.system is None else chat.system, is_prompt=True)
 

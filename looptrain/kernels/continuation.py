@@ -57,12 +57,10 @@ class Continuation:
             lengths = np.add(self._added, leading)
             positions = np.concatenate(list(map(np.arange, lengths)))
             is_new = positions >= leading
-            order = np.argsort(np.argsort(is_new, kind="stable"))
+            order = on_device(np.argsort(np.argsort(is_new, kind="stable")), self._device)
+            new = on_device(np.flatnonzero(is_new), self._device)
             shape = TreeShape(positions, lengths.cumsum().repeat(lengths), np.zeros_like(positions))
-            indices = (on_device(each, self._device) for each in (order, np.flatnonzero(is_new)))
-            self._chains[leading] = Chains(
-                as_tensor(shape), next(indices), next(indices), lengths.cumsum() - 1
-            )
+            self._chains[leading] = Chains(as_tensor(shape), order, new, lengths.cumsum() - 1)
         return self._chains[leading]
 
     def with_cached(self, prefix: Tensor, own: Tensor, states: Tensor, window: int, ring: int) -> Tensor:
@@ -119,11 +117,11 @@ class Continuation:
             stored = tokens[-ring:]  # all of them, without a ring
             written.append(np.stack([*places(row, self.positions[stored]), stored]))
         counts = list(map(len, order))
-        offsets = (
+        queries, keys = (
             on_device(np.cumsum([0, *each], dtype=np.int32), self._device) for each in (self._added, counts)
         )
         sequences = Sequences(
-            len(self.positions), next(offsets), next(offsets), max(self._added), max(counts), window=window
+            len(self.positions), queries, keys, max(self._added), max(counts), window=window
         )
         indices = [on_device(np.concatenate(each, -1), self._device) for each in (read, order, written)]
         return _Keys(indices[0], indices[1], indices[2], sequences, counts)

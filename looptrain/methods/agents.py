@@ -9,7 +9,7 @@ from looptrain.batching.plan import Step
 from looptrain.data.example import Example
 from looptrain.data.render.renderer import chat_of
 from looptrain.methods.context import Context
-from looptrain.methods.rewards import Played, Rewarded, Rewards, place_of, row_of
+from looptrain.methods.rewards import Judged, Played, Rewards, joined, place_of, row_of
 from looptrain.rollouts.agent import Agent, Start
 from looptrain.rollouts.episodes import Episode
 from looptrain.rollouts.sampled import REMEDY
@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
 def play(
     agent: Agent, rewards: Rewards, draws: Sequence[Draw], sampling: Sampling, step: Step, context: Context
-) -> tuple[list[Example], Rewarded]:
+) -> Judged:
     """Each draw's transcript, with `stopped` and `played` in its extras. Call it on every rank."""
     rows, limit = [each.row for each in draws], context.config.method.sampled_tokens
     starts = [
@@ -36,7 +36,7 @@ def play(
         for row, task_seed, seed in draws
     ]
 
-    def judge(episodes: dict[int, Episode]) -> tuple[list[Example], Rewarded] | None:
+    def judge(episodes: dict[int, Episode]) -> Judged | None:
         samples, to_judge = [], []
         for at, episode in episodes.items():
             extras = {"stopped": not episode.is_cut, "played": _played(episode, rows[at])}
@@ -46,8 +46,7 @@ def play(
         return (samples, rewards(to_judge, step, context.total_steps)) if samples else None
 
     played = agent.play(starts, context.sampler, sampling, limit, context.processes, judge, REMEDY)
-    of_ranks = list(filter(None, played))
-    return [each for own, _ in of_ranks for each in own], Rewarded.joined([own for _, own in of_ranks])
+    return joined(list(filter(None, played)))
 
 
 def _played(episode: Episode, row: Example) -> Played:

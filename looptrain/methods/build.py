@@ -28,7 +28,7 @@ from looptrain.methods.reference import Reference, ReferenceFile
 from looptrain.methods.sft import perplexity
 from looptrain.model.policy import Policy
 from looptrain.runtime.memory import is_out_of_memory
-from looptrain.user_code import UserFunction, is_loadable, load_function, shown_name
+from looptrain.user_code import UserFunction, load_for_use, shown_name
 
 CROSS_ENTROPY = Metric("cross_entropy", "cross-entropy", higher_is_better=False, is_cross_entropy=True)
 _HOOKS = ("setup", "load_models", "trial_loss", "begin", "prepare", "loss", "evaluate")
@@ -40,9 +40,7 @@ def load_method(config: Config) -> tuple[Config, Method]:
     if name in METHODS:
         method: Method = pkgutil.resolve_name(METHODS[name])()
     else:
-        code = load_function(name, "method.name", also=Method)
-        if not is_loadable(name):
-            code()  # raises the error that says how to name it
+        code = load_for_use(name, "method.name", also=Method)
         method, digests = _explaining_errors(_users_method, code)(code), {short_name(name): code.digest}
         config = with_method_settings(config, _checked_settings(method))
         for hook in _HOOKS:

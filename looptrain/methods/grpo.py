@@ -25,7 +25,7 @@ from looptrain.methods.agents import Draw, episode_metrics, have_one_task, play
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import Metric
-from looptrain.methods.rewards import Rewarded, RewardNames, Rewards, place_of, reference_of
+from looptrain.methods.rewards import Judged, Rewarded, RewardNames, Rewards, joined, place_of, reference_of
 from looptrain.model.policy import Policy
 from looptrain.rollouts.agent import Agent
 from looptrain.rollouts.episodes import as_lines
@@ -168,9 +168,7 @@ class Grpo(SamplingMethod):
             for example in (sample.extras["played"].examples if self._agent else [sample])
         ]
 
-    def _sample_groups(
-        self, rows: list[Example], step: Step, attempt: int = 0
-    ) -> tuple[list[Example], Rewarded]:
+    def _sample_groups(self, rows: list[Example], step: Step, attempt: int = 0) -> Judged:
         """`group_size` samples for each row, with their rewards."""
         seed, again = (self.context.config.train.seed, step.number), (attempt,) if attempt else ()
         draws = [
@@ -180,7 +178,7 @@ class Grpo(SamplingMethod):
         ]
         return self._sample(draws, step, is_greedy=False)
 
-    def _sample(self, draws: list[Draw], step: Step, is_greedy: bool) -> tuple[list[Example], Rewarded]:
+    def _sample(self, draws: list[Draw], step: Step, is_greedy: bool) -> Judged:
         """Call it on every rank."""
         if self._agent:
             sampling = GREEDY if is_greedy else Sampling(self.temperature)
@@ -264,18 +262,10 @@ class Grpo(SamplingMethod):
         rows = [row[-1] for row in by_rows(step.examples)]
         draws = [Draw(row, (config.train.seed, 0, row.source, row.row), ()) for row in rows]
         # Evaluating must not need more environments at once than a step does.
-        size = (
-            config.train.global_batch_size * self.settings.group_size
-            if self.settings.environment
-            else len(draws)
-        )
-        parts = [
-            self._sample(draws[at : at + size], step, is_greedy=True) for at in range(0, len(draws), size)
-        ]
-        samples, rewarded = (
-            [each for own, _ in parts for each in own],
-            Rewarded.joined([own for _, own in parts]),
-        )
+        in_a_step = config.train.global_batch_size * self.settings.group_size
+        size = in_a_step if self.settings.environment else len(draws)
+        chunks = (draws[at : at + size] for at in range(0, len(draws), size))
+        samples, rewarded = joined([self._sample(chunk, step, is_greedy=True) for chunk in chunks])
         # An answer that no reward judges must not look better than one that was judged.
         measured, lowest = [], min([0.0, *filter(None, rewarded.totals)])
         for at, (sample, judged) in enumerate(zip(samples, rewarded.totals, strict=True)):

@@ -52,16 +52,20 @@ class Rewarded(NamedTuple):
     references: list[str | None]
     metrics: dict[str, float]  # what the functions asked to have logged
 
-    @classmethod
-    def joined(cls, parts: Sequence["Rewarded"]) -> "Rewarded":
-        """Those of several lists of answers, as one."""
-        logged = dict.fromkeys(name for each in parts for name in each.metrics)
-        return cls(
-            [total for each in parts for total in each.totals],
-            {name: [value for each in parts for value in each.parts[name]] for name in parts[0].parts},
-            [reference for each in parts for reference in each.references],
-            {name: fmean(each.metrics[name] for each in parts if name in each.metrics) for name in logged},
-        )
+
+Judged = tuple[list[Example], Rewarded]  # some samples, and their rewards
+
+
+def joined(several: Sequence[Judged]) -> Judged:
+    """Several lists of samples as one, with their rewards."""
+    parts = [rewarded for _, rewarded in several]
+    logged = dict.fromkeys(name for each in parts for name in each.metrics)
+    return [each for samples, _ in several for each in samples], Rewarded(
+        [total for each in parts for total in each.totals],
+        {name: [value for each in parts for value in each.parts[name]] for name in parts[0].parts},
+        [reference for each in parts for reference in each.references],
+        {name: fmean(each.metrics[name] for each in parts if name in each.metrics) for name in logged},
+    )
 
 
 class Played(NamedTuple):

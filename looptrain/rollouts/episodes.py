@@ -131,7 +131,8 @@ class Episode:
 
     def _go_on(self, results: list[Message]) -> None:
         """Ask for the next answer, if there are results and the limits leave space for them."""
-        if not results:
+        if not results or len(self.answers) == self._settings.max_turns:
+            self.is_cut = bool(results)
             return
         left = self._max_tokens - len(self.tokens)
         results = [
@@ -147,11 +148,7 @@ class Episode:
         except RowError:  # no server could go on from what the model wrote
             self.is_cut = True
             return
-        self.is_cut = (
-            len(self.answers) == self._settings.max_turns
-            or len(added) >= left
-            or len(tokens) >= self._max_length
-        )
+        self.is_cut = len(added) >= left or len(tokens) >= self._max_length
         if not self.is_cut:
             self.messages += results
             self._ask(tokens, images, added)

@@ -24,7 +24,7 @@ from looptrain.config.schema import MethodConfig
 from looptrain.errors import InputError, cause_of
 from looptrain.scoring.tool_calls import Call
 from looptrain.terminal import say
-from looptrain.user_code import UserFunction, accepted, awaited, is_loadable, load_function, shown_name
+from looptrain.user_code import UserFunction, accepted, awaited, load_for_use, shown_name
 
 _HOOKS = "reset", "get_reward", "get_reply"  # an environment's other public methods are its tools
 _TIMEOUTS_FOR_A_HOOK = 10  # starting a container, for one, takes longer than a call should
@@ -153,9 +153,9 @@ class Toolbox:
         modules = self.modules = dict[str, ModuleType]()  # the files that have been loaded
         self.settings = settings
         self._timeout, self._reported = seconds(settings.tool_timeout), set[str]()
-        loaded = [_loaded(name, "method.tools", modules) for name in settings.tools]
+        loaded = [load_for_use(name, "method.tools", modules) for name in settings.tools]
         self.factory = (
-            _loaded(name, "method.environment", modules) if (name := settings.environment) else None
+            load_for_use(name, "method.environment", modules) if (name := settings.environment) else None
         )
         self._idle = [Environment(self.factory, self._timeout)] if self.factory else []
         self.environment_class: type = type(self._idle[0].object if self._idle else None)
@@ -224,13 +224,6 @@ class Toolbox:
         if name not in self._reported:
             self._reported.add(name)
             say(f"The tool {name} {problem}. The model is told of each such failure.")
-
-
-def _loaded(name: str, setting: str, modules: dict[str, ModuleType]) -> UserFunction:
-    code = load_function(name, setting, modules)
-    if not is_loadable(name):
-        code()  # raises the error that says how to name it
-    return code
 
 
 def _schema(function: Callable[..., Any], setting: str) -> dict[str, Any]:

@@ -67,10 +67,8 @@ def with_tasks_apart(store: Store, salt: int) -> Store:
     has_no_task = np.isin(rows["prompt"], _usual(rows["prompt"]))
     tasks, fields = rows["digest"], ["prompt", "last_prompt"]
     if len(np.unique(tasks)) == 1:
-        tasks, fields = (
-            tasks + rows["number"].astype(np.uint64) + np.uint64(salt << 32),
-            [*fields, "digest", "group"],
-        )
+        tasks = tasks + rows["number"].astype(np.uint64) + np.uint64(salt << 32)
+        fields += ["digest", "group"]
     for name in fields:
         store = store.with_field(name, np.where(has_no_task, tasks, rows[name]))
     return store.with_field("parts", np.where(has_no_task, 0, rows["parts"]))
