@@ -71,10 +71,6 @@ def _chat(stored: StoredRun, processes: Processes, decoding: Decoding, args: Nam
         raise InputError(f"{stored.path} was not trained on chats, so leave --tools out.")
     if tools:
         _refuse_unusable_tools(prompter, tools, args.tools)
-    if prompter.prompting.needs_images and not files:
-        if args.prompt is not None:
-            raise InputError("Every trained prompt had an image. Show one with --image FILE.")
-        warn("every trained prompt had an image. Show one with /image FILE.")
     if args.prompt is not None:
         question = in_form(args.prompt) if args.prompt else fixed_question(stored.config.data)
         _reply(predictor, [_user_message(question, files)], tools, environment, decoding, next(seeds), args)
@@ -212,6 +208,9 @@ def _reply(
         say("(the oldest question and its answer are dropped, to fit the model's context)")
         turns = turns[questions[1] :]
         prompt = prompt_for(turns)
+    if prompter.prompting.needs_images and not prompt.images:
+        how = "/image FILE" if args.prompt is None else "--image FILE"
+        raise InputError(f"Every trained prompt had an image. Show one with {how}.")
     streamer = _AnswerStreamer(prompter, predictor.sampler.stop_ids)
     if toolbox := predictor.toolbox:
         chat = prompter.as_chat(record_of(turns))

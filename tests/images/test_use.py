@@ -263,6 +263,10 @@ def test_from_a_folder_of_pictures_to_predictions(seeing_model, tmp_path, monkey
     assert cli.main(["predict", "runs/pets", "--data", "blind.jsonl", "--out", "b.jsonl"]) == 2
     assert cli.main(["chat", "runs/pets", "--prompt", "Who?"]) == 2
     assert "Show one with --image" in capsys.readouterr().err
+    with patch("builtins.input", side_effect=["Who?", EOFError]):
+        assert cli.main(["chat", "runs/pets"]) == 0
+    out, err = capsys.readouterr()
+    assert not out and "Show one with /image" in err
 
     write_jsonl(Path("asked.jsonl"), [{"image": "new/0.png", "question": "Where?"}])
     asking = ["predict", "runs/pets", "--data", "asked.jsonl", "--max-new-tokens", "2"]
