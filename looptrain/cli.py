@@ -45,6 +45,11 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--trust-code", action="store_true", help="allow RUN's Python code, from now on")
         return sub
 
+    plan = command("plan", "tell how a model fits on a GPU, from its config.json alone")
+    plan.add_argument("model", metavar="MODEL", help="a Hub id, or a folder with a config.json")
+    plan.add_argument("--json", action="store_true", help="print one JSON object")
+    plan.add_argument("--trust-code", action="store_true", help="allow Python code that comes with MODEL")
+
     init = command("init", "write a config that fits this data and this machine")
     init.add_argument("data", metavar="DATA", help="a file, a folder or a Hub id")
     init.add_argument(
@@ -129,11 +134,32 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument("--out", metavar="FILE", help="default: RUN/report.html, or comparison.html")
 
+    for sub in plan, init, inspect:
+        _add_machine_flags(sub, required=sub is plan)
     for sub in init, inspect, evaluate, predict, export, report:
         sub.add_argument(
             "--overwrite", action="store_true", help="replace an existing output, even if it was edited"
         )
     return parser
+
+
+def _add_machine_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    def gigabytes(text: str) -> float:
+        if not 0 < (value := float(text.upper().removesuffix("GB"))) <= 1e5:
+            raise argparse.ArgumentTypeError("give a number above 0 and up to 100000")
+        return value
+
+    def count(text: str) -> int:
+        if not 1 <= (value := int(text)) <= 10**5:
+            raise argparse.ArgumentTypeError("give a number from 1 to 100000")
+        return value
+
+    card = "a card's memory" + ("" if required else ", to size the run for in place of this machine")
+    parser.add_argument("--gpu", type=gigabytes, required=required, metavar="GB", help=card)
+    parser.add_argument("--gpus", type=count, default=1, metavar="N", help="the number of cards (default: 1)")
+    parser.add_argument(
+        "--host", type=gigabytes, metavar="GB", help="their machine's memory (default: enough)"
+    )
 
 
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:
@@ -191,6 +217,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy console cannot print all text
     parser = build_parser()
     args, extra = parser.parse_known_args(words or ["--help"])
+    if getattr(args, "host", None) and not args.gpu:
+        parser.error("--host needs --gpu")
     try:
         if getattr(args, "config", None) is not None:
             args.config_file, args.config = args.config, load_config(args.config, parse_overrides(extra))

@@ -19,7 +19,6 @@ from looptrain.batching.plan import Plan, Step
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError, LooptrainError
 from looptrain.methods.loss import Loss
-from looptrain.runtime.memory import release_cache_if_short
 from looptrain.runtime.sharding import full_tensor
 from looptrain.terminal import say, warn
 from looptrain.training.retries import with_retries
@@ -89,9 +88,9 @@ def take_step(run: Run) -> Step:
 
     run.stop.record_step_time(metrics.seconds)
     line = metrics.to_log(learning_rate, run.method, run.data.sources, run.policy.device)
+    run.policy.release_buffers()
     run.reporter.step(line)
     run.state.ended_by = run.callbacks.call(line)
-    release_cache_if_short(run.policy.device)
     return step
 
 

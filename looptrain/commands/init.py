@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from looptrain.batching.plan import Plan
 from looptrain.commands.init_settings import (
     CLASS_SCORES,
@@ -22,7 +20,7 @@ from looptrain.commands.init_settings import (
     with_grouped_split,
 )
 from looptrain.config.load import as_tables, build_config, toml_value, with_settings
-from looptrain.config.schema import Config, MethodConfig, SourceSettings, method_config_class
+from looptrain.config.schema import Config, MethodConfig, SourceSettings, TrainConfig, method_config_class
 from looptrain.data.formats.detect import UnclearColumns
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.render.images import names_images
@@ -30,14 +28,13 @@ from looptrain.data.report import counted
 from looptrain.data.source_records import DETECTION_ROWS, records_of, run_sources
 from looptrain.errors import InputError
 from looptrain.methods.build import load_method
-from looptrain.reporting.preflight import gigabytes, lopsided
+from looptrain.reporting.preflight import describe_memory, lopsided
 from looptrain.runs.outputs import protected_files
-from looptrain.runtime.device import choose, detect
-from looptrain.runtime.memory import free_bytes
 from looptrain.storage.outputs import Output
 from looptrain.terminal import printable, quoted, say, warn
 from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_seconds, in_words
+from looptrain.training.tuning.footprint import Machine
 
 
 def run(args: Namespace) -> int:
@@ -51,8 +48,8 @@ def run(args: Namespace) -> int:
 
 def _write_config(args: Namespace, output: Output) -> int:
     out = output.path
-    device = choose(detect()).device.value
-    model = args.model or default_model(device, free_bytes(torch.device(device)), _has_images(args))
+    machine = Machine.from_flags(args, TrainConfig())
+    model = args.model or default_model(machine.device, machine.device_bytes, _has_images(args))
     tables = {
         "model": {"name": model},
         "lora": {},
@@ -78,21 +75,27 @@ def _write_config(args: Namespace, output: Output) -> int:
     config, method = load_method(config)
     method.setup(config, data)
     method.refuse_unusable_rows()
-    config, memory = fit_memory(config, base, data)
-    config, data = with_grouped_split(config, sample)
-    text = as_commented_toml(config, model, data, memory)
+    estimate = fit_memory(config, base, data, machine)
+    config, data = with_grouped_split(estimate.footprint.config, sample)
+    text = as_commented_toml(config, model, data, estimate.as_dict())
     with output.writing() as draft:
         draft.write_text(text, encoding="utf-8")
     if share_read(data) != 1:
         say(f"This comes from a sample: the first {counted(data.report.rows)}. `inspect` reads all.")
     for warning in [*data.report.warnings, *lopsided(data)]:
         warn(warning)
-    tokens = in_all(data.report.tokens, data) * config.train.epochs
-    tokens *= config.method.cost_per_token * config.method.answers_per_row
-    duration = in_words(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
-    say(f"Training should take roughly {duration} on this {device.upper()}, plus its evaluations.")
+    if args.gpu:
+        say(f"Each card needs {describe_memory(estimate.as_dict())}.")
+    else:
+        tokens = in_all(data.report.tokens, data) * config.train.epochs
+        tokens *= config.method.cost_per_token * config.method.answers_per_row
+        duration = in_words(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
+        say(
+            f"Training should take roughly {duration} on this {machine.device.upper()}, plus its evaluations."
+        )
     say(f"Wrote {out}. To see what it trains on: looptrain inspect --config {quoted(out)}")
-    print(printable(f"accelerate launch -m looptrain --config {quoted(out)}"))
+    several = f"--multi_gpu --num_processes {args.gpus} " if args.gpus > 1 else ""
+    print(printable(f"accelerate launch {several}-m looptrain --config {quoted(out)}"))
     return 0
 
 
@@ -154,12 +157,11 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
     report, train, steps = data.report, config.train, in_all(Plan(data, config.train).total_steps, data)
     about = {1.0: "", None: "over "}.get(share_read(data), "about ")
     given = config.data.model_dump(exclude_unset=True, exclude={"path", "max_length", "eval_size"})
-    needs = f"needs about {gigabytes(memory['needed_bytes'])} of {gigabytes(memory['available_bytes'])}"
     lengths = f"the median row has {report.lengths['median']:,} tokens, the longest {report.lengths['max']:,}"
     lines = [
         "[model]",
         _line("name", model, "a Hub id, a folder, a finished run, a .gguf file or ollama:NAME"),
-        _line("quantization", config.model.quantization, f"{needs} on {memory['device']}"),
+        _line("quantization", config.model.quantization, f"needs {describe_memory(memory)}"),
         "\n[lora]  # remove this table for a full fine-tune",
         _line("rank", 16, "higher learns more, and makes a larger adapter"),
         *_method_lines(config),

@@ -16,9 +16,11 @@ from looptrain.errors import InputError
 from looptrain.evaluation.classes import are_classes
 from looptrain.methods.rewards import row_of
 from looptrain.model.base import Base
+from looptrain.model.quantization import stored_format
 from looptrain.reporting.preflight import gigabytes
 from looptrain.scoring.scores import JUDGES, Answer, value_in, wants_a_call
-from looptrain.training.tuning.estimates import estimate_memory
+from looptrain.training.tuning.estimates import MemoryEstimate, estimate_memory
+from looptrain.training.tuning.footprint import Machine
 
 _SHORTEST_ADVISED = 128  # tokens
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little
@@ -53,26 +55,24 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
     return {"method.rewards": rewards, "method.max_new_tokens": limit, "train.epochs": 1}
 
 
-def fit_memory(config: Config, base: Base, data: PreparedData) -> tuple[Config, dict[str, Any]]:
-    """The config and its memory estimate. The model is quantized if it would not fit otherwise."""
-
-    def fits(memory: dict[str, Any]) -> bool:
-        return bool(memory["needed_bytes"] <= memory["available_bytes"])
-
+def fit_memory(config: Config, base: Base, data: PreparedData, machine: Machine) -> MemoryEstimate:
+    """The estimate for the config. The model is quantized if it would not fit on the device otherwise."""
     longest = len(data.train.longest())
-    is_given = "quantization" in config.model.model_fields_set
+    is_given = "quantization" in config.model.model_fields_set or stored_format(base.config) == "fp8"
     quantized = config if is_given else with_settings(config, {"model.quantization": "nf4"})
-    for tried in config, quantized:
-        if fits(memory := estimate_memory(tried, base, longest, data)):
-            return tried, memory
+    plain, smaller = (estimate_memory(each, base, longest, machine, data) for each in (config, quantized))
+    if plain.fits and not plain.savings.offload_weights:  # which costs far more time than 4 bits do
+        return plain
+    if smaller.fits:
+        return smaller
     length = longest // 2
-    while length >= _SHORTEST_ADVISED and not fits(estimate_memory(quantized, base, length, data)):
+    while length >= _SHORTEST_ADVISED and not estimate_memory(quantized, base, length, machine, data).fits:
         length //= 2
     remedy = f", or leave the long rows out with --data.max_length {length} --data.too_long drop"
     raise InputError(
         f"With rows of up to {longest:,} tokens, {config.model.name} needs "
-        f"{gigabytes(memory['needed_bytes'])} even in 4 bits, and {memory['device']} has "
-        f"{gigabytes(memory['available_bytes'])}. "
+        f"{gigabytes(smaller.as_dict()['needed_bytes'])} even in 4 bits, and {machine.device} has "
+        f"{gigabytes(machine.device_bytes)}. "
         f"Name a smaller --model{remedy if length >= _SHORTEST_ADVISED else ''}."
     )
 

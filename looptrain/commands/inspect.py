@@ -20,6 +20,7 @@ from looptrain.storage.outputs import Output
 from looptrain.terminal import show
 from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_memory
+from looptrain.training.tuning.footprint import Machine
 
 
 def run(args: Namespace) -> int:
@@ -38,7 +39,8 @@ def _inspect(args: Namespace, dump: Output | None) -> int:
     data.refuse_ids_beyond(_vocabulary_size(config.model, base, data), config.model.name)
     method.setup(config, data)
     method.refuse_unusable_rows()
-    memory = estimate_memory(config, base, len(data.train.longest()), data)
+    machine = Machine.from_flags(args, config.train)
+    memory = estimate_memory(config, base, len(data.train.longest()), machine, data).as_dict()
     report, references = preflight(config, method, data, Plan(data, config.train), memory), []
     if dump:
         with dump.writing() as draft:

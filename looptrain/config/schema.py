@@ -271,12 +271,18 @@ class TrainConfig(Section):
     """`auto` takes the first of these that is available."""
     gradient_checkpointing: Free[bool | Auto] = "auto"
     """`auto` turns it on for only as many layers as memory demands."""
+    tiling: Free[bool | Auto] = "auto"
+    """Run the MLPs and norms on a part of the row at a time. `auto`: if checkpointing is not enough."""
+    offload: Free[bool | Auto] = "auto"
+    """Keep the layers' inputs in host memory, with checkpointing and tiling. `auto`: if those fall short."""
+    offload_weights: Free[bool | Auto] = "auto"
+    """Keep the layers' frozen weights in host memory. `auto`: if the model fits in no other way."""
     packing: Free[Literal["auto", "tree", "flat", "padded"]] = "auto"
     """How a micro-batch is laid out. `auto` takes the first that matches the model's own forward pass."""
     compile: Free[bool | Auto] = "auto"
     """Compile the layers. `auto` times both forms where the run is long enough to repay it."""
-    sharding: Free[Literal["none", "fsdp"]] = "none"
-    """`fsdp` shards weights, gradients and optimizer state over the processes."""
+    sharding: Free[Literal["auto", "none", "fsdp"]] = "auto"
+    """`fsdp` shards weights, gradients and optimizer state over the processes. `auto`: if memory demands."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 42
     """Fixes the split, the order of the rows, new weights and dropout."""
     init_from: MayBePath[Name | None] = None
@@ -462,9 +468,9 @@ class Config(Section):
             raise ValueError(
                 "quantized weights cannot be trained: add a [lora] table, or remove model.quantization"
             )
-        if self.train.sharding == "fsdp" and quantized:
+        if self.train.offload is True and self.train.gradient_checkpointing is False:
             raise ValueError(
-                "quantized weights cannot be sharded: remove model.quantization or train.sharding"
+                "train.offload needs gradient checkpointing: remove train.gradient_checkpointing"
             )
         if self.train.sharding == "fsdp" and self.train.optimizer != "adamw":
             raise ValueError(f'{self.train.optimizer} cannot be sharded: set train.optimizer = "adamw"')

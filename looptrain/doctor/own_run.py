@@ -20,7 +20,8 @@ from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
 from looptrain.training.resolve import resolve
 from looptrain.training.start import fit_to_machine
-from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
+from looptrain.training.tuning.estimates import place_weights
+from looptrain.training.tuning.savings import explaining_lack_of_memory
 from looptrain.training.tuning.setup import Setup
 
 # These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
@@ -41,7 +42,7 @@ class OwnRun:
         model, train = self.config.model, self.config.train
         with (
             distributed_job(train, model.attention) as processes,
-            explaining_lack_of_memory(self.config, processes.device),
+            explaining_lack_of_memory(self.config, processes),
         ):
             return processes.with_fp32_fallback(lambda: self._start(processes))
 
@@ -74,6 +75,7 @@ class OwnRun:
         refuse_unexportable(config, base, data.prompting.image_settings)
         method.setup(config, data)
         method.refuse_unusable_rows()
+        estimate = place_weights(config, base, data, processes)
         policy, _ = assemble(
             config.model, config.lora, train.seed, base, data, processes, None, config.images.train_tower
         )
@@ -81,7 +83,7 @@ class OwnRun:
         rows = [Rows(data.train, [data.train.longest_row(), *plan.rows(1)])]
         set_up_images(policy, base, data, rows, config.images, processes)
         # As for a run with no step left, so that no time goes into timing trials.
-        setup, _ = fit_to_machine(policy, method, config, data, plan, plan.total_steps, processes, record)
+        setup, _ = fit_to_machine(policy, method, estimate, data, plan, plan.total_steps, processes, record)
         layout = setup.memory.layout
         begin_method(method, policy, [Rows(data.train, plan.rows(1))])
         with torch.no_grad():

@@ -27,7 +27,7 @@ from looptrain.model.policy import Policy
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import read_lines
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.sharding import set_dtypes
+from looptrain.runtime.sharding import train_in_fp32
 
 LONGEST = 4096
 _VOCABULARY = 256
@@ -133,7 +133,7 @@ def policy(
     targets = ["experts" if folder.name == "qwen3_moe" else "all-linear"]
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout, targets=targets), [])
     built = Policy(model, dtype, device).eval()
-    set_dtypes(built)
+    train_in_fp32(built)
     generator = torch.Generator().manual_seed(0)
     for weight in built.parameters():
         if weight.requires_grad:

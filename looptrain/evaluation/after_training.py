@@ -16,7 +16,7 @@ from looptrain.config.schema import SCORES, Config
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.overlap import Digests, is_overlapping
 from looptrain.errors import InputError, NotFiniteError
-from looptrain.evaluation.answers import answer_rows, last_turn, without_stop
+from looptrain.evaluation.answers import answer_rows, last_turn, rows_to_answer, without_stop
 from looptrain.evaluation.compare import compare, compared_metrics
 from looptrain.evaluation.forgetting import (
     BaseOnText,
@@ -114,7 +114,9 @@ def compare_models(
         groups = measure_loss(sampler.policy, method, data.eval, _layout(sampler), processes)
         if not all(math.isfinite(group.sums.get("loss", 0)) for group in groups):
             raise NotFiniteError(f"The loss of {name} is not finite. Its weights may be damaged.")
-        answers = answer_rows(sampler, data, count, limit, scorer.needs_calls, lets_finish=True)
+        answers = answer_rows(
+            sampler, data, rows_to_answer(data, count), limit, scorer.needs_calls, lets_finish=True
+        )
         measured.append(Measurement.of(groups, method, answers, limit))
         means.append(logged_means("eval", groups, method, data.sources))
         drop = method.chosen_drop(means[0], means[-1])

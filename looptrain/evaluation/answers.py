@@ -80,13 +80,13 @@ def _turns(example: Example) -> list[Question]:
 def answer_rows(
     sampler: Sampler,
     data: PreparedData,
-    count: int,
+    rows: list[int],
     max_new_tokens: int | str,
     with_calls: bool,
     check_for_stop: Callable[[], None] = lambda: None,
     lets_finish: bool = False,
 ) -> dict[RowKey, Answer]:
-    """Generate greedy answers to `rows_to_answer(data, count)`. Call it on every rank.
+    """Generate greedy answers to these eval rows. Call it on every rank.
 
     `with_calls` also answers each row's last turn that calls a tool, where that is not its last turn.
     With `lets_finish`, an automatic limit is enough for a model that explains itself, however slow that is.
@@ -95,7 +95,6 @@ def answer_rows(
     def text(tokens: list[int]) -> str:
         return str(data.tokenizer.decode(without_stop(tokens, sampler.stop_ids)))
 
-    rows = rows_to_answer(data, count)
     asked = [last_turn(data.eval, row) for row in rows]
     calling: dict[int, Question] = {}
     for index, row in enumerate(rows if with_calls else ()):

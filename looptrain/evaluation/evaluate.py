@@ -21,6 +21,7 @@ from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import TrainedFormat
 from looptrain.scoring.scores import Answer
 from looptrain.storage.images import thumbnail
+from looptrain.terminal import say
 
 _WORST_ROWS = 5
 
@@ -58,7 +59,8 @@ class Evaluator:
         count = max(
             0 if own_samples else settings.samples, 0 if self.scorer.is_empty else settings.score_rows
         )
-        answers = answer_rows(self.sampler, data, count, limit, self.scorer.needs_calls, check_for_stop)
+        rows = self._rows_to_answer(count, step)
+        answers = answer_rows(self.sampler, data, rows, limit, self.scorer.needs_calls, check_for_stop)
         if step == 0 and settings.forgetting:
             self._record_general_text()
         policy.train()
@@ -68,7 +70,7 @@ class Evaluator:
         measured = Measurement.of(groups, self.method, answers, limit)
         if processes.is_main:
             measured.write(self.folder.measurement(step))
-        shown = zip(rows_to_answer(data, count)[: settings.samples], answers.values(), strict=False)
+        shown = zip(rows[: settings.samples], answers.values(), strict=False)
         samples = own_samples or [
             {
                 "prompt": (question := last_turn(data.eval, row)).text(data.tokenizer),
@@ -87,6 +89,16 @@ class Evaluator:
         for file in kept[0].parent.glob("step-*.json") if self.sampler.processes.is_main else ():
             if file not in kept:
                 file.unlink()
+
+    def _rows_to_answer(self, count: int, step: int) -> list[int]:
+        """Answers that are only shown must not cost the run, so a prompt too long for the cache gets none."""
+        rows, split = rows_to_answer(self.data, count), self.data.eval
+        if not self.scorer.is_empty:
+            return rows
+        fitting = [row for row in rows if self.sampler.has_memory_for(len(last_turn(split, row).prompt))]
+        if (left_out := len(rows) - len(fitting)) and step == 0:
+            say(f"{left_out} of the {len(rows)} sample prompts are too long to answer in this memory.")
+        return fitting
 
     def _scores(self, answers: dict[RowKey, Answer]) -> dict[str, float | None]:
         scorer = self.scorer

@@ -1,26 +1,36 @@
-"""How the decoder's layers run: eagerly or compiled, and with or without gradient checkpointing."""
+"""How the decoder's layers run: eagerly or compiled, and with which ways to save memory."""
 
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from looptrain.kernels.compilation import compiled
+from looptrain.kernels.tiles import Tiles
 from looptrain.kernels.tree_scope import TreeScope
+from looptrain.runtime.offload import CopyStream, OffloadedInput
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 
 class DecoderLayers:
     """Replaces each layer's `forward`, so that hooks such as FSDP's are neither compiled nor run twice."""
 
-    def __init__(self, model: nn.Module, scope: TreeScope, device: torch.device) -> None:
+    def __init__(self, model: Any, scope: TreeScope, device: torch.device) -> None:
         self.modules = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
         self.checkpointed = 0  # gradient checkpointing is on for this many layers, from the first
+        self.offloads = False  # the checkpointed layers' inputs wait for backward in host memory
+        self.tiles = Tiles(self.modules, model.get_input_embeddings().weight.shape[1])
         self.compile = False
+        self._stream = CopyStream(device)
+        self._stream.use(True)
+        self._last_offloaded: Callable[[], OffloadedInput | None] = lambda: None
         self._scope, self._device = scope, device
         for index, layer in enumerate(self.modules):
             layer.forward = partial(self._forward, index)
@@ -32,7 +42,7 @@ class DecoderLayers:
         layer, tree = self.modules[index], self._scope.tree
         if not torch.is_grad_enabled():  # compiling for evaluation and generation would need more graphs
             return _own_forward(layer, *args, **kwargs)
-        forward = self._compiled if self.compile else _own_forward
+        forward = self._compiled if self.compile and not self.tiles.is_on else _own_forward
         if index >= self.checkpointed:
             return forward(layer, *args, **kwargs)
 
@@ -41,7 +51,31 @@ class DecoderLayers:
             with self._scope.following(tree):
                 return forward(layer, *args, **kwargs)
 
-        return checkpoint(repeatable, *args, use_reentrant=False, context_fn=self._same_random_state)
+        with self._offloading(index, args[0]) if self.offloads and args else nullcontext():
+            return checkpoint(repeatable, *args, use_reentrant=False, context_fn=self._same_random_state)
+
+    @contextmanager
+    def _offloading(self, index: int, hidden: Tensor) -> Iterator[None]:
+        """Copy the layer's input to the host while the layer runs, and have `checkpoint` save that copy."""
+        pending = {id(hidden): hidden.contiguous()}  # the hooks outlive the block, and must not keep it alive
+
+        def pack(tensor: Tensor) -> Any:
+            if id(tensor) not in pending:
+                return tensor.detach()
+            offloaded = OffloadedInput(
+                pending[id(tensor)], self._stream, self._last_offloaded() if index else None
+            )
+            self._last_offloaded = weakref.ref(offloaded)
+            return offloaded
+
+        try:
+            with saved_tensors_hooks(
+                pack, lambda saved: saved if isinstance(saved, Tensor) else saved.take()
+            ):
+                yield
+        finally:
+            self._stream.wait()
+            pending.clear()
 
     def _compiled(self, layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if hidden.shape[1] == 1:  # the compiler would build a separate graph for a length of 1

@@ -1,5 +1,7 @@
 """A frozen tensor that is stored in 4 bits. bitsandbytes' own layers cover linear weights only."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,10 +34,16 @@ class FourBitTensor(Tensor):
     def of(cls, values: Tensor, kind: str, double_quant: bool) -> "FourBitTensor":
         from bitsandbytes.functional import quantize_4bit
 
-        parts = values.detach().split(max(1, _SLICE_VALUES // values[0].numel()))
         options = {"quant_type": kind, "compress_statistics": double_quant}
+        return cls.of_slices(values, values, partial(quantize_4bit, **options))
+
+    @classmethod
+    def of_slices(
+        cls, like: Tensor, values: Tensor, quantize: Callable[[Tensor], tuple[Tensor, Any]]
+    ) -> "FourBitTensor":
+        parts = values.detach().split(max(1, _SLICE_VALUES // values[0].numel()))
         # Flat, since on a CPU bitsandbytes 0.50 is wrong for rows that are no multiple of its blocks.
-        return cls(values, [quantize_4bit(part.flatten(), **options) for part in parts])
+        return cls(like, [quantize(part.flatten()) for part in parts])
 
     def unpacked(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit

@@ -16,7 +16,7 @@ from looptrain.kernels.linear import compute_dtype, input_gradient, linear
 from looptrain.runtime.torch_settings import random_state, using_random_state
 
 CHUNK = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}  # the logits that one call of the head computes
-_SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}  # the logits held in fp32 at once, to fit a CPU's cache
+SLICE = {"cpu": 2**19, "mps": 2**23, "cuda": 2**24}  # the logits held in fp32 at once, to fit a CPU's cache
 _UNDERFLOW = 80  # at a larger loss, the target's probability is too small for fp32
 
 
@@ -56,6 +56,7 @@ class LossTask(NamedTuple):
     head: nn.Module
     vocabulary: int
     chunk_loss: ChunkLoss
+    max_rows: int | None = None  # in one chunk, which CHUNK limits too
 
 
 def chunked_loss(hidden: Tensor, task: LossTask, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -178,12 +179,13 @@ def _sweep(
     With `weights`, the gradients are those of the weighted sum of the losses, for `hidden` and `trainable`.
     Without them there are no gradients, and the likeliest tokens are found instead.
     """
-    head, vocabulary, chunk_loss = task
+    head, vocabulary, chunk_loss, max_rows = task
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     correct, grad_hidden = torch.zeros_like(losses), torch.empty_like(hidden)
     head_class = _PlainHead if type(head) is nn.Linear else _AnyHead
     projection = head_class(head, () if weights is None else trainable)
-    for rows in _even_slices(len(hidden), max(1, CHUNK[hidden.device.type] // vocabulary)):
+    fitting = max(1, CHUNK[hidden.device.type] // vocabulary)
+    for rows in _even_slices(len(hidden), min(fitting, max_rows or fitting)):
         logits = projection.logits(hidden[rows], needs_grad=weights is not None)
         losses[rows], is_correct = chunk_loss(logits, rows, None if weights is None else weights[rows])
         if is_correct is None:
@@ -196,7 +198,7 @@ def _sweep(
 
 def _fp32_slices(logits: Tensor) -> list[slice]:
     """The rows that are held in fp32 at once."""
-    return _even_slices(len(logits), max(1, _SLICE[logits.device.type] // logits.shape[1]))
+    return _even_slices(len(logits), max(1, SLICE[logits.device.type] // logits.shape[1]))
 
 
 def _in_slices(
@@ -293,7 +295,7 @@ class _PlainHead(_AnyHead):
             if parameter is self.head.bias:
                 total += grad_logits.sum(0, dtype=total.dtype)
                 continue
-            for tokens in _even_slices(len(total), _SLICE[total.device.type] * 4 // total.shape[1]):
+            for tokens in _even_slices(len(total), SLICE[total.device.type] * 4 // total.shape[1]):
                 total[tokens].add_(grad_logits[:, tokens].T @ self.hidden)
         return input_gradient(grad_logits, self.weight)
 

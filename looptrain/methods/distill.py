@@ -28,8 +28,9 @@ from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import LOSS, Metric
 from looptrain.model.base import Base, find_base
 from looptrain.model.load import known_stop_ids, load_model, usable_attention
+from looptrain.model.load_shards import can_be_divided, frozen_shards, load_shards
 from looptrain.model.policy import Policy
-from looptrain.model.probes import frozen_policy
+from looptrain.model.probes import frozen_policy, use_savings
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import Processes
 from looptrain.terminal import quoted, say
@@ -84,7 +85,7 @@ class Distillation(SamplingMethod):
         _refuse_other_tokenizer(self._base, data.tokenizer, config)
 
     def load_models(self, processes: Processes) -> None:
-        """Load the whole teacher on every rank, even under FSDP."""
+        """Load the teacher. It is sharded or offloaded if the student is."""
         settings, base, placement = _teacher_settings(self._config), self._base, processes.placement
         longest, max_length = self._data.train.longest(), self._data.max_length
         needed = min(len(longest) + self.settings.sampled_tokens, max_length)
@@ -94,8 +95,15 @@ class Distillation(SamplingMethod):
             )
         with _naming_the_setting():
             attention = usable_attention(base, settings, placement).value
-            model = load_model(base, settings, attention, placement.dtype, processes.device)
-            self._teacher = frozen_policy(model, placement.dtype, longest, max_length, processes.any_rank)
+            shards = frozen_shards(processes) if can_be_divided(base.config, settings.quantization) else None
+            if shards:
+                model = load_shards(base, settings, attention, placement.dtype, shards)
+            else:
+                model = load_model(base, settings, attention, placement.dtype, processes.device)
+            self._teacher = frozen_policy(
+                model, placement.dtype, shards, longest, max_length, processes.any_rank
+            )
+        self._any_rank = processes.any_rank if processes.is_sharded else bool
         self._teacher.temperature = self.temperature
         say(f"Teacher: {settings.name}; {model.num_parameters():,} weights")
 
@@ -106,6 +114,9 @@ class Distillation(SamplingMethod):
         return super().prepare(self._with_students_answers(step) if self.settings.on_policy else step, policy)
 
     def loss(self, policy: Policy, batch: Batch) -> Loss:
+        if (tiling := policy.layers.tiles.is_on) != self._teacher.layers.tiles.is_on:
+            with torch.enable_grad():
+                use_savings(self._teacher, tiling, False, False, self._data.train.longest(), self._any_rank)
         stop_ids = self._data.prompting.stop_token_ids
         known = {*stop_ids, *known_stop_ids(policy.model)}
         foreign = [each for each in known_stop_ids(self._teacher.model) if each not in known]

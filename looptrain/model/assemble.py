@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from looptrain.model.load import (
     set_stop_tokens,
     usable_attention,
 )
+from looptrain.model.load_shards import frozen_shards, load_shards
 from looptrain.model.lora import add_adapter, refuse_other_towers
 from looptrain.model.lora_targets import (
     as_in_checkpoint,
@@ -31,9 +33,10 @@ from looptrain.model.lora_targets import (
 )
 from looptrain.model.policy import Policy
 from looptrain.model.quantization import has_packed_experts, refuse_full_tuning, refuse_untrainable
+from looptrain.model.vision.tower import attach_towers
 from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.sharding import set_dtypes, shard
+from looptrain.runtime.sharding import shard, train_in_fp32
 from looptrain.terminal import say, warn
 
 
@@ -63,15 +66,25 @@ def assemble(
     if is_multimodal(base.config) and settings.chat_template != "auto" and not data.processor:
         warn("model.chat_template replaces the base's in the result, which may then take no images.")
     attention = usable_attention(base, settings, placement)
-    # Under FSDP, weights stay memory-mapped in their file's dtype until they are sharded. DoRA rules that
-    # out, since it would take its initial norms in that dtype.
-    stays_mapped = sharded and not (lora and lora.dora)
-    dtype = None if stays_mapped else placement.dtype if lora else torch.float32
-    loaded_on = torch.device("cpu") if sharded else device
     pack_experts = start is None or start.packs_experts
-    model = load_model(
-        base, settings, attention.value, dtype, loaded_on, pack_experts=pack_experts, with_towers=train_tower
-    )
+    shards = frozen_shards(processes) if lora else None
+    if shards:
+        model = load_shards(base, settings, attention.value, placement.dtype, shards, pack_experts)
+        if train_tower:
+            attach_towers(model, base, placement.dtype, device)
+    else:
+        # Under FSDP, weights stay memory-mapped in their file's dtype until they are sharded.
+        dtype = None if sharded else placement.dtype if lora else torch.float32
+        loaded_on = torch.device("cpu") if sharded else device
+        model = load_model(
+            base,
+            settings,
+            attention.value,
+            dtype,
+            loaded_on,
+            pack_experts=pack_experts,
+            with_towers=train_tower,
+        )
     refuse_untrainable(model, settings.name)
     if settings.added_tokens:
         grow_vocabulary(model, len(data.tokenizer))
@@ -82,22 +95,23 @@ def assemble(
         if skipped := ", ".join(sorted(set(map(short_name, unadaptable_layers(model))))):
             choices["layers_without_adapter"] = Choice(skipped, "PEFT cannot adapt them in this model")
         torch.manual_seed(seed)
-        model = _with_adapter(model, settings, lora, data, start)
+        with shards.gathering_wrapped_layers() if shards else nullcontext():
+            model = _with_adapter(model, settings, lora, data, start)
         if lora.adapter and (data.processor or train_tower):
             refuse_other_towers(model, lora.adapter, train_tower)
         if rows := data.tokenizer.convert_ids_to_tokens(trained_rows(model)):
             choices["trained_tokens"] = Choice(" ".join(rows), "the base model was not trained on them")
         _warn_of_experts(model, settings)
     else:
-        _freeze_the_rest(model)
+        _freeze_the_rest(model, device)
     inner = model.get_base_model() if lora else model
     set_stop_tokens(inner, data.prompting.stop_token_ids, data.tokenizer.pad_token_id)
 
-    policy = Policy(model, placement.dtype, device)
+    policy = Policy(model, placement.dtype, device, shards)
     if sharded:
         shard(policy, policy.layers.modules, policy.dtype, device)
     else:
-        set_dtypes(policy)
+        train_in_fp32(policy)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     say(f"Model: {settings.name}; {trained:,} of {model.num_parameters():,} weights are trained")
     if has_packed_experts(model):
@@ -140,11 +154,11 @@ def _with_adapter(
     return adapted
 
 
-def _freeze_the_rest(model: Any) -> None:
+def _freeze_the_rest(model: Any, device: torch.device) -> None:
     """Freeze what remains of a multimodal model beside its decoder, its head and any loaded towers."""
     parts = [decoder_of(model), model.get_output_embeddings(), *towers_of(model).values()]
     for weight in set(model.parameters()) - {weight for part in parts for weight in part.parameters()}:
-        weight.requires_grad_(False)
+        weight.requires_grad_(False).data = weight.data.to(device)  # FSDP moves only the trained ones
 
 
 def _warn_of_experts(model: Any, settings: ModelConfig) -> None:

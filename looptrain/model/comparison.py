@@ -18,7 +18,7 @@ from looptrain.batching.tree import build_tree
 from looptrain.data.example import Example, abridged
 from looptrain.errors import Fp16OverflowError, InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.probe import kernel_fault
-from looptrain.model.policy import COMPILED, Policy
+from looptrain.model.policy import Policy
 from looptrain.model.quantization import has_packed_experts
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.sharding import local_shard
@@ -60,11 +60,11 @@ class Probe:
             raise _not_finite_error(policy.dtype)
         self.has_unused_weights = bool(self._unused)
 
-    def fault(self, packing: Packing, paths: Sequence[str]) -> str | None:
+    def fault(self, packing: Packing, paths: Sequence[str], of_attention: bool = True) -> str | None:
         """What is wrong with this packing and these paths, if anything. All ranks run the same checks."""
         # Running the trial is a separate check, so that all ranks still sync after it if it raises on one.
         checks: list[Callable[[], str | None]] = [partial(self._try, packing, paths), self._difference]
-        if COMPILED not in paths:  # the other checks are of attention, which compiling does not change
+        if of_attention:
             ignored = partial(ignored_attention_limit, self._policy, packing, self._longest)
             checks += [partial(self._leak, packing), ignored, partial(self._long_rows, packing)]
         for check in checks:

@@ -37,15 +37,19 @@ from looptrain.kernels.loss import (
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
 from looptrain.kernels.rotary import FusedRotary
+from looptrain.kernels.tiles import tile_length
 from looptrain.kernels.tree_scope import TreeScope, as_tensor, swapped
 from looptrain.model.architecture import decoder_of, max_positions, place_of, towers_of
 from looptrain.model.vision.inputs import Shown, Vision
-from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.frozen_shards import FrozenShards
+from looptrain.runtime.memory import is_out_of_memory, release_cache_if_short
+from looptrain.runtime.offload import HostEmbedding
 
 # A fast path is an optimization that can be turned off. These names are stored in summary.json.
 CHUNKED_LOSS, FLASH, COMPILED = "chunked loss", "flash attention", "compilation"
 EFFICIENT, FLA = "efficient attention", "flash-linear-attention"
 COMPILED_LOSS, ROTARY, PACKED = "compiled loss", "fused rotary", "packed weights"
+PREFETCH = "prefetched weights"
 ATTENTION_KERNELS = {FLASH: "flash", EFFICIENT: "efficient"}  # the kernel that each of these paths turns on
 Result = TypeVar("Result")
 
@@ -67,9 +71,12 @@ class Policy(nn.Module):
     has_dropout = True  # if False, the model stays in evaluation mode while it trains
     temperature = 1.0  # divides the logits in every loss; generation has a temperature of its own
 
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, device: torch.device, shards: FrozenShards | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.dtype, self.device = model, dtype, device
+        self.model, self.dtype, self.device, self.shards = model, dtype, device, shards
+        self.host_embedding = HostEmbedding(model)
         self._tower_places = [place_of(model, path) for path in towers_of(model)]
         with self._towers_hidden():
             self.tree_attention, self.tree_recurrence = (
@@ -168,6 +175,12 @@ class Policy(nn.Module):
         """From now on, send forward passes that have gradients through DDP's wrapper of this module."""
         vars(self)["ddp"] = wrapper  # a plain assignment would make the wrapper a child of its own child
 
+    def release_buffers(self) -> None:
+        """Free the memory that is needed only during a pass."""
+        if self.shards:
+            self.shards.release()
+        release_cache_if_short(self.device)
+
     def recover_from_exception(self) -> None:
         """Discard what a failed forward or backward pass left behind."""
         if isinstance(self, FSDPModule):
@@ -190,8 +203,10 @@ class Policy(nn.Module):
             paths = [CHUNKED_LOSS, *possible_fusions(self.model)]
         if self._rotary.functions:
             paths.append(ROTARY)
-        if self._packed.copies and not isinstance(self, FSDPModule):
+        if self._packed.copies and not self.shards and not isinstance(self, FSDPModule):
             paths.append(PACKED)
+        if self.shards and self.device.type == "cuda":
+            paths.append(PREFETCH)
         if self.device.type == "cuda" and not missing_compiler(self.device):
             paths.append(COMPILED_LOSS)  # it compiles in seconds, and moves a sixth of the eager loss's bytes
         if has_flash_kernel(self.device, self.dtype):
@@ -199,6 +214,11 @@ class Policy(nn.Module):
         elif has_efficient_kernel(self.device):
             paths.append(EFFICIENT)
         return [*paths, FLA] if self.gains_from_fla and fla.has_fla() else paths
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Whether all weights stay at their addresses on the device, as a CUDA graph needs."""
+        return not (self.shards or self.host_embedding.is_on or isinstance(self, FSDPModule))
 
     @property
     def gains_from_fla(self) -> bool:
@@ -215,6 +235,8 @@ class Policy(nn.Module):
         self.tree_attention.use_flash, self.tree_attention.use_efficient = FLASH in paths, EFFICIENT in paths
         self.layers.compile, self._rotary.is_on = COMPILED in paths, ROTARY in paths
         self._packed.use(PACKED in paths)
+        if self.shards:
+            self.shards.stream.use(PREFETCH in paths)
         self.tree_recurrence.use_fla = FLA in paths
         self.transform = self._measure_transform() if {CHUNKED_LOSS, COMPILED_LOSS} & {*paths} else None
 
@@ -286,14 +308,19 @@ class Policy(nn.Module):
     def _loss_task(self, batch: Batch, transform: LogitTransform) -> LossTask:
         head = self.model.get_output_embeddings()
         compile = COMPILED in self.paths or COMPILED_LOSS in self.paths
-        return cross_entropy_task(head, transform.at(self.temperature), batch.target_ids, compile)
+        task = cross_entropy_task(head, transform.at(self.temperature), batch.target_ids, compile)
+        return self._within_tiles(task, batch)
+
+    def _within_tiles(self, task: LossTask, batch: Batch) -> LossTask:
+        tiles = self.layers.tiles
+        return task._replace(max_rows=tile_length(batch.size, tiles.width)) if tiles.is_on else task
 
     def _divergence(self, batch: Batch, kind: str, teacher_logits: TeacherLogits) -> CrossEntropy:
         states, _ = self._predict(batch)
         head, transform = nn.Identity(), LogitTransform(states.shape[1])
         if self.transform:
             head, transform = self.model.get_output_embeddings(), self.transform.at(self.temperature)
-        task = divergence_task(head, transform, kind, teacher_logits)
+        task = self._within_tiles(divergence_task(head, transform, kind, teacher_logits), batch)
         total, losses, agrees = chunked_loss(states, task, batch.repeats)
         each = batch.prediction_of_target
         return CrossEntropy(total, losses[each], None if torch.is_grad_enabled() else agrees[each])

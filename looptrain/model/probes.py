@@ -8,15 +8,18 @@ import torch
 from looptrain.batching.layout import Packing
 from looptrain.data.example import Example
 from looptrain.errors import InputError
+from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import decoder_of
 from looptrain.model.comparison import AnyRank, Probe, trial_weights
 from looptrain.model.image_probes import fall_back_for_images
 from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
+from looptrain.runtime.frozen_shards import FrozenShards
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
 _TREE_KERNELS = *ATTENTION_KERNELS, FLA  # if one of these fails, the tree is still used, with a slower kernel
 MATCHES = "matches the model's own forward pass"
+_PROBED_TOKENS, _PROBED_WIDTH = 144, 96  # which gives tiles of 48 tokens
 
 
 class ProbeResult(NamedTuple):
@@ -95,14 +98,54 @@ def compilation_fault(
         probe = Probe(policy, sample, longest, any_rank)
         # Training mode compiles the graph that training will use, but dropout would spoil the comparison.
         policy.train(not any_rank(probe.depends_on_training_mode()))
-        fault = probe.fault(packing, [*(path for path in before if path != COMPILED), COMPILED])
+        fault = probe.fault(
+            packing, [*(path for path in before if path != COMPILED), COMPILED], of_attention=False
+        )
         policy.use_paths(before)
     return fault
 
 
-def frozen_policy(model: Any, dtype: torch.dtype, sample: Example, longest: int, any_rank: AnyRank) -> Policy:
+def use_savings(
+    policy: Policy, tiling: bool, offload: bool, embedding: bool, sample: Example, any_rank: AnyRank = bool
+) -> None:
+    """Turn these ways to save memory on or off. A new one must first match the model's own forward pass."""
+    layers, paths = policy.layers, policy.paths
+    is_new = {"tiling": tiling and not layers.tiles.is_on, "offload": offload and not layers.offloads}
+
+    def switch() -> None:
+        layers.tiles.use(tiling)
+        layers.offloads = offload
+        policy.host_embedding.use(embedding)
+
+    if not any(is_new.values()):
+        return switch()
+    # The probe's rows are short, so its tiles are too. The attention kernels that it uses are not recorded.
+    during = {(layers.tiles, "width"): _PROBED_WIDTH, (policy.tree_attention, "kinds"): set()}
+    with trial_weights(policy), swapped(during):
+        probe = Probe(policy, sample, _PROBED_TOKENS, any_rank)
+        switch()
+        fault = probe.fault(policy.packing, [path for path in paths if path != COMPILED], of_attention=False)
+        policy.use_paths(paths)
+    if fault:
+        keys = " and ".join(f"train.{key}" for key in is_new if is_new[key])
+        raise InputError(
+            f"With {keys}, this model does not give its own result: {fault}. Set {keys} to false."
+        )
+
+
+def frozen_policy(
+    model: Any,
+    dtype: torch.dtype,
+    shards: FrozenShards | None,
+    sample: Example,
+    longest: int,
+    any_rank: AnyRank,
+) -> Policy:
     """A policy that is not trained, with every fast path that passes. Every rank must call it."""
-    policy = Policy(model, dtype, model.device).eval()
+    policy = Policy(model, dtype, model.device, shards).eval()
+    policy.layers.checkpointed = len(
+        policy.layers
+    )  # only the probes take a gradient, and might not fit without
     # The probes compare gradients, so one small weight near the input is left trainable.
     model.requires_grad_(False)
     vectors = (weight for weight in decoder_of(model).parameters() if weight.ndim == 1)

@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import is_fused_expert
 
 FOUR_BIT = ("nf4", "fp4")
-_DEQUANTIZED_ON_LOAD = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+DEQUANTIZED_ON_LOAD = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 _USE_UNQUANTIZED = 'Name the unquantized model, and set model.quantization = "nf4" to save memory.'
 
 
@@ -53,7 +53,7 @@ def loading_options(settings: ModelConfig, dtype: torch.dtype, device: torch.dev
 def dequantizing_options(config: PreTrainedConfig, settings: ModelConfig) -> dict[str, Any]:
     """Keywords for `from_pretrained` that unpack an MXFP4 or FP8 base, whose kernels have no backward."""
     stored = stored_format(config)
-    kind = _DEQUANTIZED_ON_LOAD.get(stored or "")
+    kind = DEQUANTIZED_ON_LOAD.get(stored or "")
     if kind is None:
         return {}
     # MXFP4 covers only the experts, which `packing_experts` can quantize again. The rest stays in 16 bits.
@@ -77,7 +77,7 @@ def stored_format(config: PreTrainedConfig) -> str | None:
 def refuse_unloadable(config: PreTrainedConfig, name: str) -> None:
     """Refuse a quantized format that Transformers does not know, or whose library is not installed."""
     kind = stored_format(config)
-    if kind in (None, "bitsandbytes", *_DEQUANTIZED_ON_LOAD):
+    if kind in (None, "bitsandbytes", *DEQUANTIZED_ON_LOAD):
         return
     try:
         AutoHfQuantizer.from_config(dict(config.quantization_config)).validate_environment(device_map=None)
@@ -90,7 +90,7 @@ def refuse_unloadable(config: PreTrainedConfig, name: str) -> None:
 
 def refuse_full_tuning(config: PreTrainedConfig, name: str) -> None:
     """Refuse to train every weight of a base that stays quantized when it is loaded."""
-    if (kind := stored_format(config)) not in (None, *_DEQUANTIZED_ON_LOAD):
+    if (kind := stored_format(config)) not in (None, *DEQUANTIZED_ON_LOAD):
         raise InputError(
             f"model.name: {name} is stored quantized ({kind}), and such weights cannot be trained. "
             "Add a [lora] table, or name the unquantized model."
@@ -130,19 +130,31 @@ def as_trained(weight: Tensor, settings: ModelConfig) -> Tensor:
     return FourBitTensor.of(weight, settings.quantization, settings.double_quant).unpacked()
 
 
-@contextmanager
-def packing_experts(settings: ModelConfig, dtype: torch.dtype | None) -> Iterator[None]:
+def packing_experts(settings: ModelConfig, dtype: torch.dtype | None) -> AbstractContextManager[None]:
     """Inside the block, store each experts' weight in 4 bits as soon as it is loaded, to save memory."""
 
-    def pack(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
+    def pack(weight: Tensor) -> Tensor:
+        values = weight.to(dtype or weight.dtype)  # some Transformers versions always unpack MXFP4 to bf16
+        return FourBitTensor.of(values, settings.quantization, settings.double_quant)
+
+    return replacing_experts(pack)
+
+
+@contextmanager
+def replacing_experts(replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Inside the block, pass each experts' weight through `replace` as soon as it is loaded."""
+
+    def on_loading(module: nn.Module, name: str, weight: Any) -> Tensor | None:
         if not is_fused_expert(module, weight) or weight.is_meta or isinstance(weight, FourBitTensor):
             return None
-        values = weight.to(dtype or weight.dtype)  # some Transformers versions always unpack MXFP4 to bf16
-        packed = nn.Parameter(FourBitTensor.of(values, settings.quantization, settings.double_quant), False)
-        vars(packed).update(vars(weight))  # Transformers marks a loaded weight, and would reset any other
-        return packed
+        if (replaced := replace(weight)) is not weight:
+            replaced = nn.Parameter(replaced, False)
+            vars(replaced).update(
+                vars(weight)
+            )  # Transformers marks a loaded weight, and would reset any other
+        return replaced
 
     # Transformers would first reserve the GPU memory that the experts take in 16 bits.
     no_warmup = swapped({(modeling_utils, "caching_allocator_warmup"): lambda *_: None})
-    with no_warmup, register_module_parameter_registration_hook(pack):  # type: ignore[arg-type]
+    with no_warmup, register_module_parameter_registration_hook(on_loading):  # type: ignore[arg-type]
         yield

@@ -40,13 +40,13 @@ class Preflight(DataReport):
     warmup_steps: int
     global_batch_size: int
     prefix_saving: float
-    memory: dict[str, Any] | None  # the estimate, which a sharded run lacks
+    memory: dict[str, Any]  # the estimate
     fingerprint: str
     examples: list[dict[str, Any]]
 
 
 def preflight(
-    config: Config, method: Method, data: PreparedData, plan: Plan, memory: dict[str, Any] | None
+    config: Config, method: Method, data: PreparedData, plan: Plan, memory: dict[str, Any]
 ) -> Preflight:
     counts = asdict(data.report)
     for source, rows in zip(counts["sources"], plan.rows_per_epoch, strict=False):
@@ -73,7 +73,7 @@ def preflight(
     )
 
 
-def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, Any] | None) -> Iterator[str]:
+def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, Any]) -> Iterator[str]:
     for source, rows in zip(data.report.sources, plan.rows_per_epoch, strict=False):
         if rows >= _MANY_REPEATS * source["train_rows"] > 0:
             yield (
@@ -90,14 +90,9 @@ def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, 
             f"The warmup of {counted(plan.warmup_steps, 'step')} takes the whole run of "
             f"{plan.total_steps:,}. Lower train.warmup, or write it as a share such as 0.05."
         )
-    if memory and memory["needed_bytes"] > memory["available_bytes"]:
-        remedy = "Add a [lora] table" if config.lora is None else "Choose a smaller model"
-        if config.lora and config.model.quantization == config.train.sharding == "none":
-            remedy = 'Set model.quantization = "nf4"'
-        yield (
-            f"The run needs about {gigabytes(memory['needed_bytes'])}, and {memory['device']} has "
-            f"{gigabytes(memory['available_bytes'])}. {remedy}, or lower data.max_length."
-        )
+    if "advice" in memory:
+        needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])
+        yield f"The run needs about {needed}, and {memory['device']} has {available}. {memory['advice']}"
 
 
 def lopsided(data: PreparedData) -> list[str]:
@@ -145,6 +140,16 @@ def describe_source(source: dict[str, Any]) -> str:
 def _on_one_line(column: str) -> str:
     """A column's name, or a template in quotes."""
     return json.dumps(column, ensure_ascii=False) if "{" in column or "\n" in column else column
+
+
+def describe_memory(memory: dict[str, Any]) -> str:
+    needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])
+    text = f"about {needed} of {available} on {memory['device']}"
+    if memory["savings"]:
+        text += f", with {', '.join(memory['savings'])}"
+    return text + (
+        f"; {gigabytes(memory['offloaded_bytes'])} on the host" if memory["offloaded_bytes"] else ""
+    )
 
 
 def gigabytes(count: float) -> str:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from looptrain.data.report import counted
-from looptrain.reporting.preflight import Preflight, describe_source, gigabytes
+from looptrain.reporting.preflight import Preflight, describe_memory, describe_source
 from looptrain.reporting.text import megabytes
 from looptrain.terminal import printable
 
@@ -64,7 +64,7 @@ def _data_lines(report: Preflight) -> Iterator[tuple[str, str]]:
     yield "Evaluation", _size(report.eval_rows, report.eval_examples, report.eval_tokens, report.eval_targets)
     if report.images:
         each = round(report.image_tokens / report.images)
-        cached = (report.memory or {}).get("feature_bytes")
+        cached = report.memory.get("feature_bytes")
         on_disk = f"; encoded once, they take {megabytes(cached)} on the disk" if cached else ""
         yield "Images", f"{report.images:,} different ones, of {each:,} tokens on average{on_disk}"
     for note in report.notes:
@@ -109,9 +109,7 @@ def _run_lines(report: Preflight) -> Iterator[tuple[str, str]]:
     steps = f"{report.steps:,} of {counted(report.global_batch_size)}"
     yield "Steps", f"{steps}; {report.steps_per_epoch:,} per epoch, {report.warmup_steps:,} to warm up"
     yield "Prefixes", f"sharing them saves {report.prefix_saving:.0%} of the tokens"
-    if memory := report.memory:
-        needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])
-        yield "Memory", f"about {needed}; {memory['device']} has {available}"
+    yield "Memory", describe_memory(report.memory)
 
 
 def _with_targets_marked(pieces: list[dict[str, Any]]) -> RenderableType:

@@ -52,7 +52,7 @@ def inference_sampler(
     paths are then probed as for training. Otherwise the sampler's probe checks them, with no backward pass.
     """
     if eval_example is not None:
-        policy = frozen_policy(model, model.dtype, eval_example, max_length, processes.any_rank)
+        policy = frozen_policy(model, model.dtype, None, eval_example, max_length, processes.any_rank)
         return probed_sampler(policy, processes, stop_ids)
     policy = Policy(model, model.dtype, model.device).eval()
     wanted = [path for path in policy.possible_paths() if path != FLA]
@@ -78,8 +78,7 @@ def probed_sampler(
     policy: Policy, processes: Processes, stop_ids: list[int], budget: CacheBudget | None = None
 ) -> Sampler:
     """A sampler on the fast path if that passes, and on `generate` if not. Every rank must call it."""
-    # Under FSDP the gathered weights are at new addresses each time.
-    graphs = policy.device.type == "cuda" and not processes.is_sharded
+    graphs = policy.device.type == "cuda" and policy.has_fixed_weights
     fault, row_size, graph_fault = probe_sampler(policy, graphs, processes.any_rank)
     budget = budget or CacheBudget.for_device(policy.device, processes.is_sharded)
     use_graphs = graphs and not (fault or graph_fault)

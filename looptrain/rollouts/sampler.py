@@ -44,7 +44,7 @@ class CacheBudget:
 
     @classmethod
     def for_device(cls, device: torch.device, is_sharded: bool, reserved: int = 0) -> "CacheBudget":
-        """Half of a GPU's free memory after `reserved`, or a quarter under FSDP, whose layers take half."""
+        """Half of a GPU's free memory after `reserved`, or a quarter if gathered layers may take half."""
         if device.type != "cuda":
             return cls(_HOST_CACHE_BYTES, 0)
         limit = max(0, free_bytes(device) - reserved) // (4 if is_sharded else 2)
@@ -113,6 +113,12 @@ class Sampler:
     def fits(self, prompt: Sequence[int]) -> bool:
         """Whether the model's context has space for the prompt and at least one more token."""
         return len(prompt) < self.positions
+
+    def has_memory_for(self, tokens: int) -> bool:
+        """Whether the cache holds a row of this length on every rank. Call it on every rank."""
+        return not self.processes.any_rank(
+            self._row_size.bytes_for(CacheShape(1, tokens, 0)) > self.budget.limit
+        )
 
     def token_budget(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """How many tokens the prompt's answer may have. Raises if the prompt fills the context."""
@@ -212,9 +218,11 @@ class Sampler:
             with nullcontext() if is_gathered else self._in_step_with_other_ranks(model):
                 work(model)
 
-        model_bytes = sum(weight.numel() for weight in policy.parameters()) * policy.dtype.itemsize
-        layers = policy.layers.modules
-        with staying_gathered(layers, model_bytes, policy.device, self.processes.any_rank) as is_gathered:
+        trained = (
+            sum(each.numel() for each in policy.parameters() if each.requires_grad) * policy.dtype.itemsize
+        )
+        layers, any_rank = policy.layers.modules, self.processes.any_rank
+        with staying_gathered(layers, policy.shards, trained, policy.device, any_rank) as is_gathered:
             yield lambda work: policy.call_model(partial(call, work))
 
     @property
@@ -273,7 +281,9 @@ class Sampler:
         try:
             if self.fault or self._rope_range(requests[0]) == _CROSSING:
                 return self._generate(model, requests, sampling, on_token)
-            decoder = self.budget.decoder(self.policy, shape, self._row_size, self.use_graphs)
+            decoder = self.budget.decoder(
+                self.policy, shape, self._row_size, self.use_graphs and self.policy.has_fixed_weights
+            )
             answers = decoder.run(requests, shape.rows, self.stop_ids, sampling, on_token, paused_bytes)
         except BaseException as error:
             self.budget.release()

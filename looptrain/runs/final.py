@@ -15,13 +15,14 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.prompting import PROMPTING_FILE, Prompting
 from looptrain.errors import InputError, LooptrainError
 from looptrain.model.base import Base
+from looptrain.model.stored.lazy import loaded
 from looptrain.model.stored.model import StoredModel
 from looptrain.model.stored.write import save_processor, save_tokenizer, write_model
 from looptrain.runs.checkpoints.load import checkpoint_path, open_or_set_aside
+from looptrain.runs.checkpoints.shards import lazy_weights
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.processes import Processes
-from looptrain.runtime.sharding import full_tensor
 from looptrain.storage.files import (
     atomic_folder,
     entries_of,
@@ -56,16 +57,16 @@ def write_final(
     settings: ModelConfig,
     data: PreparedData,
     add_card: Callable[[Path], None],
-    processes: Processes,
+    shard_files: list[Path] | None,
 ) -> dict[str, str]:
-    """Save the model, tokenizer and card, and return their hashes on rank 0. Call it on every rank."""
-    has_added_tokens = bool(settings.added_tokens)
-    gathered = _gather_weights(model, has_added_tokens, processes.is_main) if processes.is_sharded else None
-    if not processes.is_main:
-        return {}
+    """Save the model, tokenizer and card, and return their hashes.
+
+    A sharded model is never gathered. Its weights are read from `shard_files`, one at a time.
+    """
+    weights = lazy_weights(shard_files, model) if shard_files else None
     try:
         with atomic_folder(target) as draft:
-            write_result(draft, model, gathered, base, settings, data.tokenizer, data.prompting)
+            write_result(draft, model, weights, base, settings, data.tokenizer, data.prompting)
             add_card(draft)
             # The model card has no hash, since people edit it.
             hashed = [file for file in entries_of(draft) if file.is_file() and file.name != "README.md"]
@@ -93,6 +94,7 @@ def write_result(
         for name, value in vars(model.active_peft_config).items():
             if isinstance(value, set):  # its order, and so the file's hash, would differ between processes
                 setattr(model.active_peft_config, name, sorted(value))
+        weights = weights and {name: loaded(weight) for name, weight in weights.items()}
         # No base model has the embeddings of added tokens, so an adapter must include them.
         model.save_pretrained(out, state_dict=weights, save_embedding_layers=bool(settings.added_tokens))
     else:
@@ -123,18 +125,3 @@ def set_damaged_final_aside(folder: RunFolder, has_checkpoint: bool) -> None:
         kept = f" It is set aside as {set_aside(folder.final).name}." if folder.final.exists() else ""
         warn(f"{folder.final} is missing or damaged, and is made again.{kept}")
         folder.summary_file.forget_final()
-
-
-def _gather_weights(model: Any, with_embeddings: bool, is_main: bool) -> dict[str, Tensor]:
-    """Gather the weights to save, one at a time, into rank 0's host memory. Tied weights stay one tensor."""
-    embeddings = [model.get_input_embeddings(), model.get_output_embeddings()] if with_embeddings else []
-    frozen_but_saved = {id(weight) for module in embeddings for weight in module.parameters()}
-    copies: dict[int, Tensor] = {}
-    by_name = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(model, PeftModel) or tensor.requires_grad or id(tensor) in frozen_but_saved:
-            if id(tensor) not in copies:
-                gathered = full_tensor(tensor.detach())
-                copies[id(tensor)] = gathered.cpu() if is_main else gathered.new_empty(0)
-            by_name[name] = copies[id(tensor)]
-    return by_name

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from looptrain.storage.files import read_json, remedy_for, write_bytes, write_js
 from looptrain.storage.images import read_content
 
 _ANSWER_TOKENS = 16  # how much of each reference answer is used
+# A longer prompt loses its middle. A model's own forward pass may need memory for each pair of tokens.
+_PROMPT_TOKENS = 1024
 _STORED_TOKENS = 512  # at each position; eight times as many as an export is compared on
 
 # Shows a row's images to the forward pass inside its block, and gives that pass's further inputs.
@@ -70,10 +73,24 @@ def predict_cases(model: Any, rows: Sequence[dict[str, Any]], show: Show = no_im
             row["reference"][:_ANSWER_TOKENS] or [0],
             row.get("images", ()),
         )
+        if not images:
+            prompt = shortened(prompt)
         cases.append(CheckCase(prompt, answer, log_probs_of(model, prompt, answer, images, show), images))
     if any(case.log_probs.isnan().any() for case in cases):
         raise LooptrainError("The model's logits are not finite on the run's own prompts")
     return cases
+
+
+def shortened(prompt: list[int]) -> list[int]:
+    """The prompt's start and end, joined at two tokens that both have, so that its text tokenizes alike."""
+    half = _PROMPT_TOKENS // 2
+    if len(prompt) <= _PROMPT_TOKENS:
+        return prompt
+    start, end = prompt[:half], prompt[-half:]
+    places = {pair: at for at, pair in enumerate(pairwise(start))}
+    joints = ((places[pair], at) for at, pair in enumerate(pairwise(end[: half // 2])) if pair in places)
+    stop, resume = max(joints, key=lambda joint: joint[0] - joint[1], default=(half, 0))
+    return start[:stop] + end[resume:]
 
 
 @torch.no_grad()

@@ -17,15 +17,13 @@ from looptrain.model.base import Base, find_base
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
 from looptrain.runs.base_identity import trained_base
-from looptrain.runs.predictions import log_probs_of
+from looptrain.runs.predictions import log_probs_of, shortened
 from looptrain.runs.signature import Signature
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.device import FP32_AFTER_OVERFLOW, choose, detect
 from looptrain.runtime.processes import Processes
 from looptrain.storage.files import read_json
-
-_CHECKED_TOKENS = 512  # only this much of a prompt is checked, since a long one may need much memory
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,7 @@ def load_checked_result(run: StoredRun, processes: Processes, base_only: bool = 
     precision = "fp32" if processes.placement.dtype == torch.float32 else None
     result = load_result(run, device=processes.device.type, precision=precision, base_only=base_only)
     if result.model.dtype == torch.float16:
-        found = (log_probs_of(result.model, each[:_CHECKED_TOKENS], [0]) for each in trained_prompts(run))
+        found = (log_probs_of(result.model, shortened(each), [0]) for each in trained_prompts(run))
         if processes.any_rank(any(each.isnan().any() for each in found)):
             raise NotFiniteError("The model overflows in fp16.")
     return result

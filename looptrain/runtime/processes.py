@@ -89,7 +89,9 @@ class Processes:
         self.rank: int = self.accelerator.process_index
         self.world_size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
+        # Where these two settings are `auto`, they are decided once the model and the rows are known.
         self.is_sharded = settings.sharding == "fsdp" and self.world_size > 1
+        self.offloads_weights = settings.offload_weights is True
         self.device = (
             torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         )

@@ -1,10 +1,10 @@
-"""FSDP2, where each rank holds some rows of every weight. Here a plain tensor counts as a single shard.
+"""FSDP2, where each rank holds some rows of every trained weight. A plain tensor counts as a single shard.
 
 `fully_shard` is called directly, since on a CPU Accelerate's FSDP plugin silently gives DDP.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.runtime.memory import free_bytes
 
 
@@ -20,40 +21,46 @@ def shard(root: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, devi
     """Shard a layer at a time, so that no rank ever holds the whole model in its own memory."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    frozen = {weight for weight in root.parameters() if not weight.requires_grad}
     for module in [*layers, root]:
-        set_dtypes(module, dtype)
-        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        train_in_fp32(module)
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True, ignored_params=frozen)
 
 
 @contextmanager
 def staying_gathered(
-    layers: Sequence[nn.Module], model_bytes: int, device: torch.device, any_rank: Callable[[bool], bool]
+    layers: Sequence[nn.Module],
+    frozen: FrozenShards | None,
+    trained_bytes: int,
+    device: torch.device,
+    any_rank: Callable[[bool], bool],
 ) -> Iterator[bool]:
-    """Keep the layers unsharded, if the model fits on every rank. Call it on every rank.
+    """Keep the layers whole on the device, if the model fits on every rank. Call it on every rank.
 
     Yields whether a rank may now run the layers without the others.
     """
     sharded = [layer for layer in layers if isinstance(layer, FSDPModule)]
-    if sharded and any_rank(2 * model_bytes > free_bytes(device)):  # half is left for the key-value cache
+    needed = (trained_bytes if sharded else 0) + (frozen.whole_bytes if frozen else 0)
+    if needed and any_rank(2 * needed > free_bytes(device)):  # half is left for the key-value cache
         yield False
         return
     try:
         for layer in sharded:
             layer.set_reshard_after_forward(False)
             layer.unshard()
-        yield True
+        with frozen.staying_gathered() if frozen else nullcontext():
+            yield True
     finally:
         for layer in sharded:
             layer.set_reshard_after_forward(True)
             layer.reshard()
 
 
-def set_dtypes(module: nn.Module, frozen: torch.dtype | None = None) -> None:
-    """Cast trainable weights to fp32, since 16 bits would round small updates away; the rest to `frozen`."""
+def train_in_fp32(module: nn.Module) -> None:
+    """Cast the trainable weights to fp32, since 16 bits would round small updates away."""
     for weight in module.parameters():
-        dtype = torch.float32 if weight.requires_grad else frozen
-        if dtype and not isinstance(weight, DTensor):
-            weight.data = weight.data.to(dtype)
+        if weight.requires_grad and not isinstance(weight, DTensor):
+            weight.data = weight.data.float()
 
 
 def local_shard(tensor: Tensor) -> Tensor:

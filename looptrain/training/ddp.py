@@ -7,7 +7,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from looptrain.batching.collators import collate
 from looptrain.data.example import Example
-from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import Processes
 
@@ -19,9 +18,11 @@ def wrap_in_ddp(policy: Policy, processes: Processes, has_unused_weights: bool) 
     if processes.world_size == 1 or processes.is_sharded:
         return
     processes.ddp_options.find_unused_parameters = has_unused_weights
-    # DDP would overwrite these with rank 0's, which cannot be done. Every rank has loaded the same ones.
-    packed = [name for name, weight in policy.named_parameters() if isinstance(weight, FourBitTensor)]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(policy, packed)
+    # DDP would overwrite these with rank 0's, but every rank has loaded the same, and some cannot be written.
+    frozen = [
+        name for name, each in policy.named_parameters(remove_duplicate=False) if not each.requires_grad
+    ]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(policy, frozen)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="`broadcast_buffers`")  # Accelerate lacks its new name
         policy.use_ddp(processes.accelerator.prepare_model(policy))

@@ -19,7 +19,7 @@ from looptrain.reporting.report import write_report
 from looptrain.reporting.reporter import Reporter
 from looptrain.runs.base_identity import changes_since
 from looptrain.runs.card import write_card
-from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_intact
+from looptrain.runs.checkpoints.load import Checkpoint, checkpoint_path, newest_intact, shard_files_in
 from looptrain.runs.checkpoints.state import TrainingState
 from looptrain.runs.final import load_best_weights, set_damaged_final_aside, write_final
 from looptrain.runs.folder import RunFolder
@@ -162,7 +162,9 @@ def save_result(run: Run, folder: RunFolder, base: Base) -> None:
         summary = stored.summary.model_copy(update={**state.progress(), "final_step": step})
         write_card(draft, config, summary, stored.preflight, is_multimodal(base.config))
 
-    if hashes := write_final(folder.final, model, base, config.model, run.data, add_card, processes):
+    if processes.is_main:
+        shards = shard_files_in(run.checkpoints.path(step)) if processes.is_sharded else None
+        hashes = write_final(folder.final, model, base, config.model, run.data, add_card, shards)
         folder.summary_file.record_status("running", state.progress())
         folder.summary_file.record_final(step, hashes)
 

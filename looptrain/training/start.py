@@ -59,7 +59,7 @@ from looptrain.training.resume_checks import (
     run_signature,
 )
 from looptrain.training.run import Callbacks, Run
-from looptrain.training.tuning.estimates import estimate_memory
+from looptrain.training.tuning.estimates import MemoryEstimate, place_weights
 from looptrain.training.tuning.setup import Setup, set_up_policy
 
 
@@ -79,8 +79,8 @@ def start_run(
     if not checkpoint:
         _refuse_unfit_data(data, settings.global_batch_size)
     plan = Plan(data, settings)
-    memory = None if processes.is_sharded else estimate_memory(config, base, len(data.train.longest()), data)
-    report = preflight(config, method, data, plan, memory)
+    estimate = place_weights(config, base, data, processes)
+    report = preflight(config, method, data, plan, estimate.as_dict())
     print_short(report)
     if processes.is_sharded:  # every rank writes into this folder; under DDP, each machine may have a copy
         refuse_unshared(saved_in, processes)
@@ -124,7 +124,7 @@ def start_run(
     # Choose the fast paths and the micro-batch size for this machine.
     resumed_at = checkpoint.state.step if checkpoint else None
     setup, sampler = fit_to_machine(
-        policy, method, config, data, plan, resumed_at, processes, folder.memory_record
+        policy, method, estimate, data, plan, resumed_at, processes, folder.memory_record
     )
     choices = _announce_choices(processes, loading_choices, setup)
     if resolved.has_auto_rate:
@@ -190,7 +190,7 @@ def start_run(
 def fit_to_machine(
     policy: Policy,
     method: Method,
-    config: Config,
+    estimate: MemoryEstimate,
     data: PreparedData,
     plan: Plan,
     resumed_at: int | None,
@@ -198,10 +198,11 @@ def fit_to_machine(
     memory_record: Path,
 ) -> tuple[Setup, Sampler]:
     """Probe and tune the policy with the method's loss, and attach the method. Call it on every rank."""
+    config = estimate.footprint.config
     method.load_models(processes)
     setup = set_up_policy(
         policy,
-        config.train,
+        estimate,
         data,
         plan,
         resumed_at,
@@ -281,11 +282,15 @@ def _announce_choices(
         "device": processes.placement.device,
         "processes": Choice(processes.world_size, f"{parallelism}; CPU threads: {torch.get_num_threads()}"),
         "precision": processes.placement.precision,
+        "offload_weights": Choice(processes.offloads_weights, "from the config and the memory estimate"),
         **loaded,
         **setup.choices,
     }
     ranks = f", with {processes.world_size} processes ({parallelism})" if processes.world_size > 1 else ""
     say(f"Training on {choices['device'].value} in {choices['precision'].value}{ranks}.")
+    on_host = {"the layers' inputs": choices["offload"], "the frozen weights": choices["offload_weights"]}
+    if offloaded := [what for what, choice in on_host.items() if choice.value]:
+        say(f"To save device memory, {' and '.join(offloaded)} are kept in host memory, which is slower.")
     return {name: asdict(choice) for name, choice in choices.items()}
 
 

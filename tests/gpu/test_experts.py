@@ -23,7 +23,7 @@ from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.model.probes import path_fault
 from looptrain.runtime.device import choose, detect
-from looptrain.runtime.sharding import set_dtypes
+from looptrain.runtime.sharding import train_in_fp32
 from tests.gpu.card import grid
 from tests.reference import branching_examples, relative_error, wake_adapter
 
@@ -56,7 +56,7 @@ def mixture(device, tiny_model):
         model = load_model(find_base(settings), settings, "eager", dtype, torch.device(device))
         targets = ["q_proj", "experts"] if "adapted" in kind else ["q_proj"]
         model = wake_adapter(add_adapter(model, LoraConfig(rank=4, targets=targets), []))
-        set_dtypes(model)
+        train_in_fp32(model)
         return Policy(model, dtype, model.device).eval()
 
     return policy

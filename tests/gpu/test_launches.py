@@ -7,7 +7,7 @@ from looptrain.batching.collators import collate
 from looptrain.config.schema import LoraConfig
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
-from looptrain.runtime.sharding import set_dtypes
+from looptrain.runtime.sharding import train_in_fp32
 from tests.gpu.card import BOTH
 from tests.reference import example, wake_adapter
 from tests.tiny import make_model
@@ -17,7 +17,7 @@ def fast_policy(card, architecture, layers):
     kinds = {"layer_types": ["full_attention"] * layers} if "gemma" in architecture else {}
     model = make_model(architecture, num_hidden_layers=layers, **kinds).to("cuda", card.dtype)
     policy = Policy(wake_adapter(add_adapter(model, LoraConfig(), [])), card.dtype, torch.device("cuda", 0))
-    set_dtypes(policy)
+    train_in_fp32(policy)
     policy.use_paths(policy.possible_paths())
     return policy.train()
 

@@ -28,7 +28,7 @@ from looptrain.runs.result import prepare_as_begun, read_format
 from looptrain.runs.stored import StoredRun, is_checkpoint
 from looptrain.runs.summary import Summary
 from looptrain.runs.trusted_code import require_trusted, trust
-from looptrain.runtime.sharding import set_dtypes
+from looptrain.runtime.sharding import train_in_fp32
 from looptrain.storage.files import atomic_folder
 from looptrain.storage.locks import SharedScratch
 from looptrain.terminal import say
@@ -139,7 +139,7 @@ def _adapter(checkpoint: Checkpoint, config: Config, lora: LoraConfig, base: Bas
     lora, as_first_release = as_in_checkpoint(lora, has_expert_adapters(checkpoint.path))
     rows = checkpoint.signature.token_rows or tokenizer.convert_tokens_to_ids(settings.added_tokens)
     adapted = add_adapter(model, lora, rows, as_first_release)
-    set_dtypes(adapted)
+    train_in_fp32(adapted)
     checkpoint.load(adapted)
     return adapted
 
@@ -154,8 +154,4 @@ def _whole_model(
         grow_streamed(model, len(tokenizer))
     if (stored.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(stored.folder)
-    weights = model.state_dict(keep_vars=True)
-    trained = lazy_weights(checkpoint.shard_files, model)
-    # Tied weights are one object, and the checkpoint has only the first of their names.
-    by_object = {id(weights[name]): weight for name, weight in trained.items()}
-    return model, {name: by_object.get(id(weight), weight) for name, weight in weights.items()}
+    return model, lazy_weights(checkpoint.shard_files, model)

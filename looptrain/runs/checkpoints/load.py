@@ -57,6 +57,11 @@ def shard_name(rank: int) -> str:
     return f"shard-{rank}.safetensors"
 
 
+def shard_files_in(path: Path) -> list[Path]:
+    """The shards of a checkpoint that this process has just written or verified."""
+    return [path / shard_name(rank) for rank in range(files.read_json(path / STATE_FILE)["shards"])]
+
+
 def has_expert_adapters(path: Path) -> bool:
     """Whether this checkpoint has LoRA on experts. If it cannot be read, opening it will say why."""
     try:

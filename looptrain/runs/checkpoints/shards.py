@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from looptrain.errors import InputError
 from looptrain.model.architecture import causal_names, is_multimodal
 from looptrain.model.stored.files import lay_out
-from looptrain.model.stored.lazy import LazyTensor
+from looptrain.model.stored.lazy import LazyTensor, placeholder
 from looptrain.runs import migrations
 from looptrain.runtime.sharding import local_shard, own_rows, sharded_like
 
@@ -83,7 +83,7 @@ def read_shards(
 
 
 def lazy_weights(files: Sequence[Path], model: nn.Module) -> dict[str, Tensor]:
-    """The stored weights by their names in the model. Each is joined from the shards when it is used."""
+    """The model's state dict with the stored weights. Each is joined from the shards when it is used."""
 
     def read(key: str, like: Tensor) -> Tensor:
         with ExitStack() as stack:
@@ -95,7 +95,12 @@ def lazy_weights(files: Sequence[Path], model: nn.Module) -> dict[str, Tensor]:
         raise InputError(
             f"{files[0].parent} holds {unknown[0]}, which the base model lacks. Put the original back."
         )
-    return {name: LazyTensor(own[name], partial(read, key, own[name])) for key, name in names.items()}
+    # Tied weights are one object, and the checkpoint has only the first of their names.
+    lazy = {
+        id(own[name]): LazyTensor(own[name], partial(read, key, placeholder(own[name])))
+        for key, name in names.items()
+    }
+    return {name: lazy.get(id(weight), weight) for name, weight in own.items()}
 
 
 def _state(shards: list[Any], key: str, weight: Tensor, optimizer: Any, group: dict[str, Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finds the micro-batch size and gradient checkpointing that fit in memory, by estimates and trial passes.
+"""Finds the micro-batch size and the savings with which a step fits, by estimates and trial passes.
 
 The result is kept in the run folder's memory.json, so that a later start uses the same.
 """
@@ -25,6 +25,7 @@ from looptrain.errors import InputError, LooptrainError
 from looptrain.kernels.attention.varlen import KEYS_PER_NODE
 from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.model.policy import ATTENTION_KERNELS, Policy
+from looptrain.model.probes import use_savings
 from looptrain.rollouts.sampler import CacheBudget
 from looptrain.runtime.device import Choice, configured, now
 from looptrain.runtime.memory import free_bytes, is_out_of_memory, reclaim_memory
@@ -32,10 +33,12 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import local_shard
 from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
-from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
-from looptrain.training.tuning.memory_remedies import does_not_fit, remedies_for_weights
+from looptrain.training.tuning.estimates import advice_for, possible_for
+from looptrain.training.tuning.footprint import Footprint, optimizer_bytes_per_weight
+from looptrain.training.tuning.savings import OF_ACTIVATIONS, Savings, more_savings
 
 RECORDED = "as recorded for this hardware"
+_RECORDED_KEYS = "tokens", "recomputed_layers", "tiling", "offload"
 _USABLE_SHARE = 0.8  # the share of free memory for activations; the rest is headroom
 _DENSE_MASK_TOKENS = 2048  # the limit for flat packing, whose mask grows with the square of the length
 # The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
@@ -45,10 +48,13 @@ TrialLoss = Callable[[Policy, Batch], Tensor]
 class Budget(NamedTuple):
     tokens: int  # the most tokens in one micro-batch
     checkpointed_layers: int
+    tiling: bool = False
+    offload: bool = False
 
     def __str__(self) -> str:
-        layers = self.checkpointed_layers
-        return f"micro-batches of {self.tokens} tokens, with gradient checkpointing in {layers} layers"
+        layers = f"gradient checkpointing in {self.checkpointed_layers} layers"
+        others = [name for name in ("tiling", "offload") if getattr(self, name)]
+        return f"micro-batches of {self.tokens} tokens, with {' and '.join([layers, *others])}"
 
 
 @dataclass
@@ -57,7 +63,7 @@ class MemoryBudget:
 
     policy: Policy
     trial_loss: TrialLoss
-    settings: TrainConfig
+    footprint: Footprint
     processes: Processes
     longest: Example
     min_tokens: int  # the size of the largest example or pair, which cannot be split
@@ -73,19 +79,28 @@ class MemoryBudget:
     _recorded_cache_bytes: int | None = None
 
     @property
+    def settings(self) -> TrainConfig:
+        return self.footprint.config.train
+
+    @property
     def layout(self) -> Layout:
         steps = self.settings.gradient_accumulation_steps
         at_least = 1 if steps == "auto" else steps
         return Layout(self.policy.packing, self.budget.tokens, at_least, self.processes.world_size)
 
     def use(self, budget: Budget) -> None:
+        """Under FSDP, call it on every rank."""
         self.budget = budget
         self.policy.layers.checkpointed = budget.checkpointed_layers
+        # Decoding with CUDA graphs needs the embedding on the device.
+        embedding = budget.offload and not self.footprint.config.method.sampled_tokens
+        any_rank = self.processes.any_rank if self.processes.is_sharded else bool
+        use_savings(self.policy, budget.tiling, budget.offload, embedding, self.longest, any_rank)
 
     def choose(self, first_step: Step, resuming: bool) -> dict[str, Choice[Any]]:
         """Find a budget with which the largest micro-batch fits on every rank. Call it on every rank."""
-        if self.settings.gradient_checkpointing is True and not self.policy.layers:
-            raise InputError('train.gradient_checkpointing: this model cannot use it. Set it to "auto".')
+        if not self.policy.layers and (given := self._given().names) and given[0] in OF_ACTIVATIONS:
+            raise InputError(f'train.{given[0]}: this model cannot use it. Set it to "auto".')
         recorded, fastest = self._adopt_records(resuming), self._fastest(first_step)
         self._agree_on(recorded or self._estimated_to_fit(fastest))
         while not self.fits_largest_micro_batch():
@@ -97,15 +112,19 @@ class MemoryBudget:
         is_usual = self.budget.tokens == fastest.tokens
         return self.choices("the usual size for this device" if is_usual else "the most that fits")
 
-    def choices(self, why_tokens: str, why_layers: str | None = None) -> dict[str, Choice[Any]]:
-        """The budget as the two settings that it decides, with a reason for each."""
-        tokens, layers = self.budget
-        why_layers = why_layers or ("needed to fit in memory" if layers else "it fits in memory without")
+    def choices(self, why_tokens: str, why_savings: str | None = None) -> dict[str, Choice[Any]]:
+        """The budget as the settings that it decides, with a reason for each."""
+        tokens, layers, tiling, offload = self.budget
+        why_on = "train.offload needs it" if self.settings.offload is True else "needed to fit in memory"
+
+        def choice(value: Any, is_on: bool) -> Choice[Any]:
+            return Choice(value, why_savings or (why_on if is_on else "it fits in memory without"))
+
         found = {
             "micro_batch_tokens": Choice[Any](tokens, why_tokens),
-            "gradient_checkpointing": Choice[Any](
-                f"{layers} of {len(self.policy.layers)} layers", why_layers
-            ),
+            "gradient_checkpointing": choice(f"{layers} of {len(self.policy.layers)} layers", bool(layers)),
+            "tiling": choice(tiling, tiling),
+            "offload": choice(offload, offload),
         }
         return {
             key: choice if getattr(self.settings, key) == "auto" else configured(choice.value)
@@ -115,12 +134,16 @@ class MemoryBudget:
     def cache_budget(self) -> CacheBudget:
         """The memory for the sampler's cache. It is kept between steps only if training leaves space."""
         training = self._training_bytes(with_gradients=True)
-        self._cache = cache = CacheBudget.for_device(self.policy.device, self.processes.is_sharded, training)
+        is_divided = self.processes.is_sharded or self.processes.offloads_weights
+        self._cache = cache = CacheBudget.for_device(self.policy.device, is_divided, training)
+        if self.budget.tiling and not self.footprint.config.method.sampled_tokens:
+            # Memory is short, so the answers of an evaluation get no more than a step takes.
+            cache.limit = min(cache.limit, int(self._pass_bytes(self.budget)) // 2)
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
-        if cache.spare and not self.processes.is_sharded:
-            per_token = activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
-            cache.spare = int(self._bytes_for_activations() - self._activation_bytes(self.budget, per_token))
+        if cache.spare and not is_divided:
+            self._measure_footprint()
+            cache.spare = int(self._bytes_for_passes() - self._pass_bytes(self.budget))
         return cache
 
     def allow_growth(self, factor: float) -> None:
@@ -164,17 +187,18 @@ class MemoryBudget:
         # Start from the size that failed. The budget may be far above it, and would take many steps down.
         tokens = min(self.budget.tokens, max(failed_tokens, self.min_tokens))
         self.budget = self.budget._replace(tokens=tokens)
-        self.use(self._smaller(at_start=False))
+        self.budget = self._smaller(at_start=False)
         self.write_record(after_failure=True)
         if self.processes.world_size > 1:
             rank = self.processes.rank
             raise LooptrainError(f"Rank {rank} ran out of memory. Start it again: it will use {self.budget}.")
+        self.use(self.budget)
         warn(f"out of memory: the step is repeated in {self.budget}.")
 
     def write_record(self, after_failure: bool = False) -> None:
         record = {
             "for": self._conditions(),
-            "budget": {"tokens": self.budget.tokens, "recomputed_layers": self.budget.checkpointed_layers},
+            "budget": dict(zip(_RECORDED_KEYS, self.budget, strict=True)),
             "compile": self.compile,
             "measured": self.is_timed,
             "after_failure": after_failure,  # memory ran out with a larger budget
@@ -187,7 +211,7 @@ class MemoryBudget:
         """The record, if it can be read and still applies."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = read_json(self.record_path)
-            budget = Budget(record["budget"]["tokens"], record["budget"]["recomputed_layers"])
+            budget = Budget(*(record["budget"][key] for key in _RECORDED_KEYS if key in record["budget"]))
             # Otherwise a new run chooses again, since more memory may be free now.
             is_wanted = resuming or record.get("after_failure") or record.get("measured")
             if is_wanted and record["for"] == self._conditions():
@@ -213,45 +237,64 @@ class MemoryBudget:
             str(policy.dtype),
             sum(weight.numel() * weight.element_size() for weight in policy.parameters()),
             self.processes.world_size,
-            settings.sharding,
+            "fsdp" if self.processes.is_sharded else "none",
             policy.packing,
             self.min_tokens,
             settings.micro_batch_tokens,
             settings.gradient_checkpointing,
+            *([key, value] for key in ("tiling", "offload") if (value := getattr(settings, key)) != "auto"),
+            *(["offload_weights"] if self.processes.offloads_weights else []),
         ]
 
     def _fastest(self, step: Step) -> Budget:
         """The budget to use if memory were no limit."""
         policy = self.policy
-        layers = len(policy.layers) if self.settings.gradient_checkpointing is True else 0
+        given = self._given()
+        saving = len(policy.layers) if given.gradient_checkpointing else 0, given.tiling, given.offload
         if self.settings.micro_batch_tokens != "auto":
-            return Budget(self.settings.micro_batch_tokens, layers)
+            return Budget(self.settings.micro_batch_tokens, *saving)
         tokens = DEFAULT_MICRO_BATCH_TOKENS[policy.device.type]
         if policy.packing == "tree":
             # Each micro-batch computes the shared prefix again, so a long prefix calls for larger ones.
             tokens = max(tokens, 4 * int(statistics.median(sort_by_prefix(step.examples)[1])))
         elif policy.packing == "flat" and policy.model.config._attn_implementation != "flash_attention_2":
             tokens = min(tokens, _DENSE_MASK_TOKENS)
-        return Budget(tokens, layers)
+        return Budget(tokens, *saving)
+
+    def _given(self) -> Savings:
+        return Savings.set_in(self.footprint.config, self.processes.world_size)
+
+    def _savings(self, budget: Budget) -> Savings:
+        is_checkpointed = budget.checkpointed_layers == len(self.policy.layers)
+        of_weights = self.processes.is_sharded, self.processes.offloads_weights
+        return Savings(is_checkpointed, budget.tiling, budget.offload, *of_weights)
 
     def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
         """Lower a budget until it should fit. A trial is not enough, since a CPU process is just killed."""
-        per_token = growth * activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
-        available = self._bytes_for_activations()
+        self._measure_footprint()
+        available = self._bytes_for_passes()
         while True:
-            fits = self._activation_bytes(budget, per_token) <= available
+            fits = growth * self._pass_bytes(budget) <= available
             if fits or (smaller := self._next_smaller(budget, at_start=True)) is None:
                 return budget
             budget = smaller
 
-    def _bytes_for_activations(self) -> float:
-        return _USABLE_SHARE * free_bytes(self.policy.device) - self._training_bytes(with_gradients=True)
+    def _measure_footprint(self) -> None:
+        """Correct the estimate by what this model and this method's loss really save for backward."""
+        if self.footprint.measured is None:
+            self.footprint.measured = activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
 
-    def _activation_bytes(self, budget: Budget, per_token: float) -> float:
-        layers = len(self.policy.layers)
-        # Checkpointed layers count as two in all: one that is being run again, and one for their inputs.
-        saved_share = min(1, (layers - budget.checkpointed_layers + 2) / (layers or 1))
-        return max(budget.tokens, self.min_tokens) * per_token * saved_share
+    def _bytes_for_passes(self) -> float:
+        return _USABLE_SHARE * (free_bytes(self.policy.device) - self._training_bytes(with_gradients=True))
+
+    def _pass_bytes(self, budget: Budget) -> float:
+        tokens, layers = (
+            max(budget.tokens, self.min_tokens),
+            min(budget.checkpointed_layers, self.footprint.layers),
+        )
+        return self.footprint.pass_bytes(
+            tokens, self._savings(budget), layers
+        ) + self.footprint.scratch_bytes(tokens)
 
     def _training_bytes(self, with_gradients: bool) -> int:
         """What training will allocate besides activations: the optimizer's state, and DDP's buckets."""
@@ -266,30 +309,30 @@ class MemoryBudget:
 
     def _next_smaller(self, budget: Budget, at_start: bool) -> Budget | None:
         """The next budget to try. Smaller micro-batches come first, since checkpointing costs more time."""
-        (tokens, checkpointed), layers = budget, len(self.policy.layers)
+        tokens, checkpointed, layers = budget.tokens, budget.checkpointed_layers, len(self.policy.layers)
         may_shorten = self.settings.micro_batch_tokens == "auto" or not at_start
         if may_shorten and tokens > self.min_tokens:
-            return Budget(max(self.min_tokens, tokens * 2 // 3), checkpointed)
+            return budget._replace(tokens=max(self.min_tokens, tokens * 2 // 3))
         if self.settings.gradient_checkpointing == "auto" and checkpointed < layers:
-            return Budget(tokens, min(layers, checkpointed + max(1, layers // 6)))
-        return None
+            return budget._replace(checkpointed_layers=min(layers, checkpointed + max(1, layers // 6)))
+        footprint, in_use = self.footprint, self._savings(budget)
+        _, *steps = more_savings(footprint.config, in_use, possible_for(footprint), ("tiling", "offload"))
+        if not (steps and layers):
+            return None
+        # The weights that are offloaded have taken their memory already.
+        on_host = footprint.host_bytes(max(tokens, self.min_tokens), steps[0]._replace(offload_weights=False))
+        has_host_memory = on_host <= free_bytes(torch.device("cpu"))
+        return budget._replace(tiling=steps[0].tiling, offload=steps[0].offload) if has_host_memory else None
 
     def _smaller(self, at_start: bool) -> Budget:
         """The next budget to try. If none is left, raises an InputError with the remedies."""
         if smaller := self._next_smaller(self.budget, at_start):
             return smaller
-        model, device, remedies = self.policy.model, self.policy.device, []
+        advice = advice_for(self.footprint, self._savings(self.budget))
         if self.budget.tokens > self.min_tokens:
-            remedies.append('set train.micro_batch_tokens = "auto"')
-        if self.budget.checkpointed_layers < len(self.policy.layers):
-            remedies.append('set train.gradient_checkpointing = "auto"')
-        has_lora, is_quantized = hasattr(model, "peft_config"), getattr(model, "is_quantized", False)
-        remedies += [
-            "lower data.max_length",
-            *remedies_for_weights(has_lora, is_quantized, self.settings, device),
-        ]
+            advice = advice.replace(": ", ': set train.micro_batch_tokens = "auto"; ', 1)
         tokens = max(self.budget.tokens, self.min_tokens)
-        raise does_not_fit(f"A micro-batch of {tokens} tokens", device, remedies)
+        raise InputError(f"A micro-batch of {tokens} tokens does not fit on {self.policy.device}. {advice}")
 
     def _agree_on(self, budget: Budget) -> None:
         self.use(_smallest(self.processes.all_gather(budget)))
@@ -324,7 +367,8 @@ class MemoryBudget:
 
 def _smallest(budgets: list[Budget]) -> Budget:
     """The budget that needs no more memory than any of these."""
-    return Budget(min(each.tokens for each in budgets), max(each.checkpointed_layers for each in budgets))
+    tokens, *savings = zip(*budgets, strict=True)
+    return Budget(min(tokens), *map(max, savings))
 
 
 def trial_example(input_ids: np.ndarray, images: PlacedImages = ()) -> Example:

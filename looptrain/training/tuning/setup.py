@@ -10,7 +10,6 @@ import numpy as np
 
 from looptrain.batching.plan import Plan, Step
 from looptrain.batching.tree import input_tokens
-from looptrain.config.schema import TrainConfig
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
@@ -21,6 +20,7 @@ from looptrain.runtime.device import Choice
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
 from looptrain.terminal import warn
+from looptrain.training.tuning.estimates import MemoryEstimate
 from looptrain.training.tuning.memory_budget import MemoryBudget, TrialLoss, trial_example
 from looptrain.training.tuning.timing import TimingTrials
 
@@ -35,7 +35,7 @@ class Setup:
 
 def set_up_policy(
     policy: Policy,
-    settings: TrainConfig,
+    estimate: MemoryEstimate,
     data: PreparedData,
     plan: Plan,
     resumed_at: int | None,
@@ -54,7 +54,10 @@ def set_up_policy(
     and a router's balancing loss may be on, and the most tokens and answers that it samples for a row.
     """
     longest, first_step = data.train.longest(), _with_targets(plan.step(1))
-    if settings.gradient_checkpointing is True:  # set before the probes, which might not fit without it
+    settings = estimate.footprint.config.train
+    if (
+        estimate.savings.names and settings.gradient_checkpointing is not False
+    ):  # the probes might need it too
         policy.layers.checkpointed = len(policy.layers)
     if settings.router_loss_weight and not policy.has_balancing_loss():
         kind = policy.model.config.model_type
@@ -82,7 +85,7 @@ def set_up_policy(
     pair_tokens = int(data.train.by_side("length").sum(1).max())  # 0 unless the rows are pairs
     min_tokens = max(len(input_tokens(longest)), pair_tokens)
     memory = MemoryBudget(
-        policy, trial_loss, settings, processes, longest, min_tokens, max_step_tokens, record
+        policy, trial_loss, estimate.footprint, processes, longest, min_tokens, max_step_tokens, record
     )
     policy.tree_attention.kinds.clear()
     fitted = memory.choose(first_step, resuming=resumed_at is not None)

@@ -25,6 +25,7 @@ _CLEARLY_FASTER = 0.97  # a candidate must beat the default by this factor, or t
 _COMPILED_GROWTH = 1.3  # compiled layers keep up to this many times the activations of the fused ones
 _TIMED_MICRO_BATCHES, _REPEATS = 2, 2
 _TOO_SHORT = "the run is too short to gain from it"
+_TILED = "layers that run in tiles, to save memory, are not compiled"
 
 
 @dataclass
@@ -76,6 +77,8 @@ class TimingTrials:
         memory, eager_seconds = self.memory, None
         if self.settings.compile != "auto":
             choice = configured(self.settings.compile)
+        elif memory.budget.tiling:
+            choice = Choice(False, _TILED)
         elif memory.compile is not None:
             choice = Choice(memory.compile, RECORDED)
         elif self._is_worth(_COMPILE_SECONDS, self._rough_step_seconds()):
@@ -103,8 +106,10 @@ class TimingTrials:
             fault = "looptrain cannot find this model's decoder layers"
         if fault:
             return fault
-        say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
         self.memory.allow_growth(_COMPILED_GROWTH)
+        if self.memory.budget.tiling:
+            return _TILED
+        say("Compiling the layers. This can take a minute or two, and is cached for the next run.")
         torch.compiler.reset()  # graphs from an earlier run in this process would count against its limit
         self._use_compilation(True)
         # The compiler tunes its kernels for the first size that it sees, so the largest comes first.

@@ -1,0 +1,115 @@
+"""`looptrain plan MODEL --gpu GB`: the ways in which a model fits on a card, from its config.json alone."""
+
+import json
+from argparse import Namespace
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from looptrain.config.load import build_config, toml_value
+from looptrain.config.schema import ModelConfig
+from looptrain.errors import InputError
+from looptrain.model.base import Base, find_base
+from looptrain.model.quantization import DEQUANTIZED_ON_LOAD, stored_format
+from looptrain.reporting.preflight import gigabytes
+from looptrain.terminal import printable, show
+from looptrain.training.tuning.estimates import possible_for
+from looptrain.training.tuning.footprint import Footprint, Machine
+from looptrain.training.tuning.savings import OF_WEIGHTS, Savings, more_savings
+
+_TUNINGS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "LoRA": {"lora.rank": 16},
+    "QLoRA": {"model.quantization": "nf4", "lora.rank": 16},
+}
+_ROWS = Savings(), Savings(True, True), Savings(True, True, True)
+_SHORTEST, _STEP = 512, 256  # tokens
+_LONGEST = 2**20  # for a model that states no limit
+_WORTH_LISTING = 1.1  # a slower way must allow rows that are this much longer
+
+
+@dataclass(frozen=True)
+class Way:
+    """The fields are the keys of each of `ways` in the JSON."""
+
+    tuning: str
+    savings: list[str]
+    max_length: int
+    device_bytes: int  # for each card at that length, before the allowance
+    allowance_bytes: int
+    host_bytes: int  # for the whole machine
+    settings: dict[str, Any]
+
+
+def run(args: Namespace) -> int:
+    name = args.model
+    if Path(name).name == "config.json":
+        name = str(Path(name).parent)
+    base = find_base(ModelConfig(name=name, trust_remote_code=args.trust_code))
+    machine = Machine.rented(args.gpu, args.gpus, args.host)
+    ways = list(ways_that_fit(name, base, machine))
+    cards = f"{args.gpus} x {args.gpu:g} GB" + (f" with {args.host:g} GB of host memory" if args.host else "")
+    if args.json:
+        found = {"model": name, "gpu_gb": args.gpu, "gpus": args.gpus, "ways": list(map(asdict, ways))}
+        show(json.dumps(found, indent=2))
+    elif ways:
+        _print(ways, f"{name} on {cards}", base.max_positions)
+    if not ways:
+        raise InputError(
+            f"{name} does not fit on {cards} in any way. Choose a smaller model, or more memory."
+        )
+    return 0
+
+
+def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
+    """For each kind of tuning, the fastest way that fits, and each slower one that allows longer rows."""
+    stored = stored_format(base.config)
+    for tuning, settings in _TUNINGS.items():
+        stays_quantized = stored not in (None, *DEQUANTIZED_ON_LOAD)
+        if (stays_quantized and tuning != "QLoRA") or (stored == "fp8" and tuning == "QLoRA"):
+            continue
+        config = build_config({"model": {"name": name}, "data": {"path": "any"}}, settings)
+        footprint, reached = Footprint(config, base, machine), 0
+        limit = base.max_positions or _LONGEST
+        for of_weights in more_savings(config, Savings(), possible_for(footprint), OF_WEIGHTS):
+            for of_rows in _ROWS:
+                savings = Savings(*map(max, of_weights, of_rows))
+                length = _longest_row(footprint, savings, limit)
+                if length >= min(limit, max(_SHORTEST, _WORTH_LISTING * reached)) and length > reached:
+                    reached, needed = length, int(footprint.device_bytes(length, savings))
+                    yield Way(
+                        tuning,
+                        savings.names,
+                        length,
+                        needed,
+                        footprint.needed_bytes(length, savings) - needed,
+                        footprint.machine_host_bytes(length, savings),
+                        settings | savings.as_settings() | {"data.max_length": length},
+                    )
+
+
+def _longest_row(footprint: Footprint, savings: Savings, limit: int) -> int:
+    lengths = [*range(_STEP, limit, _STEP), limit]
+    fitting = bisect_left(lengths, True, key=lambda length: not footprint.fits(length, savings))
+    return lengths[fitting - 1] if fitting else 0
+
+
+def _print(ways: list[Way], title: str, limit: int | None) -> None:
+    table = Table("Tuning", "Longest row", "Host memory", "Settings", box=None, pad_edge=False, leading=1)
+    for way in ways:
+        settings = (f"{key} = {toml_value(value)}" for key, value in way.settings.items())
+        length = f"{way.max_length:,}" + ("\nthe model's limit" if way.max_length == limit else "")
+        table.add_row(way.tuning, length, gigabytes(way.host_bytes), "\n".join(settings))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(printable(f"{title}, the fastest way first for each kind of tuning:"), table, sep="\n")
+    console.print(
+        "These are estimates for supervised tuning in bf16, with flash attention. They set aside "
+        f"{gigabytes(max(way.allowance_bytes for way in ways))} or less of a card for the libraries and the "
+        "allocator. Put each setting in its table of the config. The `train` ones are also chosen by "
+        "themselves when they are needed."
+    )
