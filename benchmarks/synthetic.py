@@ -22,6 +22,7 @@ class ModelShape:
     tied: bool = False
     family: str = "llama"
     more: dict = field(default_factory=dict)  # the family's own settings
+    positions: int = 8192
 
 
 def _hybrid(head_width, linear_heads, linear_width):
@@ -73,10 +74,8 @@ ROWS = {
 }
 
 
-def save_model(shape, folder, device, tokenizer=None):
-    """Draw the weights on the device, which for billions is far quicker, and save them in bf16."""
-    tokenizer = tokenizer or make_tokenizer()
-    config = AutoConfig.for_model(
+def model_config(shape, eos_token_id=None):
+    return AutoConfig.for_model(
         shape.family,
         **shape.more,
         hidden_size=shape.width,
@@ -86,11 +85,17 @@ def save_model(shape, folder, device, tokenizer=None):
         num_key_value_heads=shape.key_heads,
         vocab_size=shape.vocabulary,
         tie_word_embeddings=shape.tied,
-        max_position_embeddings=8192,
+        max_position_embeddings=shape.positions,
         rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
         bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
+        eos_token_id=eos_token_id,
     )
+
+
+def save_model(shape, folder, device, tokenizer=None):
+    """Draw the weights on the device, which for billions is far quicker, and save them in bf16."""
+    tokenizer = tokenizer or make_tokenizer()
+    config = model_config(shape, tokenizer.eos_token_id)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

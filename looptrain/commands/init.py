@@ -34,7 +34,7 @@ from looptrain.storage.outputs import Output
 from looptrain.terminal import printable, quoted, say, warn
 from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_seconds, in_words
-from looptrain.training.tuning.footprint import Machine
+from looptrain.training.tuning.machine import Machine
 
 
 def run(args: Namespace) -> int:

@@ -20,7 +20,7 @@ from looptrain.model.quantization import stored_format
 from looptrain.reporting.preflight import gigabytes
 from looptrain.scoring.scores import JUDGES, Answer, value_in, wants_a_call
 from looptrain.training.tuning.estimates import MemoryEstimate, estimate_memory
-from looptrain.training.tuning.footprint import Machine
+from looptrain.training.tuning.machine import Machine
 
 _SHORTEST_ADVISED = 128  # tokens
 _ENOUGH_STEPS = 100  # with fewer, an adapter learns little

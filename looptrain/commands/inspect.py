@@ -20,7 +20,7 @@ from looptrain.storage.outputs import Output
 from looptrain.terminal import show
 from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_memory
-from looptrain.training.tuning.footprint import Machine
+from looptrain.training.tuning.machine import Machine
 
 
 def run(args: Namespace) -> int:

@@ -12,14 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from looptrain.config.load import build_config, toml_value
-from looptrain.config.schema import ModelConfig
+from looptrain.config.schema import ModelConfig, TrainConfig
 from looptrain.errors import InputError
 from looptrain.model.base import Base, find_base
 from looptrain.model.quantization import DEQUANTIZED_ON_LOAD, stored_format
 from looptrain.reporting.preflight import gigabytes
 from looptrain.terminal import printable, show
 from looptrain.training.tuning.estimates import possible_for
-from looptrain.training.tuning.footprint import Footprint, Machine
+from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.machine import HOST_LIBRARY_BYTES, Machine
 from looptrain.training.tuning.savings import OF_WEIGHTS, Savings, more_savings
 
 _TUNINGS: dict[str, dict[str, Any]] = {
@@ -51,7 +52,7 @@ def run(args: Namespace) -> int:
     if Path(name).name == "config.json":
         name = str(Path(name).parent)
     base = find_base(ModelConfig(name=name, trust_remote_code=args.trust_code))
-    machine = Machine.rented(args.gpu, args.gpus, args.host)
+    machine = Machine.from_flags(args, TrainConfig())
     ways = list(ways_that_fit(name, base, machine))
     cards = f"{args.gpus} x {args.gpu:g} GB" + (f" with {args.host:g} GB of host memory" if args.host else "")
     if args.json:
@@ -81,14 +82,14 @@ def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
                 savings = Savings(*map(max, of_weights, of_rows))
                 length = _longest_row(footprint, savings, limit)
                 if length >= min(limit, max(_SHORTEST, _WORTH_LISTING * reached)) and length > reached:
-                    reached, needed = length, int(footprint.device_bytes(length, savings))
+                    reached, needed = length, footprint.tensor_bytes(length, savings)
                     yield Way(
                         tuning,
                         savings.names,
                         length,
                         needed,
                         footprint.needed_bytes(length, savings) - needed,
-                        footprint.machine_host_bytes(length, savings),
+                        (footprint.host_bytes(length, savings) + HOST_LIBRARY_BYTES) * machine.processes,
                         settings | savings.as_settings() | {"data.max_length": length},
                     )
 

@@ -18,9 +18,15 @@ from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS, Qkv, Sequ
 from looptrain.kernels.linear import concatenated
 from looptrain.kernels.tree_scope import on_device
 
-# Each chain needs its own copy of its ancestors' keys. A call copies at most this many keys per tree node.
-KEYS_PER_NODE = 2
 Chain = tuple[slice, Indices]  # the nodes of its queries, and the nodes of its keys
+
+
+def most_keys(nodes: int) -> int:
+    """The keys that one call may copy, since each chain needs its own copy of its ancestors' keys.
+
+    A small tree gets two for each node, which saves calls. In a large one, memory matters more.
+    """
+    return max(nodes, min(2 * nodes, 2**15))
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class VarlenPlan:
             keys = shape.keys(chain, window)
             total, longest = total + len(keys), max(longest, len(keys))
             size = longest * (len(groups[-1]) + 1) if self._kernel.pads_sequences else total
-            if size > KEYS_PER_NODE * len(shape.positions):
+            if size > most_keys(len(shape.positions)):
                 groups.append([])
                 total = longest = len(keys)
             groups[-1].append((chain, keys))

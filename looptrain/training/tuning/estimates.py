@@ -15,7 +15,9 @@ from looptrain.model.vision.features import bytes_per_token, frozen_dtype
 from looptrain.reporting.preflight import gigabytes
 from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.processes import Processes
-from looptrain.training.tuning.footprint import Footprint, Machine, experts_per_token
+from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.machine import Machine
+from looptrain.training.tuning.model_sizes import count_weights, experts_per_token
 from looptrain.training.tuning.savings import (
     OF_ACTIVATIONS,
     OF_WEIGHTS,
@@ -68,9 +70,9 @@ def estimate_memory(
     if data and data.processor:
         weight_count, outputs, patches = _tower_size(base, data)
         if config.images.train_tower:  # backward holds the activations of one image
-            footprint.other_bytes = machine.dtype.itemsize * patches * outputs
+            footprint.tower_bytes = machine.dtype.itemsize * patches * outputs
         else:  # it is held beside the decoder until the images are encoded
-            footprint.other_bytes = frozen_dtype(machine.dtype).itemsize * weight_count
+            footprint.tower_bytes = frozen_dtype(machine.dtype).itemsize * weight_count
             feature_bytes = data.report.image_tokens * bytes_per_token(base.config, machine.dtype)
 
     longest = longest_tokens * (2 if config.method.row_kind == "pairs" else 1) + config.method.sampled_tokens
@@ -137,10 +139,11 @@ def estimate_seconds(
     config: Config, base: Base, tokens: float, data: PreparedData, share_read: float = 1
 ) -> float:
     """The time to train this many tokens in one process, with the images but without the evaluations."""
-    model, used = skeleton(base), experts_per_token(base)
+    model = skeleton(base)
+    used = experts_per_token(model)
     experts = list(fused_experts(model).values())
     idle = sum(weight.numel() * (1 - used / len(weight)) for weight in experts)
-    weights = sum(weight.numel() for weight in model.parameters()) - idle
+    weights = count_weights(model) - idle
     # FLOPs for each weight: 2 in forward, 2 for the input's gradient, and 2 for its own if it is trained.
     operations = (4 if config.lora else 6) * weights * tokens
     if data.processor:

@@ -22,7 +22,7 @@ from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
 from looptrain.data.example import Example, PlacedImages, images_within
 from looptrain.errors import InputError, LooptrainError
-from looptrain.kernels.attention.varlen import KEYS_PER_NODE
+from looptrain.kernels.attention.varlen import most_keys
 from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.model.policy import ATTENTION_KERNELS, Policy
 from looptrain.model.probes import use_savings
@@ -347,7 +347,7 @@ class MemoryBudget:
         rows = [(self.longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
         if ATTENTION_KERNELS.keys() & self.policy.paths:
             # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
-            branches = range(1, KEYS_PER_NODE * sum(lengths) // length + 2)
+            branches = range(1, most_keys(sum(lengths)) // length + 2)
             rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
         # The variants that still begin as the longest example does have its images too.
         images = [self.longest.images if np.array_equal(row[:-2], rows[0][:-2]) else () for row in rows]
