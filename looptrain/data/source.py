@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from looptrain.data.report import counted, row_numbers
 from looptrain.data.source_records import SourceRecords, records_of
 from looptrain.data.store.cache import Store, open_store, write_rows
 from looptrain.data.store.counts import SourceSummary, notice_texts
+from looptrain.data.store.draft import Draft
+from looptrain.data.store.forecast import Forecast, tell
 from looptrain.errors import InputError
 from looptrain.storage.files import sha256
 from looptrain.storage.images import SUFFIXES
@@ -36,21 +39,29 @@ def load_source(source: Source, settings: RenderSettings) -> Store:
     """A source's tokenized rows, from the cache if they are there."""
     records = records_of(source, settings.pairs_are_chats)
     key = _cache_key(source, records, settings)
-    store = open_store(key, lambda folder: _build(folder, source, records, settings))
+    store = open_store(key, lambda draft: _build(draft, source, records, settings))
     if not len(store):
         raise InputError(_why_empty(source.config.path, store, settings.max_length))
     return store
 
 
-def _build(folder: Path, source: Source, records: SourceRecords, settings: RenderSettings) -> SourceSummary:
-    """Read, convert, render and store every row. Rows stream through, so memory use stays small."""
-    config, renderer = source.config, Renderer(settings, source.config)
-    opener = ImageOpener(settings.processor, config.fetch_urls) if settings.processor else None
-    checked = opener.opened(records) if opener else without_images(records, settings.is_blind)
-    shown = with_progress(checked, "Tokenizing", records.share_read)
-    with closing(render_all(renderer, shown, config.workers)) as rendered:
-        rows = _within_limit(renderer.blocks(rendered, config.limit), records, config.limit)
-        counts = write_rows(folder, rows, settings.chat_stop_ids, config.dedupe)
+def _build(draft: Draft, source: Source, records: SourceRecords, settings: RenderSettings) -> SourceSummary:
+    """Read, convert, render and store the rows that the draft lacks. They stream, so memory use is small."""
+    config, renderer, done = source.config, Renderer(settings, source.config), draft.progress
+    counts, unread = done.counts, with_progress(records, "Tokenizing", records.share_read)
+    if done.records:
+        tell(f"Continuing to tokenize {config.path} after {counted(counts.rows)}.")
+        # The earlier rows are read again, since the readers and a transform learn from each one.
+        next(islice(unread, done.records - 1, None), None)
+    unread = draft.with_save_points(unread, lambda: not source.sampled and records.share_read(roughly=False))
+    if opener := ImageOpener(settings.processor, config.fetch_urls) if settings.processor else None:
+        opener.files = done.image_files
+    checked = opener.opened(unread) if opener else without_images(unread, settings.is_blind)
+    with closing(render_all(renderer, checked, config.workers)) as rendered:
+        saved = draft.saving(rendered, Forecast(config, draft).update)
+        rows = renderer.blocks(saved, config.limit, done.blocks)
+        rows = _within_limit(rows, records, config.limit, counts.rows)
+        write_rows(draft, rows, settings.chat_stop_ids, config.dedupe)
     return SourceSummary(
         format=", ".join(records.formats),
         columns=records.columns,
@@ -61,15 +72,15 @@ def _build(folder: Path, source: Source, records: SourceRecords, settings: Rende
         has_class_labels=records.has_class_labels,
         commit=records.files.commit,
         share_read=records.share_read() if source.sampled else 1.0,
-        image_files=opener.files if opener else {},
+        image_files=done.image_files,
     )
 
 
 def _within_limit(
-    rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None
+    rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None, written: int
 ) -> Iterator[RenderedRow]:
     """Apply `limit` again, since one nested OpenAssistant tree can give many rows."""
-    for count, row in enumerate(rows, 1):
+    for count, row in enumerate(rows, written + 1):
         yield row
         if count == limit and "oasst_trees" in records.formats:
             return

@@ -176,15 +176,16 @@ class SourceRecords:
         for open_file in self.files.openers:
             yield from self._numbered(open_file())
 
-    def share_read(self) -> float | None:
-        """The progress from 0 to 1, if it is known."""
+    def share_read(self, roughly: bool = True) -> float | None:
+        """The progress from 0 to 1, if it is known. `roughly` allows a guess about a large part of it."""
         limit = self._config.limit
         if self._files_done == len(self.files.openers) or self._rows == limit:
             return 1.0
         in_file = self._file.share_read(self._rows - self._rows_before_file) if self._file else None
-        if in_file is None and len(self._sizes) == 1:
+        before, size = sum(self._sizes[: self._files_done]), self._sizes[self._files_done]
+        if in_file is None and (len(self._sizes) == 1 or (not roughly and size > before / 10)):
             return None
-        done = sum(self._sizes[: self._files_done]) + self._sizes[self._files_done] * (in_file or 0.5)
+        done = before + size * (in_file or 0.5)
         return max(done / sum(self._sizes), self._rows / limit if limit else 0)
 
     def _records(self) -> Iterator[Record]:

@@ -117,11 +117,15 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty draft folder. When the block ends, it is flushed and renamed to `target`."""
+def atomic_folder(target: Path, kept_by: str = "") -> Iterator[Path]:
+    """Yield an empty draft folder. When the block ends, it is flushed and renamed to `target`.
+
+    A draft that holds a file named `kept_by` outlasts a failure, and is yielded as it is the next time.
+    """
     draft, previous = draft_of(target), target.with_name(f".{target.name}{_REPLACED}")
-    _delete(draft)
-    draft.mkdir(parents=True)
+    if not (kept_by and (draft / kept_by).exists()):
+        _delete(draft)
+        draft.mkdir(parents=True)
     try:
         yield draft
         for path in [*entries_of(draft, "**/*"), draft]:
@@ -130,7 +134,8 @@ def atomic_folder(target: Path) -> Iterator[Path]:
                     path.chmod(draft.stat().st_mode & 0o666)
             flush(path)
     except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
+        if not (kept_by and (draft / kept_by).exists()):
+            shutil.rmtree(draft, ignore_errors=True)
         raise
     if target.exists():
         _delete(previous)

@@ -110,9 +110,9 @@ def builds(monkeypatch, tmp_path):
     monkeypatch.setenv("LOOPTRAIN_CACHE", str(tmp_path / "cache"))
     folders, write_rows = [], source.write_rows
 
-    def recording(folder, *rest):
-        folders.append(folder)
-        return write_rows(folder, *rest)
+    def recording(draft, *rest):
+        folders.append(draft.folder)
+        return write_rows(draft, *rest)
 
     monkeypatch.setattr(source, "write_rows", recording)
     return folders

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +38,14 @@ class PassageTokens(NamedTuple):
 
     ids: NDArray[np.int32]
     is_last: bool
+
+
+@dataclass
+class Blocks:
+    """How far `Renderer.blocks` has come."""
+
+    count: int = 0
+    left: list[int] = field(default_factory=list)  # the tokens that do not fill a block yet
 
 
 class Renderer:
@@ -99,24 +106,24 @@ class Renderer:
         return self._single(record)
 
     def blocks(
-        self, rendered: Iterable[RenderedRow | PassageTokens], limit: int | None
+        self, rendered: Iterable[RenderedRow | PassageTokens], limit: int | None, done: Blocks
     ) -> Iterator[RenderedRow]:
         """Cut text files into at most `limit` rows of one length. Other rows pass through."""
-        size, numbers = self._block_length - len(self._bos_ids), count(1)
-        left = np.empty(0, np.int32)  # the tokens that do not fill a block yet
+        size = self._block_length - len(self._bos_ids)
         for item in rendered:
             if isinstance(item, RenderedRow):
                 yield item
                 continue
-            left = np.concatenate([left, item.ids])
+            left = np.concatenate([np.array(done.left, np.int32), item.ids])
             end = len(left) if item.is_last else len(left) // size * size
             for start in range(0, end, size):
                 block = np.insert(left[start : start + size], 0, self._bos_ids)
-                row = RenderedRow(next(numbers), "text", uncut_length=len(block))
+                done.count += 1
+                row = RenderedRow(done.count, "text", uncut_length=len(block))
                 yield self._fitted(row, Record(), [(block, np.ones(len(block), np.float32))])
                 if row.number == limit:
                     return
-            left = left[end:]
+            done.left = left[end:].tolist()
 
     def _empty_row(self, record: Record) -> RenderedRow:
         """A RenderedRow with only the fields that are known before rendering."""

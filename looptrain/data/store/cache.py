@@ -2,7 +2,7 @@
 
 import errno
 import json
-import zlib
+import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from copy import copy, deepcopy
@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from looptrain.data.example import Example, Side, images_from_json, short_hash
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.store.counts import RowCounts, SourceSummary
+from looptrain.data.store.draft import PROGRESS, Draft, abandoned_drafts, checksums
 from looptrain.errors import InputError
-from looptrain.storage.files import atomic_folder, cache_folder, file_state, read_json, write_json
+from looptrain.storage.files import atomic_folder, cache_folder, draft_of, file_state, read_json, write_json
 from looptrain.storage.locks import file_lock
 
 # A field named `first_...` is where the row's or the example's items start in another array.
@@ -68,6 +69,7 @@ _ARRAYS: dict[str, Any] = {
     "json": "u1",
 }
 _SMALLEST_MAPPED = 4 << 20  # in bytes; smaller files are copied, since each mapping keeps a file open
+_DAYS_DRAFTS_ARE_KEPT = 7
 
 
 class ImageChanged(ValueError):
@@ -79,7 +81,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / "index.json")
-        if index["checksums"] != _checksums(folder):
+        if index["checksums"] != checksums(folder, _ARRAYS):
             raise ValueError(f"{folder} was altered or cut short")
         summary = index["summary"]
         if any(file_state(Path(path)) != state for path, state in summary.pop("image_files").items()):
@@ -141,22 +143,26 @@ class Store:
         return None
 
 
-def open_store(key: str, build: Callable[[Path], SourceSummary]) -> Store:
-    """Open the store for this key, first calling `build` on an empty folder if it is missing or damaged.
+def open_store(key: str, build: Callable[[Draft], SourceSummary]) -> Store:
+    """Open the store for this key, first calling `build` to finish its draft if it is missing or damaged.
 
     When several ranks ask at once, one builds it and the others wait.
     """
     folder = cache_folder() / "data" / key
     try:
+        for old in abandoned_drafts(draft_of(folder), _DAYS_DRAFTS_ARE_KEPT):
+            shutil.rmtree(old, ignore_errors=True)
         if (store := _if_intact(folder)) is not None:  # before the lock, which a read-only cache cannot have
             return store
         folder.parent.mkdir(parents=True, exist_ok=True)
         with file_lock(folder.with_suffix(".lock")):
             if (store := _if_intact(folder)) is not None:
                 return store
-            with atomic_folder(folder) as draft:
-                summary = build(draft)
-                write_json(draft / "index.json", {"summary": asdict(summary), "checksums": _checksums(draft)})
+            with atomic_folder(folder, kept_by=PROGRESS) as unfinished, ExitStack() as open_files:
+                draft = Draft(unfinished, list(_ARRAYS), open_files)
+                index = {"summary": asdict(build(draft)), "checksums": draft.progress.checksums}
+                write_json(unfinished / "index.json", index)
+            (folder / PROGRESS).unlink(missing_ok=True)
             return Store(folder)
     except ImageChanged:
         raise InputError("An image changed while the data was being read. Run the command again.") from None
@@ -176,16 +182,16 @@ def _if_intact(folder: Path) -> Store | None:
         return None
 
 
-def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], dedupe: bool) -> RowCounts:
-    """Write the arrays of a store, and return the counts of what was kept, changed and dropped."""
-    counts, stops = RowCounts(), set(stop_ids)
-    seen: set[int] = set()
-    sizes = dict.fromkeys(_ARRAYS, 0)
+def write_rows(draft: Draft, rows: Iterable[RenderedRow], stop_ids: list[int], dedupe: bool) -> None:
+    """Add the rows to the draft's arrays, and count what was kept, changed and dropped."""
+    counts, stops = draft.progress.counts, set(stop_ids)
+    seen = set(_loaded(draft.folder / "rows", _ROW)["digest"].tolist() if dedupe else ())
+    sizes = {name: size // np.dtype(_ARRAYS[name]).itemsize for name, size in draft.progress.sizes.items()}
 
     def append(name: str, values: Any) -> tuple[int, int]:
         """Write values to an array. Return where they start, and how many they are."""
         if count := len(values):
-            files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
+            draft.append(name, np.asarray(values, _ARRAYS[name]).tobytes())
             sizes[name] += count
         return sizes[name] - count, count
 
@@ -196,33 +202,30 @@ def write_rows(folder: Path, rows: Iterable[RenderedRow], stop_ids: list[int], d
         tokens, side = append("tokens", example.input_ids), SIDES.index(example.side)
         return *tokens, *weights, example.targets, side, *append("json", bytearray(images))
 
-    with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        for row in rows:
-            if dedupe and not row.dropped:
-                row = row._replace(dropped=Dropped.DUPLICATE) if row.digests.row in seen else row
-                seen.add(row.digests.row)
-            counts.add(row)
-            if row.uncut_length:
-                append("uncut_lengths", [row.uncut_length])
-            if row.dropped:
-                continue
-            *digests, parts = row.digests
-            images = {each.image.key: each.image.tokens for one in row.examples for each in one.images}
-            fields = (
-                row.number,
-                *append("examples", list(map(write_example, row.examples))),
-                *append("json", bytearray(row.row_json.encode(errors="backslashreplace"))),
-                *append("parts", parts),
-                *append("images", list(images.items())),
-                short_hash(repr(list(images)).encode()) if images else 0,
-                *digests,
-                row.held_out,
-                _trains_stop(row.examples[-1], stops),
-                any(example.weights is not None for example in row.examples),
-            )
-            append("rows", [fields])
-    return counts
+    for row in rows:
+        if dedupe and not row.dropped:
+            row = row._replace(dropped=Dropped.DUPLICATE) if row.digests.row in seen else row
+            seen.add(row.digests.row)
+        counts.add(row)
+        if row.uncut_length:
+            append("uncut_lengths", [row.uncut_length])
+        if row.dropped:
+            continue
+        *digests, parts = row.digests
+        images = {each.image.key: each.image.tokens for one in row.examples for each in one.images}
+        fields = (
+            row.number,
+            *append("examples", list(map(write_example, row.examples))),
+            *append("json", bytearray(row.row_json.encode(errors="backslashreplace"))),
+            *append("parts", parts),
+            *append("images", list(images.items())),
+            short_hash(repr(list(images)).encode()) if images else 0,
+            *digests,
+            row.held_out,
+            _trains_stop(row.examples[-1], stops),
+            any(example.weights is not None for example in row.examples),
+        )
+        append("rows", [fields])
 
 
 def _trains_stop(example: Example, stop_ids: set[int]) -> bool:
@@ -230,15 +233,6 @@ def _trains_stop(example: Example, stop_ids: set[int]) -> bool:
     targets = example.input_ids[example.is_target]
     # The stop token is nearly always the last target, which saves building the list.
     return not len(targets) or int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    checksums = dict.fromkeys(_ARRAYS, 0)
-    for name in _ARRAYS:
-        with (folder / name).open("rb") as file:
-            while chunk := file.read(1 << 20):
-                checksums[name] = zlib.crc32(chunk, checksums[name])
-    return checksums
 
 
 def _loaded(path: Path, dtype: Any) -> NDArray[Any]:

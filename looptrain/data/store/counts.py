@@ -22,7 +22,7 @@ class Tally(TypedDict):
 
 @dataclass
 class RowCounts:
-    """Totals over the rows of one source. `write_rows` adds them up and returns them."""
+    """Totals over the rows of one source. `write_rows` adds them up."""
 
     rows: int = 0  # all rows, including those that were dropped
     max_token_id: int = 0
