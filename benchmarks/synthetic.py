@@ -57,6 +57,16 @@ MODELS = {
     "hybrid": ModelShape(2048, 6144, 24, 8, 2, 248320, tied=True, **_hybrid(256, 16, 128)),
     "moe": ModelShape(2048, 6144, 8, 32, 4, 151936, **_mixture(128, 128, 8, 768)),
 }
+# As their published config.json files have them.
+_QWEN3 = {"family": "qwen3", "more": {"head_dim": 128}, "positions": 40960}
+REAL_MODELS = {
+    "Llama 3.2 1B": replace(MODELS["1b"], positions=131072),
+    "Qwen3 4B": ModelShape(2560, 9728, 36, 32, 8, 151936, tied=True, **_QWEN3),
+    "Llama 3.1 8B": replace(MODELS["8b"], positions=131072),
+    "Qwen3 14B": ModelShape(5120, 17408, 40, 40, 8, 151936, **_QWEN3),
+    "Qwen3 32B": ModelShape(5120, 25600, 64, 64, 8, 151936, **_QWEN3),
+    "Llama 3.1 70B": ModelShape(8192, 28672, 80, 64, 8, 128256, positions=131072),
+}
 SMALL_MODELS = {
     "8b": ModelShape(64, 224, 3, 4, 1, 1024),
     "1b": ModelShape(32, 128, 2, 4, 1, 1024, tied=True),

@@ -232,6 +232,42 @@ def weighing(file):
     _write_on_rank_0(file, shares)
 
 
+@contextmanager
+def weighing_codes(file):
+    """Writes the shares of the 4-bit weights that rank 0 quantizes, and that it holds between two steps."""
+    from bitsandbytes import functional
+
+    quantize, quantized, shares = functional.quantize_4bit, [], {}
+
+    def counted(values, **options):
+        quantized.append(values.numel())
+        return quantize(values, **options)
+
+    def weigh(number, policy):
+        states = [each.quant_state for each in policy.modules() if hasattr(each, "quant_state")]
+        shares["quantized"] = sum(quantized) / sum(state.shape.numel() for state in states)
+        shares["held"] = bytes_held(torch.uint8) / sum(s.shape.numel() / 2 + s.absmax.numel() for s in states)
+
+    with patch.object(functional, "quantize_4bit", counted), hooked(on_step=weigh):
+        yield
+    _write_on_rank_0(file, shares)
+
+
+def bytes_held(dtype):
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    storages = (local_shard(each).untyped_storage() for each in tensors if each.dtype == dtype)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def without_room_to_gather():
+    return patch("looptrain.runtime.sharding.free_bytes", lambda _: 0)
+
+
+def with_memory(count):
+    """The estimate before loading sees this many free bytes."""
+    return patch("looptrain.training.tuning.machine.free_bytes", lambda _: count)
+
+
 if __name__ == "__main__":
     for tables, *fault in json.loads(Path(sys.argv[1]).read_text()):
         gc.collect()

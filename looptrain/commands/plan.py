@@ -101,16 +101,18 @@ def _longest_row(footprint: Footprint, savings: Savings, limit: int) -> int:
 
 
 def _print(ways: list[Way], title: str, limit: int | None) -> None:
-    table = Table("Tuning", "Longest row", "Host memory", "Settings", box=None, pad_edge=False, leading=1)
+    table = Table(
+        "Tuning", "Longest row", "Host memory", "Settings", box=None, pad_edge=False, padding=(1, 1, 0, 1)
+    )
     for way in ways:
         settings = (f"{key} = {toml_value(value)}" for key, value in way.settings.items())
         length = f"{way.max_length:,}" + ("\nthe model's limit" if way.max_length == limit else "")
         table.add_row(way.tuning, length, gigabytes(way.host_bytes), "\n".join(settings))
     console = Console(markup=False, emoji=False, highlight=False)
-    console.print(printable(f"{title}, the fastest way first for each kind of tuning:"), table, sep="\n")
+    console.print(printable(title), table, "", sep="\n")
     console.print(
-        "These are estimates for supervised tuning in bf16, with flash attention. They set aside "
-        f"{gigabytes(max(way.allowance_bytes for way in ways))} or less of a card for the libraries and the "
-        "allocator. Put each setting in its table of the config. The `train` ones are also chosen by "
-        "themselves when they are needed."
+        "Within each kind of tuning, the fastest way comes first. These are estimates for supervised tuning "
+        f"in bf16 with flash attention. Up to {gigabytes(max(way.allowance_bytes for way in ways))} of a card "
+        "is set aside for the libraries, their kernels and the allocator. --host GB limits the host memory. "
+        "A run also chooses the `train` settings by itself, when it needs them."
     )

@@ -93,6 +93,7 @@ def _machine_checks(paths: FastPathChecks, runs: TinyRuns, processes: Processes)
             paths.checkpointing,
             f"Set train.gradient_checkpointing = false. {_REPORT}",
         ),
+        ("offloading", paths.offload, f"Set train.offload and train.offload_weights to false. {_REPORT}"),
         ("4-bit", partial(paths.quantized, "nf4"), _BITSANDBYTES),
         ("8-bit", partial(paths.quantized, "int8"), _BITSANDBYTES),
         ("8-bit optimizer", paths.optimizer_8bit, _BITSANDBYTES),

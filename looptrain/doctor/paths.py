@@ -33,12 +33,14 @@ from looptrain.model.policy import (
     EFFICIENT,
     FLA,
     FLASH,
+    PACKED,
     ROTARY,
     Policy,
 )
-from looptrain.model.probes import compilation_fault, path_fault
+from looptrain.model.probes import compilation_fault, path_fault, use_savings
 from looptrain.rollouts.probe import SamplerProbe, probe_sampler, probe_turns
 from looptrain.runtime.device import DTYPES, Hardware, choose
+from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.training.optimizers import build_optimizers
 
 _CPU = torch.device("cpu")
@@ -182,6 +184,27 @@ class FastPathChecks:
         if not error < by_other_masks / 20:
             raise Failed(f"with dropout, gradient checkpointing changed the gradient by {error:.1%}")
         return "the gradient is the same with dropout on"
+
+    def offload(self) -> str:
+        """The side streams' copies must arrive in time, which only a real GPU can show."""
+        quantization = "none" if missing_library("", "bitsandbytes") else "nf4"
+        errors: list[float] = []
+        plain = self._policy("qwen3", quantization=quantization)
+        offloaded = self._policy(
+            "qwen3", quantization=quantization, shards=FrozenShards(self.device, 0, 1, True)
+        )
+        for policy in plain, offloaded:
+            policy.use_paths(
+                [path for path in policy.possible_paths() if path not in (COMPILED_LOSS, PACKED)]
+            )
+            policy.packing, policy.layers.checkpointed = "tree", len(policy.layers)
+            use_savings(policy, True, policy is offloaded, policy is offloaded, tiny.examples()[0])
+        expected = _losses_and_gradient(plain, "tree")
+        for _ in range(2):  # the second pass finds the buffers and the pinned memory in use
+            errors += map(relative_error, _losses_and_gradient(offloaded, "tree"), expected)
+        if not all(error <= _TOLERANCE[_name_of(self.dtype)][0] for error in errors):
+            raise Failed(f"with offloading, the losses or the gradient differed by {max(errors):.1%}")
+        return "tiles match the model's own, and so does the gradient with inputs and weights on the host"
 
     def quantized(self, kind: str) -> str:
         _skip_without("bitsandbytes")

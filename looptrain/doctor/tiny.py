@@ -21,11 +21,12 @@ from looptrain.data.example import Example
 from looptrain.doctor.check import Failed, Skipped, require_several
 from looptrain.model.base import find_base
 from looptrain.model.comparison import relative_error
-from looptrain.model.load import load_model
+from looptrain.model.load_shards import load_frozen
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import read_lines
+from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import train_in_fp32
 
@@ -59,6 +60,7 @@ _ARCHITECTURES = {
     "mistral": _GROUPED | {"sliding_window": 70},
     "gemma2": _GROUPED
     | {"sliding_window": 70, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "qwen3": _GROUPED | {"num_hidden_layers": 5},  # enough for offloaded layers to take turns in a buffer
     "gpt2": _COMMON,  # with dropout in its attention and its residuals
     "gpt_oss": _GROUPED | _ALL_EXPERTS | {"sliding_window": 70, "rope_parameters": _ROPE},
     "qwen3_moe": _GROUPED | _SPARSE_EXPERTS,
@@ -123,16 +125,21 @@ def _fix_routes(model: Any) -> None:
 
 
 def policy(
-    folder: Path, device: torch.device, dtype: torch.dtype, quantization: Any = "none", dropout: float = 0.0
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: Any = "none",
+    dropout: float = 0.0,
+    shards: FrozenShards | None = None,
 ) -> Policy:
     """A policy loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
     attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # SDPA lacks soft caps and sinks
-    model = load_model(find_base(settings), settings, attention, dtype, device)
+    model = load_frozen(find_base(settings), settings, attention, dtype, device, shards)
     # Attention's gradient is far larger than the experts', and would hide a fault in theirs.
     targets = ["experts" if folder.name == "qwen3_moe" else "all-linear"]
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout, targets=targets), [])
-    built = Policy(model, dtype, device).eval()
+    built = Policy(model, dtype, device, shards).eval()
     train_in_fp32(built)
     generator = torch.Generator().manual_seed(0)
     for weight in built.parameters():
@@ -205,7 +212,7 @@ class TinyRuns:
             ]
             file = self.folder / "rows.jsonl"
             file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-            return {"model.name": str(saved_model(self.folder, "llama")), "data.path": str(file)}
+            return {"model.name": str(saved_model(self.folder, "qwen3")), "data.path": str(file)}
 
         if not all(self.processes.all_gather(self.folder.is_dir())):
             raise Skipped("the machines share no temporary folder; set TMPDIR to one that they do")

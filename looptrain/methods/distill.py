@@ -27,8 +27,8 @@ from looptrain.methods.loss import Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import LOSS, Metric
 from looptrain.model.base import Base, find_base
-from looptrain.model.load import known_stop_ids, load_model, usable_attention
-from looptrain.model.load_shards import can_be_divided, frozen_shards, load_shards
+from looptrain.model.load import known_stop_ids, usable_attention
+from looptrain.model.load_shards import can_be_divided, frozen_shards, load_frozen
 from looptrain.model.policy import Policy
 from looptrain.model.probes import frozen_policy, use_savings
 from looptrain.runs.stored import StoredRun
@@ -96,10 +96,7 @@ class Distillation(SamplingMethod):
         with _naming_the_setting():
             attention = usable_attention(base, settings, placement).value
             shards = frozen_shards(processes) if can_be_divided(base.config, settings.quantization) else None
-            if shards:
-                model = load_shards(base, settings, attention, placement.dtype, shards)
-            else:
-                model = load_model(base, settings, attention, placement.dtype, processes.device)
+            model = load_frozen(base, settings, attention, placement.dtype, processes.device, shards)
             self._teacher = frozen_policy(
                 model, placement.dtype, shards, longest, max_length, processes.any_rank
             )

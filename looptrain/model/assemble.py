@@ -19,7 +19,7 @@ from looptrain.model.load import (
     set_stop_tokens,
     usable_attention,
 )
-from looptrain.model.load_shards import frozen_shards, load_shards
+from looptrain.model.load_shards import frozen_shards, load_frozen
 from looptrain.model.lora import add_adapter, refuse_other_towers
 from looptrain.model.lora_targets import (
     as_in_checkpoint,
@@ -66,25 +66,15 @@ def assemble(
     if is_multimodal(base.config) and settings.chat_template != "auto" and not data.processor:
         warn("model.chat_template replaces the base's in the result, which may then take no images.")
     attention = usable_attention(base, settings, placement)
-    pack_experts = start is None or start.packs_experts
     shards = frozen_shards(processes) if lora else None
-    if shards:
-        model = load_shards(base, settings, attention.value, placement.dtype, shards, pack_experts)
+    if lora:
+        pack_experts = start is None or start.packs_experts
+        model = load_frozen(base, settings, attention.value, placement.dtype, device, shards, pack_experts)
         if train_tower:
             attach_towers(model, base, placement.dtype, device)
-    else:
-        # Under FSDP, weights stay memory-mapped in their file's dtype until they are sharded.
-        dtype = None if sharded else placement.dtype if lora else torch.float32
-        loaded_on = torch.device("cpu") if sharded else device
-        model = load_model(
-            base,
-            settings,
-            attention.value,
-            dtype,
-            loaded_on,
-            pack_experts=pack_experts,
-            with_towers=train_tower,
-        )
+    else:  # under FSDP, the weights stay memory-mapped in their file's dtype until they are sharded
+        dtype, loaded_on = (None, torch.device("cpu")) if sharded else (torch.float32, device)
+        model = load_model(base, settings, attention.value, dtype, loaded_on, with_towers=train_tower)
     refuse_untrainable(model, settings.name)
     if settings.added_tokens:
         grow_vocabulary(model, len(data.tokenizer))

@@ -100,7 +100,7 @@ class Probe:
         outcome, paths = self._outcome, self._policy.paths
         errors, allowed = self._errors(outcome), np.array(_TOLERANCE[self._precision])
         if self._any_rank(not all(errors <= allowed)):
-            allowed = np.maximum(allowed, np.minimum(_ROUNDING_FACTOR * self._rounding, _MAX_TOLERANCE))
+            allowed = np.maximum(allowed, np.minimum(_ROUNDING_FACTOR * self.rounding, _MAX_TOLERANCE))
             self._policy.use_paths(paths)  # measuring the rounding turned them off
         if not outcome.is_finite():
             return "it gave NaN or infinity, where the model's own forward pass did not"
@@ -161,7 +161,7 @@ class Probe:
         return torch.float16 if is_tf32 else dtype
 
     @cached_property
-    def _rounding(self) -> np.ndarray:
+    def rounding(self) -> np.ndarray:
         """The errors from rounding alone: no fast path, and one rounding step of noise in the embeddings."""
         step, generator = torch.finfo(self._precision).eps, torch.Generator().manual_seed(0)
 

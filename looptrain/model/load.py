@@ -6,12 +6,19 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    modeling_utils,
+)
 
 from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
 from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH
+from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import (
     both_ways_layers,
     fused_experts,
@@ -31,7 +38,7 @@ from looptrain.model.quantization import (
 )
 from looptrain.model.vision.tower import attach_towers
 from looptrain.runtime.device import Choice, Placement
-from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.memory import free_bytes, is_out_of_memory
 
 
 def load_model(
@@ -56,8 +63,11 @@ def load_model(
     options |= dequantizing_options(base.config, settings)
     own = model_class(base.config) if is_multimodal(base.config) else None
     packs = pack_experts and settings.quantization in FOUR_BIT and bool(fused_experts(skeleton(base)))
+    # Transformers first reserves GPU memory: too much for experts that get packed, and wrongly if it is short.
+    skips_warmup = packs or (device.type == "cuda" and free_bytes(device) < 2**31)
+    warmup = {(modeling_utils, "caching_allocator_warmup"): lambda *_: None} if skips_warmup else {}
     try:
-        with packing_experts(settings, dtype) if packs else nullcontext():
+        with swapped(warmup), packing_experts(settings, dtype) if packs else nullcontext():
             model, report = (without_towers(own) if own else AutoModelForCausalLM).from_pretrained(
                 base.location,
                 dtype=dtype or "auto",

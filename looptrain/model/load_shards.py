@@ -50,15 +50,18 @@ def frozen_shards(processes: Processes) -> FrozenShards | None:
     return FrozenShards(processes.device, rank, ranks, processes.offloads_weights)
 
 
-def load_shards(
+def load_frozen(
     base: Base,
     settings: ModelConfig,
     attention: str,
     dtype: torch.dtype,
-    shards: FrozenShards,
+    device: torch.device,
+    shards: FrozenShards | None,
     pack_experts: bool = True,
 ) -> PreTrainedModel:
-    """Like `load_model`, but the layers' matrices go to `shards`. Call it on every rank."""
+    """Like `load_model`. With `shards`, the layers' matrices go there, and every rank must call it."""
+    if shards is None:
+        return load_model(base, settings, attention, dtype, device, pack_experts=pack_experts)
     dequantizing_options(base.config, settings)  # refuses a base that cannot be quantized
     in_four_bits = settings.quantization in FOUR_BIT
     if in_four_bits:

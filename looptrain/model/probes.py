@@ -123,6 +123,7 @@ def use_savings(
     during = {(layers.tiles, "width"): _PROBED_WIDTH, (policy.tree_attention, "kinds"): set()}
     with trial_weights(policy), swapped(during):
         probe = Probe(policy, sample, _PROBED_TOKENS, any_rank)
+        _ = probe.rounding  # measured now, or a fault of the savings would count as rounding
         switch()
         fault = probe.fault(policy.packing, [path for path in paths if path != COMPILED], of_attention=False)
         policy.use_paths(paths)

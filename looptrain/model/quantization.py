@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from transformers import (
     FineGrainedFP8Config,
     Mxfp4Config,
     PreTrainedConfig,
-    modeling_utils,
 )
 from transformers.quantizers.auto import AutoHfQuantizer
 
@@ -22,7 +21,6 @@ from looptrain.compat import require
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, cause_of
 from looptrain.kernels.four_bit import FourBitTensor
-from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import is_fused_expert
 
 FOUR_BIT = ("nf4", "fp4")
@@ -140,8 +138,7 @@ def packing_experts(settings: ModelConfig, dtype: torch.dtype | None) -> Abstrac
     return replacing_experts(pack)
 
 
-@contextmanager
-def replacing_experts(replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def replacing_experts(replace: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
     """Inside the block, pass each experts' weight through `replace` as soon as it is loaded."""
 
     def on_loading(module: nn.Module, name: str, weight: Any) -> Tensor | None:
@@ -154,7 +151,4 @@ def replacing_experts(replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
             )  # Transformers marks a loaded weight, and would reset any other
         return replaced
 
-    # Transformers would first reserve the GPU memory that the experts take in 16 bits.
-    no_warmup = swapped({(modeling_utils, "caching_allocator_warmup"): lambda *_: None})
-    with no_warmup, register_module_parameter_registration_hook(on_loading):  # type: ignore[arg-type]
-        yield
+    return register_module_parameter_registration_hook(on_loading)  # type: ignore[arg-type]

@@ -66,7 +66,7 @@ class Event:
 
 class Stream:
     def __init__(self, *_, **__):
-        self._before = []
+        self._before, self.copies = [], []
 
     def __enter__(self):
         self._before.append(thread.stream)
@@ -77,7 +77,9 @@ class Stream:
         thread.stream = self._before.pop()
 
     def wait_stream(self, stream):
-        pass
+        """A copy on a side stream arrives as late as it may, so that a missing wait gives wrong numbers."""
+        while stream.copies:
+            stream.copies.pop(0)()
 
     def wait_event(self, event):
         pass

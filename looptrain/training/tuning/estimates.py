@@ -62,7 +62,11 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory of each process, at the fastest settings that fit."""
     footprint, feature_bytes = Footprint(config, base, machine), 0
-    if config.lora and not footprint.is_divisible and any(Savings.set_in(config, machine.processes)[-2:]):
+    if (
+        config.lora
+        and not footprint.is_divisible
+        and Savings.set_in(config, machine.processes).of_weights.names
+    ):
         raise InputError(
             'train.sharding and train.offload_weights need weights that are plain, or in "nf4" or "fp4", and '
             f"those of {config.model.name} would be neither. Change model.quantization, or remove those keys."

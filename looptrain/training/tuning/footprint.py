@@ -88,7 +88,7 @@ class Footprint:
         return int(_MARGIN * (self.weight_bytes(savings) + self.pass_bytes(tokens, savings)))
 
     def scratch_bytes(self, tokens: int) -> int:
-        """Inside, flash attention's backward pass has the queries' gradient in fp32, and repeats the keys'."""
+        """Flash attention's backward pass has the queries' gradient in fp32, and repeats the keys'."""
         if self.machine.device != "cuda":
             return 0
         return max(self._widths).attended * (4 * tokens + 2 * self._size * most_keys(tokens))
@@ -136,8 +136,8 @@ class Footprint:
         in_mlp = (
             size * tile * (3 * widths.narrowed + (widths.wide + 2 * self._width if savings.tiling else 0))
         )
-        in_mlp += hidden * size + max((each.unpacked for each in self._frozen), default=0)
-        in_mlp += self._trained_in_layer * (size + (8 if savings.tiling else 4))  # its weights' gradients
+        in_mlp += hidden * residual + max((each.unpacked for each in self._frozen), default=0)
+        in_mlp += self._trained_in_layer * (size + 4) * (2 if savings.tiling else 1)  # its weights' gradients
         in_layer = hidden * residual + max(in_mlp, self._attention_backward(tokens, widths, savings))
         if checkpointed < self.layers:
             in_layer += casts
@@ -156,9 +156,9 @@ class Footprint:
             return self.measured / self.layers
         residual, lora = self._residual_size(savings), self.config.lora
         inputs = 2 if residual == self._size else widths.readers  # autocast casts the input for each reader
-        values = (
-            inputs * self._width + widths.projected * (2 if widths.has_head_norms else 1) + widths.attended
-        )
+        values = inputs * self._width + widths.projected + widths.attended
+        if widths.has_head_norms:
+            values += widths.projected * residual // self._size
         if not savings.tiling:
             values += widths.wide + (lora.rank * (widths.readers + 2) if lora else widths.narrowed)
         if self.machine.device == "cpu" and self.machine.dtype == torch.bfloat16:
@@ -192,7 +192,7 @@ class Footprint:
         return logits * self._vocabulary + (0 if self.config.lora else 4 * self._table)
 
     def _residual_size(self, savings: Savings) -> int:
-        """The bytes of a value that passes from layer to layer. An unsharded, trained embedding gives fp32."""
+        """The bytes of a value that passes from layer to layer. A trained embedding gives fp32."""
         return self._size if self.config.lora or savings.sharding else 4
 
     def _ranks(self, savings: Savings) -> int:

@@ -38,6 +38,10 @@ class Savings(NamedTuple):
     def names(self) -> list[str]:
         return [name for name in self._fields if getattr(self, name)]
 
+    @property
+    def of_weights(self) -> "Savings":
+        return Savings(sharding=self.sharding, offload_weights=self.offload_weights)
+
     def as_settings(self) -> dict[str, Any]:
         return {f"train.{name}": "fsdp" if name == "sharding" else True for name in self.names}
 
@@ -67,7 +71,7 @@ def remedies(config: Config, device: str, possible: Savings, in_use: Savings, he
     train, found = config.train, []
     for key, value in possible.as_settings().items():
         name = key.removeprefix("train.")
-        if not getattr(in_use, name) and (helped_by_rows or name not in ("tiling", "offload")):
+        if not getattr(in_use, name) and (helped_by_rows or name in OF_WEIGHTS):
             is_off = getattr(train, name) in (False, "none")
             value = '"auto"' if is_off else '"fsdp"' if value == "fsdp" else "true"
             needs_host = name.startswith("offload") and not is_off

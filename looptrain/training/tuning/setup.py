@@ -24,6 +24,8 @@ from looptrain.training.tuning.estimates import MemoryEstimate
 from looptrain.training.tuning.memory_budget import MemoryBudget, TrialLoss, trial_example
 from looptrain.training.tuning.timing import TimingTrials
 
+_PROBE_TOKENS = 1024  # without the fast paths, the probes' short rows take as much memory as this many
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -54,11 +56,9 @@ def set_up_policy(
     and a router's balancing loss may be on, and the most tokens and answers that it samples for a row.
     """
     longest, first_step = data.train.longest(), _with_targets(plan.step(1))
-    settings = estimate.footprint.config.train
-    if (
-        estimate.savings.names and settings.gradient_checkpointing is not False
-    ):  # the probes might need it too
-        policy.layers.checkpointed = len(policy.layers)
+    settings, of_weights = estimate.footprint.config.train, estimate.savings.of_weights
+    if settings.gradient_checkpointing is True or not estimate.footprint.fits(_PROBE_TOKENS, of_weights):
+        policy.layers.checkpointed = len(policy.layers)  # for the probes; the memory trials choose again
     if settings.router_loss_weight and not policy.has_balancing_loss():
         kind = policy.model.config.model_type
         raise InputError(f"train.router_loss_weight: {kind} has no balancing loss. Remove that key.")

@@ -1,0 +1,102 @@
+"""Offloading and tiling on a card: the same update, and what `auto` takes as the card gets smaller."""
+
+import gc
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import looptrain
+from looptrain.model.base import find_base
+from looptrain.runtime.offload import CopyStream
+from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.machine import Machine
+from looptrain.training.tuning.savings import Savings
+from tests.memory.same import QLORA, assert_same_run
+from tests.methods.cases import EXACT, GRPO, rows_for
+from tests.runs import settings
+from tests.tiny import sums, write_jsonl
+
+EVERYTHING = {"train.offload": True, "train.offload_weights": True}
+ON_CARD = {"train.device": "cuda", "train.tf32": False, "train.compile": False}
+
+
+@pytest.mark.parametrize("method", [{}, {"name": "dpo"}, GRPO], ids=["sft", "dpo", "grpo"])
+def test_the_update_is_that_of_a_plain_run(tiny_model, tmp_path, method):
+    configs = []
+    for name, changes in ("plain", {}), ("offloaded", EVERYTHING):
+        rows = rows_for(method["name"], str(tmp_path / "journal")) if method else sums(11)
+        file = write_jsonl(tmp_path / f"{name}.jsonl", rows[:11])
+        own = {f"method.{key}": value for key, value in method.items()} | {"train.max_steps": 1}
+        model = tiny_model(num_hidden_layers=3)
+        configs.append(settings(model, file, tmp_path / name, EXACT, ON_CARD, QLORA, own, changes))
+        assert not looptrain.train(configs[-1]).summary["fallbacks"]
+    assert_same_run(configs[1], configs[0])
+
+
+@pytest.fixture
+def long_run(tiny_model, tmp_path):
+    """Two rows of 2,048 tokens, on a model whose layers' inputs take more memory than anything else."""
+    shape = {"hidden_size": 64, "intermediate_size": 224, "num_key_value_heads": 1, "head_dim": 16}
+    model = tiny_model("mistral", **shape, num_hidden_layers=16, max_position_embeddings=4096)
+    rows = np.random.default_rng(0).integers(3, 250, (2, 2048)).tolist()
+    labelled = [{"input_ids": ids, "labels": [-100] * 2000 + ids[2000:]} for ids in rows]
+    file = write_jsonl(tmp_path / "long.jsonl", labelled)
+    own = {"lora.rank": 2, "lora.targets": ["q_proj"], "data.eval_size": 1, "eval.samples": 3}
+    own |= {"train.precision": "auto", "train.global_batch_size": 1}
+    return lambda *changes: settings(model, file, tmp_path / "run", ON_CARD, own, *changes)
+
+
+@contextmanager
+def only_free(counts, size):
+    from tests.simulated_gpu.state import card
+
+    gc.collect()
+    before, card.memory = card.memory, counts.allocated + size
+    try:
+        yield
+    finally:
+        card.memory = before
+
+
+def test_default_settings_train_a_row_that_checkpointing_alone_does_not_fit(long_run, counts, capsys):
+    config = long_run()
+    footprint = Footprint(config, find_base(config.model), Machine("cuda", torch.bfloat16, 0, 0))
+    with only_free(counts, footprint.tensor_bytes(2048, Savings(True, True, True))):
+        with pytest.raises(looptrain.InputError, match='To fit: set train.offload = "auto"; .*lower data'):
+            looptrain.train(long_run({"train.offload": False, "train.offload_weights": False}))
+        result = looptrain.train(long_run({"train.offload_weights": False}))
+    assert result.status == "finished" and result.summary["choices"]["offload"]["value"] is True
+    assert (result.output_dir / "predictions.safetensors").exists()
+    said = capsys.readouterr().err
+    assert "inputs are kept in host memory" in said and "sample prompts are too long" in said
+
+
+def test_offloading_is_not_tried_without_the_host_memory(long_run, counts, monkeypatch):
+    from looptrain.runtime.memory import free_bytes
+
+    for module in "machine", "memory_budget":
+        name = f"looptrain.training.tuning.{module}.free_bytes"
+        monkeypatch.setattr(name, lambda device: free_bytes(device) if device.type == "cuda" else 10**6)
+    with pytest.raises(
+        looptrain.InputError, match="With train.offload, each process keeps .* in host memory"
+    ):
+        looptrain.train(long_run({"train.offload": True}))
+
+
+def test_frozen_weights_that_do_not_fit_go_to_the_host(tiny_model, sums_file, tmp_path, counts):
+    model = tiny_model(num_hidden_layers=12, intermediate_size=512, hidden_size=512, head_dim=16)
+    own = {"lora.rank": 1, "lora.targets": ["q_proj"], "train.max_steps": 1, "data.eval_size": 0}
+    with only_free(counts, (model / "model.safetensors").stat().st_size * 9 // 10):
+        result = looptrain.train(settings(model, sums_file, tmp_path / "run", ON_CARD, own))
+    assert result.summary["choices"]["offload_weights"]["value"] and not result.summary["fallbacks"]
+
+
+def test_the_probe_notices_a_copy_that_is_not_waited_for(
+    tiny_model, sums_file, tmp_path, counts, monkeypatch
+):
+    monkeypatch.setattr(CopyStream, "wait", lambda self: None)
+    config = settings(tiny_model(), sums_file, tmp_path / "run", ON_CARD, {"train.offload": True})
+    with pytest.raises(looptrain.InputError, match="train.offload, this model does not give its own result"):
+        looptrain.train(config)
