@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import gc
 import io
-import itertools
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +37,7 @@ WAYS = {
     "tiling": Savings(gradient_checkpointing=True, tiling=True),
     "offload": Savings(gradient_checkpointing=True, tiling=True, offload=True),
 }
-LENGTHS = 2048, 4096, 8192
+LENGTHS = {"none": 2048, "tiling": 3072, "offload": 4096}  # as `plan` lists them: longer rows save more
 
 
 def scaled(shape, scale):
@@ -75,33 +74,31 @@ def per_token(folder, scale):
     """What one more token takes for each unit of width, between two lengths."""
     shape = scaled(replace(SHAPES["Llama"], layers=32), scale)
     save_model(shape, folder / "deep", "cpu")
-    short, long = (length * scale for length in LENGTHS[:2])
-    print("| QLoRA on 32 layers | Bytes for a token and a unit of width |\n| --- | --- |")
-    for name, savings in WAYS.items():
-        first, second = (
-            peak_and_estimate(folder / "deep", shape, TUNINGS["QLoRA"], savings, length)[0]
-            for length in (short, long)
-        )
+    short, long = 2048 * scale, 4096 * scale
+    print("| LoRA on 32 layers | Bytes for a token and a unit of width |\n| --- | --- |")
+    for name in "checkpointing", "tiling", "offload":
+        arguments = folder / "deep", shape, TUNINGS["LoRA"], WAYS[name]
+        first, second = (peak_and_estimate(*arguments, length)[0] for length in (short, long))
         print(f"| {name} | {(second - first) / (long - short) / shape.width:.1f} |", flush=True)
 
 
-def against_plan(folder, scale, ways):
-    print(f"\n| Estimate over peak | {' | '.join(f'{length * scale:,}' for length in LENGTHS)} |")
+def against_plan(folder, scale):
+    columns = (f"{length * scale:,} tokens, {way}" for way, length in LENGTHS.items())
+    print(f"\n| Estimate over peak | {' | '.join(columns)} |")
     print("| --- " * (1 + len(LENGTHS)) + "|")
     for family, small in SHAPES.items():
         save_model(shape := scaled(small, scale), folder / family, "cpu")
-        for tuning, way in itertools.product(TUNINGS, ways):
-            arguments = folder / family, shape, TUNINGS[tuning], WAYS[way]
-            found = [peak_and_estimate(*arguments, length * scale) for length in LENGTHS]
+        for tuning, settings in TUNINGS.items():
+            arguments = folder / family, shape, settings
+            found = [peak_and_estimate(*arguments, WAYS[way], n * scale) for way, n in LENGTHS.items()]
             ratios = " | ".join(f"{estimate / peak:.3f}" for peak, estimate in found)
-            print(f"| {family}, {tuning}, {way} | {ratios} |", flush=True)
+            print(f"| {family}, {tuning} | {ratios} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the models' widths and the lengths")
     parser.add_argument("--only", choices=["tokens", "plan"])
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["none", "tiling", "offload"])
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("it needs a GPU, or the simulated one")
@@ -110,7 +107,7 @@ def main():
         if options.only != "plan":
             per_token(Path(folder), options.scale)
         if options.only != "tokens":
-            against_plan(Path(folder), options.scale, options.ways)
+            against_plan(Path(folder), options.scale)
 
 
 if __name__ == "__main__":

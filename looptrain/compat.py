@@ -55,6 +55,13 @@ def import_bitsandbytes() -> None:
             modules["kernels"] = downloader
 
 
+def all_gather_into(whole: Any, part: Any) -> None:
+    """Fill `whole` with every rank's part. PyTorch 2.13 renamed this collective."""
+    import torch.distributed as distributed
+
+    (getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor)(whole, part)
+
+
 def reset_fsdp(root: Any) -> None:
     """Make a sharded model ready for a new forward pass, after an exception ended the last one."""
     state = root._get_fsdp_state()

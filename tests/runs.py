@@ -14,9 +14,13 @@ import looptrain
 from looptrain.batching.plan import Plan
 from looptrain.config.load import as_tables
 from looptrain.data.prepare import prepare_data
+from looptrain.model.base import find_base
 from looptrain.runs.history import read_lines
 from looptrain.runs.migrations import FORMAT_VERSION
 from looptrain.runs.signature import Signature
+from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.machine import Machine
+from looptrain.training.tuning.savings import Savings
 from tests import forks
 
 ROOT = Path(__file__).parent.parent
@@ -132,3 +136,10 @@ def launch_on_machines(folders, jobs):
         for each in launchers:
             each.wait(400)
     return [(folder / "log").read_text() for folder in folders]
+
+
+def estimated_weights(config):
+    """The bytes that the estimate gives the weights, their gradients and the optimizer, in fp32 on a CPU."""
+    return Footprint(config, find_base(config.model), Machine("cpu", torch.float32, 0, 0)).weight_bytes(
+        Savings()
+    )

@@ -85,6 +85,8 @@ RECIPES = {
     "falcon-qlora-merge": ("falcon", None, tokenized, {}),
     "tinyllama-sharegpt-lora": ("llama", TEMPLATE, sharegpt, {"train.warmup": 1}),
     "llama3-alpaca-qlora": ("llama", TEMPLATE, alpaca, {}),
+    "llama3-8b-64k": ("llama", TEMPLATE, pairs, {"data.max_length": 2048, "train.max_steps": 3}),
+    "llama3-70b-two-cards": ("llama", TEMPLATE, pairs, {"data.max_length": 2048, "train.epochs": 2}),
     "demo": ("llama", TEMPLATE, lambda _: ROOT / "configs/demo.csv", {"train.max_steps": 3}),
 }
 METHOD_RECIPES = sorted(METHODS.keys() - {"sft"})
@@ -113,7 +115,7 @@ def answers_in(name):
 
 def recipe(name, tmp_path, changes, layers=2):
     architecture, template, rows, shorter = RECIPES[name]
-    tied = architecture in ("gpt2", "falcon") or name.startswith("llama3")
+    tied = architecture in ("gpt2", "falcon") or name.startswith("llama3-alpaca")
     shape = {"num_hidden_layers": layers, "max_position_embeddings": 2048, "tie_word_embeddings": tied}
     model = save_model(tmp_path / "base", architecture, template, **shape)
     overrides = {

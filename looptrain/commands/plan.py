@@ -112,7 +112,7 @@ def _print(ways: list[Way], title: str, limit: int | None) -> None:
     console.print(printable(title), table, "", sep="\n")
     console.print(
         "Within each kind of tuning, the fastest way comes first. These are estimates for supervised tuning "
-        f"in bf16 with flash attention. Up to {gigabytes(max(way.allowance_bytes for way in ways))} of a card "
-        "is set aside for the libraries, their kernels and the allocator. --host GB limits the host memory. "
-        "A run also chooses the `train` settings by itself, when it needs them."
+        f"in bf16 with flash attention. Up to {gigabytes(max(way.allowance_bytes for way in ways))} of "
+        "a card is set aside for the libraries, their kernels and the allocator. --host GB limits the host "
+        "memory. A run also chooses the `train` settings by itself, when it needs them."
     )

@@ -63,7 +63,7 @@ def load_model(
     options |= dequantizing_options(base.config, settings)
     own = model_class(base.config) if is_multimodal(base.config) else None
     packs = pack_experts and settings.quantization in FOUR_BIT and bool(fused_experts(skeleton(base)))
-    # Transformers first reserves GPU memory: too much for experts that get packed, and wrongly if it is short.
+    # Transformers first reserves GPU memory: too much for packed experts, and wrongly if it is short.
     skips_warmup = packs or (device.type == "cuda" and free_bytes(device) < 2**31)
     warmup = {(modeling_utils, "caching_allocator_warmup"): lambda *_: None} if skips_warmup else {}
     try:

@@ -1,14 +1,20 @@
 import shlex
+from dataclasses import replace
 
 import pytest
 
 from looptrain import load_config
 from looptrain.cli import main
-from looptrain.commands import init, init_settings
+from looptrain.commands import init
 from looptrain.data import source_records
 from looptrain.data.prepare import prepare_data
-from looptrain.training.tuning.estimates import estimate_memory
+from looptrain.model.base import find_base
+from looptrain.runtime.device import choose, detect
+from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.machine import Machine
+from looptrain.training.tuning.savings import Savings
 from tests.data.bench import chat, exchanges
+from tests.runs import planned
 from tests.tiny import sums, write_jsonl
 
 
@@ -48,23 +54,25 @@ def test_it_suggests_scores_that_fit_and_overwrites_nothing(tmp_path, tiny_model
 def test_short_memory_quantizes_then_refuses_with_a_remedy(tmp_path, tiny_model, monkeypatch, capsys):
     rows = [{"prompt": f"{n}?", "completion": "x" * (10 + n % 2 * 460)} for n in range(12)]
     command = ["init", str(write_jsonl(tmp_path / "long.jsonl", rows)), "--model", str(tiny_model())]
-    needed = []
-    monkeypatch.setattr(
-        "looptrain.training.tuning.estimates.free_bytes", lambda _: 0
-    )  # so it estimates the leanest
 
-    def fitted(out, available, *flags):
-        def on_this_machine(*arguments):
-            needed.append(estimate_memory(*arguments)["needed_bytes"])
-            return {"needed_bytes": needed[-1], "available_bytes": available, "device": "cpu"}
-
-        monkeypatch.setattr(init_settings, "estimate_memory", on_this_machine)
+    def fitted(out, free, *flags):
+        monkeypatch.setattr("looptrain.training.tuning.machine.free_bytes", lambda _: free)
         if main([*command, "--out", out, *flags]) == 0:
             return load_config(out).model.quantization, load_config(out).data.max_length
 
+    def too_little_for(out):
+        """Just under the free bytes with which that config's leanest settings fit."""
+        config, free = load_config(out), 0
+        longest = max(len(each) for step in planned(config)[0] for each in step)
+        for _ in range(20):  # the allowance grows with the memory
+            machine = replace(Machine.here(choose(detect()), 1), device_bytes=free)
+            footprint = Footprint(config, find_base(config.model), machine)
+            free = footprint.needed_bytes(longest, Savings(gradient_checkpointing=True, tiling=True))
+        return free - 100
+
     assert fitted("roomy.toml", 2**40) == ("none", "auto")
-    assert fitted("tight.toml", needed[-1] - 1) == ("nf4", "auto")
-    tighter = needed[-1] - 1
+    assert fitted("tight.toml", too_little_for("roomy.toml")) == ("nf4", "auto")
+    tighter = too_little_for("tight.toml")
     assert fitted("tighter.toml", tighter) is None
     flags = capsys.readouterr().err.partition("long rows out with ")[2].rstrip(".\n").split()
     assert fitted("tighter.toml", tighter, *flags) == ("none", int(flags[1]))

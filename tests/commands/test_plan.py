@@ -6,9 +6,11 @@ import re
 import pytest
 
 import looptrain
+from benchmarks.plan_table import table
 from benchmarks.synthetic import REAL_MODELS, model_config
 from looptrain.cli import main
 from looptrain.runs.stored import load_config
+from tests.runs import ROOT
 from tests.tiny import make_tokenizer, sums, write_jsonl
 
 
@@ -85,3 +87,9 @@ def test_init_and_inspect_size_a_run_for_another_card(folders, tmp_path, monkeyp
     memory = json.loads(capsys.readouterr().out)["memory"]
     assert (memory["device"], memory["available_bytes"]) == ("cuda", 12 * 2**30)
     assert "sharding" in memory["savings"] and memory["needed_bytes"] <= memory["available_bytes"]
+
+
+def test_the_docs_table_is_todays():
+    assert table() in (ROOT / "docs/memory.md").read_text(encoding="utf-8"), (
+        "run python -m benchmarks.plan_table"
+    )

@@ -82,11 +82,6 @@ def test_overrides(load, words, key, value):
             "Did you mean data.sources.weight?",
         ),
         ("[model]\nname = 'm'\nquantization = 'nf4'\n[data]\npath = 'd'", "add a [lora] table"),
-        (
-            "[model]\nname = 'm'\nquantization = 'nf4'\n[lora]\n[data]\npath = 'd'\n"
-            "[train]\nsharding = 'fsdp'",
-            "cannot be sharded",
-        ),
         ("[train]\nsharding = 'fsdp'\noptimizer = 'adafactor'", "adafactor cannot be sharded"),
         ("eval_size = 0\n[eval]\npatience = 2", "need held-out rows"),
     ],

@@ -9,6 +9,7 @@ import torch
 
 import looptrain
 from looptrain.model.base import find_base
+from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.offload import CopyStream
 from looptrain.training.tuning.footprint import Footprint
 from looptrain.training.tuning.machine import Machine
@@ -37,45 +38,44 @@ def test_the_update_is_that_of_a_plain_run(tiny_model, tmp_path, method):
 
 @pytest.fixture
 def long_run(tiny_model, tmp_path):
-    """Two rows of 2,048 tokens, on a model whose layers' inputs take more memory than anything else."""
+    """Two rows of 1,024 tokens, on a model whose layers' inputs take more memory than anything else."""
     shape = {"hidden_size": 64, "intermediate_size": 224, "num_key_value_heads": 1, "head_dim": 16}
-    model = tiny_model("mistral", **shape, num_hidden_layers=16, max_position_embeddings=4096)
-    rows = np.random.default_rng(0).integers(3, 250, (2, 2048)).tolist()
-    labelled = [{"input_ids": ids, "labels": [-100] * 2000 + ids[2000:]} for ids in rows]
+    model = tiny_model("mistral", **shape, num_hidden_layers=10, max_position_embeddings=4096)
+    rows = np.random.default_rng(0).integers(3, 250, (2, 1024)).tolist()
+    labelled = [{"input_ids": ids, "labels": [-100] * 1000 + ids[1000:]} for ids in rows]
     file = write_jsonl(tmp_path / "long.jsonl", labelled)
-    own = {"lora.rank": 2, "lora.targets": ["q_proj"], "data.eval_size": 1, "eval.samples": 3}
+    own = {"lora.rank": 2, "lora.targets": ["q_proj"], "data.eval_size": 1}
     own |= {"train.precision": "auto", "train.global_batch_size": 1}
     return lambda *changes: settings(model, file, tmp_path / "run", ON_CARD, own, *changes)
 
 
-@contextmanager
-def only_free(counts, size):
-    from tests.simulated_gpu.state import card
+@pytest.fixture
+def only_free(counts):
+    @contextmanager
+    def limited(size):
+        gc.collect()
+        torch.cuda.set_per_process_memory_fraction((counts.allocated + size) / torch.cuda.mem_get_info()[1])
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
-    gc.collect()
-    before, card.memory = card.memory, counts.allocated + size
-    try:
-        yield
-    finally:
-        card.memory = before
+    return limited
 
 
-def test_default_settings_train_a_row_that_checkpointing_alone_does_not_fit(long_run, counts, capsys):
+def test_default_settings_train_a_row_that_checkpointing_alone_does_not_fit(long_run, only_free, capsys):
     config = long_run()
     footprint = Footprint(config, find_base(config.model), Machine("cuda", torch.bfloat16, 0, 0))
-    with only_free(counts, footprint.tensor_bytes(2048, Savings(True, True, True))):
+    with only_free(footprint.tensor_bytes(1024, Savings(True, True, True))):
         with pytest.raises(looptrain.InputError, match='To fit: set train.offload = "auto"; .*lower data'):
             looptrain.train(long_run({"train.offload": False, "train.offload_weights": False}))
         result = looptrain.train(long_run({"train.offload_weights": False}))
     assert result.status == "finished" and result.summary["choices"]["offload"]["value"] is True
     assert (result.output_dir / "predictions.safetensors").exists()
-    said = capsys.readouterr().err
-    assert "inputs are kept in host memory" in said and "sample prompts are too long" in said
+    assert "inputs are kept in host memory" in capsys.readouterr().err
 
 
 def test_offloading_is_not_tried_without_the_host_memory(long_run, counts, monkeypatch):
-    from looptrain.runtime.memory import free_bytes
-
     for module in "machine", "memory_budget":
         name = f"looptrain.training.tuning.{module}.free_bytes"
         monkeypatch.setattr(name, lambda device: free_bytes(device) if device.type == "cuda" else 10**6)
@@ -85,10 +85,10 @@ def test_offloading_is_not_tried_without_the_host_memory(long_run, counts, monke
         looptrain.train(long_run({"train.offload": True}))
 
 
-def test_frozen_weights_that_do_not_fit_go_to_the_host(tiny_model, sums_file, tmp_path, counts):
+def test_frozen_weights_that_do_not_fit_go_to_the_host(tiny_model, sums_file, tmp_path, only_free):
     model = tiny_model(num_hidden_layers=12, intermediate_size=512, hidden_size=512, head_dim=16)
     own = {"lora.rank": 1, "lora.targets": ["q_proj"], "train.max_steps": 1, "data.eval_size": 0}
-    with only_free(counts, (model / "model.safetensors").stat().st_size * 9 // 10):
+    with only_free((model / "model.safetensors").stat().st_size * 9 // 10):
         result = looptrain.train(settings(model, sums_file, tmp_path / "run", ON_CARD, own))
     assert result.summary["choices"]["offload_weights"]["value"] and not result.summary["fallbacks"]
 

@@ -56,6 +56,7 @@ def test_qlora_on_two_ranks(deep_run, tmp_path):
     assert shares["quantized"] == 0.5 and 0.5 <= shares["held"] < 0.52
 
 
+@pytest.mark.slow
 def test_other_models_and_layouts(deep_run, tiny_model, tmp_path):
     stored = AutoModelForCausalLM.from_pretrained(
         tiny_model(num_hidden_layers=5),

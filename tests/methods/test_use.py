@@ -8,12 +8,10 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import looptrain
 from looptrain.cli import main
-from looptrain.model.base import find_base
-from looptrain.training.tuning.estimates import estimate_memory
 from tests import faults
 from tests.methods.cases import rows_for, sampled
 from tests.reference import mean_loss
-from tests.runs import LORA, curve, history, planned
+from tests.runs import LORA, curve, estimated_weights, history, planned
 from tests.tiny import make_tokenizer, save_model, sums, write_jsonl
 
 
@@ -168,7 +166,7 @@ def test_the_teacher_is_checked_and_counted(method_run, tiny_model, tmp_path, ca
 
     def needed(teacher):
         config = method_run("distill", tmp_path / "run", {"method.teacher": str(teacher)})
-        return estimate_memory(config, find_base(config.model), 50)["needed_bytes"]
+        return estimated_weights(config)
 
     sizes = [
         AutoModelForCausalLM.from_pretrained(each).num_parameters()

@@ -21,10 +21,9 @@ from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.model.quantization import keep_trainable_layout
-from looptrain.training.tuning.estimates import estimate_memory
 from tests.model.test_fast_paths import CPU, assert_equals_stock, build
 from tests.reference import branching_examples, mean_loss
-from tests.runs import LORA, curve, final_weights, launch_jobs, planned
+from tests.runs import LORA, curve, estimated_weights, final_weights, launch_jobs, planned
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.skipif(
@@ -154,10 +153,7 @@ def test_the_estimate_counts_experts_as_they_are_stored(tiny_run, tiny_model, ca
         kind: tiny_run(LORA, {"model.name": str(base), "model.quantization": kind})
         for kind in ("none", "nf4", "int8")
     }
-    needed = {
-        kind: estimate_memory(each, find_base(each.model), 8)["needed_bytes"]
-        for kind, each in configs.items()
-    }
+    needed = {kind: estimated_weights(each) for kind, each in configs.items()}
     expert_bytes = 4 * 8 * 64 * 3 * 64 * 32
     assert 0.6 < (needed["none"] - needed["nf4"]) / expert_bytes < 0.9
     assert (needed["none"] - needed["int8"]) / expert_bytes < 0.05

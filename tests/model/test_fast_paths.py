@@ -100,7 +100,7 @@ def test_fallbacks_equal_it_too(architecture, packing):
 )
 def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeypatch):
     monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 272 * 7})
-    monkeypatch.setattr("looptrain.kernels.loss._SLICE", {"cpu": 272 * 3})
+    monkeypatch.setattr("looptrain.kernels.loss.SLICE", {"cpu": 272 * 3})
     policy = build(architecture, lora)
     for name, weight in policy.named_parameters():
         if "lm_head" in name and name.endswith("bias"):
@@ -111,7 +111,7 @@ def test_a_trained_head_keeps_its_bias_scale_and_cap(architecture, lora, monkeyp
 @pytest.mark.parametrize("architecture", ["llama", "phi"])
 def test_a_plain_head_in_many_chunks(architecture, monkeypatch):
     monkeypatch.setattr("looptrain.kernels.loss.CHUNK", {"cpu": 272 * 7})
-    monkeypatch.setattr("looptrain.kernels.loss._SLICE", {"cpu": 272 * 3})
+    monkeypatch.setattr("looptrain.kernels.loss.SLICE", {"cpu": 272 * 3})
     assert_equals_stock(build(architecture, tie_word_embeddings=True), branching_examples(), "tree")
 
 

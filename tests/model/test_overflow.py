@@ -13,7 +13,7 @@ import looptrain
 from looptrain import cli
 from looptrain.doctor.own_run import OwnRun
 from looptrain.errors import NotFiniteError
-from looptrain.model import assemble
+from looptrain.model import assemble, load_shards
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs import result as loading
 from looptrain.runs.predictions import predict_cases
@@ -69,7 +69,7 @@ def loads(monkeypatch):
 
     def start():
         gc.collect()
-        for module in assemble, loading:
+        for module in assemble, load_shards, loading:
             monkeypatch.setattr(module, "load_model", noting)
         return dtypes
 

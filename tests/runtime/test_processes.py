@@ -274,8 +274,10 @@ def test_a_run_moves_between_one_process_ddp_and_fsdp(tiny_run, tmp_path):
 @pytest.mark.parametrize("name", ["fsdp", "lora fsdp"])
 def test_no_rank_holds_the_whole_model_under_fsdp(runs, name):
     shares = counted(runs(2, name))
-    assert shares["loaded"] < (0.15 if "lora" in name else 1e-9)  # an adapter is in no file
-    assert shares["training"] == pytest.approx(0.5, abs=0.01)
+    if "lora" in name:  # its frozen embedding and head are needed all through a step, and stay whole
+        assert shares["training"] == pytest.approx(0.5 + shares["tables"] / 2, abs=0.01)
+    else:
+        assert shares["loaded"] == 0 and shares["training"] == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize("name", WEIGHED)

@@ -1,5 +1,6 @@
 """The start of a run: paths that fall back, and memory."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 import looptrain
 from looptrain.rollouts.decode import Decoder
 from looptrain.storage.files import read_json
-from looptrain.training.tuning.estimates import optimizer_bytes_per_weight
+from looptrain.training.tuning.footprint import optimizer_bytes_per_weight
 from looptrain.training.tuning.memory_budget import activation_bytes_per_token
-from looptrain.training.tuning.memory_remedies import explaining_lack_of_memory
+from looptrain.training.tuning.savings import Savings, possible_savings, remedies
 from tests import faults
 from tests.model.test_fast_paths import build
 from tests.reference import example
@@ -40,11 +41,7 @@ def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monk
 
 
 def test_mps_is_not_advised_to_use_an_8_bit_optimizer(tiny_run):
-    with (
-        pytest.raises(looptrain.InputError, match='optimizer = "adafactor"'),
-        explaining_lack_of_memory(tiny_run(), torch.device("mps")),
-    ):
-        raise RuntimeError("Invalid buffer size: 18.00 GB")
+    assert 'optimizer = "adafactor"' in remedies(tiny_run(), "mps", Savings(), Savings(), True)
 
 
 def test_paged_state_takes_no_gpu_memory():
@@ -87,19 +84,34 @@ def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run, mo
     assert read_json(record)["cache_bytes"] == limit
 
 
+QLORA = {"lora.rank": 4, "model.quantization": "nf4"}
+LONG_ROWS = Savings(gradient_checkpointing=True, tiling=True, offload=True)
+
+
 @pytest.mark.parametrize(
-    ("settings", "advised", "not_advised"),
+    ("settings", "device", "processes", "in_use", "advised"),
     [
-        ({"lora.rank": 4}, ["nf4"], ["lora"]),
-        ({"train.sharding": "fsdp"}, ["[lora]"], ["nf4", "fsdp"]),
-        ({"train.optimizer": "adafactor"}, ["[lora]", "nf4"], ["fsdp", "optimizer"]),
+        ({"lora.rank": 4}, "cpu", 1, Savings(), "gradient_checkpointing tiling nf4 optimizer"),
+        ({}, "cpu", 2, Savings(True, True, sharding=True), "[lora] nf4"),
+        ({"train.optimizer": "adafactor"}, "cuda", 2, LONG_ROWS, "[lora] nf4"),
+        (QLORA, "cuda", 2, LONG_ROWS, "sharding offload_weights optimizer"),
+        (QLORA, "cuda", 2, Savings(*[True] * 5), ""),
+        (
+            QLORA | {"train.offload": False},
+            "cuda",
+            1,
+            Savings(True, True),
+            "offload offload_weights optimizer",
+        ),
     ],
 )
-def test_no_remedy_is_already_set_or_would_be_refused(settings, advised, not_advised):
+def test_no_remedy_is_in_use_or_would_be_refused(settings, device, processes, in_use, advised):
     config = looptrain.build_config({"model": {"name": "m"}, "data": {"path": "d.jsonl"}}, settings)
-    with (
-        pytest.raises(looptrain.InputError) as caught,
-        explaining_lack_of_memory(config, torch.device("cpu")),
-    ):
-        raise MemoryError
-    assert [word for word in advised + not_advised if word in str(caught.value)] == advised
+    advice = remedies(config, device, possible_savings(config, device, processes, True), in_use, True)
+    assert re.findall(r"(?<=train\.)\w+|\[lora\]|nf4", advice) == advised.split()
+
+
+def test_a_sample_prompt_that_the_cache_cannot_hold_gets_no_answer(tiny_run, monkeypatch, capsys):
+    monkeypatch.setattr("looptrain.rollouts.sampler._HOST_CACHE_BYTES", 1000)
+    result = looptrain.train(tiny_run(ONE_STEP, {"eval.samples": 3, "eval.max_new_tokens": 2}))
+    assert result.status == "finished" and "3 of the 3 sample prompts are too long" in capsys.readouterr().err
