@@ -223,7 +223,7 @@ def weighing(file):
         if policy.shards:  # the stand-ins of the layers' frozen weights take no memory
             held.update(each.own.untyped_storage() for each in policy.shards._shards.values())
             tables = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
-            shares["tables"] = sum(each.weight.nbytes for each in tables) / total[0]
+            shares["tables"] = sum(each.nbytes for each in {layer.weight for layer in tables}) / total[0]
         held.update(local_shard(weight.detach()).untyped_storage() for weight in policy.parameters())
         weigh("training")
 

@@ -35,6 +35,7 @@ from looptrain.methods.method import Method, logged_means
 from looptrain.methods.rewards import row_of
 from looptrain.model.base import find_base
 from looptrain.model.lora import load_adapter
+from looptrain.model.probes import use_savings
 from looptrain.reporting.comparison import Comparison, RowResult
 from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
@@ -237,6 +238,8 @@ def _load(compared: ComparedModel, config: Config, processes: Processes) -> Samp
     sampler = inference_sampler(
         model, processes, stop_ids, eval_example=data.eval.longest(), max_length=data.max_length
     )
+    if config.train.tiling is True or compared.run.summary.choices.get("tiling", {}).get("value"):
+        use_savings(sampler.policy, True, False, False, data.eval.longest())
     set_up_images(sampler.policy, result.base, data, in_chunks(data.eval), config.images, processes)
     return sampler_that_sees(sampler) if sampler.policy.vision else sampler
 

@@ -25,7 +25,6 @@ from looptrain.storage.files import read_json, write_json
 
 RowId = tuple[int, int]  # a row's source, and its number there
 _ROWS_AT_ONCE = 512  # these are laid out together, so that they can share prefixes
-_REMEDY = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."
 
 
 class RowSums(NamedTuple):
@@ -143,7 +142,9 @@ def measure_loss(
         own = []
         for batch in batches_for_rank(method.prepare(step, policy).groups, layout, processes.rank):
             check_for_stop()
-            own += retry_smaller(partial(measure, batch), batch.groups, processes, _REMEDY)
+            own += retry_smaller(
+                partial(measure, batch), batch.groups, processes, policy.memory_remedy(batch)
+            )
         return [group for of_rank in processes.all_gather(own) for group in of_rank]
 
     groups = []

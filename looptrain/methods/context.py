@@ -19,8 +19,6 @@ from looptrain.model.policy import Policy
 from looptrain.rollouts.sampled import TokenSampler
 from looptrain.runtime.processes import Processes, retry_smaller
 
-_REMEDY = "Lower train.micro_batch_tokens, or start a new run with a lower data.max_length."
-
 
 class Rows(NamedTuple):
     """Rows that go through the model together, such as a step's."""
@@ -52,7 +50,9 @@ class Context:
 
         own = []
         for batch in batches_for_rank(numbered, layout, self.processes.rank):
-            measured = retry_smaller(partial(measure, batch), batch.groups, self.processes, _REMEDY)
+            measured = retry_smaller(
+                partial(measure, batch), batch.groups, self.processes, policy.memory_remedy(batch)
+            )
             if not batch.is_filler:
                 own += measured
         found = dict(pair for of_rank in self.processes.all_gather(own) for pair in of_rank)

@@ -175,6 +175,13 @@ class Policy(nn.Module):
         """From now on, send forward passes that have gradients through DDP's wrapper of this module."""
         vars(self)["ddp"] = wrapper  # a plain assignment would make the wrapper a child of its own child
 
+    def memory_remedy(self, batch: Batch) -> str:
+        """The advice if a pass without gradients runs out of memory on this batch."""
+        if len(batch.groups) > 1 and isinstance(self, FSDPModule):  # any other is repeated in halves
+            return "Lower train.micro_batch_tokens."
+        tiling = "" if self.layers.tiles.is_on else "Set train.tiling = true in the config. "
+        return f"{tiling}Shorter rows need a new run, with a lower data.max_length."
+
     def release_buffers(self) -> None:
         """Free the memory that is needed only during a pass."""
         if self.shards:

@@ -12,7 +12,7 @@ from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prepare import PreparedData, prepare_data
 from looptrain.data.prompting import Prompting
 from looptrain.data.render.preamble import saved_template
-from looptrain.errors import NotFiniteError
+from looptrain.errors import InputError, NotFiniteError
 from looptrain.model.base import Base, find_base
 from looptrain.model.load import grow_vocabulary, load_model, usable_attention
 from looptrain.model.lora import load_adapter
@@ -22,8 +22,10 @@ from looptrain.runs.signature import Signature
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.device import FP32_AFTER_OVERFLOW, choose, detect
+from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.storage.files import read_json
+from looptrain.terminal import quoted
 
 
 @dataclass(frozen=True)
@@ -108,15 +110,17 @@ def load_result(
     placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
     attention = usable_attention(base, settings, placement).value
     loaded_on, pack_experts = torch.device(placement.device.value), run.summary.packs_experts
-    model = load_model(
-        base,
-        settings,
-        attention,
-        placement.dtype,
-        loaded_on,
-        pack_experts=pack_experts,
-        with_towers=config.images.train_tower,
-    )
+    options = {"pack_experts": pack_experts, "with_towers": config.images.train_tower}
+    try:
+        model = load_model(base, settings, attention, placement.dtype, loaded_on, **options)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model of {run.name} does not fit whole on {loaded_on}, unless other programs are using "
+            f"that memory. `looptrain export {quoted(run.path)} --format gguf` needs little, and llama.cpp "
+            "can divide the result between devices."
+        ) from None
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     model.generation_config = GenerationConfig.from_pretrained(run.final)

@@ -1,6 +1,8 @@
 """Offloading and tiling on a card: the same update, and what `auto` takes as the card gets smaller."""
 
 import gc
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,7 +18,7 @@ from looptrain.training.tuning.machine import Machine
 from looptrain.training.tuning.savings import Savings
 from tests.memory.same import QLORA, assert_same_run
 from tests.methods.cases import EXACT, GRPO, rows_for
-from tests.runs import settings
+from tests.runs import ROOT, free_port, settings, summary, write_config
 from tests.tiny import sums, write_jsonl
 
 EVERYTHING = {"train.offload": True, "train.offload_weights": True}
@@ -100,3 +102,21 @@ def test_the_probe_notices_a_copy_that_is_not_waited_for(
     config = settings(tiny_model(), sums_file, tmp_path / "run", ON_CARD, {"train.offload": True})
     with pytest.raises(looptrain.InputError, match="train.offload, this model does not give its own result"):
         looptrain.train(config)
+
+
+def test_qlora_on_two_cards(card, tiny_model, tmp_path):
+    """FSDP and the frozen weights' gathering, with everything offloaded, against one card."""
+    if not card.simulated and torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    model, rows = tiny_model(num_hidden_layers=3), write_jsonl(tmp_path / "rows.jsonl", sums(11))
+    common = EXACT | QLORA | {"train.max_steps": 1, "eval.samples": 2, "eval.max_new_tokens": 2}
+    sharded = settings(model, rows, tmp_path / "two", common, ON_CARD, EVERYTHING, {"train.sharding": "fsdp"})
+    launch = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    program = [*card.python[1:], "-m", "looptrain", "--config", write_config(sharded, tmp_path / "two.toml")]
+    done = subprocess.run(
+        [*launch, f"--master-port={free_port()}", *program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    assert not summary(tmp_path / "two")["fallbacks"]
+    looptrain.train(alone := settings(model, rows, tmp_path / "one", common, ON_CARD))
+    assert_same_run(sharded, alone)

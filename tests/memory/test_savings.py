@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import looptrain
 from looptrain.batching.collators import collate
+from looptrain.cli import main
+from looptrain.evaluation.measurement import measure_loss
 from looptrain.model.probes import choose_paths, use_savings
 from looptrain.runs.predictions import read_predictions, shortened
 from looptrain.runs.stored import StoredRun
@@ -149,6 +151,28 @@ def test_an_mlp_that_mixes_tokens_is_not_tiled():
     policy = type(policy)(policy.model, policy.dtype, policy.device)
     with pytest.raises(looptrain.InputError, match="train.tiling, this model does not give its own result"):
         saving(policy, offload=False)
+
+
+def test_eval_tiles_if_the_run_did(tiny_run, monkeypatch):
+    run = looptrain.train(tiny_run(LORA, {"train.tiling": True})).output_dir
+    seen = RowsOfWidth(128)
+
+    def measure(*given):
+        with seen:
+            return measure_loss(*given)
+
+    monkeypatch.setattr("looptrain.evaluation.after_training.measure_loss", measure)
+    assert main(["eval", str(run), "--scores", "--no-forgetting"]) == 0
+    assert max(seen.rows) <= 64 < seen.activations  # a weight has 64 rows, and a batch over 100 tokens
+
+
+def test_a_result_that_does_not_fit_gets_a_message(tiny_run, monkeypatch, capsys):
+    run = looptrain.train(tiny_run(LORA, {"train.max_steps": 1})).output_dir
+    monkeypatch.setattr(
+        "looptrain.runs.result.load_model", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
+    )
+    assert main(["chat", str(run), "--prompt", "Hi"]) == 2
+    assert "does not fit whole on cpu" in capsys.readouterr().err
 
 
 def test_offload_without_checkpointing_is_refused(tiny_run):

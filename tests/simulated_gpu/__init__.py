@@ -15,6 +15,8 @@ between the host and the device on a side stream arrives only when that stream i
 It counts kernel launches, waits for the device (each with its source line), and device memory. A CUDA graph
 records its operators with their addresses, and replays them without the Python around them.
 
+Under `torchrun`, each rank gets a card, and gloo stands in for NCCL. FSDP runs that way, but DDP does not.
+
 It does not show: speed, Triton (tracing.py has Dynamo alone), NCCL, other races between streams, graphs of
 one pool that overwrite each other's results, CUDA's rounding, the allocator's fragmentation, or bitsandbytes'
 CUDA kernels, for which the CPU's stand in.

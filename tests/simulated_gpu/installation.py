@@ -14,7 +14,7 @@ from looptrain.compat import import_bitsandbytes
 from tests.simulated_gpu import graphs, waits
 from tests.simulated_gpu.calls import Calls, simulated
 from tests.simulated_gpu.kernels import cpu_kernels
-from tests.simulated_gpu.memory import allocate, is_cuda
+from tests.simulated_gpu.memory import allocate, is_cuda, resized
 from tests.simulated_gpu.operators import Operators
 from tests.simulated_gpu.state import CARDS, CUDA, card, counts, require, thread
 
@@ -37,6 +37,8 @@ def install(name="h100", gigabytes=None):
     _describe_the_card(name)
     _replace_the_runtime()
     _use_the_cpus_autocast()
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        _join_the_other_ranks()
     _watch_every_thread()
     return counts
 
@@ -131,7 +133,9 @@ def _replace_the_runtime():
         set_per_process_memory_fraction=lambda fraction, device=None: setattr(card, "fraction", fraction),
     )
     torch.accelerator.synchronize = lambda device=None: waits.synchronize()  # Dynamo needs the two to differ
+    torch.accelerator.current_stream = lambda device=None: torch.cuda.current_stream()
     torch.Generator = _Generator
+    torch.UntypedStorage.resize_ = resized
     torch.Tensor._make_wrapper_subclass = staticmethod(_wrapper_subclass)
 
 
@@ -149,6 +153,14 @@ def _use_the_cpus_autocast():
     start, torch.autocast.__init__ = torch.autocast.__init__, started
     for name in "is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype":
         setattr(torch, name, redirected(getattr(torch, name)))
+
+
+def _join_the_other_ranks():
+    """Each rank has a card of its own, which it sees as the only one. Gloo stands in for NCCL."""
+    import accelerate.state
+
+    torch.distributed.init_process_group("gloo")
+    accelerate.state.get_torch_accelerator_backend = lambda: ("cuda", None)
 
 
 def _watch_every_thread():

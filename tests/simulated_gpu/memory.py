@@ -4,6 +4,7 @@ import weakref
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from tests.simulated_gpu.state import card, counts, thread
 
@@ -49,6 +50,8 @@ def storage(tensor):
 
 def address(tensor):
     """Identifies the tensor's storage. Every operator asks several times, so the usual case is quick."""
+    if type(tensor) is DTensor:
+        tensor = tensor._local_tensor
     try:
         return torch._C._storage_address(tensor)
     except RuntimeError:  # it has no storage, or is one of functorch's wrappers
@@ -81,6 +84,14 @@ def allocate(tensor):
     key = held._cdata
     reference = weakref.ref(held, lambda _, blocks=_blocks, free=release: free(blocks.pop(key).size))
     _blocks[key] = Block(reference, size, thread.capture and weakref.ref(thread.capture))
+
+
+def resized(held, size, resize=torch.UntypedStorage.resize_):
+    """FSDP frees a storage this way, and later fills it again."""
+    if block := _blocks.get(held._cdata):
+        take(size - block.size) if size > block.size else release(block.size - size)
+        block.size = size
+    return resize(held, size)
 
 
 def take(size):

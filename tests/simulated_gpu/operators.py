@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simulated_gpu.calls import python_body, simulated
@@ -43,6 +44,10 @@ class Operators(TorchDispatchMode):
         if body := python_body(operator):
             with torch.overrides.enable_reentrant_dispatch(), torch._C._AutoDispatchBelowAutograd(), self:
                 return simulated(body)(*args, **kwargs)
+        if thread.stream and operator.namespace == "c10d":  # a collective follows its own stream's copies
+            thread.stream.wait_stream(thread.stream)
+        if DTensor in types:
+            return NotImplemented  # so that what it calls on its own shard is seen
         if thread.capture and types and operator is not torch.ops.aten.detach.default:
             return NotImplemented  # a wrapper subclass has no address, so what it calls is captured
         with torch._C.DisableTorchFunction():

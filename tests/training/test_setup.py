@@ -35,7 +35,7 @@ def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys
 def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monkeypatch, where):
     monkeypatch.setattr(where, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(
-        looptrain.InputError, match=r'does not fit on cpu\. To fit: add a \[lora\] table; .*"nf4"'
+        looptrain.InputError, match=r'does not fit on cpu.* To fit: add a \[lora\] table.*"nf4"'
     ):
         looptrain.train(tiny_run())
 

@@ -114,8 +114,8 @@ class Footprint:
                 held = (0 if savings.offload_weights else held / ranks) + 2 * max(frozen.by_layer)
             total += held + frozen.others
         each = 8 + optimizer_bytes_per_weight(self.config.train.optimizer, self.machine.device)
-        if savings.sharding:  # FSDP gathers weights, and holds their gradients in 16 bits and in fp32
-            gathered = (2 * self._size + 4) * (self._trained_tables + 2 * self._trained_in_layer)
+        if savings.sharding:  # FSDP keeps the embedding and head gathered, and gathers a layer ahead
+            gathered = self._size * (self._trained_tables + 2 * self._trained_in_layer)
             return total + each * self._trained / ranks + gathered
         each += 4 if self.machine.processes > 1 else 0  # DDP's buckets
         each += self._size if self.config.lora else 0  # the adapter's copies
@@ -137,8 +137,13 @@ class Footprint:
             size * tile * (3 * widths.narrowed + (widths.wide + 2 * self._width if savings.tiling else 0))
         )
         in_mlp += hidden * residual + max((each.unpacked for each in self._frozen), default=0)
-        in_mlp += self._trained_in_layer * (size + 4) * (2 if savings.tiling else 1)  # its weights' gradients
+        # Its weights' gradients. With autocast, each tile has its own casts and gradients too.
+        in_mlp += self._trained_in_layer * (size + 4) * (2 if savings.tiling and casts else 1)
         in_layer = hidden * residual + max(in_mlp, self._attention_backward(tokens, widths, savings))
+        at_end = 0.0
+        if savings.sharding:  # gradients wait in 16 bits, and are then reduced from a copy in fp32
+            in_layer += size * self._trained_tables / 2 + 4 * self._trained_in_layer
+            at_end = (size + 4 + 4 / self._ranks(savings)) * self._trained_tables
         if checkpointed < self.layers:
             in_layer += casts
         elif savings.offload:  # the layer runs again, while the next one's input arrives
@@ -148,7 +153,9 @@ class Footprint:
 
         # Sampling holds the keys and values of all layers, beside one layer's activations.
         sampling = tokens * size * sum(each.keys_and_values for each in self._widths) + max(saved)
-        return max(kept + max(at_loss, in_layer), sampling if self.config.method.sampled_tokens else 0)
+        return max(
+            kept + max(at_loss, in_layer), at_end, sampling if self.config.method.sampled_tokens else 0
+        )
 
     def _saved(self, widths: Widths, savings: Savings) -> float:
         """What a layer saves for backward, for each token."""
