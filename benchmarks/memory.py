@@ -1,6 +1,7 @@
 """Three costs: the loss's memory, a save's time, and each rank's memory under FSDP beside DDP."""
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -22,6 +23,7 @@ from looptrain.runtime.device import choose, detect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAVES = 5
+QLORA = {"lora.rank": 16, "model.quantization": "nf4"}
 
 
 class Peak(threading.Thread):
@@ -66,6 +68,13 @@ def loss(trained_head):
     )
 
 
+def bytes_held(dtype):
+    """The memory of all live tensors of this type."""
+    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+    storages = (each.untyped_storage() for each in tensors if each.dtype == dtype)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def plain_write_seconds(folder, size):
     """What the disk alone takes: to write as many bytes, flush them, and delete them as a save does."""
     block, started = os.urandom(2**22), time.perf_counter()
@@ -80,7 +89,7 @@ def plain_write_seconds(folder, size):
 def time_saves(run):
     """Saves as they are in a long run, where each deletes an old one, in turns with plain writes."""
     waited, durable, plain = [], [], []
-    for _ in range(run.config_file.checkpoint.keep + SAVES):
+    for _ in range(run.config.checkpoint.keep + SAVES):
         run.state.step += 1
         run.processes.barrier()
         started = time.perf_counter()
@@ -122,6 +131,8 @@ def train(overrides):
     def trained(run):
         run_loop(run)
         figures["training GB"] = round(peak.most / 1e9, 2)
+        if shards := run.policy.shards:
+            figures["share of the frozen layers"] = round(bytes_held(torch.uint8) / shards.whole_bytes, 3)
         if run.processes.world_size == 1:
             figures["estimated GB"] = round(
                 json.loads(folder.preflight_file.read_text(encoding="utf-8"))["memory"]["needed_bytes"] / 1e9,
@@ -141,6 +152,8 @@ RUNS = {
     "ddp": (2, {}, {}),
     "ddp-lean": (2, {}, {"MALLOC_MMAP_THRESHOLD_": str(2**20)}),
     "fsdp": (2, {"train.sharding": "fsdp"}, {}),
+    "qlora-ddp": (2, QLORA, {"MALLOC_MMAP_THRESHOLD_": str(2**20)}),
+    "qlora-fsdp": (2, QLORA | {"train.sharding": "fsdp"}, {}),
 }
 
 

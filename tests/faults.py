@@ -17,6 +17,7 @@ from weakref import WeakSet
 import torch
 
 import looptrain
+from benchmarks.memory import bytes_held
 from looptrain.methods.build import load_method
 from looptrain.model import assemble
 from looptrain.rollouts.sampler import Sampler
@@ -255,12 +256,6 @@ def weighing_codes(file):
     with patch.object(functional, "quantize_4bit", counted), hooked(on_step=weigh):
         yield
     _write_on_rank_0(file, shares)
-
-
-def bytes_held(dtype):
-    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-    storages = (local_shard(each).untyped_storage() for each in tensors if each.dtype == dtype)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def without_room_to_gather():

@@ -61,10 +61,7 @@ class Checks:
     # The cases recomputed in float32. That is slow, so it is called only when a comparison fails.
     unrounded: Callable[[], list[CheckCase] | None] = lambda: None
     processor: ImageProcessor | None = None  # the export's own, if the run had images
-
-    @property
-    def prompts(self) -> list[list[int]]:
-        return [case.prompt for case in self.cases]
+    prompts: list[list[int]] = field(default_factory=list)  # whole, unlike those of the cases
 
     def passed(self, message: str) -> None:
         self.record.append(f"checked: {message}")

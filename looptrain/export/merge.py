@@ -100,6 +100,7 @@ def _checks_for(run: StoredRun, base: Base, model: Any, trained_in: torch.dtype)
     rounding = KL_LIMITS["int8" if is_int8 else dtype_name(trained_in)]
     checks = Checks([], rounding, has_experts=bool(fused_experts(model)))
     rows, image_settings = read_prompts(run), run.prompting.image_settings
+    checks.prompts = [row["prompt"] for row in rows]
     if image_settings is not None and (
         own := load_processor(base.location, base.options["revision"], "auto")
     ):

@@ -59,6 +59,7 @@ def try_converter(export: GgufExport, converter: Converter) -> None:
         try:
             model = miniature(base)
             checks = Checks(predict_cases(model, rows), KL_LIMITS["float16"])
+            checks.prompts = [row["prompt"] for row in rows]
             checks.has_experts = bool(fused_experts(model))
             model.half().save_pretrained(merged)
         except Exception as error:  # an architecture may raise anything, and the converter is not at fault

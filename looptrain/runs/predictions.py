@@ -22,7 +22,7 @@ from looptrain.storage.images import read_content
 
 _ANSWER_TOKENS = 16  # how much of each reference answer is used
 # A longer prompt loses its middle. A model's own forward pass may need memory for each pair of tokens.
-_PROMPT_TOKENS = 1024
+_PROMPT_TOKENS = 512
 _STORED_TOKENS = 512  # at each position; eight times as many as an export is compared on
 
 # Shows a row's images to the forward pass inside its block, and gives that pass's further inputs.

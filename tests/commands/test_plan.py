@@ -45,7 +45,7 @@ def test_an_8b_on_one_card(ways):
         assert (config.train.offload is True) == ("offload" in way["savings"])
     # The host holds 256 KiB of inputs for each token, the embedding, and the libraries.
     way = next(way for way in found if way["tuning"] == "QLoRA" and "offload" in way["savings"])
-    assert way["max_length"] > 120_000 and "offload_weights" not in way["savings"]
+    assert way["max_length"] == 131_072 and "offload_weights" not in way["savings"]
     assert way["host_bytes"] == pytest.approx(way["max_length"] * 2**18 + 128256 * 8192 + 3 * 2**30, rel=0.07)
 
 

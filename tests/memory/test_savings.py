@@ -192,8 +192,8 @@ def test_the_models_own_forward_pass_never_gets_a_long_row(tiny_run, tiny_model,
     result = looptrain.train(tiny_run(LORA, changes, {"data.eval_size": 1, "export.formats": ["merged"]}))
     run = StoredRun(result.output_dir)
     ((case,), (row,)) = read_predictions(run.predictions), json.loads(run.prompts.read_text())
-    assert len(row["prompt"]) > 2200 and 1000 < len(case.prompt) <= 1024
-    assert (case.prompt[:400], case.prompt[-400:]) == (row["prompt"][:400], row["prompt"][-400:])
+    assert len(row["prompt"]) > 2200 and 480 < len(case.prompt) <= 512
+    assert (case.prompt[:200], case.prompt[-200:]) == (row["prompt"][:200], row["prompt"][-200:])
     assert (result.output_dir / "merged/model.safetensors").exists()
 
 
@@ -203,4 +203,4 @@ def test_a_shortened_prompt_is_still_what_its_text_tokenizes_to(shared_data):
     tokenizer, text = AutoTokenizer.from_pretrained(SMOL), (shared_data / "tiny_shakespeare.txt").read_text()
     for start in range(0, 400_000, 10_000):
         short = shortened(tokenizer.encode(text[start : start + 10_000]))
-        assert 500 < len(short) <= 1024 and tokenizer.encode(tokenizer.decode(short)) == short
+        assert 128 < len(short) <= 512 and tokenizer.encode(tokenizer.decode(short)) == short

@@ -64,7 +64,12 @@ class Calls(TorchFunctionMode):
             return None
         if name in ("device", "_parse_to", "dim", "size", "stride", "numel", "__len__", "is_contiguous"):
             return function(*args, **kwargs)
-        if name == "copy_" and thread.stream and on_device(args[0]) != on_device(args[1]):
+        if (
+            name == "copy_"
+            and thread.stream
+            and not thread.capture
+            and on_device(args[0]) != on_device(args[1])
+        ):
             thread.stream.copies.append(lambda: _call(function, name, args, kwargs))
             return args[0]
         return _call(function, name.partition(".")[0], args, kwargs)

@@ -116,7 +116,7 @@ def _importable_config(merged: Path) -> dict[str, Any]:
 
 def check_in_ollama(file: Path, tokenizer: LlamaCppTokenizer, gguf_type: str, checks: Checks) -> None:
     """Check the file's tokenization and next-token probabilities against the trained model's."""
-    texts = tokenizer.test_texts(checks.prompts)
+    texts = tokenizer.test_texts([case.prompt for case in checks.cases])  # Ollama runs the model on them
     context = max(map(len, texts)) + 128
     with _private_server(file.parent, {"OLLAMA_CONTEXT_LENGTH": str(context)}) as server:
         server.create({file.name: file})

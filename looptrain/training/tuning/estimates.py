@@ -14,6 +14,7 @@ from looptrain.model.base import Base
 from looptrain.model.vision.features import bytes_per_token, frozen_dtype
 from looptrain.reporting.preflight import gigabytes
 from looptrain.runtime.device import choose, detect, now
+from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
 from looptrain.training.tuning.footprint import Footprint
 from looptrain.training.tuning.machine import Machine
@@ -98,6 +99,8 @@ def estimate_memory(
 
 def place_weights(config: Config, base: Base, data: PreparedData, processes: Processes) -> MemoryEstimate:
     """Decide whether this job shards or offloads the weights, before they load. Call it on every rank."""
+    if processes.device.type != "cpu":
+        reclaim_memory(processes.device)  # in a notebook, an earlier run's model may still be there
     machines = processes.all_gather(Machine.here(processes.placement, processes.world_size))
     machine = replace(
         machines[0],

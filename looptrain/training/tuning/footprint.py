@@ -81,7 +81,7 @@ class Footprint:
         return fits_host and self.needed_bytes(tokens, savings) <= self.machine.device_bytes
 
     def needed_bytes(self, tokens: int, savings: Savings) -> int:
-        return int(self.tensor_bytes(tokens, savings) + self.scratch_bytes(tokens) + self.machine.allowance)
+        return self.machine.with_allowance(self.tensor_bytes(tokens, savings) + self.scratch_bytes(tokens))
 
     def tensor_bytes(self, tokens: int, savings: Savings) -> int:
         """The peak of the run's own tensors on the device."""

@@ -38,7 +38,6 @@ class Machine:
         dtype = DTYPES.get(train.precision, torch.bfloat16)
         return cls("cuda", dtype, int(args.gpu * GIB), max(host, 0), args.gpus)
 
-    @property
-    def allowance(self) -> float:
-        """What is set aside on the device for the libraries, and for the allocator's waste."""
-        return min(_LIBRARY_BYTES, self.device_bytes / 10) + _ALLOCATOR_SHARE * self.device_bytes
+    def with_allowance(self, count: float) -> int:
+        """These bytes on the device, with what the libraries take and the allocator wastes."""
+        return int(count * (1 + _ALLOCATOR_SHARE) + min(_LIBRARY_BYTES, self.device_bytes / 10))
