@@ -95,3 +95,9 @@ def with_progress(rows: Iterable[Item], what: str, share_done: Callable[[], floa
 def quoted(path: Path | str) -> str:
     """A value quoted for a command that the user will paste into a shell."""
     return subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(str(path))
+
+
+def rough_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(10, round(seconds, -1)):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:,.0f} hours"

@@ -31,9 +31,9 @@ from looptrain.methods.build import load_method
 from looptrain.reporting.preflight import describe_memory, lopsided
 from looptrain.runs.outputs import protected_files
 from looptrain.storage.outputs import Output
-from looptrain.terminal import printable, quoted, say, warn
+from looptrain.terminal import printable, quoted, rough_duration, say, warn
 from looptrain.training.resolve import resolve
-from looptrain.training.tuning.estimates import estimate_seconds, in_words
+from looptrain.training.tuning.estimates import estimate_seconds
 from looptrain.training.tuning.machine import Machine
 
 
@@ -89,7 +89,7 @@ def _write_config(args: Namespace, output: Output) -> int:
     else:
         tokens = in_all(data.report.tokens, data) * config.train.epochs
         tokens *= config.method.cost_per_token * config.method.answers_per_row
-        duration = in_words(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
+        duration = rough_duration(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
         say(
             f"Training should take roughly {duration} on this {machine.device.upper()}, plus its evaluations."
         )

@@ -19,6 +19,8 @@ TRAINER_NAMES = {
     "fp16": 'train.precision = "fp16"',
     "use_cpu": 'train.device = "cpu"',
     "torch_compile": "train.compile",
+    "activation_offloading": "train.offload",
+    "tiled_mlp": "train.tiling",
     "fsdp": 'train.sharding = "fsdp"',
     "deepspeed": 'train.sharding = "fsdp"',
     "ddp_timeout": "train.peer_timeout",

@@ -97,7 +97,9 @@ class Evaluator:
             return rows
         fitting = [row for row in rows if self.sampler.has_memory_for(len(last_turn(split, row).prompt))]
         if (left_out := len(rows) - len(fitting)) and step == 0:
-            say(f"{left_out} of the {len(rows)} sample prompts are too long to answer in this memory.")
+            say(
+                f"{left_out} of the {len(rows)} sample prompts get no answer: their cache would be too large."
+            )
         return fitting
 
     def _scores(self, answers: dict[RowKey, Answer]) -> dict[str, float | None]:

@@ -153,7 +153,7 @@ def describe_memory(memory: dict[str, Any]) -> str:
 
 
 def gigabytes(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**27 else f"{count / 2**20:.1f} MiB"
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
 
 
 def _prefix_saving(plan: Plan) -> float:

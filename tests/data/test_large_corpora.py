@@ -25,6 +25,7 @@ from looptrain.data.render.renderer import Renderer
 from looptrain.data.store import draft, forecast
 from looptrain.errors import InputError
 from looptrain.storage.locks import file_lock
+from looptrain.terminal import rough_duration
 from tests import forks
 from tests.data.bench import say, word_tokenizer
 from tests.images.families import CHATS, picture
@@ -308,7 +309,7 @@ def test_only_a_corpus_that_does_not_fit_is_refused(prepare, long_work, stopped,
     ("seconds", "text"), [(34, "30 seconds"), (170, "3 minutes"), (5900, "98 minutes"), (40_000, "11 hours")]
 )
 def test_the_words_for_a_time(seconds, text):
-    assert forecast._duration(seconds) == text
+    assert rough_duration(seconds) == text
 
 
 def test_the_words_for_a_size():

@@ -10,8 +10,8 @@ import looptrain
 from looptrain.rollouts.decode import Decoder
 from looptrain.storage.files import read_json
 from looptrain.training.tuning.footprint import optimizer_bytes_per_weight
-from looptrain.training.tuning.memory_budget import activation_bytes_per_token
 from looptrain.training.tuning.savings import Savings, possible_savings, remedies
+from looptrain.training.tuning.trials import activation_bytes_per_token
 from tests import faults
 from tests.model.test_fast_paths import build
 from tests.reference import example
@@ -114,4 +114,6 @@ def test_no_remedy_is_in_use_or_would_be_refused(settings, device, processes, in
 def test_a_sample_prompt_that_the_cache_cannot_hold_gets_no_answer(tiny_run, monkeypatch, capsys):
     monkeypatch.setattr("looptrain.rollouts.sampler._HOST_CACHE_BYTES", 1000)
     result = looptrain.train(tiny_run(ONE_STEP, {"eval.samples": 3, "eval.max_new_tokens": 2}))
-    assert result.status == "finished" and "3 of the 3 sample prompts are too long" in capsys.readouterr().err
+    assert (
+        result.status == "finished" and "3 of the 3 sample prompts get no answer" in capsys.readouterr().err
+    )

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from looptrain.config.schema import SourceConfig
 from looptrain.data.store.draft import Draft, abandoned_drafts
 from looptrain.errors import InputError
-from looptrain.terminal import printable
+from looptrain.terminal import printable, rough_duration
 
 _LONG_SECONDS = 30
 _MARGIN = 0.9  # an estimate may be a little high, so the disk need only hold this share of it
@@ -37,7 +37,7 @@ class Forecast:
             self._has_told = True
             tokens = sizes["targets"] / share  # that file has one byte for each token
             tell(
-                f"Tokenizing {self._path}: about {tokens / 1e6:,.1f} million tokens, {_duration(seconds)} "
+                f"Tokenizing {self._path}: about {tokens / 1e6:,.1f} million tokens, {rough_duration(seconds)} "
                 f"more, and {_size(written / share)} of disk in {self._draft.folder.parent}."
             )
 
@@ -60,12 +60,6 @@ def tell(message: str) -> None:
     """Print on any rank, unlike `say`, since the one that tokenizes for all is not always rank 0."""
     with suppress(OSError):
         tqdm.write(printable(message), file=sys.stderr)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{round(seconds, -1):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:,.0f} hours"
 
 
 def _size(count: float) -> str:

@@ -161,13 +161,6 @@ def estimate_seconds(
     return operations / (_SHARE_OF_PEAK * _measured_flops(config))
 
 
-def in_words(seconds: float) -> str:
-    minutes = max(round(seconds / 60), 1)
-    if minutes >= 100:
-        return f"{minutes / 60:,.0f} hours"
-    return "1 minute" if minutes == 1 else f"{minutes} minutes"
-
-
 def _measured_flops(config: Config) -> float:
     placement = choose(detect(), config.train.device, config.train.precision)
     device = torch.device(placement.device.value)

@@ -4,27 +4,22 @@ The result is kept in the run folder's memory.json, so that a later start uses t
 """
 
 import statistics
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from looptrain.batching.collators import Batch, collate
+from looptrain.batching.collators import Batch
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.batching.plan import Step
-from looptrain.batching.tree import input_tokens, sort_by_prefix
+from looptrain.batching.tree import sort_by_prefix
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Example, PlacedImages, images_within
+from looptrain.data.example import Example
 from looptrain.errors import InputError, LooptrainError
-from looptrain.kernels.attention.varlen import most_keys
-from looptrain.kernels.four_bit import FourBitTensor
-from looptrain.model.policy import ATTENTION_KERNELS, Policy
+from looptrain.model.policy import Policy
 from looptrain.model.probes import use_savings
 from looptrain.rollouts.sampler import CacheBudget
 from looptrain.runtime.device import Choice, configured, now
@@ -36,13 +31,12 @@ from looptrain.terminal import warn
 from looptrain.training.tuning.estimates import advice_for, possible_for
 from looptrain.training.tuning.footprint import Footprint, optimizer_bytes_per_weight
 from looptrain.training.tuning.savings import OF_ACTIVATIONS, Savings, more_savings
+from looptrain.training.tuning.trials import TrialLoss, activation_bytes_per_token, largest_batch
 
 RECORDED = "as recorded for this hardware"
 _RECORDED_KEYS = "tokens", "recomputed_layers", "tiling", "offload"
 _USABLE_SHARE = 0.8  # the share of free memory for activations; the rest is headroom
 _DENSE_MASK_TOKENS = 2048  # the limit for flat packing, whose mask grows with the square of the length
-# The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
-TrialLoss = Callable[[Policy, Batch], Tensor]
 
 
 class Budget(NamedTuple):
@@ -136,8 +130,9 @@ class MemoryBudget:
         training = self._training_bytes(with_gradients=True)
         is_divided = self.processes.is_sharded or self.processes.offloads_weights
         self._cache = cache = CacheBudget.for_device(self.policy.device, is_divided, training)
-        if self.budget.tiling and not self.footprint.config.method.sampled_tokens:
-            # Memory is short, so the answers of an evaluation get no more than a step takes.
+        is_short = self.budget.offload and self.policy.device.type == "cuda"
+        if is_short and not self.footprint.config.method.sampled_tokens:
+            # The answers of an evaluation then take no more memory than a step.
             cache.limit = min(cache.limit, int(self._pass_bytes(self.budget)) // 2)
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
@@ -163,7 +158,7 @@ class MemoryBudget:
 
     def fits_largest_micro_batch(self) -> bool:
         """Run forward and backward on the largest micro-batch that the current budget allows."""
-        batch = self._largest_batch()
+        batch = largest_batch(self.policy, self.layout, self.longest, self.min_tokens, self.max_step_tokens)
         try:
             self.seconds_per_token = self._time_trial(batch) / batch.size
             return True
@@ -337,22 +332,6 @@ class MemoryBudget:
     def _agree_on(self, budget: Budget) -> None:
         self.use(_smallest(self.processes.all_gather(budget)))
 
-    def _largest_batch(self) -> Batch:
-        """The largest micro-batch that the run can have: variants of the longest example, sharing nothing."""
-        layout, vocabulary = self.layout, self.policy.vocabulary_size
-        length, step_tokens = len(input_tokens(self.longest)), self.max_step_tokens
-        share = min(step_tokens, step_tokens // (layout.min_micro_batches * layout.world_size) + length)
-        copies, rest = divmod(max(self.min_tokens, min(layout.max_tokens, share)), length)
-        lengths = [length] * copies + ([rest] if rest and layout.packing != "padded" else [])
-        rows = [(self.longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
-        if ATTENTION_KERNELS.keys() & self.policy.paths:
-            # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
-            branches = range(1, most_keys(sum(lengths)) // length + 2)
-            rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
-        # The variants that still begin as the longest example does have its images too.
-        images = [self.longest.images if np.array_equal(row[:-2], rows[0][:-2]) else () for row in rows]
-        return collate(list(map(trial_example, rows, images)), layout.packing)
-
     def _time_trial(self, batch: Batch) -> float:
         """The seconds for forward and backward, while gradients and the optimizer's memory are held too."""
         policy, device = self.policy, self.policy.device
@@ -369,34 +348,3 @@ def _smallest(budgets: list[Budget]) -> Budget:
     """The budget that needs no more memory than any of these."""
     tokens, *savings = zip(*budgets, strict=True)
     return Budget(min(tokens), *map(max, savings))
-
-
-def trial_example(input_ids: np.ndarray, images: PlacedImages = ()) -> Example:
-    """An example in which every token but the first is a target, as that takes the most memory."""
-    return Example(input_ids, np.arange(len(input_ids)) > 0, images=images_within(images, len(input_ids) - 2))
-
-
-def activation_bytes_per_token(policy: Policy, loss: TrialLoss, sample: Example) -> float:
-    """What each token of a forward pass saves for backward, without gradient checkpointing."""
-    checkpointed, policy.layers.checkpointed = policy.layers.checkpointed, 0
-    try:
-        return (_saved_bytes(policy, loss, sample, 32) - _saved_bytes(policy, loss, sample, 16)) / 16
-    finally:
-        policy.layers.checkpointed = checkpointed
-
-
-def _saved_bytes(policy: Policy, loss: TrialLoss, sample: Example, tokens: int) -> int:
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, FourBitTensor):  # a weight, which has no storage of its own
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    batch = collate([trial_example(np.resize(sample.input_ids, tokens + 1))], policy.packing)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        total = loss(policy, batch)
-    saved = sum(storage.nbytes() for storage in storages.values())
-    total.backward()  # frees the graph; FSDP also expects a backward pass after each forward pass
-    policy.zero_grad()
-    return saved

@@ -21,8 +21,9 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
 from looptrain.terminal import warn
 from looptrain.training.tuning.estimates import MemoryEstimate
-from looptrain.training.tuning.memory_budget import MemoryBudget, TrialLoss, trial_example
+from looptrain.training.tuning.memory_budget import MemoryBudget
 from looptrain.training.tuning.timing import TimingTrials
+from looptrain.training.tuning.trials import TrialLoss, trial_example
 
 _PROBE_TOKENS = 1024  # without the fast paths, the probes' short rows take as much memory as this many
 
