@@ -34,7 +34,7 @@ from looptrain.training.lifecycle import (
 from looptrain.training.resolve import resolve
 from looptrain.training.resume_checks import refuse_changes, run_signature
 from looptrain.training.start import start_run, sweep_trial
-from looptrain.training.tuning.savings import explaining_lack_of_memory
+from looptrain.training.tuning.advice import explaining_lack_of_memory
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
             return True
         with (
             stop.interruptible(alone=True),
-            explaining_lack_of_memory(config, processes),
+            explaining_lack_of_memory(config, base, processes),
         ):
             run = start_run(resolved, data, folder, checkpoint, processes, stop)
         if processes.is_main:

@@ -145,7 +145,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_machine_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     def gigabytes(text: str) -> float:
-        if not 0 < (value := float(text.upper().removesuffix("GB"))) <= 1e5:
+        if not 0 < (value := float(re.sub("(?i)g(i?b)?$", "", text))) <= 1e5:
             raise argparse.ArgumentTypeError("give a number above 0 and up to 100000")
         return value
 

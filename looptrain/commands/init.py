@@ -36,6 +36,8 @@ from looptrain.training.resolve import resolve
 from looptrain.training.tuning.estimates import estimate_seconds
 from looptrain.training.tuning.machine import Machine
 
+_START_SECONDS = 60  # no run takes less, with its loading and its probes
+
 
 def run(args: Namespace) -> int:
     name = re.sub(r"[^\w.-]+", "", Path(args.data).name.partition(".")[0]).lstrip("-") or "run"
@@ -89,7 +91,9 @@ def _write_config(args: Namespace, output: Output) -> int:
     else:
         tokens = in_all(data.report.tokens, data) * config.train.epochs
         tokens *= config.method.cost_per_token * config.method.answers_per_row
-        duration = rough_duration(estimate_seconds(config, base, tokens, data, share_read(data) or 1))
+        duration = rough_duration(
+            max(_START_SECONDS, estimate_seconds(config, base, tokens, data, share_read(data) or 1))
+        )
         say(
             f"Training should take roughly {duration} on this {machine.device.upper()}, plus its evaluations."
         )
@@ -187,17 +191,21 @@ def as_commented_toml(config: Config, model: str, data: PreparedData, memory: di
     ]
     if report.eval_rows:
         lines += ["\n[eval]", _line("every", max(math.ceil(steps / 4), 10), "steps")]
-        lines.append(_line("forgetting", True, "also measure the change on general text"))
-        if data.prompting.style != "text" and config.method.learns_answers:
-            scores = suggested_scores(data)
-            if scores == CLASS_SCORES:  # these scores are cheap, since the answers are short
-                lines.append(_line("scores", scores, "the answers are classes"))
-            else:
-                lines.append(
-                    f"# {_line('scores', scores, 'slower: each evaluation answers the held-out rows')}"
-                )
+        lines += _answer_lines(config, data, memory)
     lines += ["\n[log]", 'trackers = ["wandb"]  # offline until you log in; [] for none']
     return "\n".join(lines) + "\n"
+
+
+def _answer_lines(config: Config, data: PreparedData, memory: dict[str, Any]) -> list[str]:
+    """The keys of `[eval]` that generate answers."""
+    if "offload_weights" in memory["savings"]:
+        return [_line("samples", 0, "each token of an answer would fetch all layers from the host")]
+    lines = [_line("forgetting", True, "also measure the change on general text")]
+    if data.prompting.style == "text" or not config.method.learns_answers:
+        return lines
+    if (scores := suggested_scores(data)) == CLASS_SCORES:  # these are cheap, since the answers are short
+        return [*lines, _line("scores", scores, "the answers are classes")]
+    return [*lines, f"# {_line('scores', scores, 'slower: each evaluation answers the held-out rows')}"]
 
 
 def _image_lines(config: Config, data: PreparedData) -> list[str]:

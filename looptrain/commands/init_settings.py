@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,9 @@ def fit_memory(config: Config, base: Base, data: PreparedData, machine: Machine)
         return plain
     if smaller.fits:
         return smaller
+    unlimited = estimate_memory(quantized, base, longest, replace(machine, host_bytes=math.inf), data)
+    on_host = gigabytes(unlimited.as_dict()["offloaded_bytes"])
+    offloaded = f"It would fit with {on_host} of free host memory. Or name" if unlimited.fits else "Name"
     length = longest // 2
     while length >= _SHORTEST_ADVISED and not estimate_memory(quantized, base, length, machine, data).fits:
         length //= 2
@@ -73,7 +77,7 @@ def fit_memory(config: Config, base: Base, data: PreparedData, machine: Machine)
         f"With rows of up to {longest:,} tokens, {config.model.name} needs "
         f"{gigabytes(smaller.as_dict()['needed_bytes'])} even in 4 bits, and {machine.device} has "
         f"{gigabytes(machine.device_bytes)}. "
-        f"Name a smaller --model{remedy if length >= _SHORTEST_ADVISED else ''}."
+        f"{offloaded} a smaller --model{remedy if length >= _SHORTEST_ADVISED else ''}."
     )
 
 

@@ -14,21 +14,21 @@ from rich.table import Table
 from looptrain.config.load import build_config, toml_value
 from looptrain.config.schema import ModelConfig, TrainConfig
 from looptrain.errors import InputError
+from looptrain.model.architecture import fused_experts, skeleton
 from looptrain.model.base import Base, find_base
 from looptrain.model.quantization import DEQUANTIZED_ON_LOAD, stored_format
 from looptrain.reporting.preflight import gigabytes
 from looptrain.terminal import printable, show
-from looptrain.training.tuning.estimates import possible_for
 from looptrain.training.tuning.footprint import Footprint
 from looptrain.training.tuning.machine import HOST_LIBRARY_BYTES, Machine
-from looptrain.training.tuning.savings import OF_WEIGHTS, Savings, more_savings
+from looptrain.training.tuning.savings import OF_ACTIVATIONS, OF_WEIGHTS, Savings, more_savings
 
 _TUNINGS: dict[str, dict[str, Any]] = {
     "full": {},
     "LoRA": {"lora.rank": 16},
     "QLoRA": {"model.quantization": "nf4", "lora.rank": 16},
 }
-_ROWS = Savings(), Savings(True, True), Savings(True, True, True)
+_FOR_ROWS = (), OF_ACTIVATIONS[:2], OF_ACTIVATIONS  # checkpointing alone is hardly faster than with tiling
 _SHORTEST, _STEP = 512, 256  # tokens
 _LONGEST = 2**20  # for a model that states no limit
 _WORTH_LISTING = 1.1  # a slower way must allow rows that are this much longer
@@ -69,17 +69,13 @@ def run(args: Namespace) -> int:
 
 def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
     """For each kind of tuning, the fastest way that fits, and each slower one that allows longer rows."""
-    stored = stored_format(base.config)
-    for tuning, settings in _TUNINGS.items():
-        stays_quantized = stored not in (None, *DEQUANTIZED_ON_LOAD)
-        if (stays_quantized and tuning != "QLoRA") or (stored == "fp8" and tuning == "QLoRA"):
-            continue
+    for tuning, settings in _tunings(base).items():
         config = build_config({"model": {"name": name}, "data": {"path": "any"}}, settings)
         footprint, reached = Footprint(config, base, machine), 0
         limit = base.max_positions or _LONGEST
-        for of_weights in more_savings(config, Savings(), possible_for(footprint), OF_WEIGHTS):
-            for of_rows in _ROWS:
-                savings = Savings(*map(max, of_weights, of_rows))
+        for of_weights in more_savings(config, Savings(), footprint.possible_savings, OF_WEIGHTS):
+            for of_rows in _FOR_ROWS:
+                savings = of_weights._replace(**dict.fromkeys(of_rows, True))
                 length = _longest_row(footprint, savings, limit)
                 if length >= min(limit, max(_SHORTEST, _WORTH_LISTING * reached)) and length > reached:
                     reached, needed = length, footprint.tensor_bytes(length, savings)
@@ -92,6 +88,19 @@ def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
                         (footprint.host_bytes(length, savings) + HOST_LIBRARY_BYTES) * machine.processes,
                         settings | savings.as_settings() | {"data.max_length": length},
                     )
+
+
+def _tunings(base: Base) -> dict[str, dict[str, Any]]:
+    """The kinds of tuning that this base allows, with their settings."""
+    stored, tunings = stored_format(base.config), dict(_TUNINGS)
+    if stored == "fp8":
+        del tunings["QLoRA"]
+    elif stored not in (None, *DEQUANTIZED_ON_LOAD):
+        tunings = {"QLoRA": tunings["QLoRA"]}
+    if fused_experts(skeleton(base)):  # an adapter on every expert is large
+        for name in [name for name in tunings if name != "full"]:
+            tunings[f"{name} without experts"] = tunings[name] | {"lora.targets": "all-linear"}
+    return tunings
 
 
 def _longest_row(footprint: Footprint, savings: Savings, limit: int) -> int:

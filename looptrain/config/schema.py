@@ -468,6 +468,10 @@ class Config(Section):
             raise ValueError(
                 "quantized weights cannot be trained: add a [lora] table, or remove model.quantization"
             )
+        if self.train.offload_weights is True and self.lora is None:
+            raise ValueError(
+                "only frozen weights can be offloaded: add [lora], or remove train.offload_weights"
+            )
         if self.train.offload is True and self.train.gradient_checkpointing is False:
             raise ValueError(
                 "train.offload needs gradient checkpointing: remove train.gradient_checkpointing"

@@ -18,10 +18,10 @@ from looptrain.model.assemble import assemble
 from looptrain.model.policy import COMPILED
 from looptrain.runtime.processes import Processes, distributed_job
 from looptrain.training.optimizers import build_optimizers
-from looptrain.training.resolve import resolve
+from looptrain.training.resolve import Resolved, resolve
 from looptrain.training.start import fit_to_machine
+from looptrain.training.tuning.advice import explaining_lack_of_memory
 from looptrain.training.tuning.estimates import place_weights
-from looptrain.training.tuning.savings import explaining_lack_of_memory
 from looptrain.training.tuning.setup import Setup
 
 # These are tested on the prefix tree, so only a limit in the model's config may keep one of them from it.
@@ -40,11 +40,10 @@ class OwnRun:
 
     def starts(self) -> str:
         model, train = self.config.model, self.config.train
-        with (
-            distributed_job(train, model.attention) as processes,
-            explaining_lack_of_memory(self.config, processes),
-        ):
-            return processes.with_fp32_fallback(lambda: self._start(processes))
+        with distributed_job(train, model.attention) as processes:
+            resolved = resolve(self.config, processes.on_main)
+            with explaining_lack_of_memory(resolved.config, resolved.base, processes):
+                return processes.with_fp32_fallback(lambda: self._start(resolved, processes))
 
     def packing(self) -> str:
         choice = self._started().choices["packing"]
@@ -68,8 +67,7 @@ class OwnRun:
             raise Skipped(fault) if self._missing_compiler else Failed(fault)
         return "the compiled layers match the model's own"
 
-    def _start(self, processes: Processes) -> str:
-        resolved = resolve(self.config, processes.on_main)
+    def _start(self, resolved: Resolved, processes: Processes) -> str:
         config, method, base, train = resolved.config, resolved.method, resolved.base, resolved.config.train
         data = resolved.read_data()
         refuse_unexportable(config, base, data.prompting.image_settings)

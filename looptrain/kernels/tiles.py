@@ -27,10 +27,11 @@ def tile_length(tokens: int, width: int) -> int:
 class Tiles:
     def __init__(self, layers: Sequence[nn.Module], width: int) -> None:
         self.width, self.is_on = width, False
+        self.has_failed = False  # its probe has, so it stays off
         self._modules = list(dict.fromkeys(each for layer in layers for each in _token_wise_parts(layer)))
 
     def use(self, is_on: bool) -> None:
-        self.is_on = is_on
+        self.is_on = is_on = is_on and not self.has_failed
         for module in self._modules:
             vars(module).pop("forward", None)
             if is_on:
@@ -40,6 +41,8 @@ class Tiles:
         """The inputs are [tokens, width] or [rows, tokens, width]."""
         forward = partial(type(module).forward, module)
         are_rows = inputs and all(isinstance(each, Tensor) and each.ndim in (2, 3) for each in inputs)
+        # Experts that are given no routes, as in Llama 4, get their rows sorted by expert.
+        are_rows = are_rows and (len(inputs) > 1 or not type(module).__name__.endswith("Experts"))
         if options or not are_rows or (tokens := inputs[0].shape[-2]) <= tile_length(tokens, self.width):
             return forward(*inputs, **options)
         length = tile_length(tokens, self.width)

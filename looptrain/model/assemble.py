@@ -19,7 +19,7 @@ from looptrain.model.load import (
     set_stop_tokens,
     usable_attention,
 )
-from looptrain.model.load_shards import frozen_shards, load_frozen
+from looptrain.model.load_shards import frozen_shards, load_frozen, load_mapped
 from looptrain.model.lora import add_adapter, refuse_other_towers
 from looptrain.model.lora_targets import (
     as_in_checkpoint,
@@ -72,9 +72,10 @@ def assemble(
         model = load_frozen(base, settings, attention.value, placement.dtype, device, shards, pack_experts)
         if train_tower:
             attach_towers(model, base, placement.dtype, device)
-    else:  # under FSDP, the weights stay memory-mapped in their file's dtype until they are sharded
-        dtype, loaded_on = (None, torch.device("cpu")) if sharded else (torch.float32, device)
-        model = load_model(base, settings, attention.value, dtype, loaded_on, with_towers=train_tower)
+    elif sharded:
+        model = load_mapped(base, settings, attention.value, torch.float32, train_tower)
+    else:
+        model = load_model(base, settings, attention.value, torch.float32, device, with_towers=train_tower)
     refuse_untrainable(model, settings.name)
     if settings.added_tokens:
         grow_vocabulary(model, len(data.tokenizer))

@@ -15,7 +15,7 @@ from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
 from looptrain.kernels.four_bit import FourBitTensor
 from looptrain.kernels.linear import is_four_bit
-from looptrain.model.base import Base
+from looptrain.model.base import Base, fetch_weights
 from looptrain.model.load import load_model
 from looptrain.model.quantization import (
     DEQUANTIZED_ON_LOAD,
@@ -27,7 +27,8 @@ from looptrain.model.quantization import (
     stored_format,
 )
 from looptrain.model.stored.conversion import empty_model
-from looptrain.model.stored.model import loaded_types
+from looptrain.model.stored.files import WeightFiles, local_folder
+from looptrain.model.stored.model import StoredModel, loaded_types
 from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.runtime.offload import stand_in
 from looptrain.runtime.processes import Processes
@@ -76,7 +77,7 @@ def load_frozen(
 
     with replacing_experts(divide_experts):
         mapped = settings.model_copy(update={"quantization": "none"})
-        model = load_model(base, mapped, attention, None, torch.device("cpu")).requires_grad_(False)
+        model = load_mapped(base, mapped, attention, dtype).requires_grad_(False)
     if in_four_bits and not stored_format(base.config):
         _quantize_linear_layers(model, loading_options(settings, dtype, shards.device), quantize)
 
@@ -93,6 +94,29 @@ def load_frozen(
         if state := getattr(tensor, "quant_state", None):
             state.to(shards.device)
     shards.attach(layers)
+    return model
+
+
+def load_mapped(
+    base: Base, settings: ModelConfig, attention: str, dtype: torch.dtype, with_towers: bool = False
+) -> PreTrainedModel:
+    """The model on the CPU, in its files' own types. Its weights take no memory until they are read.
+
+    A base that is stored quantized has few plain weights, and those are cast to `dtype`.
+    """
+    fetch_weights(base)
+    tensors = [
+        each for each in WeightFiles(local_folder(base)).placeholders.values() if each.is_floating_point()
+    ]
+    if not stored_format(base.config):
+        dtype = max(tensors, key=Tensor.numel).dtype  # config.json may name another
+    model = load_model(base, settings, attention, dtype, torch.device("cpu"), with_towers=with_towers)
+    if not stored_format(base.config) and any(each.dtype != dtype for each in tensors):
+        stored = StoredModel(base, settings)  # loading has rounded the few weights of another type
+        for name, weight in model.named_parameters():
+            keys = stored.conversions[name].patterns if name in stored.conversions else ()
+            if any(stored.files.placeholders[key].dtype != dtype for key in keys) and weight.ndim < 3:
+                weight.data = stored.read(name)
     return model
 
 

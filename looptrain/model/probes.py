@@ -1,6 +1,6 @@
 """Probes: a fast path is used only after it has matched the model's own forward pass, on this device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from looptrain.model.image_probes import fall_back_for_images
 from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
 from looptrain.runtime.device import Choice, configured
 from looptrain.runtime.frozen_shards import FrozenShards
+from looptrain.terminal import warn
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
 _TREE_KERNELS = *ATTENTION_KERNELS, FLA  # if one of these fails, the tree is still used, with a slower kernel
@@ -109,29 +110,35 @@ def use_savings(
     policy: Policy, tiling: bool, offload: bool, embedding: bool, sample: Example, any_rank: AnyRank = bool
 ) -> None:
     """Turn these ways to save memory on or off. A new one must first match the model's own forward pass."""
-    layers, paths = policy.layers, policy.paths
-    is_new = {"tiling": tiling and not layers.tiles.is_on, "offload": offload and not layers.offloads}
+    layers = policy.layers
 
-    def switch() -> None:
-        layers.tiles.use(tiling)
+    def offloading() -> None:
         layers.offloads = offload
         policy.host_embedding.use(embedding)
 
-    if not any(is_new.values()):
-        return switch()
+    is_untried = tiling and not (layers.tiles.is_on or layers.tiles.has_failed)
+    if is_untried and (fault := _fault_of_saving(policy, lambda: layers.tiles.use(True), sample, any_rank)):
+        layers.tiles.has_failed = True
+        warn(f"tiling is off, so long rows take more memory: {fault}.")
+    layers.tiles.use(tiling)
+    if offload and not layers.offloads and (fault := _fault_of_saving(policy, offloading, sample, any_rank)):
+        raise InputError(f"train.offload changes this model's result: {fault}. Set it to false.")
+    offloading()
+
+
+def _fault_of_saving(
+    policy: Policy, turn_on: Callable[[], None], sample: Example, any_rank: AnyRank
+) -> str | None:
     # The probe's rows are short, so its tiles are too. The attention kernels that it uses are not recorded.
-    during = {(layers.tiles, "width"): _PROBED_WIDTH, (policy.tree_attention, "kinds"): set()}
+    during = {(policy.layers.tiles, "width"): _PROBED_WIDTH, (policy.tree_attention, "kinds"): set()}
+    paths = policy.paths
     with trial_weights(policy), swapped(during):
         probe = Probe(policy, sample, _PROBED_TOKENS, any_rank)
-        _ = probe.rounding  # measured now, or a fault of the savings would count as rounding
-        switch()
+        _ = probe.rounding  # measured now, or a fault of the saving would count as rounding
+        turn_on()
         fault = probe.fault(policy.packing, [path for path in paths if path != COMPILED], of_attention=False)
         policy.use_paths(paths)
-    if fault:
-        keys = " and ".join(f"train.{key}" for key in is_new if is_new[key])
-        raise InputError(
-            f"With {keys}, this model does not give its own result: {fault}. Set {keys} to false."
-        )
+    return fault
 
 
 def frozen_policy(

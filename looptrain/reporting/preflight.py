@@ -90,9 +90,8 @@ def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, 
             f"The warmup of {counted(plan.warmup_steps, 'step')} takes the whole run of "
             f"{plan.total_steps:,}. Lower train.warmup, or write it as a share such as 0.05."
         )
-    if "advice" in memory:
-        needed, available = gigabytes(memory["needed_bytes"]), gigabytes(memory["available_bytes"])
-        yield f"The run needs about {needed}, and {memory['device']} has {available}. {memory['advice']}"
+    if "shortage" in memory:
+        yield memory["shortage"]
 
 
 def lopsided(data: PreparedData) -> list[str]:

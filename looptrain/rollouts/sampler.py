@@ -100,6 +100,7 @@ class Sampler:
     use_graphs: bool = False
     graph_fault: str | None = None  # why graphs are off, where they were tried
     probe_turns: Callable[[], str | None] = lambda: "it was not probed"  # runs before the first dialogue
+    _was_slow: bool = False
 
     def __post_init__(self) -> None:
         if self.stop_ids:
@@ -223,6 +224,9 @@ class Sampler:
         )
         layers, any_rank = policy.layers.modules, self.processes.any_rank
         with staying_gathered(layers, policy.shards, trained, policy.device, any_rank) as is_gathered:
+            if not is_gathered and not self._was_slow:
+                self._was_slow = True
+                warn("generating is slow, since the model does not fit whole: each token fetches all layers.")
             yield lambda work: policy.call_model(partial(call, work))
 
     @property

@@ -80,8 +80,12 @@ class FrozenShards:
     def attach(self, layers: Mapping[nn.Module, Sequence[Tensor]]) -> None:
         """From now on, gather these tensors whenever their layer runs, forward or backward."""
         self._by_layer = [[self._shards[id(each)] for each in tensors] for tensors in layers.values()]
-        size = max((sum(each.aligned_bytes for each in layer) for layer in self._by_layer), default=0)
+        size = max(map(_size_of, self._by_layer), default=0)
         self._buffers = [torch.empty(size, dtype=torch.uint8, device=self.device) for _ in range(2)]
+        # No hook would gather a tensor that lies outside the layers, so it gets its values back for good.
+        inside = {id(each) for tensors in layers.values() for each in tensors}
+        self._gather([self._shards.pop(key) for key in list(self._shards) if key not in inside])
+        self._shown = []
         for index, layer in enumerate(layers):
             self._layers |= dict.fromkeys(layer.modules(), index)
             layer.register_forward_pre_hook(partial(self._before_forward, index))
@@ -103,10 +107,7 @@ class FrozenShards:
         try:
             self._stays_gathered = True
             for layer in self._by_layer:
-                size = sum(each.aligned_bytes for each in layer)
-                buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-                self._fill(buffer, layer)
-                self._show(buffer, layer)
+                self._gather(layer)
             yield
         finally:
             self._stays_gathered = False
@@ -147,6 +148,12 @@ class FrozenShards:
                 self._fill(buffer, self._by_layer[index])
             self._layer_in[index % 2] = index
 
+    def _gather(self, shards: list[_Shard]) -> None:
+        """Give these tensors their values, in memory of their own."""
+        buffer = torch.empty(_size_of(shards), dtype=torch.uint8, device=self.device)
+        self._fill(buffer, shards)
+        self._show(buffer, shards)
+
     def _fill(self, buffer: Tensor, layer: list[_Shard]) -> None:
         for shard, whole in _places(buffer, layer):
             part = whole.chunk(self.ranks)[self.rank]
@@ -165,6 +172,10 @@ class FrozenShards:
         for shard in self._shown:
             shard.tensor.data = shard.empty
         self._shown = []
+
+
+def _size_of(layer: list[_Shard]) -> int:
+    return sum(shard.aligned_bytes for shard in layer)
 
 
 def _places(buffer: Tensor, layer: list[_Shard]) -> Iterator[tuple[_Shard, Tensor]]:

@@ -125,7 +125,7 @@ def refuse_unshared(checkpoints: Path, processes: Processes) -> None:
         raise InputError(
             f"FSDP needs a checkpoint folder that all machines share, and rank {seen.index(False)} has "
             f"another {checkpoints} than rank 0. Put train.output_dir, or checkpoint.dir, on a shared file "
-            "system."
+            'system. If train.sharding is "auto", memory was short, and "none" tries to do without.'
         )
 
 

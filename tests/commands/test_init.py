@@ -28,7 +28,7 @@ def test_the_printed_command_trains(tmp_path, tiny_model, capsys):
     (tmp_path / "runs/my run").mkdir(parents=True)
     assert main(["init", data.name, "--model", str(tiny_model()), "--out", "my run.toml"]) == 0
     printed = capsys.readouterr()
-    assert "Training should take roughly 1 minute on this" in printed.err
+    assert "Training should take roughly 60 seconds on this" in printed.err
     words = shlex.split(printed.out)
     assert words == ["accelerate", "launch", "-m", "looptrain", "--config", "my run.toml"]
     config = load_config("my run.toml")

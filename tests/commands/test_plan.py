@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from transformers import AutoConfig
 
 import looptrain
 from benchmarks.plan_table import table
@@ -63,6 +64,20 @@ def test_full_tuning_is_sharded_over_several_cards(ways):
     assert (first["tuning"], first["settings"]["train.sharding"]) == ("full", "fsdp")
 
 
+def test_a_large_mixture_fits_without_an_adapter_on_its_experts(tmp_path, capsys):
+    AutoConfig.for_model("gpt_oss").save_pretrained(tmp_path)  # the default is the 120B
+    assert main(["plan", str(tmp_path), "--gpu", "24GiB", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["ways"]
+    assert longest(found, "QLoRA without experts") >= 4096 and not longest(found, "QLoRA")
+
+
+def test_attention_that_keeps_its_scores_allows_no_long_rows(tmp_path, capsys):
+    AutoConfig.for_model("bloom", hidden_size=1024, n_head=16, n_layer=24).save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--gpu", "24", "--json"]) == 0
+    # One layer's scores in fp32 and in bf16 would fill the card at 16,384 tokens.
+    assert 4096 < longest(json.loads(capsys.readouterr().out)["ways"], "LoRA") < 16_384
+
+
 def test_the_table_and_the_refusals(folders, capsys):
     assert main(["plan", str(folders["Llama 3.1 8B"] / "config.json"), "--gpu", "24GB"]) == 0
     assert re.search(r'QLoRA +131,072 .* model.quantization = "nf4"', capsys.readouterr().out)
@@ -87,6 +102,17 @@ def test_init_and_inspect_size_a_run_for_another_card(folders, tmp_path, monkeyp
     memory = json.loads(capsys.readouterr().out)["memory"]
     assert (memory["device"], memory["available_bytes"]) == ("cuda", 12 * 2**30)
     assert "sharding" in memory["savings"] and memory["needed_bytes"] <= memory["available_bytes"]
+
+
+def test_init_for_weights_on_the_host(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model_config(REAL_MODELS["Llama 3.1 70B"]).save_pretrained("model")
+    make_tokenizer().save_pretrained("model")
+    command = ["init", str(write_jsonl(tmp_path / "rows.jsonl", sums(40))), "--model", "model", "--gpu", "24"]
+    assert main([*command, "--host", "32"]) == 2
+    assert re.search(r"It would fit with 3\d\.\d GiB of free host memory", capsys.readouterr().err)
+    assert main(command) == 0
+    assert (load_config("rows.toml").eval.samples, load_config("rows.toml").eval.forgetting) == (0, False)
 
 
 def test_the_docs_table_is_todays():

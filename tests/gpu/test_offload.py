@@ -77,6 +77,14 @@ def test_default_settings_train_a_row_that_checkpointing_alone_does_not_fit(long
     assert "inputs are kept in host memory" in capsys.readouterr().err
 
 
+def test_a_row_that_checkpointing_fits_is_not_tiled(long_run, only_free):
+    config = long_run({"train.offload_weights": False, "data.eval_size": 0, "train.max_steps": 1})
+    footprint = Footprint(config, find_base(config.model), Machine("cuda", torch.bfloat16, 0, 0))
+    with only_free(1.1 * footprint.tensor_bytes(1024, Savings(gradient_checkpointing=True))):
+        choices = looptrain.train(config).summary["choices"]
+    assert choices["gradient_checkpointing"]["value"] == "10 of 10 layers" and not choices["tiling"]["value"]
+
+
 def test_offloading_is_not_tried_without_the_host_memory(long_run, counts, monkeypatch):
     for module in "machine", "memory_budget":
         name = f"looptrain.training.tuning.{module}.free_bytes"
@@ -100,7 +108,7 @@ def test_the_probe_notices_a_copy_that_is_not_waited_for(
 ):
     monkeypatch.setattr(CopyStream, "wait", lambda self: None)
     config = settings(tiny_model(), sums_file, tmp_path / "run", ON_CARD, {"train.offload": True})
-    with pytest.raises(looptrain.InputError, match="train.offload, this model does not give its own result"):
+    with pytest.raises(looptrain.InputError, match="train.offload changes this model's result"):
         looptrain.train(config)
 
 

@@ -4,21 +4,26 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import looptrain
 from looptrain.batching.collators import collate
 from looptrain.cli import main
 from looptrain.evaluation.measurement import measure_loss
+from looptrain.model.policy import Policy
 from looptrain.model.probes import choose_paths, use_savings
 from looptrain.runs.predictions import read_predictions, shortened
 from looptrain.runs.stored import StoredRun
+from looptrain.storage.files import read_json, write_json
 from tests.memory.same import QLORA, assert_same_run
+from tests.methods.cases import EXACT
 from tests.model.test_fast_paths import build, fast
 from tests.reference import branching_examples, example, relative_error, summed_loss, take_gradient
-from tests.runs import LORA
-from tests.tiny import SMOL, write_jsonl
+from tests.runs import LORA, final_weights
+from tests.tiny import ARCHITECTURES, SMOL, make_model, save_model, write_jsonl
 
 LONG = [example([(7 * at + at // 9) % 250 + 3 for at in range(200)]), *branching_examples()]
 SAVINGS = {
@@ -58,6 +63,15 @@ def test_the_gradient_is_the_models_own(architecture, lora):
     loss, gradient = summed_loss(policy.model, LONG), take_gradient(policy)
     found = fast(saving(policy), LONG, policy.packing)
     assert found[0] == pytest.approx(loss, rel=1e-5) and relative_error(found[1], gradient) < 1e-4
+    assert policy.layers.tiles.is_on
+
+
+def test_experts_whose_rows_are_not_tokens_stay_whole():
+    sizes = {"num_local_experts": 4, "intermediate_size_mlp": 128, "head_dim": 16, "vocab_size": 272}
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama4_text", **ARCHITECTURES["llama"], **sizes)
+    )
+    assert saving(Policy(model, torch.float32, torch.device("cpu"))).layers.tiles.is_on
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
@@ -68,6 +82,35 @@ def test_each_saving_alone_and_all_together_give_the_same_run(deep_run, tmp_path
         assert_same_run(config, plain)
     choices = result.summary["choices"]
     assert [choices[key]["value"] for key in ("tiling", "offload", "offload_weights")] == [True] * 3
+
+
+def offloading_changes_nothing(tiny_run, *changes):
+    looptrain.train(plain := tiny_run(EXACT, *changes, name="plain"))
+    result = looptrain.train(offloaded := tiny_run(EXACT, *changes, SAVINGS["all"], name="offloaded"))
+    assert_same_run(offloaded, plain)
+    return result
+
+
+def test_a_quantized_layer_outside_the_decoder_layers(tiny_run, tiny_model):
+    offloading_changes_nothing(tiny_run, QLORA, {"model.name": str(tiny_model("gemma4_text"))})
+
+
+@pytest.mark.parametrize("rounded", [[], ["proj", "embed", "head"]], ids=["fp32", "mixed"])
+def test_weights_are_not_rounded_to_the_type_in_config_json(tiny_run, tmp_path, rounded):
+    folder, model = save_model(tmp_path / "base"), make_model()
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.bfloat16() if any(part in name for part in rounded) else 1.002 * weight.data
+    save_file(dict(model.named_parameters()), folder / "model.safetensors")
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": "bfloat16"})
+    offloading_changes_nothing(tiny_run, LORA, {"model.name": str(folder)})
+
+
+def test_an_embedding_that_is_saved_stays_on_the_device(tiny_run):
+    first = looptrain.train(tiny_run(LORA, {"lora.train_modules": ["lm_head"], "train.max_steps": 1}))
+    continued = {"lora.adapter": str(first.final), "model.added_tokens": ["<new>"]}
+    saved = final_weights(offloading_changes_nothing(tiny_run, continued).output_dir)
+    assert any("embed_tokens" in name for name in saved)
+    assert all(weight.isfinite().all() for weight in saved.values())
 
 
 def test_a_routers_balancing_loss_is_that_of_the_whole_row():
@@ -141,7 +184,7 @@ def _storage_of(tensor):
     return torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
 
 
-def test_an_mlp_that_mixes_tokens_is_not_tiled():
+def test_an_mlp_that_mixes_tokens_is_not_tiled(capsys):
     class MixingMLP(nn.Module):
         def forward(self, states):
             return states + states.cumsum(-2) / 10
@@ -149,8 +192,8 @@ def test_an_mlp_that_mixes_tokens_is_not_tiled():
     policy = build("llama")
     policy.layers.modules[0].mlp = MixingMLP()
     policy = type(policy)(policy.model, policy.dtype, policy.device)
-    with pytest.raises(looptrain.InputError, match="train.tiling, this model does not give its own result"):
-        saving(policy, offload=False)
+    layers = saving(policy).layers
+    assert layers.offloads and not layers.tiles.is_on and "tiling is off" in capsys.readouterr().err
 
 
 def test_eval_tiles_if_the_run_did(tiny_run, monkeypatch):
@@ -198,8 +241,6 @@ def test_the_models_own_forward_pass_never_gets_a_long_row(tiny_run, tiny_model,
 
 
 def test_a_shortened_prompt_is_still_what_its_text_tokenizes_to(shared_data):
-    from transformers import AutoTokenizer
-
     tokenizer, text = AutoTokenizer.from_pretrained(SMOL), (shared_data / "tiny_shakespeare.txt").read_text()
     for start in range(0, 400_000, 10_000):
         short = shortened(tokenizer.encode(text[start : start + 10_000]))

@@ -17,6 +17,7 @@ from tests.tiny import make_tokenizer
 
 FSDP = {"train.sharding": "fsdp"}
 EVERYTHING = FSDP | {"train.offload": True, "train.offload_weights": True}
+TILING = {"train.tiling": True}
 ANSWERS = {"eval.samples": 3, "eval.max_new_tokens": 4}
 
 
@@ -71,8 +72,9 @@ def test_other_models_and_layouts(deep_run, tiny_model, tmp_path):
         "modules": ("sft", "llama", LORA | {"lora.targets": ["q_proj"], "lora.train_modules": ["mlp"]}, FSDP),
         "experts": ("sft", "qwen3_moe", QLORA, EVERYTHING),
         "plain experts": ("sft", "mixtral", LORA, FSDP),
+        "outside": ("sft", "llama", QLORA | {"model.name": str(tiny_model("gemma4_text"))}, FSDP),
         "stored": ("sft", "llama", LORA | {"model.name": str(tmp_path / "stored")}, FSDP),
-        "teacher": ("sft", "llama", teacher | {"method.teacher_quantization": "nf4"}, EVERYTHING),
+        "teacher": ("sft", "llama", teacher | {"method.teacher_quantization": "nf4"}, FSDP | TILING),
         "never gathered": ("grpo", "llama", QLORA, FSDP, "without_room_to_gather"),
         "ddp": ("sft", "llama", QLORA | ANSWERS, EVERYTHING | {"train.sharding": "none"}),
     }

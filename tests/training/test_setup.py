@@ -1,6 +1,5 @@
 """The start of a run: paths that fall back, and memory."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ import looptrain
 from looptrain.rollouts.decode import Decoder
 from looptrain.storage.files import read_json
 from looptrain.training.tuning.footprint import optimizer_bytes_per_weight
-from looptrain.training.tuning.savings import Savings, possible_savings, remedies
 from looptrain.training.tuning.trials import activation_bytes_per_token
 from tests import faults
 from tests.model.test_fast_paths import build
@@ -35,13 +33,9 @@ def test_a_packing_that_falls_back_is_a_warning_too(tiny_run, tiny_model, capsys
 def test_out_of_memory_in_loading_or_in_a_probe_gets_the_remedies(tiny_run, monkeypatch, where):
     monkeypatch.setattr(where, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(
-        looptrain.InputError, match=r'does not fit on cpu.* To fit: add a \[lora\] table.*"nf4"'
+        looptrain.InputError, match=r"does not fit on cpu.* To fit: add a \[lora\] table; choose"
     ):
         looptrain.train(tiny_run())
-
-
-def test_mps_is_not_advised_to_use_an_8_bit_optimizer(tiny_run):
-    assert 'optimizer = "adafactor"' in remedies(tiny_run(), "mps", Savings(), Savings(), True)
 
 
 def test_paged_state_takes_no_gpu_memory():
@@ -82,33 +76,6 @@ def test_a_resume_keeps_the_limit_of_a_cache_that_ran_out_of_memory(tiny_run, mo
     limit = read_json(record)["cache_bytes"]
     assert limit <= 3 * 2**29 // 4 and looptrain.train(config).status == "finished"
     assert read_json(record)["cache_bytes"] == limit
-
-
-QLORA = {"lora.rank": 4, "model.quantization": "nf4"}
-LONG_ROWS = Savings(gradient_checkpointing=True, tiling=True, offload=True)
-
-
-@pytest.mark.parametrize(
-    ("settings", "device", "processes", "in_use", "advised"),
-    [
-        ({"lora.rank": 4}, "cpu", 1, Savings(), "gradient_checkpointing tiling nf4 optimizer"),
-        ({}, "cpu", 2, Savings(True, True, sharding=True), "[lora] nf4"),
-        ({"train.optimizer": "adafactor"}, "cuda", 2, LONG_ROWS, "[lora] nf4"),
-        (QLORA, "cuda", 2, LONG_ROWS, "sharding offload_weights optimizer"),
-        (QLORA, "cuda", 2, Savings(*[True] * 5), ""),
-        (
-            QLORA | {"train.offload": False},
-            "cuda",
-            1,
-            Savings(True, True),
-            "offload offload_weights optimizer",
-        ),
-    ],
-)
-def test_no_remedy_is_in_use_or_would_be_refused(settings, device, processes, in_use, advised):
-    config = looptrain.build_config({"model": {"name": "m"}, "data": {"path": "d.jsonl"}}, settings)
-    advice = remedies(config, device, possible_savings(config, device, processes, True), in_use, True)
-    assert re.findall(r"(?<=train\.)\w+|\[lora\]|nf4", advice) == advised.split()
 
 
 def test_a_sample_prompt_that_the_cache_cannot_hold_gets_no_answer(tiny_run, monkeypatch, capsys):

@@ -37,8 +37,9 @@ class Forecast:
             self._has_told = True
             tokens = sizes["targets"] / share  # that file has one byte for each token
             tell(
-                f"Tokenizing {self._path}: about {tokens / 1e6:,.1f} million tokens, {rough_duration(seconds)} "
-                f"more, and {_size(written / share)} of disk in {self._draft.folder.parent}."
+                f"Tokenizing {self._path}: about {tokens / 1e6:,.1f} million tokens, "
+                f"{rough_duration(seconds)} more, and {_size(written / share)} of disk in "
+                f"{self._draft.folder.parent}."
             )
 
     def _require_room(self, need: float) -> None:

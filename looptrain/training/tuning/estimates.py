@@ -16,6 +16,7 @@ from looptrain.reporting.preflight import gigabytes
 from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
+from looptrain.training.tuning.advice import advice
 from looptrain.training.tuning.footprint import Footprint
 from looptrain.training.tuning.machine import Machine
 from looptrain.training.tuning.model_sizes import count_weights, experts_per_token
@@ -24,8 +25,6 @@ from looptrain.training.tuning.savings import (
     OF_WEIGHTS,
     Savings,
     more_savings,
-    possible_savings,
-    remedies,
 )
 
 _SHARE_OF_PEAK = 0.45  # about the share of a large matrix product's speed that training reaches
@@ -36,15 +35,31 @@ class MemoryEstimate(NamedTuple):
     footprint: Footprint
     savings: Savings  # the cheapest that fit. If none do, all that the config and the host's memory allow.
     tokens: int  # in a micro-batch
-    feature_bytes: int = 0  # the disk space for encoded images
+    longest: int  # the tokens that a micro-batch cannot go below
+    feature_bytes: int  # the disk space for encoded images
 
     @property
     def fits(self) -> bool:
         return self.footprint.fits(self.tokens, self.savings)
 
+    def shortage(self) -> str:
+        """Which memory is too small, and what would help."""
+        footprint, savings, tokens, longest, _ = self
+        machine, on_host = footprint.machine, footprint.host_bytes(tokens, savings)
+        if on_host > machine.host_bytes:
+            keys = " and ".join(f"train.{name}" for name in savings.names if name.startswith("offload"))
+            return (
+                f"With {keys}, each process keeps {gigabytes(on_host)} in host memory, and has only "
+                f'{gigabytes(machine.host_bytes)} free. Set {keys} to "auto", or get more host memory.'
+            )
+        return (
+            f"The run needs about {gigabytes(footprint.needed_bytes(tokens, savings))}, and {machine.device} "
+            f"has {gigabytes(machine.device_bytes)}. {advice(footprint, savings, tokens, longest)}"
+        )
+
     def as_dict(self) -> dict[str, Any]:
         """As `inspect --json` and preflight.json have it."""
-        footprint, savings, tokens, feature_bytes = self
+        footprint, savings, tokens, _, feature_bytes = self
         machine = footprint.machine
         found = {
             "needed_bytes": footprint.needed_bytes(tokens, savings),
@@ -54,7 +69,7 @@ class MemoryEstimate(NamedTuple):
             "savings": savings.names,
         }
         if not self.fits:
-            found["advice"] = advice_for(footprint, savings)
+            found["shortage"] = self.shortage()
         return found | ({"feature_bytes": feature_bytes} if feature_bytes else {})
 
 
@@ -81,13 +96,14 @@ def estimate_memory(
             feature_bytes = data.report.image_tokens * bytes_per_token(base.config, machine.dtype)
 
     longest = longest_tokens * (2 if config.method.row_kind == "pairs" else 1) + config.method.sampled_tokens
+    footprint.longest_row = longest_tokens + config.method.sampled_tokens
     budget = config.train.micro_batch_tokens
     usual = DEFAULT_MICRO_BATCH_TOKENS[machine.device] if budget == "auto" else budget
     usual = max(longest, min(usual, config.train.global_batch_size * longest))
     fewest = longest if budget == "auto" else usual
-    given, possible = Savings.set_in(config, machine.processes), possible_for(footprint)
+    given, possible = Savings.set_in(config, machine.processes), footprint.possible_savings
     candidates = [
-        MemoryEstimate(footprint, savings, tokens, feature_bytes)
+        MemoryEstimate(footprint, savings, tokens, longest, feature_bytes)
         for of_weights in more_savings(config, given, possible, OF_WEIGHTS)
         for savings in more_savings(config, of_weights, possible, OF_ACTIVATIONS)
         for tokens in (usual, fewest)
@@ -108,25 +124,11 @@ def place_weights(config: Config, base: Base, data: PreparedData, processes: Pro
         host_bytes=min(each.host_bytes for each in machines),
     )
     estimate = estimate_memory(config, base, len(data.train.longest()), machine, data)
-    given = Savings.set_in(config, processes.world_size)
-    if (needed := estimate.footprint.host_bytes(estimate.tokens, given)) > machine.host_bytes:
-        keys = " and ".join(f"train.{name}" for name in given.names if name.startswith("offload"))
-        raise InputError(
-            f"With {keys}, each process keeps {gigabytes(needed)} in host memory, and has only "
-            f'{gigabytes(machine.host_bytes)} free. Set {keys} to "auto", or lower data.max_length.'
-        )
+    if estimate.footprint.host_bytes(estimate.tokens, estimate.savings) > machine.host_bytes:
+        raise InputError(estimate.shortage())
     processes.is_sharded = estimate.savings.sharding
     processes.offloads_weights = estimate.savings.offload_weights
     return estimate
-
-
-def possible_for(footprint: Footprint) -> Savings:
-    machine = footprint.machine
-    return possible_savings(footprint.config, machine.device, machine.processes, footprint.is_divisible)
-
-
-def advice_for(footprint: Footprint, in_use: Savings) -> str:
-    return remedies(footprint.config, footprint.machine.device, possible_for(footprint), in_use, True)
 
 
 def _tower_size(base: Base, data: PreparedData) -> tuple[int, int, float]:

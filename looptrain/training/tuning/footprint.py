@@ -46,8 +46,9 @@ class Footprint:
     """The bytes of each process, for any savings and a micro-batch of any number of tokens."""
 
     def __init__(self, config: Config, base: Base, machine: Machine) -> None:
-        self.config, self.machine, self._size = config, machine, machine.dtype.itemsize
+        self.config, self.base, self.machine, self._size = config, base, machine, machine.dtype.itemsize
         self.tower_bytes = 0.0
+        self.longest_row = math.inf  # where it is known; otherwise a micro-batch counts as one row
         self.measured: float | None = None  # what a token saves in all layers, once a real pass has shown it
         model, lora = skeleton(base, with_towers=config.images.train_tower), config.lora
         self._text = base.config.get_text_config()
@@ -55,6 +56,8 @@ class Footprint:
         self._table = self._vocabulary * self._width
         self._widths = [widths_of(model, layer) for layer in layers_of(model)]
         self.layers = len(self._widths)
+        # Such a model's own attention keeps a score for each pair of tokens, and cannot be replaced.
+        self._keeps_scores = not (model._supports_attention_backend or model._supports_sdpa)
 
         self._frozen: list[FrozenBytes] = []
         self._host_table = self._packed_copies = self._trained_tables = 0
@@ -63,8 +66,9 @@ class Footprint:
             self._trained_in_layer = self._trained // self.layers
             self._add_frozen(model, config.model.quantization)
             self._packed_copies = self._bytes_of_packed_copies(model)
-            is_trained = config.model.added_tokens or lora.train_modules
-            if is_untied_table(model) and not is_trained and not config.method.sampled_tokens:
+            # The table may be trained or saved with these, and CUDA graphs need it on the device to sample.
+            is_needed = config.model.added_tokens or lora.train_modules
+            if is_untied_table(model) and not is_needed and not config.method.sampled_tokens:
                 self._host_table = self._size * self._table
         else:
             self._trained = count_weights(model)
@@ -75,6 +79,23 @@ class Footprint:
             self._add_frozen(
                 skeleton(find_teacher(config)), config.method.model_dump()["teacher_quantization"]
             )
+
+    @property
+    def offloads_embedding(self) -> bool:
+        """Whether `offload` moves the embedding to the host too."""
+        return self._host_table > 0
+
+    @property
+    def possible_savings(self) -> Savings:
+        """Those that could help this run. A CPU or an Apple GPU has no memory apart from the host's."""
+        train, is_cuda = self.config.train, self.machine.device == "cuda"
+        return Savings(
+            gradient_checkpointing=True,
+            tiling=True,
+            offload=is_cuda and train.gradient_checkpointing is not False,
+            sharding=self.machine.processes > 1 and train.optimizer == "adamw" and self.is_divisible,
+            offload_weights=is_cuda and self.config.lora is not None and self.is_divisible,
+        )
 
     def fits(self, tokens: int, savings: Savings) -> bool:
         fits_host = self.host_bytes(tokens, savings) <= self.machine.host_bytes
@@ -128,7 +149,8 @@ class Footprint:
         tile = min(tokens, tile_length(tokens, self._width)) if savings.tiling else tokens
         if checkpointed is None:
             checkpointed = self.layers if savings.gradient_checkpointing else 0
-        saved = [tokens * self._saved(each, savings) for each in self._widths]
+        scores = (size + 4) * self._heads * min(tokens, self.longest_row) if self._keeps_scores else 0
+        saved = [tokens * (self._saved(each, savings) + scores) for each in self._widths]
         kept = sum(saved[checkpointed:]) + (0 if savings.offload else checkpointed * hidden * residual)
         casts = size * self._trained if residual > size else 0  # autocast's copies of weights in fp32
         at_loss = casts + hidden * (3 * residual + size) + self._loss_bytes(tile)
@@ -139,7 +161,11 @@ class Footprint:
         in_mlp += hidden * residual + max((each.unpacked for each in self._frozen), default=0)
         # Its weights' gradients. With autocast, each tile has its own casts and gradients too.
         in_mlp += self._trained_in_layer * (size + 4) * (2 if savings.tiling and casts else 1)
-        in_layer = hidden * residual + max(in_mlp, self._attention_backward(tokens, widths, savings))
+        in_layer = (
+            hidden * residual
+            + 2 * tokens * scores
+            + max(in_mlp, self._attention_backward(tokens, widths, savings))
+        )
         at_end = 0.0
         if savings.sharding:  # gradients wait in 16 bits, and are then reduced from a copy in fp32
             in_layer += size * self._trained_tables / 2 + 4 * self._trained_in_layer

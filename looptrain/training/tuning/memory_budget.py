@@ -28,7 +28,7 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import local_shard
 from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
-from looptrain.training.tuning.estimates import advice_for, possible_for
+from looptrain.training.tuning.advice import advice
 from looptrain.training.tuning.footprint import Footprint, optimizer_bytes_per_weight
 from looptrain.training.tuning.savings import OF_ACTIVATIONS, Savings, more_savings
 from looptrain.training.tuning.trials import TrialLoss, activation_bytes_per_token, largest_batch
@@ -86,8 +86,7 @@ class MemoryBudget:
         """Under FSDP, call it on every rank."""
         self.budget = budget
         self.policy.layers.checkpointed = budget.checkpointed_layers
-        # Decoding with CUDA graphs needs the embedding on the device.
-        embedding = budget.offload and not self.footprint.config.method.sampled_tokens
+        embedding = budget.offload and self.footprint.offloads_embedding
         any_rank = self.processes.any_rank if self.processes.is_sharded else bool
         use_savings(self.policy, budget.tiling, budget.offload, embedding, self.longest, any_rank)
 
@@ -108,7 +107,7 @@ class MemoryBudget:
 
     def choices(self, why_tokens: str, why_savings: str | None = None) -> dict[str, Choice[Any]]:
         """The budget as the settings that it decides, with a reason for each."""
-        tokens, layers, tiling, offload = self.budget
+        (tokens, layers, _, offload), tiling = self.budget, self.policy.layers.tiles.is_on
         why_on = "train.offload needs it" if self.settings.offload is True else "needed to fit in memory"
 
         def choice(value: Any, is_on: bool) -> Choice[Any]:
@@ -272,6 +271,10 @@ class MemoryBudget:
             fits = growth * self._pass_bytes(budget) <= available
             if fits or (smaller := self._next_smaller(budget, at_start=True)) is None:
                 return budget
+            # Where a trial can fail safely, only that calls for the slowest savings.
+            can_try = self.policy.device.type == "cuda" and not self.processes.is_sharded
+            if can_try and (smaller.tiling, smaller.offload) != (budget.tiling, budget.offload):
+                return budget
             budget = smaller
 
     def _measure_footprint(self) -> None:
@@ -311,7 +314,7 @@ class MemoryBudget:
         if self.settings.gradient_checkpointing == "auto" and checkpointed < layers:
             return budget._replace(checkpointed_layers=min(layers, checkpointed + max(1, layers // 6)))
         footprint, in_use = self.footprint, self._savings(budget)
-        _, *steps = more_savings(footprint.config, in_use, possible_for(footprint), ("tiling", "offload"))
+        _, *steps = more_savings(footprint.config, in_use, footprint.possible_savings, ("tiling", "offload"))
         if not (steps and layers):
             return None
         # The weights that are offloaded have taken their memory already.
@@ -323,11 +326,9 @@ class MemoryBudget:
         """The next budget to try. If none is left, raises an InputError with the remedies."""
         if smaller := self._next_smaller(self.budget, at_start):
             return smaller
-        advice = advice_for(self.footprint, self._savings(self.budget))
-        if self.budget.tokens > self.min_tokens:
-            advice = advice.replace(": ", ': set train.micro_batch_tokens = "auto"; ', 1)
         tokens = max(self.budget.tokens, self.min_tokens)
-        raise InputError(f"A micro-batch of {tokens} tokens does not fit on {self.policy.device}. {advice}")
+        remedies = advice(self.footprint, self._savings(self.budget), tokens, self.min_tokens)
+        raise InputError(f"A micro-batch of {tokens} tokens does not fit on {self.policy.device}. {remedies}")
 
     def _agree_on(self, budget: Budget) -> None:
         self.use(_smallest(self.processes.all_gather(budget)))
