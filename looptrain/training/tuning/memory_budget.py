@@ -129,10 +129,15 @@ class MemoryBudget:
         training = self._training_bytes(with_gradients=True)
         is_divided = self.processes.is_sharded or self.processes.offloads_weights
         self._cache = cache = CacheBudget.for_device(self.policy.device, is_divided, training)
-        is_short = self.budget.offload and self.policy.device.type == "cuda"
-        if is_short and not self.footprint.config.method.sampled_tokens:
-            # The answers of an evaluation then take no more memory than a step.
-            cache.limit = min(cache.limit, int(self._pass_bytes(self.budget)) // 2)
+        # If memory is short and only evaluations generate, they must not raise the run's peak.
+        if (
+            cache.spare
+            and self.budget.checkpointed_layers
+            and not self.footprint.config.method.sampled_tokens
+        ):
+            cache.spare = 0
+            if self.budget.offload:
+                cache.limit = min(cache.limit, int(self._pass_bytes(self.budget)) // 2)
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
         if cache.spare and not is_divided:
