@@ -140,7 +140,7 @@ def _train(config: Config, folder: RunFolder, processes: Processes, stop: StopRe
         if processes.is_main:
             trust(StoredRun(folder.path))  # its config.toml has just been written from this user's own config
         with recording_status(folder, checkpoints, run.plan.total_steps, run.state, run.reporter, processes):
-            with saving_on_interruption(run, folder):
+            with explaining_lack_of_memory(config, base, processes), saving_on_interruption(run, folder):
                 loop.train(run)
             save_result(run, folder, base)
             # An export loads the result from the disk, so the trained model's memory is freed first.

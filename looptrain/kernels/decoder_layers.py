@@ -62,16 +62,16 @@ class DecoderLayers:
         def pack(tensor: Tensor) -> Any:
             if id(tensor) not in pending:
                 return tensor.detach()
-            offloaded = OffloadedInput(
-                pending[id(tensor)], self._stream, self._last_offloaded() if index else None
-            )
+            previous = self._last_offloaded() if index else None
+            offloaded = OffloadedInput(pending[id(tensor)], self._stream, previous)
             self._last_offloaded = weakref.ref(offloaded)
             return offloaded
 
+        def unpack(saved: Tensor | OffloadedInput) -> Tensor:
+            return saved if isinstance(saved, Tensor) else saved.take()
+
         try:
-            with saved_tensors_hooks(
-                pack, lambda saved: saved if isinstance(saved, Tensor) else saved.take()
-            ):
+            with saved_tensors_hooks(pack, unpack):
                 yield
         finally:
             self._stream.wait()

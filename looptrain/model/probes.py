@@ -151,9 +151,8 @@ def frozen_policy(
 ) -> Policy:
     """A policy that is not trained, with every fast path that passes. Every rank must call it."""
     policy = Policy(model, dtype, model.device, shards).eval()
-    policy.layers.checkpointed = len(
-        policy.layers
-    )  # only the probes take a gradient, and might not fit without
+    if shards:  # memory is short, and the probes might not fit otherwise
+        policy.layers.checkpointed = len(policy.layers)
     # The probes compare gradients, so one small weight near the input is left trainable.
     model.requires_grad_(False)
     vectors = (weight for weight in decoder_of(model).parameters() if weight.ndim == 1)

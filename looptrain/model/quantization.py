@@ -146,9 +146,8 @@ def replacing_experts(replace: Callable[[Tensor], Tensor]) -> AbstractContextMan
             return None
         if (replaced := replace(weight)) is not weight:
             replaced = nn.Parameter(replaced, False)
-            vars(replaced).update(
-                vars(weight)
-            )  # Transformers marks a loaded weight, and would reset any other
+            # Transformers marks a loaded weight, and would reset any other.
+            vars(replaced).update(vars(weight))
         return replaced
 
     return register_module_parameter_registration_hook(on_loading)  # type: ignore[arg-type]

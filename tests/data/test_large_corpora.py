@@ -259,9 +259,8 @@ def test_one_line_gives_the_tokens_the_time_and_the_disk(prepare, long_work, cac
         r"Tokenizing \S+: about (\S+) million tokens, (\d+) (\w+) more, and (\d+) bytes of disk in (.*)\.\n"
     )
     [(millions, count, unit, size, folder)] = re.findall(line, capsys.readouterr().err)
-    tolerance = (
-        0.4 if form.startswith("jsonl.") else 0.1
-    )  # a decompressor reads well ahead in so small a file
+    # A decompressor reads well ahead in so small a file.
+    tolerance = 0.4 if form.startswith("jsonl.") else 0.1
     assert float(millions) * 1e6 == pytest.approx(data.report.tokens, tolerance) and folder == str(cache)
     assert int(size) == pytest.approx(sum(path.stat().st_size for path in cache.glob("*/*")), tolerance)
     assert int(count) * {"seconds": 1, "minutes": 60}[unit] == pytest.approx(

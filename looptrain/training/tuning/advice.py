@@ -39,15 +39,15 @@ def advice(footprint: Footprint, in_use: Savings, tokens: int, longest: int, is_
     for key, length in ("data.max_length", longest - sampled), ("method.max_new_tokens", sampled):
         if tokens <= longest and footprint.tensor_bytes(tokens - length // 2, in_use) <= limit:
             found.append(f"lower {key}")
+
+    def bytes_with(changes: dict[str, Any]) -> int:
+        return Footprint(with_settings(config, changes), footprint.base, machine).tensor_bytes(tokens, in_use)
+
     may_change_optimizer = not (is_loading or in_use.sharding or any("sharding" in each for each in found))
+    unchanged = bytes_with({})
     for remedy, changes in _other_settings(config, footprint.base, machine.device, may_change_optimizer):
         with suppress(InputError):  # the config refuses it
-            if (
-                Footprint(with_settings(config, changes), footprint.base, machine).tensor_bytes(
-                    tokens, in_use
-                )
-                <= limit
-            ):
+            if bytes_with(changes) <= _WORTH_NAMING * unchanged:
                 found.append(remedy)
     return f"To fit: {'; '.join([*found, 'choose a smaller model'])}."
 
@@ -64,26 +64,23 @@ def _other_settings(
         changes["lora.targets"] = "all-linear"
         if stored_format(base.config) in (None, "mxfp4"):
             changes["model.quantization"] = "nf4"
-    if may_change_optimizer:
-        changes["train.optimizer"] = (
-            "adafactor" if device == "mps" else "adamw_8bit"
-        )  # MPS has no 8-bit kernels
+    if may_change_optimizer:  # MPS has no 8-bit kernels
+        changes["train.optimizer"] = "adafactor" if device == "mps" else "adamw_8bit"
     for key, value in changes.items():
         yield f"set {key} = {toml_value(value)}", {key: value}
 
 
 @contextmanager
 def explaining_lack_of_memory(config: Config, base: Base, processes: Processes) -> Iterator[None]:
-    """Turn running out of memory into an InputError. For loading and probing, which cannot retry smaller."""
-    machine = Machine.here(processes.placement, processes.world_size)
+    """Turn running out of memory into an InputError. For all that cannot be retried smaller."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        in_use = Savings(
-            True, True, True, processes.is_sharded, processes.offloads_weights
-        )  # no row is long yet
+        machine = Machine.here(processes.placement, processes.world_size)
+        # Shorter rows and their savings would not help, since a step has its own retries.
+        in_use = Savings(True, True, True, processes.is_sharded, processes.offloads_weights)
         raise InputError(
             f"{config.model.name} does not fit on {processes.device}, unless other programs are using that "
             f"memory. {advice(Footprint(config, base, machine), in_use, 1, 1, is_loading=True)}"

@@ -78,11 +78,8 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory of each process, at the fastest settings that fit."""
     footprint, feature_bytes = Footprint(config, base, machine), 0
-    if (
-        config.lora
-        and not footprint.is_divisible
-        and Savings.set_in(config, machine.processes).of_weights.names
-    ):
+    given, possible = Savings.set_in(config, machine.processes), footprint.possible_savings
+    if given.of_weights.names and not footprint.is_divisible:
         raise InputError(
             'train.sharding and train.offload_weights need weights that are plain, or in "nf4" or "fp4", and '
             f"those of {config.model.name} would be neither. Change model.quantization, or remove those keys."
@@ -101,7 +98,6 @@ def estimate_memory(
     usual = DEFAULT_MICRO_BATCH_TOKENS[machine.device] if budget == "auto" else budget
     usual = max(longest, min(usual, config.train.global_batch_size * longest))
     fewest = longest if budget == "auto" else usual
-    given, possible = Savings.set_in(config, machine.processes), footprint.possible_savings
     candidates = [
         MemoryEstimate(footprint, savings, tokens, longest, feature_bytes)
         for of_weights in more_savings(config, given, possible, OF_WEIGHTS)

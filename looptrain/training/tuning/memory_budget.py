@@ -130,11 +130,8 @@ class MemoryBudget:
         is_divided = self.processes.is_sharded or self.processes.offloads_weights
         self._cache = cache = CacheBudget.for_device(self.policy.device, is_divided, training)
         # If memory is short and only evaluations generate, they must not raise the run's peak.
-        if (
-            cache.spare
-            and self.budget.checkpointed_layers
-            and not self.footprint.config.method.sampled_tokens
-        ):
+        samples = self.footprint.config.method.sampled_tokens
+        if cache.spare and self.budget.checkpointed_layers and not samples:
             cache.spare = 0
             if self.budget.offload:
                 cache.limit = min(cache.limit, int(self._pass_bytes(self.budget)) // 2)
