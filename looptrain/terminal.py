@@ -5,7 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,7 +79,9 @@ def progress(what: str, total: int, unit: str, initial: int = 0) -> Iterator[Cal
         yield bar.update
 
 
-def with_progress(rows: Iterable[Item], what: str, share_done: Callable[[], float | None]) -> Iterator[Item]:
+def with_progress(
+    rows: Iterable[Item], what: str, share_done: Callable[[], float | None]
+) -> Generator[Item, None, None]:
     """Yield the rows under a bar. Their number is estimated from `share_done`.
 
     Every rank shows it, since the one that does such work for all is not always rank 0.

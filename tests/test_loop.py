@@ -211,7 +211,7 @@ def test_out_of_memory_repeats_the_step_with_the_same_update(tiny_run, in_backwa
 def test_an_example_that_cannot_fit_names_what_would_help(tiny_run, capsys):
     with (
         faults.out_of_memory(step=2),
-        pytest.raises(looptrain.InputError, match=r"lower data\.max_length.*nf4"),
+        pytest.raises(looptrain.InputError, match=r"lower data\.max_length; add a \[lora"),
     ):
         looptrain.train(tiny_run())
     assert "gradient checkpointing in 2 layers" in capsys.readouterr().err

@@ -48,16 +48,16 @@ def load_source(source: Source, settings: RenderSettings) -> Store:
 def _build(draft: Draft, source: Source, records: SourceRecords, settings: RenderSettings) -> SourceSummary:
     """Read, convert, render and store the rows that the draft lacks. They stream, so memory use is small."""
     config, renderer, done = source.config, Renderer(settings, source.config), draft.progress
-    counts, unread = done.counts, with_progress(records, "Tokenizing", records.share_read)
+    counts, shown = done.counts, with_progress(records, "Tokenizing", records.share_read)
     if done.records:
         tell(f"Continuing to tokenize {config.path} after {counted(counts.rows)}.")
         # The earlier rows are read again, since the readers and a transform learn from each one.
-        next(islice(unread, done.records - 1, None), None)
-    unread = draft.with_save_points(unread, lambda: not source.sampled and records.share_read(roughly=False))
+        next(islice(shown, done.records - 1, None), None)
+    unread = draft.with_save_points(shown, lambda: not source.sampled and records.share_read(roughly=False))
     if opener := ImageOpener(settings.processor, config.fetch_urls) if settings.processor else None:
         opener.files = done.image_files
     checked = opener.opened(unread) if opener else without_images(unread, settings.is_blind)
-    with closing(render_all(renderer, checked, config.workers)) as rendered:
+    with closing(shown), closing(render_all(renderer, checked, config.workers)) as rendered:
         saved = draft.saving(rendered, Forecast(config, draft).update)
         rows = renderer.blocks(saved, config.limit, done.blocks)
         rows = _within_limit(rows, records, config.limit, counts.rows)

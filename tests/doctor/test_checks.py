@@ -19,6 +19,7 @@ from looptrain.kernels.attention import block_kernels, blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.runs.checkpoints.load import Checkpoint
 from looptrain.runtime.device import Hardware
+from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.training.tuning.memory_budget import MemoryBudget
 
 needs_peft = pytest.mark.skipif(
@@ -290,8 +291,20 @@ def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
     assert_failed(check("save and resume"), "differs from an uninterrupted run")
 
 
+def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
+    fetch = FrozenShards._fetch
+
+    def stale_in_backward(self, index):
+        if torch.is_grad_enabled() or self._layer_in[index % 2] is None:
+            fetch(self, index)
+
+    monkeypatch.setattr(FrozenShards, "_fetch", stale_in_backward)
+    assert_failed(check("offloading"), "with offloading, .* differed")
+
+
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
-    monkeypatch.setattr("looptrain.training.retries.is_out_of_memory", lambda _: False)
+    for module in "retries", "tuning.advice":
+        monkeypatch.setattr(f"looptrain.training.{module}.is_out_of_memory", lambda _: False)
     assert_failed(check("out of memory"), "allocate.*micro_batch_tokens")
 
 

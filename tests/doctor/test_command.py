@@ -76,7 +76,7 @@ def test_this_machine_passes_without_a_network_and_nothing_is_left_behind(tmp_pa
     assert (outcome.returncode, outcome.stderr) == (0, ""), outcome.stdout
     checks = by_name(outcome.stdout)
     assert with_status(checks, "skipped") == NOT_ON_ONE_CPU | OLD_PEFT
-    assert len(with_status(checks, "passed")) == 18 - len(OLD_PEFT)
+    assert len(with_status(checks, "passed")) == 19 - len(OLD_PEFT)
     assert list(tmp_path.iterdir()) == []
 
 

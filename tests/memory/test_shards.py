@@ -60,12 +60,12 @@ def test_qlora_on_two_ranks(deep_run, tmp_path):
 @pytest.mark.slow
 def test_other_models_and_layouts(deep_run, tiny_model, tmp_path):
     stored = AutoModelForCausalLM.from_pretrained(
-        tiny_model(num_hidden_layers=5),
+        tiny_model(num_hidden_layers=3),
         quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True),
     )
     stored.save_pretrained(tmp_path / "stored")
     make_tokenizer().save_pretrained(tmp_path / "stored")
-    teacher = {"method.name": "distill", "method.teacher": str(tiny_model("qwen3", num_hidden_layers=4))}
+    teacher = {"method.name": "distill", "method.teacher": str(tiny_model("qwen3", num_hidden_layers=3))}
     cases = {
         "transposed": ("sft", "gpt2", QLORA | {"model.double_quant": False}, FSDP),
         "dora": ("sft", "qwen2", QLORA | {"lora.dora": True, "model.quantization": "fp4"}, FSDP),
@@ -81,8 +81,12 @@ def test_other_models_and_layouts(deep_run, tiny_model, tmp_path):
     assert_as_alone(deep_run, tmp_path, cases)
 
 
-def test_auto_shards_only_a_model_that_does_not_fit(deep_run, tmp_path):
-    cases = {"fits": ("sft", "llama", {}, {}), "large": ("sft", "llama", {}, {}, "with_memory", 4_600_000)}
+def test_auto_shards_only_a_model_that_does_not_fit(deep_run, tiny_model, tmp_path):
+    model = {"model.name": str(tiny_model(num_hidden_layers=5))}
+    cases = {
+        "fits": ("sft", "llama", model, {}),
+        "large": ("sft", "llama", model, {}, "with_memory", 4_600_000),
+    }
     choices = assert_as_alone(deep_run, tmp_path, cases)
     assert [choices[name]["processes"]["reason"].partition(";")[0] for name in cases] == ["DDP", "FSDP"]
 
