@@ -59,11 +59,12 @@ def settings_for_rewards(data: PreparedData, given: list[str] | None) -> dict[st
 def fit_memory(config: Config, base: Base, data: PreparedData, machine: Machine) -> MemoryEstimate:
     """The estimate for the config. The model is quantized if it would not fit on the device otherwise."""
     longest = len(data.train.longest())
-    is_given = "quantization" in config.model.model_fields_set or stored_format(base.config) == "fp8"
-    quantized = config if is_given else with_settings(config, {"model.quantization": "nf4"})
-    plain, smaller = (estimate_memory(each, base, longest, machine, data) for each in (config, quantized))
+    plain = estimate_memory(config, base, longest, machine, data)
     if plain.fits and not plain.savings.offload_weights:  # which costs far more time than 4 bits do
         return plain
+    is_given = "quantization" in config.model.model_fields_set or stored_format(base.config) == "fp8"
+    quantized = config if is_given else with_settings(config, {"model.quantization": "nf4"})
+    smaller = estimate_memory(quantized, base, longest, machine, data)
     if smaller.fits:
         return smaller
     unlimited = estimate_memory(quantized, base, longest, replace(machine, host_bytes=math.inf), data)

@@ -69,10 +69,10 @@ def run(args: Namespace) -> int:
 
 def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
     """For each kind of tuning, the fastest way that fits, and each slower one that allows longer rows."""
+    limit = base.max_positions or _LONGEST
     for tuning, settings in _tunings(base).items():
         config = build_config({"model": {"name": name}, "data": {"path": "any"}}, settings)
         footprint, reached = Footprint(config, base, machine), 0
-        limit = base.max_positions or _LONGEST
         for of_weights in more_savings(config, Savings(), footprint.possible_savings, OF_WEIGHTS):
             for of_rows in _FOR_ROWS:
                 savings = of_weights._replace(**dict.fromkeys(of_rows, True))

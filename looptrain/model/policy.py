@@ -179,7 +179,8 @@ class Policy(nn.Module):
         """The advice if a pass without gradients runs out of memory on this batch."""
         if len(batch.groups) > 1 and isinstance(self, FSDPModule):  # any other is repeated in halves
             return "Lower train.micro_batch_tokens."
-        tiling = "" if self.layers.tiles.is_on else "Set train.tiling = true in the config. "
+        tiles = self.layers.tiles
+        tiling = "" if tiles.is_on or tiles.has_failed else "Set train.tiling = true in the config. "
         return f"{tiling}Shorter rows need a new run, with a lower data.max_length."
 
     def release_buffers(self) -> None:
