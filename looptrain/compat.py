@@ -55,11 +55,9 @@ def import_bitsandbytes() -> None:
             modules["kernels"] = downloader
 
 
-def all_gather_into(whole: Any, part: Any) -> None:
-    """Fill `whole` with every rank's part. PyTorch 2.13 renamed this collective."""
-    import torch.distributed as distributed
-
-    (getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor)(whole, part)
+def tensor_all_gather(distributed: Any) -> Any:
+    """The collective of `torch.distributed` that gathers into one tensor. PyTorch 2.13 renamed it."""
+    return getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 def reset_fsdp(root: Any) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from looptrain.compat import all_gather_into
+from looptrain.compat import tensor_all_gather
 from looptrain.runtime.offload import CopyStream, HostCopy, stand_in
 
 _ALIGNMENT = 256  # bytes; kernels expect a weight to start at such an address
@@ -75,7 +75,7 @@ class FrozenShards:
     def all_gather(self, whole: Tensor) -> None:
         """Fill in the other ranks' parts of a tensor that has this rank's in its place."""
         if self.ranks > 1:
-            all_gather_into(whole, whole.chunk(self.ranks)[self.rank])
+            tensor_all_gather(torch.distributed)(whole, whole.chunk(self.ranks)[self.rank])
 
     def attach(self, layers: Mapping[nn.Module, Sequence[Tensor]]) -> None:
         """From now on, gather these tensors whenever their layer runs, forward or backward."""
