@@ -148,6 +148,8 @@ class SourceSettings(Section):
     """The prompt, as a template over the columns, as in `"{question} {options}"`."""
     completion: SameTokens[str | None] = None
     """The answer, as a template over the columns, as in `"It is {correct}."`."""
+    fields: SameTokens[list[Name]] = []
+    """The answer is a JSON object of these columns, with numbers as numbers and empty cells as null."""
     transform: SameTokens[MayBeCode[FunctionName | None]] = None
     """Your function from a row to a row, a list of rows or None, as in `prep.py:rows`."""
     encoding: SameTokens[Annotated[Name, AfterValidator(_text_encoding)] | None] = None

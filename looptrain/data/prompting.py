@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PROMPTING_FILE = "prompting.json"  # in final/
+SCHEMA_FILE = "schema.json"  # in final/, if the trained answers are JSON objects
 
 
 @dataclass(frozen=True)
