@@ -67,7 +67,6 @@ def build_parser() -> argparse.ArgumentParser:
         "--rewards", nargs="+", metavar="NAME", help="for grpo (default: one that suits the answers)"
     )
     _add_data_flags(init)
-    init.add_argument("--completion", metavar="TEXT", help="the answer's template, as in 'It is {correct}.'")
 
     inspect = command("inspect", "show what will be trained, without loading weights", takes="config")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -79,9 +78,10 @@ def build_parser() -> argparse.ArgumentParser:
     doctor.add_argument("--config", metavar="FILE", help="also try this run's own model and settings")
     doctor.add_argument("--json", action="store_true", help="print one JSON object")
 
-    evaluate = command("eval", "tell whether a run's result is better than its base model", takes="run")
-    evaluate.add_argument("other", nargs="?", metavar="OTHER", help="a second run, to compare with the first")
+    evaluate = command("eval", "compare a run with its base model, or rank runs and models", takes="run")
+    evaluate.add_argument("others", nargs="*", metavar="OTHER", help="more runs; any may be a plain model")
     evaluate.add_argument("--data", metavar="FILE", help="rows to use in place of the held-out ones")
+    _add_data_flags(evaluate)
     names = f"{', '.join(SCORES)} or file.py:function (default: the run's own, or all that suit)"
     evaluate.add_argument("--scores", nargs="*", metavar="NAME", help=names)
     evaluate.add_argument("--limit", type=int, metavar="N", help="measure and answer only N rows")
@@ -99,7 +99,8 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", required=True, metavar="FILE", help="a .jsonl, .csv or .parquet file")
     _add_decoding_flags(predict)
     _add_data_flags(predict)
-    predict.set_defaults(completion=None)
+    predict.add_argument("--generate", action="store_true", help="answer freely, even if the run has classes")
+    predict.set_defaults(completion=None, fields=None)
 
     chat = command("chat", "talk to a run's result", takes="run")
     chat.add_argument("--prompt", metavar="TEXT", help="print one reply and nothing else")
@@ -134,6 +135,11 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument("--out", metavar="FILE", help="default: RUN/report.html, or comparison.html")
 
+    for sub in init, evaluate:
+        sub.add_argument(
+            "--completion", metavar="TEXT", help="the answer's template, as in 'It is {answer}.'"
+        )
+        sub.add_argument("--fields", nargs="+", metavar="COLUMN", help="the answer is a JSON object of these")
     for sub in plan, init, inspect:
         _add_machine_flags(sub, required=sub is plan)
     for sub in init, inspect, evaluate, predict, export, report:
@@ -192,6 +198,9 @@ def _add_decoding_flags(parser: argparse.ArgumentParser) -> None:
         help="sample from the likeliest tokens that add up to P",
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling (default: 0)")
+    parser.add_argument(
+        "--schema", nargs="?", const=True, metavar="FILE", help="a JSON schema to obey (alone: the run's own)"
+    )
 
 
 def _import_without_gc(name: str) -> ModuleType:
@@ -219,13 +228,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, extra = parser.parse_known_args(words or ["--help"])
     if getattr(args, "host", None) and not args.gpu:
         parser.error("--host needs --gpu")
+    while args.command == "eval" and extra and extra[0][:1] != "-":  # argparse looks for none after a flag
+        args.others.append(extra.pop(0))
     try:
         if getattr(args, "config", None) is not None:
             args.config_file, args.config = args.config, load_config(args.config, parse_overrides(extra))
-        elif args.command in ("init", "predict"):
+        elif args.command in ("init", "predict", "eval"):
             args.settings = data_settings(args, extra)
-        elif args.command == "eval" and not args.other and len(extra) == 1 and extra[0][:1] != "-":
-            args.other = extra[0]  # argparse does not look for it after a flag
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
         load = _import_without_gc if argv is None else importlib.import_module
@@ -250,12 +259,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def data_settings(args: Namespace, other_words: list[str]) -> dict[str, Any]:
-    """The settings from the flags of `init` or `predict`. `other_words` has any `--data.KEY VALUE`."""
+    """The settings from the flags of `init`, `predict` or `eval`. `other_words` has any `--data.KEY X`."""
     settings = parse_overrides(other_words)
     for key in settings:
         is_of_data = key.startswith("data.") and key.split(".")[1] not in ("path", "sources")
         # With on_policy = 1, `init --method distill` takes rows that have no answers.
-        if not is_of_data and (args.command, key) != ("init", "method.on_policy"):
+        is_for_init = (args.command, key) == ("init", "method.on_policy")
+        if not (is_of_data or is_for_init or (args.command == "eval" and key.startswith("judge."))):
             raise InputError(
                 f"{args.command} does not take --{key}. It takes keys of [data], as in --data.encoding gbk."
             )
@@ -264,7 +274,9 @@ def data_settings(args: Namespace, other_words: list[str]) -> dict[str, Any]:
     for key in "prompt", "completion":
         if (template := getattr(args, key)) is not None:  # a shell passes \n as two characters
             settings[f"data.{key}"] = re.sub(r"\\(\\?)n", lambda found: "\\n" if found[1] else "\n", template)
-    return settings | ({"data.transform": args.transform} if args.transform else {})
+    return settings | {
+        f"data.{key}": value for key in ("transform", "fields") if (value := getattr(args, key))
+    }
 
 
 def _columns(text: str) -> dict[str, str]:

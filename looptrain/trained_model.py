@@ -1,45 +1,46 @@
 """A trained run in Python: `load(run)` gives its `predict`, `evaluate` and `export`. The CLI shares this."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from looptrain.config.load import build_config
-from looptrain.config.schema import Config, ExportFormat, GgufType, SourceSettings
+from looptrain.config.load import build_config, with_settings
+from looptrain.config.schema import Config, ExportFormat, GgufType, ModelConfig, SourceSettings
 from looptrain.data.formats.records import Record
 from looptrain.data.prompt_rows import PromptReader, whole_prompt
 from looptrain.data.read.row import Row
 from looptrain.errors import InputError
-from looptrain.evaluation.after_training import ComparedModel, EvalOptions, compare_models
+from looptrain.evaluation.after_training import EvalOptions, compare_models
+from looptrain.evaluation.compared_models import ComparedModel
 from looptrain.export.formats import export_run
+from looptrain.inference.columns import Columns
 from looptrain.inference.predictor import (
-    Decoding,
     Prediction,
     Predictor,
-    prediction_warnings,
-    token_limit,
+    classifies,
+    decoding_for,
     toolbox_of,
     trained_sources,
 )
 from looptrain.inference.prompter import conversation, record_in_form, refuse_unfillable_form
 from looptrain.methods.build import load_method
-from looptrain.reporting.comparison import Comparison, RowResult, comparison_text
+from looptrain.reporting.comparison import Comparison, Ranking, RowResult, comparison_text
 from looptrain.reporting.report import comparison_html
-from looptrain.reporting.text import label_of
 from looptrain.rollouts.sampling import Sampling
 from looptrain.runs.checkpoints.as_result import open_result
 from looptrain.runs.stored import StoredRun
 from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.processes import inference_job
+from looptrain.storage.files import cache_folder
 from looptrain.storage.images import is_image_data
 from looptrain.storage.locks import locked_folder
 from looptrain.storage.tables import plain_rows, save_rows
 from looptrain.terminal import printable, progress, warn
-from looptrain.training.eval_data import eval_data
+from looptrain.training.eval_data import plain_to_compare, run_to_compare
 from looptrain.training.resume_checks import refuse_other_start, refuse_other_teacher
 
 Location = str | os.PathLike[str]
@@ -84,14 +85,22 @@ class TrainedModel:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int = 0,
+        schema: bool | Mapping[str, Any] | Location | None = None,
+        generate: bool = False,
+        details: bool = False,
     ) -> Any:
         """A list with each prompt's answer, or one answer for one text or one list of messages.
 
         A prompt is a text, a list of messages, a PIL image, or a row with the run's columns. A DataFrame or a
-        `Dataset` serves as rows. A prompt that cannot be answered gets None, with a warning.
+        `Dataset` serves as rows. A prompt that cannot be answered gets None, with a warning, and so does
+        one whose answer is cut under a `schema`. With `details`, each answer is a dict of the columns that
+        `looptrain predict` adds.
         """
         run = self._run
-        decoding = Decoding(token_limit(run, max_new_tokens), Sampling(temperature, top_k, top_p), seed)
+        decoding = decoding_for(run, max_new_tokens, Sampling(temperature, top_k, top_p), seed, schema)
+        as_classes = classifies(run, decoding, generate)
+        if self._predictor and bool(self._predictor.labels) != as_classes:
+            self._predictor = None
         is_one = isinstance(prompts, str) or _is_a_chat(prompts) or is_image_data(prompts)
         prompts = [prompts] if is_one else prompts
         if isinstance(prompts, list | tuple | Iterator):
@@ -103,7 +112,7 @@ class TrainedModel:
         predictions: list[Prediction] = []
         with inference_job() as processes:
             predictor = self._predictor = self._predictor or Predictor.load(
-                run, processes, toolbox=toolbox_of(run)
+                run, processes, toolbox=toolbox_of(run), classifies=as_classes
             )
             predictor.join(processes)
             with progress("Predicting", len(values), " rows") as advance:
@@ -111,9 +120,14 @@ class TrainedModel:
                     predictions += predictor.predict(chunk, len(predictions), decoding)
                     advance(len(chunk))
             predictor.sampler.budget.release()  # the next cell of a notebook may need the GPU's memory
-        for warning in prediction_warnings(iter(predictions), decoding.max_new_tokens):
+        columns = Columns.of(predictions, decoding, list(predictor.labels))
+        for warning in columns.warnings:
             warn(warning)
-        return predictions[0].text if is_one else [each.text for each in predictions]
+        answers = [
+            columns.row(each) if details else None if each.is_cut and decoding.schema else each.text
+            for each in predictions
+        ]
+        return answers[0] if is_one else answers
 
     def _records(self, run: StoredRun, values: list[Any]) -> Iterator[Record]:
         """The records for these prompts. Texts and chats are read as by `chat`, and rows as in training."""
@@ -149,7 +163,8 @@ class TrainedModel:
         self._predictor = None  # two models may not fit in memory
         runs = [against._run, self._run] if against else [self._run]
         options = EvalOptions(data, scores, limit, max_new_tokens, general)
-        return Evaluation(*evaluate_runs(runs, options, self._trust_code))
+        comparison, rows = evaluate_runs(runs, options, self._trust_code)
+        return Evaluation(cast(Comparison, comparison), rows)
 
     def export(
         self,
@@ -181,36 +196,74 @@ def load(run: Location, *, trust_code: bool = False) -> TrainedModel:
 
 
 def evaluate_runs(
-    runs: list[StoredRun], options: EvalOptions, trust_code: bool = False
-) -> tuple[Comparison, list[RowResult]]:
-    """Compare one run with its base, or the second of two with the first. Also gives each row's result."""
+    given: Sequence[StoredRun | str], options: EvalOptions, trust_code: bool = False
+) -> tuple[Comparison | Ranking, list[RowResult]]:
+    """Compare one run with its base, or the second of two with the first, or else rank them.
+
+    A text names a plain model. Also gives each row's result.
+    """
+    runs = [each for each in given if isinstance(each, StoredRun)]
     if any(count is not None and count < 1 for count in (options.limit, options.max_new_tokens)):
         raise InputError("--limit and --max-new-tokens must be 1 or more.")
-    if len(runs) > 1 and isinstance(options.forgetting, str):
+    if isinstance(options.forgetting, str) and (len(given), len(runs)) != (1, 1):
         raise InputError("Forgetting is measured against the base. Give --general with one run at a time.")
-    if options.scores is not None:
-        options = replace(options, scores=_checked({"eval.scores": list(options.scores)}).eval.scores)
+    if not options.data and any(key.startswith("data.") for key in options.settings):
+        raise InputError("Columns, templates and other keys of [data] are for a file. Add --data FILE.")
+    for key, flag in {"data.limit": "--limit", "data.split": "--data.eval_split"}.items():
+        if key in options.settings:
+            raise InputError(f"--{key} is for training rows. Here, use {flag}.")
     for run in runs:
         run.require_final()
         require_trusted(run, "model", "data.transform")
-    require_trusted(runs[-1], "method")  # both are measured by the last one's method
-    if options.scores is None:
-        require_trusted(runs[-1], "eval.scores")
-    config, method = load_method(runs[-1].config)
-    if options.scores and method.best_metric.replaces_loss:
-        raise InputError(f"This run is measured by its {label_of(method.best_metric)}. Remove --scores.")
-    models = [ComparedModel(run, *eval_data(run, options.data)) for run in runs]
-    refuse_other_teacher(runs[-1].signature, config)
-    before = models[0]
-    if len(models) == 1:  # a method with a reference is judged against that
-        refuse_other_start(runs[0].signature, config)
-        start = config.train.init_from if not config.method.is_supervised else None
-        before = replace(before, is_base=True, start=open_result(start, trust_code) if start else None)
+    of_runs = [run_to_compare(run, options) for run in runs]
+    lead, remaining = of_runs[-1] if runs else None, iter(of_runs)  # its method measures all
+    models = [
+        plain_to_compare(ModelConfig(name=each, trust_remote_code=trust_code), lead, options)
+        if isinstance(each, str)
+        else next(remaining)
+        for each in given
+    ]
+    lead = lead or models[-1]
+    config = _config_to_measure_by(lead, options)
+    options = replace(options, scores=None if options.scores is None else config.eval.scores)
+    config, method = load_method(config)
+    if lead.run and config.method.name == lead.run.config.method.name:
+        refuse_other_teacher(lead.run.signature, config)
+    if len(models) == 1 and lead.run:  # a method with a reference is judged against that
+        start = None
+        if not config.method.is_supervised:
+            refuse_other_start(lead.run.signature, config)
+            start = open_result(config.train.init_from, trust_code) if config.train.init_from else None
+        models.insert(0, replace(lead, is_base=True, start=start))
     with inference_job() as processes:
-        # Both models are measured again, so that rounding does not differ between them.
+        # All models are measured again, so that rounding does not differ between them.
         return processes.with_fp32_fallback(
-            lambda: compare_models(before, models[-1], config, method, options, processes)
+            lambda: compare_models(models, lead, config, method, options, processes)
         )
+
+
+def _config_to_measure_by(lead: ComparedModel, options: EvalOptions) -> Config:
+    """The lead's config with the flags' scores and judge. Its own code and judge must be trusted."""
+    config, settings = lead.config, {k: v for k, v in options.settings.items() if k.startswith("judge.")}
+    if options.scores and config.method.row_kind == "prompts":
+        raise InputError("This run is measured by its reward. Remove --scores, or add --data FILE.")
+    if options.scores is not None:
+        settings["eval.scores"] = list(options.scores)
+    elif settings and config.method.row_kind != "prompts":
+        settings["eval.scores"] = list(dict.fromkeys(["judge", *config.eval.scores]))
+    if {"judge.url", "judge.key_variable"} & settings.keys() == {"judge.url"}:  # the run's key is for its own
+        settings["judge.key_variable"] = None
+    # The judge's replies are kept in this folder.
+    settings["train.output_dir"] = str(lead.run.path if lead.run else cache_folder() / "judged")
+    config = with_settings(config, settings)
+    if lead.run:
+        uses_own = {
+            "method": config.method.name == lead.run.config.method.name,
+            "eval.scores": options.scores is None and config.eval.scores,
+            "judge": config.uses_judge and "judge.url" not in settings,
+        }
+        require_trusted(lead.run, "model", *(key for key, is_used in uses_own.items() if is_used))
+    return config
 
 
 def _is_a_chat(prompts: Any) -> bool:

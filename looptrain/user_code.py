@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import PathFinder
@@ -38,10 +38,14 @@ class UserFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call it, and wait for its result if it is `async`."""
+        with self.running():
+            return awaited(self.function(*args, **kwargs))
+
+    def running(self) -> AbstractContextManager[Any]:
+        """The context in which to call it."""
         if self.module:  # its file may have been loaded again since, and pickle looks functions up by name
             sys.modules[self.module.__name__] = self.module
-        with redirect_stdout(sys.stderr):  # stdout is for the command's result, which may be JSON
-            return awaited(self.function(*args, **kwargs))
+        return redirect_stdout(sys.stderr)  # stdout is for the command's result, which may be JSON
 
     def explain(self, error: BaseException) -> str:
         """What the function raised, and the line of the user's file where it did."""

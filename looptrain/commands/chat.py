@@ -15,8 +15,8 @@ from looptrain.data.formats.images import TAG, mark, with_images_placed
 from looptrain.data.formats.records import ChatRecord, Message, Record
 from looptrain.data.formats.tools import read_tool_file
 from looptrain.data.render.template import REMEDY, Tools
-from looptrain.errors import InputError
-from looptrain.inference.predictor import Decoding, Predictor, token_limit, toolbox_of
+from looptrain.errors import InputError, LooptrainError
+from looptrain.inference.predictor import Decoding, Predictor, decoding_for, toolbox_of
 from looptrain.inference.prompter import (
     Prompt,
     Prompter,
@@ -49,7 +49,7 @@ def run(args: Namespace) -> int:
     stored = open_result(args.run, args.trust_code)
     stored.require_final()
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
-    decoding = Decoding(token_limit(stored, args.max_new_tokens), sampling, args.seed)
+    decoding = decoding_for(stored, args.max_new_tokens, sampling, args.seed, args.schema)
     if args.prompt == "" and not (args.image or stored.config.method.has_environment):
         raise InputError("--prompt is empty. Give it a text, or leave it out to chat.")
     with inference_job() as processes:
@@ -228,7 +228,9 @@ def _reply(
 
     [tokens] = predictor.with_fp32_fallback(stream)
     answer = predictor.as_prediction(tokens)
-    if answer.is_cut and args.prompt is None:
+    if answer.is_cut and decoding.schema and args.prompt is not None:  # a script must not take it for JSON
+        raise LooptrainError("The answer was cut at the token limit. Raise --max-new-tokens.")
+    if answer.is_cut:
         say("(cut at the token limit)")
     if not prompter.is_chat:
         return []  # it was not trained on conversations, so no history is kept

@@ -205,6 +205,11 @@ def _answer_lines(config: Config, data: PreparedData, memory: dict[str, Any]) ->
         return lines
     if (scores := suggested_scores(data)) == CLASS_SCORES:  # these are cheap, since the answers are short
         return [*lines, _line("scores", scores, "the answers are classes")]
+    if "fields" in scores:
+        return [
+            *lines,
+            _line("scores", ["fields", "exact_match", "valid_json"], "the answers are JSON objects"),
+        ]
     return [*lines, f"# {_line('scores', scores, 'slower: each evaluation answers the held-out rows')}"]
 
 

@@ -19,7 +19,8 @@ from looptrain.methods.rewards import row_of
 from looptrain.model.base import Base
 from looptrain.model.quantization import stored_format
 from looptrain.reporting.preflight import gigabytes
-from looptrain.scoring.scores import JUDGES, Answer, value_in, wants_a_call
+from looptrain.scoring.json_answers import json_object
+from looptrain.scoring.scores import SCORERS, Answer, value_in, wants_a_call
 from looptrain.training.tuning.estimates import MemoryEstimate, estimate_memory
 from looptrain.training.tuning.machine import Machine
 
@@ -112,7 +113,8 @@ def _suited_scores(texts: list[str]) -> list[str]:
     suitable_rows = {
         # A fifth of the rows is enough here, since even in tool data most answers are plain text.
         "tool_call": 4 * sum(map(wants_a_call, texts)),
-        "valid_json": sum(JUDGES["valid_json"](Answer(text, text, True)) is not None for text in texts),
+        "fields": sum(bool(json_object(text)) for text in texts),
+        "valid_json": sum(SCORERS["valid_json"](Answer(text, text, True)) is not None for text in texts),
         "final_number": sum(map(_ends_in_a_value, texts)),
         "exact_match": sum(len(text.split()) <= 5 for text in texts),
     }

@@ -20,12 +20,12 @@ from looptrain.data.prompt_rows import PromptReader, find_prompt_files, names_it
 from looptrain.data.render.images import chats_of
 from looptrain.data.report import counted
 from looptrain.errors import InputError
+from looptrain.inference.columns import Columns
 from looptrain.inference.predictor import (
-    Decoding,
     Prediction,
     Predictor,
-    prediction_warnings,
-    token_limit,
+    classifies,
+    decoding_for,
     toolbox_of,
     trained_sources,
 )
@@ -40,7 +40,6 @@ from looptrain.storage.outputs import Output
 from looptrain.storage.tables import table_writer
 from looptrain.terminal import printable, progress, say, show, warn
 
-_COLUMN = "prediction"
 _PromptRow = tuple[dict[str, Any], Record]  # a row's own columns, and its prompt
 
 
@@ -120,13 +119,15 @@ def run(args: Namespace) -> int:
     stored = open_result(args.run, args.trust_code)
     stored.require_final()
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
-    decoding = Decoding(token_limit(stored, args.max_new_tokens), sampling, args.seed)
+    decoding = decoding_for(stored, args.max_new_tokens, sampling, args.seed, args.schema)
+    as_classes = classifies(stored, decoding, args.generate)
     require_trusted(stored, "model")
     if not names_its_prompt(given):
         require_trusted(stored, "data.transform")
     toolbox = toolbox_of(stored)
     script = (given.transform or "").rpartition(":")[0]
-    protected = protected_files(out, {stored: stored.config}, args.data, script)
+    schema_file = args.schema if isinstance(args.schema, str) else None
+    protected = protected_files(out, {stored: stored.config}, args.data, script, schema_file)
     output = Output(out, owner_of("predict", [stored]), protected, args.overwrite)
     journal, rows = _Journal(out.with_name(f".{out.name}.journal")), _RowCopy(out.parent)
 
@@ -136,7 +137,7 @@ def run(args: Namespace) -> int:
         stack.callback(rows.close)
         reading = _copy_rows(args.data, given, stored, rows)
         done = journal.resume(
-            _key(stored, reading, rows.digest, args.base, decoding, toolbox and toolbox.digests)
+            _key(stored, reading, rows.digest, args.base, decoding, as_classes, toolbox and toolbox.digests)
         )
         if done is None:
             say(f"The unfinished {out} had another model, other rows or other settings, so it starts over.")
@@ -149,7 +150,7 @@ def run(args: Namespace) -> int:
 
     with inference_job() as processes, ExitStack() as stack:
         done, total = processes.on_main(begin)
-        predictor = Predictor.load(stored, processes, args.base, toolbox)
+        predictor = Predictor.load(stored, processes, args.base, toolbox, as_classes)
         unanswered = islice(rows, done, None)
         with progress("Predicting", total, " rows", done) as advance:
             while chunk := processes.on_main(next_records):
@@ -160,8 +161,9 @@ def run(args: Namespace) -> int:
                 advance(len(chunk))
         if processes.is_main:
             _refuse_if_none_answered(journal)
-            _write(output, rows, journal)
-            for warning in prediction_warnings(iter(journal), decoding.max_new_tokens):
+            columns = Columns.of(journal, decoding, list(predictor.labels))
+            _write(output, rows, journal, columns)
+            for warning in columns.warnings:
                 warn(warning)
             journal.path.unlink()
             say(f"Wrote {counted(total)}.")
@@ -203,15 +205,14 @@ def _refuse_if_none_answered(journal: _Journal) -> None:
         raise InputError(f"No row could be answered. The first is {problem}")
 
 
-def _write(output: Output, rows: _RowCopy, journal: _Journal) -> None:
+def _write(output: Output, rows: _RowCopy, journal: _Journal, new: Columns) -> None:
     renamed: dict[str, str] = {}  # by the new name
-    has_episodes = any(prediction.episode for prediction in journal)
 
     def answered() -> Iterator[dict[str, Any]]:
         for (columns, _), prediction in zip(rows, journal, strict=True):
-            added = {_COLUMN: prediction.text} | ({"episode": prediction.episode} if has_episodes else {})
+            added = new.row(prediction)
             for taken in added.keys() & columns.keys():
-                free = next(name for n in count(1) if (name := f"{taken}_{n}") not in columns)
+                free = next(name for n in count(1) if (name := f"{taken}_{n}") not in columns | added)
                 columns = {free if name == taken else name: value for name, value in columns.items()}
                 renamed[free] = taken
             yield columns | added

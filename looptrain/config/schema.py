@@ -5,6 +5,7 @@ docs/config.md is generated from these classes. A method declares its own settin
 
 import pkgutil
 from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -40,7 +41,7 @@ from looptrain.methods import DEFAULT_METHOD, METHODS
 TEMPLATE_INPUTS = ("messages", "tools", "documents", "add_generation_prompt")
 SCORES = (
     "exact_match", "accuracy", "f1", "macro_f1", "token_f1", "rouge_l", "final_number", "valid_json",
-    "tool_call", "tool_valid", "tool_name", "tool_arguments", "tool_invented", "stops",
+    "fields", "tool_call", "tool_valid", "tool_name", "tool_arguments", "tool_invented", "stops", "judge",
 )  # fmt: skip
 
 
@@ -54,7 +55,15 @@ def _text_encoding(name: str) -> str:
 
 def _scores(scores: list[str]) -> list[str]:
     taken = {*SCORES, "loss", "perplexity", "token_accuracy", "best_loss", "commonest_share"}
-    taken |= {"source", "row", "prompt", "reference", "answer", "cut"}  # the other columns of `eval --out`
+    taken |= {
+        "source",
+        "row",
+        "prompt",
+        "reference",
+        "answer",
+        "cut",
+        "probability",
+    }  # the other columns of `eval --out`
     taken |= {"ranked_rightly", "agreement", "reward", "cross_entropy"}  # the methods' own metrics
     for score in dict.fromkeys(scores):
         if ":" not in score and score not in SCORES:
@@ -73,6 +82,19 @@ def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
         if name in TEMPLATE_INPUTS or not name.isidentifier():
             raise ValueError(f"remove {name}, which is not a variable that a setting can give to a template")
     return variables
+
+
+def _endpoint(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+        raise ValueError('write it as "https://HOST/v1". A key belongs in an environment variable')
+    return url
+
+
+def _variable_name(name: str) -> str:
+    if not (name.isidentifier() and name.isupper()):
+        raise ValueError('write the name of an environment variable, such as "MY_API_KEY", and not the key')
+    return name
 
 
 def _sequence(value: Any) -> Any:
@@ -308,10 +330,27 @@ class EvalConfig(Section):
     """Scores of generated answers: built-in ones, or yours as `file.py:function`."""
     score_rows: Free[Count] = 200
     """The most held-out rows that are answered for the scores."""
+    classes: Free[bool | Auto] = "auto"
+    """Answer by scoring each trained answer as a class. `auto`: if they are short, and nearly all repeat."""
     forgetting: Free[MayBePath[bool | Name]] = False
     """Measure the change on general text: `true` for the base's own answers, or the path of a file."""
     patience: Free[Count | None] = None
     """Stop after this many evaluations without a new best loss or reward, and keep the best weights."""
+
+
+class JudgeConfig(Section):
+    url: Free[Annotated[Name, AfterValidator(_endpoint)]]
+    """An endpoint with OpenAI's chat API, as in `http://localhost:8080/v1`. It gets prompts and answers."""
+    model: Free[Name]
+    """The judge's name at that endpoint."""
+    rubric: Free[Name]
+    """What to grade, as in `"Is it courteous?"`."""
+    key_variable: Free[Annotated[Name, AfterValidator(_variable_name)] | None] = None
+    """The environment variable with the key. Unset: `OPENAI_API_KEY`, for OpenAI and localhost only."""
+    concurrency: Free[Annotated[int, Field(ge=1, le=256)]] = 8
+    """The most requests at once."""
+    timeout: Free[Annotated[float, Field(gt=0, le=3600)]] = 120
+    """The seconds to wait for a reply, before the request is sent again."""
 
 
 class CheckpointConfig(Section):
@@ -431,6 +470,7 @@ class Config(Section):
     method: SerializeAsAny[MethodConfig] = MethodConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    judge: JudgeConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     export: ExportConfig = ExportConfig()
@@ -439,6 +479,10 @@ class Config(Section):
     def starting_point(self) -> str | None:
         """Internal. The checkpoint or adapter that the run starts from, where that is not just the base."""
         return self.train.init_from or (self.lora.adapter if self.lora else None)
+
+    @property
+    def uses_judge(self) -> bool:
+        return "judge" in (*self.eval.scores, *getattr(self.method, "rewards", ()))
 
     @property
     def learning_rate(self) -> float | Auto:
@@ -482,5 +526,7 @@ class Config(Section):
             raise ValueError(f'{self.train.optimizer} cannot be sharded: set train.optimizer = "adamw"')
         if (self.eval.patience or self.eval.scores) and not (self.data.eval_size or self.data.eval_path):
             raise ValueError("eval.patience and eval.scores need held-out rows: set data.eval_size above 0")
+        if self.uses_judge and self.judge is None:
+            raise ValueError("the score `judge` needs a [judge] table, with url, model and rubric")
         self.method.check(self)
         return self

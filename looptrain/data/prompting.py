@@ -1,4 +1,4 @@
-"""How a trained model expects to be prompted."""
+"""How a trained model expects to be prompted, and how it answers."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,3 +32,11 @@ class Prompting:
             each | {"content": self.in_form(each["content"])} if each["role"] == "user" else each
             for each in messages
         ]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the trained answers have in common. The run folder stores it."""
+
+    labels: dict[str, list[int]] = field(default_factory=dict)  # each class's tokens, with the stop token
+    schema: dict[str, Any] | None = None  # if the answers are JSON objects

@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from looptrain.data.example import Example, PlacedImages, abridged, images_within
+from looptrain.batching.layout import Layout
+from looptrain.data.example import Example, PlacedImages, abridged, images_within, without_targets
 from looptrain.data.prepare import PreparedData
 from looptrain.data.store.split import RowKey, Split
+from looptrain.model.log_probs import class_probabilities
 from looptrain.rollouts.sampler import Sampler
 from looptrain.scoring.scores import Answer, wants_a_call
 
 _PROMPTS_FOR_EXPORT_CHECKS = 8
+_CLASSIFIED_AT_ONCE = 32  # rows for each rank, between two looks for a request to stop
 _REMEDY = "Lower eval.max_new_tokens, eval.samples or eval.score_rows, and run the command again."
 
 
@@ -112,6 +115,31 @@ def answer_rows(
     ]
     at_calls, keys = dict(zip(calling, answers[len(rows) :], strict=True)), data.eval.row_keys()
     return {keys[row]: replace(answers[at], at_call=at_calls.get(at)) for at, row in enumerate(rows)}
+
+
+def classify_rows(
+    sampler: Sampler,
+    data: PreparedData,
+    rows: list[int],
+    labels: dict[str, list[int]],
+    layout: Layout,
+    check_for_stop: Callable[[], None] = lambda: None,
+) -> dict[RowKey, Answer]:
+    """Answer each of these eval rows with its likeliest label. Call it on every rank."""
+    keys, names, answers = data.eval.row_keys(), list(labels), {}
+    at_once = _CLASSIFIED_AT_ONCE * sampler.processes.world_size
+    for start in range(0, len(rows), at_once):
+        check_for_stop()
+        asked = {keys[row]: last_turn(data.eval, row) for row in rows[start : start + at_once]}
+        prompts = [without_targets(each.prompt, each.images) for each in asked.values()]
+        found = class_probabilities(sampler.policy, prompts, [*labels.values()], layout, sampler.processes)
+        for (key, question), probabilities, mass in zip(asked.items(), *found, strict=True):
+            reference = data.tokenizer.decode(without_stop(question.reference, sampler.stop_ids))
+            best = int(probabilities.argmax())
+            answers[key] = Answer(
+                names[best], reference, True, probability=float(probabilities[best]), class_mass=float(mass)
+            )
+    return answers
 
 
 def _auto_limit(asked: Sequence[Question], lets_finish: bool) -> int:

@@ -1,11 +1,14 @@
-"""Classification metrics: macro F1, the majority class, the confusion matrix and a permutation test."""
+"""Classification metrics: F1, precision and recall, the confusion matrix, calibration, a test of guessing."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from looptrain.reporting.comparison import ClassResults
+from looptrain.reporting.comparison import ClassResults, ClassScores, ConfidenceBand
+from looptrain.scoring.json_answers import json_object
 from looptrain.scoring.scores import Answer, class_name
 from looptrain.scoring.tool_calls import attempts_a_call
 
@@ -13,11 +16,16 @@ _MAX_WORDS, _MAX_CHARACTERS = 6, 60
 _SHORT_SHARE = 0.9  # this share of the references must be short; a few long class names are fine
 _MATRIX_CLASSES = 100  # the confusion matrix grows with the square of this
 _SHUFFLES = 1000
+_THRESHOLDS = 0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
+_BINS = 10  # of equal width, for the calibration
 
 
 def are_short(references: Sequence[str]) -> bool:
     short = sum(
-        len(name.split()) <= _MAX_WORDS and len(name) <= _MAX_CHARACTERS and not attempts_a_call(name)
+        len(name.split()) <= _MAX_WORDS
+        and len(name) <= _MAX_CHARACTERS
+        and not attempts_a_call(name)
+        and len(json_object(name) or ()) < 2  # several fields are scored one by one
         for name in map(class_name, references)
     )
     return short >= _SHORT_SHARE * len(references)
@@ -57,7 +65,7 @@ def describe_classes(answers: Sequence[Answer]) -> ClassResults:
     names = sorted(sizes, key=lambda name: (-sizes[name], name))[:_MATRIX_CLASSES]
     rows = [[pairs[wanted, named] for named in names] for wanted in names]
     majority = sizes[names[0]]
-    return {
+    results: ClassResults = {
         "count": len(sizes),
         "names": names,
         "confusion": [[*row, sizes[name] - sum(row)] for name, row in zip(names, rows, strict=True)],
@@ -66,7 +74,42 @@ def describe_classes(answers: Sequence[Answer]) -> ClassResults:
         "distinct_answers": len({named for _, named in pairs}),
         "commonest_share": majority / len(answers),
         "commonest_macro_f1": 2 * majority / (majority + len(answers)) / len(sizes),
+        "by_class": _by_class(pairs),
     }
+    if all(each.probability is not None for each in answers):
+        sure = np.array([each.probability for each in answers])
+        is_right = np.array([wanted == named for wanted, named in _pairs(answers)])
+        bins = np.minimum(sure * _BINS, _BINS - 1).astype(int)
+        results["calibration"] = [_band(at / _BINS, sure, is_right, bins == at) for at in np.unique(bins)]
+        gaps = np.bincount(bins, sure - is_right)
+        results["calibration_error"] = float(np.abs(gaps).sum() / len(answers))
+        results["thresholds"] = [_band(each, sure, is_right, sure >= each) for each in _THRESHOLDS]
+        results["outside_classes"] = sum((each.class_mass or 0) < 0.5 for each in answers)
+    return results
+
+
+def _by_class(pairs: Counter[tuple[str, str]]) -> list[ClassScores]:
+    """Each class of the references, the largest first. One that is never predicted has no precision."""
+    wanted, named = (Counter(pair[side] for pair in pairs.elements()) for side in (0, 1))
+    return [
+        ClassScores(
+            name=name,
+            count=wanted[name],
+            precision=pairs[name, name] / named[name] if named[name] else None,
+            recall=pairs[name, name] / wanted[name],
+        )
+        for name in sorted(wanted, key=lambda name: (-wanted[name], name))
+    ]
+
+
+def _band(lowest: float, sure: NDArray[Any], is_right: NDArray[Any], taken: NDArray[Any]) -> ConfidenceBand:
+    return ConfidenceBand(
+        lowest=float(lowest),
+        count=int(taken.sum()),
+        coverage=float(taken.mean()),
+        probability=float(sure[taken].mean()) if taken.any() else None,
+        accuracy=float(is_right[taken].mean()) if taken.any() else None,
+    )
 
 
 def chance_of_guessing(answers: Sequence[Answer]) -> float:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from looptrain.config.schema import SCORES
 from looptrain.evaluation import intervals
 from looptrain.evaluation.classes import chance_of_guessing, describe_classes, macro_f1
 from looptrain.evaluation.intervals import Estimate
@@ -57,15 +56,20 @@ def compare(
             )
         elif metric.decides:
             difference[metric.name] = _metric_change(old, new, metric)
-    for name in scorer.names(new_answers):
+            if metric.replaces_loss and scorer.has_judge:  # only a judge leaves a row without a reward
+                difference[metric.name]["unreadable"] = len(rows.by_prompt(after.rows)) - len(new.sums)
+    names = scorer.names(new_answers)
+    for name in names:
         difference[name] = _score_change(name, old_answers, new_answers, scorer)
+    if "judge" in names:
+        difference["judge"]["unreadable"] = len(rows.by_prompt(answered)) - difference["judge"]["count"]
     comparison = Comparison(
         rows=len(fresh or shared),
         prompts=len(rows.by_prompt(after.rows)),
         overlapping=len(shared) - len(fresh),
         is_held_out=bool(fresh),
-        base=_results(olds, old_answers, scorer),
-        tuned=_results(news, new_answers, scorer),
+        base=_results(olds, names, old_answers, scorer),
+        tuned=_results(news, names, new_answers, scorer),
         difference=difference,
         metrics=store_metrics(metrics),
     )
@@ -156,7 +160,7 @@ def _score_change(name: str, before: Answers, after: Answers, scorer: Scorer) ->
         shares = np.round(intervals.pseudo_values(second - first, without_each), 9)[is_new].tolist()
         p_value = max(intervals.student_p(estimate), intervals.sign_flip_p(shares))
         return _change(estimate.within(-1, 1), gains, p_value, 1)
-    scale = 1 if name in SCORES else _scale([*olds, *news])
+    scale = 1 if find_metric(name, {}).is_share else _scale([*olds, *news])
     return _change(intervals.paired_change(olds, news), gains, intervals.sign_flip_p(gains), scale)
 
 
@@ -180,7 +184,9 @@ def _change(estimate: Estimate, gains: Sequence[float], p_value: float, scale: f
     )
 
 
-def _results(totals: dict[Metric, _Totals], answers: Answers, scorer: Scorer) -> ModelResults:
+def _results(
+    totals: dict[Metric, _Totals], names: list[str], answers: Answers, scorer: Scorer
+) -> ModelResults:
     estimates = {}
     for metric, (sums, weights) in totals.items():
         estimate = intervals.ratio(sums, weights)
@@ -192,7 +198,7 @@ def _results(totals: dict[Metric, _Totals], answers: Answers, scorer: Scorer) ->
         if metric.is_cross_entropy:
             ends = estimate.interval and [perplexity(end) or 0 for end in estimate.interval]
             estimates["perplexity"] = Estimate(perplexity(estimate.value), estimate.count, ends)
-    for name in scorer.names(answers):
+    for name in names:
         estimates[name] = scorer.estimate(name, answers, scorer.rows.by_prompt(answers))
     distinct = scorer.rows.one_per_prompt(answers)
     cut = [each for each in distinct if not each.stopped]

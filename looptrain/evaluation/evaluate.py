@@ -7,8 +7,16 @@ from typing import Any
 from looptrain.batching.layout import Layout
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.data.prompting import Task
 from looptrain.data.store.split import RowKey
-from looptrain.evaluation.answers import Question, answer_rows, last_turn, questions, rows_to_answer
+from looptrain.evaluation.answers import (
+    Question,
+    answer_rows,
+    classify_rows,
+    last_turn,
+    questions,
+    rows_to_answer,
+)
 from looptrain.evaluation.classes import describe_classes
 from looptrain.evaluation.forgetting import own_answers, predict_as_base, write_base_predictions
 from looptrain.evaluation.measurement import Measurement, measure_loss
@@ -41,6 +49,7 @@ class Evaluator:
     method: Method
     sampler: Sampler
     scorer: Scorer
+    task: Task
     general_texts: list[Question] | None  # from the file that `eval.forgetting` names
 
     def __post_init__(self) -> None:
@@ -60,14 +69,17 @@ class Evaluator:
             0 if own_samples else settings.samples, 0 if self.scorer.is_empty else settings.score_rows
         )
         rows = self._rows_to_answer(count, step)
-        answers = answer_rows(self.sampler, data, rows, limit, self.scorer.needs_calls, check_for_stop)
+        if self.task.labels:
+            answers = classify_rows(self.sampler, data, rows, self.task.labels, layout, check_for_stop)
+        else:
+            answers = answer_rows(self.sampler, data, rows, limit, self.scorer.needs_calls, check_for_stop)
         if step == 0 and settings.forgetting:
             self._record_general_text()
         policy.train()
 
         metrics = {"step": step} | logged_means("eval", groups, self.method, data.sources)
         metrics |= processes.on_main(lambda: self._scores(answers))
-        measured = Measurement.of(groups, self.method, answers, limit)
+        measured = Measurement.of(groups, self.method, answers, "classes" if self.task.labels else limit)
         if processes.is_main:
             measured.write(self.folder.measurement(step))
         shown = zip(rows[: settings.samples], answers.values(), strict=False)
@@ -105,6 +117,8 @@ class Evaluator:
     def _scores(self, answers: dict[RowKey, Answer]) -> dict[str, float | None]:
         scorer = self.scorer
         scores = {f"eval/{name}": scorer.estimate(name, answers).value for name in scorer.names(answers)}
+        if "eval/judge" in scores:
+            scores["eval/judge_unreadable"] = len(answers) - scorer.estimate("judge", answers).count
         if scorer.has_classes(answers):
             scores[f"eval/{MAJORITY_SHARE.name}"] = describe_classes([*answers.values()])["commonest_share"]
         return scores

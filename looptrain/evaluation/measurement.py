@@ -48,7 +48,7 @@ class RowSums(NamedTuple):
 class Measurement:
     rows: dict[RowId, RowSums]
     answers: dict[RowKey, Answer]  # for the rows that were answered
-    max_new_tokens: int | str
+    max_new_tokens: int | str  # or "classes", where the answers were chosen among labels
 
     @classmethod
     def of(
@@ -111,8 +111,7 @@ class Measurement:
 
 
 def _answer(fields: dict[str, Any]) -> Answer:
-    at_call = fields["at_call"] and _answer(fields["at_call"])
-    return Answer(fields["text"], fields["reference"], fields["stopped"], at_call, fields.get("episode"))
+    return replace(Answer(**fields), at_call=fields["at_call"] and _answer(fields["at_call"]))
 
 
 def in_chunks(split: Split) -> list[Rows]:

@@ -1,8 +1,6 @@
 """A run's scores, built-in and the user's own, applied to a set of answers."""
 
-import inspect
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,22 +11,35 @@ import numpy as np
 
 from looptrain.compat import require
 from looptrain.config.fields import short_name
+from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.data.prompting import Task
 from looptrain.data.source_records import columns_of_rows
 from looptrain.data.store.split import RowKey
 from looptrain.errors import InputError
 from looptrain.evaluation import intervals
-from looptrain.evaluation.answers import questions
-from looptrain.evaluation.classes import are_classes, are_short, macro_f1
+from looptrain.evaluation.answers import last_turn
+from looptrain.evaluation.classes import are_classes, macro_f1
 from looptrain.evaluation.intervals import Estimate
 from looptrain.evaluation.measurement import RowId
+from looptrain.evaluation.task import trained_classes
+from looptrain.evaluation.user_scores import ScoredRow, UserScore
 from looptrain.methods.metric import Metric
-from looptrain.scoring.scores import JUDGES, TOOL_SCORES, Answer, class_name, wants_a_call
-from looptrain.user_code import UserFunction, load_function, shown_name
+from looptrain.scoring.judge import Case, Grade, Judge
+from looptrain.scoring.scores import (
+    SCORERS,
+    TOOL_SCORES,
+    Answer,
+    Parts,
+    class_name,
+    conclusion,
+    field_scores,
+    wants_a_call,
+)
 
 Answers = Mapping[RowKey, Answer]
 Key = TypeVar("Key", RowId, RowKey)
-_FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read to find the classes
+_FIELD_SHARE = 0.2  # of the references, which must have a key for it to be scored by itself
 
 
 @dataclass(frozen=True)
@@ -65,24 +76,27 @@ class EvalRows:
 
 
 class Scorer:
-    def __init__(self, scores: Sequence[str], data: PreparedData) -> None:
-        self._names, self._data = list(dict.fromkeys(map(short_name, scores))), data
+    def __init__(self, scores: Sequence[str], data: PreparedData, judge: Judge | None = None) -> None:
+        self._names, self._data, self._judge = list(dict.fromkeys(map(short_name, scores))), data, judge
         if "rouge_l" in self._names:
             require("The score rouge_l", "rapidfuzz")
         self._functions = {
-            short_name(each): load_function(each, "eval.scores") for each in scores if ":" in each
+            short_name(each): UserScore(each, self._column_names) for each in scores if ":" in each
         }
-        self._columns: dict[RowId, dict[str, Any]] = {}
-        self._known: dict[tuple[str, RowKey, Answer], float | None] = {}  # a user's score may be slow
+        self._known: dict[tuple[str, RowKey, Answer], Parts] = {}  # a user's score may be slow
 
     @property
     def digests(self) -> dict[str, str]:
         """A hash of the code of each of the user's scores."""
-        return {name: function.digest for name, function in self._functions.items()}
+        return {name: function.code.digest for name, function in self._functions.items()}
 
     @property
     def needs_calls(self) -> bool:
         return any(name in TOOL_SCORES for name in self._names)
+
+    @property
+    def has_judge(self) -> bool:
+        return self._judge is not None
 
     @property
     def is_empty(self) -> bool:
@@ -91,7 +105,7 @@ class Scorer:
     @cached_property
     def classes(self) -> set[str]:
         """The classes that the training rows have as answers, if they have any."""
-        return _trained_classes(self._data)
+        return trained_classes(self._data)
 
     @cached_property
     def rows(self) -> EvalRows:
@@ -117,28 +131,42 @@ class Scorer:
         return were_trained or (len(set(references)) > 1 and are_classes(references, may_be_long=were_named))
 
     def names(self, answers: Answers) -> list[str]:
-        """The scores that were asked for. Macro F1 and `tool_invented` are added where they are needed."""
+        """The scores that were asked for, and those that they need. Their parts are named `score/part`."""
         names = list(self._names)
         if self.has_classes(answers) and not {"f1", "macro_f1"} & set(names):
             names.append("macro_f1")  # accuracy alone hides always predicting the majority class
         if "tool_call" in names and "tool_invented" not in names:
             names.append("tool_invented")
-        return names
+        if names and "fields" not in names and 2 * len(self.by_row("fields", answers)) > len(answers):
+            names.append("fields")
+        return [each for name in names for each in self._with_parts(name, answers)]
+
+    def _with_parts(self, name: str, answers: Answers) -> list[str]:
+        if name != "fields" and name not in self._functions:
+            return [name]
+        counts = Counter(part for parts in self._parts(name, answers) for part in parts)
+        # A key that few references have is data and not a field, and must not reach a tracker as a name.
+        least = max(2, _FIELD_SHARE * counts[""]) if name == "fields" else 1
+        parts = [f"{name}/{part}" for part, count in counts.items() if part and count >= least]
+        return [name, *parts] if counts[""] or not parts else parts
 
     def is_macro_f1(self, name: str, answers: Answers) -> bool:
         return name == "macro_f1" or (name == "f1" and self.has_classes(answers))
 
     def by_row(self, name: str, answers: Answers) -> dict[RowKey, float]:
         """The score of each row that it covers. For macro F1, whether the row's class is right."""
-        values: list[float | None]
-        if name in self._functions:
-            values = self._call_users_score(name, answers)
-        elif name in TOOL_SCORES and not self._has_tools(answers):
-            return {}
-        else:
-            judge = "accuracy" if self.is_macro_f1(name, answers) else "token_f1" if name == "f1" else name
-            values = list(map(JUDGES[judge], answers.values()))
-        return {key: float(value) for key, value in zip(answers, values, strict=True) if value is not None}
+        if self.is_macro_f1(name, answers):
+            name = "accuracy"
+        score, _, part = ("token_f1" if name == "f1" else name).partition("/")
+        found = zip(answers, self._parts(score, answers), strict=True)
+        return {key: float(parts[part]) for key, parts in found if part in parts}
+
+    def grades(self, answers: Answers) -> list[Grade]:
+        assert self._judge
+        cases = (
+            Case(self._prompt(key), conclusion(each.text), each.reference) for key, each in answers.items()
+        )
+        return self._judge.grade(list(cases))
 
     def estimate(self, name: str, answers: Answers, groups: Sequence[Sequence[RowKey]] = ()) -> Estimate:
         """A score's mean and interval. Rows in one of `groups` count as a single observation."""
@@ -148,52 +176,62 @@ class Scorer:
         values = self.by_row(name, answers)
         covered = ([values[key] for key in group if key in values] for group in groups)
         estimate = intervals.mean([fmean(each) for each in covered if each])
-        return estimate if name in self._functions else estimate.within(0, 1)
+        return estimate if name.partition("/")[0] in self._functions else estimate.within(0, 1)
 
     def _has_tools(self, answers: Answers) -> bool:
         turns = (answer.at_call or answer for answer in answers.values())
         return bool(self._data.prompting.tools) or any(wants_a_call(turn.reference) for turn in turns)
 
-    def _call_users_score(self, name: str, answers: Answers) -> list[float | None]:
-        function = self._functions[name]
-        parameters = list(inspect.signature(function.function).parameters.values())
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        positional, named = ({each.name for each in part} for part in (parameters[:2], parameters[2:]))
-        if named and (missing := {key[:2] for key in answers} - self._columns.keys()):
-            self._columns |= dict.fromkeys(missing, {}) | _eval_columns(self._data, missing)
-        for key, answer in answers.items():
-            if (name, key, answer) not in self._known:
-                columns = {
-                    column: value
-                    for column, value in self._columns.get(key[:2], {}).items()
-                    if column not in positional and (takes_any or column in named)
-                }
-                place = f"{self._data.sources[key[0]]}, row {key[1]}"
-                self._known[name, key, answer] = _call(function, answer, columns, place)
-        return [self._known[name, key, answer] for key, answer in answers.items()]
+    def _parts(self, score: str, answers: Answers) -> list[Parts]:
+        if score in TOOL_SCORES and not self._has_tools(answers):
+            return [{} for _ in answers]
+        if new := {key: each for key, each in answers.items() if (score, key, each) not in self._known}:
+            computed = zip(new.items(), self._compute(score, new), strict=True)
+            self._known |= {(score, key, answer): parts for (key, answer), parts in computed}
+        return [self._known[score, key, answer] for key, answer in answers.items()]
+
+    def _compute(self, score: str, answers: Answers) -> list[Parts]:
+        if function := self._functions.get(score):
+            columns, sources = self._columns if function.needs_columns else {}, self._data.sources
+            return function(
+                [
+                    ScoredRow(
+                        f"{sources[key[0]]}, row {key[1]}", each, self._prompt(key), columns.get(key[:2], {})
+                    )
+                    for key, each in answers.items()
+                ]
+            )
+        if score == "fields":
+            return list(map(field_scores, answers.values()))
+        if score == "judge":
+            values = [grade.score for grade in self.grades(answers)]
+        else:
+            values = list(map(SCORERS[score], answers.values()))
+        return [{} if value is None else {"": value} for value in values]
+
+    @cached_property
+    def _indices(self) -> dict[RowKey, int]:
+        return {key: index for index, key in enumerate(self._data.eval.row_keys())}
+
+    def _prompt(self, key: RowKey) -> str:
+        prompt = last_turn(self._data.eval, self._indices[key]).prompt
+        return str(self._data.tokenizer.decode(prompt, skip_special_tokens=True))
+
+    @cached_property
+    def _columns(self) -> dict[RowId, dict[str, Any]]:
+        return _eval_columns(self._data, {key[:2] for key in self._indices})
+
+    def _column_names(self) -> Collection[str]:
+        return dict.fromkeys(name for row in self._columns.values() for name in row)
 
 
-def holds_classes(data: PreparedData) -> bool:
-    """Whether there are eval rows, and the trained answers are classes."""
-    return bool(len(data.eval) and _trained_classes(data))
-
-
-def _trained_classes(data: PreparedData) -> set[str]:
-    """The training rows' answers, if they are two classes or more. A prompt's first row stands for it."""
-    if data.prompting.style == "text":
-        return set()
-    prompts = data.train.only(
-        np.sort(np.unique(data.train.row_field("prompt"), return_index=True)[1]).tolist()
-    )
-
-    def references(count: int) -> list[str]:
-        return [data.tokenizer.decode(each.reference[:-1]) for each in questions(prompts, count)]
-
-    if not are_short(references(_FIRST_LOOK)):
-        return set()
-    texts = references(_MOST_ROWS)
-    names = set(map(class_name, texts))
-    return names if len(names) > 1 and are_classes(texts) else set()
+def default_scores(config: Config, data: PreparedData, task: Task) -> list[str]:
+    """The config's scores, or else those without which a verdict on this task would say little."""
+    if config.eval.scores or not (config.method.learns_answers and config.eval.samples and len(data.eval)):
+        return config.eval.scores
+    # A classifier's loss falls even if it names one class for every row.
+    of_classes = ["accuracy"] if task.labels or trained_classes(data) else []
+    return of_classes + (["fields", "exact_match", "valid_json"] if task.schema else [])
 
 
 def _eval_columns(data: PreparedData, wanted: Collection[RowId]) -> dict[RowId, dict[str, Any]]:
@@ -205,24 +243,3 @@ def _eval_columns(data: PreparedData, wanted: Collection[RowId]) -> dict[RowId, 
         rows = columns_of_rows(config, store.summary.commit, data.stored_format, numbers)
         found |= {(index, number): row for number, row in rows.items()}
     return found
-
-
-def _call(function: UserFunction, answer: Answer, columns: dict[str, Any], place: str) -> float | None:
-    opening = f"eval.scores: on {place}, {shown_name(function.name)}"
-    try:
-        value = function(answer.text, answer.reference, **columns)
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(
-            f"{opening} raised {function.explain(error)}. It is called with the answer, the reference, and "
-            "the row's columns as keywords. Correct it, and run the same command again."
-        ) from None
-    try:
-        if value is None or (not isinstance(value, str) and math.isfinite(value)):
-            return None if value is None else float(value)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(
-        f"{opening} returned {value!r:.60}. Return a finite number, or None to leave the row out."
-    )

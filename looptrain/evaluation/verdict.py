@@ -34,6 +34,7 @@ _SURELY_DIVERGED = 1.0  # nats; a loss that grew by half and by this much is wor
 # In nats per token. Healthy preference tuning lowers the chosen answers' likelihood too, but by less.
 _DRIFTED, _COLLAPSED = 0.7, 1.5
 _MANY_CUT = 0.2  # the share of truncated answers above which no gain in a score counts
+_MANY_UNREADABLE = 0.2  # the share of prompts without a judge's grade above which its score decides nothing
 _FEWEST_ENDLESS = 3  # any model rambles on now and then
 
 
@@ -74,7 +75,12 @@ def add_verdict(
     elif verdict == SAME and any(map(_has_moved, changes.values())):
         reasons.append("That is too small to matter.")
     comparison["verdict"], comparison["headline"] = verdict, f"{verdict}. {' '.join(reasons)}"
-    comparison["warnings"], comparison["notes"] = warnings, [*notes, *_notes(comparison, steps_tried)]
+    comparison["warnings"], comparison["notes"] = warnings, [*notes, *notes_on(comparison)]
+    if max(steps_tried) > 1:
+        comparison["notes"].append(
+            "These rows also chose this checkpoint as the best, so its results look a little too good. The "
+            "verdict allows for that. For unbiased results, use other rows: looptrain eval RUN --data FILE"
+        )
 
 
 def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> dict[str, int]:
@@ -93,7 +99,7 @@ def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> d
         is_clear = change["count"] >= _FEWEST_PROMPTS and change["p_value"] <= level
         # Cut answers lower a score. Those of the first model can fake a gain, but never a regression.
         many_cut = _has_many_cut(comparison["tuned"]) or (gain > 0 and _has_many_cut(comparison["base"]))
-        is_void = many_cut and _suffers_from_cuts(metric.name, comparison)
+        is_void = (many_cut and _suffers_from_cuts(metric.name, comparison)) or _is_unreadable(change)
         counts = is_clear and abs(gain) >= change["threshold"] and not is_void
         found[metric.name] = int(math.copysign(1, gain)) if counts and gain else 0
     return found
@@ -163,11 +169,18 @@ def _has_moved(change: MetricChange) -> bool:
 
 
 def _is_small(change: MetricChange) -> bool:
+    if _is_unreadable(change):
+        return False
     return not _has_moved(change) or max(map(abs, change["interval"] or [math.inf])) < change["threshold"]
 
 
 def _has_many_cut(results: ModelResults) -> bool:
     return results["answers"]["cut"] > _MANY_CUT * results["answers"]["count"]
+
+
+def _is_unreadable(change: MetricChange) -> bool:
+    unreadable = change.get("unreadable", 0)
+    return unreadable > _MANY_UNREADABLE * (unreadable + change["count"])
 
 
 def _suffers_from_cuts(name: str, comparison: Comparison) -> bool:
@@ -225,7 +238,8 @@ def _is_guessing(classes: ClassResults) -> bool:
     return classes["p_value"] > _GUESSING_LEVEL or not beats_majority
 
 
-def _notes(comparison: Comparison, steps_tried: Sequence[int]) -> Iterator[str]:
+def notes_on(comparison: Comparison, model: str = "the model") -> Iterator[str]:
+    """What was left out, and what limits the scores. `model` names the second model."""
     rows, overlapping = comparison["rows"], comparison["overlapping"]
     if overlapping and comparison["is_held_out"]:
         yield f"{overlapping:,} of the {rows + overlapping:,} rows also appear in training, and are left out."
@@ -239,8 +253,15 @@ def _notes(comparison: Comparison, steps_tried: Sequence[int]) -> Iterator[str]:
             f"before and {tuned['answers']['cut']:,} after, so no gain in a score counts. To let them "
             "finish, run `looptrain eval` with a higher --max-new-tokens."
         )
-    if max(steps_tried) > 1:
+    for name, change in comparison["difference"].items():
+        if count := change.get("unreadable", 0):
+            outcome = f"so the {name} decides nothing" if _is_unreadable(change) else "which are left out"
+            yield (
+                f"The judge's reply could not be read on {count:,} of {count + change['count']:,} prompts, "
+                f"{outcome}. Its replies are in the run's judge.jsonl. To ask again, delete that file."
+            )
+    if (classes := tuned.get("classes")) and (outside := classes.get("outside_classes")):
         yield (
-            "These rows also chose this checkpoint as the best, so its results look a little too good. The "
-            "verdict allows for that. For unbiased results, use other rows: looptrain eval RUN --data FILE"
+            f"Each answer is the likeliest class. Answering freely, as an export does, {model} would "
+            f"probably name no class on {outside:,} of {tuned['answers']['count']:,} rows."
         )

@@ -2,23 +2,27 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from looptrain.data.example import without_targets
 from looptrain.data.formats.records import ChatRecord, ErrorRecord, Record
 from looptrain.data.prompt_rows import TrainedSource
 from looptrain.data.render.images import ImageOpener, names_images
 from looptrain.data.render.processor import ImageProcessor, load_processor
 from looptrain.errors import InputError, NotFiniteError
 from looptrain.inference.prompter import Prompt, Prompter
+from looptrain.model.architecture import max_positions
 from looptrain.model.base import Base
 from looptrain.model.image_probes import add_vision, features_for
+from looptrain.model.log_probs import class_probabilities, inference_layout
 from looptrain.rollouts.agent import Agent, Start
 from looptrain.rollouts.episodes import Episode, as_lines
+from looptrain.rollouts.json_schema import Guide, Schema, read_schema
 from looptrain.rollouts.probe import inference_sampler, sampler_that_sees
 from looptrain.rollouts.sampler import Sampler
 from looptrain.rollouts.sampling import GREEDY, Sampling, Seed
@@ -30,12 +34,15 @@ from looptrain.runs.trusted_code import require_trusted
 from looptrain.runtime.device import AUTOMATIC_FP16
 from looptrain.runtime.processes import Processes, Value
 
+_PROBED_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Decoding:
     max_new_tokens: int = 512
     sampling: Sampling = GREEDY
     seed: int = 0  # with the row's index, this seeds its sampling
+    schema: Schema | None = None
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1 or self.seed < 0:
@@ -47,6 +54,8 @@ class Prediction(NamedTuple):
     is_cut: bool = False  # the answer reached the token limit
     problem: str | None = None  # the row's place, and why it has no answer
     episode: str | None = None  # an agent's turns and results
+    probabilities: list[float] | None = None  # of the run's classes, in their order
+    is_outside_classes: bool = False  # the classes together have under half of the model's probability
 
 
 @dataclass
@@ -62,23 +71,44 @@ class Predictor:
     processes: Processes
     base_only: bool
     toolbox: Toolbox | None = None
+    labels: dict[str, list[int]] = field(default_factory=dict)
     _turns: TurnFormat | None = None
+    _guide: tuple[Schema, Guide] | None = None
 
     @classmethod
     def load(
-        cls, run: StoredRun, processes: Processes, base_only: bool = False, toolbox: Toolbox | None = None
+        cls,
+        run: StoredRun,
+        processes: Processes,
+        base_only: bool = False,
+        toolbox: Toolbox | None = None,
+        classifies: bool = False,
     ) -> "Predictor":
-        """With a toolbox from `toolbox_of`, each answer is an episode."""
-        predictor = cls(run, processes, base_only, toolbox)
+        """With a toolbox from `toolbox_of`, each answer is an episode. With `classifies`, it is a class."""
+        predictor = cls(run, processes, base_only, toolbox, run.task.labels if classifies else {})
         processes.with_fp32_fallback(lambda: predictor._loaded)
         return predictor
 
     @cached_property
     def _loaded(self) -> _Loaded:
-        result = load_checked_result(self.run, self.processes, self.base_only)
+        result, prompts = (
+            load_checked_result(self.run, self.processes, self.base_only),
+            trained_prompts(self.run),
+        )
         takes_tree = "tree packing" not in self.run.summary.fallbacks
-        sampler = inference_sampler(result.model, self.processes, result.prompting.stop_token_ids, takes_tree)
-        return _Loaded(sampler, Prompter(result, trained_prompts(self.run)), result.base)
+        # Labels are scored as a loss is, so those paths must be probed. Any token ids serve for that.
+        label = next(iter(self.labels.values()), None)
+        sampler = inference_sampler(
+            result.model,
+            self.processes,
+            result.prompting.stop_token_ids,
+            takes_tree,
+            eval_example=without_targets(prompts[0][-_PROBED_TOKENS:], ()).with_answer(label)
+            if label
+            else None,
+            max_length=max_positions(result.model.config) or 2**31,
+        )
+        return _Loaded(sampler, Prompter(result, prompts), result.base)
 
     @cached_property
     def _processor(self) -> ImageProcessor | None:
@@ -131,8 +161,29 @@ class Predictor:
         """Each prompt's answer. Call it inside `with_fp32_fallback`, on every rank."""
         self.prepare_to_see(prompts)
         tokens, images = [each.tokens for each in prompts], [each.images for each in prompts]
-        limit = decoding.max_new_tokens
-        return self.sampler.answer(tokens, limit, decoding.sampling, seeds, images=images, **options)
+        limit, guide = decoding.max_new_tokens, decoding.schema and self._guide_for(decoding.schema)
+        return self.sampler.answer(
+            tokens, limit, decoding.sampling, seeds, images=images, guide=guide, **options
+        )
+
+    def _guide_for(self, schema: Schema) -> Guide:
+        if not (self._guide and self._guide[0] is schema):
+            size, stop_ids = self.sampler.policy.vocabulary_size, self.sampler.stop_ids
+            self._guide = schema, Guide.of(schema, self.prompter.tokenizer, size, stop_ids)
+        return self._guide[1]
+
+    def _classified(self, prompts: Sequence[Prompt]) -> list[Prediction]:
+        self.prepare_to_see(prompts)
+        policy, names = self.sampler.policy, list(self.labels)
+        examples, layout = (
+            [without_targets(*each) for each in prompts],
+            inference_layout(policy, self.processes),
+        )
+        found = class_probabilities(policy, examples, [*self.labels.values()], layout, self.processes)
+        return [
+            Prediction(names[each.argmax()], probabilities=each.tolist(), is_outside_classes=bool(mass < 0.5))
+            for each, mass in zip(*found, strict=True)
+        ]
 
     def prepare_to_see(self, prompts: Sequence[Prompt]) -> None:
         """Give the model vision, at the first prompt that has an image. Call it on every rank."""
@@ -160,7 +211,8 @@ class Predictor:
         config = self.run.config
         if config.method.has_environment:  # no more of those at once than training had
             return config.train.global_batch_size * config.method.answers_per_row
-        return self.sampler.prompts_at_once
+        # A row of many classes takes long, and `predict` can continue only after a whole round.
+        return max(self.sampler.prompts_at_once // (len(self.labels) // 16 + 1), self.processes.world_size)
 
     def predict(
         self, records: Sequence[Record], first_row: int, decoding: Decoding, fetches_urls: bool = False
@@ -176,7 +228,8 @@ class Predictor:
                 prompt = self.prompter.prompt(chats.get(row, record))
                 if self.prompter.prompting.needs_images and not prompt.images:
                     raise InputError("it has no image, and every trained prompt had one.")
-                self.sampler.token_budget(prompt.tokens, decoding.max_new_tokens)
+                longest = max(self.labels.values(), key=len, default=[])
+                self.sampler.token_budget(prompt.tokens + longest[:-1], decoding.max_new_tokens)
                 prompts[row] = prompt
             except InputError as error:
                 problems[row] = f"{record.place}: {error}"
@@ -187,6 +240,8 @@ class Predictor:
                 return self._played(
                     Agent(self.toolbox, self.turns), {row: chats[row] for row in prompts}, decoding
                 )
+            if self.labels:
+                return dict(zip(prompts, self._classified([*prompts.values()]), strict=True))
             answers = self.answer([*prompts.values()], decoding, [(decoding.seed, row) for row in prompts])
             return dict(zip(prompts, map(self.as_prediction, answers), strict=True))
 
@@ -235,14 +290,26 @@ def columns_of(chat: ChatRecord) -> dict[str, Any]:
     )
 
 
-def token_limit(run: StoredRun, given: int | None) -> int:
-    """The longest answer to generate. Unless one is given, it is enough for any trained answer."""
-    if given is not None:
-        return given
-    report = run.preflight
-    longest = 0 if report.get("style") == "text" else report.get("longest_answer", 0)
-    of_episodes = run.config.method.sampled_tokens if run.config.method.is_agent else 0
-    return max(Decoding.max_new_tokens, int(longest * 1.25), of_episodes)
+def decoding_for(
+    run: StoredRun, max_new_tokens: int | None, sampling: Sampling, seed: int, schema: Any = None
+) -> Decoding:
+    """Unless a token limit is given, it is enough for any trained answer. `schema=True` is the run's own."""
+    if max_new_tokens is None:
+        longest = 0 if run.preflight.get("style") == "text" else run.preflight.get("longest_answer", 0)
+        of_episodes = run.config.method.sampled_tokens if run.config.method.is_agent else 0
+        max_new_tokens = max(Decoding.max_new_tokens, int(longest * 1.25), of_episodes)
+    if schema is None or schema is False:
+        return Decoding(max_new_tokens, sampling, seed)
+    if run.config.method.is_agent:
+        raise InputError(f"{run.name} calls tools, which a schema would forbid. Remove --schema.")
+    if schema is True and not (schema := run.task.schema):
+        raise InputError(f"{run.name} has no schema of its own. Name a file that holds one: --schema FILE")
+    return Decoding(max_new_tokens, sampling, seed, read_schema(schema))
+
+
+def classifies(run: StoredRun, decoding: Decoding, generate: bool) -> bool:
+    """Whether the answers are chosen among the run's classes."""
+    return bool(run.task.labels) and not (generate or decoding.schema or decoding.sampling.temperature)
 
 
 def trained_sources(run: StoredRun) -> list[TrainedSource]:
@@ -255,21 +322,3 @@ def trained_sources(run: StoredRun) -> list[TrainedSource]:
         TrainedSource(own.path, own, each["format"], each["columns"], *of_the_run)
         for own, each in zip(settings, reports, strict=False)
     ]
-
-
-def prediction_warnings(predictions: Iterator[Prediction], max_new_tokens: int) -> list[str]:
-    """Warnings that count the rows without an answer, and the answers that were cut."""
-    cut = failed = episodes = 0
-    first = None
-    for prediction in predictions:
-        cut += prediction.is_cut and not prediction.episode
-        episodes += prediction.is_cut and bool(prediction.episode)
-        failed += bool(prediction.problem)
-        first = first or prediction.problem
-    warnings = [f"rows without a prediction: {failed:,}. The first is {first}"] if failed else []
-    if cut:
-        limit = f"the token limit of {max_new_tokens:,}"
-        warnings.append(f"answers truncated at {limit}: {cut:,}. Raise --max-new-tokens.")
-    if episodes:
-        warnings.append(f"episodes cut short by --max-new-tokens or method.max_turns: {episodes:,}.")
-    return warnings

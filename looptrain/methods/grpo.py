@@ -4,7 +4,7 @@ Each batch of samples gets one update. The policy is then still the one that sam
 its clipping does nothing. What remains is a cross-entropy in which each answer has its advantage as a weight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,16 @@ from looptrain.methods.agents import Draw, episode_metrics, have_one_task, play
 from looptrain.methods.loss import GroupMetrics, Loss
 from looptrain.methods.method import SamplingMethod
 from looptrain.methods.metric import Metric
-from looptrain.methods.rewards import Judged, Rewarded, RewardNames, Rewards, joined, place_of, reference_of
+from looptrain.methods.rewards import (
+    Judged,
+    Rewarded,
+    RewardNames,
+    Rewards,
+    joined,
+    judge_of,
+    place_of,
+    reference_of,
+)
 from looptrain.model.policy import Policy
 from looptrain.rollouts.agent import Agent
 from looptrain.rollouts.episodes import as_lines
@@ -93,7 +102,8 @@ class Grpo(SamplingMethod):
         return self._toolbox.schemas if self._toolbox else None
 
     def setup(self, config: Config, data: PreparedData) -> None:
-        self._rewards = Rewards(self.settings.rewards, self.settings.reward_weights, data, self._toolbox)
+        names, weights = self.settings.rewards, self.settings.reward_weights
+        self._rewards = Rewards(names, weights, data, self._toolbox, judge_of(config))
         self.code_digests |= self._rewards.digests
         self._agent = None
         if self._toolbox:
@@ -210,7 +220,9 @@ class Grpo(SamplingMethod):
         judged = [total for total in rewarded.totals if total is not None]
         if not are_equal:
             return "method.mask_truncated left every answer out. Raise the limit that they reached."
-        if len(judged) <= len(samples) / 2:
+        if rewarded.metrics.get("judge_unreadable", 0) >= 0.5:
+            cause = "the judge's replies could not be read. They are in judge.jsonl. Try another judge.model"
+        elif len(judged) <= len(samples) / 2:
             cause = "the rewards were None for at least half of the answers. Return a number for a wrong one"
         elif self._agent and self._agent.toolbox.schemas and not _any_call_worked(samples):
             cause = (
@@ -275,6 +287,10 @@ class Grpo(SamplingMethod):
                 for name, own in rewarded.parts.items()
                 if (value := own[at]) is not None
             }
+            if "judge" in self.settings.rewards:
+                sums["rewards/judge_unreadable"] = float(judged is None)
+                if judged is None:  # that says nothing of the answer
+                    del sums[REWARD.name]
             prompt, answer = np.split(sample.input_ids, [sample.first_target])
             shown = {
                 "prompt": decode(abridged(prompt, sample.images)),
@@ -290,6 +306,10 @@ class Grpo(SamplingMethod):
             weighted = {name: sample.weight * value for name, value in sums.items()}
             measured.append(GroupMetrics(sample.source, sample.row, sample.weight, weighted, shown))
         return measured
+
+    def derived_metrics(self, means: Mapping[str, float | None]) -> dict[str, float | None]:
+        is_ungraded = "rewards/judge_unreadable" in means and REWARD.name not in means
+        return {REWARD.name: None} if is_ungraded else {}
 
     def describe_row(self, example: Example) -> dict[str, Any]:
         return reference_of(example, self.settings.rewards)

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
+from pathlib import Path
 from statistics import fmean
 from types import ModuleType
 from typing import Annotated, Any, NamedTuple
@@ -14,6 +15,7 @@ from pydantic import AfterValidator
 
 from looptrain.batching.plan import Step
 from looptrain.config.fields import NameOrCallable, check_function_name, short_name
+from looptrain.config.schema import Config
 from looptrain.data.example import Example
 from looptrain.data.formats.records import Message
 from looptrain.data.formats.row_kinds import as_answer_text
@@ -21,14 +23,19 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.read.cells import excerpt
 from looptrain.errors import InputError
 from looptrain.rollouts.agent import seeded
-from looptrain.rollouts.episodes import with_task
+from looptrain.rollouts.episodes import as_lines, with_task
 from looptrain.rollouts.tools import Toolbox, Worker
-from looptrain.scoring.scores import JUDGES, Answer, value_in
-from looptrain.terminal import with_progress
+from looptrain.runs.folder import RunFolder
+from looptrain.scoring.judge import Case, Judge
+from looptrain.scoring.scores import SCORERS, Answer, conclusion, value_in
+from looptrain.terminal import warn, with_progress
 from looptrain.user_code import UserFunction, accepted, load_function, shown_name
 
-REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "valid_json", "tool_call", "stops")
-_WITHOUT_REFERENCE = ("stops", "valid_json")
+REWARDS = (
+    "final_number", "exact_match", "accuracy", "token_f1", "valid_json", "fields", "tool_call", "stops",
+    "judge",
+)  # fmt: skip
+_WITHOUT_REFERENCE = ("stops", "valid_json", "judge")
 _LARGEST = 1e12  # the limit for a reward or its weight; far larger ones overflow the variance
 _WANTED = f"None or a number from -{_LARGEST:g} to {_LARGEST:g}"
 
@@ -88,8 +95,9 @@ class Rewards:
         weights: list[float] | None,
         data: PreparedData,
         toolbox: Toolbox | None = None,
+        judge: Judge | None = None,
     ) -> None:
-        self._data = data
+        self._data, self._judge, self._has_warned = data, judge, False
         self._weights = dict(zip(map(short_name, names), weights or [1.0] * len(names), strict=True))
         if not all(map(_is_in_range, self._weights.values())):
             raise InputError(f"method.reward_weights: write numbers from -{_LARGEST:g} to {_LARGEST:g}.")
@@ -113,6 +121,7 @@ class Rewards:
     def digests(self) -> dict[str, str]:
         """A hash for each reward, so that a resume can report a change."""
         code = {name: function.digest for name, function in self._functions.items()}
+        code |= {"judge": self._judge.digest} if self._judge else {}
         return {name: f"{weight} {code.get(name, 'built in')}" for name, weight in self._weights.items()}
 
     def refuse_unusable(self) -> None:
@@ -167,6 +176,10 @@ class Rewards:
                 started = [Worker().submit(each.extras["environment"].reward) for each in samples]
                 parts[name] = [self._of_environment(*each) for each in zip(samples, started, strict=True)]
                 continue
+            if name == "judge" and name not in self._functions:
+                parts[name] = self._grades(samples)
+                metrics["judge_unreadable"] = parts[name].count(None) / len(samples)
+                continue
             if function := self._functions.get(name):
                 # Seeded from the step and its answers, so that a random reward is the same after a resume.
                 with seeded(zlib.crc32(f"{name} {step.number}".encode() + samples[0].input_ids.tobytes())):
@@ -180,7 +193,29 @@ class Rewards:
                 for each, row in zip(samples, rows, strict=True)
             ]
         totals = [self._total(values) for values in zip(*parts.values(), strict=True)]
+        if "judge_unreadable" in metrics:  # the other rewards' sum would rank it below its group
+            totals = [
+                None if grade is None else each for each, grade in zip(totals, parts["judge"], strict=True)
+            ]
         return Rewarded(totals, parts, [row.get("answer") for row in rows], metrics)
+
+    def _grades(self, samples: Sequence[Example]) -> list[float | None]:
+        """The judge's scores. A truncated answer or unfinished reasoning earns 0, and is not sent."""
+        assert self._judge
+        cases = {}
+        for at, (sample, row) in enumerate(zip(samples, map(row_of, samples), strict=True)):
+            text, played = self._whole_answer("judge", sample, row), sample.extras.get("played")
+            if sample.extras["stopped"] and not _is_thinking(text):
+                tokens = sample.input_ids[: sample.first_target].tolist()
+                prompt = self._data.tokenizer.decode(tokens, skip_special_tokens=True)
+                cases[at] = Case(
+                    prompt, as_lines(played.messages) if played else conclusion(text), row.get("answer")
+                )
+        grades = dict(zip(cases, self._judge.grade([*cases.values()]), strict=True))
+        if not self._has_warned and (unread := [each for each in grades.values() if each.score is None]):
+            self._has_warned = True
+            warn(f"answers are left out where the judge gives no grade, as in {excerpt(unread[0].reason)}.")
+        return [grades[at].score if at in grades else 0.0 for at in range(len(samples))]
 
     def _total(self, values: Sequence[float | None]) -> float | None:
         pairs = zip(self._weights.values(), values, strict=True)
@@ -274,6 +309,13 @@ class Rewards:
         return place_of(example, self._data)
 
 
+def judge_of(config: Config) -> Judge | None:
+    """The run's judge, if a score or a reward uses it."""
+    if config.judge and config.uses_judge:
+        return Judge(config.judge, RunFolder(Path(config.train.output_dir).expanduser()).grades)
+    return None
+
+
 def place_of(example: Example, data: PreparedData) -> str:
     return f"{data.sources[example.source]}, row {example.row}"
 
@@ -299,7 +341,7 @@ def _built_in(name: str, text: str, reference: str | None, stopped: bool) -> flo
         return None
     if not stopped or (name != "stops" and _is_thinking(text)):
         text = ""  # a truncated answer or unfinished reasoning earns nothing
-    value = JUDGES[name](Answer(text, reference, stopped))
+    value = SCORERS[name](Answer(text, reference, stopped))
     if value is None and name == "tool_call":  # rightly making no call must score higher than making one
         return float(bool(text.strip()))
     return None if value is None else float(stopped and value)

@@ -1,6 +1,6 @@
-"""A comparison of two models: the JSON that `eval --json` prints and summary.json stores, and its tables."""
+"""Comparisons of models: the JSON that `eval --json` prints and summary.json stores, and its tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 from looptrain.methods.metric import LOSS, Metric
@@ -17,6 +17,7 @@ from looptrain.reporting.text import (
 
 _MAX_CLASSES_SHOWN = 12
 _LARGE_DIVERGENCE = 0.7  # nats per token: the base's tokens are then about half as likely
+_SHARE, _NONE = Metric("share", is_share=True), {"value": None}
 Table = list[list[str]]  # its first row is the heading
 RowResult = dict[str, Any]  # a row of `eval --out`, which has columns for each metric
 
@@ -32,6 +33,24 @@ class MetricChange(StoredEstimate):
     regressed: int
     p_value: float
     threshold: float  # the least change that matters
+    unreadable: NotRequired[int]  # prompts that are left out, since a judge's reply could not be read
+
+
+class ClassScores(TypedDict):
+    name: str
+    count: int
+    precision: float | None
+    recall: float
+
+
+class ConfidenceBand(TypedDict):
+    """The answers whose probability is at least `lowest`. In a calibration, only up to the next tenth."""
+
+    lowest: float
+    count: int
+    coverage: float  # their share of all answers
+    probability: float | None  # their mean
+    accuracy: float | None
 
 
 class ClassResults(TypedDict):
@@ -44,6 +63,12 @@ class ClassResults(TypedDict):
     commonest_share: float  # the accuracy of always predicting the majority class
     commonest_macro_f1: float
     p_value: NotRequired[float]  # from a permutation test of the answers against shuffled ones
+    by_class: NotRequired[list[ClassScores]]
+    # These need the answers' probabilities.
+    calibration: NotRequired[list[ConfidenceBand]]
+    calibration_error: NotRequired[float]  # the expected calibration error
+    thresholds: NotRequired[list[ConfidenceBand]]
+    outside_classes: NotRequired[int]  # rows on which the classes together have under half the probability
 
 
 class ModelResults(TypedDict):
@@ -84,6 +109,21 @@ class Comparison(TypedDict):
     runs: NotRequired[list[str]]  # where two runs are compared, in place of "base" and "tuned"
 
 
+class RankedModel(ModelResults):
+    name: str
+    difference: NotRequired[dict[str, MetricChange]]  # from the best model, which has none
+    is_worse: bool  # clearly, on the metric of the ranking
+
+
+class Ranking(TypedDict):
+    ranked_by: str
+    ranking: list[RankedModel]  # the best first
+    rows: int
+    metrics: StoredMetrics
+    notes: list[str]
+    warnings: list[str]
+
+
 def before_and_after(comparison: Comparison, name: str) -> tuple[float | None, float | None]:
     return comparison["base"]["scores"][name]["value"], comparison["tuned"]["scores"][name]["value"]
 
@@ -91,7 +131,8 @@ def before_and_after(comparison: Comparison, name: str) -> tuple[float | None, f
 def comparison_text(comparison: Comparison, with_warnings: bool = True) -> str:
     """The comparison as text. The verdict comes last, so that it stays visible in a terminal."""
     parts = [_worst_answer(row, comparison) for row in comparison.get("worst", ())]
-    parts += [_aligned(table) for table in (confusion_table(comparison), metrics_table(comparison)) if table]
+    tables = [*class_tables(comparison, is_short=True), metrics_table(comparison)]
+    parts += map(_aligned, tables)
     closing = [*remarks(comparison), f"Verdict: {comparison['headline']}"]
     if with_warnings:
         closing += [f"warning: {warning}" for warning in comparison["warnings"]]
@@ -113,10 +154,51 @@ def metrics_table(comparison: Comparison) -> Table:
     return table
 
 
-def confusion_table(comparison: Comparison) -> Table:
-    """The tuned model's answers to each class. Beyond the largest classes, answers count as `other`."""
+def class_tables(comparison: Comparison, is_short: bool = False) -> list[Table]:
+    """The tuned model's confusion matrix, its scores by class, its thresholds and its calibration."""
     if not (classes := comparison["tuned"].get("classes")):
         return []
+
+    def table(items: Sequence[Mapping[str, Any]], first: str, columns: dict[str, str]) -> Table:
+        def row(item: Mapping[str, Any]) -> list[str]:
+            name = excerpt(item["name"]) if "name" in item else f"{item['lowest']:g}"
+            return [name, f"{item['count']:,}", *(format_metric(_SHARE, item[key]) for key in columns)]
+
+        return [[first, "rows", *columns.values()], *map(row, items)]
+
+    by_class = classes.get("by_class", [])[: _MAX_CLASSES_SHOWN if is_short else None]
+    bins = [] if is_short else classes.get("calibration", [])
+    tables = [
+        _confusion_table(classes),
+        table(by_class, "class", {"precision": "precision", "recall": "recall"}),
+        table(classes.get("thresholds", []), "threshold", {"coverage": "coverage", "accuracy": "accuracy"}),
+        table(bins, "calibration, from", {"probability": "mean probability", "accuracy": "accuracy"}),
+    ]
+    return [each for each in tables if len(each) > 1]
+
+
+def ranking_text(ranking: Ranking) -> str:
+    """One row for each model, the best first."""
+    best, key = ranking["ranking"][0], find_metric(ranking["ranked_by"], ranking["metrics"])
+    names = [name for name, each in best["scores"].items() if each["count"] and name != "perplexity"]
+    metrics = [find_metric(name, ranking["metrics"]) for name in dict.fromkeys([key.name, *names])]
+    table = [["", *map(label_of, metrics), "cut", f"{label_of(key)}, from the best (95% interval)", ""]]
+    for place, model in enumerate(ranking["ranking"], 1):
+        values = [format_metric(each, model["scores"].get(each.name, _NONE)["value"]) for each in metrics]
+        change = model.get("difference", {}).get(key.name)
+        against = (
+            [_with_interval(key, change), "worse" if model["is_worse"] else "too close to tell"]
+            if change
+            else ["", ""]
+        )
+        table.append([f"{place} {model['name']}", *values, f"{model['answers']['cut']:,}", *against])
+    warnings = [f"warning: {each}" for each in ranking["warnings"]]
+    closing = [f"Measured on {ranking['rows']:,} rows.", *ranking["notes"], *warnings]
+    return "\n".join([_aligned(table), "", *closing])
+
+
+def _confusion_table(classes: ClassResults) -> Table:
+    """The tuned model's answers to each class. Beyond the largest classes, answers count as `other`."""
     shown = min(len(classes["names"]), _MAX_CLASSES_SHOWN)
     table = [["reference \\ answer", *map(str, range(1, shown + 1)), "other"]]
     for number, (name, row) in enumerate(
@@ -133,6 +215,8 @@ def remarks(comparison: Comparison) -> Iterator[str]:
         yield f"Always predicting the majority class gets {share:.1%} right, with a macro F1 of {f1:.1%}."
         if (count := classes.get("count", len(classes["names"]))) > _MAX_CLASSES_SHOWN:
             yield f"The confusion matrix shows the {_MAX_CLASSES_SHOWN} largest of {count} classes."
+        if (error := classes.get("calibration_error")) is not None:
+            yield f"The probabilities are {error:.1%} from the accuracy, on average (the calibration error)."
     if forgetting := comparison.get("forgetting"):
         change, divergence = forgetting["loss"], forgetting["divergence"]["value"]
         yield (

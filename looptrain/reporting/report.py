@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader
 
 from looptrain.config.load import dotted
 from looptrain.methods.metric import Metric
-from looptrain.reporting.comparison import Comparison, confusion_table, metrics_table, remarks
+from looptrain.reporting.comparison import Comparison, class_tables, metrics_table, remarks
 from looptrain.reporting.text import (
     CHAT_MARKER,
     MAJORITY_SHARE,
@@ -183,7 +183,7 @@ def _templates() -> Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"number": format_value, "setting": _setting, "title_of": _title, "median": median}
-    environment.filters |= {each.__name__: each for each in (metrics_table, confusion_table, remarks)}
+    environment.filters |= {each.__name__: each for each in (metrics_table, class_tables, remarks)}
     environment.filters |= {"split_at_markers": CHAT_MARKER.split, "show": format_metric}
     return environment
 

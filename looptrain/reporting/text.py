@@ -25,6 +25,8 @@ def store_metrics(metrics: Iterable[Metric | None]) -> StoredMetrics:
 
 def find_metric(name: str, stored: StoredMetrics) -> Metric:
     """The metric with this name. An unknown one, such as a user's score, is better when higher."""
+    if name.startswith("fields/"):
+        return Metric(name, name.replace("fields/", "field ", 1), is_share=True)
     return Metric(**stored[name]) if name in stored else _GENERAL.get(name, Metric(name))
 
 

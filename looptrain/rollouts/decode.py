@@ -23,6 +23,7 @@ from looptrain.kernels.decode_cache import CacheShape, DecodeCache
 from looptrain.kernels.graphs import Graphs
 from looptrain.kernels.tree_scope import on_device
 from looptrain.model.policy import Policy
+from looptrain.rollouts.json_schema import masked
 from looptrain.rollouts.pauses import Pauses, Turn
 from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 
@@ -51,6 +52,7 @@ class Decoder:
         self._step_number = torch.zeros(1, dtype=torch.long, device=device)
         # Tokens are floats here, so that one copy fetches them and their log-probabilities.
         self._drawn = torch.zeros(shape.rows, max(self.max_steps, 2), 2, device=device)
+        self._allowed: Tensor | None = None  # under a schema, each row's bits from `Guide.allowed`
 
     def run(
         self,
@@ -160,6 +162,8 @@ class Decoder:
         by_turn = [(at, turn.request.key, turn.position) for at, row in enumerate(rows) for turn in row]
         places, keys, positions = self._on_device(np.transpose(by_turn))
         logits = logits if len(by_turn) == len(rows) else logits[places]
+        if rows[0][0].request.guide:
+            logits = masked(logits, self._allowed_tokens(rows))
         return torch.stack(choose(logits, keys, positions), 1)[:, None].tolist()
 
     def _steps(self, active: list[Row], choose: Choose) -> Drawn:
@@ -178,18 +182,27 @@ class Decoder:
             return self._chosen(self._logits(rows, int(positions.max())), active, choose)
         self._step_number.zero_()
         may_run_on = self.cache.can_rewind or not active[0][0].request.dialogue
+        if is_guided := bool(active[0][0].request.guide):  # the host must see each token before the next
+            may_run_on, bits = False, self._allowed_tokens(active)
+            if self._allowed is None:
+                self._allowed = bits.new_full((self.cache.shape.rows, bits.shape[1]), 255)
+            self._allowed[: len(active)] = bits
         steps = min(self.max_steps if may_run_on else 1, int((limits - positions).max()) + 1)
         for number in range(steps):
             if self.graphs:
-                self.graphs.run((rows, bool(shared), choose), partial(self._step, rows, choose, None))
+                step = partial(self._step, rows, choose, is_guided, None)
+                self.graphs.run((rows, bool(shared), choose, is_guided), step)
             else:
-                self._step(rows, choose, int(np.minimum(positions + number, limits).max()))
+                self._step(rows, choose, is_guided, int(np.minimum(positions + number, limits).max()))
         return self._drawn[: len(active), :steps].tolist()
 
-    def _step(self, rows: int, choose: Choose, highest: int | None) -> None:
+    def _step(self, rows: int, choose: Choose, is_guided: bool, highest: int | None) -> None:
         """One token for each of the first rows. It reads and writes only tensors that stay in place."""
         tokens, positions, limits, keys, _ = self._rows[:, :rows]
-        chosen, log_probs = choose(self._logits(rows, highest), keys, positions)
+        logits = self._logits(rows, highest)
+        if is_guided and self._allowed is not None:
+            logits = masked(logits, self._allowed[:rows])
+        chosen, log_probs = choose(logits, keys, positions)
         self._drawn[:rows].index_copy_(1, self._step_number, torch.stack([chosen, log_probs], 1)[:, None])
         self._step_number += 1
         tokens.copy_(chosen)
@@ -202,6 +215,10 @@ class Decoder:
         rotated_by = positions + offsets if self._policy.vision else positions
         inputs = {"input_ids": tokens[None], "position_ids": rotated_by[None]}
         return self._policy.next_logits(inputs, wanted, self._tree, self.cache)
+
+    def _allowed_tokens(self, rows: list[Row]) -> Tensor:
+        bits = [guide.allowed(turn.answer.tokens) for turn in chain(*rows) if (guide := turn.request.guide)]
+        return on_device(np.stack(bits), self._policy.device)
 
     def _on_device(self, table: Any) -> Tensor:
         return on_device(np.array(table, np.int64, order="C"), self._policy.device)

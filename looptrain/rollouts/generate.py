@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
@@ -13,6 +14,7 @@ from looptrain.errors import InputError, cause_of
 from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import unwrapped
 from looptrain.model.vision.tower import Tower, pixel_inputs
+from looptrain.rollouts.json_schema import Guide, masked
 from looptrain.rollouts.sampling import Choose, OnToken, Request, Rollout
 from looptrain.runtime.memory import is_out_of_memory
 from looptrain.runtime.torch_settings import without_cudnn_attention
@@ -52,7 +54,10 @@ def _generate(
     noise_keys, last_positions = torch.tensor([keys, ends], device=model.device)
     log_probs: list[Tensor] = []
 
-    def leave_only_the_chosen(_: Tensor, logits: Tensor) -> Tensor:
+    def leave_only_the_chosen(tokens: Tensor, logits: Tensor) -> Tensor:
+        if guides := [each.guide for each in requests if each.guide]:
+            bits = np.stack(list(map(Guide.allowed, guides, tokens[:, width:].tolist())))
+            logits = masked(logits, torch.from_numpy(bits).to(logits.device))
         chosen, chosen_log_probs = choose(logits, noise_keys, last_positions + len(log_probs))
         log_probs.append(chosen_log_probs)
         if on_token and not chosen_log_probs[0].isnan():

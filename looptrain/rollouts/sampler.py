@@ -17,6 +17,7 @@ from looptrain.model.load import known_stop_ids
 from looptrain.model.policy import Policy
 from looptrain.rollouts.decode import MAX_PREFILL_TOKENS, Decoder, shared_length
 from looptrain.rollouts.generate import generate, generate_with_pixels
+from looptrain.rollouts.json_schema import Guide
 from looptrain.rollouts.sampling import GREEDY, Dialogue, OnToken, Request, Rollout, Sampling, Seed, noise_key
 from looptrain.runtime.memory import free_bytes, is_out_of_memory
 from looptrain.runtime.processes import Processes, retry_smaller
@@ -144,10 +145,11 @@ class Sampler:
         remedy: str = "Lower --max-new-tokens.",
         on_token: OnToken = None,
         before_batch: Callable[[], None] = lambda: None,
+        guide: Guide | None = None,
     ) -> list[Rollout]:
         """Every prompt's answer. Every rank must call it, and all get all answers.
 
-        `images` has those of each prompt, if any has some.
+        `images` has those of each prompt, if any has some. With a `guide`, every answer follows its schema.
         `remedy` is the advice if memory runs out. `on_token` streams the answer, if there is a single prompt.
         """
         if not prompts:
@@ -156,7 +158,8 @@ class Sampler:
         keys = map(noise_key, seeds) if sampling.temperature else [0] * len(prompts)
         budgets = [self.token_budget(prompt, max_new_tokens) for prompt in prompts]
         requests = [
-            Request(*each) for each in zip(prompts, budgets, keys, images or [()] * len(prompts), strict=True)
+            Request(*each, guide=guide and guide.copy())
+            for each in zip(prompts, budgets, keys, images or [()] * len(prompts), strict=True)
         ]
         answers: dict[int, Rollout] = {}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from looptrain.data.example import PlacedImages, content_ids
 from looptrain.errors import InputError
+from looptrain.rollouts.json_schema import Guide
 
 Seed = Sequence[int]
 # Takes the logits as [rows, vocabulary], and each row's noise key and the position of its last token. Gives
@@ -32,6 +33,9 @@ class Request(NamedTuple):
     key: int = 0  # seeds the sampling noise
     images: PlacedImages = ()
     dialogue: "Dialogue | None" = None  # takes the answer, and may then ask for another
+    guide: Guide | None = (
+        None  # keeps the answer to a schema; either all requests of a call have one, or none
+    )
 
     @property
     def content(self) -> list[int]:

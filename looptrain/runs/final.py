@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from looptrain.config.schema import ModelConfig
 from looptrain.data.prepare import PreparedData
-from looptrain.data.prompting import PROMPTING_FILE, Prompting
+from looptrain.data.prompting import PROMPTING_FILE, SCHEMA_FILE, Prompting, Task
 from looptrain.errors import InputError, LooptrainError
 from looptrain.model.base import Base
 from looptrain.model.stored.lazy import loaded
@@ -66,7 +66,8 @@ def write_final(
     weights = lazy_weights(shard_files, model) if shard_files else None
     try:
         with atomic_folder(target) as draft:
-            write_result(draft, model, weights, base, settings, data.tokenizer, data.prompting)
+            task = StoredRun(target.parent).task
+            write_result(draft, model, weights, base, settings, data.tokenizer, data.prompting, task)
             add_card(draft)
             # The model card has no hash, since people edit it.
             hashed = [file for file in entries_of(draft) if file.is_file() and file.name != "README.md"]
@@ -85,6 +86,7 @@ def write_result(
     settings: ModelConfig,
     tokenizer: Any,
     prompting: Prompting,
+    task: Task,
 ) -> None:
     """The files that load the model and prompt it. `weights` replace the model's own."""
     if isinstance(model, PeftModel):
@@ -104,6 +106,8 @@ def write_result(
     save_tokenizer(tokenizer, out)
     save_processor(base, prompting.image_settings, out)
     write_json(out / PROMPTING_FILE, asdict(prompting))
+    if task.schema:
+        write_json(out / SCHEMA_FILE, task.schema)
 
 
 def final_is_intact(run: StoredRun) -> bool:

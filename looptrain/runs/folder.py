@@ -32,6 +32,8 @@ class RunFolder:
     reference = _Entry("reference.safetensors")  # the reference model's log-probability of each answer
     preflight_file = _Entry("preflight.json")  # what `inspect --json` prints
     prompts = _Entry("prompts.json")  # a few prompts and their answers as token ids, for checking exports
+    task_file = _Entry("task.json")  # the classes or the schema of the trained answers
+    grades = _Entry("judge.jsonl")  # the judge's replies
     images = _Entry("images")  # copies of those prompts' images, each named by its hash
     predictions = _Entry("predictions.safetensors")  # what the trained model predicted on those prompts
     general_text = _Entry("held-out/general.safetensors")  # predictions at step 0, for measuring forgetting

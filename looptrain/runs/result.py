@@ -95,6 +95,27 @@ def final_as_model(settings: ModelConfig, final: Path) -> ModelConfig:
     return settings.model_copy(update={"name": str(final), "revision": None})
 
 
+def load_for_inference(
+    base: Base, settings: ModelConfig, device: str, precision: str, remedy: str, **options: bool
+) -> Any:
+    """Load a whole model. `remedy` is the advice if it does not fit."""
+    # flash-attn is left off, since it may be built for another torch and gains little in generation.
+    placement = choose(replace(detect(), flash_attention=False), device, precision)
+    attention, loaded_on = (
+        usable_attention(base, settings, placement).value,
+        torch.device(placement.device.value),
+    )
+    try:
+        return load_model(base, settings, attention, placement.dtype, loaded_on, **options)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model {settings.name} does not fit whole on {loaded_on}, unless other programs are using "
+            f"that memory. {remedy}"
+        ) from None
+
+
 def load_result(
     run: StoredRun, *, device: str | None = None, precision: str | None = None, base_only: bool = False
 ) -> Result:
@@ -106,21 +127,12 @@ def load_result(
     base = find_base(final_as_model(settings, run.final)) if has_own_weights else trained_base(run)
     # This machine may lack the 16-bit type that the run was trained in, so only fp32 is carried over.
     precision = precision or ("fp32" if config.train.precision == "fp32" else "auto")
-    # flash-attn is left off, since it may be built for another torch and gains little in generation.
-    placement = choose(replace(detect(), flash_attention=False), device or "auto", precision)
-    attention = usable_attention(base, settings, placement).value
-    loaded_on, pack_experts = torch.device(placement.device.value), run.summary.packs_experts
-    options = {"pack_experts": pack_experts, "with_towers": config.images.train_tower}
-    try:
-        model = load_model(base, settings, attention, placement.dtype, loaded_on, **options)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"The model of {run.name} does not fit whole on {loaded_on}, unless other programs are using "
-            f"that memory. `looptrain export {quoted(run.path)} --format gguf` needs little, and llama.cpp "
-            "can divide the result between devices."
-        ) from None
+    options = {"pack_experts": run.summary.packs_experts, "with_towers": config.images.train_tower}
+    remedy = (
+        f"`looptrain export {quoted(run.path)} --format gguf` needs little, and llama.cpp can divide the "
+        "result between devices."
+    )
+    model = load_for_inference(base, settings, device or "auto", precision, remedy, **options)
     if settings.added_tokens:
         grow_vocabulary(model, len(tokenizer))
     model.generation_config = GenerationConfig.from_pretrained(run.final)

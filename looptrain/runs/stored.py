@@ -12,7 +12,7 @@ from typing import Any
 from looptrain.config.fields import Pointer, Target
 from looptrain.config.load import build_config, read_tables, with_settings
 from looptrain.config.schema import Config, UncheckedMethodConfig
-from looptrain.data.prompting import PROMPTING_FILE, Prompting
+from looptrain.data.prompting import PROMPTING_FILE, Prompting, Task
 from looptrain.errors import InputError
 from looptrain.runs import migrations
 from looptrain.runs.folder import STATE_FILE, RunFolder
@@ -94,6 +94,11 @@ class StoredRun(RunFolder):
     @property
     def prompting(self) -> Prompting:
         return Prompting(**migrations.prompting(self._stored_prompting, self.config, self.preflight))
+
+    @cached_property
+    def task(self) -> Task:
+        """It is empty for a run of format 1."""
+        return Task(**read_json(self.task_file)) if self.task_file.exists() else Task()
 
     @property
     def has_final_of_format_1(self) -> bool:

@@ -1,20 +1,21 @@
 """The built-in scores of one answer. Each gives None where the reference makes it meaningless."""
 
-import json
 import re
 import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 
+from looptrain.scoring.json_answers import FENCED, is_equal, json_object, parsed, right_fields
 from looptrain.scoring.maths import Value, final_value, is_judgeable, is_same
 from looptrain.scoring.tool_calls import Call, attempts_a_call, tool_calls
 
 _REASONING = re.compile(r"\A.*(?:</think>|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]*\|>")
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _UNSPACED = re.compile(r"([\u3040-\u30ff\u3400-\u9fff])")  # Chinese and Japanese count a character as a word
+Parts = dict[str, float]  # a score's numbers for one answer, by name; its own value has the empty name
 
 
 @dataclass(frozen=True)
@@ -25,23 +26,26 @@ class Answer:
     # A chat that uses tools mostly ends in prose. This is the answer at its last turn that calls one.
     at_call: "Answer | None" = None
     episode: str | None = None  # an agent's turns and results, of which `text` is the last
+    # Only where it was chosen among classes: its probability, and the chance that a free answer is any class.
+    probability: float | None = None
+    class_mass: float | None = None
 
 
-def _conclusion(text: str) -> str:
+def conclusion(text: str) -> str:
     """What follows the reasoning, if there is any."""
     return _REASONING.sub("", text).strip()
 
 
 def class_name(text: str) -> str:
     """An answer as the name of a class, in which case, spacing and a final full stop do not count."""
-    return " ".join(_conclusion(text).casefold().split()).removesuffix(".")
+    return " ".join(conclusion(text).casefold().split()).removesuffix(".")
 
 
 def _words(text: str, for_punctuation: str) -> list[str]:
     def is_punctuation(character: str) -> bool:
         return character in string.punctuation or unicodedata.category(character).startswith("P")
 
-    plain = "".join(for_punctuation if is_punctuation(each) else each for each in _conclusion(text).lower())
+    plain = "".join(for_punctuation if is_punctuation(each) else each for each in conclusion(text).lower())
     return _UNSPACED.sub(r" \1 ", plain).split()
 
 
@@ -66,12 +70,15 @@ def _rouge_l(answer: Answer) -> float:
 
 
 def _exact_match(answer: Answer) -> bool:
-    return _conclusion(answer.text).split() == _conclusion(answer.reference).split()
+    text, reference = conclusion(answer.text), conclusion(answer.reference)
+    if (wanted := parsed(reference)) is not None:
+        return is_equal(parsed(text), wanted)
+    return text.split() == reference.split()
 
 
 def value_in(text: str) -> Value | None:
     """What `final_number` reads in an answer or a reference."""
-    return final_value(_SPECIAL_TOKEN.sub(" ", _conclusion(text)))
+    return final_value(_SPECIAL_TOKEN.sub(" ", conclusion(text)))
 
 
 def _final_number(answer: Answer) -> bool | None:
@@ -81,23 +88,23 @@ def _final_number(answer: Answer) -> bool | None:
     return given is not None and is_same(given, wanted)
 
 
-def _is_json(text: str) -> bool:
-    try:
-        # `int` refuses NaN and Infinity, which Python's reader would let through.
-        return isinstance(json.loads(text, parse_constant=int), dict | list)
-    except (ValueError, RecursionError):
-        return False
-
-
 def _valid_json(answer: Answer) -> bool | None:
-    text, reference = _conclusion(answer.text), _conclusion(answer.reference)
-    if _FENCED.fullmatch(reference):  # a code fence is allowed only if the reference has one
-        text, reference = (_FENCED.sub(r"\1", each) for each in (text, reference))
-    return _is_json(text) if _is_json(reference) else None
+    text, reference = conclusion(answer.text), conclusion(answer.reference)
+    if FENCED.fullmatch(reference):  # a code fence is allowed only if the reference has one
+        text, reference = (FENCED.sub(r"\1", each) for each in (text, reference))
+    return None if parsed(reference) is None else parsed(text) is not None
+
+
+def field_scores(answer: Answer) -> Parts:
+    """If the reference is a JSON object: the share of its fields that are right, and then each field."""
+    if not (wanted := json_object(conclusion(answer.reference))):
+        return {}
+    right = right_fields(json_object(conclusion(answer.text), whole=False), wanted)
+    return {**right, "": fmean(right.values())}
 
 
 def wants_a_call(reference: str) -> bool:
-    return bool(tool_calls(_conclusion(reference)))
+    return bool(tool_calls(conclusion(reference)))
 
 
 def _of_calls(judge: Callable[[list[Call], list[Call]], bool]) -> Callable[[Answer], bool | None]:
@@ -105,7 +112,7 @@ def _of_calls(judge: Callable[[list[Call], list[Call]], bool]) -> Callable[[Answ
 
     def score(answer: Answer) -> bool | None:
         turn = answer.at_call or answer
-        wanted, made = (tool_calls(_conclusion(text)) for text in (turn.reference, turn.text))
+        wanted, made = (tool_calls(conclusion(text)) for text in (turn.reference, turn.text))
         return judge(wanted, made) if wanted else None
 
     return score
@@ -124,7 +131,7 @@ def _are_the_same(wanted: list[Call], made: list[Call]) -> bool:
 
 
 def _tool_invented(answer: Answer) -> bool | None:
-    return None if wants_a_call(answer.reference) else attempts_a_call(_conclusion(answer.text))
+    return None if wants_a_call(answer.reference) else attempts_a_call(conclusion(answer.text))
 
 
 def _tool_call(answer: Answer) -> bool | None:
@@ -132,13 +139,14 @@ def _tool_call(answer: Answer) -> bool | None:
     return False if _tool_invented(answer) else _of_calls(_are_the_same)(answer)
 
 
-JUDGES: dict[str, Callable[[Answer], float | None]] = {
+SCORERS: dict[str, Callable[[Answer], float | None]] = {
     "exact_match": _exact_match,
     "accuracy": lambda answer: class_name(answer.text) == class_name(answer.reference),
     "token_f1": _token_f1,
     "rouge_l": _rouge_l,
     "final_number": _final_number,
     "valid_json": _valid_json,
+    "fields": lambda answer: field_scores(answer).get(""),
     "tool_call": _tool_call,
     "tool_valid": _of_calls(_are_valid),
     "tool_name": _of_calls(_have_the_names),
@@ -146,4 +154,4 @@ JUDGES: dict[str, Callable[[Answer], float | None]] = {
     "tool_invented": _tool_invented,
     "stops": lambda answer: answer.stopped,
 }
-TOOL_SCORES = [name for name in JUDGES if name.startswith("tool_")]
+TOOL_SCORES = [name for name in SCORERS if name.startswith("tool_")]

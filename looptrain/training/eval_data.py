@@ -1,18 +1,25 @@
-"""The rows that a trained run is measured on: its own eval rows again, or those of a file."""
+"""The rows that `looptrain eval` measures a model on: a run's own eval rows again, or those of a file."""
 
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from looptrain.config.load import with_settings
-from looptrain.config.schema import Config
+from looptrain.config.load import build_config, with_settings
+from looptrain.config.schema import Config, ModelConfig
 from looptrain.data.prepare import PreparedData
+from looptrain.data.read.known_columns import named_paths
 from looptrain.data.render.rows import Change
 from looptrain.data.report import counted, row_numbers
 from looptrain.data.store.overlap import Digests, trained_digests
+from looptrain.data.store.split import Split
 from looptrain.errors import InputError
+from looptrain.evaluation.after_training import EvalOptions
+from looptrain.evaluation.compared_models import ComparedModel
+from looptrain.evaluation.task import find_task
 from looptrain.model.base import find_base
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.migrations import FORMAT_VERSION
@@ -24,28 +31,107 @@ from looptrain.terminal import say, warn
 from looptrain.training.resume_checks import other_reader
 from looptrain.user_code import shown_name
 
+_OWN_COLUMNS = "To read the file in its own way, add --columns prompt=NAME,completion=NAME."
 
-def eval_data(run: StoredRun, path: str | None) -> tuple[PreparedData, Digests, list[str]]:
-    """The eval rows, hashes of the training rows, and warnings that belong beside the result."""
+
+def run_to_compare(run: StoredRun, options: EvalOptions) -> ComparedModel:
     config = run.config
     for name in dict.fromkeys(source.transform for source in config.data.all_sources() if source.transform):
         say(f"Reading the data runs {shown_name(name)}, which the run's data.transform names.")
-    if not path:
+    if not options.data:
         data = _held_out_data(run)
-        return data, _stored_rows(run) or trained_digests(data.train), []
-    with_file = with_settings(config, {"data.eval_path": path})
-    signature = _signature_for_files(run)
+        return ComparedModel(
+            run, config, data, _stored_rows(run) or trained_digests(data.train), run.task.labels
+        )
+    given = {key: value for key, value in options.settings.items() if key.startswith("data.")}
+    needs_answers = bool(options.scores) and config.method.row_kind == "prompts"
     try:
-        data = _prepare(with_file, signature)
-    except InputError:  # the training data may be gone; if the new file is at fault, it raises again
-        data = _prepare(with_file, signature, eval_only=True)
+        config, data = (
+            _with_own_columns(run, options.data, given, needs_answers)
+            if given or needs_answers
+            else _like_the_run(run, options.data)
+        )
+    except InputError as error:
+        # Reading the file in another way must not lose the form of the run's prompts.
+        if given or any(source.prompt or source.transform for source in config.data.all_sources()):
+            raise InputError(f"{error} {_OWN_COLUMNS}") from None
+        try:
+            config, data = _with_own_columns(run, options.data, {}, True, inherits=False)
+        except InputError:
+            raise error from None
+        say(f"{options.data} is read as prompts with answers, since it is unlike the run's rows: {error}")
     trained, warnings = _trained_rows(run), _left_out(data)
     if trained is None:
-        trained = {name: values[:0] for name, values in trained_digests(data.eval).items()}
         warnings.append("The training data could not be read, so its overlap with these rows is not known.")
     for warning in warnings:
         warn(warning)
-    return data, trained, warnings
+    return ComparedModel(run, config, data, trained, run.task.labels, warnings)
+
+
+def plain_to_compare(
+    settings: ModelConfig, lead: ComparedModel | None, options: EvalOptions
+) -> ComparedModel:
+    """A model that is no run's result. It gets the rows of `lead`, which is a run, or else of `--data`."""
+    if lead:
+        config = lead.config.model_copy(update={"model": settings, "lora": None})
+    elif options.data:
+        paths = {"path": options.data, "eval_path": options.data}
+        config = build_config({"model": settings.model_dump(), "data": paths}, options.settings)
+    else:
+        raise InputError(f"{settings.name} is no run, so it has no eval rows. Name some with --data FILE.")
+    signature = lead.run.signature.model_copy(update={"image_settings": None}) if lead and lead.run else None
+    data = _prepare_file(config, signature) if config.data.eval_path else _prepare(config, signature)
+    has_classes = lead and lead.labels and config.data.path != config.data.eval_path
+    labels = find_task(config, data).labels if has_classes else {}
+    if not config.data.eval_path:  # another tokenizer gives another split, so any row may be wanted
+        data = replace(data, eval=Split([*data.eval.parts, *data.train.parts]))
+    return ComparedModel(None, config, data, labels=labels, warnings=_left_out(data) if options.data else ())
+
+
+def _like_the_run(run: StoredRun, path: str) -> tuple[Config, PreparedData]:
+    config = with_settings(run.config, {"data.eval_path": path})
+    return config, _prepare_file(config, _signature_for_files(run))
+
+
+def _with_own_columns(
+    run: StoredRun, path: str, given: dict[str, Any], needs_answers: bool, inherits: bool = True
+) -> tuple[Config, PreparedData]:
+    """Read a file by the flags. The run's settings for the prompt or the answer stay, unless replaced."""
+    named = {key.split(".")[-1] for key in given} | set(given.get("data.columns", ()))
+    whole = not inherits or bool(named & {"transform", "format", "messages"})
+    has_prompt, has_answer = whole or "prompt" in named, whole or bool(named & {"completion", "fields"})
+    tables: dict[str, Any] = run.config.model_dump(exclude_unset=True) | {"method": run.config.method}
+    own, kept = run.config.data.all_sources()[0], {"separator"}
+    kept |= set() if has_prompt else {"prompt"}
+    kept |= set() if has_answer else {"completion", "fields"}
+    kept |= set() if has_prompt or has_answer else {"columns", "transform", "format", "train_on"}
+    if not has_prompt or (isinstance(own.system, str) and not named_paths(own.system)):
+        kept.add("system")
+    tables["data"] = own.model_dump(include=kept) | {"path": path, "eval_path": path}
+    if "columns" not in kept:
+        of_answer = ("completion", "chosen", "rejected", "label")
+        columns = own.columns.items()
+        tables["data"]["columns"] = {
+            k: v for k, v in columns if not (has_answer if k in of_answer else has_prompt)
+        }
+    if has_answer or needs_answers:  # the run's own method and scores are about other answers
+        tables["method"], tables["eval"] = {}, {}
+    given = dict(given)
+    tables["data"]["columns"] |= given.pop("data.columns", {})
+    config = build_config(tables, given)
+    signature = run.signature.model_copy(update={"format": FORMAT_VERSION})
+    data = _prepare(config, signature, eval_only=True)
+    if run.prompting.style == "chat" and data.prompting.style == "completion":  # its base has no template
+        config = with_settings(config, {"model.chat_template": str(run.final / "chat_template.jinja")})
+        data = _prepare(config, signature, eval_only=True)
+    return config, data
+
+
+def _prepare_file(config: Config, signature: Signature | None) -> PreparedData:
+    if config.data.path != config.data.eval_path:
+        with suppress(InputError):  # the training data may be gone; if the file is at fault, it raises again
+            return _prepare(config, signature)
+    return _prepare(config, signature, eval_only=True)
 
 
 def record_trained_rows(folder: RunFolder, config: Config, data: PreparedData) -> None:
@@ -69,7 +155,7 @@ def _stored_rows(run: StoredRun) -> Digests | None:
         return None
 
 
-def _prepare(config: Config, signature: Signature, eval_only: bool = False) -> PreparedData:
+def _prepare(config: Config, signature: Signature | None, eval_only: bool = False) -> PreparedData:
     return prepare_as_begun(config, find_base(config.model), signature, eval_only)
 
 

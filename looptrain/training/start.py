@@ -16,17 +16,20 @@ from looptrain.batching.plan import Plan
 from looptrain.config.load import as_toml, with_settings
 from looptrain.config.schema import Config
 from looptrain.data.prepare import PreparedData
+from looptrain.data.prompting import Task
 from looptrain.errors import InputError
 from looptrain.evaluation.answers import questions_for_export_checks, rows_for_export_checks
 from looptrain.evaluation.evaluate import Evaluator
 from looptrain.evaluation.forgetting import texts_of_file
 from looptrain.evaluation.images import set_up_images
 from looptrain.evaluation.measurement import in_chunks
-from looptrain.evaluation.scorer import Scorer, holds_classes
+from looptrain.evaluation.scorer import Scorer, default_scores
+from looptrain.evaluation.task import find_task
 from looptrain.methods.build import begin_method
 from looptrain.methods.context import Context, Rows
 from looptrain.methods.method import Method
 from looptrain.methods.reference import ReferenceFile
+from looptrain.methods.rewards import judge_of
 from looptrain.model.assemble import CheckpointLayout, assemble
 from looptrain.model.lora_targets import trained_rows
 from looptrain.model.policy import Policy
@@ -91,9 +94,11 @@ def start_run(
         refuse_unfit_start(config, base)
         processes.on_main(method.refuse_unusable_rows)
     callbacks = Callbacks(settings.callbacks, processes)
-    # A classifier's loss falls even if it names one class for every row, so its answers are always scored.
-    is_classifier = config.method.learns_answers and config.eval.samples and holds_classes(data)
-    scorer, general_texts = Scorer(config.eval.scores or (["accuracy"] if is_classifier else []), data), None
+    # A run of format 1 has measured its start by generated answers, and must end in the same way.
+    task = Task() if data.stored_format == 1 else find_task(config, data)
+    scorer, general_texts = Scorer(default_scores(config, data, task), data, judge_of(config)), None
+    if task.labels:
+        say(f"The answers are {len(task.labels):,} classes. If they are not, set eval.classes = false.")
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
 
@@ -154,6 +159,7 @@ def start_run(
         origin = _working_directory_from(folder.path)
         folder.summary_file.record_setup(plan.total_steps, choices, setup.fallbacks, signature, origin)
         _write_inputs(folder, config, data, asdict(report))
+        write_json(folder.task_file, asdict(task))
         if not (checkpoint and folder.trained_rows.exists()):
             record_trained_rows(folder, config, data)
         setup.memory.write_record()
@@ -178,7 +184,7 @@ def start_run(
         weights=[weight for weight in policy.parameters() if weight.requires_grad],
         optimizers=optimizers,
         learning_rate=float(config.learning_rate),
-        evaluator=Evaluator(config, folder, data, method, sampler, scorer, general_texts),
+        evaluator=Evaluator(config, folder, data, method, sampler, scorer, task, general_texts),
         memory=setup.memory,
         checkpoints=CheckpointWriter(saved_in, config.checkpoint, processes, signature, checkpoint),
         reporter=reporter,

@@ -93,7 +93,7 @@ def test_predict_allows_for_the_longest_trained_answer(lora_run, monkeypatch):
     monkeypatch.setattr(predictor.Decoding, "max_new_tokens", 8)  # in place of 512
     folder = StoredRun(lora_run)
     longest = max(len(row["completion"]) for row in sums(23))  # a byte is a token
-    assert longest < predictor.token_limit(folder, None) < 2 * longest
+    assert longest < predictor.decoding_for(folder, None, predictor.GREEDY, 0).max_new_tokens < 2 * longest
     assert predictor.token_limit(folder, 3) == 3
 
 

@@ -35,7 +35,7 @@ FREE = """
     train.micro_batch_tokens train.precision train.tf32 train.device train.gradient_checkpointing
     train.packing train.compile train.sharding train.time_limit train.peer_timeout eval. checkpoint. log.
     export. data.workers method.reward train.callbacks images.cache_gb method.tool_timeout
-    train.tiling train.offload train.offload_weights
+    train.tiling train.offload train.offload_weights judge.
 """
 WEIGHTS, TOKENS = "the base model's weights", "the data's tokens"
 DECIDES = {

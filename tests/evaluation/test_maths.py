@@ -9,7 +9,7 @@ from itertools import combinations
 import pytest
 
 from looptrain.scoring import maths
-from looptrain.scoring.scores import JUDGES, Answer
+from looptrain.scoring.scores import SCORERS, Answer
 
 # Each line spells one value, and no two lines have the same.
 SPELLINGS = [
@@ -73,7 +73,7 @@ SPELLINGS = [
 
 
 def judged(text, reference):
-    return JUDGES["final_number"](Answer(text, reference, True))
+    return SCORERS["final_number"](Answer(text, reference, True))
 
 
 @pytest.mark.parametrize("spellings", SPELLINGS, ids=lambda spellings: spellings[0])

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from looptrain.evaluation.classes import are_classes, describe_classes, macro_f1
-from looptrain.scoring.scores import JUDGES, Answer
+from looptrain.scoring.scores import SCORERS, Answer
 from looptrain.scoring.tool_calls import tool_calls
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": "x"}}\n</tool_call>'
@@ -69,7 +69,7 @@ DEEPSEEK = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n%s\
     ],
 )
 def test_verdicts(name, text, reference, verdict):
-    assert JUDGES[name](Answer(text, reference, True)) == verdict
+    assert SCORERS[name](Answer(text, reference, True)) == verdict
 
 
 def test_text_scores_equal_squads_and_googles(shared_data):
@@ -80,8 +80,8 @@ def test_text_scores_equal_squads_and_googles(shared_data):
     for text, reference in [*pairs, ("", "Yes."), ("The cat's hat!", "a cat's  HAT")]:
         answer = Answer(text, reference, True)
         theirs = squad({"prediction_text": text, "id": "1"}, {"answers": {"text": [reference]}, "id": "1"})
-        assert JUDGES["token_f1"](answer) == pytest.approx(float(theirs["f1"]) / 100, abs=1e-6)
-        assert JUDGES["rouge_l"](answer) == pytest.approx(rouge.score(reference, text)["rougeL"].fmeasure)
+        assert SCORERS["token_f1"](answer) == pytest.approx(float(theirs["f1"]) / 100, abs=1e-6)
+        assert SCORERS["rouge_l"](answer) == pytest.approx(rouge.score(reference, text)["rougeL"].fmeasure)
 
 
 def test_class_scores_equal_scikit_learns():
@@ -141,4 +141,4 @@ def test_calls_are_read_back_from_every_real_template_that_writes_them():
 def test_any_text_matches_itself_or_is_not_scored(pieces):
     text = "".join(pieces)
     for name in ("exact_match", "final_number", "valid_json", "tool_arguments", "token_f1", "rouge_l"):
-        assert JUDGES[name](Answer(text, text, True)) in (1, None)
+        assert SCORERS[name](Answer(text, text, True)) in (1, None)

@@ -107,7 +107,7 @@ def _write(folder: CheckpointRun, run: StoredRun, checkpoint: Checkpoint) -> Non
     )
     summary = folder.summary.model_copy(update=dict(checkpoint.state.progress()))
     with atomic_folder(folder.final) as draft:
-        write_result(draft, model, weights, base, config.model, tokenizer, prompting)
+        write_result(draft, model, weights, base, config.model, tokenizer, prompting, run.task)
         write_card(draft, config, summary, run.preflight, is_multimodal(base.config))
 
 
