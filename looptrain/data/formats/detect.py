@@ -8,7 +8,7 @@ from looptrain.config.load import toml_value
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import ends_with_a_prompt
 from looptrain.data.formats.known_formats import LAST_RESORT, LIKELY_ANSWERS, PREFERENCE_FORMATS, TREE_FORMATS
-from looptrain.data.formats.leftovers import media_among
+from looptrain.data.formats.leftovers import is_metadata, media_among
 from looptrain.data.formats.mappings import (
     ColumnMapping,
     NoMapping,
@@ -28,10 +28,12 @@ from looptrain.data.read.known_columns import (
     ABSENT,
     ANSWERS,
     PROMPTS,
+    TEXTS,
     includes,
     is_in,
     lookup,
     normalized,
+    root_of,
     steps_of,
 )
 from looptrain.errors import InputError
@@ -84,16 +86,19 @@ class UnclearColumns(InputError):
             lines.append("Rows without answers suit grpo, or distill with --method.on_policy 1.")
         if image_columns(sample) and names.isdisjoint((*PROMPTS, "instruction")):
             lines.append("Beside an image, the prompt may be left out, or be one text for all rows.")
-        self.columns, self._kind = "\n".join(lines), kind
+        if kind.startswith("answers") and not settings.fields:
+            lines.append('To answer with a JSON object of several columns, set data.fields = ["A", "B"].')
+        self._shape = {k: v for k, v in _SHAPES[kind].items() if k != "completion" or not settings.fields}
+        self.columns = "\n".join(lines)
         super().__init__(
             f"{self.columns}\nName the columns under [data], or in the source's [[data.sources]]:\n"
-            f"  columns = {toml_value(_SHAPES[kind])}\n"
+            f"  columns = {toml_value(self._shape)}\n"
             f'For a prompt of several columns, write prompt = "{_TEMPLATE}".\n{_CLOSING}'
         )
 
     def with_flags(self) -> InputError:
         """The same for `init` and `predict`, which take flags and no config."""
-        shape = ",".join(map("=".join, _SHAPES[self._kind].items()))
+        shape = ",".join(map("=".join, self._shape.items()))
         return InputError(
             f"{self.columns}\nName the columns:\n  --columns {shape}\n"
             f"For a prompt of several columns, write --prompt '{_TEMPLATE}'.\n{_CLOSING}"
@@ -103,6 +108,8 @@ class UnclearColumns(InputError):
 def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> tuple[ColumnMapping, RowKind]:
     """The only mapping that fits these rows, and their kind: "answers_or_prompts" becomes one of the two."""
     settings = with_images_named(settings, sample)
+    if settings.fields:
+        settings = _with_prompt_for_fields(settings, sample)
     if kind == "prompts":
         settings = with_reference_named(settings, sample)
     mapping = only_mapping(sample, settings, kind, likeliest_mappings)
@@ -112,6 +119,25 @@ def choose_mapping(sample: Sample, settings: SourceSettings, kind: RowKind) -> t
         kind = "prompts" if is_unanswered else "answers"
     _refuse_lists(mapping, sample, settings, kind)
     return mapping, kind
+
+
+def _with_prompt_for_fields(settings: SourceSettings, sample: Sample) -> SourceSettings:
+    """If no column has a prompt's usual name, name `text`, or else the only column that is left."""
+    if settings.completion or "completion" in settings.columns:
+        other = "data.completion" if settings.completion else "`completion` in data.columns"
+        raise InputError(f"data.fields and {other} both give the answer. Remove one.")
+    paths = [*settings.fields, *settings.columns.values(), settings.split_by or ""]
+    taken = {root[0] for path in paths if (root := root_of(path, sample.names))}
+    left = [name for name in sample.filled if name not in taken]
+    has_usual_name = any(normalized(name) in (*PROMPTS, "instruction", "input") for name in left)
+    if settings.prompt or "prompt" in settings.columns or has_usual_name:
+        return settings
+    found = [name for name in left if normalized(name) in TEXTS]
+    if not found and not settings.columns.get("images"):  # an image needs no other prompt
+        found = [name for name in left if not is_metadata(name, sample)]
+    return (
+        with_column_names(settings, settings.columns | {"prompt": found[0]}) if len(found) == 1 else settings
+    )
 
 
 def only_mapping(sample: Sample, settings: SourceSettings, kind: RowKind, find: _Candidates) -> ColumnMapping:
@@ -177,6 +203,8 @@ def why_not_one(mappings: list[ColumnMapping], sample: Sample, settings: SourceS
             return f"there is no column {excerpt(path)}"
     if settings.format != "auto":
         return f"the rows are not {settings.format}"
+    if settings.fields:
+        return "no column is known to be the prompt"
     if (settings.prompt or settings.columns.keys() == {"images"}) and not settings.completion:
         return "no column is known to be the answer"
     keys = f" that has these keys of data.columns: {', '.join(settings.columns)}" if settings.columns else ""
@@ -187,7 +215,7 @@ def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings)
     """The problem, if the columns' names fit but their values show that the mapping is wrong."""
     columns = mapping.columns
     guessed = {field: column for field, column in columns.items() if field not in settings.columns}
-    is_guessed = "completion" in guessed or ("completion" in mapping.templates and "prompt" in guessed)
+    is_guessed = "completion" in guessed or (settings.completion and "prompt" in guessed)
     if is_guessed and "prompt" in columns and leaves_options_out(mapping, sample):
         return "the rows are multiple choice, and the prompt must have their options"
     if any(is_in(path, sample.at(guessed.get("completion", ""))) for path in _REPLY_PATHS):
@@ -259,7 +287,7 @@ def _refuse_answer_in_prompt(mapping: ColumnMapping, sample: Sample, settings: S
     gives_all_away = {answer for _, _, answer in named} == set(answers)
     for template, path, answer in named:
         if gives_all_away or steps_of(answer)[-1] in (*ANSWERS, *LIKELY_ANSWERS) and len(answer) > 1:
-            is_guess = "prompt" in mapping.templates and not settings.completion
+            is_guess = "prompt" in mapping.templates and "completion" not in mapping.templates
             other = " If another column is the answer, name it in data.completion." if is_guess else ""
             raise InputError(
                 f"{sample.usual.place}: data.{template.field} names {{{path}}}, which holds the answer, "

@@ -115,7 +115,7 @@ def _is_media(cell: Any) -> bool:
 def _may_label_text(name: str, sample: Sample, is_corpus: bool) -> bool:
     """Whether a column beside plain text may be its label. In a corpus with URLs, tags are not labels."""
     words = _words(name)
-    if _is_metadata(name, sample):
+    if is_metadata(name, sample):
         return False
     if not is_corpus or name.lower() in _INPUTS or words[-1] in _ANSWERS:
         return True
@@ -140,7 +140,7 @@ def _may_be_input_or_answer(name: str, mapping: ColumnMapping, sample: Sample, i
         if is_asking or (not inputs_only and len(with_images) > len(set(map(as_text, prompts)))):
             return True
     is_tag = words[-1] in _TAGS or words[-1] == "title"
-    if _is_metadata(name, sample) and not is_tag:
+    if is_metadata(name, sample) and not is_tag:
         return False
     is_text = not all(_NOT_PROSE.fullmatch(text[:200]) for cell in cells for text in _texts(cell))
     is_text &= words[-1] != "code" or len(words) == 1 or length > 1  # unlike `country_code`
@@ -163,7 +163,7 @@ def _distinguishes_rows(cells: list[Any], prompts: int) -> bool:
     return is_text and distinct >= 4 * prompts
 
 
-def _is_metadata(name: str, sample: Sample) -> bool:
+def is_metadata(name: str, sample: Sample) -> bool:
     """Whether a column only describes its row, as an id, a date or a link does."""
     words = _words(name)
     if words in (["unnamed"], ["column"]):  # as pandas saves its index

@@ -13,7 +13,7 @@ from looptrain.data.formats.chats import is_chat
 from looptrain.data.formats.images import TAG, is_image
 from looptrain.data.formats.known_formats import FORMATS, LIKELY_ANSWERS, Format
 from looptrain.data.formats.options import find_options, labelled_options, option_number
-from looptrain.data.formats.templates import ColumnTemplate
+from looptrain.data.formats.templates import ColumnTemplate, FieldsTemplate
 from looptrain.data.read.cells import as_text, excerpt, is_blank, listed, parsed_if_json
 from looptrain.data.read.known_columns import (
     ANSWERS,
@@ -78,7 +78,9 @@ def fitting_mappings(sample: Sample, settings: SourceSettings) -> list[ColumnMap
     """Every way to read the sample. Formats are tried by priority, and the first level that fits wins."""
     texts = {"prompt": settings.prompt, "completion": settings.completion}
     templates = {field: ColumnTemplate(text, field, sample.values) for field, text in texts.items() if text}
-    allowed = _allowed_formats(settings, list(templates))
+    if settings.fields:
+        templates["completion"] = FieldsTemplate(settings.fields)
+    allowed = _allowed_formats(settings, templates)
     for template in templates.values():
         template.refuse_mistakes(sample.values, sample.usual.place)
     # If data.columns names a field, prefer the formats that require it to those where it is optional.
@@ -100,7 +102,8 @@ def with_column_names(settings: SourceSettings, columns: dict[str, str]) -> Sour
 
 def with_images_named(settings: SourceSettings, sample: Sample) -> SourceSettings:
     """The settings with the column that holds images, whatever it is called. Raises NoMapping if unclear."""
-    columns = image_columns(sample, [column for key, column in settings.columns.items() if key != "images"])
+    taken = [column for key, column in settings.columns.items() if key != "images"]
+    columns = image_columns(sample, taken + settings.fields)
     if not columns or settings.columns.get("images") == "" or "input_ids" in sample.names:
         return settings
     for path in named_paths(settings.prompt):
@@ -132,15 +135,16 @@ def image_columns(sample: Sample, taken: Iterable[str] = ()) -> list[str]:
     ]
 
 
-def _allowed_formats(settings: SourceSettings, templated: list[str]) -> list[Format]:
+def _allowed_formats(settings: SourceSettings, templated: dict[str, ColumnTemplate]) -> list[Format]:
     """The formats that `data.format` allows and that have every field that the settings give."""
     if not (named := [form for form in FORMATS if settings.format in ("auto", form.name)]):
         names = ", ".join(dict.fromkeys(form.name for form in FORMATS))
         raise InputError(f"There is no format {settings.format}. Set data.format to one of: {names}.")
     allowed = [form for form in named if {*settings.columns, *templated} <= form.fields.keys()]
     if not allowed and templated:
+        key = next(iter(templated.values())).field
         raise InputError(
-            f"data.{templated[0]} is for rows with a prompt and an answer, which does not go with "
+            f"data.{key} is for rows with a prompt and an answer, which does not go with "
             "data.format or data.columns as they are. Remove one or the other."
         )
     if not allowed:
@@ -245,7 +249,7 @@ def _whole_chats(mappings: list[ColumnMapping], sample: Sample) -> list[ColumnMa
 def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMapping]:
     """The mapping with lettered options, if one column lists options and the answers pick from them."""
     options, named = sample.options, settings.columns
-    if not options or not (column := options.list_column) or settings.prompt:
+    if not options or not (column := options.list_column) or settings.prompt or settings.fields:
         return []
     is_named_otherwise = named.get("options", column) != column or named.get("context") == column
     if is_named_otherwise or named.get("completion") == "":

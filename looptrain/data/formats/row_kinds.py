@@ -103,7 +103,7 @@ def with_reference_named(settings: SourceSettings, sample: Sample) -> SourceSett
         return settings
     if sample.options and not is_prompt_named:  # detect.py must first check that the prompt has the options
         return settings
-    if not settings.completion and "completion" not in columns:
+    if not (settings.completion or settings.fields or "completion" in columns):
         if not (reference := _shortest_reference(sample)):
             return settings
         columns["completion"] = reference

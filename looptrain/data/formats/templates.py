@@ -1,4 +1,4 @@
-"""Templates over a row's columns: `data.prompt`, `data.completion` and `data.system`."""
+"""Templates over a row's columns: `data.prompt`, `data.completion`, `data.fields` and `data.system`."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from looptrain.data.read.cells import (
     listed,
     parsed_if_json,
 )
+from looptrain.data.read.column_types import TypedCell, cell_value
 from looptrain.data.read.known_columns import ABSENT, BRACED, is_in, lookup, matching_columns, root_of
 from looptrain.data.read.row import RowError
 from looptrain.errors import InputError
@@ -150,6 +151,34 @@ class ColumnTemplate:
             raise InputError(f"{key} would lose the braces of {command[0]}. Write {escaped}.")
         if '{{"' in self.text:
             raise InputError(f'{key} has {{{{", and both braces would be trained. Write JSON with one.')
+
+
+class FieldsTemplate(ColumnTemplate):
+    """`data.fields`: an answer that is a JSON object of these columns."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.text, self.field, self.paths = f"JSON of {', '.join(paths)}", "fields", paths
+
+    def fill(self, row: Columns, changes: set[str], escapes_json: bool = True) -> str:
+        """The object for a row. A row in which nothing was found is an example too, with every field null."""
+        values = {}
+        for path in self.paths:
+            value = lookup(row, path)
+            is_empty = value is ABSENT or (isinstance(value, str) and not value.strip())
+            values[path] = None if is_empty else cell_value(value) if isinstance(value, TypedCell) else value
+        # Parquet has decimals and dates, and Python writes NaN and Infinity, none of which JSON has.
+        text = json.dumps(values, default=lambda value: cell_value(as_text(value)))
+        return json.dumps(json.loads(text, parse_constant=cell_value), ensure_ascii=False)
+
+    def refuse_mistakes(self, sample: Sequence[Columns], place: str) -> None:
+        for path in self.paths:
+            if self.paths.count(path) > 1:
+                raise InputError(f"data.fields names {excerpt(path)} twice. Remove one.")
+            if not is_in(path, sample):
+                raise InputError(
+                    f"{place}: data.fields names {excerpt(path)}, which the first rows lack. "
+                    f"The columns are {listed(sample[0])}."
+                )
 
 
 def _places_in_json(pieces: list[str | Placeholder]) -> dict[int, tuple[str, bool]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from looptrain.data.formats.records import DroppedRecord
 from looptrain.data.read.cells import BrokenCell, excerpt
+from looptrain.data.read.column_types import TypedCell
 from looptrain.data.read.known_columns import SQUAD_LISTS
 from looptrain.data.read.row import (
     MAX_NESTING,
@@ -96,7 +97,7 @@ def _plain(value: Any, depth: int) -> Any:
         return _plain(value.value, depth)
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
         return _plain(value.tolist(), depth + 1)
-    if isinstance(value, str) and not isinstance(value, BrokenCell):
+    if isinstance(value, str) and not isinstance(value, BrokenCell | TypedCell):
         return "".join(value) if type(value) is not str else value  # workers cannot unpickle a subclass
     if isinstance(value, _SCALARS):
         return value

@@ -68,9 +68,9 @@ def expected_columns(settings: SourceSettings) -> KnownColumns:
     # The weight's column is no part of a header, since `eval_path` may lack it.
     columns = {field: path for field, path in settings.columns.items() if path and field != "weight"}
     named = {field: _column_names(path) for field, path in columns.items()}
-    if settings.prompt or settings.completion:
+    if settings.prompt or settings.completion or settings.fields:
         # One of the template's names is enough, so that the header is found and a misspelt name is reported.
-        paths = named_paths(settings.prompt) + named_paths(settings.completion)
+        paths = named_paths(settings.prompt) + named_paths(settings.completion) + settings.fields
         headers = [[frozenset().union(*map(_column_names, paths), *named.values()) or frozenset(TEXTS)]]
     else:
         taken = frozenset().union(*named.values())

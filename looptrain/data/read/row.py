@@ -53,6 +53,7 @@ class FileRows(NamedTuple):
     notices: Sequence[Notice] = ()
     # Takes the number of rows read so far, and gives the progress from 0 to 1 if that is known.
     share_read: Callable[[int], float | None] = lambda rows: None
+    is_table: bool = False  # a CSV file or a sheet, in which every cell is text
 
 
 def size_of(value: Any) -> int:

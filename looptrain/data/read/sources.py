@@ -1,7 +1,7 @@
 """From a source's path to its rows: files of every kind, `save_to_disk` folders and the Hub."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +15,7 @@ from looptrain.data.read.arrow_rows import (
     is_hub_name,
     saved_dataset_rows,
 )
+from looptrain.data.read.column_types import Opener, with_typed_cells
 from looptrain.data.read.files import (
     file_type,
     find_files,
@@ -36,6 +37,7 @@ from looptrain.storage.hub import busy_answer, still_busy
 from looptrain.storage.tables import PYTHON_ROWS
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
+_ROWS_TYPED_IN_A_SAMPLE = 20_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Source:
 class SourceFiles:
     """The files of one source, found but not yet parsed."""
 
-    openers: Sequence[Callable[[], FileRows]]  # one for each file, since each may have its own format
+    openers: Sequence[Opener]  # one for each file, since each may have its own format
     paths: Sequence[Path] = ()  # none for a Hub data set
     commit: str | None = None
     notices: Sequence[Notice] = ()
@@ -114,9 +116,11 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
     notices += _check_subset(source, folder, paths)
     if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
         source = replace(source, inherited={*source.inherited, "split"})  # the files need no split inside
-    readers = [
+    readers: list[Opener] = [
         partial(_opened, path, partial(_read_by_type, path, source, known), folder_of(path)) for path in paths
     ]
+    if config.fields:
+        readers = with_typed_cells(readers, _ROWS_TYPED_IN_A_SAMPLE if source.sampled else config.limit)
     return SourceFiles(readers, paths, notices=notices)
 
 
@@ -138,7 +142,7 @@ def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notic
     return [notice] if subsets or is_own else []
 
 
-def _opened(name: object, read: Callable[[], FileRows], folder: Path = Path()) -> FileRows:
+def _opened(name: object, read: Opener, folder: Path = Path()) -> FileRows:
     """Open a file, and turn any error in opening it or in reading its rows into an InputError."""
 
     def rows() -> Iterator[Row]:

@@ -52,7 +52,7 @@ def csv_rows(file: TextFile, table: TableSettings, start_only: bool = False) -> 
     if spaced and all(spaced[0]) and all(map(any, spaced)):
         separator += " "
     read = rows_under_header(_csv_cells(file, separator, unquoted_tsv, table.first_line), table)
-    return FileRows(read.rows, [*file.notices, *read.notices], file.share_read)
+    return FileRows(read.rows, [*file.notices, *read.notices], file.share_read, is_table=True)
 
 
 def _csv_cells(file: TextFile, separator: str, unquoted_tsv: bool, first_line: int) -> Iterator[Row]:
@@ -166,7 +166,7 @@ def excel_rows(path: Path, sheet_name: str | None, split: str, table: TableSetti
     # A workbook does not store the empty cells at a row's end.
     sheets = [rows_under_header(cells_of(name), table, pad_short_rows=True) for name in names]
     notices += [notice for sheet in sheets for notice in sheet.notices]
-    return FileRows(chain.from_iterable(sheet.rows for sheet in sheets), notices)
+    return FileRows(chain.from_iterable(sheet.rows for sheet in sheets), notices, is_table=True)
 
 
 def _named_sheets(titles: Iterable[str], sheet_name: str | None, split: str) -> list[str]:
