@@ -10,11 +10,10 @@ from dataclasses import replace
 from itertools import chain, cycle
 from typing import Any
 
-from looptrain.data.formats.content import ANSWER_AS_JSON, OBJECT_AS_JSON
 from looptrain.data.formats.options import as_lettered_lines
 from looptrain.data.formats.records import ChatRecord, DroppedRecord, Message, PairRecord, Record, TextRecord
 from looptrain.data.formats.tools import read_calls, template_inputs
-from looptrain.data.formats.turns import holds_messages, read_messages
+from looptrain.data.formats.turns import ANSWER_AS_JSON, OBJECT_AS_JSON, holds_messages, read_messages
 from looptrain.data.read.cells import as_structure, as_text, excerpt, is_blank, is_flat, parsed_if_json
 from looptrain.data.read.known_columns import is_exchange
 from looptrain.data.read.row import RowError

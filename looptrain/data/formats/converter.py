@@ -8,7 +8,6 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings, SystemByColumn
 from looptrain.data.formats.chats import Fields, by_winner, with_transcripts_as_turns
-from looptrain.data.formats.content import media_error, read_system
 from looptrain.data.formats.images import has_images, mark, references_in, refuse_tags, with_images_placed
 from looptrain.data.formats.known_formats import PREFERENCE_FORMATS
 from looptrain.data.formats.mappings import ColumnMapping, Sample
@@ -27,7 +26,7 @@ from looptrain.data.formats.records import (
 from looptrain.data.formats.row_kinds import as_labelled, as_pair, as_prompt
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.tools import with_call_ids, without_result_tags
-from looptrain.data.formats.turns import holds_messages
+from looptrain.data.formats.turns import holds_messages, media_error, read_system
 from looptrain.data.read.cells import (
     MAX_WEIGHT,
     SPREADSHEET_ERROR,

@@ -8,18 +8,18 @@ from itertools import groupby
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.content import ANSWER_AS_JSON, OBJECT_AS_JSON
-from looptrain.data.formats.turns import holds_messages
+from looptrain.data.formats.turns import ANSWER_AS_JSON, OBJECT_AS_JSON, holds_messages
 from looptrain.data.read.cells import (
     PYTHON_OPENINGS,
+    TypedCell,
     as_text,
+    cell_value,
     excerpt,
     is_blank,
     is_flat,
     listed,
     parsed_if_json,
 )
-from looptrain.data.read.column_types import TypedCell, cell_value
 from looptrain.data.read.known_columns import ABSENT, BRACED, is_in, lookup, matching_columns, root_of
 from looptrain.data.read.row import RowError
 from looptrain.errors import InputError

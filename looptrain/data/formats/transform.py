@@ -9,17 +9,15 @@ from enum import Enum
 from typing import Any
 
 from looptrain.data.formats.records import DroppedRecord
-from looptrain.data.read.cells import BrokenCell, excerpt
-from looptrain.data.read.column_types import TypedCell
+from looptrain.data.read.cells import BrokenCell, TypedCell, excerpt
 from looptrain.data.read.known_columns import SQUAD_LISTS
 from looptrain.data.read.row import (
-    MAX_NESTING,
     MAX_ROW_CHARACTERS,
-    TOO_DEEP,
     TOO_LARGE,
     Passage,
     Row,
     RowError,
+    check_limits,
     size_of,
 )
 from looptrain.errors import InputError
@@ -91,8 +89,7 @@ def _results(row: dict[str, Any], place: str, function: UserFunction) -> list[di
 
 def _plain(value: Any, depth: int) -> Any:
     """A copy with only the types that a file can hold."""
-    if depth > MAX_NESTING:
-        raise RowError(TOO_DEEP)
+    check_limits(value, depth)
     if isinstance(value, Enum):
         return _plain(value.value, depth)
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
@@ -115,9 +112,7 @@ def with_columns(row: Row) -> Row:
     if isinstance(row.value, dict | Passage | RowError):
         return row
     if isinstance(row.value, list | str):
-        return Row(
-            row.place, {"messages" if isinstance(row.value, list) else "text": row.value}, folder=row.folder
-        )
+        return row._replace(value={"messages" if isinstance(row.value, list) else "text": row.value})
     problem = f"{excerpt(json.dumps(row.value))} is not a row. Write an object, or remove it"
     return Row(row.place, RowError(problem))
 

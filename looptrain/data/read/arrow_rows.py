@@ -15,15 +15,7 @@ from huggingface_hub.errors import RevisionNotFoundError
 
 from looptrain.config.schema import SourceConfig
 from looptrain.data.read.files import file_type, uncompressed_name
-from looptrain.data.read.row import (
-    MAX_NESTING,
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-    FileRows,
-    Row,
-    RowError,
-)
+from looptrain.data.read.row import FileRows, Row, RowError, check_limits
 from looptrain.data.read.text_files import CHUNK, open_bytes
 from looptrain.errors import InputError
 from looptrain.storage.files import cache_folder, write_text
@@ -84,8 +76,7 @@ def arrow_rows(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
 
 def _without_nulls(value: Any, depth: int) -> Any:
     """Remove null keys from objects. Arrow pads each object with every key that any other row has."""
-    if depth > MAX_NESTING or (isinstance(value, str) and len(value) > MAX_ROW_CHARACTERS):
-        raise RowError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
+    check_limits(value, depth)
     if isinstance(value, dict):
         return {key: _without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
@@ -93,7 +84,7 @@ def _without_nulls(value: Any, depth: int) -> Any:
     return value
 
 
-def saved_dataset_rows(folder: Path, names_classes: bool) -> FileRows:
+def saved_rows(folder: Path, names_classes: bool) -> FileRows:
     """Read a folder that `Dataset.save_to_disk` wrote."""
     from datasets import load_from_disk
 

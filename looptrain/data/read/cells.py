@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 from warnings import catch_warnings
@@ -16,6 +17,9 @@ MAX_WEIGHT = 1e12  # a larger one could overflow the gradient in 32 bits
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 PYTHON_OPENINGS = ("['", "{'", "[{'")  # how a printed Python list or dict starts
 _PYTHON_OPENING = re.compile(r"[\[{]+'")
+# 02134, +4412 and 12e4 do not match, nor does an id of over 15 digits, which many JSON parsers would round.
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]\d\d)?", re.ASCII)
+_CONSTANTS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 # The error values of spreadsheets: the English ones, and then their translations.
 SPREADSHEET_ERROR = re.compile(
     r"#(N/A|NAME\?|(VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!"
@@ -25,6 +29,10 @@ SPREADSHEET_ERROR = re.compile(
 
 class BrokenCell(str):
     """A table's cell that has no value, but an error or a formula that was never computed."""
+
+
+class TypedCell(str):
+    """A table's cell from a column that holds no text. `cell_value` gives what it stands for."""
 
 
 class WrittenFloat(float):
@@ -98,6 +106,16 @@ def parsed_if_json(value: Any) -> Any:
         with suppress(RowError):
             return _python_literal(value) or parse_json(value)
     return value
+
+
+def cell_value(cell: str) -> Any:
+    """The number, boolean, list, object or null that a cell spells. Any other cell is returned as it is."""
+    text = cell.strip()
+    if text in ("", "NaN", "nan"):
+        return None
+    if _NUMBER.fullmatch(text) and Decimal(repr(float(text))) == Decimal(text):
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    return _CONSTANTS.get(text, parsed_if_json(cell))
 
 
 def _python_literal(text: str) -> Any:

@@ -16,8 +16,6 @@ _FILE_TYPES = {
     "arrow": (".arrow", ".feather"),
     "text": (".txt", ".text", ".md", ".markdown"),
 }
-_BINARY: tuple[str, ...] = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pptx", ".epub", ".xls", ".ods")
-_BINARY += (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".pkl", ".db", ".sqlite", ".npy", ".h5")
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _NOT_DATA = ("readme", "license", "licence")
 _TRANSLATED_README = re.compile(r"(?i)readme[._-][\w-]+\.md")
@@ -31,10 +29,13 @@ def uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
+def suffix_of(path: Path) -> str:
+    return uncompressed_name(path).suffix.lower()
+
+
 def file_type(path: Path) -> str | None:
     """The key of _FILE_TYPES that the suffix belongs to, if any."""
-    suffix = uncompressed_name(path).suffix.lower()
-    return next((name for name, suffixes in _FILE_TYPES.items() if suffix in suffixes), None)
+    return next((name for name, suffixes in _FILE_TYPES.items() if suffix_of(path) in suffixes), None)
 
 
 def is_documentation(path: Path) -> bool:
@@ -74,12 +75,8 @@ def find_files(
         raise InputError(f"{path} holds no data file. {why_unreadable(path / names[0])}")
     chosen = _of_split_in_format_1(chosen, split) if is_format_1 else _of_split(path, chosen, split)
     may_name_pictures = any(file_type(name) != "text" for name in chosen)
-    unread = [
-        name.as_posix()
-        for name in {*names} - {*chosen}
-        if not (may_name_pictures and name.suffix.lower() in SUFFIXES)
-    ]
-    return [path / name for name in chosen], not_read(unread)
+    unread = [n for n in {*names} - {*chosen} if not (may_name_pictures and n.suffix.lower() in SUFFIXES)]
+    return [path / name for name in chosen], not_read([name.as_posix() for name in unread])
 
 
 def _of_split(folder: Path, names: list[Path], split: str) -> list[Path]:
@@ -129,11 +126,6 @@ def _respelt(name: Path) -> Path:
 def not_read(names: list[str]) -> list[Notice]:
     listing = ", ".join(sorted(names)[:5]) + (", ..." if len(names) > 5 else "")
     return [Notice("files", f"not read: {listing}. A glob can name any that hold rows.")] if names else []
-
-
-def is_binary(path: Path) -> bool:
-    """Whether the suffix is that of a document, an archive or another file that no setting can read."""
-    return uncompressed_name(path).suffix.lower() in _BINARY
 
 
 def why_unreadable(path: Path) -> str:

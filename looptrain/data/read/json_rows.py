@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from looptrain.data.read.cells import DECODER, as_text, is_too_deep, parse_json
-from looptrain.data.read.files import no_such_split, uncompressed_name
+from looptrain.data.read.files import no_such_split, suffix_of
 from looptrain.data.read.known_columns import KnownColumns, is_exchange, is_message, normalized
 from looptrain.data.read.row import MAX_MESSAGES, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError
 from looptrain.data.read.text_files import CHUNK, TextFile, bounded_lines
@@ -104,7 +104,7 @@ def json_rows(file: TextFile, split: str, known: KnownColumns, needs_split: bool
                     yield Row(f"{file.path}, line {number}", _parse_line(line))
             return
         stream = JsonStream(file.path, text)
-        is_named_jsonl = uncompressed_name(file.path).suffix.lower() in (".jsonl", ".ndjson")
+        is_named_jsonl = suffix_of(file.path) in (".jsonl", ".ndjson")
         while start := stream.peek():
             if start == "[":
                 if needs_split:

@@ -56,6 +56,15 @@ class FileRows(NamedTuple):
     is_table: bool = False  # a CSV file or a sheet, in which every cell is text
 
 
+Opener = Callable[[], FileRows]
+
+
+def check_limits(value: Any, depth: int) -> None:
+    """Refuse a value that lies too deep inside its row, or a text that is larger than a whole row may be."""
+    if depth > MAX_NESTING or (isinstance(value, str) and len(value) > MAX_ROW_CHARACTERS):
+        raise RowError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
+
+
 def size_of(value: Any) -> int:
     """About how many characters a value has."""
     if isinstance(value, str | bytes):

@@ -8,35 +8,28 @@ from functools import partial
 from pathlib import Path
 
 from looptrain.config.schema import RowKind, SourceConfig
-from looptrain.data.read.arrow_rows import (
-    arrow_file_rows,
-    hub_commit,
-    hub_rows,
-    is_hub_name,
-    saved_dataset_rows,
-)
-from looptrain.data.read.column_types import Opener, with_typed_cells
+from looptrain.data.read.arrow_rows import arrow_file_rows, hub_commit, hub_rows, is_hub_name, saved_rows
 from looptrain.data.read.files import (
     file_type,
     find_files,
-    is_binary,
     is_named_for,
     no_such_split,
-    uncompressed_name,
+    suffix_of,
     why_unreadable,
 )
-from looptrain.data.read.header import TableSettings
 from looptrain.data.read.image_folders import find_pictures, picture_rows
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns, expected_columns
-from looptrain.data.read.row import FileRows, Notice, Row
-from looptrain.data.read.spreadsheets import csv_rows, excel_rows
+from looptrain.data.read.row import FileRows, Notice, Opener, Row
+from looptrain.data.read.tables import TableSettings, csv_rows, excel_rows, with_typed_cells
 from looptrain.data.read.text_files import TextFile, text_file, text_rows
 from looptrain.errors import InputError
 from looptrain.storage.hub import busy_answer, still_busy
 from looptrain.storage.tables import PYTHON_ROWS
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
+_NEVER_TEXT: tuple[str, ...] = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pptx", ".epub", ".xls", ".ods")
+_NEVER_TEXT += (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".pkl", ".db", ".sqlite", ".npy", ".h5")
 _ROWS_TYPED_IN_A_SAMPLE = 20_000
 
 
@@ -97,10 +90,8 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
             raise no_such_split(folder, config.split, splits)
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
-        return SourceFiles(
-            [partial(_opened, folder, partial(saved_dataset_rows, folder, not source.is_format_1), folder)],
-            paths,
-        )
+        read = partial(saved_rows, folder, not source.is_format_1)
+        return SourceFiles([partial(_opened, folder, read, folder)], paths)
     if not source.is_format_1 and config.columns.get("images") != "":
         paths, notices = find_pictures(config.path, config.split)
         if paths:
@@ -159,8 +150,8 @@ def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     config, kind, file = source.config, file_type(path), None
     table = TableSettings(known, config.header, source.is_format_1)
     if config.format == "text":
-        kind = kind or ("text" if source.is_format_1 or not is_binary(path) else None)
-    elif uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT:
+        kind = kind or ("text" if source.is_format_1 or suffix_of(path) not in _NEVER_TEXT else None)
+    elif suffix_of(path) in _MAY_HOLD_ANY_TEXT:
         file = text_file(path, config.encoding, source.is_format_1)
         kind = _type_by_content(file, table) or kind
     if not kind:

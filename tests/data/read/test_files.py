@@ -15,11 +15,10 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from pyarrow import feather, parquet
 
-from looptrain.data.read.header import TableSettings
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns
 from looptrain.data.read.row import MAX_ROW_CHARACTERS
-from looptrain.data.read.spreadsheets import csv_rows
+from looptrain.data.read.tables import TableSettings, csv_rows
 from looptrain.data.read.text_files import text_file
 from looptrain.data.render.rows import Dropped
 from looptrain.errors import InputError
