@@ -16,14 +16,13 @@ from looptrain.data.formats.mappings import (
     image_columns,
     leaves_options_out,
     likeliest_mappings,
-    mostly,
     with_column_names,
     with_images_named,
 )
 from looptrain.data.formats.row_kinds import with_reference_named
 from looptrain.data.formats.templates import ColumnTemplate
 from looptrain.data.formats.turns import holds_messages
-from looptrain.data.read.cells import PYTHON_OPENINGS, excerpt, is_flat, parsed_if_json
+from looptrain.data.read.cells import PYTHON_OPENINGS, excerpt, is_flat, mostly, parsed_if_json
 from looptrain.data.read.known_columns import (
     ABSENT,
     ANSWERS,
@@ -216,7 +215,7 @@ def _why_wrong(mapping: ColumnMapping, sample: Sample, settings: SourceSettings)
     columns = mapping.columns
     guessed = {field: column for field, column in columns.items() if field not in settings.columns}
     is_guessed = "completion" in guessed or (settings.completion and "prompt" in guessed)
-    if is_guessed and "prompt" in columns and leaves_options_out(mapping, sample):
+    if is_guessed and "prompt" in columns and sample.options and leaves_options_out(mapping, sample.options):
         return "the rows are multiple choice, and the prompt must have their options"
     if any(is_in(path, sample.at(guessed.get("completion", ""))) for path in _REPLY_PATHS):
         return _not_text(columns["completion"])

@@ -9,8 +9,8 @@ from typing import Any
 
 from looptrain.config.schema import RowKind, SourceSettings
 from looptrain.data.formats.known_formats import MEDIA
-from looptrain.data.formats.mappings import DECORATION, ColumnMapping, Sample, image_columns, mostly
-from looptrain.data.read.cells import as_text, excerpt, is_blank, listed
+from looptrain.data.formats.mappings import DECORATION, ColumnMapping, Sample, image_columns
+from looptrain.data.read.cells import as_text, excerpt, is_blank, listed, mostly
 from looptrain.data.read.known_columns import ANSWERS, PROMPTS, ROLE_KEYS, normalized
 
 # A column is known by the last word of its name, in the singular: `answer_id` is an id.

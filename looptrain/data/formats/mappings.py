@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any
@@ -12,9 +11,9 @@ from looptrain.config.schema import SourceSettings
 from looptrain.data.formats.chats import is_chat
 from looptrain.data.formats.images import TAG, is_image
 from looptrain.data.formats.known_formats import FORMATS, LIKELY_ANSWERS, Format
-from looptrain.data.formats.options import find_options, labelled_options, option_number
+from looptrain.data.formats.options import Options, option_columns
 from looptrain.data.formats.templates import ColumnTemplate, FieldsTemplate
-from looptrain.data.read.cells import as_text, excerpt, is_blank, listed, parsed_if_json
+from looptrain.data.read.cells import as_text, excerpt, is_blank, listed, mostly, parsed_if_json
 from looptrain.data.read.known_columns import (
     ANSWERS,
     CAPTIONS,
@@ -27,7 +26,7 @@ from looptrain.data.read.known_columns import (
     root_of,
     values_at,
 )
-from looptrain.data.read.row import Row, RowError
+from looptrain.data.read.row import Row
 from looptrain.errors import InputError
 
 _MAX_MAPPINGS = 6  # per format; two already show that the columns are ambiguous
@@ -50,12 +49,6 @@ class ColumnMapping:
     first_number: int | None = None  # the first option's number, 0 or 1, if answers pick one by number
 
 
-def mostly(checks: Iterable[object]) -> bool:
-    """Whether more than half of the checks are true."""
-    results = list(map(bool, checks))
-    return results.count(True) > len(results) / 2
-
-
 class Sample:
     """The first rows of a file, which its format is detected from."""
 
@@ -68,7 +61,7 @@ class Sample:
         cells = ((name, (row.get(name) for row in self.values)) for name in self.names)
         self.example = {name: next((c for c in column if not is_blank(c)), "") for name, column in cells}
         self.filled = [name for name, cell in self.example.items() if not is_blank(cell)]
-        self.options = find_options(self.example)
+        self.options = Options(found, self.values) if (found := option_columns(self.example)) else None
 
     def at(self, path: str) -> list[Any]:
         return values_at(path, self.values)
@@ -254,67 +247,37 @@ def _multiple_choice(sample: Sample, settings: SourceSettings) -> list[ColumnMap
     is_named_otherwise = named.get("options", column) != column or named.get("context") == column
     if is_named_otherwise or named.get("completion") == "":
         return []
-    rows = [row for row in sample.values if options.texts(row)]
     likely = [n for names in (ANSWERS, LIKELY_ANSWERS) for n in sample.filled if normalized(n) in names]
+    # If the likeliest column, such as `solution`, does not pick an option, it may be the real answer.
+    likely = [named["completion"]] if named.get("completion") else likely[:1]
     if settings.completion:
         likely = ColumnTemplate(settings.completion, "completion", sample.values).paths
-    elif named.get("completion"):
-        likely = [named["completion"]]
-    picking = (p for p in likely if mostly(options.names_one(lookup(row, p), row) for row in rows))
-    # If a likelier column, such as `solution`, does not pick an option, it may be the real answer.
-    if not (answer := next(picking, None)) or (answer != likely[0] and not settings.completion):
+    if not (answer := next(filter(options.are_picked_by, likely), None)):
         return []
-    mappings = fitting_mappings(
-        sample, with_column_names(settings, named | {"options": column, "completion": answer})
-    )
-    if len(mappings) != 1 or "prompt" not in mappings[0].columns:
+    lettered = with_column_names(settings, named | {"options": column, "completion": answer})
+    if len(mappings := fitting_mappings(sample, lettered)) != 1 or "prompt" not in mappings[0].columns:
         return []
     is_context = normalized(column) == "choices"  # without letters, this column is read as a context
-    if not is_context and _shows_options(mappings[0], sample):
+    if not (is_context or options.are_missing_from(mappings[0].columns["prompt"])):
         return []
-    if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in rows):
-        return [] if is_context and all(isinstance(row[column], list) for row in rows[:1]) else mappings
-    return [replace(mappings[0], first_number=_first_number(answer, column, rows, settings))]
-
-
-def _first_number(
-    answer: str, column: str, rows: list[dict[str, Any]], settings: SourceSettings
-) -> int | None:
-    """Whether numbered answers count from 0 or from 1. None if the answers are the options' labels."""
-    numbers = []  # each answer's number, and how many options its row has
-    for row in rows:
-        with suppress(RowError):  # the error is reported later, when the row is converted
-            number, labels = option_number(lookup(row, answer)), labelled_options(row[column])
-            if number is not None and str(number) not in labels:
-                numbers.append((number, len(labels)))
-    if 2 * len(numbers) <= len(rows):
-        return None
-    fitting = [first for first in (0, 1) if all(first <= number < first + count for number, count in numbers)]
-    if len(fitting) != 1 or settings.completion:
+    if all(as_text(lookup(row, answer)).strip() in options.texts(row) for row in options.rows):
+        return [] if is_context and isinstance(options.rows[0][column], list) else mappings
+    if (firsts := options.first_numbers(answer)) is None:
+        return mappings
+    if len(firsts) != 1 or settings.completion:
         raise NoMapping(
             f"{excerpt(answer)} picks an option by a number, which may count from 0 or from 1. Number the "
             f"options the same way in the prompt's template, with {{{column}:0}} or {{{column}:1}}"
         )
-    return fitting[0]
+    return [replace(mappings[0], first_number=firsts[0])]
 
 
-def leaves_options_out(mapping: ColumnMapping, sample: Sample) -> bool:
+def leaves_options_out(mapping: ColumnMapping, options: Options) -> bool:
     """Whether the answer is one of the options' columns, or picks an option that the prompt does not show."""
     columns, template = mapping.columns, mapping.templates.get("completion")
-    if not (options := sample.options):
-        return False
     if columns.get("completion") in options.columns:
         return True
     if set(options.columns) <= set(columns.values()):
         return False
     answers = template.paths if template else [columns["completion"]]
-    rows = [row for row in sample.values if options.texts(row)]
-    picks = (any(options.names_one(lookup(row, path), row) for path in answers) for row in rows)
-    return mostly(picks) and not _shows_options(mapping, sample)
-
-
-def _shows_options(mapping: ColumnMapping, sample: Sample) -> bool:
-    """Whether at least half of the prompts list their options in their own text."""
-    rows = [(row, texts) for row in sample.values if sample.options and (texts := sample.options.texts(row))]
-    prompts = ((as_text(lookup(row, mapping.columns["prompt"])), texts) for row, texts in rows)
-    return not mostly(any(text not in prompt for text in texts) for prompt, texts in prompts)
+    return options.are_picked_by(*answers) and options.are_missing_from(columns["prompt"])

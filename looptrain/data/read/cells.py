@@ -134,6 +134,12 @@ def is_flat(value: Any) -> bool:
     return not any(isinstance(item, dict | list) for item in (value if isinstance(value, list) else [value]))
 
 
+def mostly(checks: Iterable[object]) -> bool:
+    """Whether more than half of the checks are true."""
+    results = list(map(bool, checks))
+    return results.count(True) > len(results) / 2
+
+
 def first_present(item: dict[str, Any], keys: Iterable[str]) -> Any:
     """The value under the first of these keys that the object has."""
     return next((item[key] for key in keys if key in item), None)
