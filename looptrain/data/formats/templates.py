@@ -1,4 +1,4 @@
-"""Templates over a row's columns: `data.prompt`, `data.completion` and `data.system`."""
+"""Templates over a row's columns: `data.prompt`, `data.completion`, `data.fields` and `data.system`."""
 
 import json
 import re
@@ -8,11 +8,12 @@ from itertools import groupby
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from looptrain.data.formats.content import ANSWER_AS_JSON, OBJECT_AS_JSON
-from looptrain.data.formats.turns import holds_messages
+from looptrain.data.formats.turns import ANSWER_AS_JSON, OBJECT_AS_JSON, holds_messages
 from looptrain.data.read.cells import (
     PYTHON_OPENINGS,
+    TypedCell,
     as_text,
+    cell_value,
     excerpt,
     is_blank,
     is_flat,
@@ -150,6 +151,34 @@ class ColumnTemplate:
             raise InputError(f"{key} would lose the braces of {command[0]}. Write {escaped}.")
         if '{{"' in self.text:
             raise InputError(f'{key} has {{{{", and both braces would be trained. Write JSON with one.')
+
+
+class FieldsTemplate(ColumnTemplate):
+    """`data.fields`: an answer that is a JSON object of these columns."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.text, self.field, self.paths = f"JSON of {', '.join(paths)}", "fields", paths
+
+    def fill(self, row: Columns, changes: set[str], escapes_json: bool = True) -> str:
+        """The object for a row. A row in which nothing was found is an example too, with every field null."""
+        values = {}
+        for path in self.paths:
+            value = lookup(row, path)
+            is_empty = value is ABSENT or (isinstance(value, str) and not value.strip())
+            values[path] = None if is_empty else cell_value(value) if isinstance(value, TypedCell) else value
+        # Parquet has decimals and dates, and Python writes NaN and Infinity, none of which JSON has.
+        text = json.dumps(values, default=lambda value: cell_value(as_text(value)))
+        return json.dumps(json.loads(text, parse_constant=cell_value), ensure_ascii=False)
+
+    def refuse_mistakes(self, sample: Sequence[Columns], place: str) -> None:
+        for path in self.paths:
+            if self.paths.count(path) > 1:
+                raise InputError(f"data.fields names {excerpt(path)} twice. Remove one.")
+            if not is_in(path, sample):
+                raise InputError(
+                    f"{place}: data.fields names {excerpt(path)}, which the first rows lack. "
+                    f"The columns are {listed(sample[0])}."
+                )
 
 
 def _places_in_json(pieces: list[str | Placeholder]) -> dict[int, tuple[str, bool]]:

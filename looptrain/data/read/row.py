@@ -53,6 +53,16 @@ class FileRows(NamedTuple):
     notices: Sequence[Notice] = ()
     # Takes the number of rows read so far, and gives the progress from 0 to 1 if that is known.
     share_read: Callable[[int], float | None] = lambda rows: None
+    is_table: bool = False  # a CSV file or a sheet, in which every cell is text
+
+
+Opener = Callable[[], FileRows]
+
+
+def check_limits(value: Any, depth: int) -> None:
+    """Refuse a value that lies too deep inside its row, or a text that is larger than a whole row may be."""
+    if depth > MAX_NESTING or (isinstance(value, str) and len(value) > MAX_ROW_CHARACTERS):
+        raise RowError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
 
 
 def size_of(value: Any) -> int:

@@ -1,41 +1,36 @@
 """From a source's path to its rows: files of every kind, `save_to_disk` folders and the Hub."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from looptrain.config.schema import RowKind, SourceConfig
-from looptrain.data.read.arrow_rows import (
-    arrow_file_rows,
-    hub_commit,
-    hub_rows,
-    is_hub_name,
-    saved_dataset_rows,
-)
+from looptrain.data.read.arrow_rows import arrow_file_rows, hub_commit, hub_rows, is_hub_name, saved_rows
 from looptrain.data.read.files import (
     file_type,
     find_files,
-    is_binary,
     is_named_for,
     no_such_split,
-    uncompressed_name,
+    suffix_of,
     why_unreadable,
 )
-from looptrain.data.read.header import TableSettings
 from looptrain.data.read.image_folders import find_pictures, picture_rows
 from looptrain.data.read.json_rows import json_rows
 from looptrain.data.read.known_columns import KnownColumns, expected_columns
-from looptrain.data.read.row import FileRows, Notice, Row
-from looptrain.data.read.spreadsheets import csv_rows, excel_rows
+from looptrain.data.read.row import FileRows, Notice, Opener, Row
+from looptrain.data.read.tables import TableSettings, csv_rows, excel_rows, with_typed_cells
 from looptrain.data.read.text_files import TextFile, text_file, text_rows
 from looptrain.errors import InputError
 from looptrain.storage.hub import busy_answer, still_busy
 from looptrain.storage.tables import PYTHON_ROWS
 
 _MAY_HOLD_ANY_TEXT = ("", ".txt", ".text", ".dat", ".data")
+_NEVER_TEXT: tuple[str, ...] = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".pptx", ".epub", ".xls", ".ods")
+_NEVER_TEXT += (".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".pkl", ".db", ".sqlite", ".npy", ".h5")
+_ROWS_TYPED_IN_A_SAMPLE = 20_000
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,7 @@ class Source:
 class SourceFiles:
     """The files of one source, found but not yet parsed."""
 
-    openers: Sequence[Callable[[], FileRows]]  # one for each file, since each may have its own format
+    openers: Sequence[Opener]  # one for each file, since each may have its own format
     paths: Sequence[Path] = ()  # none for a Hub data set
     commit: str | None = None
     notices: Sequence[Notice] = ()
@@ -95,10 +90,8 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
             raise no_such_split(folder, config.split, splits)
         folder /= config.split
     if (folder / "state.json").is_file() and (paths := sorted(folder.glob("*.arrow"))):
-        return SourceFiles(
-            [partial(_opened, folder, partial(saved_dataset_rows, folder, not source.is_format_1), folder)],
-            paths,
-        )
+        read = partial(saved_rows, folder, not source.is_format_1)
+        return SourceFiles([partial(_opened, folder, read, folder)], paths)
     if not source.is_format_1 and config.columns.get("images") != "":
         paths, notices = find_pictures(config.path, config.split)
         if paths:
@@ -114,9 +107,11 @@ def find_source(source: Source, known: KnownColumns | None = None) -> SourceFile
     notices += _check_subset(source, folder, paths)
     if config.split == "train" or any(is_named_for(path, config.split) for path in paths):
         source = replace(source, inherited={*source.inherited, "split"})  # the files need no split inside
-    readers = [
+    readers: list[Opener] = [
         partial(_opened, path, partial(_read_by_type, path, source, known), folder_of(path)) for path in paths
     ]
+    if config.fields:
+        readers = with_typed_cells(readers, _ROWS_TYPED_IN_A_SAMPLE if source.sampled else config.limit)
     return SourceFiles(readers, paths, notices=notices)
 
 
@@ -138,7 +133,7 @@ def _check_subset(source: Source, folder: Path, paths: list[Path]) -> list[Notic
     return [notice] if subsets or is_own else []
 
 
-def _opened(name: object, read: Callable[[], FileRows], folder: Path = Path()) -> FileRows:
+def _opened(name: object, read: Opener, folder: Path = Path()) -> FileRows:
     """Open a file, and turn any error in opening it or in reading its rows into an InputError."""
 
     def rows() -> Iterator[Row]:
@@ -155,8 +150,8 @@ def _read_by_type(path: Path, source: Source, known: KnownColumns) -> FileRows:
     config, kind, file = source.config, file_type(path), None
     table = TableSettings(known, config.header, source.is_format_1)
     if config.format == "text":
-        kind = kind or ("text" if source.is_format_1 or not is_binary(path) else None)
-    elif uncompressed_name(path).suffix.lower() in _MAY_HOLD_ANY_TEXT:
+        kind = kind or ("text" if source.is_format_1 or suffix_of(path) not in _NEVER_TEXT else None)
+    elif suffix_of(path) in _MAY_HOLD_ANY_TEXT:
         file = text_file(path, config.encoding, source.is_format_1)
         kind = _type_by_content(file, table) or kind
     if not kind:
