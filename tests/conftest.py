@@ -19,7 +19,7 @@ if sys.platform == "linux" and shutil.which("g++"):
 os.fsync = os.fstat
 
 # In these folders and files, a run of a plain Llama skips the probes unless its test is marked `probed`.
-_UNPROBED = {"agents", "checkpoint", "commands", "export", "methods", "reporting"}
+_UNPROBED = {"agents", "checkpoint", "commands", "export", "methods", "reporting", "tasks"}
 _UNPROBED |= {"test_true_verdicts.py", "test_conclusion.py", "test_python.py"}
 
 

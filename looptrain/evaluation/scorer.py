@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from looptrain.evaluation.measurement import RowId
 from looptrain.evaluation.task import trained_classes
 from looptrain.evaluation.user_scores import ScoredRow, UserScore
 from looptrain.methods.metric import Metric
+from looptrain.scoring.json_answers import with_types_of
 from looptrain.scoring.judge import Case, Grade, Judge
 from looptrain.scoring.scores import (
     SCORERS,
@@ -201,6 +202,10 @@ class Scorer:
                     for key, each in answers.items()
                 ]
             )
+        if score in ("fields", "exact_match") and self._has_own_types:
+            answers = {
+                k: replace(a, reference=with_types_of(a.text, a.reference)) for k, a in answers.items()
+            }
         if score == "fields":
             return list(map(field_scores, answers.values()))
         if score == "judge":
@@ -208,6 +213,12 @@ class Scorer:
         else:
             values = list(map(SCORERS[score], answers.values()))
         return [{} if value is None else {"": value} for value in values]
+
+    @property
+    def _has_own_types(self) -> bool:
+        """Whether `data.fields` typed the eval rows apart from the training rows, and so perhaps otherwise."""
+        loaded = self._data.loaded if self._data else []
+        return len(loaded) > 1 and bool(loaded[-1].config.fields)
 
     @cached_property
     def _indices(self) -> dict[RowKey, int]:

@@ -70,3 +70,12 @@ def schema_of(values: Sequence[Any]) -> dict[str, Any]:
         schema["required"] = [key for key in keys if all(key in each for each in objects)]
         schema["additionalProperties"] = False
     return schema
+
+
+def with_types_of(answer: str, reference: str) -> str:
+    """The reference, with the answer's own type in each field where only that differs, as in 77 and "77"."""
+    found, wanted = json_object(answer, whole=False), json_object(reference)
+    if not (found and wanted):
+        return reference
+    alike = {key: found[key] for key in wanted if key in found and str(found[key]) == str(wanted[key])}
+    return json.dumps(wanted | alike, ensure_ascii=False)

@@ -44,7 +44,8 @@ _OPTIONS = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "grade", "schema": _REPLY}},
 }
 _TAKE_OPENAIS_KEY = ("api.openai.com", "localhost", "127.0.0.1", "::1")
-_ATTEMPTS, _LONGEST_WAIT = 7, 300  # the wait is in seconds
+_ATTEMPTS = 7
+_FIRST_PAUSE, _LONGEST_WAIT = 0.5, 300  # seconds; each pause is twice the last
 _REFUSED = (400, 413, 422)  # statuses that blame one request, such as one that is too long
 
 
@@ -134,7 +135,7 @@ class Judge:
                 say(f"The judge {problem}. Trying again in {pause:.0f} s.")
             if pause > _LONGEST_WAIT or failed.wait(pause):
                 break
-            pause = 2**attempt * random.SystemRandom().uniform(0.5, 0.75)
+            pause = _FIRST_PAUSE * 2**attempt * random.SystemRandom().uniform(1, 1.5)
             try:
                 timeout, sign = self._settings.timeout, self._signed
                 reply = requests.post(self._url, json=body, auth=sign, timeout=timeout, allow_redirects=False)

@@ -94,7 +94,7 @@ def test_predict_allows_for_the_longest_trained_answer(lora_run, monkeypatch):
     folder = StoredRun(lora_run)
     longest = max(len(row["completion"]) for row in sums(23))  # a byte is a token
     assert longest < predictor.decoding_for(folder, None, predictor.GREEDY, 0).max_new_tokens < 2 * longest
-    assert predictor.token_limit(folder, 3) == 3
+    assert predictor.decoding_for(folder, 3, predictor.GREEDY, 0).max_new_tokens == 3
 
 
 def test_eval_lets_an_answer_run_far_past_a_short_reference(tiny_run, monkeypatch):
