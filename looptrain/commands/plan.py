@@ -21,7 +21,7 @@ from looptrain.reporting.preflight import gigabytes
 from looptrain.terminal import printable, show
 from looptrain.training.tuning.footprint import Footprint
 from looptrain.training.tuning.machine import HOST_LIBRARY_BYTES, Machine
-from looptrain.training.tuning.savings import OF_ACTIVATIONS, OF_WEIGHTS, Savings, more_savings
+from looptrain.training.tuning.savings import OF_ACTIVATIONS, OF_WEIGHTS, Savings
 
 _TUNINGS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -73,7 +73,7 @@ def ways_that_fit(name: str, base: Base, machine: Machine) -> Iterator[Way]:
     for tuning, settings in _tunings(base).items():
         config = build_config({"model": {"name": name}, "data": {"path": "any"}}, settings)
         footprint, reached = Footprint(config, base, machine), 0
-        for of_weights in more_savings(config, Savings(), footprint.possible_savings, OF_WEIGHTS):
+        for of_weights in footprint.more_savings(Savings(), OF_WEIGHTS):
             for of_rows in _FOR_ROWS:
                 savings = of_weights._replace(**dict.fromkeys(of_rows, True))
                 length = _longest_row(footprint, savings, limit)

@@ -4,10 +4,14 @@ import gc
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
+
+Result = TypeVar("Result")
 
 
 def free_bytes(device: torch.device) -> int:
@@ -53,6 +57,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
     in_words = isinstance(error, RuntimeError) and bool(re.search("|".join(words), str(error), re.MULTILINE))
     return in_words or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def unless_out_of_memory(work: Callable[[], Result]) -> Result | None:
+    """The result of `work`, or None if memory runs out. Returning frees the tensors that it had made."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 def reclaim_memory(device: torch.device) -> None:

@@ -21,7 +21,7 @@ from looptrain.runtime.launcher import (
     launched_processes,
     use_all_cores,
 )
-from looptrain.runtime.memory import is_out_of_memory, reclaim_memory
+from looptrain.runtime.memory import reclaim_memory, unless_out_of_memory
 from looptrain.runtime.torch_settings import training_settings, tune_cpu
 from looptrain.terminal import say, warn
 
@@ -188,11 +188,8 @@ def retry_smaller(
     work: Callable[[Sequence[Item]], list[Value]], items: Sequence[Item], processes: Processes, remedy: str
 ) -> list[Value]:
     """Return `work(items)`. While memory runs out, halve the items and join the results."""
-    try:
-        return work(items)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
+    if (results := unless_out_of_memory(lambda: work(items))) is not None:
+        return results
     # Under FSDP all ranks run each forward pass together, so one cannot repeat it alone.
     if len(items) < 2 or processes.is_sharded:
         raise LooptrainError(f"Evaluating or generating ran out of memory on {processes.device}. {remedy}")

@@ -1,13 +1,14 @@
 """Repeating a step that ran out of memory or overflowed in fp16, so that its update is not lost."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from looptrain.batching.collators import Batch, batches_for_rank
 from looptrain.batching.plan import Step
 from looptrain.runs.checkpoints.state import TrainingState
-from looptrain.runtime.memory import is_out_of_memory
+from looptrain.runtime.memory import unless_out_of_memory
 from looptrain.training.step_metrics import StepMetrics
 from looptrain.training.tuning.memory_budget import MemoryBudget
 
@@ -27,7 +28,7 @@ def with_retries(
     loss_scale = state.loss_scale if is_scaled else 1.0
     while True:
         batches = batches_for_rank(step.groups, memory.layout, rank)
-        metrics = _unless_out_of_memory(compute_gradient, batches, loss_scale)
+        metrics = unless_out_of_memory(partial(compute_gradient, batches, loss_scale))
         if metrics is None:
             memory.shrink(max(batch.size for batch in batches))
         elif loss_scale > 1 and metrics.loss_is_finite and not metrics.is_finite:
@@ -38,13 +39,3 @@ def with_retries(
     if is_scaled and metrics.is_finite:
         state.loss_scale = loss_scale
     return metrics
-
-
-def _unless_out_of_memory(compute: ComputeGradient, batches: list[Batch], scale: float) -> StepMetrics | None:
-    """Compute the gradient, or return None if memory runs out. Returning frees the activations."""
-    try:
-        return compute(batches, scale)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None

@@ -9,7 +9,7 @@ import looptrain
 from looptrain.rollouts.decode import Decoder
 from looptrain.storage.files import read_json
 from looptrain.training.tuning.footprint import optimizer_bytes_per_weight
-from looptrain.training.tuning.trials import activation_bytes_per_token
+from looptrain.training.tuning.memory_budget import activation_bytes_per_token
 from tests import faults
 from tests.model.test_fast_paths import build
 from tests.reference import example

@@ -80,9 +80,9 @@ def test_the_fastest_is_chosen_recorded_and_not_tried_again(tiny_run, clock, sec
 def test_trials_leave_no_trace(tiny_run, clock, monkeypatch):
     tune, states = tuning.TimingTrials.tune, []
 
-    def watched(tuner):
+    def watched(*given):
         states.append(torch.get_rng_state())
-        tuned = tune(tuner)
+        tuned = tune(*given)
         states.append(torch.get_rng_state())
         return tuned
 

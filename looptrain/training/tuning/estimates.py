@@ -17,15 +17,9 @@ from looptrain.runtime.device import choose, detect, now
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
 from looptrain.training.tuning.advice import advice
-from looptrain.training.tuning.footprint import Footprint
+from looptrain.training.tuning.footprint import Footprint, count_weights, experts_per_token
 from looptrain.training.tuning.machine import Machine
-from looptrain.training.tuning.model_sizes import count_weights, experts_per_token
-from looptrain.training.tuning.savings import (
-    OF_ACTIVATIONS,
-    OF_WEIGHTS,
-    Savings,
-    more_savings,
-)
+from looptrain.training.tuning.savings import OF_ACTIVATIONS, OF_WEIGHTS, Savings
 
 _SHARE_OF_PEAK = 0.45  # about the share of a large matrix product's speed that training reaches
 _TIMED_MATRIX_SIZE = {"cpu": 768, "mps": 2048, "cuda": 4096}
@@ -78,7 +72,7 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory of each process, at the fastest settings that fit."""
     footprint, feature_bytes = Footprint(config, base, machine), 0
-    given, possible = Savings.set_in(config, machine.processes), footprint.possible_savings
+    given = footprint.given_savings
     if given.of_weights.names and not footprint.is_divisible:
         raise InputError(
             'train.sharding and train.offload_weights need weights that are plain, or in "nf4" or "fp4", and '
@@ -100,8 +94,8 @@ def estimate_memory(
     fewest = longest if budget == "auto" else usual
     candidates = [
         MemoryEstimate(footprint, savings, tokens, longest, feature_bytes)
-        for of_weights in more_savings(config, given, possible, OF_WEIGHTS)
-        for savings in more_savings(config, of_weights, possible, OF_ACTIVATIONS)
+        for of_weights in footprint.more_savings(given, OF_WEIGHTS)
+        for savings in footprint.more_savings(of_weights, OF_ACTIVATIONS)
         for tokens in (usual, fewest)
         if savings == given or footprint.host_bytes(tokens, savings) <= machine.host_bytes
     ]
@@ -132,9 +126,8 @@ def _tower_size(base: Base, data: PreparedData) -> tuple[int, int, float]:
     assert data.processor
     model = skeleton(base, with_towers=True)
     weights = [weight for tower in towers_of(model).values() for weight in tower.parameters()]
-    patch = min(
-        (weight[0].numel() for weight in weights if weight.ndim > 3), default=768
-    )  # its pixels' values
+    # The pixel values in a patch.
+    patch = min((weight[0].numel() for weight in weights if weight.ndim > 3), default=768)
     side = max(side for each in data.loaded for side in [1, *each.store.summary.counts.image_sides])
     patches = data.processor.pixel_values_for((side, side)) / patch
     return sum(each.numel() for each in weights), sum(sum(w.shape) for w in weights if w.ndim == 2), patches

@@ -4,31 +4,27 @@ The terms follow what kernels/ allocates. benchmarks/long_rows.py compares their
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
-from looptrain.config.schema import Config
+from looptrain.config.schema import Config, LoraConfig
 from looptrain.kernels.attention.blocks import BLOCK_QUERIES, KEPT_PROBABILITIES
 from looptrain.kernels.attention.varlen import most_keys
 from looptrain.kernels.linear import MIN_PACKED_VALUES, copies_that_fit
 from looptrain.kernels.loss import CHUNK, SLICE
 from looptrain.kernels.tiles import tile_length
 from looptrain.methods.distill import find_teacher, has_teacher
-from looptrain.model.architecture import skeleton
+from looptrain.model.architecture import decoder_of, fused_experts, skeleton
 from looptrain.model.base import Base
-from looptrain.model.lora_targets import linear_layers
+from looptrain.model.load_shards import can_be_divided
+from looptrain.model.lora_targets import linear_layers, target_names
+from looptrain.model.quantization import FOUR_BIT, stored_format
 from looptrain.runtime.offload import is_untied_table
 from looptrain.training.tuning.machine import Machine
-from looptrain.training.tuning.model_sizes import (
-    FrozenBytes,
-    Widths,
-    adapter_weights,
-    count_weights,
-    frozen_bytes,
-    layers_of,
-    widths_of,
-)
 from looptrain.training.tuning.savings import Savings
 
 _OPTIMIZER_BYTES_PER_WEIGHT = {"adamw": 8, "adamw_8bit": 2, "adafactor": 0, "muon": 4}
@@ -42,6 +38,30 @@ def optimizer_bytes_per_weight(optimizer: str, device: str) -> int:
     return _OPTIMIZER_BYTES_PER_WEIGHT[optimizer.removeprefix("paged_")]
 
 
+class FrozenBytes(NamedTuple):
+    layers: float  # their matrices, which can be sharded or offloaded
+    largest_layer: float
+    others: float
+    unpacked: float  # the most that is dequantized at once
+    is_divisible: bool
+
+
+class Widths(NamedTuple):
+    """A layer's values for each token."""
+
+    projected: int  # the queries, keys and values
+    attended: int  # attention's output
+    wide: int  # the outputs of the MLP's first layers, or what the chosen experts keep
+    narrowed: int  # the input of the MLP's last layer
+    readers: int  # the linear layers that read a norm's output
+    norms: int  # of the model's width
+    has_head_norms: bool
+
+    @property
+    def keys_and_values(self) -> int:
+        return max(0, self.projected - self.attended)
+
+
 class Footprint:
     """The bytes of each process, for any savings and a micro-batch of any number of tokens."""
 
@@ -52,6 +72,7 @@ class Footprint:
         self.measured: float | None = None  # what a token saves in all layers, once a real pass has shown it
         model, lora = skeleton(base, with_towers=config.images.train_tower), config.lora
         self._text = base.config.get_text_config()
+        self._heads = getattr(self._text, "num_attention_heads", None) or 0
         self._vocabulary, self._width = model.get_input_embeddings().weight.shape
         self._table = self._vocabulary * self._width
         self._widths = [widths_of(model, layer) for layer in layers_of(model)]
@@ -60,42 +81,44 @@ class Footprint:
         self._keeps_scores = not (model._supports_attention_backend or model._supports_sdpa)
 
         self._frozen: list[FrozenBytes] = []
-        self._host_table = self._packed_copies = self._trained_tables = 0
+        self.host_table = 0  # the embedding's bytes, if `offload` moves it to the host too
+        self._packed_copies = self._trained_tables = 0
         if lora:
             self._trained = adapter_weights(model, lora)
             self._trained_in_layer = self._trained // self.layers
-            self._add_frozen(model, config.model.quantization)
+            self._frozen.append(self._frozen_bytes(model, config.model.quantization))
             self._packed_copies = self._bytes_of_packed_copies(model)
             # The table may be trained or saved with these, and CUDA graphs need it on the device to sample.
             is_needed = config.model.added_tokens or lora.train_modules
             if is_untied_table(model) and not is_needed and not config.method.sampled_tokens:
-                self._host_table = self._size * self._table
+                self.host_table = self._size * self._table
         else:
             self._trained = count_weights(model)
             self._trained_in_layer = max(map(count_weights, layers_of(model)))
             self._trained_tables = self._table * (2 if is_untied_table(model) else 1)
         self.is_divisible = all(each.is_divisible for each in self._frozen)
         if has_teacher(config):
-            self._add_frozen(
-                skeleton(find_teacher(config)), config.method.model_dump()["teacher_quantization"]
-            )
+            quantization = config.method.model_dump()["teacher_quantization"]
+            self._frozen.append(self._frozen_bytes(skeleton(find_teacher(config)), quantization))
 
-    @property
-    def offloads_embedding(self) -> bool:
-        """Whether `offload` moves the embedding to the host too."""
-        return self._host_table > 0
-
-    @property
-    def possible_savings(self) -> Savings:
-        """Those that could help this run. A CPU or an Apple GPU has no memory apart from the host's."""
-        train, is_cuda = self.config.train, self.machine.device == "cuda"
-        return Savings(
+        self.given_savings = Savings.set_in(config, machine.processes)
+        is_cuda = machine.device == "cuda"  # a CPU or an Apple GPU has no memory apart from the host's
+        self.possible_savings = Savings(
             gradient_checkpointing=True,
             tiling=True,
-            offload=is_cuda and train.gradient_checkpointing is not False,
-            sharding=self.machine.processes > 1 and train.optimizer == "adamw" and self.is_divisible,
-            offload_weights=is_cuda and self.config.lora is not None and self.is_divisible,
+            offload=is_cuda and config.train.gradient_checkpointing is not False,
+            sharding=machine.processes > 1 and config.train.optimizer == "adamw" and self.is_divisible,
+            offload_weights=is_cuda and lora is not None and self.is_divisible,
         )
+
+    def more_savings(self, start: Savings, names: tuple[str, ...]) -> list[Savings]:
+        """`start`, and then each further step that `auto` may take among these names."""
+        steps = [start]
+        for name in names:
+            is_auto = getattr(self.config.train, name) == "auto"
+            if is_auto and name in self.possible_savings.names and name not in start.names:
+                steps.append(steps[-1]._replace(**{name: True}))
+        return steps
 
     def fits(self, tokens: int, savings: Savings) -> bool:
         fits_host = self.host_bytes(tokens, savings) <= self.machine.host_bytes
@@ -118,21 +141,19 @@ class Footprint:
         """What a GPU offloads."""
         total = 0.0
         if savings.offload:
-            total += tokens * self.layers * self._width * self._residual_size(savings) + self._host_table
+            total += tokens * self.layers * self._width * self._residual_size(savings) + self.host_table
         if savings.offload_weights:
-            total += sum(sum(each.by_layer) for each in self._frozen if each.is_divisible) / self._ranks(
-                savings
-            )
+            total += sum(each.layers for each in self._frozen if each.is_divisible) / self._ranks(savings)
         return int(_MARGIN * total) if self.machine.device == "cuda" else 0
 
     def weight_bytes(self, savings: Savings) -> float:
         """The weights, their gradients and the optimizer's state."""
         ranks, total = self._ranks(savings), self.tower_bytes + self._packed_copies
-        total -= self._host_table if savings.offload else 0
+        total -= self.host_table if savings.offload else 0
         for frozen in self._frozen:
-            held = sum(frozen.by_layer)
+            held = frozen.layers
             if frozen.is_divisible and (savings.sharding or savings.offload_weights):
-                held = (0 if savings.offload_weights else held / ranks) + 2 * max(frozen.by_layer)
+                held = (0 if savings.offload_weights else held / ranks) + 2 * frozen.largest_layer
             total += held + frozen.others
         each = 8 + optimizer_bytes_per_weight(self.config.train.optimizer, self.machine.device)
         if savings.sharding:  # FSDP keeps the embedding and head gathered, and gathers a layer ahead
@@ -231,15 +252,81 @@ class Footprint:
     def _ranks(self, savings: Savings) -> int:
         return self.machine.processes if savings.sharding else 1
 
-    @property
-    def _heads(self) -> int:
-        return getattr(self._text, "num_attention_heads", None) or 0
-
-    def _add_frozen(self, model: Any, quantization: str) -> None:
-        self._frozen.append(frozen_bytes(model, quantization, self.config.model.double_quant, self._size))
+    def _frozen_bytes(self, model: Any, quantization: str) -> FrozenBytes:
+        """The model's weights as they are loaded."""
+        is_divisible, packs_experts = can_be_divided(model.config, quantization), quantization in FOUR_BIT
+        if (kind := stored_format(model.config)) == "mxfp4":  # only its experts can be quantized again
+            quantization = "none"
+        elif kind not in (None, "fp8"):
+            stored = model.config.quantization_config
+            quantization = "int8" if stored.get("load_in_8bit") or stored.get("bits") == 8 else "nf4"
+        plain = self._size
+        four_bit = 0.5 + (1.02 if self.config.model.double_quant else 4) / 64  # 64 values share a scale
+        of_linear = {"none": plain, "int8": 1}.get(quantization, four_bit)
+        sizes = dict.fromkeys(fused_experts(model).values(), four_bit if packs_experts else plain)
+        sizes |= {layer.weight: of_linear for layer in linear_layers(model).values()}
+        by_layer = [sum(w.numel() * sizes.get(w, 0) for w in each.parameters()) for each in layers_of(model)]
+        others = sum(w.numel() * sizes.get(w, plain) for w in model.parameters()) - sum(by_layer)
+        largest = max((each.numel() for each, size in sizes.items() if size < plain), default=0)
+        return FrozenBytes(sum(by_layer), max(by_layer), others, 2 * plain * largest, is_divisible)
 
     def _bytes_of_packed_copies(self, model: Any) -> int:
         plain = linear_layers(model).values() if self.config.model.quantization == "none" else ()
         counts = [self._table, *(layer.weight.numel() for layer in plain)]
         copy = self._size * sum(count for count in counts if count >= MIN_PACKED_VALUES)
         return copy * copies_that_fit(copy, self.machine.dtype, torch.device(self.machine.device))
+
+
+def layers_of(model: Any) -> list[nn.Module]:
+    decoder = decoder_of(model)
+    return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)] or [decoder]
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def experts_per_token(model: Any) -> int:
+    text = model.config.get_text_config()
+    return getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 2
+
+
+def widths_of(model: Any, layer: nn.Module) -> Widths:
+    width = model.get_input_embeddings().weight.shape[1]
+    in_mlp: list[tuple[int, int]] = []  # each linear layer's outputs and inputs
+    others: list[tuple[int, int]] = []
+    for name, module in layer.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
+            (in_mlp if "mlp" in name or "feed_forward" in name else others).append((outputs, inputs))
+    # Experts copy the token for each choice, and keep their inputs and outputs.
+    of_experts = sum(sum(weight.shape[1:]) + width for weight in fused_experts(layer).values())
+    of_experts *= experts_per_token(model)
+    norms = [each for each in layer.modules() if type(each).__name__.endswith("Norm")]
+    whole_norms = sum(all(len(weight) == width for weight in each.parameters()) for each in norms)
+    return Widths(
+        projected=max(0, sum(outputs for outputs, _ in others) - width),
+        attended=max((inputs for _, inputs in others), default=0),
+        wide=max(0, sum(outputs for outputs, _ in in_mlp) - width) + of_experts,
+        narrowed=max((inputs for _, inputs in in_mlp), default=0) + of_experts // 6,
+        readers=max(2, len(in_mlp) + len(others) - 2),
+        norms=whole_norms,
+        has_head_norms=whole_norms < len(norms),
+    )
+
+
+def adapter_weights(model: Any, lora: LoraConfig) -> int:
+    targets = target_names(model, lora)
+    adapted = [
+        layer.weight.shape
+        for name, layer in linear_layers(model).items()
+        if "all-linear" in targets or name.endswith(tuple(targets))
+    ]
+    whole = [
+        parameter.numel()
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if any(f".{module}." in f".{name}" for module in lora.train_modules)
+    ]
+    experts = [weight.shape for weight in fused_experts(model).values() if "experts" in targets]
+    in_experts = sum(count * (rows + columns) for count, rows, columns in experts)
+    return lora.rank * (sum(sum(shape) for shape in adapted) + in_experts) + sum(whole)

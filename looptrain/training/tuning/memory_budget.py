@@ -4,35 +4,41 @@ The result is kept in the run folder's memory.json, so that a later start uses t
 """
 
 import statistics
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from looptrain.batching.collators import Batch
+from looptrain.batching.collators import Batch, collate
 from looptrain.batching.layout import DEFAULT_MICRO_BATCH_TOKENS, Layout
 from looptrain.batching.plan import Step
-from looptrain.batching.tree import sort_by_prefix
+from looptrain.batching.tree import input_tokens, sort_by_prefix
 from looptrain.config.schema import TrainConfig
-from looptrain.data.example import Example
+from looptrain.data.example import Example, PlacedImages, images_within
 from looptrain.errors import InputError, LooptrainError
-from looptrain.model.policy import Policy
+from looptrain.kernels.attention.varlen import most_keys
+from looptrain.kernels.four_bit import FourBitTensor
+from looptrain.model.policy import ATTENTION_KERNELS, Policy
 from looptrain.model.probes import use_savings
 from looptrain.rollouts.sampler import CacheBudget
 from looptrain.runtime.device import Choice, configured, now
-from looptrain.runtime.memory import free_bytes, is_out_of_memory, reclaim_memory
+from looptrain.runtime.memory import free_bytes, reclaim_memory, unless_out_of_memory
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import local_shard
 from looptrain.storage.files import read_json, write_json
 from looptrain.terminal import warn
 from looptrain.training.tuning.advice import advice
 from looptrain.training.tuning.footprint import Footprint, optimizer_bytes_per_weight
-from looptrain.training.tuning.savings import OF_ACTIVATIONS, Savings, more_savings
-from looptrain.training.tuning.trials import TrialLoss, activation_bytes_per_token, largest_batch
+from looptrain.training.tuning.savings import OF_ACTIVATIONS, Savings
 
+# The method's loss on a batch of ungrouped, unprepared examples: a scalar to differentiate.
+TrialLoss = Callable[[Policy, Batch], Tensor]
 RECORDED = "as recorded for this hardware"
 _RECORDED_KEYS = "tokens", "recomputed_layers", "tiling", "offload"
 _USABLE_SHARE = 0.8  # the share of free memory for activations; the rest is headroom
@@ -65,6 +71,7 @@ class MemoryBudget:
     record_path: Path
 
     budget: Budget = Budget(0, 0)
+    why_tokens: str = "the usual size for this device, or else the most that fits"
     is_recorded: bool = False  # the budget comes from an earlier start on this hardware
     is_timed: bool = False  # the settings come from timing trials
     compile: bool | None = None  # whether compiling was faster; None unless it was timed
@@ -86,38 +93,31 @@ class MemoryBudget:
         """Under FSDP, call it on every rank."""
         self.budget = budget
         self.policy.layers.checkpointed = budget.checkpointed_layers
-        embedding = budget.offload and self.footprint.offloads_embedding
+        embedding = budget.offload and self.footprint.host_table > 0
         any_rank = self.processes.any_rank if self.processes.is_sharded else bool
         use_savings(self.policy, budget.tiling, budget.offload, embedding, self.longest, any_rank)
 
-    def choose(self, first_step: Step, resuming: bool) -> dict[str, Choice[Any]]:
+    def choose(self, first_step: Step, resuming: bool) -> None:
         """Find a budget with which the largest micro-batch fits on every rank. Call it on every rank."""
-        if not self.policy.layers and (given := self._given().names) and given[0] in OF_ACTIVATIONS:
+        given = self.footprint.given_savings.names
+        if not self.policy.layers and given and given[0] in OF_ACTIVATIONS:
             raise InputError(f'train.{given[0]}: this model cannot use it. Set it to "auto".')
-        recorded, fastest = self._adopt_records(resuming), self._fastest(first_step)
-        self._agree_on(recorded or self._estimated_to_fit(fastest))
+        recorded = self._adopt_records(resuming)
+        self._agree_on(recorded or self._estimated_to_fit(self._fastest(first_step)))
         while not self.fits_largest_micro_batch():
             self.use(self._smaller(at_start=True))
         self._agree_on(self.budget)
-
         if recorded == self.budget:
-            return self.choices(RECORDED, RECORDED)
-        is_usual = self.budget.tokens == fastest.tokens
-        return self.choices("the usual size for this device" if is_usual else "the most that fits")
+            self.why_tokens = RECORDED
 
-    def choices(self, why_tokens: str, why_savings: str | None = None) -> dict[str, Choice[Any]]:
+    def choices(self) -> dict[str, Choice[Any]]:
         """The budget as the settings that it decides, with a reason for each."""
-        (tokens, layers, _, offload), tiling = self.budget, self.policy.layers.tiles.is_on
-        why_on = "train.offload needs it" if self.settings.offload is True else "needed to fit in memory"
-
-        def choice(value: Any, is_on: bool) -> Choice[Any]:
-            return Choice(value, why_savings or (why_on if is_on else "it fits in memory without"))
-
-        found = {
-            "micro_batch_tokens": Choice[Any](tokens, why_tokens),
-            "gradient_checkpointing": choice(f"{layers} of {len(self.policy.layers)} layers", bool(layers)),
-            "tiling": choice(tiling, tiling),
-            "offload": choice(offload, offload),
+        (tokens, layers, _, offload), why = self.budget, "only as far as memory and the other settings demand"
+        found: dict[str, Choice[Any]] = {
+            "micro_batch_tokens": Choice(tokens, self.why_tokens),
+            "gradient_checkpointing": Choice(f"{layers} of {len(self.policy.layers)} layers", why),
+            "tiling": Choice(self.policy.layers.tiles.is_on, why),
+            "offload": Choice(offload, why),
         }
         return {
             key: choice if getattr(self.settings, key) == "auto" else configured(choice.value)
@@ -138,7 +138,6 @@ class MemoryBudget:
         cache.limit = self._recorded_cache_bytes or cache.limit
         cache.on_shrink = partial(self.write_record, after_failure=True)
         if cache.spare and not is_divided:
-            self._measure_footprint()
             cache.spare = int(self._bytes_for_passes() - self._pass_bytes(self.budget))
         return cache
 
@@ -159,15 +158,12 @@ class MemoryBudget:
 
     def fits_largest_micro_batch(self) -> bool:
         """Run forward and backward on the largest micro-batch that the current budget allows."""
-        batch = largest_batch(self.policy, self.layout, self.longest, self.min_tokens, self.max_step_tokens)
-        try:
-            self.seconds_per_token = self._time_trial(batch) / batch.size
+        batch = self._largest_batch()
+        seconds = unless_out_of_memory(partial(self._time_trial, batch))
+        self.policy.zero_grad()
+        if seconds is not None:
+            self.seconds_per_token = seconds / batch.size
             return True
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        finally:
-            self.policy.zero_grad()
         if self.processes.is_sharded:  # the other ranks are waiting for this one, so this raises
             self.shrink(batch.size)
         reclaim_memory(self.policy.device)
@@ -203,8 +199,9 @@ class MemoryBudget:
         self.record_path.parent.mkdir(parents=True, exist_ok=True)
         write_json(self.record_path, record)
 
-    def _read_record(self, resuming: bool) -> dict[str, Any] | None:
-        """The record, if it can be read and still applies."""
+    def _adopt_records(self, resuming: bool) -> Budget | None:
+        """Take over what an earlier start found, if it still applies. Returns its budget."""
+        own = None
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = read_json(self.record_path)
             budget = Budget(*(record["budget"][key] for key in _RECORDED_KEYS if key in record["budget"]))
@@ -212,18 +209,15 @@ class MemoryBudget:
             is_wanted = resuming or record.get("after_failure") or record.get("measured")
             if is_wanted and record["for"] == self._conditions():
                 # A record without `compile` is of a run that began uncompiled, and so it stays.
-                return {"compile": False, **record, "budget": budget}
-        return None
-
-    def _adopt_records(self, resuming: bool) -> Budget | None:
-        """Take over what an earlier start found. Returns its budget, if there was one."""
-        own = self._read_record(resuming)
+                own = budget, record.get("measured"), record.get("compile", False)
+                self._recorded_cache_bytes = record.get("cache_bytes")
         # Without a shared folder each machine has its own record, and maybe just one ran out of memory.
-        records = [record for record in self.processes.all_gather(own) if record]
-        self.is_recorded, self.is_timed = bool(records), any(record.get("measured") for record in records)
-        self.compile = next((record["compile"] for record in records if record["compile"] is not None), None)
-        self._recorded_cache_bytes = own.get("cache_bytes") if own else None
-        return _smallest([record["budget"] for record in records]) if records else None
+        if not (records := list(filter(None, self.processes.all_gather(own)))):
+            return None
+        budgets, timed, compiled = zip(*records, strict=True)
+        self.is_recorded, self.is_timed = True, any(timed)
+        self.compile = next((each for each in compiled if each is not None), None)
+        return _smallest(budgets)
 
     def _conditions(self) -> list[Any]:
         """All that the budget depends on. A record that was made under other conditions is ignored."""
@@ -244,8 +238,7 @@ class MemoryBudget:
 
     def _fastest(self, step: Step) -> Budget:
         """The budget to use if memory were no limit."""
-        policy = self.policy
-        given = self._given()
+        policy, given = self.policy, self.footprint.given_savings
         saving = len(policy.layers) if given.gradient_checkpointing else 0, given.tiling, given.offload
         if self.settings.micro_batch_tokens != "auto":
             return Budget(self.settings.micro_batch_tokens, *saving)
@@ -257,9 +250,6 @@ class MemoryBudget:
             tokens = min(tokens, _DENSE_MASK_TOKENS)
         return Budget(tokens, *saving)
 
-    def _given(self) -> Savings:
-        return Savings.set_in(self.footprint.config, self.processes.world_size)
-
     def _savings(self, budget: Budget) -> Savings:
         is_checkpointed = budget.checkpointed_layers == len(self.policy.layers)
         of_weights = self.processes.is_sharded, self.processes.offloads_weights
@@ -267,7 +257,6 @@ class MemoryBudget:
 
     def _estimated_to_fit(self, budget: Budget, growth: float = 1) -> Budget:
         """Lower a budget until it should fit. A trial is not enough, since a CPU process is just killed."""
-        self._measure_footprint()
         available = self._bytes_for_passes()
         while True:
             fits = growth * self._pass_bytes(budget) <= available
@@ -279,22 +268,16 @@ class MemoryBudget:
                 return budget
             budget = smaller
 
-    def _measure_footprint(self) -> None:
-        """Correct the estimate by what this model and this method's loss really save for backward."""
+    def _bytes_for_passes(self) -> float:
+        """The memory for activations. From here on, their estimate rests on what a real pass saves."""
         if self.footprint.measured is None:
             self.footprint.measured = activation_bytes_per_token(self.policy, self.trial_loss, self.longest)
-
-    def _bytes_for_passes(self) -> float:
         return _USABLE_SHARE * (free_bytes(self.policy.device) - self._training_bytes(with_gradients=True))
 
     def _pass_bytes(self, budget: Budget) -> float:
-        tokens, layers = (
-            max(budget.tokens, self.min_tokens),
-            min(budget.checkpointed_layers, self.footprint.layers),
-        )
-        return self.footprint.pass_bytes(
-            tokens, self._savings(budget), layers
-        ) + self.footprint.scratch_bytes(tokens)
+        footprint, tokens = self.footprint, max(budget.tokens, self.min_tokens)
+        layers = min(budget.checkpointed_layers, footprint.layers)
+        return footprint.pass_bytes(tokens, self._savings(budget), layers) + footprint.scratch_bytes(tokens)
 
     def _training_bytes(self, with_gradients: bool) -> int:
         """What training will allocate besides activations: the optimizer's state, and DDP's buckets."""
@@ -315,8 +298,8 @@ class MemoryBudget:
             return budget._replace(tokens=max(self.min_tokens, tokens * 2 // 3))
         if self.settings.gradient_checkpointing == "auto" and checkpointed < layers:
             return budget._replace(checkpointed_layers=min(layers, checkpointed + max(1, layers // 6)))
-        footprint, in_use = self.footprint, self._savings(budget)
-        _, *steps = more_savings(footprint.config, in_use, footprint.possible_savings, ("tiling", "offload"))
+        footprint = self.footprint
+        _, *steps = footprint.more_savings(self._savings(budget), ("tiling", "offload"))
         if not (steps and layers):
             return None
         # The weights that are offloaded have taken their memory already.
@@ -335,6 +318,22 @@ class MemoryBudget:
     def _agree_on(self, budget: Budget) -> None:
         self.use(_smallest(self.processes.all_gather(budget)))
 
+    def _largest_batch(self) -> Batch:
+        """The largest micro-batch that the run can have: variants of the longest example, sharing nothing."""
+        layout, longest, step_tokens = self.layout, self.longest, self.max_step_tokens
+        length, vocabulary = len(input_tokens(longest)), self.policy.vocabulary_size
+        share = min(step_tokens, step_tokens // (layout.min_micro_batches * layout.world_size) + length)
+        copies, rest = divmod(max(self.min_tokens, min(layout.max_tokens, share)), length)
+        lengths = [length] * copies + ([rest] if rest and layout.packing != "padded" else [])
+        rows = [(longest.input_ids[: n + 1] + index) % vocabulary for index, n in enumerate(lengths)]
+        if ATTENTION_KERNELS.keys() & self.policy.paths:
+            # A GPU's kernel copies a prefix's keys for each branch. Add enough branches to reach its limit.
+            branches = range(1, most_keys(sum(lengths)) // length + 2)
+            rows += [np.r_[rows[0][:-2], (rows[0][-2:] + number) % vocabulary] for number in branches]
+        # The variants that still begin as the longest example does have its images too.
+        images = [longest.images if np.array_equal(row[:-2], rows[0][:-2]) else () for row in rows]
+        return collate(list(map(trial_example, rows, images)), layout.packing)
+
     def _time_trial(self, batch: Batch) -> float:
         """The seconds for forward and backward, while gradients and the optimizer's memory are held too."""
         policy, device = self.policy, self.policy.device
@@ -347,7 +346,38 @@ class MemoryBudget:
         return now(device) - started
 
 
-def _smallest(budgets: list[Budget]) -> Budget:
+def _smallest(budgets: Sequence[Budget]) -> Budget:
     """The budget that needs no more memory than any of these."""
     tokens, *savings = zip(*budgets, strict=True)
     return Budget(min(tokens), *map(max, savings))
+
+
+def trial_example(input_ids: np.ndarray, images: PlacedImages = ()) -> Example:
+    """An example in which every token but the first is a target, as that takes the most memory."""
+    return Example(input_ids, np.arange(len(input_ids)) > 0, images=images_within(images, len(input_ids) - 2))
+
+
+def activation_bytes_per_token(policy: Policy, loss: TrialLoss, sample: Example) -> float:
+    """What each token of a forward pass saves for backward, without gradient checkpointing."""
+    checkpointed, policy.layers.checkpointed = policy.layers.checkpointed, 0
+    try:
+        return (_saved_bytes(policy, loss, sample, 32) - _saved_bytes(policy, loss, sample, 16)) / 16
+    finally:
+        policy.layers.checkpointed = checkpointed
+
+
+def _saved_bytes(policy: Policy, loss: TrialLoss, sample: Example, tokens: int) -> int:
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, FourBitTensor):  # a weight, which has no storage of its own
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    batch = collate([trial_example(np.resize(sample.input_ids, tokens + 1))], policy.packing)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        total = loss(policy, batch)
+    saved = sum(storage.nbytes() for storage in storages.values())
+    total.backward()  # frees the graph; FSDP also expects a backward pass after each forward pass
+    policy.zero_grad()
+    return saved

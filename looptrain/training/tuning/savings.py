@@ -39,12 +39,3 @@ class Savings(NamedTuple):
 
     def as_settings(self) -> dict[str, Any]:
         return {f"train.{name}": "fsdp" if name == "sharding" else True for name in self.names}
-
-
-def more_savings(config: Config, start: Savings, possible: Savings, names: tuple[str, ...]) -> list[Savings]:
-    """`start`, and then each further step that `auto` may take among these names."""
-    steps = [start]
-    for name in names:
-        if getattr(config.train, name) == "auto" and getattr(possible, name) and not getattr(start, name):
-            steps.append(steps[-1]._replace(**{name: True}))
-    return steps

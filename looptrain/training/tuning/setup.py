@@ -21,9 +21,8 @@ from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import allow_tf32
 from looptrain.terminal import warn
 from looptrain.training.tuning.estimates import MemoryEstimate
-from looptrain.training.tuning.memory_budget import MemoryBudget
+from looptrain.training.tuning.memory_budget import MemoryBudget, TrialLoss, trial_example
 from looptrain.training.tuning.timing import TimingTrials
-from looptrain.training.tuning.trials import TrialLoss, trial_example
 
 _PROBE_TOKENS = 1024  # without the fast paths, the probes' short rows take as much memory as this many
 
@@ -89,7 +88,7 @@ def set_up_policy(
         policy, trial_loss, estimate.footprint, processes, longest, min_tokens, max_step_tokens, record
     )
     policy.tree_attention.kinds.clear()
-    fitted = memory.choose(first_step, resuming=resumed_at is not None)
+    memory.choose(first_step, resuming=resumed_at is not None)
     # The probes ran without dropout, so only the memory trials show which attention kernel training uses.
     for path, kernel in ATTENTION_KERNELS.items():
         if path in policy.paths and all(kind.kernel != kernel for kind in policy.tree_attention.kinds):
@@ -98,11 +97,11 @@ def set_up_policy(
     fast_paths = Choice(", ".join(policy.paths) or "none", f"each {MATCHES}")
 
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
-    steps_left = plan.total_steps - (resumed_at or 0)
-    timed, fault = TimingTrials(policy, memory, processes, settings, first_step, steps_left, check).tune()
-    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": fast_paths}
-    fallbacks = probed.fallbacks | ({COMPILED: fault} if fault else {})
-    return Setup(memory, choices | fitted | timed, fallbacks, probed.has_unused_weights)
+    timing = TimingTrials(memory, first_step, plan.total_steps - (resumed_at or 0))
+    compile = timing.tune(check)
+    choices = {"packing": probed.packing, "fast_paths": fast_paths, **memory.choices(), "compile": compile}
+    fallbacks = probed.fallbacks | ({COMPILED: timing.fault} if timing.fault else {})
+    return Setup(memory, choices, fallbacks, probed.has_unused_weights)
 
 
 def _module_name(weight_name: str) -> str:

@@ -1,18 +1,15 @@
 """Chooses `micro_batch_tokens` and `compile` by timing them, if the run is long enough to gain from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from looptrain.batching.collators import Batch, batches_for_rank
 from looptrain.batching.plan import Step
-from looptrain.config.schema import TrainConfig
 from looptrain.kernels.compilation import missing_compiler
-from looptrain.model.policy import COMPILED, Policy
+from looptrain.model.policy import COMPILED
 from looptrain.runtime.device import Choice, configured, now
-from looptrain.runtime.processes import Processes
 from looptrain.runtime.torch_settings import using_random_state
 from looptrain.terminal import say
 from looptrain.training.tuning.memory_budget import RECORDED, MemoryBudget
@@ -28,34 +25,30 @@ _TOO_SHORT = "the run is too short to gain from it"
 _TILED = "layers that run in tiles, to save memory, are not compiled"
 
 
-@dataclass
 class TimingTrials:
-    """Every rank runs the same trials, and the slowest rank's time counts."""
+    """Every rank runs the same trials on the step's examples, and the slowest rank's time counts."""
 
-    policy: Policy
-    memory: MemoryBudget
-    processes: Processes
-    settings: TrainConfig
-    step: Step  # the examples that are timed
-    steps_left: int
-    compilation_fault: Callable[[], str | None]
+    def __init__(self, memory: MemoryBudget, step: Step, steps_left: int) -> None:
+        self.memory, self.policy, self.processes = memory, memory.policy, memory.processes
+        self.step, self.steps_left = step, steps_left
+        self.fault: str | None = None  # the cause, if compiling was tried and failed
 
-    def tune(self) -> tuple[dict[str, Choice[Any]], str | None]:
-        """Switch to the fastest settings. Returns the choices, and why compiling failed if it did."""
+    def tune(self, probe: Callable[[], str | None]) -> Choice[bool]:
+        """Switch to the fastest settings, and return whether those compile. `probe` gives their fault."""
         with using_random_state(self.policy.device):
-            size = self._choose_size()
+            self._choose_size()
             eager_budget = self.memory.budget
-            compile, fault = self._choose_compile()
+            compile = self._choose_compile(probe)
         if not compile.value:
             self.memory.use(eager_budget)
         elif self.memory.budget != eager_budget:
-            size = self.memory.choices("the most that fits with compiled layers")
-        return size | {"compile": compile}, fault
+            self.memory.why_tokens = "the most that fits with compiled layers"
+        return compile
 
-    def _choose_size(self) -> dict[str, Choice[Any]]:
+    def _choose_size(self) -> None:
         memory, factors = self.memory, SIZE_FACTORS[self.policy.device.type]
-        if self.settings.micro_batch_tokens != "auto" or memory.is_recorded or not factors:
-            return {}
+        if memory.settings.micro_batch_tokens != "auto" or memory.is_recorded or not factors:
+            return
         default = memory.budget.tokens
         count = len(self._batches(default))
         sizes = {count: default}  # by number of micro-batches, since equal numbers give equal layouts
@@ -64,19 +57,17 @@ class TimingTrials:
         step_seconds = self._rough_step_seconds()
         cost = len(sizes) * _REPEATS * step_seconds * min(1, _TIMED_MICRO_BATCHES / count)
         if len(sizes) == 1 or not self._is_worth(cost, step_seconds):
-            return {}
+            return
         seconds = {size: self._time(size) for size in sizes.values() if size <= default or memory.fits(size)}
         best = min(seconds, key=lambda size: seconds[size] * (_CLEARLY_FASTER if size == default else 1))
         memory.use(memory.budget._replace(tokens=best))
-        memory.is_timed = True
         times = ", ".join(f"{size}: {seconds[size]:.3g} s" for size in sorted(seconds))
-        return {"micro_batch_tokens": Choice(best, f"timed for a step at {times}")}
+        memory.why_tokens, memory.is_timed = f"timed for a step at {times}", True
 
-    def _choose_compile(self) -> tuple[Choice[bool], str | None]:
-        """Whether to compile, and the cause if compiling was tried and failed."""
+    def _choose_compile(self, probe: Callable[[], str | None]) -> Choice[bool]:
         memory, eager_seconds = self.memory, None
-        if self.settings.compile != "auto":
-            choice = configured(self.settings.compile)
+        if memory.settings.compile != "auto":
+            choice = configured(memory.settings.compile)
         elif memory.budget.tiling:
             choice = Choice(False, _TILED)
         elif memory.compile is not None:
@@ -86,20 +77,19 @@ class TimingTrials:
             choice = Choice(self._is_worth(_COMPILE_SECONDS, eager_seconds), _TOO_SHORT)
         else:
             choice = Choice(False, _TOO_SHORT)
-        if not choice.value:
-            return choice, None
-        if fault := self._turn_compilation_on():
-            return Choice(False, fault), fault
-        if eager_seconds is None:
-            return choice, None
+        if choice.value and (fault := self._turn_compilation_on(probe)):
+            self.fault = fault
+            return Choice(False, fault)
+        if not choice.value or eager_seconds is None:
+            return choice
         compiled_seconds = self._time(memory.budget.tokens)
         is_faster = compiled_seconds < _CLEARLY_FASTER * eager_seconds
         self._use_compilation(is_faster)
         memory.compile, memory.is_timed = is_faster, True
         times = f"a step took {compiled_seconds:.3g} s compiled and {eager_seconds:.3g} s eagerly"
-        return Choice(is_faster, times), None
+        return Choice(is_faster, times)
 
-    def _turn_compilation_on(self) -> str | None:
+    def _turn_compilation_on(self, probe: Callable[[], str | None]) -> str | None:
         """Compile and probe the layers. If that fails, leave compilation off and return the cause."""
         fault = self._first_of_any_rank(missing_compiler(self.policy.device))
         if not self.policy.layers:
@@ -116,7 +106,7 @@ class TimingTrials:
         fault = self.policy.fault_of(
             lambda: None if self.memory.fits_largest_micro_batch() else "the compiled layers need more memory"
         )
-        fault = self._first_of_any_rank(fault) or self.compilation_fault()
+        fault = self._first_of_any_rank(fault) or probe()
         self._use_compilation(not fault)
         return fault
 
