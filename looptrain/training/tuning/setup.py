@@ -99,7 +99,8 @@ def set_up_policy(
     check = partial(compilation_fault, policy, longest, policy.packing, data.max_length, processes.any_rank)
     timing = TimingTrials(memory, first_step, plan.total_steps - (resumed_at or 0))
     compile = timing.tune(check)
-    choices = {"packing": probed.packing, "fast_paths": fast_paths, **memory.choices(), "compile": compile}
+    choices: dict[str, Choice[Any]] = {"packing": probed.packing, "fast_paths": fast_paths}
+    choices |= memory.choices() | {"compile": compile}
     fallbacks = probed.fallbacks | ({COMPILED: timing.fault} if timing.fault else {})
     return Setup(memory, choices, fallbacks, probed.has_unused_weights)
 
