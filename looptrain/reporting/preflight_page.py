@@ -1,6 +1,7 @@
 """The preflight report as the page that `looptrain inspect` shows in the terminal."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ def page(report: Preflight, references: list[dict[str, Any]]) -> Group:
         sections.append((f"{title}, {role}", _with_targets_marked(example["pieces"])))
     if references and "reference" in references[0]:
         sections.append(("References, which the rewards compare with", _table(_reference_lines(references))))
-    sections.append(("Lengths in tokens, before truncation", _histogram(report)))
+    sections.append(("Lengths in tokens, before truncation", _table(_histogram(report))))
     sections.append(("Run", _table(_run_lines(report))))
     warnings = [("!", warning) for warning in report.warnings]
     sections.append(("Warnings", _table(warnings) if warnings else Text("None.")))
@@ -127,16 +128,10 @@ def _with_targets_marked(pieces: list[dict[str, Any]]) -> RenderableType:
     return text
 
 
-def _histogram(report: Preflight) -> RenderableType:
-    table = Table.grid(padding=(0, 1))
-    for justify in ("right", "right", "left"):
-        table.add_column(justify=justify)
-    tallest = max(bar["count"] for bar in report.histogram)
+def _histogram(report: Preflight) -> Iterator[tuple[str, str]]:
+    tallest, lengths = max(bar["count"] for bar in report.histogram), report.lengths
     for bar in report.histogram:
-        width = -(-bar["count"] * _BAR_WIDTH // tallest)
-        colour = "yellow" if bar["to"] > report.max_length else "cyan"
-        table.add_row(f"{bar['from']:,}-{bar['to']:,}", f"{bar['count']:,}", Text("█" * width, colour))
-    lengths = report.lengths
-    summary = f"median {lengths['median']:,}, longest {lengths['max']:,}; "
-    summary += f"max_length = {lengths['p99']} keeps 99% whole"
-    return Group(table, Text(summary))
+        drawn = "█" * math.ceil(bar["count"] * _BAR_WIDTH / tallest)
+        yield f"{bar['from']:,}-{bar['to']:,}", f"{drawn} {bar['count']:,}"
+    yield "Median", f"{lengths['median']:,}"
+    yield "Longest", f"{lengths['max']:,}; max_length = {lengths['p99']} keeps 99% whole"

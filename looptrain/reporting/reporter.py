@@ -24,13 +24,7 @@ from looptrain.reporting.text import (
 )
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun, TrackerCall, TrackerThread
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.history import (
-    Line,
-    append_line,
-    is_evaluation,
-    keep_lines,
-    with_initial_answers,
-)
+from looptrain.runs.history import Line, append_line, is_evaluation, keep_lines, with_initial_answers
 from looptrain.storage.files import flush, replace_non_finite
 from looptrain.terminal import is_main_process, say, shows_bars
 
@@ -120,8 +114,7 @@ class Reporter:
             return
         self._active = False
         self._progress.close()
-        for thread in self._threads:
-            thread.finish(status)
+        self._track(status)
         uploading = status == "finished" and self._log.artifact
         deadline = time.monotonic() + (_STOP_SECONDS if status == "stopped" else FINISH_SECONDS)
         for thread in self._threads:
@@ -131,7 +124,7 @@ class Reporter:
         values = {key: value for key, value in line.items() if key != "step" and value is not None}
         self._track(lambda tracker: tracker.metrics(line["step"], values))
 
-    def _track(self, call: TrackerCall) -> None:
+    def _track(self, call: TrackerCall | str) -> None:
         for thread in self._threads:
             thread.send(call)
 

@@ -8,8 +8,8 @@ import os
 import re
 import textwrap
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -66,18 +66,15 @@ class TrackerThread:
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         self._name, self._warned = name, False
-        self._queue: SimpleQueue[TrackerCall | str] = SimpleQueue()  # a string is the final status
+        self._queue: SimpleQueue[TrackerCall | str] = SimpleQueue()
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._run_calls, args=(run,), name=name, daemon=True)
         self._thread.start()
         self._started.wait(_START_SECONDS)
 
-    def send(self, call: TrackerCall) -> None:
-        if self._thread.is_alive():
-            self._queue.put(call)
-
-    def finish(self, status: str) -> None:
-        self._queue.put(status)
+    def send(self, call: TrackerCall | str) -> None:
+        """Queue a call, or the final status, which ends the thread."""
+        self._queue.put(call)
 
     def wait(self, seconds: float | None) -> None:
         self._thread.join(seconds)
@@ -85,42 +82,37 @@ class TrackerThread:
             warn(f"{self._name} is still sending, and may miss the last lines. metrics.jsonl has them all.")
 
     def _run_calls(self, run: TrackedRun) -> None:
-        try:
+        tracker, failures = None, 0
+        with self._warning_once():
             tracker = TRACKERS[self._name](run)
-        except Exception as error:
-            self._warn_once(error)
-            return
-        finally:
-            self._started.set()
-        failures = 0
+        self._started.set()
         while not isinstance(call := self._queue.get(), str):
-            if failures < _MAX_FAILURES_IN_A_ROW:  # then give up, since each call may wait for a timeout
-                failures = 0 if self._try_call(tracker, call) else failures + 1
-        self._try_call(tracker, lambda tracker: tracker.finish(call))
+            if tracker and failures < _MAX_FAILURES_IN_A_ROW:  # each call may wait for a timeout
+                failures += 1
+                with self._warning_once():
+                    call(tracker)
+                    failures = 0
+        if tracker:
+            with self._warning_once():
+                tracker.finish(call)
 
-    def _try_call(self, tracker: Tracker, call: TrackerCall) -> bool:
+    @contextmanager
+    def _warning_once(self) -> Iterator[None]:
         try:
-            call(tracker)
+            yield
         except Exception as error:
-            self._warn_once(error)
-            return False
-        return True
-
-    def _warn_once(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            # A tracker has its library's name, so this first checks whether that is installed.
-            problem = (
-                missing_library("log.trackers", self._name) or f"{self._name} failed ({excerpt(str(error))})."
-            )
-            warn(f"{problem} The run goes on, and metrics.jsonl has every metric.")
+            if not self._warned:
+                self._warned, problem = True, f"{self._name} failed ({excerpt(str(error))})."
+                # A tracker has its library's name, so this first checks whether that is installed.
+                problem = missing_library("log.trackers", self._name) or problem
+                warn(f"{problem} The run goes on, and metrics.jsonl has every metric.")
 
 
 class Wandb:
     def __init__(self, run: TrackedRun) -> None:
         import wandb
 
-        self._run = run
+        self._wandb, self._run = wandb, run
         mode = wandb.setup().settings.mode
         if mode == "online" and not wandb.login(prompt=False, verify=False):
             mode = "offline"
@@ -140,7 +132,6 @@ class Wandb:
         client.summary.update(run.data_counts)
 
     def _start(self, mode: str) -> None:
-        import wandb
         from accelerate.tracking import WandBTracker
 
         run = self._run
@@ -160,7 +151,7 @@ class Wandb:
             resume="allow",  # offline too, or syncing a resumed run would overwrite its earlier steps
             reinit="create_new",
             dir=os.environ.get("WANDB_DIR") or run.folder.path,
-            settings=wandb.Settings(**settings, **({} if run.log.data_text else private)),
+            settings=self._wandb.Settings(**settings, **({} if run.log.data_text else private)),
         )
         self._tracker.start()
 
@@ -170,19 +161,15 @@ class Wandb:
         self._tracker.log({"step": step} | values | speed)
 
     def generations(self, history: list[Line]) -> None:
-        import wandb
-
         latest = history[-1]
         # W&B stores a copy of each table, so only this evaluation's rows are sent. `finish` sends them all.
-        tables = {"eval/generations": wandb.Table(**_sample_table(history, [latest], _wandb_image))}
+        tables = {"eval/generations": self._table(history, [latest])}
         if worst := latest["worst"]:
             data = [list(row.values()) for row in worst]
-            tables["eval/worst_rows"] = wandb.Table(columns=list(worst[0]), data=data)
+            tables["eval/worst_rows"] = self._wandb.Table(columns=list(worst[0]), data=data)
         self._tracker.log({"step": latest["step"]} | tables)
 
     def finish(self, status: str) -> None:
-        import wandb
-
         client = self._tracker.tracker
         try:
             client.summary["status"] = status
@@ -190,28 +177,26 @@ class Wandb:
                 client.summary.update(_verdict(StoredRun(self._run.folder.path).summary))
             if status != "stopped" and self._run.log.data_text:
                 with suppress(Exception):  # the rows were sent before, and the run must still be closed
-                    self._log_all_generations()
+                    history = read_lines(self._run.folder.samples)
+                    if (table := self._table(history, history)).data:
+                        self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
             if status == "finished" and self._run.log.artifact:
                 self._upload_final()
             client.finish(exit_code=int(status == "failed"))
         except Exception:
             with suppress(Exception):
-                wandb.teardown()  # or it would try again at exit, with a traceback
+                self._wandb.teardown()  # or it would try again at exit, with a traceback
             if status != "stopped":  # on a stop, the launcher's SIGTERM may have ended W&B's process already
                 raise
 
-    def _log_all_generations(self) -> None:
-        import wandb
+    def _table(self, history: list[Line], shown: list[Line]) -> Any:
+        def as_image(thumbnail: str) -> Any:
+            return self._wandb.Image(decode(base64.b64decode(thumbnail)))
 
-        history = read_lines(self._run.folder.samples)
-        if (cells := _sample_table(history, history, _wandb_image))["data"]:
-            table = wandb.Table(**cells)
-            self._tracker.log({"step": history[-1]["step"], "eval/generations": table})
+        return self._wandb.Table(**_sample_table(history, shown, as_image))
 
     def _upload_final(self) -> None:
-        import wandb
-
-        artifact = wandb.Artifact(f"model-{self._run.run_id}", type="model")
+        artifact = self._wandb.Artifact(f"model-{self._run.run_id}", type="model")
         for path in entries_of(self._run.folder.final):
             # The other files count as data text, since they can quote the system prompt.
             is_weights = ".safetensors" in path.name or path.name in ("config.json", "adapter_config.json")
@@ -223,12 +208,6 @@ class Wandb:
             else:
                 artifact.add_file(str(path))
         self._tracker.tracker.log_artifact(artifact)
-
-
-def _wandb_image(thumbnail: str) -> Any:
-    import wandb
-
-    return wandb.Image(decode(base64.b64decode(thumbnail)))
 
 
 def _verdict(summary: Summary) -> dict[str, Any]:
@@ -281,7 +260,7 @@ class Mlflow:
         import mlflow
         from accelerate.tracking import MLflowTracker
 
-        self._own_store = not mlflow.is_tracking_uri_set()
+        self._mlflow, self._own_store = mlflow, not mlflow.is_tracking_uri_set()
         if self._own_store:
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
             mlflow.set_tracking_uri((run.folder.path.resolve() / "mlflow").as_uri())
@@ -301,18 +280,14 @@ class Mlflow:
         self._tracker.log(_mlflow_names(values), step=step)
 
     def generations(self, history: list[Line]) -> None:
-        import mlflow
-
-        mlflow.log_dict(_sample_table(history, history), "generations.json")
+        self._mlflow.log_dict(_sample_table(history, history), "generations.json")
 
     def finish(self, status: str) -> None:
-        import mlflow
-
         try:
-            mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
+            self._mlflow.end_run({"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[status])
         finally:
             if self._own_store:
-                mlflow.set_tracking_uri(None)
+                self._mlflow.set_tracking_uri(None)
 
 
 def _mlflow_names(values: dict[str, Any]) -> dict[str, Any]:
