@@ -39,25 +39,16 @@ def play(
     def judge(episodes: dict[int, Episode]) -> Judged | None:
         samples, to_judge = [], []
         for at, episode in episodes.items():
-            extras = {"stopped": not episode.is_cut, "played": _played(episode, rows[at])}
+            of_tools = episode.calls, episode.failures, episode.tool_seconds
+            played = Played(episode.task, episode.messages, episode.examples(rows[at]), *of_tools)
+            extras = {"stopped": not episode.is_cut, "played": played}
             samples.append(replace(episode.transcript(rows[at]), extras=extras))
             # An environment is not sent to the other ranks.
             to_judge.append(replace(samples[-1], extras=extras | {"environment": episode.environment}))
         return (samples, rewards(to_judge, step, context.total_steps)) if samples else None
 
-    played = agent.play(starts, context.sampler, sampling, limit, context.processes, judge, REMEDY)
-    return joined(list(filter(None, played)))
-
-
-def _played(episode: Episode, row: Example) -> Played:
-    return Played(
-        episode.task,
-        episode.messages,
-        episode.examples(row),
-        episode.calls,
-        episode.failures,
-        episode.tool_seconds,
-    )
+    of_ranks = agent.play(starts, context.sampler, sampling, limit, context.processes, judge, REMEDY)
+    return joined(list(filter(None, of_ranks)))
 
 
 def have_one_task(group: Sequence[Example]) -> bool:

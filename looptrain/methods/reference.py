@@ -6,6 +6,7 @@ No second model is ever loaded, whether the run started from a base, an adapter 
 import hashlib
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,6 @@ from looptrain.data.example import Example
 from looptrain.errors import InputError
 from looptrain.methods.context import Context, Rows
 from looptrain.model.policy import Policy
-from looptrain.runtime.stopping import Stopped
 from looptrain.storage.files import write_bytes
 from looptrain.terminal import progress
 
@@ -75,16 +75,12 @@ class Reference:
             first = compute(groups_of(all_rows[0]))
             if not all(abs(sums.get(key, np.nan) - value) <= _ROUNDING for key, value in first.items()):
                 sums = {}
-        saved_at = time.monotonic()
+        saved_at, count = time.monotonic(), sum(len(each.indices) for each in all_rows)
         try:
-            with progress(
-                "The reference model", sum(len(each.indices) for each in all_rows), " rows"
-            ) as advance:
+            with progress("The reference model", count, " rows") as advance:
                 for rows in all_rows:
-                    started = time.monotonic()
-                    if missing := [
-                        group for group in groups_of(rows) if any(e.key not in sums for e in group)
-                    ]:
+                    started, groups = time.monotonic(), groups_of(rows)
+                    if missing := [group for group in groups if any(each.key not in sums for each in group)]:
                         sums |= compute(missing)
                         if file:
                             file.stop_before(time.monotonic() - started)
@@ -92,25 +88,19 @@ class Reference:
                         write()
                         saved_at = time.monotonic()
                     advance(len(rows.indices))
-        except Stopped:
+        finally:
             write()
-            raise
-        write()
         self._sums = sums
 
 
 def _read(path: Path) -> Sums:
-    """The stored values. There are none if the file is missing or damaged."""
-    try:
+    """The stored values. There are none if the file is missing, damaged, or too old to have a checksum."""
+    with suppress(OSError, SafetensorError, KeyError, ValueError):
         stored = load(path.read_bytes())
         keys, sums = stored["keys"], stored["sums"]
-        found = dict(zip(keys.tolist(), sums.tolist(), strict=True))
-    except (OSError, SafetensorError, KeyError, ValueError):
-        return {}
-    if "checksum" in stored:
-        return found if np.array_equal(stored["checksum"], _checksum(keys, sums)) else {}
-    # Format 1 stored no checksum. There, a value that cannot be a log-probability shows the damage.
-    return found if all(-np.inf < value < 0 for value in found.values()) else {}
+        if np.array_equal(stored["checksum"], _checksum(keys, sums)):
+            return dict(zip(keys.tolist(), sums.tolist(), strict=True))
+    return {}
 
 
 def _write(path: Path, found: Sums) -> None:
