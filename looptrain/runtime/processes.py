@@ -1,7 +1,7 @@
 """The processes of a job: joining them, and the collectives between their ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -33,22 +33,16 @@ Item = TypeVar("Item")
 def distributed_job(settings: TrainConfig, attention: str = "auto") -> Iterator["Processes"]:
     """Join the launched processes and set PyTorch up. Afterwards the caller's own settings are restored."""
     # Accelerate keeps one state for the whole process, and would refuse settings that differ from it.
-    states = [each._shared_state for each in (PartialState, AcceleratorState, GradientState)]
-    callers, threads = [dict(state) for state in states], torch.get_num_threads()
-    for state in states:
-        state.clear()
-    try:
-        processes = Processes(settings, attention)
-        with training_settings(processes.device):
-            try:
-                yield processes
-            finally:
-                processes.accelerator.free_memory()
-    finally:
-        torch.set_num_threads(threads)
-        for state, saved in zip(states, callers, strict=True):
+    with ExitStack() as on_exit:
+        for state in (each._shared_state for each in (PartialState, AcceleratorState, GradientState)):
+            on_exit.callback(state.update, dict(state))
+            on_exit.callback(state.clear)
             state.clear()
-            state.update(saved)
+        on_exit.callback(torch.set_num_threads, torch.get_num_threads())
+        processes = Processes(settings, attention)
+        on_exit.enter_context(training_settings(processes.device))
+        on_exit.callback(processes.accelerator.free_memory)
+        yield processes
 
 
 @contextmanager

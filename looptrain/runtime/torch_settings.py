@@ -20,7 +20,7 @@ _ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH
 def training_settings(device: torch.device) -> Iterator[None]:
     """Inside the block: no TF32, no cuDNN attention, and the device's memory allocator set up."""
     with ExitStack() as stack:
-        stack.enter_context(_without_tf32())
+        _turn_tf32_off(stack)
         stack.enter_context(without_cudnn_attention())
         # Without a cap, MPS and Windows raise no error when full: they spill to host memory, and crawl.
         if device.type == "mps" and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
@@ -34,7 +34,7 @@ def training_settings(device: torch.device) -> Iterator[None]:
             usable = 0.97 * (free + torch.cuda.memory_reserved(device))  # libraries allocate beside PyTorch
             torch.cuda.set_per_process_memory_fraction(min(before, usable / total), device)
         elif device.type == "cuda" and not torch.version.hip and not _is_allocator_configured():
-            stack.enter_context(_expandable_segments(device))
+            _expand_segments(device, stack)
         yield
 
 
@@ -43,42 +43,34 @@ def _is_allocator_configured() -> bool:
     return bool(set_in_python) or any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
 
 
-@contextmanager
-def _expandable_segments(device: torch.device) -> Iterator[None]:
+def _expand_segments(device: torch.device, on_exit: ExitStack) -> None:
     """Let CUDA's allocator grow its segments, since micro-batches of ever new sizes fragment fixed ones.
 
     PyTorch reads its variables once, perhaps long before. This call holds from the next allocation on.
     """
     configure = torch._C._accelerator_setAllocatorSettings
+    on_exit.callback(configure, "")  # last, or the next run would take our setting for the user's
+    on_exit.callback(configure, "expandable_segments:False")
+    configure("expandable_segments:True")
     try:
-        configure("expandable_segments:True")
-        try:
-            torch.empty(2**21, dtype=torch.uint8, device=device)
-        except Exception:  # the driver of a virtual GPU may lack the calls that this needs
-            configure("expandable_segments:False")
-        yield
-    finally:
+        torch.empty(2**21, dtype=torch.uint8, device=device)
+    except Exception:  # the driver of a virtual GPU may lack the calls that this needs
         configure("expandable_segments:False")
-        configure("")  # or the next run would take the line above for the user's
 
 
 def _has_windows_driver() -> bool:
     return platform.system() == "Windows" or "microsoft" in platform.release().lower()  # WSL
 
 
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
-    by_backend, overall = [each.fp32_precision for each in backends], "highest"
+def _turn_tf32_off(on_exit: ExitStack) -> None:
+    for name in "cuda", "mkldnn":
+        backend = getattr(torch.backends, name).matmul
+        on_exit.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+    overall = "highest"
     with suppress(RuntimeError):  # PyTorch refuses to answer where the backends were set one by one
         overall = torch.get_float32_matmul_precision()
+    on_exit.callback(torch.set_float32_matmul_precision, overall)
     torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(overall)
-        for backend, precision in zip(backends, by_backend, strict=True):
-            backend.fp32_precision = precision
 
 
 def allow_tf32(model: nn.Module) -> None:
