@@ -186,7 +186,10 @@ def _explain(error: ValidationError, tables: dict[str, Any], within: tuple[str, 
     )
     if first["type"] == "value_error" and isinstance(first["input"], dict):
         return f"{next(iter(wanted))}."
-    return f"{key} = {first['input']!r} is not valid: {', or '.join(wanted)}."
+    value = (
+        "" if key in ("judge.url", "judge.key_variable") else f" = {first['input']!r}"
+    )  # it may hold a key
+    return f"{key}{value} is not valid: {', or '.join(wanted)}."
 
 
 def _key_of(location: tuple[int | str, ...], value: Any) -> str:

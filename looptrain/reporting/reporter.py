@@ -137,7 +137,8 @@ def _tracked_settings(config: Config, choices: dict[str, Any]) -> dict[str, Any]
             settings.pop(f"data.{key}", None)
             for source in settings.get("data.sources", ()):
                 source.pop(key, None)
-        settings.pop("model.template_kwargs")
+        for key in "model.template_kwargs", "judge.rubric", "judge.url":
+            settings.pop(key, None)
     return settings
 
 
