@@ -140,7 +140,9 @@ def prepare_data(
     loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
     trained = loaded[: len(sources) or 1]
     keeps_groups = [stored_format != 1 or bool(each.config.split_by) for each in trained]
-    train, held_out = hold_out(stores[: len(trained)], eval_size, config.train.seed, keeps_groups)
+    train, held_out = hold_out(
+        stores[: len(trained)], eval_size, config.train.seed, keeps_groups, by_class=stored_format != 1
+    )
     named = loaded if len(trained) > 1 else trained  # only a mixture names its eval file as a source
     if data.eval_path:
         held_out = Split([SourceRows(len(named) - 1, stores[-1], np.arange(len(stores[-1])))])

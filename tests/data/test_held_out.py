@@ -1,6 +1,7 @@
 """Held-out rows that training gives away, and `split_by`."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -88,3 +89,66 @@ def test_one_question_about_different_documents_is_no_overlap(prepare):
 def test_a_column_that_the_rows_lack_is_named(prepare):
     with pytest.raises(InputError, match='data.split_by names the column "chat_id".*"messages", "meta"'):
         prepare(row_for_each_turn(2), split_by="chat_id")
+
+
+def labelled(sizes):
+    return [
+        chat(f"Boat {kind}{n:04}?", f"kind {kind}") for kind, size in enumerate(sizes) for n in range(size)
+    ]
+
+
+def kinds(data, split):
+    return Counter(int(re.search(r"kind (\d+)", text)[1]) for text in texts(data, split))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_classes_are_held_out_in_proportion_and_rare_ones_stand_on_both_sides(prepare, seed):
+    data = prepare(labelled([120, 60, 3, 2, 2, 1]), eval_size=21, train={"seed": seed})
+    assert kinds(data, data.eval) == {0: 12, 1: 6, 2: 1, 3: 1, 4: 1} and len(kinds(data, data.train)) == 6
+    other = prepare(labelled([120, 60, 3, 2, 2, 1]), eval_size=21, train={"seed": 2})
+    assert set(boats(data, data.eval)) != set(boats(other, other.eval))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "eval_size", "expected"),
+    [
+        ([2, 50, 3, 30, 2], 3, [1, 2, 3]),
+        ([10] * 1000, 0.05, range(1000)),
+        ([20, 20, 4, 3, 3, *[2] * 20], 0.05, range(18)),
+        ([20, 20, 4, 3, 3, *[2] * 20], 0.06, range(5)),
+    ],
+    ids=["a count is kept", "the default grows", "but only to a fifth", "a share is kept"],
+)
+def test_with_more_classes_than_eval_rows(prepare, sizes, eval_size, expected):
+    data = prepare(labelled(sizes), eval_size=eval_size, workers=1)
+    held_out = kinds(data, data.eval)
+    assert sorted(sizes[kind] for kind in held_out.elements()) == sorted(sizes[kind] for kind in expected)
+    assert set(held_out.values()) == {1}
+
+
+def test_a_large_eval_size_leaves_each_class_a_row_to_train_on(prepare):
+    data = prepare(labelled([6, 6, 4, 2, 2]), eval_size=18)
+    assert kinds(data, data.train) == dict.fromkeys(range(5), 1)
+
+
+@pytest.mark.parametrize("eval_size", [1, 12, 14, 15])
+def test_groups_of_several_classes_stay_whole(prepare, eval_size):
+    rare = {0: 2, 1: 2, 2: 3, 3: 3, 4: 4}
+    rows = [
+        chat(f"Boat {n}, part {part}?", f"kind {kind}", ship=n)
+        for n in range(30)
+        for part, kind in enumerate([0, 0, 1, rare.get(n, 1)])
+    ]
+    data = prepare(rows, eval_size=eval_size, split_by="ship")
+    assert set(boats(data, data.eval)).isdisjoint(boats(data, data.train))
+    assert len(data.eval) == {1: 4, 12: 12, 14: 12, 15: 16}[eval_size] and len(kinds(data, data.train)) == 5
+    assert eval_size == 1 or kinds(data, data.eval).keys() == {0, 1, 2, 3}
+
+
+def test_classes_in_format_1_and_free_text_are_split_without_regard_to_their_answers(prepare):
+    free_text = [chat(f"Boat {n}?", f"Pier {n}" if n % 3 == 0 else "I do not know.") for n in range(90)]
+    for rows, has_classes in (labelled([40, *[2] * 10]), True), (free_text, False):
+        data = prepare(rows, eval_size=0.05)
+        before = prepare_data(prepare.config, prepare.config.model.name, None, stored_format=1)
+        assert len(before.eval) == round(len(rows) / 20)
+        assert (data.fingerprint != before.fingerprint) == has_classes

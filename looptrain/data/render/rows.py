@@ -75,6 +75,7 @@ class RowDigests(NamedTuple):
     group: int = 0  # rows of one group are all trained on, or all held out
     prompt: int = 0  # a hash of everything before its first answer
     last_prompt: int = 0  # a hash of everything before its last answer
+    answer: int = 0  # a hash of a chat's trained answers, which may name its class
     parts: Sequence[int] = ()  # one for each exchange of a chat, or sentence of a text
 
 
@@ -101,14 +102,14 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
     """A row's hashes, ignoring case. With `by_prompt`, rows are grouped by their first user message."""
     row = group = content_hash(examples)
     if isinstance(record, ChatRecord):
-        prompt, last_prompt, parts = _chat_digests(record)
+        prompt, last_prompt, answer, parts = _chat_digests(record)
         if by_prompt:
             questions = (message["content"] for message in record.messages if message["role"] == "user")
             group = _of_text(next(questions, "").strip())
     else:
         start = examples[0].first_target
         prompt = last_prompt = short_hash(examples[0].content_ids[:start].tobytes()) if start > 1 else row
-        group, parts = prompt if by_prompt else row, []
+        group, answer, parts = prompt if by_prompt else row, 0, []
         if isinstance(record, TextRecord):
             text = "".join(text for text, _ in record.segments)[:_MOST_CHARACTERS]
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]
@@ -116,11 +117,11 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
         group = short_hash(record.split_group.encode(errors="replace"))
     if record.row_json or examples[0].side == "rejected":  # rows with different labels are not duplicates
         row = short_hash(f"{row} {examples[0].side} {record.row_json}".encode(errors="replace"))
-    return RowDigests(row, group, prompt, last_prompt, parts)
+    return RowDigests(row, group, prompt, last_prompt, answer, parts)
 
 
-def _chat_digests(chat: ChatRecord) -> tuple[int, int, list[int]]:
-    """The digests of what precedes the first trained answer and the last, and those of the exchanges."""
+def _chat_digests(chat: ChatRecord) -> tuple[int, int, int, list[int]]:
+    """Digests of what precedes the first trained answer and the last, of the answers and each exchange."""
     context = "\0".join([chat.system or "", *map(document_text, chat.documents)])
     context = context and str(_of_text(context))  # so that a long one is hashed only once
     texts, trained, exchanges = [context], [], []
@@ -131,9 +132,11 @@ def _chat_digests(chat: ChatRecord) -> tuple[int, int, list[int]]:
             exchanges.append(_of_text(f"{context}\0{chat.messages[at - 1]['content'].strip()}\0{texts[-1]}"))
             if weight_of(message):
                 trained.append(at)
+    answer = _of_text("\0".join(texts[at + 1] for at in trained))
     trained = trained or [len(chat.messages)]
     first = _of_text("\0".join(texts[: trained[0] + 1]))
-    return first, _of_text("\0".join(texts[: trained[-1] + 1])) if trained[1:] else first, exchanges
+    last = _of_text("\0".join(texts[: trained[-1] + 1])) if trained[1:] else first
+    return first, last, answer, exchanges
 
 
 def _of_text(text: str) -> int:

@@ -9,12 +9,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.config.schema import DataConfig
 from looptrain.data.example import Example
 from looptrain.data.store.cache import SIDES, Store
 from looptrain.errors import InputError
 
 # A row's source, its number there, and its index among the rows that a transform made from that one.
 RowKey = tuple[int, int, int]
+Indices = NDArray[np.int64]
+Marks = NDArray[np.bool_]
+_DEFAULT_SHARE = DataConfig.model_fields["eval_size"].default
 
 
 class SourceRows(NamedTuple):
@@ -192,11 +196,12 @@ def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArra
 
 
 def hold_out(
-    stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool]
+    stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool], by_class: bool
 ) -> tuple[Split, Split]:
     """Return the training and the held-out split. Each source with enough rows contributes to both.
 
-    The sources that `keeps_groups` marks put a group that they share on one side.
+    The sources that `keeps_groups` marks put a group that they share on one side. With `by_class`, a source
+    whose answers are classes has each class on both sides.
     """
     sizes = [len(store) for store in stores]
     spare = [max(size - 1, 0) for size in sizes]  # each source keeps at least one row to train on
@@ -224,8 +229,19 @@ def hold_out(
             if keeps_groups[source]:
                 chosen = _in_groups_of(held, store, keeps_groups)
                 is_settled = chosen | _in_groups_of(train, store, keeps_groups)
-            rest, wanted = store.rows["group"][~is_settled], max(quota - int(chosen.sum()), 0)
-            chosen[~is_settled] = _choose_groups(rest, groups[source_counts > 1], wanted, seed)
+            rest, wanted = np.flatnonzero(~is_settled), max(quota - int(chosen.sum()), 0)
+            found, group_of_row = np.unique(store.rows["group"][rest], return_inverse=True)
+            order, is_shared = shuffled(found, seed), np.isin(found, groups[source_counts > 1])
+            taken = np.zeros(len(found), bool)
+            if by_class and wanted and _has_few_answers(store):
+                # The default is known by its value, since a run's stored config has it written out.
+                most = max(wanted, len(rest) // 5) if eval_size == _DEFAULT_SHARE else wanted
+                taken = _choose_by_class(
+                    group_of_row, store.rows["answer"][rest], order, is_shared, wanted, most
+                )
+            if not taken.any():
+                taken = _choose_groups(np.bincount(group_of_row), order, is_shared, wanted)
+            chosen[rest] = taken[group_of_row]
             chosen &= not chosen.all()
         if eval_size >= 1 and not chosen.any():
             # All rows are in one group, but the user asked for a count. The report warns of the overlap.
@@ -241,15 +257,11 @@ def _in_groups_of(parts: list[SourceRows], store: Store, keeps_groups: Sequence[
     return np.isin(store.rows["group"], np.concatenate([np.empty(0, np.uint64), *groups]))
 
 
-def _choose_groups(
-    row_groups: NDArray[Any], shared: NDArray[Any], quota: int, seed: int
-) -> NDArray[np.bool_]:
+def _choose_groups(sizes: Indices, order: Indices, is_shared: Marks, quota: int) -> Marks:
     """Mark whole groups to hold out, as close to `quota` rows as possible and never all groups."""
-    groups, sizes = np.unique(row_groups, return_counts=True)
-    order = shuffled(groups, seed)
     # Groups that another source has too come last, since that source might train on them.
-    order = order[np.argsort(np.isin(groups[order], shared), kind="stable")]
-    taken = np.zeros(len(groups), bool)
+    order = order[np.argsort(is_shared[order], kind="stable")]
+    taken = np.zeros(len(sizes), bool)
     for index in order:
         if quota == 0:
             break
@@ -258,4 +270,55 @@ def _choose_groups(
     if quota and (left := order[~taken[order]]).size > 1:
         smallest = left[sizes[left].argmin()]
         taken[smallest] = sizes[smallest] < 2 * quota or not taken.any()
-    return np.isin(row_groups, groups[taken])
+    return taken
+
+
+def _has_few_answers(store: Store) -> bool:
+    return 2 <= len(np.unique(store.rows["answer"])) <= len(np.unique(store.rows["prompt"])) / 2
+
+
+def _choose_by_class(
+    group_of_row: Indices,
+    answers: NDArray[np.uint64],
+    order: Indices,
+    is_shared: Marks,
+    quota: int,
+    most: int,
+) -> Marks:
+    """Mark a group of each class, within `most` rows, and then more in proportion, up to `quota` rows.
+
+    Every class keeps a group to train on. Nothing is marked if many answers are in only one group.
+    """
+    sizes, taken = np.bincount(group_of_row), np.zeros(len(order), bool)
+    # A group may have rows of several classes, so these two list each group with each of its classes.
+    distinct, class_of_row = np.unique(answers, return_inverse=True)
+    groups, classes = np.divmod(np.unique(group_of_row * len(distinct) + class_of_row), len(distinct))
+    starts, place = groups.searchsorted(np.arange(len(sizes) + 1)), np.argsort(order)
+    in_all, in_training = np.bincount(classes), np.bincount(classes)  # the groups of each class
+    if np.count_nonzero(in_all == 1) > len(classes) / 5:  # as with free text beside a common "I don't know"
+        return taken
+    held = 0
+
+    def take(group: int, limit: int) -> None:
+        nonlocal held
+        own = classes[starts[group] : starts[group + 1]]
+        if held + sizes[group] <= limit and not taken[group] and in_training[own].min() > 1:
+            taken[group], held = True, held + sizes[group]
+            in_training[own] -= 1
+
+    # The common classes choose first. Each takes its smallest group, to leave room for the others.
+    for at in np.lexsort((place[groups], sizes[groups], is_shared[groups], -in_all[classes])):
+        if held < most and in_training[classes[at]] == in_all[classes[at]]:
+            take(groups[at], most)
+    # Each class's groups are spaced evenly from 0 to 1, so that any start of that order is in proportion.
+    main = classes[starts[:-1]]
+    ranked = np.lexsort((place, ~taken, main))
+    rank_in_class = np.arange(len(main)) - main[ranked].searchsorted(main[ranked])
+    spaced = (rank_in_class + 0.5) / np.bincount(main)[main[ranked]]
+    for group in ranked[np.lexsort((place[ranked], spaced, is_shared[ranked]))]:
+        if held < quota:
+            take(group, quota)
+    if held < quota:  # one more group, if that comes closer or nothing is held out yet
+        for group in order[np.argsort(sizes[order], kind="stable")]:
+            take(group, 2 * quota - held - 1 if held else len(answers))
+    return taken
