@@ -3,11 +3,11 @@
 import hashlib
 import re
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from looptrain.storage.files import cache_folder, sha256, write_text
-from looptrain.storage.locks import file_lock
+from looptrain.storage.locks import lock_if_possible
 
 _SETTLED_SECONDS = 2  # some file systems cannot tell two writes within that time apart
 
@@ -25,10 +25,7 @@ def known_sha256(file: Path) -> str | None:
 def cached_sha256(file: Path) -> str:
     """Hash the file, and remember that until it changes. Of several ranks, only the first reads it."""
     entry = _cache_entry(file)
-    with ExitStack() as stack:
-        with suppress(OSError):  # the cache may be read-only
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(file_lock(entry.with_suffix(".lock")))
+    with lock_if_possible(entry.with_suffix(".lock")):
         if known := known_sha256(file):
             return known
         is_settled = time.time() - file.stat().st_ctime > _SETTLED_SECONDS

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from looptrain.errors import InputError
-from looptrain.storage.locks import file_lock
+from looptrain.storage.locks import lock_if_possible
 from looptrain.terminal import warn
 
 Value = TypeVar("Value")
@@ -24,7 +24,8 @@ def with_hub_retries(name: str, fetch: Callable[[], Value]) -> Value:
     """Call `fetch`, which reads the repository `name`. Raises InputError where the Hub stays busy."""
     if Path(name).is_dir():
         return fetch()
-    with _in_turn(name):
+    # One process downloads at a time, so that the others find the files in the shared cache.
+    with lock_if_possible(Path(constants.HF_HUB_CACHE, ".locks", f"looptrain-{quote(name, safe='')}.lock")):
         pauses = iter(_PAUSES)
         while True:
             try:
@@ -89,14 +90,3 @@ def still_busy(name: object, answer: Any) -> InputError:
         f"The Hub {what} (HTTP {answer.status_code}), and did not supply {name} after several tries. "
         f"{remedy}. If it is already downloaded, set HF_HUB_OFFLINE=1."
     )
-
-
-@contextmanager
-def _in_turn(name: str) -> Iterator[None]:
-    """Let one process at a time download, so that the others find the files in the shared cache."""
-    lock = Path(constants.HF_HUB_CACHE, ".locks", f"looptrain-{quote(name, safe='')}.lock")
-    with ExitStack() as stack:
-        with suppress(OSError):  # a cache that is read-only may still hold all that is needed
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(file_lock(lock))
-        yield

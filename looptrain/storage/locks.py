@@ -6,7 +6,7 @@ import sys
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -23,6 +23,7 @@ LEASE_SECONDS = 30.0
 @contextmanager
 def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
     """Hold the lock inside the block. Without `wait`, raises filelock's Timeout if it is taken."""
+    file.parent.mkdir(parents=True, exist_ok=True)
     lock: filelock.BaseFileLock
     if _has_locks(file.parent):
         lock = filelock.FileLock(file, timeout=-1 if wait else 0)
@@ -34,6 +35,15 @@ def file_lock(file: Path, wait: bool = True) -> Iterator[None]:
             file.with_suffix(".lease"), lease_duration=LEASE_SECONDS, timeout=timeout
         )
     with lock:
+        yield
+
+
+@contextmanager
+def lock_if_possible(file: Path) -> Iterator[None]:
+    """Hold a lock that only saves repeated work. A read-only cache cannot have one, and may still serve."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(file_lock(file))
         yield
 
 
@@ -56,7 +66,6 @@ def locked_folder(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other runs out of it inside the block."""
     with ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(file_lock(folder / ".lock", wait=False))
         except Timeout:
             raise InputError(
@@ -72,25 +81,17 @@ class SharedScratch:
 
     def __init__(self, name: str) -> None:
         self.path = cache_folder() / "scratch" / name  # not /tmp, which may be too small for a whole model
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         held = ExitStack()
+        held.callback(_remove_if_unused, self.path)  # once this object's own lock is released
         with self.exclusively():
             for folder in filter(Path.is_dir, self.path.parent.iterdir()):
                 _remove_if_unused(folder)
-            self.path.mkdir(exist_ok=True)
             held.enter_context(file_lock(self.path / f"user-{uuid.uuid4().hex}.lock"))
-        weakref.finalize(self, _leave, held, self.path)
+        weakref.finalize(self, held.close)
 
-    @contextmanager
-    def exclusively(self) -> Iterator[None]:
+    def exclusively(self) -> AbstractContextManager[None]:
         """Make other processes wait inside the block, so that only one fills the folder."""
-        with file_lock(self.path.parent / "all.lock"):
-            yield
-
-
-def _leave(held: ExitStack, folder: Path) -> None:
-    held.close()
-    _remove_if_unused(folder)
+        return file_lock(self.path.parent / "all.lock")
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -64,9 +64,18 @@ class Output:
     def claimed(self) -> Iterator[None]:
         """Refuse a path that is taken or cannot be written, and keep other commands off it in the block."""
         self.refuse_taken()
+        if self._is_stream:
+            yield
+            return
+        lock = draft_of(self.path.resolve()).with_suffix(".lock")
         with ExitStack() as stack:
-            if not self._is_stream:
-                self._lock(stack)
+            try:
+                stack.enter_context(file_lock(lock, wait=False))
+            except Timeout:
+                raise PathRefused(f"Another command is writing {self.path}", self.flag, ", or wait") from None
+            except OSError as error:
+                raise self._unwritable(error) from None
+            stack.callback(_remove, lock)
             yield
 
     @contextmanager
@@ -103,17 +112,6 @@ class Output:
             return why_not_own(str(self.path.resolve()), self.owner, sha256(self.path))
         except OSError as error:
             raise self._unwritable(error) from None
-
-    def _lock(self, stack: ExitStack) -> None:
-        lock = draft_of(self.path.resolve()).with_suffix(".lock")
-        try:
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(file_lock(lock, wait=False))
-        except Timeout:
-            raise PathRefused(f"Another command is writing {self.path}", self.flag, ", or wait") from None
-        except OSError as error:
-            raise self._unwritable(error) from None
-        stack.callback(_remove, lock)
 
     def _unwritable(self, error: OSError) -> Exception:
         if error.errno in DISK_FULL or isinstance(error, BrokenPipeError):
