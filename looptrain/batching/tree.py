@@ -76,10 +76,7 @@ def count_nodes(examples: Sequence[Example]) -> int:
 def build_tree(examples: Sequence[Example], share: bool = True) -> Tree:
     """Merge the examples' common prefixes. Without `share` nothing is merged, which is ordinary packing."""
     order, shared = sort_by_prefix(examples)
-    return _merged([input_tokens(each) for each in examples], order, shared if share else [0] * len(order))
-
-
-def _merged(sequences: Sequence[NDArray[np.int32]], order: list[int], shared: list[int]) -> Tree:
+    sequences, shared = [input_tokens(each) for each in examples], shared if share else [0] * len(order)
     size = sum(map(len, sequences)) - sum(shared)
     tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
     path = np.empty(0, np.int64)

@@ -3,9 +3,10 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 from unicodedata import is_normalized
 
@@ -89,12 +90,10 @@ class SpanTokenizer:
         """
         encoded, answers = self.encode(text.text), []
         for span in text.spans:  # a token that is only partly inside a span counts as a target
-            first, last = (
-                encoded.ends.searchsorted(span.start, "right"),
-                encoded.starts.searchsorted(span.end),
-            )
+            first = int(encoded.ends.searchsorted(span.start, "right"))
+            last = int(encoded.starts.searchsorted(span.end))
             if first < last:
-                answers.append(_Answer(span, int(first), int(last)))
+                answers.append(_Answer(span, first, last))
         if not text.follows_prompt or all(self._has_clean_ends(text.text, encoded, a) for a in answers):
             weights = np.zeros(len(encoded.ids), np.float32)
             for answer in answers:
@@ -128,10 +127,12 @@ class SpanTokenizer:
 
     def _after_own_prompt(self, text: MarkedText, encoded: Encoded, answer: _Answer) -> Tokens:
         """Tokenize the prompt alone, and append the answer. Tokens that cross the answer's ends are split."""
-        span = answer.span
-        prompt = self.encode(text.text[: span.start])
-        tokens = []
-        for ids, start, end in _whole_characters(encoded, answer.first, answer.last):
+        span, first, last = answer
+        prompt, tokens = self.encode(text.text[: span.start]), []
+        # Tokens that each hold some bytes of one character are taken together.
+        cuts = [at for at in range(first + 1, last) if encoded.starts[at] >= encoded.ends[at - 1]]
+        for at, stop in pairwise([first, *cuts, last]):
+            ids, start, end = encoded.ids[at:stop].tolist(), encoded.starts[at], encoded.ends[stop - 1]
             if start < span.start or (end > span.end and ids[-1] not in self._added_ids):
                 start = max(start, span.start)
                 ids = self._ordinary_tokens(text.text[start : min(end, span.end)])
@@ -179,38 +180,45 @@ class SpanTokenizer:
         return Tokenizer.from_str(json.dumps(spec))
 
 
-def _whole_characters(encoded: Encoded, first: int, last: int) -> Iterator[tuple[list[int], int, int]]:
-    """Yield these tokens in the smallest groups that split no character, each with its start and end."""
-    group: list[int] = []
-    group_start = group_end = 0
-    for token, start, end in zip(*(each[first:last].tolist() for each in encoded), strict=True):
-        if group and start >= group_end:
-            yield group, group_start, group_end
-            group = []
-        group_start, group_end = (group_start, max(group_end, end)) if group else (start, end)
-        group.append(token)
-    yield group, group_start, group_end
-
-
 class Encoder:
     """Gives a text's ids and offsets as the tokenizer does, but several times faster if it is byte-level.
 
-    Such a tokenizer's ids come from a cache of words, and its offsets are added up from the tokens' sizes.
+    Such a tokenizer's offsets are added up from the tokens' sizes. Each distinct word is tokenized once,
+    since splitting a text is most of a tokenizer's time.
     """
 
     def __init__(self, backend: Tokenizer) -> None:
-        self._backend = backend
-        self._sizes = _token_sizes(backend)
-        self._words = None if self._sizes is None else _WordCache(backend)
+        self._backend, self._sizes = backend, _token_sizes(backend)
+        self._words, self._bare = _Ids(backend, " "), _Ids(backend, "")
+        added = list(backend.get_added_tokens_decoder().values())
+        # The tokenizer cuts these out first, and then reads each piece between them by itself.
+        markers = sorted((token.content for token in added if not token.normalized), key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+        # Going by words is exact only if no token spans two, so check the vocabulary and compare a test text.
+        probe = _PROBE + " ".join(f"a {token.content} b{token.content}" for token in added[:20])
+        self._goes_by_words = self._sizes is not None and not (
+            any(t.lstrip or t.rstrip or t.single_word or _BETWEEN_WORDS.search(t.content) for t in added)
+            or _SPANS_WORDS.search("\n".join(backend.get_vocab(with_added_tokens=False)))
+            or self._by_words(probe) != self._bare.encoded(probe)
+        )
 
     def encode(self, text: str) -> Encoded:
-        if self._words is not None and self._sizes is not None:
-            ids = self._words.ids(text)
+        if self._sizes is not None:
+            packed = self._by_words(text) if self._goes_by_words else self._bare.encoded(text)
+            ids = np.frombuffer(packed, np.int32)
             if encoded := _with_counted_offsets(text, ids, self._sizes[ids]):
                 return encoded
         encoding = self._backend.encode(text)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return Encoded(np.array(encoding.ids, np.int32), starts, ends)
+
+    def _by_words(self, text: str) -> bytes:
+        ids = []
+        for piece in self._markers.split(text):
+            first, *words = _BETWEEN_WORDS.split(piece) if " " in piece else (piece,)
+            ids.append(self._bare[first])
+            ids += map(self._words.__getitem__, words)
+        return b"".join(ids)
 
 
 def _with_counted_offsets(text: str, ids: NDArray[np.int32], sizes: NDArray[np.int64]) -> Encoded | None:
@@ -249,37 +257,6 @@ def _token_sizes(backend: Tokenizer) -> NDArray[np.int64] | None:
     for token_id, token in backend.get_added_tokens_decoder().items():
         sizes[token_id] = len(token.content.encode())
     return sizes
-
-
-class _WordCache:
-    """Tokenizes each distinct word once, since splitting a text is most of a tokenizer's time.
-
-    That is exact only if no token spans two words, so the vocabulary is checked and a test text is compared.
-    """
-
-    def __init__(self, backend: Tokenizer) -> None:
-        self._words, self._bare = _Ids(backend, " "), _Ids(backend, "")
-        added = list(backend.get_added_tokens_decoder().values())
-        # The tokenizer cuts these out first, and then reads each piece between them by itself.
-        markers = sorted((token.content for token in added if not token.normalized), key=len, reverse=True)
-        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
-        self._is_exact = not (
-            any(t.lstrip or t.rstrip or t.single_word or _BETWEEN_WORDS.search(t.content) for t in added)
-            or _SPANS_WORDS.search("\n".join(backend.get_vocab(with_added_tokens=False)))
-        )
-        probe = _PROBE + " ".join(f"a {token.content} b{token.content}" for token in added[:20])
-        self._is_exact &= self._by_words(probe) == self._bare.encoded(probe)
-
-    def ids(self, text: str) -> NDArray[np.int32]:
-        return np.frombuffer(self._by_words(text) if self._is_exact else self._bare.encoded(text), np.int32)
-
-    def _by_words(self, text: str) -> bytes:
-        ids = []
-        for piece in self._markers.split(text):
-            first, *words = _BETWEEN_WORDS.split(piece) if " " in piece else (piece,)
-            ids.append(self._bare[first])
-            ids += map(self._words.__getitem__, words)
-        return b"".join(ids)
 
 
 class _Ids(dict[str, bytes]):

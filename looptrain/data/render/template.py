@@ -165,10 +165,8 @@ class Template:
             raise UnsupportedChat(f"the chat template rejects it ({str(error)[:200]})") from None
         if not self._image_texts:
             return text
-        pieces, images = (
-            text.split(self._image_token),
-            [self._image_texts[each] for each in references_of(chat)],
-        )
+        pieces = text.split(self._image_token)
+        images = [self._image_texts[each] for each in references_of(chat)]
         if len(pieces) != len(images) + 1:
             raise UnsupportedChat(f"the chat template does not write {self._image_token} once for each image")
         return "".join(piece + image for piece, image in zip(pieces, [*images, ""], strict=True))

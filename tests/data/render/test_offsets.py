@@ -64,7 +64,7 @@ def test_ids_and_offsets_are_the_tokenizers_own(name, monkeypatch):
     backend = BACKENDS[name]()
     backend.post_processor = None
     encoder = Encoder(backend)
-    assert encoder._words._is_exact == (name in list(BACKENDS)[:2])
+    assert encoder._goes_by_words == (name in list(BACKENDS)[:2])
 
     @settings(derandomize=True, deadline=None, database=None, max_examples=120)
     @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
