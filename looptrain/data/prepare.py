@@ -23,10 +23,10 @@ from looptrain.data.render.tokenizer import RenderSettings, load_tokenizer, plai
 from looptrain.data.report import DataReport, LoadedSource, describe
 from looptrain.data.source import load_source
 from looptrain.data.source_records import Commits, commit_key, run_sources, source_names
+from looptrain.data.store import overlap
 from looptrain.data.store.cache import Store
 from looptrain.data.store.counts import TOOLS_KEPT, in_common
-from looptrain.data.store.overlap import with_greetings_skipped, with_tasks_apart, without_repeats
-from looptrain.data.store.split import SourceRows, Split, grouped_by_image, grouped_by_prompt, hold_out
+from looptrain.data.store.split import Split, all_rows, hold_out
 from looptrain.errors import InputError
 
 _BLOCK_LENGTH = 2048  # tokens in each block that plain text is split into
@@ -128,35 +128,30 @@ def prepare_data(
         # A model has one prompt style, so prompt-completion rows that are mixed with chats become chats.
         loaded = _load(replace(settings, pairs_are_chats=True), sources, eval_source)
 
-    eval_size = 0 if data.eval_path else data.eval_size
-    # Format 1 split by the row, unless `split_by` was set.
-    by_prompt = [bool(eval_size) and stored_format != 1 and not each.config.split_by for each in loaded]
-    stores = [each.store for each in loaded]
-    if config.method.has_environment:
-        stores = [with_tasks_apart(store, at) for at, store in enumerate(stores)]
-    stores = grouped_by_prompt(with_greetings_skipped(stores), by_prompt)
-    if processor and eval_size:
-        stores = grouped_by_image(stores)
-    loaded = [each._replace(store=store) for each, store in zip(loaded, stores, strict=True)]
     trained = loaded[: len(sources) or 1]
-    keeps_groups = [stored_format != 1 or bool(each.config.split_by) for each in trained]
-    train, held_out = hold_out(
-        stores[: len(trained)], eval_size, config.train.seed, keeps_groups, by_class=stored_format != 1
-    )
     named = loaded if len(trained) > 1 else trained  # only a mixture names its eval file as a source
+    train, held_out = _split(loaded, len(trained), config, settings)
     if data.eval_path:
-        held_out = Split([SourceRows(len(named) - 1, stores[-1], np.arange(len(stores[-1])))])
+        held_out = all_rows([loaded[-1].store], first_source=len(named) - 1)
 
     prompting = _prompting(trained, settings, bool(own_template))
     if config.method.has_environment:  # what it writes is not put into the form, so a server must not do that
         prompting = replace(prompting, form=[])
     if block_length:
-        max_length = max(block_length, *(int(store.examples["length"].max()) for store in stores))
+        max_length = max(
+            block_length, *(int(each.store.arrays["examples"]["length"].max()) for each in loaded)
+        )
     report = describe(loaded, train, held_out, max_length, max_positions, data)
     if processor and (sides := _image_sides(each.store for each in trained)):
         report.warnings.extend(processor.size_warnings(*sides))
+    fault = None
     if prompting.style == "chat":
-        report.warnings.extend(_template_warnings(tokenizer, template, bool(own_template), config.model))
+        if (end := template.end_of_turn) not in tokenizer.get_added_vocab():
+            fault = (
+                f"The template ends a turn with {end}, which is not one of this model's tokens, so no "
+                f"answer could ever stop. Set model.added_tokens = [{toml_value(end)}]."
+            )
+        report.warnings.extend(_template_warnings(template, bool(own_template), fault, config.model))
         rows = len(train) + len(held_out)
         tokenizer.chat_template = saved_template(
             tokenizer, report.changed, rows, prompting.template_kwargs, prompting.form, tools
@@ -176,11 +171,29 @@ def prepare_data(
         report=report,
         loaded=loaded,
         stored_format=stored_format,
-        fault=_why_answers_never_end(tokenizer, template) if prompting.style == "chat" else None,
+        fault=fault,
         processor=processor,
         tools=tools,
         rows_together=min(max(config.train.global_batch_size // 4, 2), 8) if together == "auto" else together,
     )
+
+
+def _split(
+    loaded: list[LoadedSource], count: int, config: Config, settings: RenderSettings
+) -> tuple[Split, Split]:
+    """Group the rows that belong together, and hold some of the first `count` sources out."""
+    eval_size = 0 if config.data.eval_path else config.data.eval_size
+    stores, is_format_1 = [each.store for each in loaded], settings.stored_format == 1
+    if config.method.has_environment:
+        for at, store in enumerate(stores):
+            overlap.tell_tasks_apart(store, at)
+    overlap.skip_greetings(stores)
+    if eval_size and not is_format_1:  # format 1 split by the row, unless `split_by` was set
+        overlap.group_by_prompt([each.store for each in loaded if not each.config.split_by])
+    if eval_size and settings.processor:
+        overlap.group_by_image(stores)
+    keeps_groups = [not is_format_1 or bool(each.config.split_by) for each in loaded]
+    return hold_out(stores[:count], eval_size, config.train.seed, keeps_groups, by_class=not is_format_1)
 
 
 def _for_images(
@@ -222,9 +235,8 @@ def _image_sides(stores: Iterable[Store]) -> tuple[int, int] | None:
 def _load(settings: RenderSettings, sources: list[Source], eval_source: Source | None) -> list[LoadedSource]:
     configs = [source.config for source in sources]
     names = source_names([*configs, eval_source.config] if eval_source else configs)
-    stores = without_repeats(
-        [load_source(each, settings) for each in sources], [each.dedupe for each in configs]
-    )
+    stores = [load_source(each, settings) for each in sources]
+    overlap.drop_repeats(stores, [each.dedupe for each in configs])
     loaded = list(map(LoadedSource, names, configs, stores))
     if eval_source:
         # A small eval file may happen to have only the classes 0 and 1.
@@ -284,21 +296,12 @@ def _prompting(sources: Sequence[LoadedSource], settings: RenderSettings, has_te
     )
 
 
-def _why_answers_never_end(tokenizer: Any, template: Template) -> str | None:
-    if template.end_of_turn in tokenizer.get_added_vocab():
-        return None
-    return (
-        f"The template ends a turn with {template.end_of_turn}, which is not one of this model's tokens, so "
-        f"no answer could ever stop. Set model.added_tokens = [{toml_value(template.end_of_turn)}]."
-    )
-
-
 def _template_warnings(
-    tokenizer: Any, template: Template, has_template: bool, settings: ModelConfig
+    template: Template, has_template: bool, fault: str | None, settings: ModelConfig
 ) -> Iterator[str]:
     if not has_template:
         yield "The model has no chat template. A plain built-in one is trained, and saved with the result."
-    if fault := _why_answers_never_end(tokenizer, template):
+    if fault:
         yield fault
     for name in sorted(settings.template_kwargs.keys() - template.words):
         yield f"model.template_kwargs has {name}, which the chat template does not read. Check its spelling."

@@ -69,7 +69,7 @@ def describe(
     for store in stores:
         dropped.update({reason: tally["count"] for reason, tally in store.summary.counts.dropped.items()})
         changed.update({reason: tally["count"] for reason, tally in store.summary.counts.changed.items()})
-    lengths = np.concatenate([store.uncut_lengths for store in stores])
+    lengths = np.concatenate([store.arrays["uncut_lengths"] for store in stores])
     percentiles = np.percentile(lengths, [0, 50, 99, 100], method="inverted_cdf").tolist()
     train_digests, eval_digests = train.row_field("digest"), held_out.row_field("digest")
     kept = len(train) + len(held_out)
@@ -146,7 +146,7 @@ def _source_report(source: LoadedSource, train: Split, held_out: Split) -> dict[
         notices.append(f"the {counted(marked)} with split = eval {outcome}.")
     return {
         "name": name,
-        "format": summary.format,
+        "format": ", ".join(summary.formats),
         "columns": summary.columns,
         "unused_columns": summary.unused_columns,
         "transform": config.transform,
@@ -189,20 +189,16 @@ def _remedies(report: DataReport, max_length: int, max_positions: int, settings:
     if report.duplicates:
         warnings.append(f"Duplicates: {counted(report.duplicates)}. data.dedupe = true drops them.")
     if report.eval_overlap:
-        warnings.append(_overlap_warning(report, settings))
+        counts = report.eval_overlap_by_kind
+        described = ", ".join(f"{count:,} {OVERLAPS[kind]}" for kind, count in counts.items() if count)
+        remedy = "Set data.split_by to a column that tells which chat or document a row is from."
+        if settings.eval_path:
+            remedy = "Take those rows out of data.eval_path."
+        warnings.append(
+            f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)} "
+            f"({described}). They stay out of the verdict, but lower eval/loss. {remedy}"
+        )
     if settings.eval_size and not report.eval_rows:
         what = "values of data.split_by" if any(source["split_by"] for source in report.sources) else "rows"
         warnings.append(f"There are too few different {what} to hold any out, so nothing is evaluated.")
     return warnings
-
-
-def _overlap_warning(report: DataReport, settings: DataConfig) -> str:
-    counts = report.eval_overlap_by_kind
-    described = ", ".join(f"{count:,} {OVERLAPS[kind]}" for kind, count in counts.items() if count)
-    remedy = "Set data.split_by to a column that tells which chat or document a row is from."
-    if settings.eval_path:
-        remedy = "Take those rows out of data.eval_path."
-    return (
-        f"Evaluation overlaps training in {report.eval_overlap:,} of its {counted(report.eval_rows)} "
-        f"({described}). They stay out of the verdict, but lower eval/loss. {remedy}"
-    )

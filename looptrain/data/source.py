@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,17 @@ from looptrain.data.render.images import ImageOpener, without_images
 from looptrain.data.render.renderer import Renderer
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.render.tokenizer import RenderSettings
-from looptrain.data.render.workers import render_all
+from looptrain.data.render.workers import Rendered, render_all
 from looptrain.data.report import counted, row_numbers
 from looptrain.data.source_records import SourceRecords, records_of
 from looptrain.data.store.cache import Store, open_store, write_rows
-from looptrain.data.store.counts import SourceSummary, notice_texts
-from looptrain.data.store.draft import Draft
-from looptrain.data.store.forecast import Forecast, tell
+from looptrain.data.store.counts import SourceSummary
+from looptrain.data.store.draft import Draft, Forecast, tell
 from looptrain.errors import InputError
 from looptrain.storage.files import sha256
 from looptrain.storage.images import SUFFIXES
 from looptrain.terminal import with_progress
 
-_UNUSED_COLUMNS_LISTED = 30
 _MOST_BYTES_HASHED = 64 << 20  # with `limit`, a larger file is identified by its size and times
 
 
@@ -57,33 +56,17 @@ def _build(draft: Draft, source: Source, records: SourceRecords, settings: Rende
     if opener := ImageOpener(settings.processor, config.fetch_urls) if settings.processor else None:
         opener.files = done.image_files
     checked = opener.opened(unread) if opener else without_images(unread, settings.is_blind)
+
+    def within_limit(rendered: Iterator[Rendered]) -> Iterator[RenderedRow]:
+        for row in renderer.blocks(rendered, config.limit, done.blocks):
+            yield row
+            if counts.rows == config.limit and "oasst_trees" in records.summary.formats:
+                return  # the reader counts trees, and each can give many rows
+
     with closing(shown), closing(render_all(renderer, checked, config.workers)) as rendered:
         saved = draft.saving(rendered, Forecast(config, draft).update)
-        rows = renderer.blocks(saved, config.limit, done.blocks)
-        rows = _within_limit(rows, records, config.limit, counts.rows)
-        write_rows(draft, rows, settings.chat_stop_ids, config.dedupe)
-    return SourceSummary(
-        format=", ".join(records.formats),
-        columns=records.columns,
-        unused_columns=records.unused_columns[:_UNUSED_COLUMNS_LISTED],
-        notices=notice_texts(records.notices | counts.notices),
-        counts=counts,
-        prompt_form=records.prompt_form,
-        has_class_labels=records.has_class_labels,
-        commit=records.files.commit,
-        share_read=records.share_read() if source.sampled else 1.0,
-        image_files=done.image_files,
-    )
-
-
-def _within_limit(
-    rows: Iterator[RenderedRow], records: SourceRecords, limit: int | None, written: int
-) -> Iterator[RenderedRow]:
-    """Apply `limit` again, since one nested OpenAssistant tree can give many rows."""
-    for count, row in enumerate(rows, written + 1):
-        yield row
-        if count == limit and "oasst_trees" in records.formats:
-            return
+        write_rows(draft, within_limit(saved), settings.chat_stop_ids, config.dedupe)
+    return replace(records.summary, counts=counts, share_read=records.share_read() if source.sampled else 1.0)
 
 
 def _why_empty(path: str, store: Store, max_length: int) -> str:
@@ -93,7 +76,7 @@ def _why_empty(path: str, store: Store, max_length: int) -> str:
     reasons = "; ".join(f"{reason} ({row_numbers(tally)})" for reason, tally in counts.dropped.items())
     remedy = counts.first_error or "Each row needs an answer, or some text."
     if counts.dropped.keys() & {Dropped.TOO_LONG, Dropped.ANSWER_CUT_OFF, Dropped.SAME_ANSWERS_ONCE_CUT}:
-        shortest = store.uncut_lengths.min()
+        shortest = store.arrays["uncut_lengths"].min()
         remedy = f"Raise data.max_length from {max_length:,}: the shortest row has {shortest:,} tokens."
     elif BAD_ANSWER in counts.dropped:
         remedy = 'If the label is a class, add label = "" to data.columns.'

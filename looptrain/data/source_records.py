@@ -39,13 +39,14 @@ from looptrain.data.read.files import file_type, uncompressed_name
 from looptrain.data.read.row import MAX_ROW_CHARACTERS, FileRows, Notice, Passage, Row, RowError, size_of
 from looptrain.data.read.sources import Source, find_source
 from looptrain.data.render.images import names_images
-from looptrain.data.store.counts import NoticeCounts, count_notice
+from looptrain.data.store.counts import SourceSummary, count_notice
 from looptrain.errors import InputError
 from looptrain.user_code import load_function
 
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 20_000, 4_000_000  # the most that `init` reads
 DETECTION_ROWS = 100  # how many rows a file's format is detected from
 _MAX_ROWS_HELD = 10_000  # rows kept in memory for detection, including broken ones
+_UNUSED_COLUMNS_LISTED = 30
 _PLACE_KEYS = ("subset", "split", "revision")  # under [data] these may be meant for only some sources
 _LAYOUT_KEYS = ("format", "columns", "prompt", "completion", "transform", "encoding", "subset")
 _PREFERENCE_NOTICE = (
@@ -137,7 +138,7 @@ def columns_of_rows(
 
 
 class SourceRecords:
-    """A source's records. Iterate over it once, and its attributes then tell how the source was read.
+    """A source's records. Iterate over it once, and `summary` then tells how the source was read.
 
     A `label` column of true and false may mark bad answers, or hold two classes. Any third value shows that
     it holds classes. If the source ends without one and no setting says which is meant, the run stops.
@@ -148,12 +149,7 @@ class SourceRecords:
         self.files = find_source(source)
         name = source.config.transform
         self.transform = load_function(name, "data.transform") if name else None
-        self.formats: dict[str, None] = {}  # as an ordered set
-        self.columns: dict[str, str] = {}  # the column or the template of each field
-        self.unused_columns: list[str] = []
-        self.prompt_form: list[str] = []  # see `Prompting.form`
-        self.notices: NoticeCounts = {}
-        self.has_class_labels = source.has_class_labels
+        self.summary = SourceSummary(self.files.commit, source.has_class_labels)
         self._false_label: tuple[str, str] | None = None  # the place and column of the first such label
         self._sizes = [path.stat().st_size + 1 for path in self.files.paths][: len(self.files.openers)] or [1]
         self._file: FileRows | None = None
@@ -163,7 +159,7 @@ class SourceRecords:
         for record in self._records():
             yield unless_rendered(record, self._pairs_are_chats)
         is_cut_short = self._source.sampled and self._has_enough()  # a third class may come later
-        if self._false_label and not self.has_class_labels and not is_cut_short:
+        if self._false_label and not self.summary.has_class_labels and not is_cut_short:
             place, column = self._false_label
             raise InputError(
                 f"{place}: {excerpt(column)} is false or 0, which may mark a bad answer or be a class. "
@@ -293,7 +289,7 @@ class SourceRecords:
         column = converter.unread_label(row.value) if isinstance(row.value, dict) else None
         if not column or is_blank(row.value[column]):
             return False
-        self.has_class_labels |= (label := as_bool(row.value[column])) is None
+        self.summary.has_class_labels |= (label := as_bool(row.value[column])) is None
         return label is False
 
     def _unclear(self, problem: str, sample: Sample) -> InputError:
@@ -309,26 +305,29 @@ class SourceRecords:
         config, kind = self._config, self._source.kind
         if kind not in ("answers", "answers_or_prompts"):
             raise InputError(f"{place}: this is plain text, and the method needs {NEEDS[kind]}.")
-        named = {"prompt": config.prompt, "completion": config.completion}
+        named = {"prompt": config.prompt, "completion": config.completion, "fields": config.fields}
         named["split_by"] = config.split_by if config.split_by != "prompt" else None
         named["columns.weight"] = None if self._source.is_eval else config.columns.get("weight")
         if key := next((key for key, value in named.items() if value), None):
             raise InputError(f"{place}: data.{key} names columns, and a text file has none. Remove it.")
-        self.formats["document"] = None
+        self.summary.formats["document"] = None
 
     def _describe(self, converter: RowConverter, sample: Sample) -> None:
         """Note a file's format and columns, for the report."""
-        mapping, names = converter.mapping, dict.fromkeys(name for row in sample.values for name in row)
-        self.formats[mapping.format.name] = None
-        self.columns |= {field: template.text for field, template in mapping.templates.items()}
+        mapping, summary = converter.mapping, self.summary
+        names = dict.fromkeys(name for row in sample.values for name in row)
         used = converter.columns_read(names)
-        self.columns |= {f: column for f, column in mapping.columns.items() if f != "label" or column in used}
+        summary.formats[mapping.format.name] = None
+        summary.columns |= {field: template.text for field, template in mapping.templates.items()}
+        summary.columns |= {f: name for f, name in mapping.columns.items() if f != "label" or name in used}
         if converter.kind != "prompts":  # reward functions get every column, so none is unused
-            self.unused_columns = [name for name in names if name.strip() and name not in used]
-        self.prompt_form = prompt.around_its_column() if (prompt := mapping.templates.get("prompt")) else []
-        if "images" in mapping.columns and self.prompt_form:  # a request's images come before its text
-            form = [re.sub(f"^({TAG}\n?)+", "", self.prompt_form[0]), *self.prompt_form[1:]]
-            self.prompt_form = [] if TAG in "".join(form) else form
+            unused = [name for name in names if name.strip() and name not in used]
+            summary.unused_columns = unused[:_UNUSED_COLUMNS_LISTED]
+        form = prompt.around_its_column() if (prompt := mapping.templates.get("prompt")) else []
+        if "images" in mapping.columns and form:  # a request's images come before its text
+            form = [re.sub(f"^({TAG}\n?)+", "", form[0]), *form[1:]]
+            form = [] if TAG in "".join(form) else form
+        summary.prompt_form = form
         if converter.kind == "answers" and mapping.format.name in PREFERENCE_FORMATS:
             self._note(Notice("format", _PREFERENCE_NOTICE))
         elif mapping.format.name in TREE_FORMATS:
@@ -336,7 +335,7 @@ class SourceRecords:
 
     def _note(self, *notices: Notice) -> None:
         for notice in notices:
-            count_notice(self.notices, notice)
+            count_notice(self.summary.file_notices, notice)
 
 
 # A run that began in stored format 1 must get the same rows and tokens again. The rest of this file has every
@@ -378,8 +377,9 @@ class _Format1Records(SourceRecords):
 
     def _converted(self, rows: _Numbered, converter: RowConverter, head: Sample) -> Iterator[Record]:
         for number, row in rows:
-            if self._is_label_false(converter, row) and not self.has_class_labels and self._has_two_labels:
-                self.columns["label"] = str(converter.unread_label(row.value))
+            is_false = self._is_label_false(converter, row)
+            if is_false and not self.summary.has_class_labels and self._has_two_labels:
+                self.summary.columns["label"] = str(converter.unread_label(row.value))
                 yield DroppedRecord(BAD_ANSWER, number=number, place=row.place)
             else:
                 yield converter.record(number, row)
@@ -391,8 +391,8 @@ class _Format1Records(SourceRecords):
         whole = _Format1Records(replace(self._source, config=config), self._pairs_are_chats)
         whole._has_two_labels = False
         with suppress(InputError):  # errors in rows past the limit do not matter
-            self.has_class_labels = any(whole.has_class_labels for _ in whole)
-        return not self.has_class_labels
+            self.summary.has_class_labels = any(whole.summary.has_class_labels for _ in whole)
+        return not self.summary.has_class_labels
 
 
 def _format_1_eval_source(source: Source, data: DataConfig) -> Source:

@@ -22,7 +22,7 @@ from looptrain.data.prepare import prepare_data
 from looptrain.data.read import text_files
 from looptrain.data.render import workers
 from looptrain.data.render.renderer import Renderer
-from looptrain.data.store import draft, forecast
+from looptrain.data.store import draft
 from looptrain.errors import InputError
 from looptrain.storage.locks import file_lock
 from looptrain.terminal import rough_duration
@@ -61,8 +61,7 @@ def work(monkeypatch):
         return render(renderer, record)
 
     monkeypatch.setattr(Renderer, "render", counting)
-    for module in draft, forecast:
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: work.rendered, time=time.time))
+    monkeypatch.setattr(draft, "time", SimpleNamespace(monotonic=lambda: work.rendered, time=time.time))
     return work
 
 
@@ -235,7 +234,7 @@ def long_work(work, monkeypatch):
     monkeypatch.setattr(text_files, "PASSAGE_CHARACTERS", 8000)
     monkeypatch.setattr("looptrain.data.source_records.DETECTION_ROWS", 2)
     monkeypatch.setattr(draft, "_SECONDS_BETWEEN_SAVES", 39)
-    monkeypatch.setattr(forecast, "_size", lambda count: f"{count:.0f} bytes")
+    monkeypatch.setattr(draft, "_size", lambda count: f"{count:.0f} bytes")
     return work
 
 
@@ -312,4 +311,4 @@ def test_the_words_for_a_time(seconds, text):
 
 
 def test_the_words_for_a_size():
-    assert [forecast._size(count) for count in (151_240_000, 2.5e12)] == ["151.2 MB", "2,500.0 GB"]
+    assert [draft._size(count) for count in (151_240_000, 2.5e12)] == ["151.2 MB", "2,500.0 GB"]

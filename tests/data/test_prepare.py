@@ -131,6 +131,11 @@ def test_the_cache_follows_the_data_the_template_the_tokenizer_and_the_settings(
     assert targets(prepare([row], train_on="all")) == [f"user\na{END}\n<|im_start|>assistant\ncat{END}"]
 
 
+def test_a_text_file_has_no_fields(prepare):
+    with pytest.raises(InputError, match="data.fields names columns"):
+        prepare(prepare.file("notes.txt", "The tide turns."), fields=["item"])
+
+
 @pytest.mark.parametrize("file", ["read/__init__.py", "render/preamble.jinja"])
 def test_the_cache_follows_the_code_of_every_stage(prepare, builds, monkeypatch, tmp_path, file):
     code = shutil.copytree(Path(source.__file__).parent, tmp_path / "code")

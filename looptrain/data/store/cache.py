@@ -5,7 +5,6 @@ import json
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from copy import copy, deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from numpy.typing import NDArray
 from looptrain.data.example import Example, Side, images_from_json, short_hash
 from looptrain.data.render.rows import Dropped, RenderedRow
 from looptrain.data.store.counts import RowCounts, SourceSummary
-from looptrain.data.store.draft import PROGRESS, Draft, abandoned_drafts, checksums
+from looptrain.data.store.draft import PROGRESS, Draft, abandoned_drafts, checksums, images_changed
 from looptrain.errors import InputError
-from looptrain.storage.files import atomic_folder, cache_folder, draft_of, file_state, read_json, write_json
+from looptrain.storage.files import atomic_folder, cache_folder, draft_of, read_json, write_json
 from looptrain.storage.locks import file_lock
 
 # A field named `first_...` is where the row's or the example's items start in another array.
@@ -73,24 +72,21 @@ _SMALLEST_MAPPED = 4 << 20  # in bytes; smaller files are copied, since each map
 _DAYS_DRAFTS_ARE_KEPT = 7
 
 
-class ImageChanged(ValueError):
-    """An image file is not as it was when its store was written."""
-
-
 class Store:
-    """One source's rows, read from its cache folder. Raises an error if the folder is damaged or outdated."""
+    """One source's rows, read from its cache folder. Raises an error if the folder is damaged or outdated.
+
+    `rows` and `summary` are this object's own copies, so changing them leaves the cache as it is.
+    """
 
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / "index.json")
         if index["checksums"] != checksums(folder, _ARRAYS):
             raise ValueError(f"{folder} was altered or cut short")
-        summary = index["summary"]
-        if any(file_state(Path(path)) != state for path, state in summary.pop("image_files").items()):
-            raise ImageChanged
-        self.summary = SourceSummary(**summary | {"counts": RowCounts(**summary["counts"])})
-        self._arrays = arrays = {name: _loaded(folder / name, dtype) for name, dtype in _ARRAYS.items()}
-        self.rows, self.examples, self.parts = arrays["rows"], arrays["examples"], arrays["parts"]
-        self.uncut_lengths, self.images = arrays["uncut_lengths"], arrays["images"]
+        if images_changed(index["image_files"]):
+            raise InputError("An image changed while the data was being read. Run the command again.")
+        self.summary = SourceSummary(**index["summary"] | {"counts": RowCounts(**index["summary"]["counts"])})
+        self.arrays = {name: _loaded(folder / name) for name in _ARRAYS}
+        self.rows = self.arrays.pop("rows")
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -99,12 +95,12 @@ class Store:
         """Copy out the examples of the row at `position`, labelled with the index of their source."""
 
         def copied(name: str, start: int, count: int) -> NDArray[Any]:
-            return self._arrays[name][start : start + count].copy()
+            return self.arrays[name][start : start + count].copy()
 
         number, first, count, first_byte, json_bytes, *_ = self.rows[position].item()
         row_json = copied("json", first_byte, json_bytes).tobytes().decode()
         examples: list[Example] = []
-        for fields in self.examples[first : first + count].tolist():
+        for fields in copied("examples", first, count).tolist():
             start, length, first_weight, weights, _, side, *images = fields
             example = Example(
                 copied("tokens", start, length),
@@ -120,20 +116,10 @@ class Store:
             examples.append(example)
         return examples
 
-    def without(self, unwanted: NDArray[np.bool_], reason: str) -> "Store":
-        """The store with these rows dropped, and counted. The cache is not changed."""
-        rest = copy(self)
-        rest.rows, rest.summary = self.rows[~unwanted], deepcopy(self.summary)
+    def drop(self, unwanted: NDArray[np.bool_], reason: str) -> None:
         for number in self.rows["number"][unwanted].tolist():
-            rest.summary.counts.drop(number, reason)
-        return rest
-
-    def with_field(self, name: str, values: NDArray[Any]) -> "Store":
-        """The store with other values in one field of its rows. The cache is not changed."""
-        changed = copy(self)
-        changed.rows = self.rows.copy()
-        changed.rows[name] = values
-        return changed
+            self.summary.counts.drop(number, reason)
+        self.rows = self.rows[~unwanted]
 
     def first_row_beyond(self, vocabulary_size: int) -> tuple[int, int] | None:
         """The number of the first row that has a token id of this size or more, and that id."""
@@ -155,18 +141,15 @@ def open_store(key: str, build: Callable[[Draft], SourceSummary]) -> Store:
             shutil.rmtree(old, ignore_errors=True)
         if (store := _if_intact(folder)) is not None:  # before the lock, which a read-only cache cannot have
             return store
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with file_lock(folder.with_suffix(".lock")):
             if (store := _if_intact(folder)) is not None:
                 return store
             with atomic_folder(folder, kept_by=PROGRESS) as unfinished, ExitStack() as open_files:
                 draft = Draft(unfinished, list(_ARRAYS), open_files)
                 index = {"summary": asdict(build(draft)), "checksums": draft.progress.checksums}
-                write_json(unfinished / "index.json", index)
+                write_json(unfinished / "index.json", index | {"image_files": draft.progress.image_files})
             (folder / PROGRESS).unlink(missing_ok=True)
             return Store(folder)
-    except ImageChanged:
-        raise InputError("An image changed while the data was being read. Run the command again.") from None
     except OSError as error:
         if error.errno == errno.EMFILE:
             raise InputError("The data needs more open files than are allowed. Raise `ulimit -n`.") from None
@@ -179,14 +162,14 @@ def open_store(key: str, build: Callable[[Draft], SourceSummary]) -> Store:
 def _if_intact(folder: Path) -> Store | None:
     try:
         return Store(folder)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, InputError):
         return None
 
 
 def write_rows(draft: Draft, rows: Iterable[RenderedRow], stop_ids: list[int], dedupe: bool) -> None:
     """Add the rows to the draft's arrays, and count what was kept, changed and dropped."""
     counts, stops = draft.progress.counts, set(stop_ids)
-    seen = set(_loaded(draft.folder / "rows", _ROW)["digest"].tolist() if dedupe else ())
+    seen = set(_loaded(draft.folder / "rows")["digest"].tolist() if dedupe else ())
     sizes = {name: size // np.dtype(_ARRAYS[name]).itemsize for name, size in draft.progress.sizes.items()}
 
     def append(name: str, values: Any) -> tuple[int, int]:
@@ -236,6 +219,6 @@ def _trains_stop(example: Example, stop_ids: set[int]) -> bool:
     return not len(targets) or int(targets[-1]) in stop_ids or not stop_ids.isdisjoint(targets.tolist())
 
 
-def _loaded(path: Path, dtype: Any) -> NDArray[Any]:
-    is_large = path.stat().st_size >= _SMALLEST_MAPPED
-    return np.asarray(np.memmap(path, dtype, "r")) if is_large else np.fromfile(path, dtype)
+def _loaded(path: Path) -> NDArray[Any]:
+    dtype, is_mapped = _ARRAYS[path.name], path.name != "rows" and path.stat().st_size >= _SMALLEST_MAPPED
+    return np.asarray(np.memmap(path, dtype, "r")) if is_mapped else np.fromfile(path, dtype)

@@ -63,21 +63,24 @@ class RowCounts:
         _count(self.dropped, reason, number)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SourceSummary:
-    """Everything that the report says about one source."""
+    """Everything that the report says about one source. `SourceRecords` fills it in as it reads."""
 
-    format: str
-    columns: dict[str, str]  # the column that each field was read from
-    unused_columns: list[str]
-    notices: list[str]
-    counts: RowCounts
+    commit: str | None  # the commit of a Hub data set
+    has_class_labels: bool  # its `label` column was found to hold classes, so it dropped no row
+    formats: dict[str, None] = field(default_factory=dict)  # as an ordered set
+    columns: dict[str, str] = field(default_factory=dict)  # the column or the template of each field
+    unused_columns: list[str] = field(default_factory=list)
     prompt_form: list[str] = field(default_factory=list)  # see `Prompting.form`
-    has_class_labels: bool = False  # its `label` column was found to hold classes, so it dropped no row
-    commit: str | None = None  # the commit of a Hub data set
+    file_notices: NoticeCounts = field(default_factory=dict)
+    counts: RowCounts = field(default_factory=RowCounts)
     share_read: float | None = 1.0  # below 1 for a sample; None if the total size is unknown
-    # The state of each image file that was read. A store checks these as it opens, and does not keep them.
-    image_files: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def notices(self) -> list[str]:
+        found = (self.file_notices | self.counts.notices).values()
+        return [f"{text} ({count - 1:,} more like this.)" if count > 1 else text for text, count in found]
 
 
 def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -90,12 +93,6 @@ def in_common(first: dict[str, Any] | None, second: dict[str, Any] | None) -> di
 def count_notice(notices: NoticeCounts, notice: Notice) -> None:
     text, count = notices.get(notice.kind, (notice.text, 0))
     notices[notice.kind] = text, count + 1
-
-
-def notice_texts(notices: NoticeCounts) -> list[str]:
-    return [
-        f"{text} ({count - 1:,} more like this.)" if count > 1 else text for text, count in notices.values()
-    ]
 
 
 def _count(tallies: dict[str, Tally], reason: str, number: int) -> None:

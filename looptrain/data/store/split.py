@@ -93,31 +93,27 @@ class Split:
         """One stored field, such as `digest`, for every row of the split."""
         return np.concatenate([store.rows[name][positions] for _, store, positions in self.parts])
 
+    def row_items(self, name: Literal["examples", "parts", "images"]) -> NDArray[Any]:
+        """The items that the rows have in one of the stored arrays, one row after another."""
+        found = []
+        for _, store, positions in self.parts:
+            firsts, counts = store.rows[f"first_{name[:-1]}"][positions], store.rows[name][positions]
+            indices = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+            found.append(store.arrays[name][indices])
+        return np.concatenate(found)
+
     def example_field(self, name: str) -> NDArray[np.int64]:
         """One stored field, such as `length`, for every example of the split."""
-        fields = [
-            store.examples[name][_items(store, positions, "example")] for _, store, positions in self.parts
-        ]
-        return np.concatenate(fields).astype(np.int64)
-
-    def part_digests(self) -> NDArray[np.uint64]:
-        """The digests of all the rows' parts, such as a chat's exchanges, one row after another."""
-        return np.concatenate(
-            [store.parts[_items(store, positions, "part")] for _, store, positions in self.parts]
-        )
+        return self.row_items("examples")[name].astype(np.int64)
 
     def images(self) -> NDArray[Any]:
         """The `key` and the `tokens` of each distinct image."""
-        found = [store.images[_items(store, positions, "image")] for _, store, positions in self.parts]
-        return np.unique(np.concatenate(found))
+        return np.unique(self.row_items("images"))
 
 
-def _items(
-    store: Store, positions: NDArray[np.int64], kind: Literal["example", "part", "image"]
-) -> NDArray[np.int64]:
-    """The indices of these rows' examples, parts or images."""
-    firsts, counts = store.rows[f"first_{kind}"][positions], store.rows[f"{kind}s"][positions]
-    return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+def all_rows(stores: Sequence[Store], first_source: int = 0) -> Split:
+    numbered = enumerate(stores, first_source)
+    return Split([SourceRows(source, store, np.arange(len(store))) for source, store in numbered])
 
 
 def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
@@ -146,55 +142,6 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts.tolist()
 
 
-def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[Store]:
-    """In the chosen stores, join the groups that share a prompt.
-
-    A joined group takes the least hash of its rows, so that data without shared prompts splits as by rows.
-    A store with under four prompts keeps its groups, since holding one out would cost much of its rows.
-    """
-    joined = [
-        at for at, store in enumerate(stores) if chosen[at] and len(np.unique(store.rows["prompt"])) >= 4
-    ]
-    result = list(stores)
-    if not joined:
-        return result
-    prompts = np.concatenate([stores[at].rows["prompt"] for at in joined])
-    linked = _with_groups_joined([stores[at] for at in joined], np.arange(len(prompts)), prompts)
-    for at, store in zip(joined, linked, strict=True):
-        result[at] = store
-    return result
-
-
-def grouped_by_image(stores: Sequence[Store]) -> list[Store]:
-    """Join the groups that share an image, unless over half of all rows have it, as they may have a logo."""
-    counts = np.concatenate([store.rows["images"] for store in stores])
-    keys = np.concatenate([s.images["key"][_items(s, np.arange(len(s)), "image")] for s in stores])
-    _, places, uses = np.unique(keys, return_inverse=True, return_counts=True)
-    is_link = 2 * uses[places] <= len(counts)
-    return _with_groups_joined(stores, np.repeat(np.arange(len(counts)), counts)[is_link], keys[is_link])
-
-
-def _with_groups_joined(stores: Sequence[Store], rows: NDArray[np.int64], keys: NDArray[Any]) -> list[Store]:
-    """Join the groups of rows that have the same key. `rows` counts through all stores, and may repeat."""
-    groups = own = np.concatenate([store.rows["group"] for store in stores])
-    while True:
-        wider = groups.copy()
-        np.minimum.at(wider, rows, _least_among(groups[rows], keys))
-        if np.array_equal(groups, wider := _least_among(wider, own)):
-            break
-        groups = wider
-    of_stores = np.split(groups, np.cumsum([len(store) for store in stores])[:-1])
-    return [store.with_field("group", values) for store, values in zip(stores, of_stores, strict=True)]
-
-
-def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """For each item, the smallest value among all items with the same key."""
-    distinct, places = np.unique(keys, return_inverse=True)
-    least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(least, places, values)
-    return least[places]
-
-
 def hold_out(
     stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool], by_class: bool
 ) -> tuple[Split, Split]:
@@ -217,28 +164,25 @@ def hold_out(
             min(max(round(eval_size * size), eval_size > 0), most)
             for size, most in zip(sizes, spare, strict=True)
         ]
-    groups, source_counts = np.unique(
-        np.concatenate([np.unique(s.rows["group"]) for s in stores]), return_counts=True
-    )
+    own_groups = [np.unique(store.rows["group"]) for store in stores]
+    groups, source_counts = np.unique(np.concatenate(own_groups), return_counts=True)
     train: list[SourceRows] = []
     held: list[SourceRows] = []
     for source, (store, quota) in enumerate(zip(stores, quotas, strict=True)):
         chosen = store.rows["held_out"] & (eval_size > 0)
         if not chosen.any() or chosen.all():
-            chosen, is_settled = np.zeros(len(store), bool), np.zeros(len(store), bool)
-            if keeps_groups[source]:
-                chosen = _in_groups_of(held, store, keeps_groups)
-                is_settled = chosen | _in_groups_of(train, store, keeps_groups)
-            rest, wanted = np.flatnonzero(~is_settled), max(quota - int(chosen.sum()), 0)
+            earlier = np.flatnonzero(keeps_groups[:source]) if keeps_groups[source] else ()
+            chosen = _in_groups_of([held[at] for at in earlier], store)
+            rest = np.flatnonzero(~chosen & ~_in_groups_of([train[at] for at in earlier], store))
+            wanted = max(quota - int(chosen.sum()), 0)
             found, group_of_row = np.unique(store.rows["group"][rest], return_inverse=True)
             order, is_shared = shuffled(found, seed), np.isin(found, groups[source_counts > 1])
             taken = np.zeros(len(found), bool)
             if by_class and wanted and _has_few_answers(store):
                 # The default is known by its value, since a run's stored config has it written out.
                 most = max(wanted, len(rest) // 5) if eval_size == _DEFAULT_SHARE else wanted
-                taken = _choose_by_class(
-                    group_of_row, store.rows["answer"][rest], order, is_shared, wanted, most
-                )
+                answers = store.rows["answer"][rest]
+                taken = _choose_by_class(group_of_row, answers, order, is_shared, wanted, most)
             if not taken.any():
                 taken = _choose_groups(np.bincount(group_of_row), order, is_shared, wanted)
             chosen[rest] = taken[group_of_row]
@@ -251,10 +195,9 @@ def hold_out(
     return Split(train), Split(held)
 
 
-def _in_groups_of(parts: list[SourceRows], store: Store, keeps_groups: Sequence[bool]) -> NDArray[np.bool_]:
+def _in_groups_of(parts: list[SourceRows], store: Store) -> Marks:
     """Mark the store's rows whose group is in these parts of earlier sources."""
-    groups = [part.store.rows["group"][part.positions] for part in parts if keeps_groups[part.source]]
-    return np.isin(store.rows["group"], np.concatenate([np.empty(0, np.uint64), *groups]))
+    return np.isin(store.rows["group"], Split(parts).row_field("group") if parts else [])
 
 
 def _choose_groups(sizes: Indices, order: Indices, is_shared: Marks, quota: int) -> Marks:
