@@ -9,12 +9,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.config.schema import DataConfig
 from looptrain.data.example import Example
 from looptrain.data.store.cache import SIDES, Store
 from looptrain.errors import InputError
 
 # A row's source, its number there, and its index among the rows that a transform made from that one.
 RowKey = tuple[int, int, int]
+Indices = NDArray[np.int64]
+Marks = NDArray[np.bool_]
+_DEFAULT_SHARE = DataConfig.model_fields["eval_size"].default
 
 
 class SourceRows(NamedTuple):
@@ -89,31 +93,27 @@ class Split:
         """One stored field, such as `digest`, for every row of the split."""
         return np.concatenate([store.rows[name][positions] for _, store, positions in self.parts])
 
+    def row_items(self, name: Literal["examples", "parts", "images"]) -> NDArray[Any]:
+        """The items that the rows have in one of the stored arrays, one row after another."""
+        found = []
+        for _, store, positions in self.parts:
+            firsts, counts = store.rows[f"first_{name[:-1]}"][positions], store.rows[name][positions]
+            indices = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+            found.append(store.arrays[name][indices])
+        return np.concatenate(found)
+
     def example_field(self, name: str) -> NDArray[np.int64]:
         """One stored field, such as `length`, for every example of the split."""
-        fields = [
-            store.examples[name][_items(store, positions, "example")] for _, store, positions in self.parts
-        ]
-        return np.concatenate(fields).astype(np.int64)
-
-    def part_digests(self) -> NDArray[np.uint64]:
-        """The digests of all the rows' parts, such as a chat's exchanges, one row after another."""
-        return np.concatenate(
-            [store.parts[_items(store, positions, "part")] for _, store, positions in self.parts]
-        )
+        return self.row_items("examples")[name].astype(np.int64)
 
     def images(self) -> NDArray[Any]:
         """The `key` and the `tokens` of each distinct image."""
-        found = [store.images[_items(store, positions, "image")] for _, store, positions in self.parts]
-        return np.unique(np.concatenate(found))
+        return np.unique(self.row_items("images"))
 
 
-def _items(
-    store: Store, positions: NDArray[np.int64], kind: Literal["example", "part", "image"]
-) -> NDArray[np.int64]:
-    """The indices of these rows' examples, parts or images."""
-    firsts, counts = store.rows[f"first_{kind}"][positions], store.rows[f"{kind}s"][positions]
-    return np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+def all_rows(stores: Sequence[Store], first_source: int = 0) -> Split:
+    numbered = enumerate(stores, first_source)
+    return Split([SourceRows(source, store, np.arange(len(store))) for source, store in numbered])
 
 
 def shuffled(keys: NDArray[Any], *salts: int) -> NDArray[np.int64]:
@@ -142,61 +142,13 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts.tolist()
 
 
-def grouped_by_prompt(stores: Sequence[Store], chosen: Sequence[bool]) -> list[Store]:
-    """In the chosen stores, join the groups that share a prompt.
-
-    A joined group takes the least hash of its rows, so that data without shared prompts splits as by rows.
-    A store with under four prompts keeps its groups, since holding one out would cost much of its rows.
-    """
-    joined = [
-        at for at, store in enumerate(stores) if chosen[at] and len(np.unique(store.rows["prompt"])) >= 4
-    ]
-    result = list(stores)
-    if not joined:
-        return result
-    prompts = np.concatenate([stores[at].rows["prompt"] for at in joined])
-    linked = _with_groups_joined([stores[at] for at in joined], np.arange(len(prompts)), prompts)
-    for at, store in zip(joined, linked, strict=True):
-        result[at] = store
-    return result
-
-
-def grouped_by_image(stores: Sequence[Store]) -> list[Store]:
-    """Join the groups that share an image, unless over half of all rows have it, as they may have a logo."""
-    counts = np.concatenate([store.rows["images"] for store in stores])
-    keys = np.concatenate([s.images["key"][_items(s, np.arange(len(s)), "image")] for s in stores])
-    _, places, uses = np.unique(keys, return_inverse=True, return_counts=True)
-    is_link = 2 * uses[places] <= len(counts)
-    return _with_groups_joined(stores, np.repeat(np.arange(len(counts)), counts)[is_link], keys[is_link])
-
-
-def _with_groups_joined(stores: Sequence[Store], rows: NDArray[np.int64], keys: NDArray[Any]) -> list[Store]:
-    """Join the groups of rows that have the same key. `rows` counts through all stores, and may repeat."""
-    groups = own = np.concatenate([store.rows["group"] for store in stores])
-    while True:
-        wider = groups.copy()
-        np.minimum.at(wider, rows, _least_among(groups[rows], keys))
-        if np.array_equal(groups, wider := _least_among(wider, own)):
-            break
-        groups = wider
-    of_stores = np.split(groups, np.cumsum([len(store) for store in stores])[:-1])
-    return [store.with_field("group", values) for store, values in zip(stores, of_stores, strict=True)]
-
-
-def _least_among(values: NDArray[np.uint64], keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """For each item, the smallest value among all items with the same key."""
-    distinct, places = np.unique(keys, return_inverse=True)
-    least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(least, places, values)
-    return least[places]
-
-
 def hold_out(
-    stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool]
+    stores: Sequence[Store], eval_size: float, seed: int, keeps_groups: Sequence[bool], by_class: bool
 ) -> tuple[Split, Split]:
     """Return the training and the held-out split. Each source with enough rows contributes to both.
 
-    The sources that `keeps_groups` marks put a group that they share on one side.
+    The sources that `keeps_groups` marks put a group that they share on one side. With `by_class`, a source
+    whose answers are classes has each class on both sides.
     """
     sizes = [len(store) for store in stores]
     spare = [max(size - 1, 0) for size in sizes]  # each source keeps at least one row to train on
@@ -212,20 +164,28 @@ def hold_out(
             min(max(round(eval_size * size), eval_size > 0), most)
             for size, most in zip(sizes, spare, strict=True)
         ]
-    groups, source_counts = np.unique(
-        np.concatenate([np.unique(s.rows["group"]) for s in stores]), return_counts=True
-    )
+    own_groups = [np.unique(store.rows["group"]) for store in stores]
+    groups, source_counts = np.unique(np.concatenate(own_groups), return_counts=True)
     train: list[SourceRows] = []
     held: list[SourceRows] = []
     for source, (store, quota) in enumerate(zip(stores, quotas, strict=True)):
         chosen = store.rows["held_out"] & (eval_size > 0)
         if not chosen.any() or chosen.all():
-            chosen, is_settled = np.zeros(len(store), bool), np.zeros(len(store), bool)
-            if keeps_groups[source]:
-                chosen = _in_groups_of(held, store, keeps_groups)
-                is_settled = chosen | _in_groups_of(train, store, keeps_groups)
-            rest, wanted = store.rows["group"][~is_settled], max(quota - int(chosen.sum()), 0)
-            chosen[~is_settled] = _choose_groups(rest, groups[source_counts > 1], wanted, seed)
+            earlier = np.flatnonzero(keeps_groups[:source]) if keeps_groups[source] else ()
+            chosen = _in_groups_of([held[at] for at in earlier], store)
+            rest = np.flatnonzero(~chosen & ~_in_groups_of([train[at] for at in earlier], store))
+            wanted = max(quota - int(chosen.sum()), 0)
+            found, group_of_row = np.unique(store.rows["group"][rest], return_inverse=True)
+            order, is_shared = shuffled(found, seed), np.isin(found, groups[source_counts > 1])
+            taken = np.zeros(len(found), bool)
+            if by_class and wanted and _has_few_answers(store):
+                # The default is known by its value, since a run's stored config has it written out.
+                most = max(wanted, len(rest) // 5) if eval_size == _DEFAULT_SHARE else wanted
+                answers = store.rows["answer"][rest]
+                taken = _choose_by_class(group_of_row, answers, order, is_shared, wanted, most)
+            if not taken.any():
+                taken = _choose_groups(np.bincount(group_of_row), order, is_shared, wanted)
+            chosen[rest] = taken[group_of_row]
             chosen &= not chosen.all()
         if eval_size >= 1 and not chosen.any():
             # All rows are in one group, but the user asked for a count. The report warns of the overlap.
@@ -235,21 +195,16 @@ def hold_out(
     return Split(train), Split(held)
 
 
-def _in_groups_of(parts: list[SourceRows], store: Store, keeps_groups: Sequence[bool]) -> NDArray[np.bool_]:
+def _in_groups_of(parts: list[SourceRows], store: Store) -> Marks:
     """Mark the store's rows whose group is in these parts of earlier sources."""
-    groups = [part.store.rows["group"][part.positions] for part in parts if keeps_groups[part.source]]
-    return np.isin(store.rows["group"], np.concatenate([np.empty(0, np.uint64), *groups]))
+    return np.isin(store.rows["group"], Split(parts).row_field("group") if parts else [])
 
 
-def _choose_groups(
-    row_groups: NDArray[Any], shared: NDArray[Any], quota: int, seed: int
-) -> NDArray[np.bool_]:
+def _choose_groups(sizes: Indices, order: Indices, is_shared: Marks, quota: int) -> Marks:
     """Mark whole groups to hold out, as close to `quota` rows as possible and never all groups."""
-    groups, sizes = np.unique(row_groups, return_counts=True)
-    order = shuffled(groups, seed)
     # Groups that another source has too come last, since that source might train on them.
-    order = order[np.argsort(np.isin(groups[order], shared), kind="stable")]
-    taken = np.zeros(len(groups), bool)
+    order = order[np.argsort(is_shared[order], kind="stable")]
+    taken = np.zeros(len(sizes), bool)
     for index in order:
         if quota == 0:
             break
@@ -258,4 +213,55 @@ def _choose_groups(
     if quota and (left := order[~taken[order]]).size > 1:
         smallest = left[sizes[left].argmin()]
         taken[smallest] = sizes[smallest] < 2 * quota or not taken.any()
-    return np.isin(row_groups, groups[taken])
+    return taken
+
+
+def _has_few_answers(store: Store) -> bool:
+    return 2 <= len(np.unique(store.rows["answer"])) <= len(np.unique(store.rows["prompt"])) / 2
+
+
+def _choose_by_class(
+    group_of_row: Indices,
+    answers: NDArray[np.uint64],
+    order: Indices,
+    is_shared: Marks,
+    quota: int,
+    most: int,
+) -> Marks:
+    """Mark a group of each class, within `most` rows, and then more in proportion, up to `quota` rows.
+
+    Every class keeps a group to train on. Nothing is marked if many answers are in only one group.
+    """
+    sizes, taken = np.bincount(group_of_row), np.zeros(len(order), bool)
+    # A group may have rows of several classes, so these two list each group with each of its classes.
+    distinct, class_of_row = np.unique(answers, return_inverse=True)
+    groups, classes = np.divmod(np.unique(group_of_row * len(distinct) + class_of_row), len(distinct))
+    starts, place = groups.searchsorted(np.arange(len(sizes) + 1)), np.argsort(order)
+    in_all, in_training = np.bincount(classes), np.bincount(classes)  # the groups of each class
+    if np.count_nonzero(in_all == 1) > len(classes) / 5:  # as with free text beside a common "I don't know"
+        return taken
+    held = 0
+
+    def take(group: int, limit: int) -> None:
+        nonlocal held
+        own = classes[starts[group] : starts[group + 1]]
+        if held + sizes[group] <= limit and not taken[group] and in_training[own].min() > 1:
+            taken[group], held = True, held + sizes[group]
+            in_training[own] -= 1
+
+    # The common classes choose first. Each takes its smallest group, to leave room for the others.
+    for at in np.lexsort((place[groups], sizes[groups], is_shared[groups], -in_all[classes])):
+        if held < most and in_training[classes[at]] == in_all[classes[at]]:
+            take(groups[at], most)
+    # Each class's groups are spaced evenly from 0 to 1, so that any start of that order is in proportion.
+    main = classes[starts[:-1]]
+    ranked = np.lexsort((place, ~taken, main))
+    rank_in_class = np.arange(len(main)) - main[ranked].searchsorted(main[ranked])
+    spaced = (rank_in_class + 0.5) / np.bincount(main)[main[ranked]]
+    for group in ranked[np.lexsort((place[ranked], spaced, is_shared[ranked]))]:
+        if held < quota:
+            take(group, quota)
+    if held < quota:  # one more group, if that comes closer or nothing is held out yet
+        for group in order[np.argsort(sizes[order], kind="stable")]:
+            take(group, 2 * quota - held - 1 if held else len(answers))
+    return taken
