@@ -5,26 +5,34 @@ An export is written to a temporary folder, and is moved into place only after i
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from looptrain.config.load import with_settings
 from looptrain.config.schema import Config, ExportFormat, GgufType
+from looptrain.data.prompting import PROMPTING_FILE, SCHEMA_FILE
 from looptrain.data.render.processor import Settings
 from looptrain.data.render.tokenizer import load_tokenizer
 from looptrain.errors import InputError, LooptrainError
+from looptrain.export.check import Checks
 from looptrain.export.converters import GgufExport
 from looptrain.export.destination import ExportFolder
 from looptrain.export.gguf import mmproj
 from looptrain.export.merge import write_merged
-from looptrain.export.ollama.install import install, model_name, refuse_taken_name
+from looptrain.export.ollama.check import OllamaModel
+from looptrain.export.ollama.install import install, model_name, refuse_taken_name, server_url
 from looptrain.export.ollama.modelfile import write_modelfile
 from looptrain.export.trial import try_converter
 from looptrain.model.base import Base, find_base
 from looptrain.runs.base_identity import trained_base
+from looptrain.runs.card import CARD_FILE, write_export_card
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.result import final_as_model, read_format
+from looptrain.runs.serving import Server, llama_server, served_name, vllm
 from looptrain.runs.stored import StoredRun
 from looptrain.runtime.torch_settings import tune_cpu
+from looptrain.storage.files import write_json
 from looptrain.storage.outputs import PathRefused
 from looptrain.terminal import quoted, say
 
@@ -50,9 +58,10 @@ def export_run(
         gguf = GgufExport(base, config.model, trained.tokenizer, format, gguf_type, image_settings)
         if format != "merged":
             gguf.refuse_impossible(f"--format {format}")
+        name = served_name(run.path.resolve().name + run.suffix)
         if format == "ollama":
             wanted = ollama_name or (None if run.suffix else config.export.ollama_name)
-            name = model_name(wanted, run.path.resolve().name + run.suffix, config.model.name)
+            name = model_name(wanted, name, config.model.name)
             if not overwrite:
                 refuse_taken_name(name, run, out, "Choose another with --name, or add --overwrite")
 
@@ -67,20 +76,44 @@ def export_run(
                 if format != "merged":
                     file = gguf.write(merged, trained.prompting, draft / "model.gguf", checks)
                     shutil.rmtree(merged)
+                installed = None
                 if format == "ollama":
                     prompter = write_modelfile(draft / "Modelfile", file, trained, run.final, checks.prompts)
                     installed = install(draft / "Modelfile", name, run, prompter, gguf.gguf_type, checks)
+                write_json(draft / PROMPTING_FILE, asdict(trained.prompting))
+                if (run.final / SCHEMA_FILE).exists():
+                    shutil.copyfile(run.final / SCHEMA_FILE, draft / SCHEMA_FILE)
+                server = partial(_server, format, name, config, checks, installed)
+                write_export_card(draft, format, server(Path()), config, run.preflight)
                 destination.write_record(draft, format, checks.record)
         except OSError as error:
             raise LooptrainError(f"The export to {out} stopped, and nothing was kept: {error}") from None
-    say(f"Wrote {out}.")
-    if format == "ollama":
-        create = "" if installed else f"ollama create {name} --file {quoted(out / 'Modelfile')} && "
-        say(f"Next: {create}ollama run {name}")
-    elif format == "gguf" and gguf.sees:
-        options = map(quoted, mmproj.server_options(out / file.name, checks.processor))
-        say(f"Next: llama-server --model {quoted(out / file.name)} {' '.join(options)}")
+    say(f"Wrote {out}. Its {CARD_FILE} has a call with OpenAI's client.")
+    if installed:
+        say(f"Ollama serves it at {installed.url}/v1. Next: ollama run {name}")
+    else:
+        say(f"To serve it at {server(out).url}/v1: {server(out).command}")
     return out
+
+
+def _server(
+    format: ExportFormat,
+    name: str,
+    config: Config,
+    checks: Checks,
+    installed: OllamaModel | None,
+    folder: Path,
+) -> Server:
+    """How the export in `folder` is served."""
+    if format == "merged":
+        return vllm(folder, name, config)
+    if format == "gguf":
+        file = folder / "model.gguf"
+        return llama_server(
+            file, name, mmproj.server_options(file, checks.processor) if checks.processor else []
+        )
+    command = f"ollama create {name} --file {quoted(folder / 'Modelfile')}"
+    return Server("ollama", command, server_url(), name, bool(installed and installed.think is False))
 
 
 def formats_to_make(config: Config, folder: RunFolder) -> Sequence[ExportFormat]:

@@ -12,7 +12,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import httpx  # the Hub's public name for its client: httpx in 1.x, httpx2 in 2.x
 
-from looptrain.data.prompting import PROMPTING_FILE
+from looptrain.data.prompting import PROMPTING_FILE, SCHEMA_FILE
 from looptrain.data.render.preamble import without_form
 from looptrain.errors import InputError, LooptrainError
 from looptrain.export.destination import RECORD_FILE
@@ -39,7 +39,7 @@ _SHOWN_CHARACTERS = 2000  # of each prompt text
 # What Transformers or PEFT would load beside the new files, or in their place.
 _MODEL_FILES = (
     *("adapter_config.json", "adapter_model.*", "model*.safetensors*", "pytorch_model*.bin*"),
-    *("config.json", "generation_config.json", "*processor_config.json", PROMPTING_FILE),
+    *("config.json", "generation_config.json", "*processor_config.json", PROMPTING_FILE, SCHEMA_FILE),
     *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"),
 )
@@ -115,7 +115,7 @@ def _files_of_final(run: StoredRun) -> _Files:
 
 
 def _files_of_merged(run: StoredRun, merged: Path) -> _Files:
-    """An export has no model card, so it gets that of final/, with the user's edits."""
+    """The export's short card gives way to that of final/, which has the results and the user's edits."""
     files = _files_in(merged, run)
     if (run.final / CARD_FILE).exists():
         card = _text_of(run.final / CARD_FILE)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.data.render.processor import load_processor
 from looptrain.export.check import KL_LIMITS, Checks, dtype_name, likeliest, predict_case, with_pixels
 from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
@@ -78,8 +77,7 @@ def write_merged(run: StoredRun, base: Base, tokenizer: Any, out: Path) -> Check
         # Run in float32, or the rounding of its activations would hide a fault in its weights.
         tops = write_and_predict(stored_as, torch.float32)
     checks.compare("Transformers", dtype_name(stored_as), tops)
-    for name in ("generation_config.json", PROMPTING_FILE):
-        shutil.copyfile(run.final / name, out / name)
+    shutil.copyfile(run.final / "generation_config.json", out / "generation_config.json")
     return checks
 
 

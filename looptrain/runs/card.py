@@ -17,6 +17,7 @@ from looptrain.config.load import dotted
 from looptrain.config.schema import Config
 from looptrain.data.prompting import PROMPTING_FILE
 from looptrain.methods import DEFAULT_METHOD, METHODS
+from looptrain.runs.serving import PROMPT_FORM, SYSTEM_PROMPT, Server, client_call, served_name, vllm
 from looptrain.runs.summary import Summary
 from looptrain.storage.files import read_json, write_text
 from looptrain.terminal import printable
@@ -35,7 +36,9 @@ _COUNTS = (
     *("tokens", "targets", "truncated", "eval_overlap"),
 )
 _FORM_IS_BUILT_IN = "The template puts each message of the user into it, so send the value alone."
+_FORM_IS_IN_CALL = "The model needs each prompt in that form, and the call below fills it in."
 _FORM_IS_MANUAL = "Write each prompt in that form yourself."
+_MERGE_FIRST, _MERGED_BESIDE = "looptrain export .. --format merged && ", Path("../merged")
 
 
 def write_card(
@@ -70,7 +73,8 @@ def write_card(
         "## Use",
         _loading_adapter(config, multimodal) if config.lora else _loading_model(multimodal),
         *_how_to_prompt(final, config),
-        *_how_to_serve(final),
+        *_why_not_in_vllm(final),
+        *_how_to_serve(_server_of_final(config), final, preflight),
         "## Data",
         _table(("Count", "Value"), counts),
         "## Settings",
@@ -79,13 +83,27 @@ def write_card(
     write_text(final / CARD_FILE, "\n\n".join(parts) + "\n")
 
 
+def write_export_card(
+    folder: Path, format: str, server: Server, config: Config, preflight: dict[str, Any]
+) -> None:
+    """Write README.md into an export."""
+    parts = [
+        f"# {_plain(server.model)}",
+        f"A fine-tune of {_code(public_name(config.model.name))}, exported as `{format}` with looptrain.",
+        *_how_to_prompt(folder, config),
+        *_how_to_serve(server, folder, preflight),
+    ]
+    write_text(folder / CARD_FILE, "\n\n".join(parts) + "\n")
+
+
 def card_for_merged(card: str, final: Path, config: Config, multimodal: bool) -> str:
     """An adapter's card for its merged model. Only parts that are as `write_card` wrote them are replaced."""
     adapter = _loading_adapter(config, multimodal)
     merged = f"The adapter is merged into these weights.\n\n{_loading_model(multimodal)}"
     card = card.replace(adapter, merged) if adapter in card else f"{card}\n## Merged weights\n\n{merged}\n"
-    for advice in _how_to_serve(final):
+    for advice in _why_not_in_vllm(final):
         card = card.replace(f"\n{advice}\n", "")
+    card = card.replace(f"{_MERGE_FIRST}vllm serve {_MERGED_BESIDE} ", "vllm serve . ")
     return card.replace("\nlibrary_name: peft\n", "\nlibrary_name: transformers\n", 1)
 
 
@@ -93,6 +111,9 @@ def card_without_prompt_text(card: str, config: Config) -> str:
     """The card without the parts in which `write_card` shows `data.prompt` and the template's variables."""
     for form in prompt_forms(config):
         card = card.replace(_code_block(form), "(not published)")
+    card = card.replace(SYSTEM_PROMPT, '"The system prompt, which is not published"')
+    card = card.replace(f"text.join({PROMPT_FORM})", "text")
+    card = card.replace(_FORM_IS_IN_CALL, _FORM_IS_MANUAL)
     variables = _table_row(("model.template_kwargs", _setting(config.model.template_kwargs)))
     return card.replace(f"\n{variables}", "").replace(_FORM_IS_BUILT_IN, _FORM_IS_MANUAL)
 
@@ -163,24 +184,47 @@ base = {auto}.from_pretrained(config.base_model_name_or_path, revision=config.re
     return _code_block(f"{code}model = PeftModel.from_pretrained(base, folder_or_hub_id)", "python")
 
 
-def _how_to_prompt(final: Path, config: Config) -> Iterator[str]:
-    prompting = _settings_in(final / PROMPTING_FILE)
+def _how_to_prompt(folder: Path, config: Config) -> Iterator[str]:
+    prompting = _settings_in(folder / PROMPTING_FILE)
     is_chat = prompting.get("style", "chat") == "chat"
+    has_modelfile = (folder / "Modelfile").exists()
     if is_chat:
-        yield "The tokenizer in this folder has the template that was trained."
+        yield "The chat template in this folder is the one that was trained."
     if prompting.get("image_settings") is not None:
-        yield "Load `AutoProcessor` from this folder, since it sizes images as training did."
+        if any(folder.glob("*processor_config.json")):
+            yield "Load `AutoProcessor` from this folder, since it sizes images as training did."
+        yield "Send each image to a server as an `image_url` part of the user's message."
     if config.method.is_agent and prompting.get("tools"):
         yield f"It was trained with the tools in {PROMPTING_FILE}. Send them with each request."
-    if prompting.get("system"):
+    if prompting.get("system") and not has_modelfile:
         yield "Training had a system prompt, which the template does not add. Send it with each request."
     if forms := prompt_forms(config):
         yield "The trained prompts have this form, with a row's values in the braces:"
         yield from map(_code_block, forms)
-        yield _FORM_IS_BUILT_IN if is_chat and prompting.get("form") else _FORM_IS_MANUAL
+        if not prompting.get("form"):
+            yield _FORM_IS_MANUAL
+        else:
+            yield _FORM_IS_BUILT_IN if is_chat or has_modelfile else _FORM_IS_IN_CALL
 
 
-def _how_to_serve(final: Path) -> Iterator[str]:
+def _server_of_final(config: Config) -> Server:
+    """An adapter is served merged, since that is checked against training, and vLLM refuses some adapters."""
+    name = served_name(Path(config.train.output_dir).resolve().name)
+    if config.lora is None:
+        return vllm(Path(), name, config)
+    server = vllm(_MERGED_BESIDE, name, config)
+    return server._replace(command=_MERGE_FIRST + server.command)
+
+
+def _how_to_serve(server: Server, folder: Path, preflight: dict[str, Any]) -> Iterator[str]:
+    yield "## Serve"
+    yield "In this folder, serve the model:"
+    yield _code_block(server.command, "sh")
+    yield "Then call it from the same folder, after `pip install openai`:"
+    yield _code_block(client_call(server, folder, _settings_in(folder / PROMPTING_FILE), preflight), "python")
+
+
+def _why_not_in_vllm(final: Path) -> Iterator[str]:
     adapter = _settings_in(final / "adapter_config.json")
     if refused := [name for key, name in _NOT_IN_VLLM.items() if adapter.get(key)]:
         yield (

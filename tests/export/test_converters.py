@@ -64,7 +64,13 @@ def test_ollama_alone_serves_what_was_trained(tmp_path, ollama, monkeypatch, cap
     hide_programs(monkeypatch, "llama-server", "llama-quantize")
     run, trained = finished_run(tmp_path / "run", save_base(tmp_path / "base", "qwen3_5"))
     out = export_run(run, "ollama", gguf_type="F16", ollama_name="hybrid")
-    assert sorted(os.listdir(out)) == ["Modelfile", "looptrain-export.json", "model.gguf"]
+    assert sorted(os.listdir(out)) == [
+        "Modelfile",
+        "README.md",
+        "looptrain-export.json",
+        "model.gguf",
+        "prompting.json",
+    ]
     assert "checked: F16 in Ollama differs" in checks_of(out)
     assert "text decoder alone" in capsys.readouterr().err
 
@@ -192,7 +198,7 @@ def test_what_a_converter_writes_is_quantized_and_checked(tmp_path, tiny_model, 
     run, _ = finished_run(tmp_path / "run", base)
     out = export_run(run, "gguf", gguf_type="Q4_0")
     assert "checked: Q4_0 in llama.cpp" in checks_of(out)
-    assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
+    assert sorted(os.listdir(out)) == ["README.md", "looptrain-export.json", "model.gguf", "prompting.json"]
 
 
 @needs("llama-server")

@@ -90,7 +90,7 @@ def test_quantized_types(tmp_path, gguf_type, stored):
     limit = 0.01 if stored == "Q8_0" else 0.1  # without the adapter, the error is about 0.2
     assert relative_error(written, merged) < limit
     assert f"checked: {gguf_type} in llama.cpp" in checks_of(out)
-    assert sorted(os.listdir(out)) == ["looptrain-export.json", "model.gguf"]
+    assert sorted(os.listdir(out)) == ["README.md", "looptrain-export.json", "model.gguf", "prompting.json"]
 
 
 @needs("llama-server")

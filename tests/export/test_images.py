@@ -128,7 +128,13 @@ def trained(image_run, seeing_model, tmp_path):
 def test_the_pair_is_checked_with_the_images(trained, faults, capsys):
     run = trained(20)
     out = export_run(run, "gguf", gguf_type="F16")
-    assert sorted(os.listdir(out)) == ["looptrain-export.json", "mmproj.gguf", "model.gguf"]
+    assert sorted(os.listdir(out)) == [
+        "README.md",
+        "looptrain-export.json",
+        "mmproj.gguf",
+        "model.gguf",
+        "prompting.json",
+    ]
     assert "1 of the 2 prompts have images" in checks_of(out).partition("F16 in llama.cpp")[2]
     assert f"--model {out / 'model.gguf'} --mmproj {out / 'mmproj.gguf'}" in capsys.readouterr().err
 

@@ -113,7 +113,7 @@ def test_a_public_push_shows_the_prompts_text_until_a_flag_keeps_or_drops_it(
     assert hub.push(run, "--public", "--prompt-text", "drop") == 0, hub.printed
     files = hub.repositories[REPO]
     assert files["README.md"].endswith(b"My note.")
-    assert holding("SECRET", files) == []
+    assert holding("SECRET", files) == [] and b'trained["' not in files["README.md"]
     assert json.loads(files["prompting.json"])["template_kwargs"] == {"b": True}
     tokenizer = AutoTokenizer.from_pretrained(downloaded(files, tmp_path))
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
@@ -137,6 +137,15 @@ def test_a_merged_model_replaces_an_adapter_in_one_commit_and_back(hub, adapter,
     trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model()), adapter / "final")
     assert (logits(pushed) - logits(trained)).abs().max() < 0.02
     assert hub.push(adapter) == 0 and set(files) == of_adapter | set(others)
+
+
+def test_the_schema_goes_along_and_a_stale_one_is_removed(hub, adapter, tmp_path):
+    run = shutil.copytree(adapter, tmp_path / "run")
+    (run / "final/schema.json").write_text('{"type": "object"}')
+    for flags in (), ("--format", "merged"):
+        assert hub.push(run, *flags) == 0 and "schema.json" in hub.repositories[REPO]
+    assert b"```sh\nvllm serve . " in hub.repositories[REPO]["README.md"]
+    assert hub.push(adapter) == 0 and "schema.json" not in hub.repositories[REPO]
 
 
 def test_a_full_model_leaves_no_stale_adapter(hub, adapter, tiny_run, tiny_model):

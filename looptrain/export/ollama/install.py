@@ -15,6 +15,7 @@ from looptrain.export.programs import is_up, request, run_program
 from looptrain.model.gguf.base import OLLAMA_PREFIX, full_ollama_name
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.outputs import owner_of
+from looptrain.runs.serving import served_name
 from looptrain.storage.files import sha256
 from looptrain.storage.outputs import is_recorded, record_output, why_not_own
 
@@ -32,7 +33,7 @@ def server_url() -> str:
 
 def model_name(wanted: str | None, run_name: str, base_name: str) -> str:
     """The export's name in Ollama: `wanted`, or else one made from the run's. The base's is refused."""
-    name = wanted or re.sub(r"[^a-z0-9_.-]+", "-", run_name.lower()).strip("-.")[:80] or "looptrain"
+    name = wanted or served_name(run_name)
     remedy = "Choose another with --name or export.ollama_name."
     if not _NAME.fullmatch(name):
         raise InputError(
@@ -77,15 +78,15 @@ def _is_made_from(name: str, exports: set[Path]) -> bool:
 
 def install(
     modelfile: Path, name: str, run: RunFolder, prompter: TextPrompter, gguf_type: str, checks: Checks
-) -> bool:
-    """Check the model in Ollama, then give it `name`. Returns False if there is no Ollama to use."""
+) -> OllamaModel | None:
+    """Check the model in Ollama, then give it `name`. Returns None if there is no Ollama to use."""
     url = server_url()
     if not shutil.which("ollama"):
         checks.skipped("the model in Ollama, because ollama is not on PATH")
-        return False
+        return None
     if not is_up(f"{url}/api/version"):
         checks.skipped(f"the model in Ollama, because no server answers at {url} (`ollama serve` starts one)")
-        return False
+        return None
     model = OllamaModel(url, f"looptrain-check-{secrets.token_hex(4)}")
     run_program(["ollama", "create", model.name, "--file", modelfile])
     try:
@@ -96,4 +97,4 @@ def install(
         model.post("generate", keep_alive=0)  # unloads it
         request(f"{url}/api/delete", {"model": model.name}, method="DELETE")
     record_output(_address(name), owner_of("export", [run]), _digest_of(name) or "")
-    return True
+    return OllamaModel(url, name, model.think)
