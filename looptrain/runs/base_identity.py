@@ -14,8 +14,8 @@ from looptrain.model.base import Base, fetch_weights, find_base
 from looptrain.model.stored.files import local_folder, weight_paths
 from looptrain.runs.signature import BaseIdentity, Signature
 from looptrain.runs.stored import StoredRun
-from looptrain.storage.files import read_json, sha256
-from looptrain.storage.hashes import cached_sha256, known_sha256
+from looptrain.storage.files import read_json
+from looptrain.storage.hashes import cached_sha256
 from looptrain.terminal import progress
 
 UNIDENTIFIED = (
@@ -23,7 +23,6 @@ UNIDENTIFIED = (
     "samples of the weights for this run"
 )
 _SAMPLED_BYTES = 2**16
-_CACHED_FROM_BYTES = 2**26
 _NOT_OF_THE_MODEL = ("transformers_version", "use_cache")  # keys of config.json
 _NAMED_CHANGES = 4
 
@@ -125,12 +124,9 @@ def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _hashes(files: list[Path]) -> dict[str, str]:
-    hashes = {file: known_sha256(file) for file in files}
-    unknown = [file for file in files if not hashes[file] and file.stat().st_size >= _CACHED_FROM_BYTES]
-    if unknown:
-        total = sum(file.stat().st_size for file in unknown)
-        with progress("Hashing the base's weights", total, "B") as advance, ThreadPoolExecutor(8) as pool:
-            for file, digest in zip(unknown, pool.map(cached_sha256, unknown), strict=True):
-                hashes[file] = digest
-                advance(file.stat().st_size)
-    return {file.name: digest or sha256(file) for file, digest in hashes.items()}
+    hashes, total = {}, sum(file.stat().st_size for file in files)
+    with progress("Hashing the base's weights", total, "B") as advance, ThreadPoolExecutor(8) as pool:
+        for file, digest in zip(files, pool.map(cached_sha256, files), strict=True):
+            hashes[file.name] = digest
+            advance(file.stat().st_size)
+    return hashes

@@ -190,7 +190,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
         faults.signalled(stop_in_step),
         pytest.raises(looptrain.LooptrainError, match="No space left.*Free some disk space"),
     ):
-        patch.setattr("looptrain.runs.checkpoints.shards._pieces", fill)
+        patch.setattr("looptrain.runs.checkpoints.shards.safetensors_bytes", fill)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1, "eval.every": 100}))
     assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)

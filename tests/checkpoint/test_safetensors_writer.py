@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from looptrain.model.stored import files
 from looptrain.model.stored.files import DTYPES
 from looptrain.runs.checkpoints import shards as tensor_file
 
@@ -14,7 +15,8 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_the_library_reads_back_every_type_and_shape(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 10)
+    for module in tensor_file, files:
+        monkeypatch.setattr(module, "PIECE_BYTES", 10)
     values = torch.arange(15.0, device=device).reshape(3, 5)
     tensors = {str(dtype): values.to(dtype) for dtype in reversed(DTYPES.values())}
     tensors |= {

@@ -177,7 +177,7 @@ def test_only_a_mixture_may_differ_at_a_few_positions(has_experts, moved, by, pa
         [CheckCase([], [0] * 16, torch.zeros(16, 4).log_softmax(-1))], 0.0, has_experts=has_experts
     )
 
-    def predict(ids):
+    def predict(ids, images):
         return dict(
             enumerate(torch.tensor([by if len(ids) < moved else 0.0, 0, 0, 0]).log_softmax(-1).tolist())
         )
@@ -214,9 +214,7 @@ def test_a_run_of_the_first_release_resumes_and_exports_and_says_what_is_not_che
 
 def test_a_large_file_is_hashed_once_until_it_is_written_to(tmp_path, monkeypatch):
     hashed, sha256 = [], hashes.sha256
-    for module in identity, hashes:
-        monkeypatch.setattr(module, "sha256", lambda file: hashed.append(file) or sha256(file))
-    monkeypatch.setattr(identity, "_CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(hashes, "sha256", lambda file: hashed.append(file) or sha256(file))
     monkeypatch.setattr(hashes, "_SETTLED_SECONDS", -1)
     file = save_model(tmp_path) / "model.safetensors"
     first = identified(tmp_path)
@@ -234,7 +232,7 @@ def test_a_file_in_the_hubs_cache_is_known_by_its_name(tmp_path, monkeypatch):
     before = identified(file.parent)
     (tmp_path / "blobs").mkdir()
     file.symlink_to(file.rename(tmp_path / "blobs" / before.files[file.name]))
-    monkeypatch.setattr(identity, "sha256", None)
+    monkeypatch.setattr(hashes, "sha256", None)
     assert identified(file.parent) == before
 
 

@@ -7,6 +7,7 @@ Quantized weights are dequantized, since an adapter was trained on those values 
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from looptrain.model.architecture import auto_class
 from looptrain.model.base import Base
 from looptrain.model.quantization import dequantizing_options, loading_options
 from looptrain.model.stored.files import WeightFiles
+from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
 
 
 @dataclass(eq=False)
@@ -53,8 +55,19 @@ class Conversion:
         weights = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in weights.items()}
 
-    def store(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The reverse of `load`: the tensors by their stored keys."""
+    def store_lazily(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The reverse of `load`: the tensors by their stored keys, each of which is meant to be read once."""
+        unread: dict[str, Tensor] = {}
+
+        def read(key: str) -> Tensor:
+            if key not in unread:
+                unread.update(self._store({name: loaded(weight).cpu() for name, weight in weights.items()}))
+            return unread.pop(key)
+
+        planned = self._store({name: placeholder(weight) for name, weight in weights.items()})
+        return {key: LazyTensor(like, partial(read, key)) for key, like in planned.items()}
+
+    def _store(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
             return {next(iter(self.patterns)): weights[self.name]}
         # Renamings are left out and looked up, since some cannot be reversed.

@@ -1,8 +1,8 @@
-"""The weight files of a Transformers folder: finding them, reading a tensor, and laying out a new one."""
+"""The weight files of a Transformers folder: finding them, reading a tensor, and the bytes of a new one."""
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from looptrain.errors import InputError
 from looptrain.model.base import WEIGHT_FILES, Base
-from looptrain.model.stored.lazy import placeholder
+from looptrain.model.stored.lazy import loaded, placeholder
 from looptrain.storage.files import read_json
 
 DTYPES = {
@@ -36,6 +36,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+PIECE_BYTES = 2**25  # the most that is copied from a GPU at once
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -100,25 +101,28 @@ class WeightFiles:
         return self._load_whole(file)
 
 
-def lay_out(
+def safetensors_bytes(
     tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
-) -> tuple[bytes, dict[str, int]]:
-    """The header of a safetensors file, and each tensor's position in it, in the file's order.
-
-    The library's own writer needs all tensors in memory at once.
-    """
-    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
-    starts, end = {}, 0
+) -> Iterator[memoryview]:
+    """A safetensors file, in pieces. The library's own writer needs all tensors in memory at once."""
     # With the widest types first, and a header padded to 8 bytes, every tensor is aligned.
-    for name in sorted(tensors, key=lambda name: -tensors[name].element_size()):
-        tensor = tensors[name]
-        starts[name], end = end, end + tensor.nbytes
-        entries[name] = {
-            "dtype": _NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": [starts[name], end],
-        }
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + start for name, start in starts.items()}
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    yield memoryview(len(header).to_bytes(8, "little") + header)
+    for _, tensor in ordered:
+        if tensor.numel():
+            yield from _bytes_of(tensor)
+
+
+def _bytes_of(tensor: Tensor) -> Iterator[memoryview]:
+    """A function of its own, so that a lazy tensor's data is freed before the next one is read."""
+    data = loaded(tensor)
+    assert data.shape == tensor.shape
+    for piece in data.contiguous().view(-1).view(torch.uint8).split(PIECE_BYTES):
+        yield piece.cpu().numpy().data

@@ -2,9 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from looptrain.data.render.preamble import preamble_steps, with_preamble_of
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.base import Base
 from looptrain.model.stored.conversion import Conversion
-from looptrain.model.stored.files import lay_out, local_folder
-from looptrain.model.stored.lazy import LazyTensor, loaded, placeholder
+from looptrain.model.stored.files import local_folder, safetensors_bytes
+from looptrain.model.stored.lazy import LazyTensor, placeholder
 from looptrain.model.stored.model import StoredModel
 from looptrain.storage.files import read_json, write_json
 from looptrain.storage.hub import fetch_ahead
@@ -34,20 +33,6 @@ _PROCESSOR_FILES = (
 )
 
 
-@dataclass(frozen=True)
-class _Part:
-    """Weights that are converted and written together."""
-
-    file: Path  # the base's file that they belong in
-    weights: dict[str, Tensor]
-    as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
-
-    @cached_property
-    def planned(self) -> dict[str, Tensor]:
-        """The keys, shapes and types that the file gets."""
-        return self.as_stored({name: placeholder(weight) for name, weight in self.weights.items()})
-
-
 def write_model(
     stored: StoredModel,
     weights: Mapping[str, Tensor],
@@ -59,15 +44,18 @@ def write_model(
 
     The weights may be lazy, and tied ones are one object. `trained` is the config of the model that has them.
     """
-    _write_parts(list(_parts(stored, weights, dtype)), stored.files.paths, out)
+    _write_shards(_shards(stored, weights, dtype), out)
     _write_config(stored, trained, dtype, out)
     fetch_processor(stored.base)
     copy_processor_and_code(stored.folder, out)
 
 
-def _parts(stored: StoredModel, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[_Part]:
-    """All that is written: weights under their stored names, weights that had none, and the other tensors."""
+def _shards(
+    stored: StoredModel, weights: Mapping[str, Tensor], dtype: torch.dtype
+) -> list[dict[str, Tensor]]:
+    """The lazy tensors that replace each of the base's files, by their stored keys."""
     files = stored.files
+    shards: dict[Path, dict[str, Tensor]] = {file: {} for file in files.paths}
     # The result has no quantization config, so a tower that is stored quantized is unpacked too.
     weights = {
         name: LazyTensor(placeholder(stored.shapes[name], dtype), partial(stored.read, name))
@@ -78,54 +66,35 @@ def _parts(stored: StoredModel, weights: Mapping[str, Tensor], dtype: torch.dtyp
         if name in weights:
             converted.setdefault(conversion, {})[name] = weights[name]
     for conversion, group in converted.items():
-        yield _Part(files.file_of[min(conversion.patterns)], group, conversion.store)
+        shards[files.file_of[min(conversion.patterns)]] |= conversion.store_lazily(group)
 
     written = {id(weight) for group in converted.values() for weight in group.values()}
     for name, weight in weights.items():
         if id(weight) not in written:  # such as a head that is no longer tied
             written.add(id(weight))
             packed = stored.packed.get(name)
-            yield _Part(files.file_of[min(packed.patterns)] if packed else files.paths[-1], {name: weight})
+            shards[files.file_of[min(packed.patterns)] if packed else files.paths[-1]][name] = weight
 
     replaced = {key for conversion in {*converted, *stored.packed.values()} for key in conversion.patterns}
     for key, like in files.placeholders.items():
         if key not in replaced:
-            yield _Part(files.file_of[key], {key: LazyTensor(like, partial(files.read, key))})
+            shards[files.file_of[key]][key] = LazyTensor(like, partial(files.read, key))
+    return [tensors for tensors in shards.values() if tensors]
 
 
-def _write_parts(parts: list[_Part], base_files: list[Path], out: Path) -> None:
-    """Write a safetensors file for each of the base's files. The headers come first, from the plan."""
-    planned: dict[Path, dict[str, Tensor]] = {file: {} for file in base_files}
-    for part in parts:
-        planned[part.file] |= part.planned
-    shards = [tensors for tensors in planned.values() if tensors]
-    places: dict[str, tuple[str, int]] = {}
-    for number, tensors in enumerate(shards, 1):
-        position = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        name = f"model{position}.safetensors"
-        header, starts = lay_out(tensors, {"format": "pt"})
-        (out / name).write_bytes(header)
-        places |= {key: (name, start) for key, start in starts.items()}
-    total = sum(tensor.nbytes for tensors in shards for tensor in tensors.values())
+def _write_shards(shards: list[dict[str, Tensor]], out: Path) -> None:
+    total, weight_map = sum(tensor.nbytes for tensors in shards for tensor in tensors.values()), {}
     with progress("Writing the weights", total, "B") as advance:
-        for part in sorted(parts, key=lambda part: min(places[key] for key in part.planned)):
-            _write_part(part, places, out)
-            advance(sum(planned.nbytes for planned in part.planned.values()))
+        for number, tensors in enumerate(shards, 1):
+            position = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            file = out / f"model{position}.safetensors"
+            weight_map |= dict.fromkeys(tensors, file.name)
+            with file.open("wb") as stream:
+                for size in map(stream.write, safetensors_bytes(tensors, {"format": "pt"})):
+                    advance(size)
     if len(shards) > 1:
-        weight_map = {key: places[key][0] for key in sorted(places)}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
         write_json(out / "model.safetensors.index.json", index)
-
-
-def _write_part(part: _Part, places: Mapping[str, tuple[str, int]], out: Path) -> None:
-    tensors = part.as_stored({name: loaded(weight).cpu() for name, weight in part.weights.items()})
-    for key, planned in part.planned.items():
-        name, start = places[key]
-        assert (tensors[key].shape, tensors[key].dtype) == (planned.shape, planned.dtype), key
-        if planned.numel():
-            with (out / name).open("r+b") as stream:
-                stream.seek(start)
-                stream.write(tensors[key].contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _write_config(stored: StoredModel, trained: PreTrainedConfig, dtype: torch.dtype, out: Path) -> None:

@@ -1,8 +1,4 @@
-"""Trained weights and optimizer state in safetensors files that any layout can read.
-
-The files are written as a stream. The library's writer wants every tensor in host memory at once, and each
-file would have to be read again for its hash.
-"""
+"""Trained weights and optimizer state in safetensors files that any layout can read."""
 
 import hashlib
 import os
@@ -21,7 +17,7 @@ from torch.optim import Optimizer
 
 from looptrain.errors import InputError
 from looptrain.model.architecture import causal_names, is_multimodal
-from looptrain.model.stored.files import lay_out
+from looptrain.model.stored.files import PIECE_BYTES, safetensors_bytes
 from looptrain.model.stored.lazy import LazyTensor, placeholder
 from looptrain.runs import migrations
 from looptrain.runtime.sharding import local_shard, own_rows, sharded_like
@@ -159,14 +155,11 @@ def _refuse_mismatch(folder: Path, weights: dict[str, nn.Parameter], stored: dic
         )
 
 
-_PIECE_BYTES = 2**25
-
-
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Write the file, without flushing it, and return its SHA-256."""
+    """Write the file, without flushing it, and return its SHA-256, so that it need not be read again."""
     digest = hashlib.sha256()
     with file.open("wb") as stream, ThreadPoolExecutor(1, "looptrain-hash") as hasher:
-        for pieces in _in_batches(_pieces(tensors)):
+        for pieces in _in_batches(safetensors_bytes(tensors)):
             hashed = hasher.submit(list, map(digest.update, pieces))
             stream.writelines(pieces)
             with suppress(AttributeError, OSError):  # a hint to start writing now, which shortens the flush
@@ -181,16 +174,7 @@ def _in_batches(pieces: Iterator[memoryview]) -> Iterator[list[memoryview]]:
     for piece in pieces:
         batch.append(piece)
         size += len(piece)
-        if size >= _PIECE_BYTES:
+        if size >= PIECE_BYTES:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
-    header, starts = lay_out(tensors)
-    yield memoryview(header)
-    for name in starts:
-        if tensors[name].numel():
-            for piece in tensors[name].contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
-                yield piece.cpu().numpy().data
