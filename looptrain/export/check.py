@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedModel
 
+from looptrain.data.example import PlacedImages
 from looptrain.data.render.processor import ImageProcessor
 from looptrain.errors import LooptrainError
 from looptrain.kernels.recurrence.tree_recurrence import without_gpu_kernels
@@ -40,7 +41,7 @@ KL_LIMITS = {
 }
 
 # Asks a server for the log-probabilities of the likeliest tokens after these ids. Empty if it gives none.
-Predict = Callable[[list[int]], dict[int, float]]
+Predict = Callable[[list[int], PlacedImages], dict[int, float]]
 
 
 class Agreement(NamedTuple):
@@ -82,11 +83,16 @@ class Checks:
 
     def compare_server(self, program: str, predict: Predict, stored_as: str) -> None:
         """Check the predictions of a running server. Raises LooptrainError if it differs too much."""
-        tops = [
-            predict(case.prompt + case.answer[:position])
-            for case in self.cases
-            for position in range(len(case.log_probs))
-        ]
+        tops = []
+        with progress(f"Checking the export in {program}", len(self.cases), "prompt") as advance:
+            for case in self.cases:
+                tops += [
+                    predict(case.prompt + case.answer[:at], case.images) for at in range(len(case.answer))
+                ]
+                advance(1)
+        images = [case.images for case in self.cases for _ in case.answer]
+        if self.processor and not any(top for top, shown in zip(tops, images, strict=True) if shown):
+            raise check_failed(f"none of the run's prompts with images could be sent to {program}")
         self.compare(program, stored_as, tops)
 
     def compare_tokenization(self, claim: str, matches: list[bool]) -> None:

@@ -15,8 +15,7 @@ from huggingface_hub.utils import httpx  # the Hub's public name for its client:
 from looptrain.data.prompting import PROMPTING_FILE, SCHEMA_FILE
 from looptrain.data.render.preamble import without_form
 from looptrain.errors import InputError, LooptrainError
-from looptrain.export.destination import RECORD_FILE
-from looptrain.export.formats import export_run
+from looptrain.export.formats import RECORD_FILE, export_run
 from looptrain.model.architecture import is_multimodal
 from looptrain.model.stored.write import add_flat_rope
 from looptrain.runs.base_identity import trained_base
@@ -35,7 +34,6 @@ from looptrain.storage.locks import SharedScratch
 from looptrain.terminal import printable, say
 
 _Files = dict[str, Path | bytes]  # by their names in the repository
-_SHOWN_CHARACTERS = 2000  # of each prompt text
 # What Transformers or PEFT would load beside the new files, or in their place.
 _MODEL_FILES = (
     *("adapter_config.json", "adapter_model.*", "model*.safetensors*", "pytorch_model*.bin*"),
@@ -133,11 +131,8 @@ def _refuse_prompt_text(run: StoredRun) -> None:
         "the template's variables": _text_variables(run),
         "data.prompt": prompt_forms(run.config),
     }
-    if shown := {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items() if text}:
-        listed = "".join(
-            f"\n  {name}: {text[:_SHOWN_CHARACTERS]}{' ...' if text[_SHOWN_CHARACTERS:] else ''}"
-            for name, text in shown.items()
-        )
+    shown = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items() if text}
+    if listed := "".join(f"\n  {name}: {text}" for name, text in shown.items()):
         raise InputError(
             f"Nothing was pushed. The files in {run.final} hold this text of the training prompts:{listed}\n"
             "To publish it, add --prompt-text keep. To leave it out, add --prompt-text drop: whoever runs "

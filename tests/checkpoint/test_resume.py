@@ -512,11 +512,10 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
     assert "step-2 could not be deleted: It is in use" in capsys.readouterr().err
 
 
-def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
+def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path, monkeypatch):
     now = [0]
-    kept = save.CheckpointWriter(
-        tmp_path, CheckpointConfig(), Processes(tiny_run().train), ANY_SIGNATURE, clock=lambda: now[0]
-    )
+    monkeypatch.setattr(save, "monotonic", lambda: now[0])
+    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(), Processes(tiny_run().train), ANY_SIGNATURE)
 
     def due_at(second):
         now[0] = second

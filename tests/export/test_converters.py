@@ -11,11 +11,11 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from looptrain.errors import InputError, LooptrainError
+from looptrain.export.converters import miniature
 from looptrain.export.formats import export_run
 from looptrain.export.gguf.llama_cpp import find_converter
 from looptrain.export.ollama import importer
 from looptrain.export.programs import request
-from looptrain.export.trial import miniature
 from looptrain.model.base import Base
 from tests import tiny
 from tests.export.runs import (

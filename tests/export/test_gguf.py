@@ -16,8 +16,8 @@ from looptrain.export.formats import export_run, refuse_unexportable
 from looptrain.export.gguf import llama_cpp, write
 from looptrain.export.gguf import tokenizer as vocabulary
 from looptrain.export.gguf.llama_cpp import serving
-from looptrain.export.gguf.read_back import read_back
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
+from looptrain.export.gguf.write import read_back
 from looptrain.export.programs import request
 from looptrain.model.base import find_base
 from looptrain.model.gguf.read import read_model

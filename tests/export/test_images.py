@@ -28,7 +28,7 @@ pytestmark = needs_gguf
     [
         ("ollama", [], "would be blind. Export it as gguf or merged"),
         ("gguf", [], "only llama-server can check"),
-        ("gguf", ["llama-server"], "(?s)merged.*mmproj.*convert_hf_to_gguf.py is not on PATH"),
+        ("gguf", ["llama-server"], "(?s)merged.*convert_hf_to_gguf.py is not on PATH"),
         ("gguf", ["llama-server", llama_cpp.SCRIPT], "does not know this architecture's tower"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Write a GGUF file a tensor at a time: from a Llama-like model, or as a copy of another converter's file."""
+"""GGUF files, a tensor at a time: write a Llama-like model, copy another converter's file, read one back."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from looptrain.errors import LooptrainError
+from looptrain.export.check import check_failed
 from looptrain.export.gguf.tokenizer import (
     LlamaCppTokenizer,
     add_stops_and_template,
     add_vocabulary,
     vocabulary_kind,
 )
-from looptrain.model.gguf.read import ROPE_DIVISORS, rope_divisors
-from looptrain.model.stored.lazy import loaded
+from looptrain.model.gguf.read import ROPE_DIVISORS, read_config, read_model, rope_divisors
+from looptrain.model.stored.lazy import LazyTensor, loaded
 from looptrain.model.stored.model import streamed_model
+from looptrain.runtime.memory import free_bytes
 from looptrain.storage.files import read_json
 from looptrain.terminal import progress
 
@@ -119,7 +122,7 @@ def rewrite(
         raise LooptrainError(f"it wrote a file that cannot be read: {error}") from None
     fields = reader.fields
     writer = gguf.GGUFWriter(file, fields["general.architecture"].contents())
-    tensors = [tensor for tensor in tensors_of(reader, source) if not _TOWER_TENSOR.search(tensor.name)]
+    tensors = [tensor for tensor in _tensors_of(reader, source) if not _TOWER_TENSOR.search(tensor.name)]
     embeddings = next((tensor for tensor in tensors if tensor.name == "token_embd.weight"), None)
     if embeddings is None:
         raise LooptrainError("it did not recognize the names of the model's tensors")
@@ -140,6 +143,43 @@ def rewrite(
     _write_file(writer, tensors)
 
 
+def read_back(file: Path) -> PreTrainedModel:
+    """The file as a float32 model. A Llama-like one reads each weight when it is used, and then drops it."""
+    import gguf
+
+    reader = gguf.GGUFReader(file)
+    architecture = reader.fields["general.architecture"].contents()
+    tensors = {tensor.name: tensor for tensor in _tensors_of(reader, file)}
+    count = sum(tensor.n_elements for tensor in reader.tensors)
+    del reader  # it holds an object for every token
+    if architecture not in ARCHITECTURES.values() or any("_exps." in name for name in tensors):
+        # Only Transformers' own reader knows how other architectures are stored, and it reads all at once.
+        if 2 * count * torch.float32.itemsize > free_bytes(torch.device("cpu")):
+            raise ValueError("it does not fit in memory")
+        return read_model(file, torch.float32)
+
+    config = read_config(file)
+    with init_empty_weights(include_buffers=False):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    tensors.setdefault("output.weight", tensors["token_embd.weight"])
+
+    def read(name: str) -> torch.Tensor:
+        weight = torch.from_numpy(gguf.dequantize(tensors[name].data(), tensors[name].kind))
+        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+            # The file interleaves the two halves of each head.
+            return weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return weight
+
+    for path, module in model.named_modules():
+        for leaf, empty in list(module.named_parameters(recurse=False)):
+            name = f"{names.get_name(path)}.{leaf}"
+            if name not in tensors:
+                raise check_failed(f"it has no {name}")
+            setattr(module, leaf, torch.nn.Parameter(LazyTensor(empty, partial(read, name)), False))
+    return model.eval()
+
+
 def sampling_settings(folder: Path) -> dict[str, Any]:
     """Those that the folder's generation_config.json names, and that llama.cpp and Ollama have too."""
     file = folder / "generation_config.json"
@@ -147,7 +187,7 @@ def sampling_settings(folder: Path) -> dict[str, Any]:
     return {name: settings[name] for name in _SAMPLING if isinstance(settings.get(name), int | float)}
 
 
-def tensors_of(reader: "GGUFReader", file: Path) -> list[GgufTensor]:
+def _tensors_of(reader: "GGUFReader", file: Path) -> list[GgufTensor]:
     """The file's tensors. They bypass the reader's memory map, which would keep every page that was read."""
 
     def read(dtype: np.dtype, shape: tuple[int, ...], offset: int) -> np.ndarray:

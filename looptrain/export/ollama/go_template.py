@@ -9,19 +9,22 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from looptrain.export.ollama.gaps import LISTING, SYSTEM, Gaps, Place
-from looptrain.export.ollama.tool_notation import (
+from looptrain.export.ollama.gaps import (
     COMPACT,
     DESCRIPTION,
     KEY,
+    LISTING,
     NAME,
     SPACED,
+    SYSTEM,
     VALUE,
+    Gaps,
     JsonCall,
     JsonStyle,
     JsonTool,
     Listing,
     Notation,
+    Place,
 )
 
 _PLACEHOLDERS = {SYSTEM: "{{ $.System }}", LISTING: '{{ template "schemas" $.Tools }}', NAME: "{{ $name }}"}

@@ -8,13 +8,13 @@ from looptrain.data.formats.records import Message
 from looptrain.data.render.template import Tools
 from looptrain.export.gguf.tokenizer import LlamaCppTokenizer
 from looptrain.export.gguf.write import sampling_settings
-from looptrain.export.ollama.gaps import Gaps, read_gaps
+from looptrain.export.ollama.gaps import QUESTION, Gaps, JsonCall, Notation, Tool, read_gaps
 from looptrain.export.ollama.go_template import chat_template, last_message_template, literal
-from looptrain.export.ollama.tool_notation import QUESTION, JsonCall, Notation, Tool
 from looptrain.inference.prompter import Prompter
 from looptrain.runs.result import TrainedFormat
 from looptrain.storage.files import write_text
 
+MODELFILE = "Modelfile"
 SIGNATURE = "{{- /* written by looptrain */ -}}"  # marks a model in Ollama that a later export may replace
 _THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]  # those that Ollama looks for in Jinja
 
@@ -75,9 +75,9 @@ class TextPrompter(Prompter):
 
 
 def write_modelfile(
-    file: Path, weights: Path, trained: TrainedFormat, final: Path, prompts: list[list[int]]
+    weights: Path, trained: TrainedFormat, final: Path, prompts: list[list[int]]
 ) -> TextPrompter:
-    """Write the Modelfile for the GGUF file beside it. Returns what builds the prompts to check it with."""
+    """Write the Modelfile beside this GGUF file. Returns what builds the prompts to check it with."""
     prompter = TextPrompter(trained, LlamaCppTokenizer.of_file(weights, trained.tokenizer), prompts)
     lines = [f"FROM ./{weights.name}", f'TEMPLATE """{go_template(prompter)}"""']
     if not prompter.is_chat and (prompter.mentions_tools or prompter.think_tags):
@@ -92,7 +92,7 @@ def write_modelfile(
     # The penalty is off unless the model asks for it: Ollama's default would change the trained answers.
     for name, value in ({"repetition_penalty": 1} | sampling_settings(final)).items():
         lines.append(f"PARAMETER {name.replace('repetition', 'repeat')} {value}")
-    write_text(file, "\n".join(lines) + "\n")
+    write_text(weights.with_name(MODELFILE), "\n".join(lines) + "\n")
     return prompter
 
 

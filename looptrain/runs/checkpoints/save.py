@@ -1,11 +1,11 @@
 """Writing checkpoints. Each is complete or absent, and an old one is deleted only once a newer is on disk."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from time import monotonic
 
 from torch import nn
 from torch.optim import Optimizer
@@ -32,11 +32,10 @@ class CheckpointWriter:
         processes: Processes,
         signature: Signature,
         resumed_from: Checkpoint | None = None,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.folder, self._signature = folder, signature
-        self._settings, self._processes, self._clock = settings, processes, clock
-        self._saved_at = clock()
+        self._settings, self._processes = settings, processes
+        self._saved_at = monotonic()
         self._saved_state = replace(resumed_from.state) if resumed_from else None
         self._flusher = ThreadPoolExecutor(1, "looptrain-checkpoint")
         self._flushing: Future[None] | None = None
@@ -54,14 +53,14 @@ class CheckpointWriter:
             return step % every == 0
         if every == "epoch":
             return ends_epoch
-        return self._processes.any_rank(self._clock() - self._saved_at >= seconds(every))
+        return self._processes.any_rank(monotonic() - self._saved_at >= seconds(every))
 
     def begin(self, state: TrainingState, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Write the tensors, and leave the flush to a thread. Under FSDP, call it on every rank."""
         if state == self._saved_state:
             return
         self.wait_until_durable()
-        started, processes, target = self._clock(), self._processes, self.path(state.step)
+        started, processes, target = monotonic(), self._processes, self.path(state.step)
         with _explaining_write_errors(target), ExitStack() as draft:
             if processes.is_main:
                 draft.enter_context(files.atomic_folder(target))
@@ -71,7 +70,7 @@ class CheckpointWriter:
                 self._flushing = self._flusher.submit(
                     self._finish, draft.pop_all(), replace(state), hashes, scalars, started
                 )
-        self._saved_state, self._saved_at = replace(state), self._clock()
+        self._saved_state, self._saved_at = replace(state), monotonic()
 
     def wait_until_durable(self) -> None:
         """Block until the checkpoint that was begun is on disk. Raises if that failed."""
@@ -124,7 +123,7 @@ class CheckpointWriter:
         with _explaining_write_errors(target), draft:
             self._write_metadata(files.draft_of(target), state, hashes, scalars)
         self._delete_old(keep_step=state.best_step)
-        self.save_seconds = self._clock() - started
+        self.save_seconds = monotonic() - started
 
     def _write_metadata(
         self, draft: Path, state: TrainingState, hashes: dict[str, str], scalars: Scalars
