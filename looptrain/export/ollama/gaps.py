@@ -25,7 +25,7 @@ DESCRIPTION = "DESCRIPTIONMARKER"
 RESULT = 'RESULT"MARKER'  # its quote shows whether results are written as JSON strings
 QUESTION = {"role": "user", "content": "TEXTMARKER"}
 ARGUMENTS = {KEY: VALUE}
-TOOLS = [
+TOOLS: list[Tool] = [
     {
         "type": "function",
         "function": {

@@ -83,7 +83,8 @@ def _shards(
 
 
 def _write_shards(shards: list[dict[str, Tensor]], out: Path) -> None:
-    total, weight_map = sum(tensor.nbytes for tensors in shards for tensor in tensors.values()), {}
+    total = sum(tensor.nbytes for tensors in shards for tensor in tensors.values())
+    weight_map: dict[str, str] = {}
     with progress("Writing the weights", total, "B") as advance:
         for number, tensors in enumerate(shards, 1):
             position = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
