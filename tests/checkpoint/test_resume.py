@@ -190,7 +190,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_run, made, stopped, m
         faults.signalled(stop_in_step),
         pytest.raises(looptrain.LooptrainError, match="No space left.*Free some disk space"),
     ):
-        patch.setattr("looptrain.runs.checkpoints.shards._pieces", fill)
+        patch.setattr("looptrain.runs.checkpoints.shards.safetensors_bytes", fill)
         looptrain.train(tiny_run(DROPOUT, {"checkpoint.keep": 1, "eval.every": 100}))
     assert (summary(stopped)["status"], contents(stopped / "checkpoints")) == ("failed", before)
     assert_ends_as_unbroken(tiny_run(DROPOUT), made)
@@ -512,11 +512,10 @@ def test_an_old_checkpoint_that_is_in_use_does_not_end_the_run(tiny_run, made, s
     assert "step-2 could not be deleted: It is in use" in capsys.readouterr().err
 
 
-def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path):
+def test_a_duration_counts_from_the_last_save(tiny_run, tmp_path, monkeypatch):
     now = [0]
-    kept = save.CheckpointWriter(
-        tmp_path, CheckpointConfig(), Processes(tiny_run().train), ANY_SIGNATURE, clock=lambda: now[0]
-    )
+    monkeypatch.setattr(save, "monotonic", lambda: now[0])
+    kept = save.CheckpointWriter(tmp_path, CheckpointConfig(), Processes(tiny_run().train), ANY_SIGNATURE)
 
     def due_at(second):
         now[0] = second
