@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks import tasks
 from benchmarks.gpu import race_peer, verdict
 from benchmarks.race import OUT_OF_MEMORY, OUT_OF_TIME, Result
 from benchmarks.settings import Setting
@@ -118,3 +119,9 @@ def test_the_sampler_and_generate_are_timed_on_the_same_answers(sections):
         line["fault"] is None and line["equal_answers"] > 60 for line in lines
     )  # a near tie may differ
     assert 64 * 10 < lines[0]["tokens"] < 64 * 80  # the answers end at different lengths
+
+
+@pytest.mark.slow
+def test_classes_are_timed_on_the_same_probabilities(tiny_model, capsys):
+    tasks.main(["--model", str(tiny_model()), "--only", "classes", "--class-rows", "1", "--rounds", "1"])
+    assert json.loads(capsys.readouterr().out)["classes"]["largest difference"] < 1e-4

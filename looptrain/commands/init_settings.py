@@ -15,6 +15,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.read.known_columns import is_group_id
 from looptrain.errors import InputError
 from looptrain.evaluation.classes import are_classes
+from looptrain.evaluation.task import trained_classes
 from looptrain.methods.rewards import row_of
 from looptrain.model.base import Base
 from looptrain.model.quantization import stored_format
@@ -33,7 +34,8 @@ CLASS_SCORES = ["accuracy", "macro_f1"]
 def settings_for_data(data: PreparedData) -> dict[str, Any]:
     """Choose the held-out rows, the batch size and the epochs from the data's size."""
     read = len(data.loaded[0].store)
-    rows, held_out = in_all(read, data), min(read // 10, 200)
+    # Where there are many classes, each should have an eval row.
+    rows, held_out = in_all(read, data), max(min(read // 10, 200), min(read // 5, len(trained_classes(data))))
     batch = 16 if rows >= 1000 else 8 if rows >= 200 else 4
     return {
         "data.eval_size": held_out,

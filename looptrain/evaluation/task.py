@@ -10,12 +10,12 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.prompting import Task
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
-from looptrain.evaluation.answers import questions, without_stop
+from looptrain.evaluation.answers import last_turn, without_stop
 from looptrain.evaluation.classes import are_classes, are_short
 from looptrain.scoring.json_answers import json_object, schema_of
 from looptrain.scoring.scores import class_name, conclusion
 
-_FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read; labels are taken from all
+_FIRST_LOOK, _MOST_ROWS = 200, 20_000  # training rows that are read
 _USUAL = 0.9  # the share of the answers that must be of the kind
 _MOST_LABELS = 10_000
 
@@ -46,7 +46,10 @@ def _labels(data: PreparedData, is_sure: bool) -> dict[str, list[int]]:
     if not (is_sure or trained_classes(data)):
         return {}
     spellings: dict[str, tuple[str, tuple[int, ...]]] = {}
-    counts = Counter(tuple(each.reference) for each in questions(data.train, len(data.train)))
+    # A sample would miss a rare class, so the first row of each distinct answer is read too.
+    firsts = np.unique(data.train.row_field("answer"), return_index=True)[1][: 10 * _MOST_LABELS]
+    rows = np.union1d(firsts, data.train.spread(_MOST_ROWS)).tolist()
+    counts = Counter(tuple(last_turn(data.train, row).reference) for row in rows)
     for tokens, _ in counts.most_common():
         if tokens[-1] in data.prompting.stop_token_ids:  # it was not cut
             text = data.tokenizer.decode(tokens[:-1], clean_up_tokenization_spaces=False)
@@ -61,7 +64,7 @@ def _labels(data: PreparedData, is_sure: bool) -> dict[str, list[int]]:
     rare = [name for name, (_, tokens) in spellings.items() if counts[tokens] == 1 and name not in held_out]
     repeated = sum(counts[tokens] for _, tokens in spellings.values()) - len(rare)
     prose = sum(not are_short([name]) for name in rare)
-    is_closed = repeated >= _USUAL * len(data.train) and prose <= len(data.train) / 100
+    is_closed = repeated >= _USUAL * len(rows) and prose <= len(rows) / 100
     if not (is_sure or (is_closed and len(spellings) <= _MOST_LABELS)):
         return {}
     return {text: list(tokens) for text, tokens in spellings.values()}
@@ -77,7 +80,7 @@ def answers_schema(data: PreparedData, split: Split) -> dict[str, object] | None
 
 
 def _texts(data: PreparedData, split: Split, count: int) -> list[str]:
-    references = [each.reference for each in questions(split, count)]
+    references = [last_turn(split, row).reference for row in split.spread(count).tolist()]
     return [data.tokenizer.decode(without_stop(each, data.prompting.stop_token_ids)) for each in references]
 
 

@@ -56,6 +56,7 @@ def write_final(
     base: Base,
     settings: ModelConfig,
     data: PreparedData,
+    task: Task,
     add_card: Callable[[Path], None],
     shard_files: list[Path] | None,
 ) -> dict[str, str]:
@@ -66,7 +67,6 @@ def write_final(
     weights = lazy_weights(shard_files, model) if shard_files else None
     try:
         with atomic_folder(target) as draft:
-            task = StoredRun(target.parent).task
             write_result(draft, model, weights, base, settings, data.tokenizer, data.prompting, task)
             add_card(draft)
             # The model card has no hash, since people edit it.

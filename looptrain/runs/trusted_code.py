@@ -55,6 +55,11 @@ def require_trusted(run: StoredRun, *settings: str) -> None:
 def _code_of(run: StoredRun, settings: tuple[str, ...] = ("",)) -> Iterator[_Code]:
     """The code under the settings whose keys begin with one of these texts."""
     config = run.config
+    # It would be sent this user's rows, and the value of any environment variable that the folder names.
+    if config.judge and "judge".startswith(settings):
+        url, variable = config.judge.url, config.judge.key_variable
+        with_key = f", which gets the key in {variable}" if variable else ""
+        yield _Code(f"judge.url: {url}{with_key}", [_record("judge", url, variable)])
     for key, target, name in config.pointers():
         if not key.startswith(settings):
             continue

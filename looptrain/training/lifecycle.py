@@ -164,7 +164,9 @@ def save_result(run: Run, folder: RunFolder, base: Base) -> None:
 
     if processes.is_main:
         shards = shard_files_in(run.checkpoints.path(step)) if processes.is_sharded else None
-        hashes = write_final(folder.final, model, base, config.model, run.data, add_card, shards)
+        hashes = write_final(
+            folder.final, model, base, config.model, run.data, run.evaluator.task, add_card, shards
+        )
         folder.summary_file.record_status("running", state.progress())
         folder.summary_file.record_final(step, hashes)
 

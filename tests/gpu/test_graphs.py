@@ -1,5 +1,6 @@
 """Decoding by CUDA graphs: the same answers as the eager pass, with few launches and waits."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,20 +8,23 @@ import torch
 
 import looptrain
 from looptrain.config.schema import LoraConfig, TrainConfig
+from looptrain.data.example import without_targets
 from looptrain.doctor import tiny
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.graphs import Graphs
+from looptrain.model.log_probs import class_probabilities, inference_layout
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
+from looptrain.rollouts.json_schema import Guide
 from looptrain.rollouts.probe import inference_sampler, probed_sampler
 from looptrain.rollouts.sampler import GRAPHS, MAX_ROWS, CacheBudget
 from looptrain.rollouts.sampling import GREEDY, Sampling, gumbel_noise
 from looptrain.runtime.processes import distributed_job
 from looptrain.storage.files import read_json
 from tests.gpu.card import T4, grid
-from tests.reference import wake_adapter
+from tests.reference import log_probs, wake_adapter
 from tests.runs import curve
-from tests.tiny import make_model
+from tests.tiny import VOCABULARY, make_model, make_tokenizer
 
 STOPS = list(range(3, 250, 19))
 PROMPTS = [[7] * 9 + [10 + row] * (1 + row % 5) for row in range(7)]
@@ -168,3 +172,38 @@ def test_grpo_captures_each_graph_once_and_records_its_cache(card, method_run, t
     assert max(curve(tmp_path / "run", "train/sampler_gap")) < 0.05
     total = torch.cuda.mem_get_info()[1]
     assert 0.4 * total < read_json(tmp_path / "run/memory.json")["cache_bytes"] < 0.5 * total
+
+
+def test_a_schema_is_obeyed_inside_the_graphs(processes):
+    schema = {
+        "type": "object",
+        "properties": {"n": {"enum": [10, 22, 345]}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
+    tokenizer, sampler = make_tokenizer(), inference_sampler(adapted("llama", torch.float32), processes, [2])
+    guide = Guide.of(schema, tokenizer, VOCABULARY, [2])
+    found, eager = (
+        each.sample(PROMPTS, 120, Sampling(1.0), SEEDS, guide=guide)
+        for each in (sampler, without_graphs(sampler))
+    )
+    assert sampler.use_graphs and len({len(each.tokens) for each in found}) > 1
+    assert {json.loads(tokenizer.decode(each.tokens[:-1]))["n"] for each in found} <= {10, 22, 345}
+    assert_close(found, eager, 1e-3)
+    free = sampler.sample(PROMPTS, 6)  # the mask of the last call must not stay
+    assert_close(free, without_graphs(sampler).sample(PROMPTS, 6), 1e-3)
+
+
+def test_class_probabilities_equal_the_plain_models(processes):
+    model, labels = adapted("llama", torch.float32), [[5, 2], [5, 6, 2], [9, 2]]
+    prompts = [without_targets(each, ()) for each in PROMPTS[:3]]
+    expected = [
+        [log_probs(model, prompt.with_answer(each)).sum().item() for each in labels] for prompt in prompts
+    ]
+    policy = inference_sampler(
+        model, processes, [2], eval_example=prompts[0].with_answer(labels[1]), max_length=64
+    ).policy
+    found, _ = class_probabilities(policy, prompts, labels, inference_layout(policy, processes), processes)
+    assert policy.packing == "tree" and found == pytest.approx(
+        torch.tensor(expected).softmax(1).numpy(), abs=1e-4
+    )
