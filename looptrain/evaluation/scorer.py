@@ -216,7 +216,7 @@ class Scorer:
 
     @property
     def _has_own_types(self) -> bool:
-        """Whether `data.fields` typed the eval rows apart from the training rows, and so perhaps otherwise."""
+        """Whether `data.fields` typed the eval rows by themselves, and so perhaps otherwise."""
         loaded = self._data.loaded if self._data else []
         return len(loaded) > 1 and bool(loaded[-1].config.fields)
 
