@@ -19,7 +19,7 @@ from looptrain.doctor.check import Failed, Skipped, require
 from looptrain.errors import InputError
 from looptrain.kernels import loss
 from looptrain.kernels.attention.probe import kernel_fault
-from looptrain.kernels.attention.varlen_kernels import has_efficient_kernel, has_flash_kernel
+from looptrain.kernels.attention.varlen import has_efficient_kernel, has_flash_kernel
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
 from looptrain.kernels.fused_experts import has_grouped_products

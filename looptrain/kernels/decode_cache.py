@@ -7,16 +7,15 @@ the rows' states.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from looptrain.batching.tree import Indices
+from looptrain.batching.tree import Indices, TreeShape
 from looptrain.kernels.attention.decoding import Cached, Lengths
-from looptrain.kernels.continuation import Continuation
-from looptrain.kernels.tree_scope import on_device
+from looptrain.kernels.tree_scope import as_tensor, on_device
 
 
 class CacheShape(NamedTuple):
@@ -42,6 +41,48 @@ class RowSize(NamedTuple):
             size * (shape.rows * (shape.ring(window) or shape.own) + shape.shared)
             for size, window in self.attention
         )
+
+
+class Chains(NamedTuple):
+    """The rows of a continuation as a tree, in which each has some leading nodes before its new tokens."""
+
+    tree: Tensor
+    order: Tensor  # each node's index in the leading states, or from the end in the new tokens'
+    new: Tensor  # the nodes of the new tokens
+    ends: Indices  # each row's last node
+
+    def joined(self, *states: Tensor) -> Tensor:
+        """Each node's state, from those of the leading nodes and then those of the new tokens."""
+        return torch.cat([each.to(states[-1].dtype) for each in states])[self.order]
+
+
+class Continuation:
+    """A pass that adds several tokens to rows, such as a tool's result. Its inputs are the new tokens alone.
+
+    Each layer puts what it has cached of a row in front of that row's tokens: its keys, or its state.
+    """
+
+    def __init__(self, cached: Sequence[int], added: Sequence[int], device: torch.device) -> None:
+        self._added, self._device = added, device
+        self.positions = np.concatenate([np.arange(at, at + n) for at, n in zip(cached, added, strict=True)])
+        self._chains: dict[int, Chains] = {}
+
+    def chains(self, leading: int) -> Chains:
+        """For a recurrent layer, which has equally many leading states for each row."""
+        if leading not in self._chains:
+            self._chains[leading] = self.uneven_chains(leading, np.arange(leading * len(self._added)))
+        return self._chains[leading]
+
+    def uneven_chains(self, leading: int | list[int], sources: Indices) -> Chains:
+        """`leading` is each row's number of leading nodes, and `sources` has their indices in the states."""
+        lengths = np.add(self._added, leading)
+        positions = np.concatenate(list(map(np.arange, lengths)))
+        is_new = positions >= (lengths - self._added).repeat(lengths)
+        order = np.empty_like(positions)
+        order[~is_new], order[is_new] = sources, np.arange(-len(self.positions), 0)
+        shape = TreeShape(positions, lengths.cumsum().repeat(lengths), np.zeros_like(positions))
+        indices = [on_device(each, self._device) for each in (order, np.flatnonzero(is_new))]
+        return Chains(as_tensor(shape, cached=~is_new), indices[0], indices[1], lengths.cumsum() - 1)
 
 
 class DecodeCache:
@@ -78,24 +119,27 @@ class DecodeCache:
 
     def begin_prefill(self, paths: Sequence[Indices], first_row: int) -> None:
         """`paths` has each prompt's nodes in the tree. The prompts go to the rows from `first_row` on."""
-        self.is_prefill, self.continuation, self._calls = True, None, 0
+        self._begin(slice(first_row, first_row + len(paths)), is_prefill=True)
         self.skipped, self._has_prefix = self.shared if self._has_prefix else 0, True
-        self._paths, self._rows = paths, slice(first_row, first_row + len(paths))
-        self._copies: dict[int, Tensor] = {}
+        self._paths, self._starts = paths, [0] * len(paths)
 
     def begin_step(self, positions: Tensor, highest: int | None) -> None:
         """Start a decode step at these positions. `highest` is their maximum, or None in a CUDA graph."""
-        self.is_prefill, self.continuation, self._calls = False, None, 0
-        self._positions, self._highest, self._rows = positions, highest, slice(len(positions))
+        self._begin(slice(len(positions)))
+        self._positions, self._highest = positions, highest
         self._row_numbers = torch.arange(len(positions), device=self._device)
-        self._columns: dict[int, tuple[Tensor, Lengths]] = {}
         self._prefix_lengths = Lengths(self._shared_on_device, self.shared if highest else self.shape.shared)
 
     def begin_continuation(self, cached: Sequence[int], added: Sequence[int], first_row: int) -> Continuation:
         """Start a pass that adds tokens to the rows from `first_row` on, which have `cached` tokens."""
-        self.is_prefill, self._calls, self._rows = False, 0, slice(first_row, first_row + len(added))
-        self.continuation = Continuation(cached, added, first_row, self.shared, self._device)
+        self._begin(slice(first_row, first_row + len(added)))
+        self._paths, self._starts = np.split(np.arange(sum(added)), np.cumsum(added)[:-1]), list(cached)
+        self.continuation = Continuation(cached, added, self._device)
         return self.continuation
+
+    def _begin(self, rows: slice, is_prefill: bool = False) -> None:
+        self.is_prefill, self.continuation, self._calls, self._rows = is_prefill, None, 0, rows
+        self._plans: dict[int, Any] = {}  # the indices that layers with the same window share in this pass
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:
         """For each (target, source) pair, copy the source row's cache to the target row."""
@@ -154,45 +198,62 @@ class DecodeCache:
         if self._calls == len(self._tensors):
             self._attention_sizes.append((key[0].nbytes + value[0].nbytes, window))
         ring, whole = self.shape.ring(window), [self.with_prefix(key), self.with_prefix(value)]
-        if ring not in self._copies:
-            self._copies[ring] = self._plan_copies(ring)
-        rows, columns, nodes = self._copies[ring]
+        if window not in self._plans:
+            self._plans[window] = self._plan_writes(ring)
+        rows, columns, nodes = self._plans[window]
         for states in whole:
             size = states.shape[1], ring or self.shape.own, states.shape[2]
             self._next_by_row(states, size, has_columns=not ring)[rows, :, columns] = states[nodes]
         return whole
 
     def add_keys_and_values(self, key: Tensor, value: Tensor, window: int) -> list[Tensor]:
-        """In a continuation, cache keys and values. Returns them with each row's earlier ones."""
-        assert self.continuation
-        shared_keys, shared_values, keys, values = self._tensors[self._calls : self._calls + 4]
+        """In a continuation, cache keys and values. Returns them with the earlier ones, and their tree."""
+        if window not in self._plans:
+            self._plans[window] = *self._plan_reads(window), self._plan_writes(self.shape.ring(window))
+        chains, read, (rows, columns, tokens) = self._plans[window]
+        tensors, whole = self._tensors[self._calls : self._calls + 4], []
         self._calls += 4
-        return [
-            self.continuation.with_cached(*each, window, self.shape.ring(window))
-            for each in ((shared_keys, keys, key), (shared_values, values, value))
-        ]
+        for states, prefix, own in zip((key, value), tensors[:2], tensors[2:], strict=True):
+            whole.append(
+                chains.joined(prefix.transpose(0, 1)[: self.shared], own[read[0], :, read[1]], states)
+            )
+            own[rows, :, columns] = states[tokens]
+        return [*whole, chains.tree]
 
     def add_key_and_value(self, key: Tensor, value: Tensor, window: int) -> tuple[Cached, Cached | None]:
         """In a decode step, cache [rows, heads, width]. Returns the rows' own cache, and the shared one."""
         shared_keys, shared_values, keys, values = self._tensors[self._calls : self._calls + 4]
         self._calls += 4
-        if (ring := self.shape.ring(window)) not in self._columns:
-            self._columns[ring] = self._plan_columns(ring)
-        columns, lengths = self._columns[ring]
+        if (ring := self.shape.ring(window)) not in self._plans:
+            self._plans[ring] = self._plan_columns(ring)
+        columns, lengths = self._plans[ring]
         keys[self._row_numbers, :, columns], values[self._row_numbers, :, columns] = key, value
         own = Cached(keys[self._rows], values[self._rows], lengths)
         if ring or not self.shared:
             return own, None
         return own, Cached(shared_keys[None], shared_values[None], self._prefix_lengths)
 
-    def _plan_copies(self, ring: int) -> Tensor:
-        """The cache row, the cache column and the tree node of each token that a prefill stores."""
-        copies = []
-        for row, path in enumerate(self._paths, self._rows.start):
-            positions = np.arange(max(0, len(path) - ring) if ring else self.shared, len(path))
+    def _plan_writes(self, ring: int) -> Tensor:
+        """The cache row, the cache column and the input of each token that this pass stores."""
+        writes = []
+        for row, (start, path) in enumerate(zip(self._starts, self._paths, strict=True), self._rows.start):
+            end = start + len(path)
+            positions = np.arange(max(start, end - ring if ring else self.shared), end)
             columns = positions % ring if ring else positions - self.shared
-            copies.append(np.stack([np.full(len(positions), row), columns, path[positions]]))
-        return on_device(np.concatenate(copies, 1), self._device)
+            writes.append(np.stack([np.full(len(positions), row), columns, path[positions - start]]))
+        return on_device(np.concatenate(writes, 1), self._device)
+
+    def _plan_reads(self, window: int) -> tuple[Chains, Tensor]:
+        """A continuation's chains of keys, and the cache row and column of those outside the prefix."""
+        assert self.continuation
+        seen = [np.arange(max(0, start - window + 1) if window else 0, start) for start in self._starts]
+        ring, counts, positions = self.shape.ring(window), list(map(len, seen)), np.concatenate(seen)
+        rows = np.arange(self._rows.start, self._rows.stop).repeat(counts)
+        columns = positions % ring if ring else positions - self.shared
+        is_own = columns >= 0
+        sources = np.where(is_own, self.shared + is_own.cumsum() - 1, positions)
+        read = on_device(np.stack([rows[is_own], columns[is_own]]), self._device)
+        return self.continuation.uneven_chains(counts, sources), read
 
     def _plan_columns(self, ring: int) -> tuple[Tensor, Lengths]:
         """The column of each row's new token, and the rows' lengths with it."""

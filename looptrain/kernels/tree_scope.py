@@ -33,12 +33,15 @@ class TreeScope:
             yield
 
 
-def as_tensor(tree: TreeShape, ahead_in_full_layers: bool = True) -> Tensor:
-    """The tree's shape as [1, tokens, 4]. It stays on the host, where the kernels' work is planned.
+def as_tensor(tree: TreeShape, ahead_in_full_layers: bool = True, cached: Any = slice(0)) -> Tensor:
+    """The tree's shape as [1, tokens, 5]. It stays on the host, where the kernels' work is planned.
 
-    It has `ahead` twice: for layers of full attention, and for those with a sliding window.
+    It has `ahead` twice: for layers of full attention, and for those with a sliding window. The `cached`
+    nodes, at the starts of chains, have keys and values in the sampler's cache, and no queries.
     """
-    columns = [tree.positions, tree.subtree_ends, tree.ahead * ahead_in_full_layers, tree.ahead]
+    is_cached = np.zeros_like(tree.positions)
+    is_cached[cached] = 1
+    columns = [tree.positions, tree.subtree_ends, tree.ahead * ahead_in_full_layers, tree.ahead, is_cached]
     return torch.from_numpy(np.stack(columns, -1)[None].astype(np.int32))
 
 
@@ -48,8 +51,18 @@ def as_key(tree: Tensor) -> bytes:
 
 
 def shape_of(key: bytes, has_window: bool = False) -> TreeShape:
-    positions, subtree_ends, *ahead = np.frombuffer(key, np.int32).reshape(-1, 4).T.astype(np.int64)
+    positions, subtree_ends, *ahead, _ = _columns(key)
     return TreeShape(positions, subtree_ends, ahead[has_window])
+
+
+def chains_with_queries(key: bytes) -> list[slice]:
+    """The tree's chains, without their cached nodes."""
+    is_cached = _columns(key)[-1]
+    return [slice(each.start + int(is_cached[each].sum()), each.stop) for each in shape_of(key).chains()]
+
+
+def _columns(key: bytes) -> np.ndarray:
+    return np.frombuffer(key, np.int32).reshape(-1, 5).T.astype(np.int64)
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:

@@ -17,7 +17,7 @@ from transformers import (
 from looptrain.compat import import_bitsandbytes
 from looptrain.config.schema import ModelConfig
 from looptrain.errors import InputError, LooptrainError, cause_of
-from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH
+from looptrain.kernels.attention.varlen import MAX_FLASH_HEAD_WIDTH
 from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import (
     both_ways_layers,

@@ -18,7 +18,7 @@ from looptrain.compat import reset_fsdp
 from looptrain.data.example import Example
 from looptrain.errors import LooptrainError, cause_of
 from looptrain.kernels.attention.tree_attention import TreeAttention
-from looptrain.kernels.attention.varlen_kernels import has_efficient_kernel, has_flash_kernel
+from looptrain.kernels.attention.varlen import has_efficient_kernel, has_flash_kernel
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.decoder_layers import DecoderLayers
@@ -158,7 +158,8 @@ class Policy(nn.Module):
     ) -> AbstractContextManager[Shown]:
         """Show any images of the examples to the forward pass inside the block: see `Vision.showing`."""
         if not any(example.images for example in examples):
-            return nullcontext(Shown({}, as_tensor(tree) if tree else None, [0] * len(examples)))
+            tensor = as_tensor(tree, cached=slice(skipped)) if tree else None
+            return nullcontext(Shown({}, tensor, [0] * len(examples)))
         assert self.vision, "add_vision must be called first"
         return self.vision.showing(examples, paths, shape, tree, skipped)
 

@@ -15,7 +15,7 @@ from looptrain.doctor.check import Check, Failed, run_check
 from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, rotary
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
-from looptrain.kernels.attention import block_kernels, blocks
+from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.runs.checkpoints.load import Checkpoint
 from looptrain.runtime.device import Hardware
@@ -32,15 +32,16 @@ def check(monkeypatch):
     """`check(name)` makes that one check, as `doctor` would on this CPU."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setattr(examine, "detect", Hardware)
+    plan = attention.plan
 
     def only(wanted):
         def run(name, *rest):
             return run_check(name, *rest) if name in (wanted, "device") else Check(name, "skipped", "")
 
         monkeypatch.setattr(examine, "run_check", run)
-        attention._cached_plan.cache_clear()
+        plan.cache_clear()
         (found,) = [each for each in examine.examine(None) if each.name == wanted]
-        attention._cached_plan.cache_clear()
+        plan.cache_clear()
         return found
 
     return only
@@ -117,13 +118,12 @@ def test_a_tree_that_leaks(check, monkeypatch):
 
 
 def test_a_tree_that_is_wrong_only_past_its_first_block(check, monkeypatch):
-    gather = blocks.Block.gather
+    inputs = attention._inputs
 
-    def wrong_later(block, states):
-        is_late = block.queries.start > 400 and states.is_floating_point()
-        return gather(block, states.roll(1, 1) if is_late else states)
+    def wrong_later(block, query, key, value):
+        return inputs(block, query, key.roll(1, 0) if block.query_places[0, 0] > 400 else key, value)
 
-    monkeypatch.setattr(blocks.Block, "gather", wrong_later)
+    monkeypatch.setattr(attention, "_inputs", wrong_later)
     assert_failed(check("tree attention"), r"on rows of \d+ tokens")
 
 
@@ -138,9 +138,9 @@ def test_a_long_window_that_is_one_token_too_wide(check, monkeypatch):
 
 
 def test_a_soft_cap_that_is_left_out(check, monkeypatch):
-    scores = block_kernels._scores
+    scores = blocks.Block._scores
     monkeypatch.setattr(
-        block_kernels, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0))
+        blocks.Block, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0))
     )
     assert_failed(check("tree attention"), "on gemma2")
 

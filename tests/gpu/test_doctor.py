@@ -10,7 +10,7 @@ from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import tiny
 from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.paths import FastPathChecks
-from looptrain.kernels.attention.varlen import VarlenPlan
+from looptrain.kernels.attention.varlen import VARLEN_KERNELS
 from looptrain.runtime.device import detect
 from tests.gpu.card import T4
 
@@ -45,7 +45,7 @@ def paths(card, tmp_path):
 
 
 def test_an_attention_kernel_that_raises(card, paths, monkeypatch):
-    monkeypatch.setattr(VarlenPlan, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(VARLEN_KERNELS[card.kernel()], "forward", lambda *_: 1 / 0)
     with pytest.raises(Failed, match="on llama, it raised ZeroDivisionError"):
         getattr(paths, f"{card.kernel()}_attention")()
 

@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 
 import looptrain
-from looptrain.kernels.attention.varlen import VarlenPlan
-from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS
+from looptrain.kernels.attention.varlen import VARLEN_KERNELS
 from looptrain.training.tuning.memory_budget import MemoryBudget
 from tests.gpu.card import BOTH
 from tests.runs import curve
@@ -31,7 +30,7 @@ def test_a_kernel_that_raises_is_a_warning_and_the_tree_stays(card, tiny_run, mo
     )
     assert expected.summary["fallbacks"] == {} and "is off" not in capsys.readouterr().err
     assert path in expected.summary["choices"]["fast_paths"]["value"]
-    monkeypatch.setattr(VarlenPlan, "forward", refuse)
+    monkeypatch.setattr(VARLEN_KERNELS[card.kernel()], "forward", refuse)
     result = looptrain.train(tiny_run(ONE_STEP, ANSWERING))
     cause = "it raised TypeError: unexpected keyword argument 'enable_gqa'"
     assert result.summary["fallbacks"] == {path: cause}
@@ -64,7 +63,7 @@ def test_the_memory_trial_gathers_as_many_keys_as_any_step_on_a_long_prefix(
         calls.clear()
         return outcome
 
-    monkeypatch.setattr(kernel, "forward", lambda *given: calls.append(len(given[0][1])) or forward(*given))
+    monkeypatch.setattr(kernel, "forward", lambda *given: calls.append(len(given[1][1])) or forward(*given))
     monkeypatch.setattr(MemoryBudget, "fits_largest_micro_batch", trial)
     looptrain.train(tiny_run(ONE_STEP, changes, {"data.eval_size": 0, "train.micro_batch_tokens": 400}))
     assert 400 < max(calls) <= in_trial[-1] < 32 * 200 / 4

@@ -26,7 +26,7 @@ def assert_follows_tree(kernel, card, dtype, width, window):
     for path in tree.paths:
         alone = [each[path].float().transpose(0, 1) for each in states]
         expected[:, path] = plain_attention(*alone, width**-0.5, window - 1 if window else None)
-    output, _ = tree_attention(*states, as_tensor(tree), None, kernel, window, width**-0.5, 0.0, 0.0, None)
+    output, *_ = tree_attention(*states, as_tensor(tree), None, kernel, window, width**-0.5, 0.0, 0.0, None)
     found, direction = output.transpose(0, 1).float(), torch.randn_like(expected)
     ours, right = ([each, *torch.autograd.grad(each, states, direction)] for each in (found, expected))
     errors = [

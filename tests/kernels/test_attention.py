@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from looptrain.batching.tree import build_tree
 from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
-from looptrain.kernels.attention.block_kernels import KernelOptions, _dropout_mask
+from looptrain.kernels.attention.blocks import KernelOptions, _dropout_mask
 from looptrain.kernels.attention.decoding import Cached, Lengths, attend_to_cache
 from looptrain.kernels.attention.tree_attention import tree_attention
-from looptrain.kernels.attention.varlen import VarlenPlan
+from looptrain.kernels.attention.varlen import varlen_calls
 from looptrain.kernels.tree_scope import as_tensor
 from tests.reference import example, plain_attention, relative_error
 from tests.simulated_gpu import cpu_kernels
@@ -72,11 +72,11 @@ def attend(query, key, value, tree, kernel, window=0, dropout=0.0, softcap=0.0, 
 
 @contextmanager
 def blocks_of(size, kept_mask_bytes=2**20):
-    attention._cached_plan.cache_clear()
+    attention.plan.cache_clear()
     sizes = {"BLOCK_QUERIES": {"cpu": size}, "_KEPT_MASK_BYTES": kept_mask_bytes}
     with patch.multiple(blocks, **sizes):
         yield
-    attention._cached_plan.cache_clear()
+    attention.plan.cache_clear()
 
 
 @pytest.mark.oldest
@@ -88,9 +88,11 @@ def blocks_of(size, kept_mask_bytes=2**20):
 def test_every_kernel_follows_the_tree(rows, window, size, kept):
     tree = build_tree([example(row) for row in rows])
     with blocks_of(size, kept), cpu_kernels():
-        for kernel in "sdpa", "fused_cpu", "matmul", "efficient":
+        for kernel in "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window)
         assert_follows_tree("matmul", tree, window, softcap=1.5)
+        # In bf16, forward keeps its probabilities for backward.
+        assert_follows_tree("matmul", tree, window, dtype=torch.bfloat16, tolerance=0.06)
         sinks = torch.tensor([-2.0, 0, 1, 3], requires_grad=True)
         for kernel in "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window, sinks=sinks)
@@ -98,9 +100,7 @@ def test_every_kernel_follows_the_tree(rows, window, size, kept):
             assert_follows_tree("flash", tree, window, dtype=torch.float16, tolerance=0.01, sinks=with_sinks)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "sinks"), [("sdpa", False), ("fused_cpu", False), ("matmul", False), ("efficient", True)]
-)
+@pytest.mark.parametrize(("kernel", "sinks"), [("fused_cpu", False), ("matmul", False), ("efficient", True)])
 def test_the_operator_is_what_it_tells_the_compiler(kernel, sinks):
     tree = build_tree([example(row) for row in SHAPES[4]])
     by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -112,31 +112,44 @@ def test_the_operator_is_what_it_tells_the_compiler(kernel, sinks):
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
 def test_the_calls_have_the_shapes_that_pytorch_expects(kernel):
-    tree, settings = build_tree([example(row) for row in SHAPES[4]]), KernelOptions(0.4, 0, 0, 0)
-    states = [torch.empty(len(tree.tokens), heads, 8, device="meta") for heads in (4, 2, 2)]
-    plan = VarlenPlan(tree, 0, torch.device("meta"), kernel)
-    output, sums = plan.forward(*states, settings)
-    assert len(plan.calls) > 1 and (output.shape, sums.shape) == (states[0].shape, (4, len(tree.tokens)))
-    if kernel == "efficient":
-        return  # PyTorch's check of its backward pass has lost an argument
-    gradients = plan.backward(output, (output, sums, *states), settings)
-    assert [each.shape for each in gradients] == [each.shape for each in states]
+    tree, options = build_tree([example(row) for row in SHAPES[4]]), KernelOptions(0.4)
+    for call in varlen_calls(tree, tree.chains(), 0, torch.device("meta"), kernel):
+        sizes = (call.queries, 4), (call.queries + 5, 2), (call.queries + 5, 2)
+        states = [torch.empty(*size, 8, device="meta") for size in sizes]
+        output, sums = call.forward(states, options)
+        assert (output.shape, sums.shape) == (states[0].shape, (4, call.queries))
+        if kernel == "flash":  # PyTorch's check of the other's backward pass has lost an argument
+            gradients = call.backward(output, output, sums, states, options)
+            assert [each.shape for each in gradients] == [each.shape for each in states]
 
 
 def test_a_long_prefix_is_not_copied_for_every_row_at_once():
     tree = build_tree([example([3] * 4000 + [row] * 20) for row in range(4, 132)])
-    calls = VarlenPlan(tree, 0, CPU, "flash").calls
-    assert sum(len(call.keys) for call in calls) == 128 * 4019
-    assert max(len(call.keys) for call in calls) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
+    calls = varlen_calls(tree, tree.chains(), 0, CPU, "flash")
+    keys = [len(torch.as_tensor(tree.tokens)[call.keys]) for call in calls]
+    assert sum(keys) == 128 * 4019
+    assert max(keys) <= 2 * len(tree.tokens) == 2 * (4000 + 128 * 19)
     unshared = build_tree([example(row) for row in SHAPES[3]], False)
-    assert [call.keys for call in VarlenPlan(unshared, 0, CPU, "flash").calls] == [None]
+    assert [call.keys for call in varlen_calls(unshared, unshared.chains(), 0, CPU, "flash")] == [slice(0, 5)]
 
 
 def test_short_rows_are_not_padded_to_a_long_one_in_the_efficient_kernels_scratch_memory():
     tree = build_tree([example([3] * 4000), *(example([row] * 11) for row in range(4, 404))])
-    calls = [call.sequences for call in VarlenPlan(tree, 0, CPU, "efficient").calls]
+    calls = varlen_calls(tree, tree.chains(), 0, CPU, "efficient")
     assert len(calls) == 2
-    assert max((len(each.query_starts) - 1) * each.max_keys for each in calls) <= 2 * len(tree.tokens)
+    assert max((len(each.bounds[0]) - 1) * each.bounds[3] for each in calls) <= 2 * len(tree.tokens)
+
+
+@pytest.mark.parametrize("window", [0, 3])
+@pytest.mark.parametrize("kernel", ["fused_cpu", "matmul", "efficient"])
+def test_cached_nodes_give_keys_and_need_no_queries(kernel, window):
+    tree = build_tree([example(range(first, first + length)) for first, length in ((3, 9), (20, 4), (40, 7))])
+    query, key, value = (torch.randn(len(tree.tokens), heads, 8) for heads in (4, 2, 2))
+    is_cached = tree.positions < 2
+    with blocks_of(4), cpu_kernels():
+        expected = attend(query, key, value, tree, kernel, window)[~is_cached]
+        settings = as_tensor(tree, cached=is_cached), None, kernel, window, 0.4, 0.0, 0.0, None
+        torch.testing.assert_close(tree_attention(query[~is_cached], key, value, *settings)[0], expected)
 
 
 def test_attention_dropout_has_the_gradient_of_its_own_mask():
@@ -159,9 +172,8 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
 def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
     """All of them would take 140 MB."""
     tree = build_tree([example([3] * 16001)])
-    plan = blocks.BlockPlan(tree, 2048, CPU, torch.float32, kernel)
-    plan.forward(*[torch.zeros(16000, 1, 1)] * 3, KernelOptions(1, 0, 0, 0))
-    assert 2**25 < sum(block.mask.nbytes for block in plan.blocks if block.mask is not None) <= 2**26
+    plan = blocks.blocks_for(tree, tree.chains(), 2048, CPU, kernel)
+    assert 2**25 < sum(block.mask.nbytes for block in plan if block.mask is not None) <= 2**26
 
 
 def with_large_key_biases(tokens):

@@ -1,145 +1,206 @@
-"""Tree attention without a variable-length kernel: each block of queries attends to the keys it may see."""
+"""Tree attention on any device: each block of queries attends to the keys that it may see, under a mask.
 
-from collections.abc import Iterator, Sequence
+States are [tokens, heads, width].
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from looptrain.batching.tree import TreeShape
-from looptrain.kernels.attention.block_kernels import KERNELS, KernelOptions
+from looptrain.kernels.linear import product_in_fp32
 from looptrain.kernels.tree_scope import on_device
 
 BLOCK_QUERIES = {"cpu": 176, "mps": 256, "cuda": 1024}
 _KEY_MULTIPLE = 32  # a CPU's bf16 softmax is twice as fast when the row length is a multiple of this
 _KEPT_MASK_BYTES = 2**26  # masks are cached up to this total; further ones are rebuilt for each layer
 KEPT_PROBABILITIES = 256  # the probabilities that are saved for each token and head, on average
+Qkv = Sequence[Tensor]  # the queries, keys and values
 
 
-def new_statistics(kernel: str, query: Tensor, softcap: float, has_sinks: bool) -> Tensor:
-    """The tensor in which forward saves the softmax for backward: usually each query's log-sum-exp.
+class KernelOptions(NamedTuple):
+    scale: float
+    dropout: float = 0.0
+    softcap: float = 0.0
+    seed: int = 0  # for dropout's mask, so that backward can draw the same one
+    has_sinks: bool = False  # then forward must return the log-sum-exp, and backward must use it
+    kept: Tensor | None = None  # from `space_for_probabilities`
 
-    On a CPU it holds as many probabilities as fit instead, since the scores are the slowest part there.
-    """
-    tokens, heads, _ = query.shape
-    if kernel == "matmul" and query.is_cpu and query.dtype != torch.float16 and not (softcap or has_sinks):
-        return query.new_zeros(heads, tokens * KEPT_PROBABILITIES)
-    return query.new_zeros(heads, tokens, dtype=torch.float32)
+
+def space_for_probabilities(query: Tensor, softcap: float, has_sinks: bool) -> Tensor:
+    """Where forward leaves probabilities for backward. It is empty unless the scores are slow to compute."""
+    is_worth_it = query.is_cpu and query.dtype == torch.bfloat16 and not (softcap or has_sinks)
+    return query.new_empty(query.shape[0] * KEPT_PROBABILITIES if is_worth_it else 0, query.shape[1])
 
 
 @dataclass
 class Block:
-    queries: slice
-    keys: Tensor  # the first query's ancestors, the block itself, any nodes ahead, and any padding
-    padding: int  # this many keys at the end only round the count up, and are masked
-    unmasked: int  # every query sees this many keys at the start, so the mask omits them
+    """Neighbouring nodes that attend by matrix products. Only this kernel supports soft caps and dropout."""
+
+    number: int
+    queries: int  # how many it has
+    keys: Tensor  # the first query's ancestors, the block itself, any nodes ahead, and padding
+    query_places: Tensor  # as [4, nodes]: each one's index, position, subtree end and `ahead`
+    key_places: Tensor  # the same for the keys that the mask covers, without the padding
+    padding: int  # this many keys at the end only round the count up
+    window: int
+    kept: slice | None  # its part of the space for probabilities, if they fit
     mask: Tensor | None = None
 
-    def gather(self, states: Tensor) -> Tensor:
-        """This block's keys or values, out of [heads, tokens, width]."""
-        return states.index_select(1, self.keys)
-
-
-class BlockPlan:
-    """One tree, cut into blocks. To save memory, backward computes most probabilities again."""
-
-    def __init__(
-        self, shape: TreeShape, window: int, device: torch.device, dtype: torch.dtype, kernel: str
-    ) -> None:
-        self.kernel, self._name, self._window = KERNELS[kernel], kernel, window
-        self._dtype = self.kernel.dtype(dtype, device)
-        nodes = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends, shape.ahead])
-        self._nodes = on_device(nodes, device)
-        self.blocks = [self._block(shape, queries) for queries in _cut(shape, BLOCK_QUERIES[device.type])]
-        self._cached_mask_bytes = 0
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, settings: KernelOptions
-    ) -> tuple[Tensor, Tensor]:
-        tokens, heads, _ = query.shape
-        output = query.new_empty(tokens, heads, value.shape[2])
-        statistics = new_statistics(self._name, query, settings.softcap, settings.has_sinks)
-        query, key, value = self._by_head(query, key, value)
-        key, value = key.contiguous(), value.contiguous()
-        for block, options in self._with_options(settings, statistics, len(key)):
-            qkv = [query[:, block.queries], block.gather(key), block.gather(value)]
-            attended, sums = self.kernel.forward(qkv, self._mask(block), options)
-            output[block.queries] = attended.transpose(0, 1)
-            if sums is not None:
-                statistics[:, block.queries] = sums
-        return output, statistics
+    def forward(self, qkv: Qkv, options: KernelOptions) -> tuple[Tensor, Tensor]:
+        """The output, and the scores' log-sum-exp as [heads, tokens] if there are sinks."""
+        query, key, value = _by_key_head(qkv, qkv[1].shape[1])
+        scores, _ = self._scores(query, key, options)
+        log_sum_exp = scores.logsumexp(-1) if options.has_sinks else scores.new_zeros(scores.shape[:2])
+        weights, kept = scores.softmax(-1), self._kept_weights(options, len(key))
+        weights = weights.to(value.dtype) if kept is None else kept.copy_(weights)
+        if options.dropout:
+            weights = weights * _dropout_mask(weights, options.dropout, options.seed + self.number)
+        return self._by_token(weights.bmm(value)).to(qkv[0].dtype), log_sum_exp.view(-1, self.queries)
 
     def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], settings: KernelOptions
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        output, statistics, query, key, value = saved
-        grad_query = query.new_empty(query.shape)
-        grad, output, query, key, value = self._by_head(grad, output, query, key, value)
-        grad_key, grad_value = (each.new_zeros(each.shape, dtype=torch.float32) for each in (key, value))
-        key, value = key.contiguous(), value.contiguous()
-        for block, options in self._with_options(settings, statistics, len(key)):
-            qkv = [query[:, block.queries], block.gather(key), block.gather(value)]
-            outputs = output[:, block.queries], statistics[:, block.queries]
-            grad_queries, grad_keys, grad_values = self.kernel.backward(
-                grad[:, block.queries], outputs, qkv, self._mask(block), options
-            )
-            grad_query[block.queries] = grad_queries.transpose(0, 1)
-            grad_key.index_add_(1, block.keys, grad_keys.float())
-            grad_value.index_add_(1, block.keys, grad_values.float())
-        grad_key, grad_value = (each.to(grad_query.dtype).transpose(0, 1) for each in (grad_key, grad_value))
-        return grad_query, grad_key.contiguous(), grad_value.contiguous()
+        self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, qkv: Qkv, options: KernelOptions
+    ) -> Any:
+        """The gradients of the queries, keys and values."""
+        grad, query, key, value = _by_key_head([grad, *qkv], qkv[1].shape[1])
+        weights, capped = self._kept_weights(options, len(key)), None
+        if weights is None:
+            scores, capped = self._scores(query, key, options)
+            if options.has_sinks:
+                weights = scores.sub_(log_sum_exp.reshape(len(key), -1, 1)).exp_().to(value.dtype)
+            else:
+                weights = scores.softmax(-1).to(value.dtype)
+        after_dropout, grad_weights = weights, grad.bmm(value.mT)
+        if options.dropout:
+            keep = _dropout_mask(weights, options.dropout, options.seed + self.number)
+            after_dropout, grad_weights = weights * keep, grad_weights.mul_(keep)
+        grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+        if capped is not None:
+            grad_scores *= 1 - capped.square()
+        return (
+            self._by_token(grad_scores.bmm(key).mul_(options.scale)),
+            grad_scores.mT.bmm(query).mul_(options.scale).transpose(0, 1),
+            after_dropout.mT.bmm(grad).transpose(0, 1),
+        )
 
-    def _with_options(
-        self, settings: KernelOptions, statistics: Tensor, key_heads: int
-    ) -> Iterator[tuple[Block, KernelOptions]]:
-        """Each block with its own dropout seed, and its part of `statistics` if its probabilities fit."""
-        is_log_sum_exp = statistics.shape[1] == self._nodes.shape[1]
-        free = statistics[:0, 0] if is_log_sum_exp else statistics.view(-1)
-        for index, block in enumerate(self.blocks):
-            size, kept = len(statistics) * (block.queries.stop - block.queries.start) * len(block.keys), None
-            if size <= len(free):
-                kept, free = free[:size].view(key_heads, -1, len(block.keys)), free[size:]
-            yield block, settings._replace(seed=settings.seed + index, saved_weights=kept)
-
-    def _by_head(self, *states: Tensor) -> list[Tensor]:
-        return [each.to(self._dtype).contiguous().transpose(0, 1) for each in states]
-
-    def _block(self, shape: TreeShape, queries: slice) -> Block:
-        keys = shape.keys(queries, self._window)
-        seen_by_all = (keys < queries.start) & (shape.subtree_ends[keys] >= queries.stop)
-        if self._window:
-            seen_by_all &= shape.positions[keys] > shape.positions[queries].max() - self._window
-        padding = -len(keys) % _KEY_MULTIPLE
-        unmasked = 0 if self.kernel.needs_whole_mask else int(seen_by_all.argmin())
-        return Block(queries, on_device(np.pad(keys, (0, padding)), self._nodes.device), padding, unmasked)
-
-    def _mask(self, block: Block) -> Tensor:
-        """The block's additive mask, as [queries, keys after the unmasked ones]."""
-        if block.mask is not None:
-            return block.mask
-        query, query_position, _, ahead = self._nodes[:, block.queries, None]
-        key, key_position, subtree_end, _ = block.gather(self._nodes)[:, block.unmasked :]
-        hidden = (key > query + ahead) | (query >= subtree_end)
-        if self._window:
-            hidden |= key_position <= query_position - self._window
-        hidden[:, hidden.shape[1] - block.padding :] = True
-        dtype = self._dtype if self.kernel.needs_whole_mask else torch.float32  # the scores' dtype
-        mask = hidden.new_zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
-        if self._cached_mask_bytes + mask.nbytes <= _KEPT_MASK_BYTES:
-            block.mask = mask
-            self._cached_mask_bytes += mask.nbytes
+    def get_mask(self) -> Tensor:
+        """To be added to the last scores of each query."""
+        if self.mask is not None:
+            return self.mask
+        query, query_position, _, ahead = self.query_places[:, :, None]
+        key, key_position, subtree_end, _ = self.key_places
+        is_seen = (key <= query + ahead) & (query < subtree_end)
+        if self.window:
+            is_seen &= key_position > query_position - self.window
+        mask = torch.full((self.queries, len(key) + self.padding), -torch.inf, device=key.device)
+        mask[:, : len(key)].masked_fill_(is_seen, 0)
         return mask
 
+    def _scores(self, query: Tensor, key: Tensor, options: KernelOptions) -> tuple[Tensor, Any]:
+        """The masked scores in fp32; and, under a soft cap, the tanh that its derivative needs."""
+        scores, capped = product_in_fp32(query, key, options.scale / (options.softcap or 1)), None
+        if options.softcap:
+            capped = scores.tanh_()
+            scores = capped * options.softcap
+        mask = self.get_mask()
+        scores.view(-1, self.queries, scores.shape[2])[..., -mask.shape[1] :].add_(mask)
+        return scores, capped
 
-def _cut(shape: TreeShape, size: int) -> list[slice]:
-    """Cut the nodes into blocks of at most `size`, preferably where chains end, which masks least."""
-    starts = [0]
-    for chain in shape.chains():
+    def _kept_weights(self, options: KernelOptions, key_heads: int) -> Tensor | None:
+        if self.kept is None or options.kept is None or not len(options.kept):
+            return None
+        return options.kept[self.kept].view(key_heads, -1, len(self.keys))
+
+    def _by_token(self, states: Tensor) -> Tensor:
+        """The reverse of `_by_key_head`, for the queries."""
+        return states.view(-1, self.queries, states.shape[2]).transpose(0, 1)
+
+
+class FusedCpuBlock(Block):
+    """A block that runs the kernel behind SDPA on a CPU, in fp32. Its mask covers every key."""
+
+    def forward(self, qkv: Qkv, options: KernelOptions) -> tuple[Tensor, Tensor]:
+        output, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *map(_as_batch, qkv), attn_mask=self.get_mask(), scale=options.scale
+        )
+        return output[0].transpose(0, 1).to(qkv[0].dtype), log_sum_exp[0].contiguous()
+
+    def backward(
+        self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, qkv: Qkv, options: KernelOptions
+    ) -> Any:
+        tensors = *map(_as_batch, (grad, *qkv, output)), log_sum_exp[None]
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *tensors, 0.0, False, attn_mask=self.get_mask(), scale=options.scale
+        )
+        return [each[0].transpose(0, 1) for each in gradients]
+
+
+def _as_batch(states: Tensor) -> Tensor:
+    return states.float().transpose(0, 1)[None]
+
+
+def blocks_for(
+    shape: TreeShape, chains: list[slice], window: int, device: torch.device, kernel: str
+) -> list[Block]:
+    """Cut these chains of the tree into blocks. To save memory, few keep their mask or probabilities."""
+    places = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends, shape.ahead])
+    space = KEPT_PROBABILITIES * sum(chain.stop - chain.start for chain in chains)
+    kind, blocks, used_space, mask_bytes = FusedCpuBlock if kernel == "fused_cpu" else Block, [], 0, 0
+    for number, nodes in enumerate(_cut(chains, BLOCK_QUERIES[device.type])):
+        queries, keys = nodes.stop - nodes.start, shape.keys(nodes, window)
+        padding = -len(keys) % _KEY_MULTIPLE
+        kept, size = None, queries * (len(keys) + padding)
+        if used_space + size <= space:
+            kept, used_space = slice(used_space, used_space + size), used_space + size
+
+        seen_by_all = (keys < nodes.start) & (shape.subtree_ends[keys] >= nodes.stop)
+        if window:
+            seen_by_all &= shape.positions[keys] > shape.positions[nodes].max() - window
+        masked = keys[seen_by_all.argmin() :] if kind is Block else keys
+        arrays = np.pad(keys, (0, padding)), places[:, nodes], places[:, masked]
+        indices, query_places, key_places = (on_device(each.copy(), device) for each in arrays)
+        blocks.append(kind(number, queries, indices, query_places, key_places, padding, window, kept))
+        if (mask_bytes := mask_bytes + 4 * queries * (len(masked) + padding)) <= _KEPT_MASK_BYTES:
+            blocks[-1].mask = blocks[-1].get_mask()
+    return blocks
+
+
+def _cut(chains: list[slice], size: int) -> list[slice]:
+    """Blocks of at most `size` nodes. They end where chains do if they can, which masks least."""
+    blocks: list[slice] = []
+    for chain in chains:
+        if blocks and blocks[-1].stop == chain.start and chain.stop - blocks[-1].start <= size:
+            blocks[-1] = slice(blocks[-1].start, chain.stop)
+            continue
         length = chain.stop - chain.start
-        if chain.stop - starts[-1] > size and chain.start > starts[-1]:
-            starts.append(chain.start)
         parts = -(-length // size)
-        starts += [chain.start + length * part // parts for part in range(1, parts)]
-    return [slice(start, stop) for start, stop in pairwise([*starts, len(shape.positions)])]
+        bounds = [chain.start + length * part // parts for part in range(parts + 1)]
+        blocks += [slice(start, stop) for start, stop in pairwise(bounds)]
+    return blocks
+
+
+def _by_key_head(states: Sequence[Tensor], key_heads: int) -> list[Tensor]:
+    """One matrix for each key head, in which the query heads that share it are stacked."""
+    if states[0].is_cpu and states[0].dtype == torch.float16:  # a CPU is faster in fp32
+        states = [each.float() for each in states]
+    return [each.transpose(0, 1).reshape(key_heads, -1, each.shape[2]) for each in states]
+
+
+def _dropout_mask(like: Tensor, rate: float, seed: int) -> Tensor:
+    """A mask to multiply by: 0 for a dropped value, and 1 / (1 - rate) for the others.
+
+    It comes from a seed, so that backward can make it again and need not save it.
+    """
+    if like.device.type == "cpu":
+        # PyTorch's CPU generator is slow. NumPy's gives four 16-bit values with each draw.
+        bits = np.random.SFC64(seed).random_raw(like.numel() // 4 + 1).view(np.uint16)[: like.numel()]
+        kept = torch.from_numpy((bits >= round(rate * 2**16)).view(np.uint8)).view(like.shape)
+    else:
+        generator = torch.Generator(like.device).manual_seed(seed)
+        kept = torch.rand(like.shape, generator=generator, device=like.device) >= rate
+    return kept.to(like.dtype).mul_(1 / (1 - rate))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from looptrain.kernels.attention.varlen_kernels import VARLEN_KERNELS, Sequences
+from looptrain.kernels.attention.blocks import KernelOptions
+from looptrain.kernels.attention.varlen import VARLEN_KERNELS, Efficient, Flash
 from looptrain.kernels.linear import product_in_fp32
 
 
@@ -20,7 +21,7 @@ class Lengths:
 
     counts: Tensor
     bound: int  # no count is larger
-    _sequences: dict[tuple[int, ...], Sequences] = field(default_factory=dict)
+    _calls: dict[tuple[object, ...], Flash | Efficient] = field(default_factory=dict)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -28,14 +29,14 @@ class Lengths:
         is_unused = torch.arange(self.bound, device=self.counts.device) >= self.counts[:, None, None, None]
         return torch.zeros_like(is_unused, dtype=torch.float32).masked_fill_(is_unused, -torch.inf)
 
-    def sequences(self, heads: int, queries: int, columns: int) -> Sequences:
+    def call(self, kernel: str, heads: int, queries: int, columns: int) -> Flash | Efficient:
         """One attention sequence for each row and key head, with that head's query heads as queries."""
-        if (shape := (heads, queries, columns)) not in self._sequences:
+        if (key := (kernel, heads, queries, columns)) not in self._calls:
             counts = self.counts.int().repeat_interleave(heads)
             numbers = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)
             bounds = numbers * queries, numbers * columns, queries, columns
-            self._sequences[shape] = Sequences(len(counts) * queries, *bounds, counts, is_causal=False)
-        return self._sequences[shape]
+            self._calls[key] = VARLEN_KERNELS[kernel](len(counts) * queries, slice(None), bounds, 0, counts)
+        return self._calls[key]
 
 
 class Cached(NamedTuple):
@@ -70,9 +71,9 @@ def _by_kernel(
     query: Tensor, own: Cached, shared: Cached | None, kernel: str, scale: float, sinks: Tensor | None
 ) -> Tensor:
     def attend(query: Tensor, cached: Cached) -> tuple[Tensor, Tensor]:
-        sequences = cached.lengths.sequences(query.shape[1], query.shape[2], cached.keys.shape[2])
+        call = cached.lengths.call(kernel, query.shape[1], query.shape[2], cached.keys.shape[2])
         qkv = [each.reshape(-1, 1, each.shape[3]) for each in (query, cached.keys, cached.values)]
-        output, log_sum_exp = VARLEN_KERNELS[kernel].forward(qkv, sequences, scale)
+        output, log_sum_exp = call.forward(qkv, KernelOptions(scale))
         return output.view(*query.shape[:3], -1), log_sum_exp.view(*query.shape[:3], 1)
 
     # To merge two softmaxes, weight each output by its share of the summed denominators.

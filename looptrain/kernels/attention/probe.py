@@ -43,9 +43,8 @@ def _fault_on(tree: Tree, kind: AttentionKind, device: torch.device, dtype: torc
         [_by_formula(kind, *(each[path] for each in exact[:3]), *exact[3:]) for path in tree.paths]
     )
     settings = kind.kernel, kind.window, kind.width**-0.5, 0.0, kind.softcap
-    output, _ = tree_attention(
-        *states[:3], as_tensor(tree), None, *settings, states[3] if kind.has_sinks else None
-    )
+    sinks = states[3] if kind.has_sinks else None
+    output = tree_attention(*states[:3], as_tensor(tree), None, *settings, sinks)[0]
     checked_nodes = np.concatenate([path[-_CHECKED_QUERIES:] for path in tree.paths])
     found = output[torch.from_numpy(checked_nodes)].float().cpu()
     direction = torch.randn(expected.shape, generator=generator)

@@ -6,20 +6,18 @@ It is a custom operator that takes the tree as a tensor, so one compiled layer s
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from looptrain.kernels.attention.block_kernels import KernelOptions
-from looptrain.kernels.attention.blocks import BlockPlan, new_statistics
+from looptrain.kernels.attention.blocks import KernelOptions, Qkv, blocks_for, space_for_probabilities
 from looptrain.kernels.attention.decoding import attend_to_cache
-from looptrain.kernels.attention.varlen import VarlenPlan
-from looptrain.kernels.attention.varlen_kernels import MAX_FLASH_HEAD_WIDTH, VARLEN_KERNELS
+from looptrain.kernels.attention.varlen import MAX_FLASH_HEAD_WIDTH, VARLEN_KERNELS, varlen_calls
 from looptrain.kernels.decode_cache import DecodeCache
-from looptrain.kernels.tree_scope import as_key, shape_of
+from looptrain.kernels.linear import concatenated
+from looptrain.kernels.tree_scope import as_key, chains_with_queries, shape_of
 
 NAME = "looptrain_tree"
 
@@ -27,7 +25,7 @@ NAME = "looptrain_tree"
 class AttentionKind(NamedTuple):
     """The settings with which a layer calls attention. The probes test each kind that a model uses."""
 
-    kernel: str  # one of VARLEN_KERNELS, or of block_kernels.KERNELS
+    kernel: str  # one of VARLEN_KERNELS, or "fused_cpu" or "matmul" for blocks.py
     group: int  # query heads for each key head
     width: int
     value_width: int
@@ -100,33 +98,25 @@ class TreeAttention:
             kernel = "flash"
         elif (self.use_flash or self.use_efficient) and query.is_cuda and width % 8 == value_width % 8 == 0:
             kernel = "efficient"
-        elif query.device.type == "cpu":
-            # In bf16, PyTorch's fused CPU kernel is less than half as fast as matrix products.
-            kernel = "fused_cpu" if width == value_width and query.dtype != torch.bfloat16 else "matmul"
-        else:  # sinks need the log-sum-exp, which SDPA does not give
-            kernel = "sdpa" if s_aux is None else "matmul"
+        elif query.is_cpu and width == value_width and query.dtype != torch.bfloat16:
+            kernel = "fused_cpu"  # in bf16, it is less than half as fast as matrix products
+        else:
+            kernel = "matmul"
         window, softcap = sliding_window or 0, softcap or 0.0
         if not torch.compiler.is_compiling():
             group, has_sinks = heads // key.shape[1], s_aux is not None
             self.kinds.add(AttentionKind(kernel, group, width, value_width, window, softcap, has_sinks))
         scale = width**-0.5 if scaling is None else scaling
-        if self.cache and (continuation := self.cache.continuation):
-            key, value = self.cache.add_keys_and_values(key, value, window)
-            options = KernelOptions(scale, 0, softcap, 0, s_aux is not None)
-            with torch.autocast(query.device.type, enabled=False):
-                output, log_sum_exp = continuation.attend(query, key, value, kernel, window, options)
-            return (output if s_aux is None else _with_sinks(output, log_sum_exp, s_aux)[0])[None], None
-        if self.cache and not self.cache.is_prefill:
+        tree, seed = self.tree, torch.randint(2**62, ()) if dropout else None
+        if self.cache and self.cache.is_prefill:
+            key, value = self.cache.keep_keys_and_values(key, value, window)
+        elif self.cache and self.cache.continuation:
+            key, value, tree = self.cache.add_keys_and_values(key, value, window)
+        elif self.cache:
             cached = self.cache.add_key_and_value(key, value, window)
             return attend_to_cache(query, *cached, kernel, scale, softcap, s_aux)[None], None
-        if self.cache:  # a prefix from an earlier prefill has its keys in the cache, and needs no queries
-            key, value = self.cache.keep_keys_and_values(key, value, window)
-            query = F.pad(query, (0, 0, 0, 0, self.cache.skipped, 0))
-        seed = torch.randint(2**62, ()) if dropout else None
-        output, _ = tree_attention(
-            query, key, value, self.tree, seed, kernel, window, scale, dropout, softcap, s_aux
-        )
-        return (output[self.cache.skipped :] if self.cache else output)[None], None
+        output = tree_attention(query, key, value, tree, seed, kernel, window, scale, dropout, softcap, s_aux)
+        return output[0][None], None
 
 
 def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,15 +126,9 @@ def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
 AttentionInterface.register(NAME, _attend)
 
 
-def plan(tree: Tensor, kernel: str, window: int, like: Tensor) -> VarlenPlan | BlockPlan:
-    """The kernel calls that attend along this tree, for tensors of `like`'s device and dtype."""
-    return _cached_plan(as_key(tree), kernel, window, like.device, like.dtype)
-
-
 @lru_cache(maxsize=2)  # a batch's layers share one tree, and need a plan with and without a window
-def _cached_plan(
-    tree: bytes, kernel: str, window: int, device: torch.device, dtype: torch.dtype
-) -> VarlenPlan | BlockPlan:
+def plan(tree: bytes, kernel: str, window: int, device: torch.device) -> list[Any]:
+    """The kernel calls that attend along this tree. Each takes the next few queries, and gathers its keys."""
     shape = shape_of(tree, bool(window))
     window = window if window <= shape.positions.max() else 0  # no row reaches it
     # The efficient kernel's backward pass misplaces a window where a chain has more keys than queries.
@@ -153,12 +137,18 @@ def _cached_plan(
     if kernel in VARLEN_KERNELS and shape.ahead.any():  # their sequences are causal throughout
         kernel = "matmul"
     if kernel in VARLEN_KERNELS:
-        return VarlenPlan(shape, window, device, kernel)
-    return BlockPlan(shape, window, device, dtype, kernel)
+        return varlen_calls(shape, chains_with_queries(tree), window, device, kernel)
+    return blocks_for(shape, chains_with_queries(tree), window, device, kernel)
+
+
+def _inputs(call: Any, query: Tensor, key: Tensor, value: Tensor) -> Qkv:
+    if isinstance(call.keys, slice):
+        return [each.contiguous() for each in (query, key[call.keys], value[call.keys])]
+    return query.contiguous(), key.index_select(0, call.keys), value.index_select(0, call.keys)
 
 
 # torch.compile's disk cache knows an operator only by its name. Raise the number if its outputs change.
-@torch.library.custom_op("looptrain::tree_attention_2", mutates_args=())
+@torch.library.custom_op("looptrain::tree_attention_3", mutates_args=())
 def tree_attention(
     query: Tensor,
     key: Tensor,
@@ -171,73 +161,86 @@ def tree_attention(
     dropout: float,
     softcap: float,
     sinks: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Attend on states of [tokens, heads, width]. Also returns what the kernel's backward pass needs."""
-    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), sinks is not None)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attend on states of [tokens, heads, width]. Also returns two tensors for the backward pass."""
+    kept = space_for_probabilities(query, softcap, sinks is not None)
+    number = 0 if seed is None else int(seed)
+    options = KernelOptions(scale, dropout, softcap, number, sinks is not None, kept)
+    calls = plan(as_key(tree), kernel, window, query.device)
     with torch.autocast(query.device.type, enabled=False):
-        output, log_sum_exp = plan(tree, kernel, window, query).forward(query, key, value, settings)
-    return (output, log_sum_exp) if sinks is None else _with_sinks(output, log_sum_exp, sinks)
-
-
-def _with_sinks(output: Tensor, log_sum_exp: Any, sinks: Tensor) -> tuple[Tensor, Tensor]:
+        parts = zip(calls, query.split([call.queries for call in calls]), strict=True)
+        results = [call.forward(_inputs(call, own, key, value), options) for call, own in parts]
+    outputs, sums = zip(*results, strict=True)
+    output, log_sum_exp = concatenated(outputs).contiguous(), concatenated(sums, 1)
+    if sinks is None:
+        return output, log_sum_exp, kept
     # An attention sink only enlarges the softmax's denominator. Backward rebuilds the probabilities from the
     # log-sum-exp, so with the enlarged one and the rescaled output, no kernel's backward pass has to change.
     with_sinks = torch.logaddexp(log_sum_exp, sinks.float()[:, None])
-    return output.mul_((log_sum_exp - with_sinks).exp().T[..., None]), with_sinks
+    return output.mul_((log_sum_exp - with_sinks).exp().T[..., None]), with_sinks, kept
 
 
-@torch.library.custom_op("looptrain::tree_attention_backward", mutates_args=())
+@torch.library.custom_op("looptrain::tree_attention_backward_3", mutates_args=())
 def _backward(
-    grad: Tensor,
-    output: Tensor,
-    log_sum_exp: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    tree: Tensor,
-    seed: Tensor | None,
-    kernel: str,
-    window: int,
-    scale: float,
-    dropout: float,
-    softcap: float,
-    has_sinks: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    settings = KernelOptions(scale, dropout, softcap, 0 if seed is None else int(seed), has_sinks)
-    with torch.autocast(query.device.type, enabled=False):
-        saved = output, log_sum_exp, query, key, value
-        return plan(tree, kernel, window, query).backward(grad.contiguous(), saved, settings)
+    grad: Tensor, saved: list[Tensor | None], kernel: str, window: int, scale_dropout_cap: list[float]
+) -> list[Tensor]:
+    query, key, value, tree, seed, sinks, output, log_sum_exp, kept = cast(list[Any], saved)
+    scale, dropout, cap = scale_dropout_cap
+    options = KernelOptions(scale, dropout, cap, 0 if seed is None else int(seed), sinks is not None, kept)
+    calls = plan(as_key(tree), kernel, window, query.device)
+
+    def gradients(call: Any, start: int) -> Any:
+        own = slice(start, start + call.queries)
+        inputs = _inputs(call, query[own], key, value)
+        with torch.autocast(query.device.type, enabled=False):
+            return call.backward(grad[own], output[own], log_sum_exp[:, own], inputs, options)
+
+    if len(calls) == 1 and isinstance(calls[0].keys, slice):
+        return list(gradients(calls[0], 0))
+    # A shared key gets a gradient from every chain below it, and 16 bits would round the small ones away.
+    totals = [states.new_zeros(states.shape, dtype=torch.float32) for states in (key, value)]
+    grad_queries, start = [], 0
+    for call in calls:
+        grad_query, *parts = gradients(call, start)
+        grad_queries.append(grad_query)
+        start += call.queries
+        for total, part in zip(totals, parts, strict=True):
+            if isinstance(call.keys, slice):
+                total[call.keys].add_(part)
+            else:
+                total.index_add_(0, call.keys, part.contiguous().float())  # strided is slower on a CPU
+    return [each.to(query.dtype) for each in (concatenated(grad_queries).contiguous(), *totals)]
 
 
 @tree_attention.register_fake
-def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    _, _, kernel, *_, softcap, sinks = others
-    output = query.new_empty(*query.shape[:2], value.shape[2])
-    return output, new_statistics(kernel, query, softcap, sinks is not None)
+def _output_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    (tokens, heads, _), (softcap, sinks) = query.shape, others[-2:]
+    kept = space_for_probabilities(query, softcap, sinks is not None)
+    log_sum_exp = query.new_empty(heads, tokens, dtype=torch.float32)
+    return query.new_empty(tokens, heads, value.shape[2]), log_sum_exp, kept
 
 
 @_backward.register_fake
-def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(states.new_empty(states.shape) for states in arguments[3:6])
+def _gradient_shapes(grad: Tensor, saved: list[Tensor], *_: Any) -> list[Tensor]:
+    return [states.new_empty(states.shape) for states in saved[:3]]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5], inputs[-1])
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], inputs[-1], *output)
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[5:-1]
+    ctx.settings = *inputs[5:7], list(inputs[7:10])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, *_: Tensor) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 11
-    *saved, sinks = ctx.saved_tensors
-    grad_sinks = None
+    saved, grad_sinks = list(ctx.saved_tensors), None
     if ctx.needs_input_grad[-1]:
-        output, log_sum_exp = saved[:2]
+        sinks, output, log_sum_exp = saved[5:8]
         taken = (sinks.float()[:, None] - log_sum_exp).exp()  # the sink's probability
         grad_sinks = -(taken * (grad.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
-    return *_backward(grad, *saved, *ctx.settings, sinks is not None), *[None] * 7, grad_sinks
+    return *_backward(grad.contiguous(), saved, *ctx.settings), *[None] * 7, grad_sinks
 
 
 tree_attention.register_autograd(_differentiate, setup_context=_save)

@@ -44,7 +44,7 @@ def cached_convolution(
     if cache.continuation:
         reach = earlier.shape[1]
         chains = cache.continuation.chains(reach)
-        states = chains.joined(earlier, states)
+        states = chains.joined(earlier.flatten(0, 1), states)
         earlier.copy_(states[on_device(chains.ends[:, None] + np.arange(1 - reach, 1), states.device)])
         return tree_convolution(states, weight, bias, dilation, chains.tree)[chains.new]
     inputs = torch.cat([earlier, states[:, None]], 1)

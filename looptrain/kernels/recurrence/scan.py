@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from looptrain.batching.tree import Indices
-from looptrain.kernels.continuation import Continuation
-from looptrain.kernels.decode_cache import DecodeCache
+from looptrain.kernels.decode_cache import Continuation, DecodeCache
 from looptrain.kernels.recurrence import chunks as chunking
 from looptrain.kernels.recurrence.chunks import Chunks, Level
 from looptrain.kernels.tree_scope import as_key
@@ -92,7 +91,7 @@ def _continued_scan(continuation: Continuation, state: Tensor, *inputs: Any) -> 
     zeros, chains = state.new_zeros(rows, width, heads), continuation.chains(width)
     leading = units, units, state.transpose(1, 2), zeros, zeros + 1
     whole: Any = [
-        None if each is None else chains.joined(first, each.float())
+        None if each is None else chains.joined(first.flatten(0, 1), each.float())
         for first, each in zip(leading, inputs, strict=True)
     ]
     output, states = tree_scan(*whole, chains.tree, chains.ends)  # type: ignore[call-arg]

@@ -95,7 +95,8 @@ class Vision:
             if p[0] >= skipped
         ]
         with self._replacing_embeddings(is_image[skipped:].reshape(shape[0], -1), values):
-            yield Shown(inputs, as_tensor(tree, self._both_ways == "all") if tree else None, offsets)
+            tensor = as_tensor(tree, self._both_ways == "all", slice(skipped)) if tree else None
+            yield Shown(inputs, tensor, offsets)
 
     @contextmanager
     def _replacing_embeddings(self, is_image: np.ndarray, values: list[Tensor]) -> Iterator[None]:
