@@ -28,8 +28,6 @@ _Entry = tuple[str, Callable[[], str], str]  # a check's name, its function and 
 _REPORT = "Upgrade torch and transformers, and report this output if that does not help."
 _SLOWER = f"Training checks this too, and would take a slower path. {_REPORT}"
 _BITSANDBYTES = "Run `pip install --upgrade bitsandbytes`, and `python -m bitsandbytes` for its diagnosis."
-
-
 _SHOWN = "looptrain torch transformers accelerate peft huggingface-hub bitsandbytes triton datasets wandb"
 
 
@@ -76,6 +74,7 @@ def examine(config: Config | None) -> Iterator[Check]:
 
 def _machine_checks(paths: FastPathChecks, runs: TinyRuns, processes: Processes) -> list[_Entry]:
     other_precision = f"Set another train.precision. {_REPORT}"
+    no_checkpointing = f"Set train.gradient_checkpointing = false. {_REPORT}"
     return [
         *((name, partial(paths.precision, name), other_precision) for name in ("fp32", "bf16", "fp16")),
         ("tree attention", paths.tree_attention, _SLOWER),
@@ -88,12 +87,8 @@ def _machine_checks(paths: FastPathChecks, runs: TinyRuns, processes: Processes)
         ("fused layers", paths.fused_layers, _SLOWER),
         ("sampler", paths.sampler, _SLOWER),
         ("CUDA graphs", paths.graphs, _SLOWER),
-        (
-            "gradient checkpointing",
-            paths.checkpointing,
-            f"Set train.gradient_checkpointing = false. {_REPORT}",
-        ),
-        ("offloading", paths.offload, f"Set train.offload and train.offload_weights to false. {_REPORT}"),
+        ("gradient checkpointing", paths.checkpointing, no_checkpointing),
+        ("offloading", runs.offload, f"Set train.offload and train.offload_weights to false. {_REPORT}"),
         ("4-bit", partial(paths.quantized, "nf4"), _BITSANDBYTES),
         ("8-bit", partial(paths.quantized, "int8"), _BITSANDBYTES),
         ("8-bit optimizer", paths.optimizer_8bit, _BITSANDBYTES),

@@ -1,13 +1,11 @@
 """Checks of each precision and fast path on tiny models, using the same probes as training."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from looptrain.batching.collators import collate
@@ -25,7 +23,8 @@ from looptrain.kernels.fused import FUSED_EXPERTS, possible_fusions
 from looptrain.kernels.fused_experts import has_grouped_products
 from looptrain.kernels.linear import dequantized, is_four_bit
 from looptrain.kernels.recurrence import fla
-from looptrain.model.comparison import relative_error
+from looptrain.kernels.tree_scope import swapped
+from looptrain.model.comparison import probing, relative_error
 from looptrain.model.policy import (
     CHUNKED_LOSS,
     COMPILED,
@@ -33,24 +32,16 @@ from looptrain.model.policy import (
     EFFICIENT,
     FLA,
     FLASH,
-    PACKED,
     ROTARY,
     Policy,
 )
-from looptrain.model.probes import compilation_fault, path_fault, use_savings
+from looptrain.model.probes import compilation_fault
 from looptrain.rollouts.probe import SamplerProbe, probe_sampler, probe_turns
 from looptrain.runtime.device import DTYPES, Hardware, choose
-from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.training.optimizers import build_optimizers
 
-_CPU = torch.device("cpu")
 # Relative errors of the losses and the gradient, against fp32 on the CPU. A broken kernel is off by about 1.
-_TOLERANCE = {
-    "fp32": (1e-4, 1e-3),
-    "fp16": (2e-3, 0.02),
-    "bf16": (0.01, 0.1),
-    "int8": (0.01, 0.1),  # it rounds the activations too
-}
+_TOLERANCE = {torch.float32: (1e-4, 1e-3), torch.float16: (2e-3, 0.02), torch.bfloat16: (0.01, 0.1)}
 _WEIGHT_TOLERANCE = {"int8": 0.015, "nf4": 0.11}  # rounding normal values gives about 0.006 and 0.092
 _LONG_WINDOW = 1100
 _FUSED_MODELS = ["llama", "gemma2", "gpt2"]  # together they have every kind of fused layer
@@ -72,7 +63,7 @@ class FastPathChecks:
             raise Skipped("it needs a GPU of compute capability 8 or more") from None
         if name == "bf16" and self.device.type == "mps" and not self.hardware.mps_bf16:
             raise Skipped("it needs macOS 14 or later")
-        return _compare(self._policy("llama", DTYPES[name]), self._reference(), name)
+        return _compare(self._policy("llama", DTYPES[name]), self._reference())
 
     def tree_attention(self) -> str:
         return self._attention(["llama", "mistral", "gemma2", "gpt_oss"], [])
@@ -88,7 +79,7 @@ class FastPathChecks:
         return self._attention(["llama", "mistral", "gpt_oss"], [EFFICIENT])
 
     def hybrid(self) -> str:
-        self._probe(self._policy("qwen3_5_text"), "tree", [])
+        _probe(self._policy("qwen3_5_text"), [])
         return "Qwen3.5's convolution and delta rule follow the tree, and match the model's own"
 
     def flash_linear_attention(self) -> str:
@@ -96,46 +87,33 @@ class FastPathChecks:
             raise Skipped("it needs a CUDA GPU and 16 bits")
         if not fla.has_fla():
             raise Skipped('it would make hybrid models faster: pip install "looptrain[fla]"')
-        self._probe(self._policy("qwen3_5_text"), "tree", [FLA])
+        _probe(self._policy("qwen3_5_text"), [FLA])
         return "its delta rule follows the tree, and matches the model's own"
 
     def experts(self) -> str:
         _skip_without("peft", PEFT_FOR_EXPERTS)
         if not has_grouped_products(self.device):
             raise Skipped("grouped matrix products need a CPU or a CUDA GPU")
-        kinds = ["none"] if missing_library("", "bitsandbytes") else ["none", "nf4"]
-        for kind in kinds:
-            policy = self._policy("qwen3_moe", quantization=kind)
-            self._probe(policy, "tree", [FUSED_EXPERTS], f"with quantization {kind}, ")
-            for tokens in 2, 40:  # once with fewer (token, expert) pairs than experts, and once with more
-                self._check_expert_decoding(policy, tokens, f"with quantization {kind}, ")
-        return f"adapted experts match PEFT's own{', in 4 bits too' if 'nf4' in kinds else ''}"
+        for kind in tiny.quantizations():
+            _probe(
+                self._policy("qwen3_moe", quantization=kind), [FUSED_EXPERTS], f"with quantization {kind}, "
+            )
+        return f"adapted experts match PEFT's own, with quantization {' and '.join(tiny.quantizations())}"
 
     def chunked_loss(self) -> str:
         for architecture in "llama", "gemma2":
-            self._probe(self._policy(architecture), "padded", [CHUNKED_LOSS])
-        vocabulary, generator = 2**15, torch.Generator().manual_seed(0)
-        count = loss.CHUNK[self.device.type] // vocabulary + 7
-        hidden = torch.randn(count, 16, generator=generator).to(self.device).requires_grad_()
-        targets = torch.randint(vocabulary, (count,), generator=generator).to(self.device)
-        head = nn.Linear(16, vocabulary, device=self.device)
-        weights = torch.ones(count, device=self.device)
-        task = loss.cross_entropy_task(head, loss.LogitTransform(vocabulary), targets)
-        total = loss.chunked_loss(hidden, task, weights)[0]
-        found = torch.autograd.grad(total, [hidden, head.weight])
-        for rows in torch.arange(count, device=self.device).split(256):
-            F.cross_entropy(head(hidden[rows]), targets[rows], reduction="sum").backward()
-        expected: list[Any] = [hidden.grad, head.weight.grad]
-        if not (error := max(map(relative_error, found, expected))) < 1e-3:
-            raise Failed(f"over several chunks, the gradient differed by {error:.1%}")
-        return f"matches the model's own loss, with a soft cap too, and on {count:,} x {vocabulary:,} logits"
+            policy = self._policy(architecture)
+            policy.model.get_output_embeddings().requires_grad_()
+            with swapped({(loss, "CHUNK"): {self.device.type: 20 * policy.vocabulary_size}}):
+                _probe(policy, [CHUNKED_LOSS], f"on {architecture}, ", "padded")
+        return "matches the model's own loss over several chunks, with a trained head and with a soft cap"
 
     def fused_layers(self) -> str:
         checked: dict[str, None] = {}
         for architecture in _FUSED_MODELS:
             policy = self._policy(architecture)
             for name in [*possible_fusions(policy.model), ROTARY]:
-                self._probe(policy, "padded", [name], f"{name}: ")
+                _probe(policy, [name], f"{name}: ", "padded")
                 checked[name] = None
         return f"{', '.join(checked)} match the layers that they replace"
 
@@ -177,41 +155,17 @@ class FastPathChecks:
             policy.layers.checkpointed = count
             torch.manual_seed(seed)
             gradients.append(_losses_and_gradient(policy, "tree")[1])
-        error, by_other_masks = (
-            relative_error(gradients[1], gradients[0]),
-            relative_error(gradients[2], gradients[0]),
-        )
+        error, by_other_masks = (relative_error(each, gradients[0]) for each in gradients[1:])
         if not error < by_other_masks / 20:
             raise Failed(f"with dropout, gradient checkpointing changed the gradient by {error:.1%}")
         return "the gradient is the same with dropout on"
-
-    def offload(self) -> str:
-        """The side streams' copies must arrive in time, which only a real GPU can show."""
-        quantization = "none" if missing_library("", "bitsandbytes") else "nf4"
-        errors: list[float] = []
-        plain = self._policy("qwen3", quantization=quantization)
-        offloaded = self._policy(
-            "qwen3", quantization=quantization, shards=FrozenShards(self.device, 0, 1, True)
-        )
-        for policy in plain, offloaded:
-            policy.use_paths(
-                [path for path in policy.possible_paths() if path not in (COMPILED_LOSS, PACKED)]
-            )
-            policy.packing, policy.layers.checkpointed = "tree", len(policy.layers)
-            use_savings(policy, True, policy is offloaded, policy is offloaded, tiny.examples()[0])
-        expected = _losses_and_gradient(plain, "tree")
-        for _ in range(2):  # the second pass finds the buffers and the pinned memory in use
-            errors += map(relative_error, _losses_and_gradient(offloaded, "tree"), expected)
-        if not all(error <= _TOLERANCE[_name_of(self.dtype)][0] for error in errors):
-            raise Failed(f"with offloading, the losses or the gradient differed by {max(errors):.1%}")
-        return "tiles match the model's own, and so does the gradient with inputs and weights on the host"
 
     def quantized(self, kind: str) -> str:
         _skip_without("bitsandbytes")
         policy = self._policy("llama", quantization=kind)
         with torch.no_grad():  # training evaluates first, and on some CPUs that has corrupted later gradients
             policy.cross_entropy(collate(tiny.examples(), "padded"))
-        self._probe(policy, "tree", possible_fusions(policy.model))
+        _probe(policy, possible_fusions(policy.model))
         # The reference gets the same rounded weights, or the quantization error could hide a kernel's error.
         reference = self._reference()
         for name, layer in policy.named_modules():
@@ -220,8 +174,7 @@ class FastPathChecks:
                 if not (error := relative_error(rounded, weight)) <= _WEIGHT_TOLERANCE[kind]:
                     raise Failed(f"a quantized weight is {error:.1%} from the original")
                 weight.copy_(rounded)
-        seen = _compare(policy, reference, kind if kind == "int8" else _name_of(self.dtype))
-        return f"with the same rounded weights, {seen}"
+        return f"with the same rounded weights, {_compare(policy, reference, kind == 'int8')}"
 
     def optimizer_8bit(self) -> str:
         _skip_without("bitsandbytes")
@@ -246,7 +199,7 @@ class FastPathChecks:
         policy, (sample, *_) = self._policy("llama"), tiny.examples()
         torch.compiler.reset()
         if COMPILED_LOSS in policy.possible_paths():
-            self._probe(policy, "padded", [COMPILED_LOSS], "in the compiled loss, ")
+            _probe(policy, [COMPILED_LOSS], "in the compiled loss, ", "padded")
         policy.use_paths(policy.possible_paths())
         require(compilation_fault(policy, sample, "tree", tiny.LONGEST))
         policy.train().use_paths([*policy.paths, COMPILED])
@@ -258,7 +211,7 @@ class FastPathChecks:
         kernels = set()
         for architecture in architectures:
             policy = self._policy(architecture)
-            self._probe(policy, "tree", paths, f"on {architecture}, ")
+            _probe(policy, paths, f"on {architecture}, ")
             for kind in policy.tree_attention.kinds:
                 kernels.add(kind.kernel)
                 if kind.window:
@@ -271,45 +224,31 @@ class FastPathChecks:
         folder = tiny.saved_model(self.folder, architecture)
         return tiny.policy(folder, self.device, dtype or self.dtype, **options)
 
-    def _probe(self, policy: Policy, packing: Packing, paths: Sequence[str], where: str = "") -> None:
-        if fault := path_fault(policy, tiny.examples()[3], packing, paths, tiny.LONGEST):
-            raise Failed(where + fault)
-
-    @torch.no_grad()
-    def _check_expert_decoding(self, policy: Policy, tokens: int, where: str) -> None:
-        """Check the experts as decoding runs them, on few tokens without gradients."""
-        ids, outputs = torch.from_numpy(tiny.examples()[1].input_ids[:tokens]).to(self.device), []
-        for paths in [FUSED_EXPERTS], []:
-            policy.use_paths(paths)
-            with policy.autocast():
-                states = policy.model.get_input_embeddings()(ids[None])
-                outputs.append(policy.layers.modules[0].mlp(states).float())
-        if not (error := relative_error(*outputs)) <= _TOLERANCE[_name_of(self.dtype)][1]:
-            raise Failed(f"{where}the experts' output for {tokens} tokens differed by {error:.1%}")
-
     def _reference(self) -> Policy:
-        return tiny.policy(tiny.saved_model(self.folder, "llama"), _CPU, torch.float32)
+        return tiny.policy(tiny.saved_model(self.folder, "llama"), torch.device("cpu"), torch.float32)
+
+
+def _probe(policy: Policy, paths: list[str], where: str = "", packing: Packing = "tree") -> None:
+    with probing(policy, tiny.examples()[3], tiny.LONGEST) as probe:
+        if fault := probe.fault(packing, paths):
+            raise Failed(where + fault)
 
 
 def _sampled_models() -> list[tuple[str, str]]:
     """The architecture and quantization of each model that the sampler is checked on."""
-    models = [(each, "none") for each in ("llama", "mistral", "gpt_oss", "qwen3_5_text")]
-    if not missing_library("", "peft", PEFT_FOR_EXPERTS):
-        models.append(("qwen3_moe", "none"))
-    return models if missing_library("", "bitsandbytes") else [*models, ("llama", "nf4")]
+    mixtures = [] if missing_library("", "peft", PEFT_FOR_EXPERTS) else ["qwen3_moe"]
+    quantized = [(each, kind) for each in ("llama", *mixtures) for kind in tiny.quantizations()]
+    return [*quantized, *((each, "none") for each in ("mistral", "gpt_oss", "qwen3_5_text"))]
 
 
-def _name_of(dtype: torch.dtype) -> str:
-    return next(name for name, each in DTYPES.items() if each == dtype)
-
-
-def _compare(policy: Policy, reference: Policy, name: str) -> str:
+def _compare(policy: Policy, reference: Policy, is_int8: bool = False) -> str:
     policy.use_paths([])
     errors = list(
-        map(relative_error, _losses_and_gradient(policy, "padded"), _losses_and_gradient(reference, "padded"))
+        map(relative_error, *(_losses_and_gradient(each, "padded") for each in (policy, reference)))
     )
     seen = f"the losses are {errors[0]:.2%} and the gradient {errors[1]:.2%} from fp32 on the CPU"
-    if not all(error <= allowed for error, allowed in zip(errors, _TOLERANCE[name], strict=True)):
+    allowed = _TOLERANCE[torch.bfloat16 if is_int8 else policy.dtype]  # int8 rounds the activations too
+    if not (errors[0] <= allowed[0] and errors[1] <= allowed[1]):
         raise Failed(seen)
     return seen
 

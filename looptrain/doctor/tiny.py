@@ -15,18 +15,18 @@ from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from looptrain.api import TrainResult, train
+from looptrain.compat import missing_library
 from looptrain.config.load import build_config
 from looptrain.config.schema import LoraConfig, ModelConfig
 from looptrain.data.example import Example
 from looptrain.doctor.check import Failed, Skipped, require_several
 from looptrain.model.base import find_base
 from looptrain.model.comparison import relative_error
-from looptrain.model.load_shards import load_frozen
+from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import read_lines
-from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.runtime.processes import Processes
 from looptrain.runtime.sharding import train_in_fp32
 
@@ -91,6 +91,10 @@ def examples(count: int = 4) -> list[Example]:
     return [Example(row.astype(np.int32), np.arange(len(row)) >= 24) for row in rows]
 
 
+def quantizations() -> list[str]:
+    return ["none"] if missing_library("", "bitsandbytes") else ["none", "nf4"]
+
+
 def saved_model(parent: Path, architecture: str) -> Path:
     folder = parent / architecture
     if not folder.exists():
@@ -125,21 +129,16 @@ def _fix_routes(model: Any) -> None:
 
 
 def policy(
-    folder: Path,
-    device: torch.device,
-    dtype: torch.dtype,
-    quantization: Any = "none",
-    dropout: float = 0.0,
-    shards: FrozenShards | None = None,
+    folder: Path, device: torch.device, dtype: torch.dtype, quantization: Any = "none", dropout: float = 0.0
 ) -> Policy:
     """A policy loaded as training loads it, with an adapter that already changes the model."""
     settings = ModelConfig(name=str(folder), quantization=quantization)
     attention = "eager" if folder.name in ("gemma2", "gpt_oss") else "sdpa"  # SDPA lacks soft caps and sinks
-    model = load_frozen(find_base(settings), settings, attention, dtype, device, shards)
+    model = load_model(find_base(settings), settings, attention, dtype, device)
     # Attention's gradient is far larger than the experts', and would hide a fault in theirs.
     targets = ["experts" if folder.name == "qwen3_moe" else "all-linear"]
     model = add_adapter(model, LoraConfig(rank=8, alpha=8, dropout=dropout, targets=targets), [])
-    built = Policy(model, dtype, device, shards).eval()
+    built = Policy(model, dtype, device).eval()
     train_in_fp32(built)
     generator = torch.Generator().manual_seed(0)
     for weight in built.parameters():
@@ -156,8 +155,17 @@ class TinyRuns:
     processes: Processes
 
     def resume(self) -> str:
-        self._require_uninterrupted_result(self._stopped_and_resumed("resumed", {}))
+        _require_same_update(self._stopped_and_resumed("resumed", {}), self._uninterrupted)
         return "a run that was stopped and resumed ends as an uninterrupted one"
+
+    def offload(self) -> str:
+        """The side streams' copies must arrive in time, which only a real GPU can show."""
+        plain = {"model.quantization": quantizations()[-1], "train.max_steps": 2}
+        offloaded = self._train("offloaded", plain | {"train.offload": True, "train.offload_weights": True})
+        if not self.processes.all_gather(offloaded.summary.get("choices"))[0]["tiling"]["value"]:
+            raise Failed("tiles did not match the model's own forward pass")
+        _require_same_update(offloaded, self._train("plain", plain))
+        return "a run in tiles, with inputs and weights on the host, ends as a plain one"
 
     def out_of_memory(self) -> str:
         if self.processes.world_size > 1:
@@ -175,15 +183,14 @@ class TinyRuns:
         first, second, _ = (line["train/passes"] for line in result.metrics)
         if second <= first:
             raise Failed("the step was not repeated in smaller micro-batches")
-        self._require_uninterrupted_result(result)
+        _require_same_update(result, self._uninterrupted)
         return "after a real out-of-memory error, smaller micro-batches gave the same update"
 
     def fsdp(self) -> str:
         require_several(self.processes.world_size)
-        self._require_uninterrupted_result(self._stopped_and_resumed("sharded", {"train.sharding": "fsdp"}))
-        auto = self._train(
-            "auto", {"train.sharding": "fsdp", "train.precision": "auto", "train.max_steps": 1}
-        )
+        sharded = {"train.sharding": "fsdp"}
+        _require_same_update(self._stopped_and_resumed("sharded", sharded), self._uninterrupted)
+        auto = self._train("auto", sharded | {"train.precision": "auto", "train.max_steps": 1})
         loss, expected = auto.metrics[0]["train/loss"], self._uninterrupted.metrics[0]["train/loss"]
         if loss is None or not math.isclose(loss, expected, rel_tol=0.02):
             raise Failed(f"the first loss is {loss} in the device's precision, and {expected:.4g} in fp32")
@@ -194,10 +201,6 @@ class TinyRuns:
         if stopped.status != "stopped":
             raise Failed("the run did not stop at its time limit")
         return self._train(name, settings)
-
-    def _require_uninterrupted_result(self, result: TrainResult) -> None:
-        if not (error := relative_error(_updates(result), _updates(self._uninterrupted))) < 1e-3:
-            raise Failed(f"the weights' update differs from an uninterrupted run's by {error:.1%}")
 
     @cached_property
     def _uninterrupted(self) -> TrainResult:
@@ -225,6 +228,11 @@ class TinyRuns:
         if fallbacks := self.processes.all_gather(result.summary.get("fallbacks"))[0]:
             raise Failed("; ".join(f"{path} is off, as {cause}" for path, cause in fallbacks.items()))
         return replace(result, metrics=read_lines(RunFolder(result.output_dir).metrics))
+
+
+def _require_same_update(result: TrainResult, plain: TrainResult) -> None:
+    if not (error := relative_error(_updates(result), _updates(plain))) < 1e-3:
+        raise Failed(f"the weights' update differs from a plain run's by {error:.1%}")
 
 
 def _updates(result: TrainResult) -> torch.Tensor:

@@ -39,13 +39,6 @@ _COMPUTED = "_looptrain_computed"
 _active_copies: ContextVar["AdapterCopies | None"] = ContextVar("adapter_copies", default=None)
 
 
-class Matrices(NamedTuple):
-    """A and B of LoRA layers with one input. The As are stacked, so one product serves them all."""
-
-    down: Tensor
-    ups: Sequence[Tensor]
-
-
 class AdapterCopies:
     """Copies of LoRA's fp32 matrices in the compute dtype, all refreshed by one kernel before each pass.
 
@@ -53,7 +46,7 @@ class AdapterCopies:
     """
 
     def __init__(self) -> None:
-        self.kept: dict[tuple[Any, ...], Matrices] = {}
+        self.kept: dict[tuple[Any, ...], _Joined] = {}
         self._targets: list[Tensor] = []
         self._sources: list[Tensor] = []
 
@@ -61,13 +54,9 @@ class AdapterCopies:
         """From now on, keep copies for these groups of layers only."""
         self.kept, self._targets, self._sources = {}, [], []
         for layers in groups:
-            weights = _trained_weights(layers)
-            downs, ups = weights[: len(layers)], weights[len(layers) :]
-            ranks = [len(each) for each in downs]
-            down = downs[0].new_empty(sum(ranks), downs[0].shape[1], dtype=dtype)
-            self.kept[layers] = Matrices(down, [torch.empty_like(each, dtype=dtype) for each in ups])
-            self._targets += [*down.split(ranks), *self.kept[layers].ups]
-            self._sources += weights
+            self.kept[layers] = joined = _Joined.cast(layers, dtype, copy=True)
+            self._targets += [*joined.by_layer(joined.down, 0), *joined.ups]
+            self._sources += _trained_weights(layers)
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -82,16 +71,6 @@ class AdapterCopies:
             yield
         finally:
             _active_copies.reset(token)
-
-
-def _matrices_of(layers: Sequence[Any], dtype: torch.dtype) -> Matrices:
-    """The active copies of these layers' matrices, or new ones if there are none."""
-    copies = _active_copies.get()
-    if copies and (kept := copies.kept.get(tuple(layers))) and kept.down.dtype == dtype:
-        return kept
-    weights = [weight.detach().to(dtype) for weight in _trained_weights(layers)]
-    downs, ups = weights[: len(layers)], weights[len(layers) :]
-    return Matrices(concatenated(downs), ups)
 
 
 def _trained_weights(layers: Sequence[Any]) -> list[Tensor]:
@@ -182,18 +161,29 @@ class _Joined(NamedTuple):
     """LoRA layers with one input. Each is `base(x) + low_rank @ B.T`, with `low_rank = scale * x @ A.T`."""
 
     bases: list[Any]
-    matrices: Matrices
+    down: Tensor  # the As, stacked so that one product serves them all
+    ups: Sequence[Tensor]  # the Bs
     scale: float
 
     @classmethod
     def of(cls, layers: Sequence[Any], dtype: torch.dtype) -> "_Joined":
-        return cls([each.base_layer for each in layers], _matrices_of(layers, dtype), _scale(layers[0]))
+        """With the active copies of the layers' matrices, or with new ones if there are none."""
+        copies = _active_copies.get()
+        if copies and (kept := copies.kept.get(tuple(layers))) and kept.down.dtype == dtype:
+            return kept
+        return cls.cast(layers, dtype)
+
+    @classmethod
+    def cast(cls, layers: Sequence[Any], dtype: torch.dtype, copy: bool = False) -> "_Joined":
+        weights = [weight.detach().to(dtype, copy=copy) for weight in _trained_weights(layers)]
+        downs, ups = weights[: len(layers)], weights[len(layers) :]
+        return cls([each.base_layer for each in layers], concatenated(downs), ups, _scale(layers[0]))
 
     def forward(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each layer's output, and their low-rank states side by side."""
-        low_rank = scaled_linear(adapter_inputs.flatten(0, -2), self.matrices.down, self.scale)
+        low_rank = scaled_linear(adapter_inputs.flatten(0, -2), self.down, self.scale)
         outputs = [_base_output(base, inputs) for base in self.bases]
-        for output, own, up in zip(outputs, self._split(low_rank, 1), self.matrices.ups, strict=True):
+        for output, own, up in zip(outputs, self.by_layer(low_rank, 1), self.ups, strict=True):
             output.view(-1, output.shape[-1]).addmm_(own, up.T)
         return outputs, low_rank
 
@@ -201,27 +191,26 @@ class _Joined(NamedTuple):
         self, grads: Sequence[Tensor], adapter_rows: Tensor, low_rank: Tensor, dtype: torch.dtype
     ) -> tuple[Tensor, list[Tensor]]:
         """The gradient of `x @ A.T`, and those of the trained weights in their own dtype."""
-        parts = [
-            scaled_linear(grad, up.T, self.scale) for grad, up in zip(grads, self.matrices.ups, strict=True)
-        ]
+        parts = [scaled_linear(grad, up.T, self.scale) for grad, up in zip(grads, self.ups, strict=True)]
         grad_low_rank = concatenated(parts, 1)
-        grad_downs = self._split(weight_gradient(grad_low_rank, adapter_rows, dtype), 0)
-        pairs = zip(grads, self._split(low_rank, 1), strict=True)
+        grad_downs = self.by_layer(weight_gradient(grad_low_rank, adapter_rows, dtype), 0)
+        pairs = zip(grads, self.by_layer(low_rank, 1), strict=True)
         return grad_low_rank, [*grad_downs, *(weight_gradient(grad, own, dtype) for grad, own in pairs)]
 
-    def base_input_gradient(self, grads: Sequence[Tensor]) -> Tensor:
-        """The frozen layers' share of the input's gradient. A 4-bit weight is unpacked, and never kept."""
+    def input_gradient(self, grads: Sequence[Tensor], grad_low_rank: Tensor | None) -> Tensor:
+        """Through the frozen layers, and the adapters if given. An unpacked 4-bit weight is not kept."""
         total = None
         for grad, base in zip(grads, self.bases, strict=True):
             weight = dequantized(base) if is_four_bit(base) else base.weight
             weight = weight.T if isinstance(base, Conv1D) else weight
             total = input_gradient(grad, weight.to(grad.dtype), total)
         assert total is not None
-        return total
+        return total if grad_low_rank is None else total.addmm_(grad_low_rank, self.down)
 
-    def _split(self, tensor: Tensor, dim: int) -> Sequence[Tensor]:
-        ups = self.matrices.ups
-        return [tensor] if len(ups) == 1 else tensor.split_with_sizes([up.shape[1] for up in ups], dim)
+    def by_layer(self, tensor: Tensor, dim: int) -> Sequence[Tensor]:
+        """Split a tensor along the dimension that has the layers' ranks."""
+        ranks = [up.shape[1] for up in self.ups]
+        return [tensor] if len(ranks) == 1 else tensor.split_with_sizes(ranks, dim)
 
 
 class _Lora(torch.autograd.Function):
@@ -243,13 +232,9 @@ class _Lora(torch.autograd.Function):
             rows, _rows(adapter_inputs), low_rank, ctx.dtype
         )
         grad_inputs = grad_dropped = None
-        if ctx.needs_input_grad[0] and ctx.has_dropout:
-            grad_inputs = joined.base_input_gradient(rows).view(shape)
-            grad_dropped = (grad_low_rank @ joined.matrices.down).view(shape)
-        elif ctx.needs_input_grad[0]:
-            grad_inputs = (
-                joined.base_input_gradient(rows).addmm_(grad_low_rank, joined.matrices.down).view(shape)
-            )
+        if ctx.needs_input_grad[0]:
+            grad_inputs = joined.input_gradient(rows, None if ctx.has_dropout else grad_low_rank).view(shape)
+            grad_dropped = (grad_low_rank @ joined.down).view(shape) if ctx.has_dropout else None
         return grad_inputs, grad_dropped, None, *grad_weights
 
 
@@ -273,12 +258,12 @@ class _LoraMlp(torch.autograd.Function):
         grad_low_rank, grads_second = second.adapter_gradients(
             [grad], activated * up, second_low_rank, ctx.dtype
         )
-        grad_gated = second.base_input_gradient([grad]).addmm_(grad_low_rank, second.matrices.down)
+        grad_gated = second.input_gradient([grad], grad_low_rank)
         grad_up = activated.mul_(grad_gated)
         grad_gate_up = activation.backward(grad_gated.mul_(up), gate), grad_up
 
         grad_low_rank, grads_first = first.adapter_gradients(grad_gate_up, inputs, first_low_rank, ctx.dtype)
-        grad_inputs = first.base_input_gradient(grad_gate_up).addmm_(grad_low_rank, first.matrices.down)
+        grad_inputs = first.input_gradient(grad_gate_up, grad_low_rank)
         return grad_inputs.view(*grads[0].shape[:-1], -1), None, None, None, *grads_first, *grads_second
 
 

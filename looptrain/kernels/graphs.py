@@ -2,8 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -30,31 +30,38 @@ class Graphs:
         elif self.fault:
             function()
         else:
-            with _on_the_capturing_stream(self._device) as stream, _without_autocast_cache():
-                function()  # a warm-up: libraries initialize in their first call, which a capture forbids
-                self._capture(key, function, stream)
+            stream, main = _stream_for(self._device), torch.cuda.current_stream(self._device)
+            stream.wait_stream(main)
+            try:
+                with torch.cuda.stream(stream), _without_autocast_cache():
+                    function()  # a warm-up: libraries initialize in their first call, which a capture forbids
+                    self._capture(key, function, stream)
+            finally:
+                main.wait_stream(stream)
 
     def _capture(self, key: Hashable, function: Callable[[], None], stream: Any) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
-            capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
-            with _without_garbage_collection(), _with_own_workspaces(), capturing, _raising_on_sync():
+            with ExitStack() as stack:
+                if gc.isenabled():  # it might destroy an earlier graph, which CUDA forbids during a capture
+                    gc.disable()
+                    stack.callback(gc.enable)
+                # cuBLAS must take its workspace from the graph's own pool. One from before the capture is
+                # freed when any other graph of this stream is destroyed. Only CUDA builds have this call.
+                forget_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+                forget_workspaces()
+                stack.callback(forget_workspaces)
+                # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
+                capturing = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+                stack.enter_context(capturing)
+                # Raise on a host-device sync before CUDA does, since CUDA's error breaks PyTorch's generator.
+                stack.enter_context(warnings.catch_warnings(action="ignore"))  # that this mode is a prototype
+                stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
+                torch.cuda.set_sync_debug_mode("error")
                 function()
             self._graphs[key] = graph
         except Exception as error:  # a capture computes nothing, so nothing is lost
             self.fault = f"the capture raised {cause_of(error)}"
-
-
-@contextmanager
-def _on_the_capturing_stream(device: torch.device) -> Iterator[Any]:
-    stream, main = _stream_for(device), torch.cuda.current_stream(device)
-    stream.wait_stream(main)
-    try:
-        with torch.cuda.stream(stream):
-            yield stream
-    finally:
-        main.wait_stream(stream)
 
 
 @cache
@@ -67,41 +74,3 @@ def _without_autocast_cache() -> torch.autocast:
     """Autocast caches its cast of a trained weight. A graph must cast it anew, since the weight changes."""
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     return torch.autocast("cuda", dtype, is_on, cache_enabled=False)
-
-
-@contextmanager
-def _with_own_workspaces() -> Iterator[None]:
-    """Make cuBLAS take its workspace from the graph's own pool.
-
-    A workspace from before the capture is freed when any other graph of this stream is destroyed.
-    """
-    forget = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # only CUDA builds have it
-    forget()
-    try:
-        yield
-    finally:
-        forget()
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Garbage collection might destroy an earlier graph, which CUDA forbids during a capture."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@contextmanager
-def _raising_on_sync() -> Iterator[None]:
-    """Raise on a host-device sync before CUDA does, since CUDA's own error breaks PyTorch's generator."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)

@@ -66,9 +66,7 @@ def chunked_loss(hidden: Tensor, task: LossTask, weights: Tensor) -> tuple[Tenso
 
 def chunked_log_probs(hidden: Tensor, task: LossTask) -> Tensor:
     """Each target's log-probability in fp32, with a gradient. The task is from `cross_entropy_task`."""
-    if trainable := _trainable(task.head):
-        return _TrainedHeadLogProbs.apply(hidden, task, *trainable)
-    return _FrozenHeadLogProbs.apply(hidden, task, torch.is_grad_enabled())
+    return _LogProbs.apply(hidden, task, torch.is_grad_enabled(), *_trainable(task.head))
 
 
 def cross_entropy_task(
@@ -131,40 +129,31 @@ class _ChunkedLoss(torch.autograd.Function):
         return grad_hidden, None, None, None, *grad_trainable
 
 
-class _FrozenHeadLogProbs(torch.autograd.Function):
-    """A row's gradient depends only on its own target, so forward computes it and backward only scales it."""
+class _LogProbs(torch.autograd.Function):
+    """A row's gradient depends only on its own target, so forward computes it and backward only scales it.
+
+    A trained head's gradient needs each target's weight, though, so there backward computes the logits again.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, task: LossTask, needs_grad: bool) -> Tensor:
-        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
-        losses, _, gradients = _sweep(hidden, task, ones if needs_grad else None, ())
-        ctx.save_for_backward(*gradients)
+    def forward(ctx: Any, hidden: Tensor, task: LossTask, needs_grad: bool, *trainable: Tensor) -> Tensor:
+        ctx.task, ctx.trainable = task, trainable
+        if trainable:  # an adapter on the head may have dropout
+            device, ctx.random_state = hidden.device.type, random_state(hidden.device)
+            ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        ones = hidden.new_ones(len(hidden), dtype=torch.float32) if needs_grad and not trainable else None
+        losses, _, gradients = _sweep(hidden, task, ones, ())
+        ctx.save_for_backward(*gradients or [hidden])
         return -losses
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_of_losses,) = ctx.saved_tensors
-        return (grad_of_losses * -grads[0][:, None]).to(grad_of_losses.dtype), None, None
-
-
-class _TrainedHeadLogProbs(torch.autograd.Function):
-    """The head's gradient needs each target's weight, so backward computes the logits again."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, task: LossTask, *trainable: Tensor) -> Tensor:
-        device = hidden.device.type
-        ctx.save_for_backward(hidden)
-        ctx.task, ctx.trainable = task, trainable
-        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        ctx.random_state = random_state(hidden.device)  # an adapter on the head may have dropout
-        return -_sweep(hidden, task, None, ())[0]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden,) = ctx.saved_tensors
-        with torch.autocast(*ctx.autocast), using_random_state(hidden.device, ctx.random_state):
-            grad_hidden, *grad_trainable = _sweep(hidden, ctx.task, -grads[0], ctx.trainable)[2]
-        return grad_hidden, None, *grad_trainable
+        (saved,) = ctx.saved_tensors
+        if not ctx.trainable:
+            return (saved * -grads[0][:, None]).to(saved.dtype), None, None
+        with torch.autocast(*ctx.autocast), using_random_state(saved.device, ctx.random_state):
+            grad_hidden, *grad_trainable = _sweep(saved, ctx.task, -grads[0], ctx.trainable)[2]
+        return grad_hidden, None, None, *grad_trainable
 
 
 def _trainable(head: nn.Module) -> list[nn.Parameter]:

@@ -50,6 +50,7 @@ class Probe:
         self._policy, self._longest, self._any_rank = policy, longest, any_rank
         self._examples = _branching_examples(sample, min(longest, policy.max_positions))
         self.kernels: set[str] = set()  # the attention kernels that any trial has used
+        self.paths_afterwards = policy.paths  # those that `probing` turns on at its end
         policy.use_paths([])
         for self._loss_scale in _LOSS_SCALES:
             with _refusing_a_failing_model(policy):
@@ -68,9 +69,8 @@ class Probe:
             ignored = partial(ignored_attention_limit, self._policy, packing, self._longest)
             checks += [partial(self._leak, packing), ignored, partial(self._long_rows, packing)]
         for check in checks:
-            found = self._policy.fault_of(check)
-            if self._any_rank(found is not None):
-                return found or "it failed on another rank"
+            if found := fault_on_any_rank(self._policy, check, self._any_rank):
+                return found
         return None
 
     def depends_on_training_mode(self) -> bool:
@@ -202,6 +202,11 @@ class Probe:
             yield
 
 
+def fault_on_any_rank(policy: Policy, check: Callable[[], str | None], any_rank: AnyRank) -> str | None:
+    found = policy.fault_of(check)
+    return (found or "it failed on another rank") if any_rank(found is not None) else None
+
+
 def relative_error(found: Tensor, expected: Tensor) -> float:
     return float(((found - expected).norm() / expected.norm().clamp(min=1e-12)).detach())
 
@@ -254,8 +259,11 @@ def _not_finite_error(dtype: torch.dtype) -> InputError:
 
 
 @contextmanager
-def trial_weights(policy: Policy) -> Iterator[None]:
-    """Prepare for probing: turn dropout off, and put noise in zero weights, where any path would pass."""
+def probing(policy: Policy, sample: Example, longest: int, any_rank: AnyRank = bool) -> Iterator[Probe]:
+    """Yield a probe, and afterwards leave the policy as it was.
+
+    Meanwhile dropout is off, and zero weights have noise in them, since any path would pass on zeros.
+    """
     was_training, checkpointed = policy.training, policy.layers.checkpointed
     trainable = [local_shard(weight.detach()) for weight in policy.parameters() if weight.requires_grad]
     zeros = [weight for weight in trainable if weight.ndim > 1 and not weight.any()]
@@ -269,7 +277,8 @@ def trial_weights(policy: Policy) -> Iterator[None]:
         if has_packed_experts(policy.model) or has_adapted_experts:
             policy.layers.checkpointed = len(policy.layers)
         with using_random_state(policy.device):
-            yield
+            yield (probe := Probe(policy, sample, longest, any_rank))
+            policy.use_paths(probe.paths_afterwards)
     finally:
         for weight in zeros:
             weight.zero_()

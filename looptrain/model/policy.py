@@ -22,7 +22,7 @@ from looptrain.kernels.attention.varlen import has_efficient_kernel, has_flash_k
 from looptrain.kernels.compilation import missing_compiler
 from looptrain.kernels.decode_cache import DecodeCache
 from looptrain.kernels.decoder_layers import DecoderLayers
-from looptrain.kernels.fused import joined_layers, possible_fusions, use_fusions
+from looptrain.kernels.fused import FusedRotary, joined_layers, possible_fusions, use_fusions
 from looptrain.kernels.fused_lora import AdapterCopies
 from looptrain.kernels.linear import PackedWeights, linear
 from looptrain.kernels.loss import (
@@ -36,7 +36,6 @@ from looptrain.kernels.loss import (
 )
 from looptrain.kernels.recurrence import fla
 from looptrain.kernels.recurrence.tree_recurrence import TreeRecurrence
-from looptrain.kernels.rotary import FusedRotary
 from looptrain.kernels.tiles import tile_length
 from looptrain.kernels.tree_scope import TreeScope, as_tensor, swapped
 from looptrain.model.architecture import decoder_of, max_positions, place_of, towers_of
@@ -79,10 +78,8 @@ class Policy(nn.Module):
         self.host_embedding = HostEmbedding(model)
         self._tower_places = [place_of(model, path) for path in towers_of(model)]
         with self._towers_hidden():
-            self.tree_attention, self.tree_recurrence = (
-                TreeAttention(model.config),
-                TreeRecurrence(model, device),
-            )
+            self.tree_attention = TreeAttention(model.config)
+            self.tree_recurrence = TreeRecurrence(model, device)
             self._rotary, self._adapter_copies = FusedRotary(model), AdapterCopies()
             self._packed = PackedWeights(model, dtype, device)
             self._scope = TreeScope(

@@ -10,15 +10,14 @@ from looptrain.data.example import Example
 from looptrain.errors import InputError
 from looptrain.kernels.tree_scope import swapped
 from looptrain.model.architecture import decoder_of
-from looptrain.model.comparison import AnyRank, Probe, trial_weights
+from looptrain.model.comparison import AnyRank, Probe, probing
 from looptrain.model.image_probes import fall_back_for_images
-from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, FLA, Policy
+from looptrain.model.policy import ATTENTION_KERNELS, COMPILED, Policy
 from looptrain.runtime.device import Choice, configured
 from looptrain.runtime.frozen_shards import FrozenShards
 from looptrain.terminal import warn
 
 _PACKINGS: tuple[Packing, ...] = ("tree", "flat", "padded")  # the fastest first
-_TREE_KERNELS = *ATTENTION_KERNELS, FLA  # if one of these fails, the tree is still used, with a slower kernel
 MATCHES = "matches the model's own forward pass"
 _PROBED_TOKENS, _PROBED_WIDTH = 144, 96  # which gives tiles of 48 tokens
 
@@ -39,33 +38,21 @@ def choose_paths(
     """
     packings = [name for name in _PACKINGS if wanted in ("auto", name)]
     refused: dict[Packing, str] = {}
-    faults: dict[str, str | None] = dict.fromkeys(policy.possible_paths())
-
-    def working() -> list[str]:
-        return [path for path, fault in faults.items() if not fault]
-
-    with trial_weights(policy):
-        probe = Probe(policy, sample, longest, any_rank)
+    paths, faults = policy.possible_paths(), {}
+    with probing(policy, sample, longest, any_rank) as probe:
         probe.refuse_non_causal()
-        # Everything is tried together first. Only if that fails is each part tried alone.
-        if probe.fault(packings[0], working()):
-            faults |= {
-                path: probe.fault("padded", [path]) for path in faults if path not in ATTENTION_KERNELS
-            }
-            others = [path for path in working() if path not in _TREE_KERNELS]
-            for packing in packings:
-                if not (found := probe.fault(packing, others)):
-                    break
-                refused[packing] = found
-            if packings[0] == "tree" and not refused:
-                faults |= {
-                    path: probe.fault("tree", [*others, path]) for path in _TREE_KERNELS if path in working()
-                }
-        for path, kernel in ATTENTION_KERNELS.items():
-            if path in working() and (refused or kernel not in probe.kernels):
-                del faults[path]  # no layer called it, so it is reported neither as on nor as failed
+        for packing in packings:
+            # Everything is tried together first. Only if that fails is each part tried by itself.
+            if not probe.fault(packing, paths):
+                break
+            if not (fault := probe.fault(packing, [])):
+                faults = _faults_by_path(probe, packing, paths)
+                break
+            refused[packing] = fault
         untrained = probe.weights_without_gradient()
-        policy.use_paths(working())
+        # A kernel that no layer calls is reported neither as on nor as failed.
+        unused = {path for path, name in ATTENTION_KERNELS.items() if refused or name not in probe.kernels}
+        probe.paths_afterwards = [path for path in paths if path not in faults and path not in unused]
     reasons = "; ".join(f"not {packing}, as {found}" for packing, found in refused.items())
     if len(refused) == len(packings):
         remedy = "Choose another model" if policy.dtype == torch.float32 else 'Set train.precision = "fp32"'
@@ -73,8 +60,7 @@ def choose_paths(
         raise InputError(f"train.packing: no layout {MATCHES}: {reasons}. {remedy}.")
     policy.packing = packings[len(refused)]
     chosen = Choice(policy.packing, reasons or MATCHES) if wanted == "auto" else configured(policy.packing)
-    fallbacks = {f"{packing} packing": fault for packing, fault in refused.items()}
-    fallbacks |= {path: fault for path, fault in faults.items() if fault}
+    fallbacks = {f"{packing} packing": fault for packing, fault in refused.items()} | faults
     if fault := fall_back_for_images(policy, any_rank):
         if wanted not in ("auto", "padded"):
             raise InputError(f'train.packing: {wanted} does not match the model: {fault}. Set it to "auto".')
@@ -82,28 +68,24 @@ def choose_paths(
     return ProbeResult(chosen, fallbacks, probe.has_unused_weights or bool(untrained), untrained)
 
 
-def path_fault(
-    policy: Policy, sample: Example, packing: Packing, paths: Sequence[str], longest: int
-) -> str | None:
-    """Probe one packing with these paths. Returns what is wrong, if anything."""
-    with trial_weights(policy):
-        return Probe(policy, sample, longest, bool).fault(packing, paths)
+def _faults_by_path(probe: Probe, packing: Packing, paths: Sequence[str]) -> dict[str, str]:
+    """Add one path after another, and leave out each that fails. Those that remain have passed together."""
+    faults: dict[str, str] = {}
+    for count, path in enumerate(paths, 1):
+        if fault := probe.fault(packing, [each for each in paths[:count] if each not in faults]):
+            faults[path] = fault
+    return faults
 
 
 def compilation_fault(
     policy: Policy, sample: Example, packing: Packing, longest: int, any_rank: AnyRank = bool
 ) -> str | None:
     """Probe the compiled form of the paths that are on, and leave them as they were."""
-    before = policy.paths
-    with trial_weights(policy):
-        probe = Probe(policy, sample, longest, any_rank)
+    paths = [*(path for path in policy.paths if path != COMPILED), COMPILED]
+    with probing(policy, sample, longest, any_rank) as probe:
         # Training mode compiles the graph that training will use, but dropout would spoil the comparison.
         policy.train(not any_rank(probe.depends_on_training_mode()))
-        fault = probe.fault(
-            packing, [*(path for path in before if path != COMPILED), COMPILED], of_attention=False
-        )
-        policy.use_paths(before)
-    return fault
+        return probe.fault(packing, paths, of_attention=False)
 
 
 def use_savings(
@@ -131,14 +113,11 @@ def _fault_of_saving(
 ) -> str | None:
     # The probe's rows are short, so its tiles are too. The attention kernels that it uses are not recorded.
     during = {(policy.layers.tiles, "width"): _PROBED_WIDTH, (policy.tree_attention, "kinds"): set()}
-    paths = policy.paths
-    with trial_weights(policy), swapped(during):
-        probe = Probe(policy, sample, _PROBED_TOKENS, any_rank)
+    paths = [path for path in policy.paths if path != COMPILED]
+    with swapped(during), probing(policy, sample, _PROBED_TOKENS, any_rank) as probe:
         _ = probe.rounding  # measured now, or a fault of the saving would count as rounding
         turn_on()
-        fault = probe.fault(policy.packing, [path for path in paths if path != COMPILED], of_attention=False)
-        policy.use_paths(paths)
-    return fault
+        return probe.fault(policy.packing, paths, of_attention=False)
 
 
 def frozen_policy(

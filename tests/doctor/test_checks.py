@@ -12,7 +12,7 @@ from looptrain.batching import collators
 from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import examine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, rotary
+from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
 from looptrain.kernels.attention import blocks
@@ -159,14 +159,14 @@ def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
         return backward(head, grad_logits)
 
     monkeypatch.setattr(chunked._PlainHead, "backward", forgetting)
-    assert_failed(check("chunked loss"), "over several chunks")
+    assert_failed(check("chunked loss"), "the gradient by")
 
 
 @pytest.mark.parametrize(
     ("function", "name"),
     [
         (fused.Normalize, "fused norm"),
-        (rotary._Rotate, "fused rotary"),
+        (fused._Rotate, "fused rotary"),
         (fused._Gate, "fused gate"),
         (fused_lora._Lora, "fused LoRA"),
         (fused_lora._LoraMlp, "fused MLP"),
@@ -253,7 +253,7 @@ def test_4_bit_experts_with_a_wrong_gradient(check, monkeypatch):
 @needs_peft
 def test_decoding_that_unpacks_the_wrong_experts(check, monkeypatch):
     changing(monkeypatch, four_bit.FourBitTensor, "unpacked_rows", lambda rows: rows.roll(1, 0))
-    assert_failed(check("experts"), "with quantization nf4, the experts' output for 2 tokens")
+    assert_failed(check("sampler"), "on qwen3_moe in nf4, its logits differed")
 
 
 def test_an_8_bit_optimizer_that_does_nothing(check, monkeypatch):
@@ -288,7 +288,7 @@ def test_no_compiler_is_a_skip_with_its_reason(check, monkeypatch):
 def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
     load = Checkpoint.load
     monkeypatch.setattr(Checkpoint, "load", lambda self, model, _: load(self, model))
-    assert_failed(check("save and resume"), "differs from an uninterrupted run")
+    assert_failed(check("save and resume"), "differs from a plain run")
 
 
 def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
@@ -299,7 +299,7 @@ def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
             fetch(self, index)
 
     monkeypatch.setattr(FrozenShards, "_fetch", stale_in_backward)
-    assert_failed(check("offloading"), "with offloading, .* differed")
+    assert_failed(check("offloading"), "differ.*train.offload")
 
 
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):

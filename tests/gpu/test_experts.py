@@ -18,10 +18,10 @@ from looptrain.kernels.recurrence import convolution
 from looptrain.kernels.tree_scope import as_tensor
 from looptrain.methods.grpo import Grpo
 from looptrain.model.base import find_base
+from looptrain.model.comparison import probing
 from looptrain.model.load import load_model
 from looptrain.model.lora import add_adapter
 from looptrain.model.policy import Policy
-from looptrain.model.probes import path_fault
 from looptrain.runtime.device import choose, detect
 from looptrain.runtime.sharding import train_in_fp32
 from tests.gpu.card import grid
@@ -131,7 +131,8 @@ def test_chosen_rows_unpack_as_the_whole_does(device, monkeypatch, shape, kind, 
 def test_every_card_trains_with_fused_experts(device, mixture, kind):
     policy = mixture("qwen3_moe", kind, torch.float32)
     assert FUSED_EXPERTS in policy.possible_paths()
-    assert path_fault(policy, branching_examples()[0], "padded", [FUSED_EXPERTS], 64) is None
+    with probing(policy, branching_examples()[0], 64) as probe:
+        assert probe.fault("padded", [FUSED_EXPERTS]) is None
 
 
 @pytest.mark.parametrize(("taps", "dilation", "has_bias"), [(4, 1, True), (3, 2, False), (1, 1, True)])

@@ -182,10 +182,15 @@ def tree_attention(
 
 @torch.library.custom_op("looptrain::tree_attention_backward_3", mutates_args=())
 def _backward(
-    grad: Tensor, saved: list[Tensor | None], kernel: str, window: int, scale_dropout_cap: list[float]
+    grad: Tensor,
+    saved: list[Tensor | None],
+    kernel: str,
+    window: int,
+    scale: float,
+    dropout: float,
+    cap: float,
 ) -> list[Tensor]:
     query, key, value, tree, seed, sinks, output, log_sum_exp, kept = cast(list[Any], saved)
-    scale, dropout, cap = scale_dropout_cap
     options = KernelOptions(scale, dropout, cap, 0 if seed is None else int(seed), sinks is not None, kept)
     calls = plan(as_key(tree), kernel, window, query.device)
 
@@ -229,7 +234,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(*inputs[:5], inputs[-1], *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.settings = *inputs[5:7], list(inputs[7:10])
+    ctx.settings = inputs[5:-1]
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_: Tensor) -> tuple[Tensor | None, ...]:
