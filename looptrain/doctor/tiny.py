@@ -162,7 +162,7 @@ class TinyRuns:
         """The side streams' copies must arrive in time, which only a real GPU can show."""
         plain = {"model.quantization": quantizations()[-1], "train.max_steps": 2}
         offloaded = self._train("offloaded", plain | {"train.offload": True, "train.offload_weights": True})
-        if not self.processes.all_gather(offloaded.summary.get("choices"))[0]["tiling"]["value"]:
+        if not self.processes.all_gather(offloaded.summary.get("choices", {}))[0]["tiling"]["value"]:
             raise Failed("tiles did not match the model's own forward pass")
         _require_same_update(offloaded, self._train("plain", plain))
         return "a run in tiles, with inputs and weights on the host, ends as a plain one"

@@ -12,7 +12,7 @@ from looptrain.doctor.check import Failed, Skipped
 from looptrain.doctor.paths import FastPathChecks
 from looptrain.kernels.attention.varlen import VARLEN_KERNELS
 from looptrain.runtime.device import detect
-from tests.gpu.card import T4
+from tests.gpu.card import BOTH, T4
 
 OPTIONAL = {"flash-attn package", "flash-linear-attention"}
 
@@ -65,3 +65,12 @@ def test_an_old_card_skips_what_it_lacks(card, paths):
         with pytest.raises(Skipped, match="compute capability 8"):
             check()
     assert "from fp32 on the CPU" in paths.precision("fp16")
+
+
+@BOTH
+def test_the_experts_of_a_4_bit_mixture_decode_in_a_graph(paths, monkeypatch):
+    if missing := missing_library("An adapter on experts", "peft", PEFT_FOR_EXPERTS):
+        pytest.skip(missing)
+    monkeypatch.setattr("looptrain.doctor.paths._sampled_models", lambda: [("qwen3_moe", "nf4")])
+    monkeypatch.setitem(tiny._ARCHITECTURES["qwen3_moe"], "num_hidden_layers", 1)
+    assert paths.sampler() and paths.graphs().endswith("qwen3_moe in nf4")
