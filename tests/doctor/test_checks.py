@@ -12,10 +12,10 @@ from looptrain.batching import collators
 from looptrain.compat import PEFT_FOR_EXPERTS, missing_library
 from looptrain.doctor import examine, tiny
 from looptrain.doctor.check import Check, Failed, run_check
-from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora, rotary
+from looptrain.kernels import compilation, four_bit, fused, fused_experts, fused_lora
 from looptrain.kernels import decoder_layers as layers
 from looptrain.kernels import loss as chunked
-from looptrain.kernels.attention import block_kernels, blocks
+from looptrain.kernels.attention import blocks
 from looptrain.kernels.attention import tree_attention as attention
 from looptrain.runs.checkpoints.load import Checkpoint
 from looptrain.runtime.device import Hardware
@@ -32,15 +32,16 @@ def check(monkeypatch):
     """`check(name)` makes that one check, as `doctor` would on this CPU."""
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setattr(examine, "detect", Hardware)
+    plan = attention.plan
 
     def only(wanted):
         def run(name, *rest):
             return run_check(name, *rest) if name in (wanted, "device") else Check(name, "skipped", "")
 
         monkeypatch.setattr(examine, "run_check", run)
-        attention._cached_plan.cache_clear()
+        plan.cache_clear()
         (found,) = [each for each in examine.examine(None) if each.name == wanted]
-        attention._cached_plan.cache_clear()
+        plan.cache_clear()
         return found
 
     return only
@@ -117,13 +118,12 @@ def test_a_tree_that_leaks(check, monkeypatch):
 
 
 def test_a_tree_that_is_wrong_only_past_its_first_block(check, monkeypatch):
-    gather = blocks.Block.gather
+    inputs = attention._inputs
 
-    def wrong_later(block, states):
-        is_late = block.queries.start > 400 and states.is_floating_point()
-        return gather(block, states.roll(1, 1) if is_late else states)
+    def wrong_later(block, query, key, value):
+        return inputs(block, query, key.roll(1, 0) if block.query_places[0, 0] > 400 else key, value)
 
-    monkeypatch.setattr(blocks.Block, "gather", wrong_later)
+    monkeypatch.setattr(attention, "_inputs", wrong_later)
     assert_failed(check("tree attention"), r"on rows of \d+ tokens")
 
 
@@ -138,9 +138,9 @@ def test_a_long_window_that_is_one_token_too_wide(check, monkeypatch):
 
 
 def test_a_soft_cap_that_is_left_out(check, monkeypatch):
-    scores = block_kernels._scores
+    scores = blocks.Block._scores
     monkeypatch.setattr(
-        block_kernels, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0))
+        blocks.Block, "_scores", lambda *given: scores(*given[:3], given[3]._replace(softcap=0.0))
     )
     assert_failed(check("tree attention"), "on gemma2")
 
@@ -159,14 +159,14 @@ def test_a_loss_that_is_wrong_only_over_several_chunks(check, monkeypatch):
         return backward(head, grad_logits)
 
     monkeypatch.setattr(chunked._PlainHead, "backward", forgetting)
-    assert_failed(check("chunked loss"), "over several chunks")
+    assert_failed(check("chunked loss"), "the gradient by")
 
 
 @pytest.mark.parametrize(
     ("function", "name"),
     [
         (fused.Normalize, "fused norm"),
-        (rotary._Rotate, "fused rotary"),
+        (fused._Rotate, "fused rotary"),
         (fused._Gate, "fused gate"),
         (fused_lora._Lora, "fused LoRA"),
         (fused_lora._LoraMlp, "fused MLP"),
@@ -253,7 +253,7 @@ def test_4_bit_experts_with_a_wrong_gradient(check, monkeypatch):
 @needs_peft
 def test_decoding_that_unpacks_the_wrong_experts(check, monkeypatch):
     changing(monkeypatch, four_bit.FourBitTensor, "unpacked_rows", lambda rows: rows.roll(1, 0))
-    assert_failed(check("experts"), "with quantization nf4, the experts' output for 2 tokens")
+    assert_failed(check("sampler"), "on qwen3_moe in nf4, its logits differed")
 
 
 def test_an_8_bit_optimizer_that_does_nothing(check, monkeypatch):
@@ -288,7 +288,7 @@ def test_no_compiler_is_a_skip_with_its_reason(check, monkeypatch):
 def test_a_resume_that_forgets_the_optimizer(check, monkeypatch):
     load = Checkpoint.load
     monkeypatch.setattr(Checkpoint, "load", lambda self, model, _: load(self, model))
-    assert_failed(check("save and resume"), "differs from an uninterrupted run")
+    assert_failed(check("save and resume"), "differs from a plain run")
 
 
 def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
@@ -299,7 +299,7 @@ def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
             fetch(self, index)
 
     monkeypatch.setattr(FrozenShards, "_fetch", stale_in_backward)
-    assert_failed(check("offloading"), "with offloading, .* differed")
+    assert_failed(check("offloading"), "differ.*train.offload")
 
 
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
