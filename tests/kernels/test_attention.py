@@ -88,19 +88,21 @@ def blocks_of(size, kept_mask_bytes=2**20):
 def test_every_kernel_follows_the_tree(rows, window, size, kept):
     tree = build_tree([example(row) for row in rows])
     with blocks_of(size, kept), cpu_kernels():
-        for kernel in "fused_cpu", "matmul", "efficient":
+        for kernel in "sdpa", "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window)
         assert_follows_tree("matmul", tree, window, softcap=1.5)
         # In bf16, forward keeps its probabilities for backward.
         assert_follows_tree("matmul", tree, window, dtype=torch.bfloat16, tolerance=0.06)
         sinks = torch.tensor([-2.0, 0, 1, 3], requires_grad=True)
-        for kernel in "fused_cpu", "matmul", "efficient":
+        for kernel in "sdpa", "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window, sinks=sinks)
         for with_sinks in None, sinks:  # this kernel takes only 16 bits
             assert_follows_tree("flash", tree, window, dtype=torch.float16, tolerance=0.01, sinks=with_sinks)
 
 
-@pytest.mark.parametrize(("kernel", "sinks"), [("fused_cpu", False), ("matmul", False), ("efficient", True)])
+@pytest.mark.parametrize(
+    ("kernel", "sinks"), [("sdpa", False), ("fused_cpu", False), ("matmul", False), ("efficient", True)]
+)
 def test_the_operator_is_what_it_tells_the_compiler(kernel, sinks):
     tree = build_tree([example(row) for row in SHAPES[4]])
     by_head = [torch.randn(heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -141,7 +143,7 @@ def test_short_rows_are_not_padded_to_a_long_one_in_the_efficient_kernels_scratc
 
 
 @pytest.mark.parametrize("window", [0, 3])
-@pytest.mark.parametrize("kernel", ["fused_cpu", "matmul", "efficient"])
+@pytest.mark.parametrize("kernel", ["sdpa", "fused_cpu", "matmul", "efficient"])
 def test_cached_nodes_give_keys_and_need_no_queries(kernel, window):
     tree = build_tree([example(range(first, first + length)) for first, length in ((3, 9), (20, 4), (40, 7))])
     query, key, value = (torch.randn(len(tree.tokens), heads, 8) for heads in (4, 2, 2))
@@ -168,7 +170,7 @@ def test_a_dropout_mask_drops_its_share_and_keeps_the_mean():
     assert not torch.equal(mask, _dropout_mask(mask, 0.1, seed=8))
 
 
-@pytest.mark.parametrize("kernel", ["fused_cpu", "matmul"])
+@pytest.mark.parametrize("kernel", ["sdpa", "fused_cpu", "matmul"])
 def test_the_masks_of_a_long_row_with_a_window_are_bounded(kernel):
     """All of them would take 140 MB."""
     tree = build_tree([example([3] * 16001)])

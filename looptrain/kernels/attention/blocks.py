@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from looptrain.batching.tree import TreeShape
@@ -140,6 +141,27 @@ class FusedCpuBlock(Block):
         return [each[0].transpose(0, 1) for each in gradients]
 
 
+class SdpaBlock(Block):
+    """A block that runs SDPA, for MPS and for a GPU without varlen kernels. Its mask covers every key."""
+
+    def forward(self, qkv: Qkv, options: KernelOptions) -> tuple[Tensor, Tensor]:
+        query, key, value = (each.transpose(0, 1)[None] for each in qkv)
+        # SDPA cannot take a mask and grouped heads together, so the keys are repeated.
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        mask = self.get_mask().to(query.dtype)
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
+        return output[0].transpose(0, 1), query.new_zeros(query.shape[1:3], dtype=torch.float32)
+
+    def backward(
+        self, grad: Tensor, output: Tensor, log_sum_exp: Tensor, qkv: Qkv, options: KernelOptions
+    ) -> Any:
+        # Autograd does not record inside a custom operator, but `torch.func` does.
+        return torch.func.vjp(lambda *states: self.forward(states, options)[0], *qkv)[1](grad)
+
+
+_KINDS = {"matmul": Block, "fused_cpu": FusedCpuBlock, "sdpa": SdpaBlock}
+
+
 def _as_batch(states: Tensor) -> Tensor:
     return states.float().transpose(0, 1)[None]
 
@@ -150,7 +172,7 @@ def blocks_for(
     """Cut these chains of the tree into blocks. To save memory, few keep their mask or probabilities."""
     places = np.stack([np.arange(len(shape.positions)), shape.positions, shape.subtree_ends, shape.ahead])
     space = KEPT_PROBABILITIES * sum(chain.stop - chain.start for chain in chains)
-    kind, blocks, used_space, mask_bytes = FusedCpuBlock if kernel == "fused_cpu" else Block, [], 0, 0
+    kind, blocks, used_space, mask_bytes = _KINDS[kernel], [], 0, 0
     for number, nodes in enumerate(_cut(chains, BLOCK_QUERIES[device.type])):
         queries, keys = nodes.stop - nodes.start, shape.keys(nodes, window)
         padding = -len(keys) % _KEY_MULTIPLE

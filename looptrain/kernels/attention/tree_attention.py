@@ -25,7 +25,7 @@ NAME = "looptrain_tree"
 class AttentionKind(NamedTuple):
     """The settings with which a layer calls attention. The probes test each kind that a model uses."""
 
-    kernel: str  # one of VARLEN_KERNELS, or "fused_cpu" or "matmul" for blocks.py
+    kernel: str  # one of VARLEN_KERNELS, or "fused_cpu", "sdpa" or "matmul" for blocks.py
     group: int  # query heads for each key head
     width: int
     value_width: int
@@ -100,8 +100,8 @@ class TreeAttention:
             kernel = "efficient"
         elif query.is_cpu and width == value_width and query.dtype != torch.bfloat16:
             kernel = "fused_cpu"  # in bf16, it is less than half as fast as matrix products
-        else:
-            kernel = "matmul"
+        else:  # sinks need the log-sum-exp, which SDPA does not give
+            kernel = "matmul" if query.is_cpu or s_aux is not None else "sdpa"
         window, softcap = sliding_window or 0, softcap or 0.0
         if not torch.compiler.is_compiling():
             group, has_sinks = heads // key.shape[1], s_aux is not None
