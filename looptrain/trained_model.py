@@ -229,7 +229,8 @@ def evaluate_runs(
     config, method = load_method(config)
     if lead.run and config.method.name == lead.run.config.method.name:
         refuse_other_teacher(lead.run.signature, config)
-    if len(models) == 1 and lead.run:  # a method with a reference is judged against that
+    # A method with a reference is judged against that, unless exactly two models are compared.
+    if lead.run and (len(models) == 1 or (len(models) > 2 and method.uses_reference)):
         start = None
         if not config.method.is_supervised:
             refuse_other_start(lead.run.signature, config)

@@ -54,16 +54,10 @@ def _text_encoding(name: str) -> str:
 
 
 def _scores(scores: list[str]) -> list[str]:
-    taken = {*SCORES, "loss", "perplexity", "token_accuracy", "best_loss", "commonest_share"}
-    taken |= {
-        "source",
-        "row",
-        "prompt",
-        "reference",
-        "answer",
-        "cut",
-        "probability",
-    }  # the other columns of `eval --out`
+    # Configs of earlier releases may have own scores with these two names.
+    taken = {*SCORES} - {"fields", "judge"}.difference(scores)
+    taken |= {"loss", "perplexity", "token_accuracy", "best_loss", "commonest_share"}
+    taken |= {"source", "row", "prompt", "reference", "answer", "cut"}  # the other columns of `eval --out`
     taken |= {"ranked_rightly", "agreement", "reward", "cross_entropy"}  # the methods' own metrics
     for score in dict.fromkeys(scores):
         if ":" not in score and score not in SCORES:
@@ -219,7 +213,7 @@ class DataConfig(SourceSettings):
     sources: SameTokens[list[SourceConfig]] = []
     """Several sources, in place of `path`."""
     eval_size: SameTokens[ShareOrCount] = 0.05
-    """The rows to hold out: a share, a count, or 0."""
+    """The rows to hold out: a share, a count, or 0. The default grows, so that each class has a row."""
     eval_path: SameTokens[MayBePath[Name | None]] = None
     """Evaluate on this file, and hold nothing out."""
     eval_split: SameTokens[Name] = "test"
@@ -381,7 +375,7 @@ class ExportConfig(Section):
     formats: Free[list[ExportFormat]] = []
     """The exports to write into the run folder when training ends."""
     gguf_type: Free[GgufType] = "Q8_0"
-    """For `gguf` and `ollama`. The K-quants need `llama-quantize`."""
+    """For `gguf` and `ollama`. Most K-quants need `llama-quantize`."""
     ollama_name: Free[Name | None] = None
     """The model's name in Ollama. Unset: the run folder's name."""
     allow_worse: Free[bool] = False

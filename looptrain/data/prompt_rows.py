@@ -154,7 +154,7 @@ class PromptReader:
                 )
             own = row.value if isinstance(row.value, dict) else {}
             for _ in range(row.blank_rows_before):  # so that each answer is on the same line as its prompt
-                yield dict.fromkeys(own, ""), ErrorRecord("it is blank", place=f"a row before {row.place}")
+                yield dict.fromkeys(own, ""), ErrorRecord("it is blank", place=f"the row above {row.place}")
             for each in (made := _transformed(row, function)):
                 added = {k: v for k, v in each.value.items() if k not in own} if len(made) > 1 else {}
                 yield own | added, self._record(number, each)

@@ -82,7 +82,10 @@ def compare_models(
     models, notes = on_the_same_rows(models, lead)
     if options.limit:
         models = [each.with_rows(each.data.eval.spread(options.limit)) for each in models]
-    rows_of, has_labels = models[place].data, _have_labels(models, config)
+    rows_of, has_labels = models[place].data, _answers_classes(models[place], config)
+    if has_labels and len({frozenset(map(class_name, each.labels)) for each in models}) > 1:
+        has_labels = False
+        notes.append("Not all models have the same list of classes, so all answered freely.")
     own = _own_scores(config) if options.scores is None else options.scores
     scores = own if own or options.scores is not None else _suited_scores(config, method, rows_of, has_labels)
     scorer = Scorer(scores, rows_of, judge_of(config))
@@ -116,7 +119,7 @@ def compare_models(
             answers = answer_rows(sampler, data, rows, limit, scorer.needs_calls, lets_finish=True)
         measured.append(_with_row_keys_of(Measurement.of(groups, method, answers, limit), data, rows_of))
         means.append(logged_means("eval", groups, method, data.sources))
-        if model.is_base and model.run and options.forgetting:
+        if model.is_base and model.run and options.forgetting and len(models) == 2:
             texts = texts or own_answers(sampler, read_format(model.run), trained_prompts(model.run))
             of_base = predict_as_base(sampler.policy, texts)
         elif of_base:
@@ -161,14 +164,13 @@ def compare_models(
     return processes.on_main(as_comparison if len(models) == 2 else as_ranking)
 
 
-def _have_labels(models: list[ComparedModel], config: Config) -> bool:
-    """Whether all models have the same classes, and most of the eval rows' answers are among them."""
-    first, *others = (set(map(class_name, each.labels)) for each in models)
-    if not (first and config.method.learns_answers) or any(each != first for each in others):
+def _answers_classes(model: ComparedModel, config: Config) -> bool:
+    """Whether most of the eval rows' answers are among the model's classes."""
+    if not (model.labels and config.method.learns_answers):
         return False
-    data = models[0].data
+    names, data = set(map(class_name, model.labels)), model.data
     references = [data.tokenizer.decode(each.reference[:-1]) for each in questions(data.eval, 1000)]
-    return 2 * sum(class_name(each) in first for each in references) > len(references)
+    return 2 * sum(class_name(each) in names for each in references) > len(references)
 
 
 def _with_row_keys_of(measured: Measurement, own: PreparedData, other: PreparedData) -> Measurement:
@@ -215,7 +217,7 @@ def _row_results(
     scores: dict[str, Mapping[RowKey, Any]] = {
         prefix + name: scorer.by_row(name, each.answers) for name in names for prefix, each in models.items()
     }
-    for prefix, each in models.items() if "judge" in names else ():
+    for prefix, each in models.items() if scorer.has_judge and "judge" in names else ():
         reasons = (grade.reason for grade in scorer.grades(each.answers))
         scores[f"{prefix}judge_reason"] = dict(zip(each.answers, reasons, strict=True))
     rows = []

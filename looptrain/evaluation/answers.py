@@ -52,6 +52,10 @@ def last_turn(split: Split, row: int) -> Question:
     return _turns(_preferred(split.examples(row))[-1])[-1]
 
 
+def all_turns(split: Split, row: int) -> list[Question]:
+    return [turn for example in _preferred(split.examples(row)) for turn in _turns(example)]
+
+
 def rows_to_answer(data: PreparedData, count: int) -> list[int]:
     """Up to `count` eval rows, without those whose reference was cut at `max_length`."""
 
@@ -101,7 +105,7 @@ def answer_rows(
     asked = [last_turn(data.eval, row) for row in rows]
     calling: dict[int, Question] = {}
     for index, row in enumerate(rows if with_calls else ()):
-        turns = [turn for example in _preferred(data.eval.examples(row)) for turn in _turns(example)]
+        turns = all_turns(data.eval, row)
         last_call = next((turn for turn in reversed(turns) if wants_a_call(text(turn.reference))), turns[-1])
         if last_call is not turns[-1]:
             calling[index] = last_call

@@ -18,7 +18,8 @@ from looptrain.methods.metric import LOSS, Metric
 from looptrain.methods.sft import perplexity
 from looptrain.reporting.comparison import Comparison, MetricChange, ModelResults
 from looptrain.reporting.text import find_metric, store_metrics
-from looptrain.scoring.scores import class_name
+from looptrain.scoring.json_answers import commonest_values, is_equal, json_object
+from looptrain.scoring.scores import Answer, class_name, conclusion
 
 _ROUNDING = 1e-4  # a smaller change in a row's loss is no change
 _MATTERS = 0.01  # the least change that matters, as a share of the metric's scale
@@ -61,7 +62,7 @@ def compare(
     names = scorer.names(new_answers)
     for name in names:
         difference[name] = _score_change(name, old_answers, new_answers, scorer)
-    if "judge" in names:
+    if scorer.has_judge and "judge" in names:
         difference["judge"]["unreadable"] = len(rows.by_prompt(answered)) - difference["judge"]["count"]
     comparison = Comparison(
         rows=len(fresh or shared),
@@ -81,7 +82,25 @@ def compare(
             answers = rows.one_per_prompt(measured.answers)
             results["classes"] = describe_classes(answers)
             results["classes"]["p_value"] = chance_of_guessing(answers)
+    if "fields" in names and (guessed := _beside_guessing(rows.one_per_prompt(after.answers))):
+        comparison["tuned"]["repeating_fields"] = guessed
     return comparison
+
+
+def _beside_guessing(answers: Sequence[Answer]) -> dict[str, float] | None:
+    """On the fields whose values repeat: the answers' accuracy, and that of always giving the commonest."""
+    pairs = [
+        (json_object(conclusion(each.text), whole=False), wanted)
+        for each in answers
+        if (wanted := json_object(conclusion(each.reference)))
+    ]
+    guesses = commonest_values([wanted for _, wanted in pairs])
+    own, guessed = [], []
+    for found, wanted in pairs:
+        for key in guesses.keys() & wanted.keys():
+            own.append(bool(found and key in found and is_equal(found[key], wanted[key])))
+            guessed.append(is_equal(guesses[key], wanted[key]))
+    return {"accuracy": fmean(own), "commonest_share": fmean(guessed)} if guesses else None
 
 
 def compared_metrics(method: Method) -> list[Metric]:

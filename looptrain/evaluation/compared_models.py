@@ -76,7 +76,7 @@ def on_the_same_rows(
     `lead` is the one by whose method all are measured.
     """
     config = lead.config
-    if models[0].is_base:
+    if models[0].is_base and len(models) == 2:
         if not (start := config.starting_point):
             return models, []
         note = f"This run started from {start}. To compare with that, give it to `eval` first."
@@ -102,6 +102,8 @@ def on_the_same_rows(
             f"The runs have {' and '.join(f'{count:,}' for count in counts)} rows to measure. Only the "
             f"{len(common):,} that they have in common count."
         )
+    if any(each.run and each.config.method.name != config.method.name for each in models):
+        notes.append(f"All are measured by the loss of {lead.name}.")
     digests = [each.data.eval.row_field("digest") for each in models]
     if not all(np.array_equal(each, digests[0]) for each in digests):
         notes.append(

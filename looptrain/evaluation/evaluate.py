@@ -117,7 +117,7 @@ class Evaluator:
     def _scores(self, answers: dict[RowKey, Answer]) -> dict[str, float | None]:
         scorer = self.scorer
         scores = {f"eval/{name}": scorer.estimate(name, answers).value for name in scorer.names(answers)}
-        if "eval/judge" in scores:
+        if scorer.has_judge and "eval/judge" in scores:
             scores["eval/judge_unreadable"] = len(answers) - scorer.estimate("judge", answers).count
         if scorer.has_classes(answers):
             scores[f"eval/{MAJORITY_SHARE.name}"] = describe_classes([*answers.values()])["commonest_share"]

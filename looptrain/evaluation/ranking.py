@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from looptrain.evaluation.compare import compare
 from looptrain.evaluation.measurement import Measurement, RowId
 from looptrain.evaluation.scorer import Scorer
-from looptrain.evaluation.verdict import directions, notes_on
+from looptrain.evaluation.verdict import directions, is_void, notes_on
 from looptrain.methods.method import Method
 from looptrain.reporting.comparison import RankedModel, Ranking
 from looptrain.reporting.text import find_metric
@@ -36,7 +36,10 @@ def rank(
         paired = compare(measured[order[0]], measured[at], method, scorer, overlapping)
         # The best was picked by these very rows, so the test is stricter the more rivals it had.
         found = directions(paired, (len(names) - 1, 1))
-        models.append(RankedModel(**paired["tuned"], name=names[at], is_worse=found.get(key.name, 0) < 0))
+        standing = "worse" if found.get(key.name, 0) < 0 else "too close to tell"
+        if key.name in found and is_void(paired, key):
+            standing = "not judged"
+        models.append(RankedModel(**paired["tuned"], name=names[at], standing=standing if models else "best"))
         if at != order[0]:
             models[-1]["difference"] = paired["difference"]
         notes += notes_on(paired, names[at])

@@ -22,10 +22,10 @@ from looptrain.evaluation.answers import last_turn
 from looptrain.evaluation.classes import are_classes, macro_f1
 from looptrain.evaluation.intervals import Estimate
 from looptrain.evaluation.measurement import RowId
-from looptrain.evaluation.task import trained_classes
+from looptrain.evaluation.task import answers_schema, trained_classes
 from looptrain.evaluation.user_scores import ScoredRow, UserScore
 from looptrain.methods.metric import Metric
-from looptrain.scoring.json_answers import with_types_of
+from looptrain.scoring.json_answers import FIELD_SHARE, with_types_of
 from looptrain.scoring.judge import Case, Grade, Judge
 from looptrain.scoring.scores import (
     SCORERS,
@@ -40,7 +40,6 @@ from looptrain.scoring.scores import (
 
 Answers = Mapping[RowKey, Answer]
 Key = TypeVar("Key", RowId, RowKey)
-_FIELD_SHARE = 0.2  # of the references, which must have a key for it to be scored by itself
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ class Scorer:
             return [name]
         counts = Counter(part for parts in self._parts(name, answers) for part in parts)
         # A key that few references have is data and not a field, and must not reach a tracker as a name.
-        least = max(2, _FIELD_SHARE * counts[""]) if name == "fields" else 1
+        least = max(2, FIELD_SHARE * counts[""]) if name == "fields" else 1
         parts = [f"{name}/{part}" for part, count in counts.items() if part and count >= least]
         return [name, *parts] if counts[""] or not parts else parts
 
@@ -165,7 +164,8 @@ class Scorer:
     def grades(self, answers: Answers) -> list[Grade]:
         assert self._judge
         cases = (
-            Case(self._prompt(key), conclusion(each.text), each.reference) for key, each in answers.items()
+            Case(self._prompt(key), conclusion(each.text), conclusion(each.reference))
+            for key, each in answers.items()
         )
         return self._judge.grade(list(cases))
 
@@ -202,9 +202,9 @@ class Scorer:
                     for key, each in answers.items()
                 ]
             )
-        if score in ("fields", "exact_match") and self._has_own_types:
+        if score in ("fields", "exact_match") and (schema := self._trained_types):
             answers = {
-                k: replace(a, reference=with_types_of(a.text, a.reference)) for k, a in answers.items()
+                k: replace(a, reference=with_types_of(schema, a.reference)) for k, a in answers.items()
             }
         if score == "fields":
             return list(map(field_scores, answers.values()))
@@ -214,11 +214,11 @@ class Scorer:
             values = list(map(SCORERS[score], answers.values()))
         return [{} if value is None else {"": value} for value in values]
 
-    @property
-    def _has_own_types(self) -> bool:
-        """Whether `data.fields` typed the eval rows by themselves, and so perhaps otherwise."""
-        loaded = self._data.loaded if self._data else []
-        return len(loaded) > 1 and bool(loaded[-1].config.fields)
+    @cached_property
+    def _trained_types(self) -> dict[str, Any] | None:
+        """The training answers' schema. `data.fields` types each file by itself, so eval rows may differ."""
+        has_fields = self._data and self._data.loaded[-1].config.fields
+        return answers_schema(self._data, self._data.train) if has_fields else None
 
     @cached_property
     def _indices(self) -> dict[RowKey, int]:

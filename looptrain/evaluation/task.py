@@ -10,7 +10,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.prompting import Task
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
-from looptrain.evaluation.answers import last_turn, without_stop
+from looptrain.evaluation.answers import all_turns, last_turn, without_stop
 from looptrain.evaluation.classes import are_classes, are_short
 from looptrain.scoring.json_answers import json_object, schema_of
 from looptrain.scoring.scores import class_name, conclusion
@@ -49,7 +49,7 @@ def _labels(data: PreparedData, is_sure: bool) -> dict[str, list[int]]:
     # A sample would miss a rare class, so the first row of each distinct answer is read too.
     firsts = np.unique(data.train.row_field("answer"), return_index=True)[1][: 10 * _MOST_LABELS]
     rows = np.union1d(firsts, data.train.spread(_MOST_ROWS)).tolist()
-    counts = Counter(tuple(last_turn(data.train, row).reference) for row in rows)
+    counts = Counter(tuple(turn.reference) for row in rows for turn in all_turns(data.train, row))
     for tokens, _ in counts.most_common():
         if tokens[-1] in data.prompting.stop_token_ids:  # it was not cut
             text = data.tokenizer.decode(tokens[:-1], clean_up_tokenization_spaces=False)
@@ -63,8 +63,9 @@ def _labels(data: PreparedData, is_sure: bool) -> dict[str, list[int]]:
     held_out = set(map(class_name, _texts(data, _held_out(data), _MOST_ROWS)))
     rare = [name for name, (_, tokens) in spellings.items() if counts[tokens] == 1 and name not in held_out]
     repeated = sum(counts[tokens] for _, tokens in spellings.values()) - len(rare)
-    prose = sum(not are_short([name]) for name in rare)
-    is_closed = repeated >= _USUAL * len(rows) and prose <= len(rows) / 100
+    prose = sum(counts[tokens] for name, (_, tokens) in spellings.items() if not are_short([name]))
+    rare_prose, total = sum(not are_short([name]) for name in rare), counts.total()
+    is_closed = min(repeated, total - prose) >= _USUAL * total and rare_prose <= total / 100
     if not (is_sure or (is_closed and len(spellings) <= _MOST_LABELS)):
         return {}
     return {text: list(tokens) for text, tokens in spellings.values()}

@@ -97,12 +97,18 @@ def directions(comparison: Comparison, steps_tried: Sequence[int] = (1, 1)) -> d
         if (steps := steps_tried[1 if gain > 0 else 0]) > 1:
             level /= steps * (_PICKED_LOSS if is_loss(metric) else 1)
         is_clear = change["count"] >= _FEWEST_PROMPTS and change["p_value"] <= level
-        # Cut answers lower a score. Those of the first model can fake a gain, but never a regression.
-        many_cut = _has_many_cut(comparison["tuned"]) or (gain > 0 and _has_many_cut(comparison["base"]))
-        is_void = (many_cut and _suffers_from_cuts(metric.name, comparison)) or _is_unreadable(change)
-        counts = is_clear and abs(gain) >= change["threshold"] and not is_void
+        counts = is_clear and abs(gain) >= change["threshold"] and not is_void(comparison, metric)
         found[metric.name] = int(math.copysign(1, gain)) if counts and gain else 0
     return found
+
+
+def is_void(comparison: Comparison, metric: Metric) -> bool:
+    """Whether cut answers or a judge's unreadable replies keep this metric from deciding anything."""
+    change = comparison["difference"][metric.name]
+    # Cut answers lower a score. Those of the first model can fake a gain, but never a regression.
+    is_faked = _gain(metric, change) > 0 and _has_many_cut(comparison["base"])
+    many_cut = is_faked or _has_many_cut(comparison["tuned"])
+    return (many_cut and _suffers_from_cuts(metric.name, comparison)) or _is_unreadable(change)
 
 
 def count_steps_tried(folder: RunFolder, result: int | None, last_step: int, patience: int | None) -> int:
@@ -227,6 +233,12 @@ def _faults(comparison: Comparison, learns_answers: bool) -> Iterator[str]:
             f"{classes['commonest_share']:.1%}. Train for longer, or add rows of the rarer classes, "
             "held-out ones too."
         )
+    fields = comparison["tuned"].get("repeating_fields")
+    if fields and fields["accuracy"] <= fields["commonest_share"]:
+        yield (
+            f"The model has not clearly learnt the fields: where values repeat, {fields['accuracy']:.1%} are "
+            f"right, and always giving the commonest gets {fields['commonest_share']:.1%}. Train for longer."
+        )
 
 
 def _is_guessing(classes: ClassResults) -> bool:
@@ -262,6 +274,6 @@ def notes_on(comparison: Comparison, model: str = "the model") -> Iterator[str]:
             )
     if (classes := tuned.get("classes")) and (outside := classes.get("outside_classes")):
         yield (
-            f"Each answer is the likeliest class. Answering freely, as an export does, {model} would "
-            f"probably name no class on {outside:,} of {tuned['answers']['count']:,} rows."
+            f"On {outside:,} of {tuned['answers']['count']:,} rows, {model} gives all classes together under "
+            "half of its probability. Answering freely, as an export does, it may name none."
         )

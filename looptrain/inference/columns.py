@@ -36,7 +36,7 @@ class Columns:
             ),
             "cut episodes": ("episodes cut short by --max-new-tokens or method.max_turns", ""),
             "outside": (
-                "rows on which the model would rather give an answer that is no class",
+                "rows on which all classes together have under half of the probability",
                 " They got the likeliest class. For free answers, add --generate.",
             ),
         }

@@ -31,11 +31,8 @@ from looptrain.scoring.scores import SCORERS, Answer, conclusion, value_in
 from looptrain.terminal import warn, with_progress
 from looptrain.user_code import UserFunction, accepted, load_function, shown_name
 
-REWARDS = (
-    "final_number", "exact_match", "accuracy", "token_f1", "valid_json", "fields", "tool_call", "stops",
-    "judge",
-)  # fmt: skip
-_WITHOUT_REFERENCE = ("stops", "valid_json", "judge")
+_WITHOUT_REFERENCE = ("valid_json", "stops", "judge")
+REWARDS = ("final_number", "exact_match", "accuracy", "token_f1", "fields", "tool_call", *_WITHOUT_REFERENCE)
 _LARGEST = 1e12  # the limit for a reward or its weight; far larger ones overflow the variance
 _WANTED = f"None or a number from -{_LARGEST:g} to {_LARGEST:g}"
 
@@ -176,7 +173,7 @@ class Rewards:
                 started = [Worker().submit(each.extras["environment"].reward) for each in samples]
                 parts[name] = [self._of_environment(*each) for each in zip(samples, started, strict=True)]
                 continue
-            if name == "judge" and name not in self._functions:
+            if name == "judge" and self._judge:
                 parts[name] = self._grades(samples)
                 metrics["judge_unreadable"] = parts[name].count(None) / len(samples)
                 continue
@@ -193,7 +190,7 @@ class Rewards:
                 for each, row in zip(samples, rows, strict=True)
             ]
         totals = [self._total(values) for values in zip(*parts.values(), strict=True)]
-        if "judge_unreadable" in metrics:  # the other rewards' sum would rank it below its group
+        if self._judge:  # the other rewards' sum would rank it below its group
             totals = [
                 None if grade is None else each for each, grade in zip(totals, parts["judge"], strict=True)
             ]
@@ -208,8 +205,9 @@ class Rewards:
             if sample.extras["stopped"] and not _is_thinking(text):
                 tokens = sample.input_ids[: sample.first_target].tolist()
                 prompt = self._data.tokenizer.decode(tokens, skip_special_tokens=True)
+                turns = [each | {"reasoning_content": ""} for each in played.messages] if played else []
                 cases[at] = Case(
-                    prompt, as_lines(played.messages) if played else conclusion(text), row.get("answer")
+                    prompt, as_lines(turns) or conclusion(text), conclusion(row.get("answer") or "")
                 )
         grades = dict(zip(cases, self._judge.grade([*cases.values()]), strict=True))
         if not self._has_warned and (unread := [each for each in grades.values() if each.score is None]):

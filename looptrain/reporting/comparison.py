@@ -77,6 +77,7 @@ class ModelResults(TypedDict):
     loss: NotRequired[float | None]
     perplexity: NotRequired[float | None]
     classes: NotRequired[ClassResults]
+    repeating_fields: NotRequired[dict[str, float]]  # their `accuracy`, and their `commonest_share`
 
 
 class Forgetting(TypedDict):
@@ -112,7 +113,7 @@ class Comparison(TypedDict):
 class RankedModel(ModelResults):
     name: str
     difference: NotRequired[dict[str, MetricChange]]  # from the best model, which has none
-    is_worse: bool  # clearly, on the metric of the ranking
+    standing: str  # best, worse, too close to tell, or not judged if many answers were cut or not graded
 
 
 class Ranking(TypedDict):
@@ -186,11 +187,7 @@ def ranking_text(ranking: Ranking) -> str:
     for place, model in enumerate(ranking["ranking"], 1):
         values = [format_metric(each, model["scores"].get(each.name, _NONE)["value"]) for each in metrics]
         change = model.get("difference", {}).get(key.name)
-        against = (
-            [_with_interval(key, change), "worse" if model["is_worse"] else "too close to tell"]
-            if change
-            else ["", ""]
-        )
+        against = [_with_interval(key, change) if change else "", model["standing"]]
         table.append([f"{place} {model['name']}", *values, f"{model['answers']['cut']:,}", *against])
     warnings = [f"warning: {each}" for each in ranking["warnings"]]
     closing = [f"Measured on {ranking['rows']:,} rows.", *ranking["notes"], *warnings]

@@ -13,7 +13,7 @@ MAJORITY_SHARE = Metric("commonest_share", "majority class share", is_share=True
 _EXCERPT_CHARACTERS = 160
 # The metrics that belong to no method.
 _GENERAL = {name: Metric(name, higher_is_better=name != "tool_invented", is_share=True) for name in SCORES}
-_GENERAL |= {LOSS.name: LOSS, MAJORITY_SHARE.name: MAJORITY_SHARE}
+_GENERAL |= {"judge": Metric("judge"), LOSS.name: LOSS, MAJORITY_SHARE.name: MAJORITY_SHARE}
 
 # A method's metrics by name, as JSON. With these a run can be shown without loading the method's code.
 StoredMetrics = Mapping[str, Mapping[str, Any]]

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 _TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
-_MOST_KEYS = 200  # an object with more, over all answers, uses its keys as data
+FIELD_SHARE = 0.2  # a key that fewer of the objects have may be data, such as a person's name
 
 
 def parsed(text: str) -> dict[str, Any] | list[Any] | None:
@@ -60,22 +62,43 @@ def schema_of(values: Sequence[Any]) -> dict[str, Any]:
         schema["items"] = schema_of([item for value in values if isinstance(value, list) for item in value])
     objects = [value for value in values if isinstance(value, dict)]
     # A schema also fixes the keys' order. The fullest object shows where the optional ones go.
-    keys = dict.fromkeys(key for each in sorted(objects, key=len, reverse=True) for key in each)
-    if len(keys) > _MOST_KEYS:
-        schema["additionalProperties"] = schema_of([value for each in objects for value in each.values()])
-    elif keys:
+    counts = Counter(key for each in sorted(objects, key=len, reverse=True) for key in each)
+    rare = {key for key, count in counts.items() if count < max(2, FIELD_SHARE * len(objects))}
+    open_keys = rare if 2 * len(rare) > len(counts) else set()
+    if keys := [key for key in counts if key not in open_keys]:
         schema["properties"] = {
             key: schema_of([each[key] for each in objects if key in each]) for key in keys
         }
-        schema["required"] = [key for key in keys if all(key in each for each in objects)]
-        schema["additionalProperties"] = False
+        schema["required"] = [key for key in keys if counts[key] == len(objects)]
+    if counts:
+        others = [value for each in objects for key, value in each.items() if key in open_keys]
+        schema["additionalProperties"] = schema_of(others) if others else False
     return schema
 
 
-def with_types_of(answer: str, reference: str) -> str:
-    """The reference, with the answer's own type in each field where only that differs, as in 77 and "77"."""
-    found, wanted = json_object(answer, whole=False), json_object(reference)
-    if not (found and wanted):
-        return reference
-    alike = {key: found[key] for key in wanted if key in found and str(found[key]) == str(wanted[key])}
-    return json.dumps(wanted | alike, ensure_ascii=False)
+def with_types_of(schema: dict[str, Any], reference: str) -> str:
+    """The reference, with 77 and "77" exchanged in each field where the schema takes only the other."""
+    values = json_object(reference) or {}
+    for key, value in values.items():
+        kinds = schema.get("properties", {}).get(key, {}).get("type", "")
+        if (
+            "string" in kinds
+            and type(value) in (int, float)
+            and not ("integer" in kinds or "number" in kinds)
+        ):
+            values[key] = str(value)
+        elif isinstance(value, str) and kinds and "string" not in kinds:
+            with suppress(ValueError):
+                values[key] = json.loads(value)
+    return json.dumps(values, ensure_ascii=False) if values else reference
+
+
+def commonest_values(references: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The best guess for each field that varies, and has one value in many of the references."""
+    guesses = {}
+    for key in dict.fromkeys(key for each in references for key in each):
+        values = Counter(json.dumps(each[key], sort_keys=True) for each in references if key in each)
+        [(value, count)] = values.most_common(1)
+        if max(2, FIELD_SHARE * len(references)) <= count < values.total():
+            guesses[key] = json.loads(value)
+    return guesses

@@ -68,6 +68,7 @@ class Judge:
         self._url = settings.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._options, self._lock, self._failed = _OPTIONS, threading.Lock(), threading.Event()
         self._known: dict[str, Grade] = {}
+        self._has_replied = False
         for line in file.read_bytes().splitlines() if file.is_file() else ():
             with suppress(ValueError, LookupError, TypeError):  # a kill may have cut it short
                 stored = json.loads(line)
@@ -91,7 +92,15 @@ class Judge:
                         advance(1)
                 finally:
                     self._failed.set()  # ends any retries that are left
+            if not self._has_replied and len(new) == len(set(digests)):  # no single request is at fault
+                raise self._refusal("refused every request", self._known[digests[0]].reason)
         return [self._known[digest] for digest in digests]
+
+    def _refusal(self, what: str, text: str) -> InputError:
+        variable = self._settings.key_variable or "the variable that judge.key_variable names"
+        return InputError(
+            f"judge.url: {self._url} {what}: {text!r:.200}. Check it, judge.model, and the key in {variable}."
+        )
 
     def _body(self, case: Case) -> dict[str, Any]:
         data = {name: text for name, text in case._asdict().items() if text or name == "answer"}
@@ -112,13 +121,11 @@ class Judge:
             if status == HTTPStatus.OK:
                 self._options = {}
         if status not in (HTTPStatus.OK, *_REFUSED):
-            raise InputError(
-                f"judge.url: {self._url} answered {status}: {text!r:.200}. Check judge.url, judge.model, and "
-                f"the key in {self._settings.key_variable or 'the variable that judge.key_variable names'}."
-            )
+            raise self._refusal(f"answered {status}", text)
         digest, grade = self._digest_of(case), _read_grade(text)
         self._known[digest] = grade
         if status == HTTPStatus.OK:  # a refusal costs nothing, and may not be repeated
+            self._has_replied = True
             self._store({"request": digest, **grade._asdict()})
 
     def _store(self, line: dict[str, Any]) -> None:

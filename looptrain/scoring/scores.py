@@ -71,8 +71,8 @@ def _rouge_l(answer: Answer) -> float:
 
 def _exact_match(answer: Answer) -> bool:
     text, reference = conclusion(answer.text), conclusion(answer.reference)
-    if (wanted := parsed(reference)) is not None:
-        return is_equal(parsed(text), wanted)
+    if (wanted := json_object(reference) or parsed(reference)) is not None:
+        return is_equal(json_object(text) or parsed(text), wanted)
     return text.split() == reference.split()
 
 

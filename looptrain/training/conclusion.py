@@ -59,6 +59,8 @@ def record_verdict(run: Run, folder: RunFolder, step: int) -> None:
         drop = run.method.chosen_drop(state.first_eval or {}, final or {})
         tried = count_steps_tried(folder, step, state.step, config.eval.patience)
         notes = _notes(run, folder, step)
+        if not (scorer.is_empty or comparison["tuned"]["answers"]["count"]):
+            notes.append("Step 0 was answered with other settings. For the scores, run `looptrain eval`.")
         add_verdict(comparison, scorer, config.method.learns_answers, drop, (1, tried), notes)
         if forgetting:
             comparison["forgetting"] = forgetting

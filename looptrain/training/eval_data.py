@@ -14,7 +14,7 @@ from looptrain.data.prepare import PreparedData
 from looptrain.data.read.known_columns import named_paths
 from looptrain.data.render.rows import Change
 from looptrain.data.report import counted, row_numbers
-from looptrain.data.store.overlap import Digests, trained_digests
+from looptrain.data.store.overlap import Digests, is_overlapping, trained_digests
 from looptrain.data.store.split import Split
 from looptrain.errors import InputError
 from looptrain.evaluation.after_training import EvalOptions
@@ -61,6 +61,8 @@ def run_to_compare(run: StoredRun, options: EvalOptions) -> ComparedModel:
             raise error from None
         say(f"{options.data} is read as prompts with answers, since it is unlike the run's rows: {error}")
     trained, warnings = _trained_rows(run), _left_out(data)
+    if trained and given:
+        trained = _with_rows_as_trained(trained, run, data, options.data)
     if trained is None:
         warnings.append("The training data could not be read, so its overlap with these rows is not known.")
     for warning in warnings:
@@ -81,11 +83,24 @@ def plain_to_compare(
         raise InputError(f"{settings.name} is no run, so it has no eval rows. Name some with --data FILE.")
     signature = lead.run.signature.model_copy(update={"image_settings": None}) if lead and lead.run else None
     data = _prepare_file(config, signature) if config.data.eval_path else _prepare(config, signature)
-    has_classes = lead and lead.labels and config.data.path != config.data.eval_path
-    labels = find_task(config, data).labels if has_classes else {}
+    labels = {}
+    if lead and lead.run and lead.labels:  # the run's classes, in this model's tokens
+        with suppress(InputError):
+            of_the_run = lead.run.config.model_copy(update={"model": settings})
+            labels = find_task(of_the_run, _prepare(of_the_run, signature)).labels
     if not config.data.eval_path:  # another tokenizer gives another split, so any row may be wanted
         data = replace(data, eval=Split([*data.eval.parts, *data.train.parts]))
     return ComparedModel(None, config, data, labels=labels, warnings=_left_out(data) if options.data else ())
+
+
+def _with_rows_as_trained(trained: Digests, run: StoredRun, data: PreparedData, path: str) -> Digests:
+    """Add the file's rows that the run trained on in its own form, which the flags may have changed."""
+    with suppress(InputError):  # then the file does not have the run's columns
+        alike = _like_the_run(run, path)[1].eval
+        numbers = alike.row_field("number")[is_overlapping(trained, alike)]
+        digests = data.eval.row_field("digest")[np.isin(data.eval.row_field("number"), numbers)]
+        return trained | {"digest": np.union1d(trained["digest"], digests)}
+    return trained
 
 
 def _like_the_run(run: StoredRun, path: str) -> tuple[Config, PreparedData]:

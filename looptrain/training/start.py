@@ -98,7 +98,7 @@ def start_run(
     task = Task() if data.stored_format == 1 else find_task(config, data)
     scorer, general_texts = Scorer(default_scores(config, data, task), data, judge_of(config)), None
     if task.labels:
-        say(f"The answers are {len(task.labels):,} classes. If they are not, set eval.classes = false.")
+        say(f"The answers are {len(task.labels):,} classes. For free answers, set eval.classes = false.")
     if isinstance(config.eval.forgetting, str) and (not checkpoint or checkpoint.state.evaluated_step < 0):
         general_texts = texts_of_file(config.eval.forgetting, config, base)
 

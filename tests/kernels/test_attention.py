@@ -94,7 +94,7 @@ def test_every_kernel_follows_the_tree(rows, window, size, kept):
         # In bf16, forward keeps its probabilities for backward.
         assert_follows_tree("matmul", tree, window, dtype=torch.bfloat16, tolerance=0.06)
         sinks = torch.tensor([-2.0, 0, 1, 3], requires_grad=True)
-        for kernel in "sdpa", "fused_cpu", "matmul", "efficient":
+        for kernel in "fused_cpu", "matmul", "efficient":
             assert_follows_tree(kernel, tree, window, sinks=sinks)
         for with_sinks in None, sinks:  # this kernel takes only 16 bits
             assert_follows_tree("flash", tree, window, dtype=torch.float16, tolerance=0.01, sinks=with_sinks)

@@ -18,6 +18,7 @@ from looptrain.data.example import without_targets
 from looptrain.data.prepare import prepare_data
 from looptrain.evaluation.classes import describe_classes
 from looptrain.evaluation.task import find_task
+from looptrain.inference.prompter import conversation
 from looptrain.model.log_probs import class_probabilities
 from looptrain.model.probes import frozen_policy
 from looptrain.runtime.processes import distributed_job
@@ -99,7 +100,7 @@ def test_free_answers_are_one_flag_away_and_the_need_for_them_is_named(run, tmp_
     rows, out = write_jsonl(tmp_path / "in.jsonl", ROWS[:2]), tmp_path / "out.csv"
     command = ["predict", str(run), "--data", str(rows), "--out", str(out), "--base"]
     assert main(command) == 0
-    assert "no class: 2. " in capsys.readouterr().err
+    assert "of the probability: 2. " in capsys.readouterr().err
     assert main([*command, "--generate", "--max-new-tokens", "3"]) == 0
     first = next(csv.DictReader(out.open(encoding="utf-8-sig")))
     assert first["prediction"] not in LABELS and "probability" not in first and first["cut"] == "true"
@@ -182,3 +183,25 @@ def test_answers_are_classes_only_where_the_list_is_whole(answers, setting, expe
     changes = {"eval.classes": setting, "data.eval_size": 0}
     config = settings(tiny_model(), write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "run", changes)
     assert list(find_task(config, prepare_data(config, config.model.name, 512)).labels) == expected
+
+
+def test_chats_that_only_end_alike_are_no_classes(tiny_model, tmp_path):
+    turns = [
+        [
+            f"Order {at}?",
+            "It has left our store, and is on its way to you.",
+            "Thanks",
+            ["Bye!", "Any time!"][at % 2],
+        ]
+        for at in range(40)
+    ]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"messages": conversation(each, None)} for each in turns])
+    config = settings(tiny_model(), rows, tmp_path / "run")
+    assert not find_task(config, prepare_data(config, config.model.name, 512)).labels
+
+
+def test_a_files_own_columns_keep_the_classes_and_leave_trained_rows_out(run, tiny_model, tmp_path, capsys):
+    flags = ["--data", str(write_jsonl(tmp_path / "all.jsonl", ROWS)), "--prompt", "{prompt}.", "--json"]
+    assert main(["eval", str(tiny_model()), str(run), *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["rows"], found["overlapping"]) == (16, 48) and "thresholds" in found["base"]["classes"]

@@ -68,8 +68,24 @@ def test_each_field_is_scored_whatever_the_order(answer, right):
     assert field_scores(Answer('{"a": true}', '{"a": 1}', True))["a"] == 0
 
 
-def test_types_that_another_file_gave_its_cells_do_not_count():
-    assert json.loads(with_types_of('{"id": "77", "n": 2}', '{"id": 77, "n": "3"}')) == {"id": "77", "n": "3"}
+def test_another_files_cells_get_the_types_of_training():
+    schema = schema_of([{"id": "A1", "n": 1, "m": 1, "k": None}, {"id": None, "n": 2, "m": 2, "k": None}])
+    found = with_types_of(schema, '{"id": 77, "n": "3", "m": "n/a", "k": "4"}')
+    assert json.loads(found) == {"id": "77", "n": 3, "m": "n/a", "k": "4"}
+
+
+def test_a_model_that_extracts_nothing_is_not_better():
+    references = [json.dumps({"item": None if at % 5 else f"no {at}", "lang": "en"}) for at in range(40)]
+    before, nothing = measured([2] * 40, ["?"] * 40, references), ['{"item": null, "lang": "en"}'] * 40
+    found = judged(before, measured([1] * 40, nothing, references), "fields")
+    assert found["verdict"] == "mixed" and "80.0%" in found["warnings"][0]
+    assert judged(before, measured([1] * 40, references, references), "fields")["verdict"] == "better"
+
+
+def test_keys_that_are_data_stay_out_of_the_schema():
+    schema = schema_of([{"ward": at, f"Patient {at % 15}": "flu"} for at in range(30)])
+    assert "Patient" not in json.dumps(schema) and schema["required"] == ["ward"]
+    jsonschema.validate({"ward": 1, "Someone new": "cold"}, schema)
 
 
 def test_a_field_that_got_worse_is_not_hidden_by_the_others():
@@ -82,7 +98,7 @@ def test_a_field_that_got_worse_is_not_hidden_by_the_others():
 
 
 def test_the_schema_admits_the_answers_and_nothing_of_another_shape():
-    answers = [{"a": 1, "c": [{"x": "secret"}]}, {"a": 2.5, "b": None, "c": []}, {"a": None, "c": []}]
+    answers = [{"a": 1, "c": [{"x": "secret"}] * 2}, {"a": 2.5, "b": None, "c": []}, {"a": None, "c": []}]
     schema = schema_of(answers)
     assert all(map(jsonschema.Draft202012Validator(schema).is_valid, answers)) and read_schema(schema)
     wrong = [{"a": "1", "c": []}, {"a": 1}, {"a": 1, "c": [{"x": 1}]}, {"a": 1, "c": [], "d": 1}]

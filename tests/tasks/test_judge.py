@@ -84,8 +84,14 @@ def new_judge(server, tmp_path):
     ],
 )
 def test_a_reply_is_read_or_left_out(server, new_judge, reply, score):
-    server.reply = lambda case: reply
-    assert new_judge().grade([CASE])[0].score == score
+    server.reply = lambda case: reply if case["answer"] == CASE.answer else graded(5)
+    assert [each.score for each in new_judge().grade([CASE, Case("a", "b", None)])] == [score, 0.5]
+
+
+def test_an_endpoint_that_refuses_everything_stops_the_run(server, new_judge):
+    server.reply = lambda case: (400, {}, "API key not valid")
+    with pytest.raises(InputError, match="API key not valid"):
+        new_judge().grade([CASE, Case("a", "b", None)])
 
 
 def test_the_answer_is_passed_as_data(server, new_judge):
@@ -304,3 +310,11 @@ def test_a_wrong_signature_is_refused_before_any_answer(tiny_run, tmp_path, monk
     monkeypatch.setattr(Sampler, "sample", lambda *_, **__: pytest.fail("it generated"))
     with pytest.raises(InputError, match=rf"{name} cannot be called.*\(answer, reference\)"):
         looptrain.train(tiny_run({"eval.scores": [f"{tmp_path}/own.py:{name}"]}))
+
+
+def test_a_users_score_may_have_a_name_that_became_built_in(tiny_run, tmp_path):
+    (tmp_path / "own.py").write_text("def judge(answer, reference): return 7\ndef fields(a, b): return 2")
+    scores = [f"{tmp_path}/own.py:{name}" for name in ("judge", "fields")]
+    folder = looptrain.train(tiny_run(SHORT, {"eval.scores": scores})).output_dir
+    assert curve(folder, "eval/judge") == [7, 7] and curve(folder, "eval/fields") == [2, 2]
+    assert main(["eval", str(folder), "--no-forgetting", "--out", str(tmp_path / "rows.csv")]) == 0

@@ -1,12 +1,14 @@
 """`eval` on a file's own columns, on plain models, and on several runs."""
 
 import json
+import math
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import looptrain
 from looptrain.cli import main
+from looptrain.rollouts.sampler import Sampler
 from tests.methods.cases import rows_for
 from tests.reference import mean_loss
 from tests.runs import LORA, curve, planned, settings
@@ -51,19 +53,35 @@ def test_runs_and_a_plain_model_are_ranked_and_paired_with_the_best(sweep, tiny_
     }
     best, *others = found["ranking"]
     assert [each["name"] for each in found["ranking"]] == sorted(losses, key=losses.get)
-    assert found["ranked_by"] == "loss" and found["rows"] == 12 and not best["is_worse"]
+    assert found["ranked_by"] == "loss" and found["rows"] == 12 and best["standing"] == "best"
     for each in others:
         assert each["difference"]["loss"]["value"] == pytest.approx(
             losses[each["name"]] - losses[best["name"]], abs=1e-4
         )
-        assert each["is_worse"]
+        assert each["standing"] == "worse"
     assert len((tmp_path / "rows.jsonl").read_text().split("\n")) == 4 * 12 + 1
 
 
-def test_the_table_is_ranked_by_the_first_score_and_admits_a_tie(sweep, capsys):
+@pytest.mark.parametrize("last, standing", [(2, "too close to tell"), (70, "not judged")])
+def test_the_table_is_ranked_by_the_first_score_and_admits_what_it_cannot_tell(
+    sweep, capsys, monkeypatch, last, standing
+):
+    monkeypatch.setattr(Sampler, "answer", lambda _, prompts, *__, **___: [[70, last]] * len(prompts))
     assert main(["eval", sweep[0], *QUICK, *sweep[1:], "--scores", "exact_match"]) == 0
     heading, *rows = capsys.readouterr().out.splitlines()[:4]
-    assert "exact match, from the best" in heading and all("too close to tell" in row for row in rows[1:])
+    assert "exact match, from the best" in heading and all(row.endswith(standing) for row in rows[1:])
+
+
+def test_preference_runs_are_ranked_against_their_common_start(tiny_model, tmp_path, capsys):
+    rows, runs = write_jsonl(tmp_path / "pairs.jsonl", rows_for("dpo")), []
+    for rate in 1e-3, 3e-3, 1e-2:
+        changes = {"method.name": "dpo", "train.learning_rate": rate, "train.max_steps": 2}
+        runs.append(
+            looptrain.train(settings(tiny_model(), rows, tmp_path / str(rate), LORA, changes)).output_dir
+        )
+    losses = {each["name"]: each["loss"] for each in evaluated(capsys, *runs)["ranking"]}
+    expected = {str(run): curve(run, "eval/loss")[-1] for run in runs} | {"the base model": math.log(2)}
+    assert losses == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_plain_model_alone(tiny_model, quiz, tmp_path, capsys):
