@@ -120,7 +120,7 @@ class TrainedModel:
                     predictions += predictor.predict(chunk, len(predictions), decoding)
                     advance(len(chunk))
             predictor.sampler.budget.release()  # the next cell of a notebook may need the GPU's memory
-        columns = Columns.of(predictions, decoding, list(predictor.labels))
+        columns = Columns.of(predictions, decoding, run.task, as_classes)
         for warning in columns.warnings:
             warn(warning)
         answers = [

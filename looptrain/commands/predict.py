@@ -161,7 +161,7 @@ def run(args: Namespace) -> int:
                 advance(len(chunk))
         if processes.is_main:
             _refuse_if_none_answered(journal)
-            columns = Columns.of(journal, decoding, list(predictor.labels))
+            columns = Columns.of(journal, decoding, stored.task, as_classes)
             _write(output, rows, journal, columns)
             for warning in columns.warnings:
                 warn(warning)

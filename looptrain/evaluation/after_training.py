@@ -97,7 +97,7 @@ def compare_models(
     if isinstance(options.forgetting, str):
         texts = texts_of_file(options.forgetting, config, find_base(config.model))
 
-    measured, means, forgetting = [], [], None
+    measured, means, forgetting, drop = [], [], None, None
     method.setup(config, rows_of)
     method.load_models(processes)
     of_base: list[BaseOnText] = []
@@ -119,6 +119,7 @@ def compare_models(
             answers = answer_rows(sampler, data, rows, limit, scorer.needs_calls, lets_finish=True)
         measured.append(_with_row_keys_of(Measurement.of(groups, method, answers, limit), data, rows_of))
         means.append(logged_means("eval", groups, method, data.sources))
+        drop = method.chosen_drop(means[0], means[-1])
         if model.is_base and model.run and options.forgetting and len(models) == 2:
             texts = texts or own_answers(sampler, read_format(model.run), trained_prompts(model.run))
             of_base = predict_as_base(sampler.policy, texts)
@@ -149,9 +150,7 @@ def compare_models(
         before, after = measured
         comparison = compare(before, after, method, scorer, overlapping)
         tried = [1 if options.data else _steps_tried(each) for each in models]
-        add_verdict(
-            comparison, scorer, config.method.learns_answers, method.chosen_drop(*means), tried, notes
-        )
+        add_verdict(comparison, scorer, config.method.learns_answers, drop, tried, notes)
         comparison["warnings"] += warnings
         rows = _row_results({"base_": before, "": after}, method, scorer, rows_of)
         comparison["worst"] = _worst_answers(rows, method)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from looptrain.data.prompting import Task
 from looptrain.inference.predictor import Decoding, Prediction
 from looptrain.scoring.json_answers import json_object
 
@@ -20,7 +21,9 @@ class Columns:
     warnings: list[str]
 
     @classmethod
-    def of(cls, predictions: Iterable[Prediction], decoding: Decoding, classes: Sequence[str]) -> "Columns":
+    def of(
+        cls, predictions: Iterable[Prediction], decoding: Decoding, task: Task, as_classes: bool
+    ) -> "Columns":
         counts, first_problem = Counter[str](), None
         for each in predictions:
             counts["episodes"] += bool(each.episode)
@@ -43,9 +46,11 @@ class Columns:
         warnings = [
             f"{what}: {counts[key]:,}.{more}" for key, (what, more) in messages.items() if counts[key]
         ]
-        has_cut = bool(decoding.schema or counts["cut"] or counts["cut episodes"])
+        has_cut = bool(decoding.schema or (task.schema and counts["cut"]))
         fields = list((decoding.schema or {}).get("properties", ()))
-        return cls(classes, fields, has_cut, bool(counts["episodes"]), warnings)
+        return cls(
+            list(task.labels) if as_classes else [], fields, has_cut, bool(counts["episodes"]), warnings
+        )
 
     def row(self, prediction: Prediction) -> dict[str, Any]:
         row: dict[str, Any] = {"prediction": prediction.text}

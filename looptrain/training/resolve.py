@@ -83,7 +83,7 @@ def resolve(
     if not config.data.all_sources():  # the environment makes the tasks, and each empty row stands for one
         rows = save_rows([{"prompt": [{"role": "user", "content": ""}]}] * _TASKS_IN_AN_EPOCH)
         config = with_settings(config, {"data.path": str(rows)})
-        say(f"The environment makes the tasks. The empty rows of {rows.stem} stand for those of an epoch.")
+        say("The environment makes the tasks, so the rows below are empty, and only count an epoch's tasks.")
     if commit := _base_commit(config, asked_revision, earlier_start.signature):
         config = with_settings(config, {"model.revision": commit})
     config, method = load_method(with_settings(config, _kept_defaults(config, earlier_start)))

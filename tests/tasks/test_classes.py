@@ -103,7 +103,7 @@ def test_free_answers_are_one_flag_away_and_the_need_for_them_is_named(run, tmp_
     assert "of the probability: 2. " in capsys.readouterr().err
     assert main([*command, "--generate", "--max-new-tokens", "3"]) == 0
     first = next(csv.DictReader(out.open(encoding="utf-8-sig")))
-    assert first["prediction"] not in LABELS and "probability" not in first and first["cut"] == "true"
+    assert first["prediction"] not in LABELS and "probability" not in first
 
 
 def test_python_gives_texts_or_details(run):

@@ -128,3 +128,11 @@ def test_any_run_is_scored_on_a_files_own_columns(method, tiny_model, quiz, tmp_
         assert "--columns" in capsys.readouterr().err
     else:
         assert evaluated(capsys, run, "--data", usual, "--scores", "final_number")["base"] == found["base"]
+
+
+def test_an_export_in_gguf_is_a_plain_model(sweep, tmp_path, capsys):
+    pytest.importorskip("gguf")
+    folder = looptrain.load(sweep[1]).export("gguf", tmp_path / "gguf", gguf_type="F16")
+    capsys.readouterr()
+    found = evaluated(capsys, folder / "model.gguf", sweep[1])
+    assert found["base"]["loss"] == pytest.approx(found["tuned"]["loss"], abs=0.02)

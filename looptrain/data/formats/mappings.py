@@ -146,7 +146,8 @@ def _allowed_formats(settings: SourceSettings, templated: dict[str, ColumnTempla
             f"No format has the columns {', '.join(settings.columns)} together. "
             f"The keys of data.columns can be: {fields}."
         )
-    if settings.prompt:  # these formats differ from prompt_completion only in their prompt's column
+    # These formats differ from prompt_completion only in their prompt's column.
+    if settings.prompt or settings.columns.get("prompt", "instruction") != "instruction":
         return [form for form in allowed if form.name not in ("alpaca", "oasst_trees")] or allowed
     return allowed
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from looptrain.model.gguf.read import known_pre_tokenizers
+from looptrain.model.gguf.read import NO_MERGES, known_pre_tokenizers
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -128,8 +128,7 @@ def add_vocabulary(writer: "GGUFWriter", server_tokenizer: LlamaCppTokenizer, si
         writer.add_token_scores([-float(order.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(server_tokenizer.adds_space)
     else:
-        # GGUF cannot store an empty list. The stand-in merges control bytes, so it never applies.
-        writer.add_token_merges([" ".join(pair) for pair in merges] or ["\x01 \x01"])
+        writer.add_token_merges([" ".join(pair) for pair in merges] or [NO_MERGES])
 
 
 def add_stops_and_template(

@@ -9,6 +9,8 @@ from transformers import PreTrainedTokenizerFast as Tokenizer
 
 ROPE_DIVISORS = "rope_freqs.weight"  # the tensor in which GGUF stores Llama 3's rope scaling
 
+NO_MERGES = "\x01 \x01"  # GGUF cannot store an empty list. This merges control bytes, so it never applies.
+
 
 def read_config(file: Path) -> PreTrainedConfig:
     """The file's architecture, with the settings that Transformers' reader skips."""
@@ -100,6 +102,8 @@ def read_tokenizer(file: Path) -> Tokenizer:
     )
 
     architecture, vocabulary, settings = get_gguf_tokenizer(str(file))
+    if vocabulary.get("merges") == [NO_MERGES]:
+        vocabulary["merges"] = []
     backend, _ = convert_gguf_tokenizer(architecture, vocabulary)
     if pre_tokenizer := known_pre_tokenizers().get(vocabulary.get("pre_tokenizer_type", "")):
         backend.pre_tokenizer = pre_tokenizer
