@@ -139,7 +139,7 @@ def test_mistakes_stop_the_run(prepare, content, settings, problem):
 def test_rows_to_predict_on_need_no_fields(prepare):
     config = SourceConfig(path=str(prepare.file("orders.csv", ORDERS)), fields=FIELDS)
     list(read := records_of(Source(config)))
-    trained = [TrainedSource(config.path, config, ", ".join(read.formats), read.columns)]
+    trained = [TrainedSource(config.path, config, ", ".join(read.summary.formats), read.summary.columns)]
     files = find_prompt_files(str(prepare.file("new.csv", "id,text\n1,One oar\n")), trained, SourceSettings())
     [(_, record)] = PromptReader(lambda: rows_in(files), trained, SourceSettings())
     assert record.is_prompt and record.messages == [{"role": "user", "content": "One oar"}]
