@@ -43,6 +43,8 @@ def rank(
         if at != order[0]:
             models[-1]["difference"] = paired["difference"]
         notes += notes_on(paired, names[at])
+    if any(each["answers"]["cut"] for each in models):
+        notes.append("Answers that were cut lower a score. To let them finish, raise --max-new-tokens.")
     warnings = [] if first["is_held_out"] else ["Every row also appears in training. Measure other rows."]
     return Ranking(
         ranked_by=key.name,

@@ -75,7 +75,10 @@ def add_verdict(
     elif verdict == SAME and any(map(_has_moved, changes.values())):
         reasons.append("That is too small to matter.")
     comparison["verdict"], comparison["headline"] = verdict, f"{verdict}. {' '.join(reasons)}"
-    comparison["warnings"], comparison["notes"] = warnings, [*notes, *notes_on(comparison)]
+    comparison["warnings"], comparison["notes"] = (
+        warnings,
+        [*notes, *notes_on(comparison), *_note_on_cuts(comparison)],
+    )
     if max(steps_tried) > 1:
         comparison["notes"].append(
             "These rows also chose this checkpoint as the best, so its results look a little too good. The "
@@ -257,14 +260,7 @@ def notes_on(comparison: Comparison, model: str = "the model") -> Iterator[str]:
         yield f"{overlapping:,} of the {rows + overlapping:,} rows also appear in training, and are left out."
     if comparison["prompts"] < rows:
         yield f"Rows with the same prompt count as one, so {rows:,} rows count as {comparison['prompts']:,}."
-    base, tuned = comparison["base"], comparison["tuned"]
-    has_scores = any(_suffers_from_cuts(name, comparison) for name in _measured(comparison))
-    if has_scores and (_has_many_cut(base) or _has_many_cut(tuned)):
-        yield (
-            f"Of {tuned['answers']['count']:,} answers, the token limit cut {base['answers']['cut']:,} "
-            f"before and {tuned['answers']['cut']:,} after, so no gain in a score counts. To let them "
-            "finish, run `looptrain eval` with a higher --max-new-tokens."
-        )
+    tuned = comparison["tuned"]
     for name, change in comparison["difference"].items():
         if count := change.get("unreadable", 0):
             outcome = f"so the {name} decides nothing" if _is_unreadable(change) else "which are left out"
@@ -276,4 +272,15 @@ def notes_on(comparison: Comparison, model: str = "the model") -> Iterator[str]:
         yield (
             f"On {outside:,} of {tuned['answers']['count']:,} rows, {model} gives all classes together under "
             "half of its probability. Answering freely, as an export does, it may name none."
+        )
+
+
+def _note_on_cuts(comparison: Comparison) -> Iterator[str]:
+    base, tuned = comparison["base"], comparison["tuned"]
+    has_scores = any(_suffers_from_cuts(name, comparison) for name in _measured(comparison))
+    if has_scores and (_has_many_cut(base) or _has_many_cut(tuned)):
+        yield (
+            f"Of {tuned['answers']['count']:,} answers, the token limit cut {base['answers']['cut']:,} "
+            f"before and {tuned['answers']['cut']:,} after, so no gain in a score counts. To let them "
+            "finish, run `looptrain eval` with a higher --max-new-tokens."
         )
