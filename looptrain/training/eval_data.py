@@ -53,13 +53,11 @@ def run_to_compare(run: StoredRun, options: EvalOptions) -> ComparedModel:
         )
     except InputError as error:
         # Reading the file in another way must not lose the form of the run's prompts.
-        if given or any(source.prompt or source.transform for source in config.data.all_sources()):
+        has_form = any(source.prompt or source.transform for source in config.data.all_sources())
+        if given or has_form or not (unlike := _in_another_format(run, options.data)):
             raise InputError(f"{error} {_OWN_COLUMNS}") from None
-        try:
-            config, data = _with_own_columns(run, options.data, {}, True, inherits=False)
-        except InputError:
-            raise error from None
-        say(f"{options.data} is read as prompts with answers, since it is unlike the run's rows: {error}")
+        config, data = unlike
+        say(f"{options.data} is read as prompts with answers, since it is unlike the run's rows.")
     trained, warnings = _trained_rows(run), _left_out(data)
     if trained and given:
         trained = _with_rows_as_trained(trained, run, data, options.data)
@@ -106,6 +104,15 @@ def _with_rows_as_trained(trained: Digests, run: StoredRun, data: PreparedData, 
 def _like_the_run(run: StoredRun, path: str) -> tuple[Config, PreparedData]:
     config = with_settings(run.config, {"data.eval_path": path})
     return config, _prepare_file(config, _signature_for_files(run))
+
+
+def _in_another_format(run: StoredRun, path: str) -> tuple[Config, PreparedData] | None:
+    """The file as prompts with answers. None if it has the run's own format, and so is only damaged."""
+    with suppress(InputError):
+        config, data = _with_own_columns(run, path, {}, True, inherits=False)
+        if data.report.sources[-1]["format"] not in (each["format"] for each in run.preflight["sources"]):
+            return config, data
+    return None
 
 
 def _with_own_columns(

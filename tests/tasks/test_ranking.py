@@ -128,6 +128,10 @@ def test_any_run_is_scored_on_a_files_own_columns(method, tiny_model, quiz, tmp_
         assert "--columns" in capsys.readouterr().err
     else:
         assert evaluated(capsys, run, "--data", usual, "--scores", "final_number")["base"] == found["base"]
+    if method == "dpo":  # a damaged file of pairs is not read in another way
+        damaged = write_jsonl(tmp_path / "damaged.jsonl", [*rows, {"prompt": "a", "chosen": "b"}])
+        assert main(["eval", str(run), "--data", str(damaged), *QUICK]) == 2
+        assert "line 18" in capsys.readouterr().err
 
 
 def test_an_export_in_gguf_is_a_plain_model(sweep, tmp_path, capsys):
