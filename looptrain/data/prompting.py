@@ -5,6 +5,12 @@ from typing import Any, Literal
 
 PROMPTING_FILE = "prompting.json"  # in final/
 SCHEMA_FILE = "schema.json"  # in final/, if the trained answers are JSON objects
+SHORT_SHARE = 0.9  # answers are classes only if this share is short; a few long names are fine
+
+
+def is_short(answer: str) -> bool:
+    """Whether an answer could be the name of a class."""
+    return len(answer.split()) <= 6 and len(answer) <= 60
 
 
 @dataclass(frozen=True)

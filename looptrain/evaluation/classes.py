@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from looptrain.data.prompting import SHORT_SHARE, is_short
 from looptrain.reporting.comparison import ClassResults, ClassScores, ConfidenceBand
 from looptrain.scoring.json_answers import json_object
 from looptrain.scoring.scores import Answer, class_name
 from looptrain.scoring.tool_calls import attempts_a_call
 
-_MAX_WORDS, _MAX_CHARACTERS = 6, 60
-_SHORT_SHARE = 0.9  # this share of the references must be short; a few long class names are fine
 _MATRIX_CLASSES = 100  # the confusion matrix grows with the square of this
 _SHUFFLES = 1000
 _THRESHOLDS = 0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99
@@ -22,13 +21,12 @@ _BINS = 10  # of equal width, for the calibration
 
 def are_short(references: Sequence[str]) -> bool:
     short = sum(
-        len(name.split()) <= _MAX_WORDS
-        and len(name) <= _MAX_CHARACTERS
+        is_short(name)
         and not attempts_a_call(name)
         and len(json_object(name) or ()) < 2  # several fields are scored one by one
         for name in map(class_name, references)
     )
-    return short >= _SHORT_SHARE * len(references)
+    return short >= SHORT_SHARE * len(references)
 
 
 def are_classes(references: Sequence[str], may_be_long: bool = False) -> bool:

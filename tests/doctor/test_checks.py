@@ -303,8 +303,8 @@ def test_offloaded_weights_that_arrive_too_late(check, monkeypatch):
 
 
 def test_an_allocators_refusal_that_is_not_recognized(check, monkeypatch):
-    for module in "retries", "tuning.advice":
-        monkeypatch.setattr(f"looptrain.training.{module}.is_out_of_memory", lambda _: False)
+    for module in "runtime.memory", "training.tuning.advice":
+        monkeypatch.setattr(f"looptrain.{module}.is_out_of_memory", lambda _: False)
     assert_failed(check("out of memory"), "allocate.*micro_batch_tokens")
 
 

@@ -167,7 +167,7 @@ def test_grpo_captures_each_graph_once_and_records_its_cache(card, method_run, t
     monkeypatch.setattr(Graphs, "_capture", lambda *given: keys.append(given[1]) or capture(*given))
     summary = looptrain.train(method_run("grpo with kl", tmp_path / "run", settings, adapter=True)).summary
     assert summary["fallbacks"] == {} and "CUDA graphs" in summary["choices"]["sampler"]["reason"]
-    sampled = [key for key in keys if isinstance(key[-1], Sampling)]  # the others are the probe's
+    sampled = [key for key in keys if isinstance(key[2], Sampling)]  # the others are the probe's
     assert 0 < len(sampled) == len(set(sampled))
     assert max(curve(tmp_path / "run", "train/sampler_gap")) < 0.05
     total = torch.cuda.mem_get_info()[1]

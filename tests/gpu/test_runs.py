@@ -31,16 +31,22 @@ TOLERANCE = {"fp32": 2e-3, "fp16": 0.01, "bf16": 0.03}  # of the gradient's norm
 
 def train_watched(config):
     """The result, and the kernel, device and dtype of each attention call after start-up."""
-    train, plan, calls = loop.train, attention.plan, set()
+    train, plan, inputs, kernels, states = loop.train, attention.plan, attention._inputs, set(), set()
 
-    def noted(tree, kernel, window, like):
-        calls.add((kernel, like.device.type, like.dtype))
-        return plan(tree, kernel, window, like)
+    def noting_kernel(tree, kernel, *rest):
+        kernels.add(kernel)
+        return plan(tree, kernel, *rest)
 
-    with patch.object(loop, "train", patch.object(attention, "plan", noted)(train)):
+    def noting_states(call, query, *rest):
+        states.add((query.device.type, query.dtype))
+        return inputs(call, query, *rest)
+
+    with patch.object(
+        loop, "train", patch.multiple(attention, plan=noting_kernel, _inputs=noting_states)(train)
+    ):
         result = looptrain.train(config)
     assert result.summary["fallbacks"] == {} and result.summary["skipped_steps"] == 0
-    return result, calls
+    return result, {(kernel, *each) for kernel in kernels for each in states}
 
 
 def assert_follows_naive_loop(card, result, config, steps=None):

@@ -62,6 +62,7 @@ def run(tiny_model, tmp_path_factory):
 )
 def test_probabilities_equal_a_naive_loops(architecture, packing, count):
     draw, model = random.Random(0), make_model(architecture).eval()
+    model.set_attn_implementation("eager")  # in older Transformers, SDPA ignores Gemma's soft cap
     labels = sorted({(*draw.choices(range(3, 9), k=draw.randint(1, 6)), 2) for _ in range(9 * count)})
     labels = [list(each) for each in draw.sample(labels, count)]
     prompts = [[5] * 20 + draw.choices(range(3, 200), k=length) for length in (1, 9)]

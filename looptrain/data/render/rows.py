@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from looptrain.data.example import Example, content_hash, short_hash
 from looptrain.data.formats.records import ChatRecord, Record, TextRecord, weight_of
 from looptrain.data.formats.tools import document_text
+from looptrain.data.prompting import is_short
 from looptrain.data.read.row import Notice
 
 _SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002\uff01\uff1f]")
@@ -76,6 +77,7 @@ class RowDigests(NamedTuple):
     prompt: int = 0  # a hash of everything before its first answer
     last_prompt: int = 0  # a hash of everything before its last answer
     answer: int = 0  # a hash of a chat's trained answers, which may name its class
+    may_be_class: bool = False  # its last message is short enough for that
     parts: Sequence[int] = ()  # one for each exchange of a chat, or sentence of a text
 
 
@@ -103,13 +105,14 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
     row = group = content_hash(examples)
     if isinstance(record, ChatRecord):
         prompt, last_prompt, answer, parts = _chat_digests(record)
+        may_be_class = is_short(record.messages[-1]["content"] if record.messages else "")
         if by_prompt:
             questions = (message["content"] for message in record.messages if message["role"] == "user")
             group = _of_text(next(questions, "").strip())
     else:
         start = examples[0].first_target
         prompt = last_prompt = short_hash(examples[0].content_ids[:start].tobytes()) if start > 1 else row
-        group, answer, parts = prompt if by_prompt else row, 0, []
+        group, answer, may_be_class, parts = prompt if by_prompt else row, 0, False, []
         if isinstance(record, TextRecord):
             text = "".join(text for text, _ in record.segments)[:_MOST_CHARACTERS]
             parts = [_of_text(each.strip()) for each in _SENTENCE_END.split(f"{text} ") if each.strip()]
@@ -117,7 +120,7 @@ def digests_of(record: Record, examples: Sequence[Example], by_prompt: bool) -> 
         group = short_hash(record.split_group.encode(errors="replace"))
     if record.row_json or examples[0].side == "rejected":  # rows with different labels are not duplicates
         row = short_hash(f"{row} {examples[0].side} {record.row_json}".encode(errors="replace"))
-    return RowDigests(row, group, prompt, last_prompt, answer, parts)
+    return RowDigests(row, group, prompt, last_prompt, answer, may_be_class, parts)
 
 
 def _chat_digests(chat: ChatRecord) -> tuple[int, int, int, list[int]]:

@@ -33,11 +33,12 @@ _ROW = np.dtype(
         ("first_image", "<i8"),
         ("images", "<i4"),
         ("image_set", "<u8"),  # a hash of all of its images, or 0 for a row of text
-        ("digest", "<u8"),  # the parts and these five are explained in RowDigests
+        ("digest", "<u8"),  # the parts and these six are explained in RowDigests
         ("group", "<u8"),
         ("prompt", "<u8"),
         ("last_prompt", "<u8"),
         ("answer", "<u8"),
+        ("may_be_class", "?"),
         ("held_out", "?"),  # marked as `eval` in a file from `inspect --dump`
         ("trains_stop", "?"),
         ("is_weighted", "?"),

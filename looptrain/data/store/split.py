@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from looptrain.config.schema import DataConfig
 from looptrain.data.example import Example
+from looptrain.data.prompting import SHORT_SHARE
 from looptrain.data.store.cache import SIDES, Store
 from looptrain.errors import InputError
 
@@ -178,7 +179,7 @@ def hold_out(
             found, group_of_row = np.unique(store.rows["group"][rest], return_inverse=True)
             order, is_shared = shuffled(found, seed), np.isin(found, groups[source_counts > 1])
             taken = np.zeros(len(found), bool)
-            if by_class and wanted and _has_few_answers(store):
+            if by_class and wanted and _has_classes(store):
                 # The default is known by its value, since a run's stored config has it written out.
                 most = max(wanted, len(rest) // 5) if eval_size == _DEFAULT_SHARE else wanted
                 answers = store.rows["answer"][rest]
@@ -216,8 +217,9 @@ def _choose_groups(sizes: Indices, order: Indices, is_shared: Marks, quota: int)
     return taken
 
 
-def _has_few_answers(store: Store) -> bool:
-    return 2 <= len(np.unique(store.rows["answer"])) <= len(np.unique(store.rows["prompt"])) / 2
+def _has_classes(store: Store) -> bool:
+    answers, prompts = (len(np.unique(store.rows[name])) for name in ("answer", "prompt"))
+    return 2 <= answers <= prompts / 2 and bool(store.rows["may_be_class"].mean() >= SHORT_SHARE)
 
 
 def _choose_by_class(
