@@ -30,6 +30,7 @@ from looptrain.errors import InputError
 from looptrain.methods.build import load_method
 from looptrain.reporting.preflight import describe_memory, lopsided
 from looptrain.runs.outputs import protected_files
+from looptrain.scoring.scores import JSON_SCORES
 from looptrain.storage.outputs import Output
 from looptrain.terminal import printable, quoted, rough_duration, say, warn
 from looptrain.training.resolve import resolve
@@ -208,7 +209,7 @@ def _answer_lines(config: Config, data: PreparedData, memory: dict[str, Any]) ->
     if "fields" in scores:
         return [
             *lines,
-            _line("scores", ["fields", "exact_match", "valid_json"], "the answers are JSON objects"),
+            _line("scores", JSON_SCORES, "the answers are JSON objects"),
         ]
     return [*lines, f"# {_line('scores', scores, 'slower: each evaluation answers the held-out rows')}"]
 

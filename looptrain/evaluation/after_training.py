@@ -45,7 +45,7 @@ from looptrain.runs.result import read_format, trained_prompts
 from looptrain.runtime.device import configured
 from looptrain.runtime.memory import reclaim_memory
 from looptrain.runtime.processes import Processes
-from looptrain.scoring.scores import class_name
+from looptrain.scoring.scores import JSON_SCORES, class_name
 from looptrain.terminal import say, warn
 from looptrain.user_code import is_loadable
 
@@ -192,7 +192,7 @@ def _suited_scores(config: Config, method: Method, data: PreparedData, has_label
     if has_labels:
         return ["accuracy", "macro_f1"]
     if answers_schema(data, data.eval):
-        return ["fields", "exact_match", "valid_json", "stops"]
+        return [*JSON_SCORES, "stops"]
     unsuited = ["token_f1", "rouge_l"] if trained_classes(data) else ["accuracy", "macro_f1"]
     unsuited += ["f1", "fields", "judge", *(metric.name for metric in compared_metrics(method))]
     return [name for name in SCORES if name not in unsuited]

@@ -28,6 +28,7 @@ from looptrain.methods.metric import Metric
 from looptrain.scoring.json_answers import FIELD_SHARE, with_types_of
 from looptrain.scoring.judge import Case, Grade, Judge
 from looptrain.scoring.scores import (
+    JSON_SCORES,
     SCORERS,
     TOOL_SCORES,
     Answer,
@@ -242,7 +243,7 @@ def default_scores(config: Config, data: PreparedData, task: Task) -> list[str]:
         return config.eval.scores
     # A classifier's loss falls even if it names one class for every row.
     of_classes = ["accuracy"] if task.labels or trained_classes(data) else []
-    return of_classes + (["fields", "exact_match", "valid_json"] if task.schema else [])
+    return of_classes + (JSON_SCORES if task.schema else [])
 
 
 def _eval_columns(data: PreparedData, wanted: Collection[RowId]) -> dict[RowId, dict[str, Any]]:

@@ -75,10 +75,8 @@ def add_verdict(
     elif verdict == SAME and any(map(_has_moved, changes.values())):
         reasons.append("That is too small to matter.")
     comparison["verdict"], comparison["headline"] = verdict, f"{verdict}. {' '.join(reasons)}"
-    comparison["warnings"], comparison["notes"] = (
-        warnings,
-        [*notes, *notes_on(comparison), *_note_on_cuts(comparison)],
-    )
+    comparison["warnings"] = warnings
+    comparison["notes"] = [*notes, *notes_on(comparison), *_note_on_cuts(comparison)]
     if max(steps_tried) > 1:
         comparison["notes"].append(
             "These rows also chose this checkpoint as the best, so its results look a little too good. The "

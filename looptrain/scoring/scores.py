@@ -155,3 +155,4 @@ SCORERS: dict[str, Callable[[Answer], float | None]] = {
     "stops": lambda answer: answer.stopped,
 }
 TOOL_SCORES = [name for name in SCORERS if name.startswith("tool_")]
+JSON_SCORES = ["fields", "exact_match", "valid_json"]  # the default where the answers are JSON objects
