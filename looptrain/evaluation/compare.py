@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -40,6 +41,9 @@ def compare(
     shared = [key for key in after.rows if key in before.rows]
     fresh = [key for key in shared if key not in overlapping]
     before, after = (each.only(fresh or shared) for each in (before, after))
+    before, after = (
+        replace(each, answers=dict(scorer.with_trained_types(each.answers))) for each in (before, after)
+    )
     rows, metrics = scorer.rows, compared_metrics(method)
     # Answers that had different token limits cannot be compared.
     same_limit = before.max_new_tokens == after.max_new_tokens

@@ -162,6 +162,12 @@ class Scorer:
         found = zip(answers, self._parts(score, answers), strict=True)
         return {key: float(parts[part]) for key, parts in found if part in parts}
 
+    def with_trained_types(self, answers: Answers) -> Answers:
+        """The answers, with each reference's fields typed as in training."""
+        if not (schema := self._trained_types):
+            return answers
+        return {k: replace(a, reference=with_types_of(schema, a.reference)) for k, a in answers.items()}
+
     def grades(self, answers: Answers) -> list[Grade]:
         assert self._judge
         cases = (
@@ -203,10 +209,8 @@ class Scorer:
                     for key, each in answers.items()
                 ]
             )
-        if score in ("fields", "exact_match") and (schema := self._trained_types):
-            answers = {
-                k: replace(a, reference=with_types_of(schema, a.reference)) for k, a in answers.items()
-            }
+        if score in ("fields", "exact_match"):
+            answers = self.with_trained_types(answers)
         if score == "fields":
             return list(map(field_scores, answers.values()))
         if score == "judge":

@@ -9,6 +9,7 @@ import looptrain
 from looptrain.cli import main
 from looptrain.config.schema import TrainConfig
 from looptrain.errors import InputError
+from looptrain.evaluation.scorer import Scorer
 from looptrain.rollouts import decode
 from looptrain.rollouts.json_schema import Guide, read_schema
 from looptrain.rollouts.probe import inference_sampler
@@ -189,3 +190,12 @@ def test_a_bad_schema_is_refused_by_its_file(text, cause, tmp_path):
 
 def test_openais_response_format_serves_as_a_schema():
     assert read_schema({"type": "json_schema", "json_schema": {"name": "order", "schema": SCHEMA}}) == SCHEMA
+
+
+def test_right_answers_are_no_guess_where_the_eval_file_has_other_types(monkeypatch):
+    monkeypatch.setattr(Scorer, "_trained_types", schema_of([{"qty": 1}, {"qty": 2}]))
+    references, right = ([json.dumps({"qty": kind(at % 2)}) for at in range(40)] for kind in (str, int))
+    found = judged(
+        measured([2] * 40, ["?"] * 40, references), measured([1] * 40, right, references), "fields"
+    )
+    assert found["verdict"] == "better" and found["tuned"]["repeating_fields"]["accuracy"] == 1
