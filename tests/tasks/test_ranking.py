@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 import looptrain
 from looptrain.cli import main
 from looptrain.rollouts.sampler import Sampler
+from looptrain.runtime import processes
+from looptrain.runtime.device import Hardware
 from tests.methods.cases import rows_for
 from tests.reference import mean_loss
 from tests.runs import LORA, curve, planned, settings
@@ -84,7 +86,9 @@ def test_preference_runs_are_ranked_against_their_common_start(tiny_model, tmp_p
     assert losses == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_plain_model_alone(tiny_model, quiz, tmp_path, capsys):
+def test_a_plain_model_alone(tiny_model, quiz, tmp_path, capsys, monkeypatch):
+    # A plain model takes the device's own precision, and the reference is in fp32.
+    monkeypatch.setattr(processes, "detect", lambda: Hardware(cpu_bf16=False))
     templates = {"prompt": "Solve: {task}", "completion": "{worked}"}
     flags = [word for key, text in templates.items() for word in (f"--{key}", text)]
     [found] = evaluated(capsys, tiny_model(), "--data", quiz, *flags, "--scores", "final_number")["ranking"]
