@@ -16,6 +16,7 @@ from looptrain.reporting.comparison import (
 from looptrain.reporting.text import find_metric, format_change, format_metric, label_of
 from looptrain.runs.folder import RunFolder
 from looptrain.runs.history import is_evaluation, read_lines
+from looptrain.scoring.judge import MANY_UNREADABLE
 
 BETTER, WORSE, TOO_FEW, MIXED, SAME = "better", "worse", "too few rows to tell", "mixed", "no change"
 # These judge an answer's form. A model that says nothing useful gains on them, so they never make it better.
@@ -34,7 +35,6 @@ _SURELY_DIVERGED = 1.0  # nats; a loss that grew by half and by this much is wor
 # In nats per token. Healthy preference tuning lowers the chosen answers' likelihood too, but by less.
 _DRIFTED, _COLLAPSED = 0.7, 1.5
 _MANY_CUT = 0.2  # the share of truncated answers above which no gain in a score counts
-_MANY_UNREADABLE = 0.2  # the share of prompts without a judge's grade above which its score decides nothing
 _FEWEST_ENDLESS = 3  # any model rambles on now and then
 
 
@@ -187,7 +187,7 @@ def _has_many_cut(results: ModelResults) -> bool:
 
 def _is_unreadable(change: MetricChange) -> bool:
     unreadable = change.get("unreadable", 0)
-    return unreadable > _MANY_UNREADABLE * (unreadable + change["count"])
+    return unreadable > MANY_UNREADABLE * (unreadable + change["count"])
 
 
 def _suffers_from_cuts(name: str, comparison: Comparison) -> bool:

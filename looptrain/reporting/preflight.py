@@ -81,6 +81,8 @@ def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, 
                 f"{round(rows / source['train_rows']):,} times per epoch, so they may be memorized. "
                 "Lower its weight."
             )
+    if fault := weights_fault(data, config.train.global_batch_size):
+        yield fault
     yield from lopsided(data)
     trains_answers = data.prompting.style != "text" and data.report.targets
     if trains_answers and (share := data.report.stop_trained) < 0.5:
@@ -92,6 +94,16 @@ def _warnings(config: Config, data: PreparedData, plan: Plan, memory: dict[str, 
         )
     if "shortage" in memory:
         yield memory["shortage"]
+
+
+def weights_fault(data: PreparedData, rows_per_step: int) -> str | None:
+    """Why the rows' weights would have no effect, if they would have none. Training refuses that."""
+    if not (data.is_weighted and rows_per_step == 1):
+        return None
+    return (
+        "The rows have weights, which count against those of the other rows in a step, and a step has "
+        "only one. Raise train.global_batch_size, which needs no more memory."
+    )
 
 
 def lopsided(data: PreparedData) -> list[str]:

@@ -50,13 +50,14 @@ class Reporter:
         total_steps: int,
         preflight: dict[str, Any],
         choices: dict[str, Any],
+        is_conclusive: Callable[[Line], bool] = lambda evaluation: True,
     ) -> None:
         self._active = is_main_process()
         if not self._active:
             return
         self._log, self._folder, self._total_steps = config.log, folder, total_steps
         self._metrics = preflight.get("metrics", {})
-        self._best_metric = best_metric(self._metrics)
+        self._best_metric, self._is_conclusive = best_metric(self._metrics), is_conclusive
         kept = keep_lines(
             folder.metrics, lambda line: line["step"] <= (evaluated_step if is_evaluation(line) else step)
         )
@@ -94,7 +95,8 @@ class Reporter:
         _show_evaluation(line, self._evaluations[0], shown, self._metrics)
 
         name, best = self._best_metric.name, max if self._best_metric.higher_is_better else min
-        values = [value for each in self._evaluations if (value := each.get(f"eval/{name}")) is not None]
+        conclusive = filter(self._is_conclusive, self._evaluations)
+        values = [value for each in conclusive if (value := each.get(f"eval/{name}")) is not None]
         self._track_metrics(line | {f"eval/best_{name}": best(values, default=None)})
         if self._log.data_text and (samples or worst):
             history = list(self._generations)

@@ -44,6 +44,8 @@ def final_step(run: Run, folder: RunFolder) -> int:
     state = run.state
     if not (state.best_eval and state.last_eval) or state.best_step == state.step:
         return state.step
+    if not run.method.is_conclusive(state.last_eval):  # nothing shows that an earlier step is better
+        return state.step
     is_wanted = run.config.eval.patience or (state.best_step and _has_overfitted(run, folder))
     return int(state.best_eval["step"]) if is_wanted else state.step
 

@@ -33,7 +33,7 @@ from looptrain.methods.rewards import judge_of
 from looptrain.model.assemble import CheckpointLayout, assemble
 from looptrain.model.lora_targets import trained_rows
 from looptrain.model.policy import Policy
-from looptrain.reporting.preflight import preflight, print_short
+from looptrain.reporting.preflight import preflight, print_short, weights_fault
 from looptrain.reporting.reporter import Reporter
 from looptrain.rollouts.probe import SAMPLER, probed_sampler
 from looptrain.rollouts.sampler import GRAPHS, Sampler
@@ -79,8 +79,8 @@ def start_run(
     settings, saved_in = config.train, folder.checkpoints(config.checkpoint)
 
     # First, the checks that need no model weights.
-    if not checkpoint:
-        _refuse_unfit_data(data, settings.global_batch_size)
+    if not checkpoint and (fault := data.fault or weights_fault(data, settings.global_batch_size)):
+        raise InputError(fault)
     plan = Plan(data, settings)
     estimate = place_weights(config, base, data, processes)
     report = preflight(config, method, data, plan, estimate.as_dict())
@@ -172,6 +172,7 @@ def start_run(
         total_steps=plan.total_steps,
         preflight=asdict(report),
         choices=choices,
+        is_conclusive=method.is_conclusive,
     )
     return Run(
         config=config,
@@ -207,17 +208,7 @@ def fit_to_machine(
     config = estimate.footprint.config
     method.load_models(processes)
     setup = set_up_policy(
-        policy,
-        estimate,
-        data,
-        plan,
-        resumed_at,
-        processes,
-        memory_record,
-        trial_loss=method.trial_loss,
-        allows_dropout=config.method.is_supervised,
-        sampled_tokens=config.method.sampled_tokens,
-        answers_per_row=config.method.answers_per_row,
+        policy, estimate, data, plan, resumed_at, processes, memory_record, method.trial_loss
     )
     sampler, setup = _with_sampler(policy, setup, config, data, processes)
     method.attach(
@@ -229,16 +220,6 @@ def fit_to_machine(
 def sweep_trial() -> str | None:
     """The trial's id, where a W&B sweep agent started this process."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
-
-
-def _refuse_unfit_data(data: PreparedData, rows_per_step: int) -> None:
-    if data.fault:
-        raise InputError(data.fault)
-    if data.is_weighted and rows_per_step == 1:
-        raise InputError(
-            "The rows have weights, which count against those of the other rows in a step, and a step has "
-            "only one. Raise train.global_batch_size, which needs no more memory."
-        )
 
 
 def _checkpoint_layout(

@@ -17,7 +17,7 @@ from tests import faults
 from tests.methods import naive
 from tests.methods.cases import EXACT, rows_for, sampled
 from tests.reference import log_probs
-from tests.runs import LORA, ROOT, curve, history, launch_jobs, planned, same_weights
+from tests.runs import LORA, ROOT, curve, history, launch_jobs, planned, same_weights, write_config
 from tests.tiny import sums, write_jsonl
 
 FOCAL = {"method.name": f"{ROOT}/examples/focal_loss.py:focal", "method.gamma": 1.5}
@@ -137,9 +137,13 @@ def test_methods_that_look_across_a_steps_rows_weigh_them_as_a_naive_loop_does(m
     naive.assert_same_training(config.train.output_dir, model, losses)
 
 
-def test_weights_need_a_step_of_several_rows(weighted):
-    with pytest.raises(looptrain.InputError, match="have weights.*train.global_batch_size"):
-        looptrain.train(weighted(sums(17), {"train.global_batch_size": 1}))
+def test_weights_need_a_step_of_several_rows(weighted, tmp_path, capsys):
+    config = weighted(sums(17), {"train.global_batch_size": 1})
+    message = "have weights.*train.global_batch_size"
+    assert main(["inspect", "--config", str(write_config(config, tmp_path / "run.toml")), "--json"]) == 0
+    assert re.search(message, capsys.readouterr().out)
+    with pytest.raises(looptrain.InputError, match=message):
+        looptrain.train(config)
 
 
 def test_a_python_function_resumes_and_the_memory_trial_runs_it(tiny_run, monkeypatch):

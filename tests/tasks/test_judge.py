@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from dataclasses import replace
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,7 @@ import looptrain
 from looptrain.cli import main
 from looptrain.config.schema import JudgeConfig
 from looptrain.errors import InputError, LooptrainError
+from looptrain.methods.grpo import Grpo
 from looptrain.rollouts.sampler import Sampler
 from looptrain.scoring import judge
 from looptrain.scoring.judge import Case, Judge
@@ -267,6 +269,29 @@ def test_as_a_reward(server, tiny_model, sums_file, tmp_path, readable):
     for total, grade in zip(curve(folder, "train/reward"), curve(folder, "train/rewards/judge"), strict=True):
         assert total == pytest.approx(1 + grade)
     assert len({json.dumps(each["messages"]) for each in server.seen}) == len(server.seen)
+
+
+def test_an_evaluation_with_many_ungraded_answers_picks_no_step_and_ends_no_run(
+    server, tiny_model, sums_file, tmp_path, monkeypatch
+):
+    evaluate = Grpo.evaluate
+    # Each evaluation's reward and how many of its 10 answers have no grade. The second would be the best.
+    script = iter([(0.2, 0), (0.9, 3), (0.5, 2), (0.1, 3), (0.1, 3)])
+
+    def scripted(self, step, policy):
+        reward, ungraded = next(script)
+        sums = [{"rewards/judge_unreadable": 1.0}] * ungraded
+        sums += [{"rewards/judge_unreadable": 0.0, "reward": reward}] * (10 - ungraded)
+        return [replace(each, sums=own) for each, own in zip(evaluate(self, step, policy), sums, strict=True)]
+
+    monkeypatch.setattr(Grpo, "evaluate", scripted)
+    server.reply = lambda case: graded(sum(case["answer"].encode()) % 11)
+    model = tiny_model(eos_token_id=list(range(2, 272, 3)))
+    grpo = {"method.name": "grpo", "method.rewards": ["judge"], "method.max_new_tokens": 24}
+    patience = {"eval.every": 1, "eval.patience": 1, "data.eval_size": 10, "train.max_steps": 4}
+    result = looptrain.train(settings(model, sums_file, tmp_path / "run", LORA, server.keys, grpo, patience))
+    assert (result.summary["step"], result.summary["final_step"]) == (4, 4)
+    assert result.summary["best_eval"]["step"] == 2
 
 
 SCORES = """

@@ -50,8 +50,10 @@ class TrainingState:
         if self.step % _STEPS_BETWEEN_SCALE_DOUBLINGS == 0:
             self.loss_scale = min(2 * self.loss_scale, 2.0**24)
 
-    def record_evaluation(self, metrics: Metrics, is_best: bool) -> None:
+    def record_evaluation(self, metrics: Metrics, is_best: bool, is_conclusive: bool = True) -> None:
         self.first_eval, self.last_eval = self.first_eval or metrics, metrics
+        if not is_conclusive:
+            return
         if is_best:
             self.best_eval, self.evals_since_best = metrics, 0
         else:

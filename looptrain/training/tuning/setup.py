@@ -43,20 +43,16 @@ def set_up_policy(
     resumed_at: int | None,
     processes: Processes,
     record: Path,
-    *,
     trial_loss: TrialLoss,
-    allows_dropout: bool,
-    sampled_tokens: int = 0,
-    answers_per_row: int = 1,
 ) -> Setup:
     """Leave the policy ready to train, with its weights unchanged. Call it on every rank.
 
     `resumed_at` is the checkpoint's step, if there is one. `record` is the path of memory.json.
-    The other four come from the method: the loss that the memory and timing trials run, whether dropout
-    and a router's balancing loss may be on, and the most tokens and answers that it samples for a row.
+    `trial_loss` is the method's, which the memory and timing trials run.
     """
     longest, first_step = data.train.longest(), _with_targets(plan.step(1))
-    settings, of_weights = estimate.footprint.config.train, estimate.savings.of_weights
+    config, of_weights = estimate.footprint.config, estimate.savings.of_weights
+    settings, method = config.train, config.method
     if settings.gradient_checkpointing is True or not estimate.footprint.fits(_PROBE_TOKENS, of_weights):
         policy.layers.checkpointed = len(policy.layers)  # for the probes; the memory trials choose again
     if settings.router_loss_weight and not policy.has_balancing_loss():
@@ -64,7 +60,7 @@ def set_up_policy(
         raise InputError(f"train.router_loss_weight: {kind} has no balancing loss. Remove that key.")
     if settings.router_loss_weight is not None:
         policy.balancing_weight = settings.router_loss_weight
-    if not allows_dropout:  # dropout would make the policy differ from its reference and its own samples
+    if not method.is_supervised:  # with dropout, the policy would differ from its reference and its samples
         policy.has_dropout = False
         policy.balancing_weight = 0.0
     probed = choose_paths(policy, longest, settings.packing, data.max_length, processes.any_rank)
@@ -78,10 +74,10 @@ def set_up_policy(
     policy.train()
 
     max_step_tokens = _max_step_tokens(data.train, settings.global_batch_size)
-    if sampled_tokens:
-        length = min(len(longest) + sampled_tokens, policy.max_positions)
+    if method.sampled_tokens:
+        length = min(len(longest) + method.sampled_tokens, policy.max_positions)
         longest = trial_example(np.resize(longest.input_ids, length), longest.images)
-        max_step_tokens = len(longest) * settings.global_batch_size * answers_per_row
+        max_step_tokens = len(longest) * settings.global_batch_size * method.answers_per_row
     pair_tokens = int(data.train.by_side("length").sum(1).max())  # 0 unless the rows are pairs
     min_tokens = max(len(input_tokens(longest)), pair_tokens)
     memory = MemoryBudget(
