@@ -207,10 +207,7 @@ def _answer_lines(config: Config, data: PreparedData, memory: dict[str, Any]) ->
     if (scores := suggested_scores(data)) == CLASS_SCORES:  # these are cheap, since the answers are short
         return [*lines, _line("scores", scores, "the answers are classes")]
     if "fields" in scores:
-        return [
-            *lines,
-            _line("scores", JSON_SCORES, "the answers are JSON objects"),
-        ]
+        return [*lines, _line("scores", JSON_SCORES, "the answers are JSON objects")]
     return [*lines, f"# {_line('scores', scores, 'slower: each evaluation answers the held-out rows')}"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 from looptrain.config.schema import SCORES, Config
 from looptrain.data.prepare import PreparedData
@@ -40,7 +40,7 @@ from looptrain.methods.method import Method, logged_means
 from looptrain.methods.rewards import judge_of, row_of
 from looptrain.model.base import find_base
 from looptrain.model.log_probs import inference_layout
-from looptrain.reporting.comparison import Comparison, Ranking, RowResult
+from looptrain.reporting.comparison import Comparison, Forgetting, Ranking, RowResult
 from looptrain.runs.result import read_format, trained_prompts
 from looptrain.runtime.device import configured
 from looptrain.runtime.memory import reclaim_memory
@@ -90,15 +90,69 @@ def compare_models(
     scores = own if own or options.scores is not None else _suited_scores(config, method, rows_of, has_labels)
     scorer = Scorer(scores, rows_of, judge_of(config))
     scorer.refuse_same_name(method.metric)
-    count = (options.limit or config.eval.score_rows) if scores else 0
-    if not scores and options.scores is None and config.method.row_kind != "prompts":
+    method.setup(config, rows_of)
+    found = _measure_each(models, rows_of, config, method, scorer, has_labels, options, processes)
+    names = [each.name for each in models]
+    warnings = list(dict.fromkeys(warning for each in models for warning in each.warnings))
+    overlapping = {
+        key[:2]
+        for each in models
+        if each.trained
+        for key in compress(rows_of.eval.row_keys(), is_overlapping(each.trained, each.data.eval))
+    }
+
+    def as_ranking() -> tuple[Comparison | Ranking, list[RowResult]]:
+        by_score = bool(own or has_labels or (lead.run and lead.run.task.schema))
+        ranking = rank(names, found.measurements, method, scorer, overlapping, by_score)
+        ranking["notes"] += notes
+        ranking["warnings"] += warnings
+        tables = (_row_results({"": each}, method, scorer, rows_of) for each in found.measurements)
+        return ranking, [
+            {"model": name} | row for name, own in zip(names, tables, strict=True) for row in own
+        ]
+
+    def as_comparison() -> tuple[Comparison | Ranking, list[RowResult]]:
+        before, after = found.measurements
+        comparison = compare(before, after, method, scorer, overlapping)
+        tried = [1 if options.data else _steps_tried(each) for each in models]
+        add_verdict(comparison, scorer, config.method.learns_answers, found.chosen_drop, tried, notes)
+        comparison["warnings"] += warnings
+        rows = _row_results({"base_": before, "": after}, method, scorer, rows_of)
+        comparison["worst"] = _worst_answers(rows, method)
+        if found.forgetting:
+            comparison["forgetting"] = found.forgetting
+        if not models[0].is_base:
+            comparison["runs"] = names
+        return comparison, rows
+
+    return processes.on_main(as_comparison if len(models) == 2 else as_ranking)
+
+
+class _Measured(NamedTuple):
+    measurements: list[Measurement]  # one for each model
+    chosen_drop: float | None  # from the first model to the last; see `Method.chosen_drop`
+    forgetting: Forgetting | None
+
+
+def _measure_each(
+    models: list[ComparedModel],
+    rows_of: PreparedData,
+    config: Config,
+    method: Method,
+    scorer: Scorer,
+    has_labels: bool,
+    options: EvalOptions,
+    processes: Processes,
+) -> _Measured:
+    """Load and measure one model at a time. The rows are named as in `rows_of`. Call it on every rank."""
+    count = 0 if scorer.is_empty else options.limit or config.eval.score_rows
+    if scorer.is_empty and options.scores is None and config.method.row_kind != "prompts":
         count = config.eval.samples  # as in training, to see whether the answers still stop
     limit, texts = options.max_new_tokens or config.eval.max_new_tokens, None
     if isinstance(options.forgetting, str):
         texts = texts_of_file(options.forgetting, config, find_base(config.model))
 
     measured, means, forgetting, drop = [], [], None, None
-    method.setup(config, rows_of)
     method.load_models(processes)
     of_base: list[BaseOnText] = []
     for model in models:
@@ -127,40 +181,7 @@ def compare_models(
             forgetting = measure_forgetting(sampler.policy, of_base)
         del sampler, layout, method.context
         reclaim_memory(processes.device)
-    names = [each.name for each in models]
-    warnings = list(dict.fromkeys(warning for each in models for warning in each.warnings))
-    overlapping = {
-        key[:2]
-        for each in models
-        if each.trained
-        for key in compress(rows_of.eval.row_keys(), is_overlapping(each.trained, each.data.eval))
-    }
-
-    def as_ranking() -> tuple[Comparison | Ranking, list[RowResult]]:
-        by_score = bool(own or has_labels or (lead.run and lead.run.task.schema))
-        ranking = rank(names, measured, method, scorer, overlapping, by_score)
-        ranking["notes"] += notes
-        ranking["warnings"] += warnings
-        tables = (_row_results({"": each}, method, scorer, rows_of) for each in measured)
-        return ranking, [
-            {"model": name} | row for name, own in zip(names, tables, strict=True) for row in own
-        ]
-
-    def as_comparison() -> tuple[Comparison | Ranking, list[RowResult]]:
-        before, after = measured
-        comparison = compare(before, after, method, scorer, overlapping)
-        tried = [1 if options.data else _steps_tried(each) for each in models]
-        add_verdict(comparison, scorer, config.method.learns_answers, drop, tried, notes)
-        comparison["warnings"] += warnings
-        rows = _row_results({"base_": before, "": after}, method, scorer, rows_of)
-        comparison["worst"] = _worst_answers(rows, method)
-        if forgetting:
-            comparison["forgetting"] = forgetting
-        if not models[0].is_base:
-            comparison["runs"] = names
-        return comparison, rows
-
-    return processes.on_main(as_comparison if len(models) == 2 else as_ranking)
+    return _Measured(measured, drop, forgetting)
 
 
 def _answers_classes(model: ComparedModel, config: Config) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looptrain.data.prompting import SHORT_SHARE, is_short
+from looptrain.model.log_probs import LEAST_CLASS_MASS
 from looptrain.reporting.comparison import ClassResults, ClassScores, ConfidenceBand
 from looptrain.scoring.json_answers import json_object
 from looptrain.scoring.scores import Answer, class_name
@@ -82,7 +83,7 @@ def describe_classes(answers: Sequence[Answer]) -> ClassResults:
         gaps = np.bincount(bins, sure - is_right)
         results["calibration_error"] = float(np.abs(gaps).sum() / len(answers))
         results["thresholds"] = [_band(each, sure, is_right, sure >= each) for each in _THRESHOLDS]
-        results["outside_classes"] = sum((each.class_mass or 0) < 0.5 for each in answers)
+        results["outside_classes"] = sum((each.class_mass or 0) < LEAST_CLASS_MASS for each in answers)
     return results
 
 

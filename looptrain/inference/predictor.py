@@ -19,7 +19,7 @@ from looptrain.inference.prompter import Prompt, Prompter
 from looptrain.model.architecture import max_positions
 from looptrain.model.base import Base
 from looptrain.model.image_probes import add_vision, features_for
-from looptrain.model.log_probs import class_probabilities, inference_layout
+from looptrain.model.log_probs import LEAST_CLASS_MASS, class_probabilities, inference_layout
 from looptrain.rollouts.agent import Agent, Start
 from looptrain.rollouts.episodes import Episode, as_lines
 from looptrain.rollouts.json_schema import Guide, Schema, read_schema
@@ -91,10 +91,8 @@ class Predictor:
 
     @cached_property
     def _loaded(self) -> _Loaded:
-        result, prompts = (
-            load_checked_result(self.run, self.processes, self.base_only),
-            trained_prompts(self.run),
-        )
+        result = load_checked_result(self.run, self.processes, self.base_only)
+        prompts = trained_prompts(self.run)
         takes_tree = "tree packing" not in self.run.summary.fallbacks
         # Labels are scored as a loss is, so those paths must be probed. Any token ids serve for that.
         label = next(iter(self.labels.values()), None)
@@ -175,14 +173,12 @@ class Predictor:
     def _classified(self, prompts: Sequence[Prompt]) -> list[Prediction]:
         self.prepare_to_see(prompts)
         policy, names = self.sampler.policy, list(self.labels)
-        examples, layout = (
-            [without_targets(*each) for each in prompts],
-            inference_layout(policy, self.processes),
-        )
-        found = class_probabilities(policy, examples, [*self.labels.values()], layout, self.processes)
+        examples, labels = [without_targets(*each) for each in prompts], list(self.labels.values())
+        layout = inference_layout(policy, self.processes)
+        probabilities, masses = class_probabilities(policy, examples, labels, layout, self.processes)
         return [
-            Prediction(names[each.argmax()], probabilities=each.tolist(), is_outside_classes=bool(mass < 0.5))
-            for each, mass in zip(*found, strict=True)
+            Prediction(names[each.argmax()], probabilities=each.tolist(), is_outside_classes=is_outside)
+            for each, is_outside in zip(probabilities, (masses < LEAST_CLASS_MASS).tolist(), strict=True)
         ]
 
     def prepare_to_see(self, prompts: Sequence[Prompt]) -> None:

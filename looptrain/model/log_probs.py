@@ -17,6 +17,7 @@ from looptrain.kernels.tree_scope import swapped
 from looptrain.model.policy import Policy
 from looptrain.runtime.processes import Processes, retry_smaller
 
+LEAST_CLASS_MASS = 0.5  # if all labels together have less probability, a free answer is likely none of them
 _LABELS_IN_A_TREE = 1024  # more are scored in several passes, which bounds the memory
 _TOKENS_AT_ONCE = 2**23  # on the host, where each label has its own copy of the prompt
 
