@@ -189,8 +189,7 @@ def evaluate(run: Run) -> None:
         result = run.evaluator.evaluate(state.step, run.memory.layout, run.raise_if_stop_requested)
     run.reporter.evaluation(result.metrics, result.samples, result.worst_rows)
     run.evaluator.keep_only(0, state.best_step, state.evaluated_step, state.step)  # what a verdict may need
-    is_best = run.method.best_metric.beats(result.metrics, state.best_eval)
-    state.record_evaluation(result.metrics, is_best, run.method.is_conclusive(result.metrics))
+    state.record_evaluation(result.metrics, run.method.best_metric.beats(result.metrics, state.best_eval))
     state.ended_by = run.callbacks.call(result.metrics) or state.ended_by
     # Step 0 is the untrained model, and is worth saving only if `patience` may go back to it.
     if state.best_step == state.step and (state.step > 0 or settings.patience):

@@ -26,6 +26,7 @@ from looptrain.model.vision.tower import picture_of
 from looptrain.reporting.text import MAJORITY_SHARE
 from looptrain.rollouts.sampler import Sampler
 from looptrain.runs.folder import RunFolder
+from looptrain.runs.history import UNGRADED
 from looptrain.runs.result import TrainedFormat
 from looptrain.scoring.scores import Answer
 from looptrain.storage.images import thumbnail
@@ -80,6 +81,8 @@ class Evaluator:
         metrics = {"step": step} | logged_means("eval", groups, self.method, data.sources)
         metrics |= processes.on_main(lambda: self._scores(answers))
         measured = Measurement.of(groups, self.method, answers, "classes" if self.task.labels else limit)
+        if UNGRADED in metrics:  # the verdict counts prompts, whatever their rows' weights
+            metrics[UNGRADED] = processes.on_main(lambda: self._ungraded_share(measured))
         if processes.is_main:
             measured.write(self.folder.measurement(step))
         shown = zip(rows[: settings.samples], answers.values(), strict=False)
@@ -122,6 +125,11 @@ class Evaluator:
         if scorer.has_classes(answers):
             scores[f"eval/{MAJORITY_SHARE.name}"] = describe_classes([*answers.values()])["commonest_share"]
         return scores
+
+    def _ungraded_share(self, measured: Measurement) -> float:
+        prompts = self.scorer.rows.by_prompt(measured.rows)
+        graded = sum(any(measured.rows[key].metric_weight for key in keys) for keys in prompts)
+        return (len(prompts) - graded) / len(prompts)
 
     def _worst_rows(self, measured: Measurement) -> list[dict[str, Any]]:
         """The worst eval rows, each with its reference answer, or with the model's if it has none."""

@@ -15,8 +15,7 @@ from looptrain.reporting.comparison import (
 )
 from looptrain.reporting.text import find_metric, format_change, format_metric, label_of
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.history import is_evaluation, read_lines
-from looptrain.scoring.judge import MANY_UNREADABLE
+from looptrain.runs.history import MANY_UNREADABLE, is_conclusive, is_evaluation, read_lines
 
 BETTER, WORSE, TOO_FEW, MIXED, SAME = "better", "worse", "too few rows to tell", "mixed", "no change"
 # These judge an answer's form. A model that says nothing useful gains on them, so they never make it better.
@@ -116,7 +115,8 @@ def count_steps_tried(folder: RunFolder, result: int | None, last_step: int, pat
     """How many evaluated steps `result` was picked from as the best: 1 if it is simply the last."""
     if result == last_step and not patience:
         return 1
-    return max(sum(is_evaluation(line) and line["step"] > 0 for line in read_lines(folder.metrics)), 1)
+    evaluations = [line for line in read_lines(folder.metrics) if is_evaluation(line) and line["step"] > 0]
+    return max(sum(map(is_conclusive, evaluations)), 1)
 
 
 def has_diverged(before: float | None, after: float | None) -> bool:

@@ -43,7 +43,6 @@ from looptrain.rollouts.tools import AgentSettings, Toolbox
 from looptrain.rollouts.turns import TurnFormat
 from looptrain.runtime.memory import free_bytes
 from looptrain.runtime.sharding import local_shard
-from looptrain.scoring.judge import MANY_UNREADABLE
 from looptrain.terminal import warn
 
 REWARD = Metric("reward", replaces_loss=True)
@@ -311,9 +310,6 @@ class Grpo(SamplingMethod):
     def derived_metrics(self, means: Mapping[str, float | None]) -> dict[str, float | None]:
         is_ungraded = "rewards/judge_unreadable" in means and REWARD.name not in means
         return {REWARD.name: None} if is_ungraded else {}
-
-    def is_conclusive(self, evaluation: Mapping[str, Any]) -> bool:
-        return bool(round(evaluation.get("eval/rewards/judge_unreadable", 0), 9) <= MANY_UNREADABLE)
 
     def describe_row(self, example: Example) -> dict[str, Any]:
         return reference_of(example, self.settings.rewards)

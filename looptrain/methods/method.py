@@ -113,10 +113,6 @@ class Method:
         """Further metrics that follow from the means of the others. A mean that is not finite is None."""
         return {}
 
-    def is_conclusive(self, evaluation: Mapping[str, Any]) -> bool:
-        """Whether an evaluation's line of metrics.jsonl may pick the best step, and count for `patience`."""
-        return True
-
     def chosen_drop(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> float | None:
         """How far the good answers' log-probability per token fell between two evaluations, if it is known.
 

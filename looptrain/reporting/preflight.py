@@ -102,7 +102,7 @@ def weights_fault(data: PreparedData, rows_per_step: int) -> str | None:
         return None
     return (
         "The rows have weights, which count against those of the other rows in a step, and a step has "
-        "only one. Raise train.global_batch_size, which needs no more memory."
+        "only one, so training is refused. Raise train.global_batch_size, which needs no more memory."
     )
 
 

@@ -24,7 +24,14 @@ from looptrain.reporting.text import (
 )
 from looptrain.reporting.trackers import FINISH_SECONDS, TrackedRun, TrackerCall, TrackerThread
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.history import Line, append_line, is_evaluation, keep_lines, with_initial_answers
+from looptrain.runs.history import (
+    Line,
+    append_line,
+    is_conclusive,
+    is_evaluation,
+    keep_lines,
+    with_initial_answers,
+)
 from looptrain.storage.files import flush, replace_non_finite
 from looptrain.terminal import is_main_process, say, shows_bars
 
@@ -50,14 +57,13 @@ class Reporter:
         total_steps: int,
         preflight: dict[str, Any],
         choices: dict[str, Any],
-        is_conclusive: Callable[[Line], bool] = lambda evaluation: True,
     ) -> None:
         self._active = is_main_process()
         if not self._active:
             return
         self._log, self._folder, self._total_steps = config.log, folder, total_steps
         self._metrics = preflight.get("metrics", {})
-        self._best_metric, self._is_conclusive = best_metric(self._metrics), is_conclusive
+        self._best_metric = best_metric(self._metrics)
         kept = keep_lines(
             folder.metrics, lambda line: line["step"] <= (evaluated_step if is_evaluation(line) else step)
         )
@@ -95,7 +101,7 @@ class Reporter:
         _show_evaluation(line, self._evaluations[0], shown, self._metrics)
 
         name, best = self._best_metric.name, max if self._best_metric.higher_is_better else min
-        conclusive = filter(self._is_conclusive, self._evaluations)
+        conclusive = filter(is_conclusive, self._evaluations)
         values = [value for each in conclusive if (value := each.get(f"eval/{name}")) is not None]
         self._track_metrics(line | {f"eval/best_{name}": best(values, default=None)})
         if self._log.data_text and (samples or worst):

@@ -8,10 +8,17 @@ from typing import Any
 from looptrain.storage.files import replace_non_finite, write_text
 
 Line = dict[str, Any]  # one line of either file; each has a "step"
+UNGRADED = "eval/rewards/judge_unreadable"  # the share of the prompts that a judge gave no reward
+MANY_UNREADABLE = 0.2  # above that share, a judge decides nothing
 
 
 def is_evaluation(line: Line) -> bool:
     return any(key.startswith("eval/") for key in line)
+
+
+def is_conclusive(evaluation: Line) -> bool:
+    """Whether an evaluation may pick the best step, and count for `patience`."""
+    return bool(evaluation.get(UNGRADED, 0) <= MANY_UNREADABLE)
 
 
 def read_lines(path: Path) -> list[Line]:

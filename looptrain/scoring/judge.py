@@ -22,7 +22,6 @@ from looptrain.config.schema import JudgeConfig
 from looptrain.errors import InputError, LooptrainError
 from looptrain.terminal import progress, say
 
-MANY_UNREADABLE = 0.2  # the share of prompts without a grade above which the judge decides nothing
 _INSTRUCTIONS = """You grade an answer by this rubric:
 
 {rubric}

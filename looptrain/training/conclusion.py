@@ -27,7 +27,7 @@ from looptrain.reporting.comparison import Comparison, Forgetting, before_and_af
 from looptrain.reporting.text import format_metric, format_value, label_of
 from looptrain.runs.checkpoints.load import checkpoint_path
 from looptrain.runs.folder import RunFolder
-from looptrain.runs.history import Line, read_lines
+from looptrain.runs.history import Line, is_conclusive, read_lines
 from looptrain.runs.stored import StoredRun
 from looptrain.terminal import quoted, say, warn
 from looptrain.training.resume_checks import signed_settings
@@ -44,8 +44,8 @@ def final_step(run: Run, folder: RunFolder) -> int:
     state = run.state
     if not (state.best_eval and state.last_eval) or state.best_step == state.step:
         return state.step
-    if not run.method.is_conclusive(state.last_eval):  # nothing shows that an earlier step is better
-        return state.step
+    if state.best_step == 0 and not (state.evals_since_best or is_conclusive(state.last_eval)):
+        return state.step  # no trained step has enough grades to show that the untrained model is better
     is_wanted = run.config.eval.patience or (state.best_step and _has_overfitted(run, folder))
     return int(state.best_eval["step"]) if is_wanted else state.step
 
@@ -180,9 +180,10 @@ def _has_overfitted(run: Run, folder: RunFolder) -> bool:
 
 def _notes(run: Run, folder: RunFolder, step: int) -> list[str]:
     config, notes = run.config, []
-    if step != run.state.step and not config.eval.patience:
+    if step != run.state.step and not (config.eval.patience and is_conclusive(run.state.last_eval or {})):
+        cause = "Many answers got no grade" if config.eval.patience else "The model overfitted"
         notes.append(
-            f"The model overfitted after step {step}, so that step is the result. Every command also "
+            f"{cause} after step {step}, so that step is the result. Every command also "
             f"takes the last step, as in: looptrain chat {quoted(run.checkpoints.path(run.state.step))}"
         )
     if config.starting_point:

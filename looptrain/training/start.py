@@ -172,7 +172,6 @@ def start_run(
         total_steps=plan.total_steps,
         preflight=asdict(report),
         choices=choices,
-        is_conclusive=method.is_conclusive,
     )
     return Run(
         config=config,

@@ -271,27 +271,40 @@ def test_as_a_reward(server, tiny_model, sums_file, tmp_path, readable):
     assert len({json.dumps(each["messages"]) for each in server.seen}) == len(server.seen)
 
 
+@pytest.mark.parametrize(
+    ("script", "best", "final", "was_chosen"),
+    [
+        # Each evaluation's reward, and how many of its 10 answers have no grade.
+        ([(0.2, 0), (0.9, 3), (0.5, 2), (0.1, 3), (0.1, 3)], 2, 2, False),
+        ([(0.1, 0), (0.9, 0), (0.0, 0), (0.0, 3)], 1, 1, True),
+        ([(0.2, 0), (0.1, 3), (0.1, 10)], 0, 2, False),
+    ],
+    ids=["passed over", "after a collapse", "no trained step graded"],
+)
 def test_an_evaluation_with_many_ungraded_answers_picks_no_step_and_ends_no_run(
-    server, tiny_model, sums_file, tmp_path, monkeypatch
+    server, tiny_model, sums_file, tmp_path, monkeypatch, script, best, final, was_chosen
 ):
-    evaluate = Grpo.evaluate
-    # Each evaluation's reward and how many of its 10 answers have no grade. The second would be the best.
-    script = iter([(0.2, 0), (0.9, 3), (0.5, 2), (0.1, 3), (0.1, 3)])
+    evaluate, evaluations = Grpo.evaluate, iter(script)
 
     def scripted(self, step, policy):
-        reward, ungraded = next(script)
-        sums = [{"rewards/judge_unreadable": 1.0}] * ungraded
-        sums += [{"rewards/judge_unreadable": 0.0, "reward": reward}] * (10 - ungraded)
-        return [replace(each, sums=own) for each, own in zip(evaluate(self, step, policy), sums, strict=True)]
+        reward, ungraded = next(evaluations)
+        groups = evaluate(self, step, policy)
+        # The ungraded rows are light, and count as whole prompts all the same.
+        light = {"count": 0.1, "sums": {"rewards/judge_unreadable": 0.1}}
+        usual = {"sums": {"rewards/judge_unreadable": 0.0, "reward": reward}}
+        return [replace(each, **(light if at < ungraded else usual)) for at, each in enumerate(groups)]
 
     monkeypatch.setattr(Grpo, "evaluate", scripted)
     server.reply = lambda case: graded(sum(case["answer"].encode()) % 11)
-    model = tiny_model(eos_token_id=list(range(2, 272, 3)))
+    model, last = tiny_model(eos_token_id=list(range(2, 272, 3))), len(script) - 1
     grpo = {"method.name": "grpo", "method.rewards": ["judge"], "method.max_new_tokens": 24}
-    patience = {"eval.every": 1, "eval.patience": 1, "data.eval_size": 10, "train.max_steps": 4}
-    result = looptrain.train(settings(model, sums_file, tmp_path / "run", LORA, server.keys, grpo, patience))
-    assert (result.summary["step"], result.summary["final_step"]) == (4, 4)
-    assert result.summary["best_eval"]["step"] == 2
+    patience = {"eval.every": 1, "eval.patience": 2, "data.eval_size": 10, "train.max_steps": last}
+    run = looptrain.train(settings(model, sums_file, tmp_path / "run", LORA, server.keys, grpo, patience))
+    summary = run.summary
+    assert (summary["step"], summary["best_eval"]["step"], summary["final_step"]) == (last, best, final)
+    notes = " ".join(summary["comparison"]["notes"])
+    assert ("Many answers got no grade after step" in notes) == (final != last)
+    assert ("also chose this checkpoint" in notes) == was_chosen
 
 
 SCORES = """

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from looptrain.runs.history import is_conclusive
 from looptrain.runs.summary import Metrics, Progress
 
 FIRST_LOSS_SCALE = 2.0**14
@@ -50,9 +51,9 @@ class TrainingState:
         if self.step % _STEPS_BETWEEN_SCALE_DOUBLINGS == 0:
             self.loss_scale = min(2 * self.loss_scale, 2.0**24)
 
-    def record_evaluation(self, metrics: Metrics, is_best: bool, is_conclusive: bool = True) -> None:
+    def record_evaluation(self, metrics: Metrics, is_best: bool) -> None:
         self.first_eval, self.last_eval = self.first_eval or metrics, metrics
-        if not is_conclusive:
+        if not is_conclusive(metrics):
             return
         if is_best:
             self.best_eval, self.evals_since_best = metrics, 0
