@@ -275,7 +275,7 @@ def test_as_a_reward(server, tiny_model, sums_file, tmp_path, readable):
     ("script", "best", "final", "was_chosen"),
     [
         # Each evaluation's reward, and how many of its 10 answers have no grade.
-        ([(0.2, 0), (0.9, 3), (0.5, 2), (0.1, 3), (0.1, 3)], 2, 2, False),
+        ([(0.2, 0), (0.9, 3), (0.5, 2), (0.1, 3), (0.1, 3), (0.1, 3)], 2, 2, False),
         ([(0.1, 0), (0.9, 0), (0.0, 0), (0.0, 3)], 1, 1, True),
         ([(0.2, 0), (0.1, 3), (0.1, 10)], 0, 2, False),
     ],
